@@ -1,0 +1,1 @@
+"""Host-failure handling for unmodified Nova."""

@@ -1,0 +1,1 @@
+"""The one client of the compute and placement APIs, and the marks kept in Nova."""

@@ -1,0 +1,99 @@
+"""Options by which a host judges itself."""
+
+from oslo_config import cfg
+
+from nova_uniserver.conf import plugins, types
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.health import HealthSettings
+
+PREDICTORS = "nova_uniserver.predictors"
+_DAY = 86400
+
+GROUP = "uniserver"
+OPTS = [
+    types.number(
+        "poll_interval", 10, 0.01, 3600, "Seconds between two looks at the sources."
+    ),
+    cfg.StrOpt(
+        "predictor",
+        default="trend",
+        help=f"The predictor: the name of a plug-in in {PREDICTORS}.",
+    ),
+    types.number(
+        "bin_width",
+        3600,
+        0.01,
+        _DAY,
+        "Seconds in one bin of error counts. Uncorrected errors less than this "
+        "after the first one count as the same fault.",
+    ),
+    types.number(
+        "errors_per_failure",
+        100,
+        0.001,
+        1e12,
+        "Errors that scale the risk: with E errors expected, "
+        "risk = 1 - exp(-E / errors_per_failure).",
+    ),
+    types.number(
+        "unreliable_threshold",
+        0.02,
+        1e-9,
+        1,
+        "Risk from which a host is Unreliable. The defaults put it at 2 expected "
+        "errors.",
+    ),
+    types.number(
+        "unavailable_threshold",
+        0.9,
+        1e-9,
+        1,
+        "Risk from which a host whose errors go on is Unavailable. At least "
+        "unreliable_threshold. The defaults put it at 230 expected errors.",
+    ),
+    types.whole(
+        "storm_bins",
+        3,
+        1,
+        1000,
+        "Bins, counted back from now, that must each hold errors before risk makes "
+        "a host Unavailable.",
+    ),
+    types.number(
+        "probation",
+        _DAY,
+        0.01,
+        366 * _DAY,
+        "Seconds that the risk must stay below the threshold of a host's state "
+        "before that state improves by one step.",
+    ),
+    types.number(
+        "uncorrected_probation",
+        7 * _DAY,
+        0.01,
+        366 * _DAY,
+        "Seconds after an uncorrected error in which a host's state cannot improve.",
+    ),
+]
+
+
+def settings(conf: cfg.ConfigOpts, predictor: str | None = None) -> HealthSettings:
+    """The settings with the configured predictor, or with the named one."""
+    group = conf[GROUP]
+    if group.unavailable_threshold < group.unreliable_threshold:
+        raise BadInput(
+            f"[{GROUP}] unavailable_threshold: {group.unavailable_threshold} must be "
+            f"at least unreliable_threshold ({group.unreliable_threshold})"
+        )
+    build = plugins.load(
+        PREDICTORS, predictor or group.predictor, f"[{GROUP}] predictor"
+    )
+    return HealthSettings(
+        predictor=build(conf),
+        bin_width=group.bin_width,
+        storm_bins=group.storm_bins,
+        unreliable_threshold=group.unreliable_threshold,
+        unavailable_threshold=group.unavailable_threshold,
+        probation=group.probation,
+        uncorrected_probation=group.uncorrected_probation,
+    )

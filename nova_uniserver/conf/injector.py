@@ -1,0 +1,6 @@
+"""Options of the injector."""
+
+from oslo_config import cfg
+
+GROUP = "uniserver_injector"
+OPTS: list[cfg.Opt] = []

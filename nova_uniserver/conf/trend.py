@@ -1,0 +1,32 @@
+"""Options of the trend predictor."""
+
+from oslo_config import cfg
+
+from nova_uniserver.conf import types
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.trend import Trend
+
+GROUP = "uniserver_trend"
+OPTS = [
+    types.whole(
+        "bins", 24, 2, 1000, "Bins of error counts to look at, each bin_width long."
+    ),
+    types.whole("window", 6, 1, 999, "Bins in one moving average. Less than bins."),
+    types.whole("horizon", 6, 1, 1000, "Bins over which the trend is extended."),
+]
+
+
+def predictor(conf: cfg.ConfigOpts) -> Trend:
+    group = conf[GROUP]
+    if group.window >= group.bins:
+        raise BadInput(
+            f"[{GROUP}] window: {group.window} must be less than bins "
+            f"({group.bins}), because a line needs two points"
+        )
+    return Trend(
+        bins=group.bins,
+        bin_width=conf.uniserver.bin_width,
+        window=group.window,
+        horizon=group.horizon,
+        errors_per_failure=conf.uniserver.errors_per_failure,
+    )

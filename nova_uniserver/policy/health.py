@@ -1,0 +1,219 @@
+"""Moves a host through the lifecycle as it starts and as its errors arrive."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from nova_uniserver.policy import lifecycle, prediction
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.lifecycle import Cause, State
+from nova_uniserver.policy.prediction import Sample
+
+# Closer samples are merged, so that a storm's history is bounded at any poll rate.
+SAMPLES_PER_BIN = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class HealthSettings:
+    predictor: prediction.Predictor
+    bin_width: float
+    storm_bins: int
+    unreliable_threshold: float
+    unavailable_threshold: float
+    probation: float
+    uncorrected_probation: float
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class History:
+    """What one component has done lately."""
+
+    samples: tuple[Sample, ...] = ()
+    #: Kept until the host is Reliable again.
+    first_uncorrected: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Health:
+    state: State
+    since: float
+    cause: Cause
+    reason: str
+    #: When the state improves if nothing happens. Means nothing while Reliable.
+    probation_ends: float = 0.0
+    histories: Mapping[Component, History] = dataclasses.field(default_factory=dict)
+
+
+def start(
+    previous: Health | None,
+    now: float,
+    settings: HealthSettings,
+    *,
+    rebooted: bool = False,
+    stopped_cleanly: bool = True,
+    fenced: bool = False,
+    state_lost: bool = False,
+) -> Health:
+    """The health with which the service starts, given what it last recorded."""
+    suspect = previous is not None and previous.state is not State.RELIABLE
+    facts = {
+        # A restart of the service must not lift a host out of Unavailable.
+        Cause.FENCE: fenced and (rebooted or not suspect),
+        Cause.STATE_LOST: state_lost,
+        Cause.CRASH: rebooted and not stopped_cleanly,
+        Cause.SUSPECT_REBOOT: rebooted and suspect,
+        Cause.CLEAN_REBOOT: rebooted,
+        Cause.FIRST_START: previous is None,
+    }
+    row = lifecycle.transition(None, *(cause for cause in facts if facts[cause]))
+    if row is None:
+        assert previous is not None
+        return previous
+    before = previous or Health(row.target, now, row.cause, row.when)
+    return _enter(before, row, now, settings)
+
+
+def reset(health: Health, now: float) -> Health:
+    """Forget everything, after a repair."""
+    row = lifecycle.transition(health.state, Cause.RESET)
+    assert row is not None
+    return Health(row.target, now, row.cause, row.when)
+
+
+def postpone(health: Health, seconds: float) -> Health:
+    """Account for time in which nobody could look: it is no proof of health."""
+    if health.state is State.RELIABLE:
+        return health
+    return dataclasses.replace(health, probation_ends=health.probation_ends + seconds)
+
+
+def observe(
+    health: Health, errors: Iterable[ErrorCount], now: float, settings: HealthSettings
+) -> Health:
+    """Take in one poll's new errors.
+
+    A Reliable host without new errors stays exactly as it is, so a replay may
+    skip such polls.
+    """
+    news = [error for error in errors if error.count > 0]
+    if not news and health.state is State.RELIABLE:
+        return health
+    health = _record(_rewind(health, now, settings), news, now, settings)
+    predictions = {
+        component: settings.predictor.predict(history.samples, now)
+        for component, history in health.histories.items()
+    }
+    findings = _findings(health, news, predictions, now, settings)
+    row = lifecycle.transition(health.state, *findings)
+    if row:
+        health = _enter(health, row, now, settings, findings[row.cause])
+    if health.state is State.RELIABLE:
+        return health
+
+    threshold = (
+        settings.unavailable_threshold
+        if health.state is State.UNAVAILABLE
+        else settings.unreliable_threshold
+    )
+    ends = health.probation_ends
+    if any(each.risk >= threshold for each in predictions.values()):
+        ends = max(ends, now + settings.probation)
+    if Cause.UNCORRECTED in findings:
+        ends = max(ends, now + settings.uncorrected_probation)
+    if now < ends:
+        return dataclasses.replace(health, probation_ends=ends)
+    row = lifecycle.transition(health.state, Cause.PROBATION)
+    assert row is not None
+    return _enter(health, row, now, settings)
+
+
+def _rewind(health: Health, now: float, settings: HealthSettings) -> Health:
+    """Pull times that lie ahead back to now, after the clock was set back."""
+    longest = max(settings.probation, settings.uncorrected_probation)
+    if health.probation_ends > now + longest:
+        health = dataclasses.replace(health, probation_ends=now + longest)
+    for component, history in health.histories.items():
+        samples, first = history.samples, history.first_uncorrected
+        if samples and (ahead := samples[-1].time - now) > 0:
+            samples = tuple(Sample(min(t - ahead, now), n) for t, n in samples)
+        if first is not None:
+            first = min(first, now)
+        if samples is not history.samples or first != history.first_uncorrected:
+            histories = {**health.histories, component: History(samples, first)}
+            health = dataclasses.replace(health, histories=histories)
+    return health
+
+
+def _record(
+    health: Health, news: list[ErrorCount], now: float, settings: HealthSettings
+) -> Health:
+    if not news:
+        return health
+    memory = max(settings.predictor.memory, settings.storm_bins * settings.bin_width)
+    histories = dict(health.histories)
+    for error in news:
+        history = histories.get(error.component, History())
+        samples = [each for each in history.samples if now - each.time < memory]
+        first = history.first_uncorrected
+        if error.severity is Severity.UNCORRECTED:
+            first = now if first is None else first
+        elif samples and now - samples[-1].time < settings.bin_width / SAMPLES_PER_BIN:
+            samples[-1] = Sample(samples[-1].time, samples[-1].errors + error.count)
+        else:
+            samples.append(Sample(now, error.count))
+        histories[error.component] = History(tuple(samples), first)
+    return dataclasses.replace(health, histories=histories)
+
+
+def _findings(
+    health: Health,
+    news: list[ErrorCount],
+    predictions: Mapping[Component, prediction.Prediction],
+    now: float,
+    settings: HealthSettings,
+) -> dict[Cause, str]:
+    """The causes for a worse state, each with its evidence.
+
+    A moving average goes on rising for hours after one burst, so only
+    components with new errors are asked.
+    """
+    findings: dict[Cause, str] = {}
+    for error in news:
+        history = health.histories[error.component]
+        if error.severity is Severity.UNCORRECTED:
+            assert history.first_uncorrected is not None
+            findings[Cause.UNCORRECTED] = error.component
+            if now - history.first_uncorrected >= settings.bin_width:
+                findings[Cause.SECOND_UNCORRECTED] = error.component
+            continue
+        risk, case = (
+            predictions[error.component].risk,
+            predictions[error.component].case,
+        )
+        evidence = f"{error.component}: {case}, risk {risk:.3g}"
+        if risk >= settings.unreliable_threshold:
+            findings[Cause.RISK] = evidence
+        if risk >= settings.unavailable_threshold and all(
+            prediction.bin_counts(
+                history.samples, now, settings.bin_width, settings.storm_bins
+            )
+        ):
+            findings[Cause.STORM] = evidence
+    return findings
+
+
+def _enter(
+    health: Health,
+    row: lifecycle.Transition,
+    now: float,
+    settings: HealthSettings,
+    evidence: str = "",
+) -> Health:
+    reason = f"{row.when} ({evidence})" if evidence else row.when
+    if row.target is State.RELIABLE:
+        histories = {
+            component: History(history.samples)
+            for component, history in health.histories.items()
+        }
+        return Health(row.target, now, row.cause, reason, histories=histories)
+    ends = max(health.probation_ends, now + settings.probation)
+    return Health(row.target, now, row.cause, reason, ends, health.histories)

@@ -1,0 +1,42 @@
+"""What a predictor is given, and what it answers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+
+class Sample(NamedTuple):
+    """Corrected and deferred errors of one component, seen at one time."""
+
+    time: float
+    errors: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Prediction:
+    #: A score from 0 to 1, not a calibrated probability.
+    risk: float
+    #: What the predictor saw, in a few words.
+    case: str
+
+
+class Predictor(Protocol):
+    @property
+    def memory(self) -> float:
+        """The age, in seconds, from which a sample no longer matters."""
+
+    def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
+        """Judge one component by its samples: oldest first, none after now."""
+
+
+def bin_counts(
+    samples: Sequence[Sample], now: float, width: float, bins: int
+) -> list[int]:
+    """Errors per bin, oldest first. The newest bin is (now - width, now]."""
+    counts = [0] * bins
+    for time, errors in reversed(samples):
+        age = int((now - time) // width)
+        if age >= bins:
+            break
+        counts[bins - 1 - age] += errors
+    return counts

@@ -1,0 +1,74 @@
+"""The trend predictor: a line through moving averages of the error counts."""
+
+import dataclasses
+import enum
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+
+from nova_uniserver.policy import prediction
+
+# A line is flat if it moves by at most this share of its mean from end to end.
+FLAT_SHARE = 0.1
+
+
+class Case(enum.StrEnum):
+    NONE = "no errors"
+    OCCASIONAL = "occasional errors"
+    STEADY = "steady errors"
+    RISING = "rising errors"
+    FALLING = "falling errors"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Fit:
+    slope: float
+    intercept: float
+    #: The positive part of the line, added up over the horizon.
+    expected_errors: float
+    case: Case
+
+
+@dataclasses.dataclass(frozen=True)
+class Trend:
+    bins: int
+    bin_width: float
+    window: int
+    horizon: int
+    errors_per_failure: float
+
+    @property
+    def memory(self) -> float:
+        return self.bins * self.bin_width
+
+    def predict(
+        self, samples: Sequence[prediction.Sample], now: float
+    ) -> prediction.Prediction:
+        fit = self.fit(prediction.bin_counts(samples, now, self.bin_width, self.bins))
+        risk = -math.expm1(-fit.expected_errors / self.errors_per_failure)
+        return prediction.Prediction(risk, fit.case)
+
+    def fit(self, counts: Sequence[int]) -> Fit:
+        """Fit the line to one count per bin, oldest first."""
+        sums = [0, *itertools.accumulate(counts)]
+        if not sums[-1]:
+            return Fit(0.0, 0.0, 0.0, Case.NONE)
+        averages = [
+            (sums[end] - sums[end - self.window]) / self.window
+            for end in range(self.window, len(sums))
+        ]
+        points = len(averages)
+        slope, intercept = statistics.linear_regression(range(points), averages)
+        expected = sum(
+            max(0.0, intercept + slope * x)
+            for x in range(points, points + self.horizon)
+        )
+        if abs(slope) * (points - 1) > FLAT_SHARE * statistics.fmean(averages):
+            case = Case.RISING if slope > 0 else Case.FALLING
+        elif min(averages) > 0:
+            # The cumulative sum grows in every window.
+            case = Case.STEADY
+        else:
+            case = Case.OCCASIONAL
+        return Fit(slope, intercept, expected, case)

@@ -1,0 +1,1 @@
+"""One event for each state change, action and alert."""

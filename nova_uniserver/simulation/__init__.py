@@ -1,0 +1,1 @@
+"""Runs the policy code outside a cloud."""

@@ -1,0 +1,1 @@
+"""Where error counts come from."""

@@ -1,0 +1,5 @@
+"""The metadata is in setup.cfg."""
+
+import setuptools
+
+setuptools.setup()
