@@ -7,20 +7,17 @@ import stevedore
 from nova_uniserver.exception import BadInput
 
 
-def names(namespace: str) -> list[str]:
-    """The installed plug-ins."""
+def installed(namespace: str) -> dict[str, Any]:
+    """What each plug-in's entry point refers to, by name."""
     manager: Any = stevedore.ExtensionManager(namespace)
-    return sorted(manager.names())
+    return {name: manager[name].plugin for name in sorted(manager.names())}
 
 
 def load(namespace: str, name: str, option: str) -> Any:
-    """What the plug-in's entry point refers to."""
-    manager: Any = stevedore.NamedExtensionManager(
-        namespace, [name], warn_on_missing_extension=False
-    )
-    if name not in manager.names():
+    plugins = installed(namespace)
+    if name not in plugins:
         raise BadInput(
             f"{option}: {name!r} is not installed or cannot be loaded; "
-            f"choose from {', '.join(names(namespace))}"
+            f"choose from {', '.join(plugins)}"
         )
-    return manager[name].plugin
+    return plugins[name]

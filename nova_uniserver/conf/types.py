@@ -9,7 +9,7 @@ from oslo_config import cfg, types
 class Finite(types.Float):
     """A float that is a number: 'nan' would pass every bound."""
 
-    def __call__(self, value: Any) -> float | None:
+    def __call__(self, value: Any) -> float:
         number = super().__call__(value)
         if number is None or not math.isfinite(number):
             raise ValueError("Should be a finite number")
@@ -19,7 +19,7 @@ class Finite(types.Float):
 class Whole(types.Integer):
     """An integer that is given: oslo.config reads an empty value as None."""
 
-    def __call__(self, value: Any) -> int | None:
+    def __call__(self, value: Any) -> int:
         number = super().__call__(value)
         if number is None:
             raise ValueError("Should be a whole number")
