@@ -37,7 +37,7 @@ OPTS = [
     ),
     types.number(
         "unreliable_threshold",
-        0.02,
+        0.0198,
         1e-9,
         1,
         "Risk from which a host is Unreliable. The defaults put it at 2 expected "
