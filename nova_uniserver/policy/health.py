@@ -1,6 +1,7 @@
 """Moves a host through the lifecycle as it starts and as its errors arrive."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 
 from nova_uniserver.policy import lifecycle, prediction
@@ -89,15 +90,12 @@ def postpone(health: Health, seconds: float) -> Health:
 def observe(
     health: Health, errors: Iterable[ErrorCount], now: float, settings: HealthSettings
 ) -> Health:
-    """Take in one poll's new errors.
-
-    A Reliable host without new errors stays exactly as it is, so a replay may
-    skip such polls.
-    """
+    """Take in one poll's new errors. Without any, a Reliable host stays as it is."""
     news = [error for error in errors if error.count > 0]
     if not news and health.state is State.RELIABLE:
         return health
-    health = _record(_rewind(health, now, settings), news, now, settings)
+    health = _forget(_rewind(health, now, settings), now, settings)
+    health = _record(health, news, now, settings)
     predictions = {
         component: settings.predictor.predict(history.samples, now)
         for component, history in health.histories.items()
@@ -108,7 +106,32 @@ def observe(
         health = _enter(health, row, now, settings, findings[row.cause])
     if health.state is State.RELIABLE:
         return health
+    return _serve_probation(health, findings, predictions, now, settings)
 
+
+def settled_until(health: Health, now: float, settings: HealthSettings) -> float:
+    """After a poll at now: the time before which polls without errors are idle.
+
+    They would change neither the state nor its probation, so a replay may skip
+    them.
+    """
+    if health.state is State.RELIABLE:
+        return math.inf
+    if health.probation_ends >= now + settings.probation:
+        # Until then even a high risk would not make the probation longer.
+        return health.probation_ends - settings.probation
+    if any(history.samples for history in health.histories.values()):
+        return now
+    return health.probation_ends
+
+
+def _serve_probation(
+    health: Health,
+    findings: Mapping[Cause, str],
+    predictions: Mapping[Component, prediction.Prediction],
+    now: float,
+    settings: HealthSettings,
+) -> Health:
     threshold = (
         settings.unavailable_threshold
         if health.state is State.UNAVAILABLE
@@ -143,16 +166,27 @@ def _rewind(health: Health, now: float, settings: HealthSettings) -> Health:
     return health
 
 
+def _forget(health: Health, now: float, settings: HealthSettings) -> Health:
+    """Drop samples that no longer matter, lest a clock set back revive them."""
+    memory = max(settings.predictor.memory, settings.storm_bins * settings.bin_width)
+    for component, history in health.histories.items():
+        if history.samples and now - history.samples[0].time >= memory:
+            kept = tuple(each for each in history.samples if now - each.time < memory)
+            shorter = History(kept, history.first_uncorrected)
+            histories = {**health.histories, component: shorter}
+            health = dataclasses.replace(health, histories=histories)
+    return health
+
+
 def _record(
     health: Health, news: list[ErrorCount], now: float, settings: HealthSettings
 ) -> Health:
     if not news:
         return health
-    memory = max(settings.predictor.memory, settings.storm_bins * settings.bin_width)
     histories = dict(health.histories)
     for error in news:
         history = histories.get(error.component, History())
-        samples = [each for each in history.samples if now - each.time < memory]
+        samples = list(history.samples)
         first = history.first_uncorrected
         if error.severity is Severity.UNCORRECTED:
             first = now if first is None else first

@@ -26,7 +26,10 @@ class Predictor(Protocol):
         """The age, in seconds, from which a sample no longer matters."""
 
     def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
-        """Judge one component by its samples: oldest first, none after now."""
+        """Judge one component by its samples: oldest first, none after now.
+
+        Without samples, the answer must not depend on now.
+        """
 
 
 def bin_counts(
@@ -35,7 +38,8 @@ def bin_counts(
     """Errors per bin, oldest first. The newest bin is (now - width, now]."""
     counts = [0] * bins
     for time, errors in reversed(samples):
-        age = int((now - time) // width)
+        # A sample can lie ahead after the clock was set back.
+        age = max(0, int((now - time) // width))
         if age >= bins:
             break
         counts[bins - 1 - age] += errors

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 
-from dateutil import parser
+from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
 
 from nova_uniserver.policy.errors import Severity
 

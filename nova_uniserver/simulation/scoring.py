@@ -1,0 +1,108 @@
+"""Scores a judge on a log: the failures it saw coming, and at what price."""
+
+import bisect
+import collections
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+
+from nova_uniserver.policy.errors import Severity
+from nova_uniserver.simulation.errorlog import Entry, Log
+from nova_uniserver.simulation.judges import Judge
+
+TICK = 600
+#: An uncorrected error at most this long after another is the same failure.
+FAILURE_GAP = 86400
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    failures: int
+    caught: int
+    alarms: int
+    flagged_share: float
+    #: None if no failure was caught.
+    median_lead: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ticks:
+    first: float
+    count: int
+
+    def time(self, tick: int) -> float:
+        return self.first + tick * TICK
+
+    def next_from(self, time: float) -> int:
+        """The first tick at or after this time, or count if there is none."""
+        return math.ceil(min((time - self.first) / TICK, self.count))
+
+
+def score(
+    log: Log,
+    new_judge: Callable[[], Judge],
+    progress: Callable[[int], None] | None = None,
+) -> Score:
+    """Give each host a judge of its own. progress is told how many are done."""
+    first = min(entries[0][0] for entries in log.values())
+    last = max(entries[-1][0] for entries in log.values())
+    ticks = _Ticks(first, int((last - first) // TICK) + 1)
+    failure_count = alarm_count = flagged_ticks = 0
+    leads: list[float] = []
+    for done, entries in enumerate(log.values(), 1):
+        alarms = list(_alarms(entries, new_judge(), ticks))
+        failures = list(_failures(entries))
+        failure_count += len(failures)
+        alarm_count += len(alarms)
+        flagged_ticks += sum(map(len, alarms))
+        leads += _leads(failures, alarms, ticks)
+        if progress:
+            progress(done)
+    return Score(
+        failures=failure_count,
+        caught=len(leads),
+        alarms=alarm_count,
+        flagged_share=flagged_ticks / (ticks.count * len(log)),
+        median_lead=statistics.median(leads) if leads else None,
+    )
+
+
+def _failures(entries: Sequence[Entry]) -> Iterator[float]:
+    previous = -math.inf
+    for time, errors in entries:
+        if any(error.severity is Severity.UNCORRECTED for error in errors):
+            if time - previous > FAILURE_GAP:
+                yield time
+            previous = time
+
+
+def _alarms(entries: Sequence[Entry], judge: Judge, ticks: _Ticks) -> Iterator[range]:
+    """The unbroken runs of flagged ticks. Ticks that change nothing are skipped."""
+    unseen = collections.deque(entries)
+    tick, start = 0, None
+    while tick < ticks.count:
+        news = []
+        while unseen and ticks.next_from(unseen[0][0]) <= tick:
+            news.append(unseen.popleft())
+        flagged, holds_until = judge.look(news, ticks.time(tick))
+        if flagged and start is None:
+            start = tick
+        elif not flagged and start is not None:
+            yield range(start, tick)
+            start = None
+        next_news = unseen[0][0] if unseen else math.inf
+        tick = max(tick + 1, ticks.next_from(min(holds_until, next_news)))
+    if start is not None:
+        yield range(start, ticks.count)
+
+
+def _leads(
+    failures: Sequence[float], alarms: Sequence[range], ticks: _Ticks
+) -> Iterator[float]:
+    """For each failure that was caught, the seconds since its alarm began."""
+    for time in failures:
+        before = ticks.next_from(time) - 1
+        begun = bisect.bisect_right(alarms, before, key=lambda alarm: alarm.start)
+        if begun and before in alarms[begun - 1]:
+            yield time - ticks.time(alarms[begun - 1].start)
