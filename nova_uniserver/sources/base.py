@@ -1,10 +1,11 @@
 """What a source of errors is."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from nova_uniserver.policy.errors import ErrorCount
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 
 #: Where a source had got to. Plain JSON, because the state file keeps it.
 Cursor = Mapping[str, Any]
@@ -12,6 +13,10 @@ Cursor = Mapping[str, Any]
 
 class SourceError(Exception):
     """A source cannot give a true count. The message says why, in one line."""
+
+
+class NothingToRead(SourceError):
+    """This machine lacks what the source reads, as opposed to holding bad data."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +35,22 @@ class Source(Protocol):
     survives_reboot: bool
 
     def totals(self) -> Sequence[ErrorCount]:
-        """All that the source holds now. Rows do not overlap."""
+        """All that the source holds now. Rows do not overlap.
+
+        Raises SourceError rather than leave anything out.
+        """
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
-        """The errors since the cursor. Without one, take a baseline."""
+        """The errors since the cursor. Without one, take a baseline.
+
+        Raises SourceError if the source does not work. The same cursor is then
+        given again, so no error is lost.
+        """
+
+
+def add_up(errors: Iterable[ErrorCount]) -> tuple[ErrorCount, ...]:
+    """One row for each component and severity, in the order of first mention."""
+    sums: collections.Counter[tuple[Component, Severity]] = collections.Counter()
+    for error in errors:
+        sums[error.component, error.severity] += error.count
+    return tuple(ErrorCount(*kind, count) for kind, count in sums.items())

@@ -1,0 +1,190 @@
+"""The kernel's EDAC counters: memory controllers and CPU caches."""
+
+import dataclasses
+import re
+import reprlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from nova_uniserver.conf.sources import SourceSettings
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.sources.base import (
+    Cursor,
+    NothingToRead,
+    Reading,
+    SourceError,
+    add_up,
+)
+
+_FILES = {"ce_count": Severity.CORRECTED, "ue_count": Severity.UNCORRECTED}
+_AGE = "seconds_since_reset"
+_WRAP = 2**32
+# No sysfs file is longer than a page.
+_MAX_BYTES = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class _Counter:
+    path: Path
+    component: Component
+
+    def errors(self, count: int) -> ErrorCount:
+        return ErrorCount(self.component, _FILES[self.path.name], count)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sight:
+    count: int
+    #: Seconds since the counter was reset, where the kernel says.
+    age: int | None
+
+
+class EdacSource:
+    name = "edac"
+    survives_reboot = False
+
+    def __init__(self, settings: SourceSettings) -> None:
+        self._root = settings.sysfs_root / "devices/system/edac"
+        # The cursor must rest while nothing happens, so the ages in it grow old.
+        # These are the last poll's, which show a reset more surely.
+        self._ages: dict[str, int | None] = {}
+
+    def totals(self) -> Sequence[ErrorCount]:
+        return add_up(
+            counter.errors(_count(counter.path))
+            for counter in _discover(self._root).values()
+        )
+
+    def read(self, cursor: Cursor | None, now: float) -> Reading:
+        counters = _discover(self._root)
+        # A counter that cannot be read keeps its entry, and later goes on from it.
+        entries = dict(cursor or {})
+        sights, faults = _look(counters)
+        if not any(counters[key].component is Component.MEMORY for key in sights):
+            raise SourceError(faults[0])
+        faults += [f"{self._root / k}: is gone" for k in entries if k not in counters]
+        errors = []
+        for key, sight in sights.items():
+            before = _Sight(**entries[key]) if key in entries else None
+            new, kept = self._compare(key, before, sight)
+            entries[key] = dataclasses.asdict(kept)
+            if new:
+                errors.append(counters[key].errors(new))
+        return Reading(add_up(errors), entries, sorted(set(faults)))
+
+    def _compare(
+        self, key: str, before: _Sight | None, sight: _Sight
+    ) -> tuple[int, _Sight]:
+        """The counter's new errors, and what the cursor is to keep of it."""
+        last_age, self._ages[key] = self._ages.get(key), sight.age
+        if before is None:
+            return 0, sight
+        last = before if last_age is None else _Sight(before.count, last_age)
+        if _was_reset(last, sight):
+            return sight.count, sight
+        if sight.count == before.count:
+            return 0, sight if before.age is None else before
+        return _growth(last, sight), sight
+
+
+def _was_reset(before: _Sight, after: _Sight) -> bool:
+    return before.age is not None and after.age is not None and after.age < before.age
+
+
+def _growth(before: _Sight, after: _Sight) -> int:
+    """The new errors if no reset shows. A fall that is not a sure wrap gives none."""
+    if after.count >= before.count:
+        return after.count - before.count
+    if before.age is None or after.age is None:
+        return 0
+    # A reset may have gone unseen while the service was down, so the age alone is
+    # no proof of a wrap: the way over the top must also be the shorter one.
+    over_the_top = after.count + _WRAP - before.count
+    return over_the_top if over_the_top < _WRAP // 2 else 0
+
+
+def _discover(root: Path) -> dict[str, _Counter]:
+    """One level of each tree, since the kernel adds every error to all of them."""
+    controllers = [
+        each for each in _folders(root / "mc") if re.fullmatch(r"mc\d+", each.name)
+    ]
+    if not controllers:
+        raise NothingToRead(
+            f"no memory controller in {root / 'mc'}: no ECC memory, no EDAC driver "
+            "is loaded, or the firmware keeps the errors to itself"
+        )
+    places = [(each, Component.MEMORY) for each in controllers]
+    places += [(each, Component.CPU) for each in _cache_blocks(root)]
+    return {
+        str((folder / name).relative_to(root)): _Counter(folder / name, component)
+        for folder, component in places
+        for name in _FILES
+    }
+
+
+def _cache_blocks(root: Path) -> Iterator[Path]:
+    """Each <device>/<instance>/<block> with counters. Drivers choose the names."""
+    for device in _folders(root):
+        if device.name in ("mc", "pci"):
+            continue
+        for instance in _folders(device):
+            for block in _folders(instance):
+                if any(each.name in _FILES for each in _entries(block)):
+                    yield block
+
+
+def _folders(folder: Path) -> list[Path]:
+    # Links lead out of the tree, or back into it.
+    return [
+        each for each in _entries(folder) if each.is_dir() and not each.is_symlink()
+    ]
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise SourceError(f"{folder}: cannot be read: {error.strerror}") from None
+
+
+def _look(counters: dict[str, _Counter]) -> tuple[dict[str, _Sight], list[str]]:
+    """The counters that can be read, and why the others cannot."""
+    sights = {}
+    faults: list[str] = []
+    for key, counter in counters.items():
+        # The age comes first. After the count, a reset between the two would pair
+        # the old count with a new age, and make all of it news.
+        age = _age(counter.path.with_name(_AGE), faults)
+        try:
+            sights[key] = _Sight(_count(counter.path), age)
+        except SourceError as error:
+            faults.append(str(error))
+    return sights, faults
+
+
+def _age(path: Path, faults: list[str]) -> int | None:
+    try:
+        return _count(path) if path.exists() else None
+    except SourceError as error:
+        faults.append(str(error))
+        return None
+
+
+def _count(path: Path) -> int:
+    try:
+        if path.exists() and not path.is_file():
+            raise SourceError(f"{path}: is not a regular file")
+        with path.open(encoding="ascii", errors="replace") as file:
+            text = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise SourceError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(text) > _MAX_BYTES:
+        raise SourceError(f"{path}: is over the limit of {_MAX_BYTES} bytes")
+    text = text.strip()
+    if not text.isdigit() or int(text) >= _WRAP:
+        raise SourceError(
+            f"{path}: {reprlib.repr(text)} is not a whole number from 0 to {_WRAP - 1}"
+        )
+    return int(text)

@@ -1,0 +1,90 @@
+"""The injector's file of values."""
+
+import array
+import hashlib
+import re
+import reprlib
+import stat
+from pathlib import Path
+
+from nova_uniserver.exception import BadInput
+
+MAX_BYTES = 32 * 2**20
+MAX_LINES = 1_000_000
+
+# Narrower than float(), which reads "0_1" as 1.
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# What a spreadsheet leaves around the only cell of a row.
+_BEFORE = ' \t\N{NO-BREAK SPACE}"'
+_AFTER = _BEFORE + ",;"
+
+
+class ValuesFile:
+    """The values as of the last refresh. Raises BadInput for a bad file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._content_hash = b""
+        self.values = array.array("d")
+        self.digest = ""
+        self.refresh()
+
+    def refresh(self) -> None:
+        # The content is compared, since two writes can share one timestamp.
+        content = _read(self._path)
+        content_hash = hashlib.sha256(content).digest()
+        if content_hash != self._content_hash:
+            self.values = _parse(self._path, content)
+            self.digest = _digest(self.values)
+            self._content_hash = content_hash
+
+    def starts_with(self, length: int, digest: str) -> bool:
+        """Whether the file still begins with all the values that it once held."""
+        return digest == self.digest or digest == _digest(self.values[:length])
+
+
+def _digest(values: "array.array[float]") -> str:
+    return hashlib.sha256(values).hexdigest()[:32]
+
+
+def _read(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise BadInput(f"{path}: is not a regular file")
+        if status.st_size > MAX_BYTES:
+            raise BadInput(f"{path}: is over the limit of {MAX_BYTES >> 20} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def _parse(path: Path, content: bytes) -> "array.array[float]":
+    try:
+        lines = content.decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}: line {number}: is not UTF-8 text") from None
+    if len(lines) > MAX_LINES:
+        raise BadInput(f"{path}: is over the limit of {MAX_LINES:,} lines")
+    values = array.array("d")
+    for number, line in enumerate(lines, 1):
+        if text := line.partition("#")[0].lstrip(_BEFORE).rstrip(_AFTER):
+            try:
+                values.append(_value(text))
+            except ValueError as error:
+                raise BadInput(
+                    f"{path}: line {number}: {reprlib.repr(text)} {error}"
+                ) from None
+    return values
+
+
+def _value(text: str) -> float:
+    if not _NUMBER.fullmatch(text):
+        raise ValueError(
+            "is not a number; write one value such as 0.25 on each line, with a "
+            "decimal point, and start any other line with #"
+        )
+    if not 0 <= (value := float(text)) <= 1:
+        raise ValueError("is not between 0 and 1")
+    return value
