@@ -1,0 +1,1 @@
+"""Tools for a checkout. They are not part of the wheel."""
