@@ -7,3 +7,15 @@ class BadInput(Exception):
     The message is one line that names the place and the cause. Launchers print
     it without a traceback.
     """
+
+
+class Unreachable(Exception):
+    """Another service does not answer, or does not accept our credentials."""
+
+
+class Refused(Exception):
+    """An API turned down this one request."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{message} (HTTP {status})")
+        self.status = status

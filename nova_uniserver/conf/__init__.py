@@ -10,10 +10,43 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import health, injector, margins, sources, trend
+from nova_uniserver.conf import (
+    auth,
+    drain,
+    health,
+    injector,
+    margins,
+    placement,
+    priority,
+    service,
+    sources,
+    trend,
+)
 from nova_uniserver.exception import BadInput
 
-_MODULES = (health, trend, sources, injector, margins)
+__all__ = [
+    "auth",
+    "drain",
+    "health",
+    "injector",
+    "margins",
+    "placement",
+    "priority",
+    "sources",
+]
+
+_MODULES = (
+    service,
+    priority,
+    placement,
+    health,
+    trend,
+    sources,
+    injector,
+    margins,
+    drain,
+    auth,
+)
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
@@ -27,6 +60,13 @@ def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
 def register(conf: cfg.ConfigOpts) -> None:
     for group, opts in list_opts():
         conf.register_opts(opts, group=group)
+
+
+def checked(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
+    """A service's own configuration, with our options registered and checked."""
+    register(conf)
+    check(conf)
+    return conf
 
 
 def load(files: Sequence[str] = ()) -> cfg.ConfigOpts:
@@ -62,7 +102,8 @@ def check(conf: cfg.ConfigOpts) -> None:
         places[group, name] = f"{path}: "
         if group not in known:
             raise BadInput(f"{path}: [{group}]: no such group{_hint(group, known)}")
-        if name not in known[group]:
+        # Each auth plug-in brings options of its own, and says which it misses.
+        if name not in known[group] and group != auth.GROUP:
             raise BadInput(
                 f"{path}: [{group}] {name}: no such option{_hint(name, known[group])}"
             )

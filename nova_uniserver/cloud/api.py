@@ -1,0 +1,79 @@
+"""Calls an OpenStack API at a stated microversion."""
+
+from http import HTTPStatus
+from typing import Any
+
+from keystoneauth1 import exceptions
+
+from nova_uniserver.conf.auth import Access
+from nova_uniserver.exception import Refused, Unreachable
+
+
+class Api:
+    def __init__(
+        self, access: Access, service: str, endpoint: str | None, version: str
+    ) -> None:
+        self._access, self._service = access, service
+        self._endpoint, self._version = endpoint, version
+        self._user: str | None = None
+
+    def user(self) -> str:
+        """The ID under which Nova records what we ask for."""
+        if self._user is None:
+            try:
+                self._user = self._access.session.get_user_id()
+            except exceptions.ClientException as error:
+                raise Unreachable(f"Keystone: {error}") from error
+        return self._user or ""
+
+    def call(self, method: str, path: str, body: Any = None) -> Any:
+        """The answer's JSON, if it has any."""
+        try:
+            response = self._access.session.request(
+                path,
+                method,
+                json=body,
+                headers={
+                    "Accept": "application/json",
+                    "OpenStack-API-Version": f"{self._service} {self._version}",
+                },
+                endpoint_override=self._endpoint,
+                endpoint_filter={
+                    "service_type": self._service,
+                    "interface": [self._access.interface, "public"],
+                    "region_name": self._access.region,
+                },
+                raise_exc=False,
+            )
+        except exceptions.ClientException as error:
+            raise Unreachable(
+                f"the {self._service} API or Keystone: {error}"
+            ) from error
+        status = response.status_code
+        if status < HTTPStatus.BAD_REQUEST:
+            return response.json() if response.content else None
+        refusal = Refused(status, _message(response))
+        if status in _OUTAGES:
+            raise Unreachable(f"the {self._service} API: {refusal}")
+        raise refusal
+
+
+# A plain 500 may be about one server, and must not hold up the others.
+_OUTAGES = frozenset(
+    {
+        HTTPStatus.UNAUTHORIZED,
+        HTTPStatus.TOO_MANY_REQUESTS,
+        HTTPStatus.BAD_GATEWAY,
+        HTTPStatus.SERVICE_UNAVAILABLE,
+        HTTPStatus.GATEWAY_TIMEOUT,
+    }
+)
+
+
+def _message(response: Any) -> str:
+    """Nova sends {kind: {message}}, placement {errors: [{detail}]}, a proxy HTML."""
+    try:
+        (fault,) = response.json().values()
+        return str(fault[0]["detail"] if isinstance(fault, list) else fault["message"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return str(response.reason)

@@ -1,0 +1,209 @@
+"""Carries out the drain's plan, and learns how each step ended."""
+
+import dataclasses
+import random
+import time
+from collections.abc import Callable
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.fleet import Fleet
+from nova_uniserver.compute.servers import Outcome, Servers, Survey
+from nova_uniserver.exception import Refused
+from nova_uniserver.policy import drain as policy
+from nova_uniserver.policy.drain import Action, DrainSettings, Server, Step, Tries
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+# Seconds between two looks while a server is on its way.
+WATCH_INTERVAL = 1.0
+
+_FAILED = ("error", "failed", "cancelled", "reverted")
+_DONE = {
+    Action.LIVE_MIGRATE: (Kind.MIGRATING, "live-migrates"),
+    Action.COLD_MIGRATE: (Kind.MIGRATING, "cold-migrates"),
+    Action.ABORT: (Kind.INTERRUPTED, "aborts the migration of"),
+    Action.FORCE_COMPLETE: (Kind.INTERRUPTED, "forces the migration of"),
+    Action.DELETE: (Kind.DELETED, "deletes"),
+}
+
+
+@dataclasses.dataclass
+class Drain:
+    host: str
+    state: Callable[[], State]
+    servers: Servers
+    api: ComputeApi
+    fleet: Fleet
+    settings: DrainSettings
+    dry_run: bool
+
+    def __post_init__(self) -> None:
+        self._tries: dict[str, Tries] = {}
+        #: The servers whose migration we await, as they were when it began.
+        self._awaited: dict[str, Server] = {}
+        self._said: dict[str, set[tuple[Kind, str]]] = {}
+        # A predecessor may have left a migration unfinished.
+        self._unfinished = True
+
+    def run(self) -> float | None:
+        """One round. Returns the seconds until the next, or None when idle."""
+        state = self.state()
+        if state is State.RELIABLE and not self._unfinished:
+            self._tries.clear()
+            self._said.clear()
+            return None
+        survey = self.servers.survey()
+        self._take_stock(survey, time.time())
+        if not self.dry_run:
+            for server in survey.unconfirmed:
+                self._confirm(server)
+        for step in self._plan(state, survey):
+            # A long round must not act on a verdict that no longer holds.
+            if self.state() is state:
+                self._take(step)
+        self._unfinished = bool(self._awaited or survey.leaving or survey.unconfirmed)
+        return self._pause(survey)
+
+    def _plan(self, state: State, survey: Survey) -> list[Step]:
+        settings = self.settings
+        if self.dry_run:
+            # Nobody leaves, so a server would await its turn forever.
+            settings = dataclasses.replace(settings, max_concurrent=len(survey.servers))
+
+        def plan(trouble: bool) -> list[Step]:
+            arguments = (state, survey.servers, self._tries, time.time(), settings)
+            return list(policy.plan(*arguments, fleet_in_trouble=trouble))
+
+        steps = plan(False)
+        deletes = any(step.action is Action.DELETE for step in steps)
+        if deletes and self.fleet.in_trouble(fresh=True) is not False:
+            return plan(True)
+        return steps
+
+    def _pause(self, survey: Survey) -> float:
+        now = time.time()
+        pause = self.settings.retry_interval
+        if self._unfinished or any(server.move for server in survey.servers):
+            pause = min(pause, WATCH_INTERVAL)
+        waits = [each.not_before - now for each in self._tries.values()]
+        return min([pause, *(wait for wait in waits if wait > 0)])
+
+    def _take_stock(self, survey: Survey, now: float) -> None:
+        here = {server.id: server for server in survey.servers}
+        for server in here.values():
+            tries = self._tries.get(server.id, Tries())
+            busy_since = (tries.busy_since or now) if server.task else None
+            self._tries[server.id] = dataclasses.replace(tries, busy_since=busy_since)
+            if server.move and server.move.ours:
+                self._awaited.setdefault(server.id, server)
+        for server in list(self._awaited.values()):
+            if server.id not in here:
+                self._left(server)
+            elif not here[server.id].task:
+                self._stayed(server, now)
+        for memory in (self._tries, self._said):
+            for gone in memory.keys() - here.keys():
+                del memory[gone]
+
+    def _left(self, server: Server) -> None:
+        outcome = self.servers.last_outcome(server.id)
+        del self._awaited[server.id]
+        if outcome and outcome.destination and outcome.status not in _FAILED:
+            label = events.server_label(server.name, server.id)
+            self._emit(
+                Kind.MIGRATED,
+                server.id,
+                f"has moved {label} to {outcome.destination}, to get it out of danger",
+            )
+
+    def _stayed(self, server: Server, now: float) -> None:
+        outcome = self.servers.last_outcome(server.id)
+        del self._awaited[server.id]
+        self._failed(server, self._why(server, outcome), now)
+        if outcome and outcome.destination:
+            tries = self._tries[server.id]
+            self._note(server, setbacks=tries.setbacks + 1)
+
+    def _why(self, server: Server, outcome: Outcome | None) -> str:
+        if outcome is None:
+            return "Nova dropped its migration"
+        if outcome.destination is None:
+            return "no Reliable host has room for it and passes Nova's checks"
+        if outcome.id == self._tries[server.id].interrupted:
+            return f"its migration to {outcome.destination} missed the deadline"
+        return f"its migration to {outcome.destination} failed"
+
+    def _failed(self, server: Server, why: str, now: float) -> None:
+        self._tries[server.id] = policy.failed(
+            self._tries[server.id], why, now, random.random(), self.settings
+        )
+
+    def _note(self, server: Server, **changes: object) -> None:
+        tries = self._tries[server.id]
+        self._tries[server.id] = dataclasses.replace(tries, **changes)  # type: ignore[arg-type]
+
+    def _take(self, step: Step) -> None:
+        server = step.server
+        label = events.server_label(server.name, server.id)
+        because = f"{label}, because {step.reason}"
+        if step.action is Action.WAIT:
+            self._say_once(Kind.WAITING, server.id, f"waits to move {because}")
+        elif step.action is Action.STRAND and self.dry_run:
+            self._say_once(Kind.DRY_RUN, server.id, f"could not rescue {because}")
+        elif step.action is Action.STRAND:
+            self._say_once(Kind.STRANDED, server.id, f"cannot rescue {because}")
+        elif self.dry_run:
+            self._say_once(Kind.DRY_RUN, server.id, f"would {step.action} {because}")
+        elif server.move or self.servers.undisturbed(server):
+            try:
+                self._request(step)
+            except Refused as error:
+                why = f"Nova refused to {step.action} it: {error}"
+                self._failed(server, why, time.time())
+                self._say_once(Kind.WAITING, server.id, f"waits to move {label}: {why}")
+            else:
+                kind, verb = _DONE[step.action]
+                self._emit(kind, server.id, f"{verb} {because}")
+
+    def _request(self, step: Step) -> None:
+        server = step.server
+        if server.move:
+            interrupt = (
+                self.api.abort_migration
+                if step.action is Action.ABORT
+                else self.api.force_migration
+            )
+            interrupt(server.id, server.move.id)
+            self._note(server, interrupted=server.move.id)
+        elif step.action is Action.DELETE:
+            self.api.delete(server.id)
+        else:
+            live = step.action is Action.LIVE_MIGRATE
+            (self.api.live_migrate if live else self.api.cold_migrate)(server.id)
+            self._note(server, asked=time.time())
+            self._awaited[server.id] = server
+
+    def _confirm(self, server: str) -> None:
+        try:
+            self.api.confirm_migration(server)
+        except Refused as error:
+            # Nova marks the record finished a moment before the server is ready.
+            events.LOG.debug("Cannot confirm the migration of %s: %s", server, error)
+        else:
+            self._emit(
+                Kind.MIGRATED,
+                server,
+                f"confirms the cold migration of server {server}, as it has arrived",
+            )
+
+    def _say_once(self, kind: Kind, server: str, predicate: str) -> None:
+        said = self._said.setdefault(server, set())
+        if (kind, predicate) not in said:
+            said.add((kind, predicate))
+            self._emit(kind, server, predicate)
+
+    def _emit(self, kind: Kind, server: str, predicate: str) -> None:
+        events.emit(
+            kind, f"Host {self.host} {predicate}", host=self.host, server=server
+        )

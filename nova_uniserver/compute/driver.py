@@ -1,0 +1,73 @@
+"""The shim over Nova's virt driver: errors come in, the host's status goes out.
+
+It is mixed into the driver that Nova has loaded. compute_driver therefore stays
+as it is, which matters because Nova and its tools compare that option's value.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from nova.virt import driver as nova_driver
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.placement import HostStatus
+from nova_uniserver.sources.reader import Harvest, Reader
+
+# libvirt.VIR_ERR_NO_SUPPORT. That module is absent beside other drivers.
+_NO_SUPPORT = 3
+
+
+class UniServerDriver(nova_driver.ComputeDriver):
+    uniserver_reader: Reader
+    uniserver_status: Callable[[], HostStatus]
+
+    def getErrorsUniserver(self, now: float) -> Harvest:
+        """The one door to error counts: those that are new since the last call."""
+        return self.uniserver_reader.read(now)
+
+    def uniserver_hypervisor_call(self) -> Callable[[], Any] | None:
+        """The libvirt connection's own getErrorsUniserver, if it has one."""
+        connect = getattr(getattr(self, "_host", None), "get_connection", None)
+        if connect is None or not hasattr(connect(), "getErrorsUniserver"):
+            return None
+
+        def call() -> Any:
+            # Nova replaces the connection when libvirtd restarts.
+            return connect().getErrorsUniserver()
+
+        try:
+            call()
+        except Exception as error:
+            # The binding may know a call that the daemon does not. Any other
+            # failure is the source's to report.
+            if getattr(error, "get_error_code", lambda: None)() == _NO_SUPPORT:
+                return None
+        return call
+
+    def get_available_resource(self, nodename: str) -> Any:
+        resources = super().get_available_resource(nodename)
+        ours = marks.stats(self.uniserver_status())
+        return {**resources, "stats": {**(resources.get("stats") or {}), **ours}}
+
+    def update_provider_tree(
+        self, provider_tree: Any, nodename: str, allocations: Any = None
+    ) -> None:
+        super().update_provider_tree(provider_tree, nodename, allocations=allocations)
+        others = provider_tree.data(nodename).traits - marks.HOST_TRAITS
+        provider_tree.update_traits(
+            nodename, others | marks.traits(self.uniserver_status())
+        )
+
+
+def extend(driver: Any) -> UniServerDriver:
+    if driver.rebalances_nodes:
+        raise BadInput(
+            f"[DEFAULT] compute_driver: {type(driver).__name__} manages other "
+            "machines than this one, whose errors we cannot see; run nova-compute"
+        )
+    if not isinstance(driver, UniServerDriver):
+        stock = type(driver)
+        driver.__class__ = type(stock.__name__, (UniServerDriver, stock), {})
+    assert isinstance(driver, UniServerDriver)
+    return driver

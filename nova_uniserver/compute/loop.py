@@ -1,0 +1,50 @@
+"""A thread that does one job again and again, whatever goes wrong in it.
+
+Nova's periodic tasks share one timer and stall for many seconds under load.
+"""
+
+import threading
+from collections.abc import Callable
+
+from nova_uniserver.reporting.outage import Outage
+
+
+class Loop:
+    def __init__(
+        self,
+        name: str,
+        job: Callable[[], float | None],
+        outage: Outage,
+        retry_interval: float,
+    ) -> None:
+        """The job returns the seconds until its next run, or None to await wake()."""
+        self._job, self._outage, self._retry_interval = job, outage, retry_interval
+        self._woken = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.wake()
+
+    def join(self, timeout: float) -> None:
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+
+    def _run(self) -> None:
+        while not self._stopped:
+            try:
+                pause = self._job()
+            except Exception as error:
+                self._outage.failed(error)
+                pause = self._retry_interval
+            else:
+                self._outage.worked()
+            if self._woken.wait(pause):
+                self._woken.clear()

@@ -1,0 +1,83 @@
+"""Nova's compute manager, with a host that watches its own health."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from nova import context as nova_context
+from nova.compute import manager
+from oslo_config import cfg
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.fleet import Fleet
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.compute import driver, settings
+from nova_uniserver.compute.agent import Agent
+from nova_uniserver.compute.drain import Drain
+from nova_uniserver.compute.servers import Servers
+
+
+class UniServerComputeManager(manager.ComputeManager):
+    agent: Agent | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._settings = settings.read(cfg.CONF, kwargs.get("host") or cfg.CONF.host)
+        super().__init__(*args, **kwargs)
+        self._shim = driver.extend(self.driver)
+
+    def now(self) -> float:
+        return time.time()
+
+    def boot_id(self) -> str:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    def pre_start_hook(self, service_ref: Any) -> None:
+        self.agent = Agent(
+            self.host,
+            self._settings,
+            self._shim,
+            self.now,
+            self.boot_id(),
+            fenced=bool(service_ref.forced_down),
+        )
+        super().pre_start_hook(service_ref)
+
+    def post_start_hook(self) -> None:
+        super().post_start_hook()
+        agent, ours = self.agent, self._settings
+        assert agent is not None
+        context = nova_context.get_admin_context()
+        api = ComputeApi(ours.access)
+        drain = Drain(
+            self.host,
+            lambda: agent.status().state,
+            Servers(self.host, context, ours.priorities, api.user),
+            api,
+            Fleet(
+                PlacementApi(ours.access),
+                ours.placement,
+                ours.fleet_cache_time,
+                f"Host {self.host}",
+            ),
+            ours.drain,
+            ours.dry_run,
+        )
+        agent.start(lambda: self._publish(context), drain.run)
+
+    def set_shutdown_in_progress(self) -> None:
+        # Nova then waits for its tasks, and systemd may kill it before cleanup_host.
+        self._stop_agent()
+        super().set_shutdown_in_progress()
+
+    def cleanup_host(self) -> None:
+        self._stop_agent()
+        super().cleanup_host()
+
+    def _stop_agent(self) -> None:
+        if self.agent:
+            self.agent.stop()
+
+    def _publish(self, context: Any) -> None:
+        # The manager's own method hides failures, and ours must be tried again.
+        for node in self.driver.get_available_nodes():
+            self.rt.update_available_resource(context, node)

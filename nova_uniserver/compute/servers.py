@@ -1,0 +1,165 @@
+"""Reads this host's servers and migrations through Nova's conductor."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from nova import exception, objects
+from nova.virt import hardware
+
+from nova_uniserver.policy import priority
+from nova_uniserver.policy.drain import Move, Server, Stage
+
+_STAGES = {
+    "accepted": Stage.UNDERWAY,
+    "queued": Stage.QUEUED,
+    "preparing": Stage.QUEUED,
+    "running": Stage.RUNNING,
+    "pre-migrating": Stage.UNDERWAY,
+    "migrating": Stage.UNDERWAY,
+    "post-migrating": Stage.UNDERWAY,
+}
+_MOVING_TASKS = ("migrating", "resize_prep", "resize_migrating", "resize_migrated")
+# Nothing of value runs or lies here.
+_GONE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
+_PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
+_GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How a server's last migration off this host stands."""
+
+    id: int
+    status: str
+    destination: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    servers: list[Server]
+    #: The servers that we cold-migrated away and that await our confirmation.
+    unconfirmed: list[str]
+    #: Whether a cold migration of ours is still on its way there.
+    leaving: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Servers:
+    host: str
+    context: Any
+    settings: priority.PrioritySettings
+    #: Asked only when there is a migration to judge, since it may call Keystone.
+    our_user: Callable[[], str]
+
+    def survey(self) -> Survey:
+        instances = objects.InstanceList.get_by_host(
+            self.context,
+            self.host,
+            expected_attrs=["flavor", "pci_requests", "system_metadata"],
+        )
+        # A record can stay unfinished for good, so only a server's newest counts.
+        newest = {
+            each.instance_uuid: each
+            for each in reversed(self._migrations(status=[*_STAGES, "finished"]))
+        }
+        cold = [
+            each
+            for each in newest.values()
+            if each.migration_type == "migration" and self._ours(each)
+        ]
+        return Survey(
+            [
+                self._server(instance, newest.get(instance.uuid))
+                for instance in instances
+                if instance.vm_state not in _GONE and instance.task_state != "deleting"
+            ],
+            [each.instance_uuid for each in cold if each.status == "finished"],
+            any(each.status != "finished" for each in cold),
+        )
+
+    def last_outcome(self, server: str) -> Outcome | None:
+        for last in self._migrations(limit=1, instance_uuid=server):
+            return Outcome(last.id, last.status, last.dest_compute)
+        return None
+
+    def undisturbed(self, server: Server) -> bool:
+        """Whether it is still here, idle and locked or not as the survey found it."""
+        try:
+            now = objects.Instance.get_by_uuid(self.context, server.id, [])
+        except exception.InstanceNotFound:
+            return False
+        return (now.host, now.task_state, now.locked) == (
+            self.host,
+            None,
+            server.locked,
+        )
+
+    def _migrations(self, limit: int | None = None, **filters: Any) -> list[Any]:
+        """Newest first."""
+        return list(
+            objects.MigrationList.get_by_filters(
+                self.context,
+                {"source_compute": self.host, **filters},
+                sort_keys=["id"],
+                sort_dirs=["desc"],
+                limit=limit,
+            )
+        )
+
+    def _ours(self, migration: Any) -> bool:
+        return bool(migration.user_id == self.our_user())
+
+    def _server(self, instance: Any, migration: Any) -> Server:
+        flavor = instance.flavor
+        move, copied = None, 0
+        if migration and instance.task_state in _MOVING_TASKS:
+            stage = _STAGES.get(migration.status, Stage.UNDERWAY)
+            started = migration.created_at.timestamp()
+            move = Move(migration.id, started, stage, self._ours(migration))
+            copied = migration.disk_total or 0
+        cold_obstacle = _cold_obstacle(instance)
+        return Server(
+            id=instance.uuid,
+            name=instance.display_name or "",
+            rank=priority.rank(
+                flavor.name, flavor.extra_specs, instance.project_id, self.settings
+            ),
+            gib=flavor.memory_mb / 1024 + copied / _GIB,
+            locked=instance.locked,
+            task=instance.task_state or _PASSING.get(instance.vm_state),
+            live_obstacle=_live_obstacle(instance),
+            cold_obstacle=cold_obstacle,
+            move=move,
+        )
+
+
+def _live_obstacle(instance: Any) -> str | None:
+    """What Nova's API or conductor would refuse a live migration for."""
+    if instance.vm_state not in ("active", "paused"):
+        return f"it is in the state {instance.vm_state}"
+    if "accel:device_profile" in instance.flavor.extra_specs:
+        return "it has an accelerator"
+    for request in instance.pci_requests.requests if instance.pci_requests else ():
+        if request.alias_name and any(
+            spec.get("live_migratable") != "true" for spec in request.spec or [{}]
+        ):
+            return "it has a passthrough device"
+    flavor, image = instance.flavor, instance.image_meta
+    try:
+        if hardware.get_mem_encryption_constraint(flavor, image):
+            return "its memory is encrypted"
+        movable = flavor.extra_specs.get("hw:tpm_secret_security") == "host"
+        if hardware.get_vtpm_constraint(flavor, image) and not movable:
+            return "it has a vTPM"
+    except exception.NovaException as error:
+        return f"Nova rejects its flavor or image ({error})"
+    return None
+
+
+def _cold_obstacle(instance: Any) -> str | None:
+    if instance.vm_state not in ("active", "stopped"):
+        return f"it is in the state {instance.vm_state}"
+    if "accel:device_profile" in instance.flavor.extra_specs:
+        return "it has an accelerator"
+    return None

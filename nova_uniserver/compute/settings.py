@@ -1,0 +1,59 @@
+"""All that a host takes from nova.conf, read and checked once at its start."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.compute import state_file
+from nova_uniserver.conf.auth import Access
+from nova_uniserver.policy.drain import DrainSettings
+from nova_uniserver.policy.health import HealthSettings
+from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.placement import PlacementSettings
+from nova_uniserver.policy.priority import PrioritySettings
+from nova_uniserver.sources import reader
+from nova_uniserver.sources.base import Source
+from nova_uniserver.sources.injector import InjectorSource
+
+
+@dataclasses.dataclass(frozen=True)
+class HostSettings:
+    dry_run: bool
+    poll_interval: float
+    state_file: Path
+    margins: Margins
+    health: HealthSettings
+    #: Empty unless it is on.
+    injector: Sequence[Source]
+    linux_sources: Sequence[Source]
+    source_timeout: float
+    priorities: PrioritySettings
+    drain: DrainSettings
+    placement: PlacementSettings
+    fleet_cache_time: float
+    access: Access
+
+
+def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
+    conf.checked(options)
+    margins = conf.margins.mode(options)
+    injector = conf.injector.settings(options)
+    sources = conf.sources.settings(options)
+    return HostSettings(
+        dry_run=options.uniserver.dry_run,
+        poll_interval=options.uniserver.poll_interval,
+        state_file=state_file.location(options.state_path, host),
+        margins=margins,
+        health=conf.health.settings(options),
+        injector=[InjectorSource(injector, lambda: margins)] if injector else [],
+        linux_sources=reader.linux_sources(sources),
+        source_timeout=sources.timeout,
+        priorities=conf.priority.settings(options),
+        drain=conf.drain.settings(options),
+        placement=conf.placement.settings(options),
+        fleet_cache_time=options.uniserver.fleet_cache_time,
+        access=conf.auth.access(options),
+    )

@@ -1,0 +1,66 @@
+"""The credentials with which the services call the compute and placement APIs."""
+
+import dataclasses
+
+from keystoneauth1 import exceptions, loading, session
+from oslo_config import cfg
+
+from nova_uniserver.exception import BadInput
+
+# Without one, an API that hangs would stop a drain for good.
+DEFAULT_TIMEOUT = 30
+
+GROUP = "uniserver_auth"
+OPTS = [
+    *loading.get_auth_common_conf_options(),
+    *loading.get_session_conf_options(),
+    cfg.StrOpt("region_name", help="The region whose endpoints are used."),
+    cfg.StrOpt(
+        "interface",
+        default="internal",
+        choices=["internal", "public", "admin"],
+        help="Which of the catalog's endpoints are used. If it has no such "
+        "endpoint, the public one is.",
+    ),
+    cfg.URIOpt(
+        "compute_endpoint",
+        schemes=["http", "https"],
+        help="The compute API's URL, with /v2.1, in place of the catalog's.",
+    ),
+    cfg.URIOpt(
+        "placement_endpoint",
+        schemes=["http", "https"],
+        help="The placement API's URL, in place of the catalog's.",
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    session: session.Session
+    region: str | None = None
+    interface: str = "public"
+    compute_endpoint: str | None = None
+    placement_endpoint: str | None = None
+
+
+def access(conf: cfg.ConfigOpts) -> Access:
+    """Keystone is not called yet, so a service can start while it is down."""
+    group = conf[GROUP]
+    try:
+        plugin = loading.load_auth_from_conf_options(conf, GROUP)
+    except (exceptions.ClientException, cfg.Error) as error:
+        raise BadInput(f"[{GROUP}]: {' '.join(str(error).split())}") from None
+    if plugin is None:
+        raise BadInput(
+            f"[{GROUP}] auth_type: not set; the service needs Keystone credentials"
+        )
+    return Access(
+        loading.load_session_from_conf_options(
+            conf, GROUP, auth=plugin, timeout=group.timeout or DEFAULT_TIMEOUT
+        ),
+        group.region_name,
+        group.interface,
+        group.compute_endpoint,
+        group.placement_endpoint,
+    )

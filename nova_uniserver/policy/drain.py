@@ -1,0 +1,232 @@
+"""What a host that is not Reliable does about each of its servers.
+
+The plan compares what is on the host with what should be. It needs no memory
+to be safe: a service that restarts only loses its back-off.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Iterator, Mapping
+
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.priority import Rank
+
+# Nova records a migration a moment after it accepts the request for it.
+RECORD_DELAY = 30.0
+# Failed tries after which a server counts as stranded. The tries go on.
+STRANDED_AFTER = 3
+
+
+class OnDeadline(enum.StrEnum):
+    ABORT = "abort"
+    FORCE_COMPLETE = "force_complete"
+
+
+@dataclasses.dataclass(frozen=True)
+class DrainSettings:
+    max_concurrent: int
+    deadline: float
+    deadline_per_gib: float
+    on_deadline: OnDeadline
+    retry_interval: float
+    max_retry_interval: float
+    migrate_locked: bool
+    cold_migration: bool
+    delete_when_unavailable: bool
+
+
+class Stage(enum.Enum):
+    #: Being scheduled or handed over. Nothing can be done about it.
+    UNDERWAY = enum.auto()
+    #: Has a destination but copies nothing yet. It can be aborted.
+    QUEUED = enum.auto()
+    #: Copies memory. It can be aborted or forced.
+    RUNNING = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Move:
+    """An unfinished migration off this host."""
+
+    id: int
+    started: float
+    stage: Stage
+    ours: bool
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Server:
+    id: str
+    name: str
+    rank: Rank
+    #: What a migration may have to copy.
+    gib: float
+    locked: bool = False
+    #: What else it is busy with, which will pass.
+    task: str | None = None
+    #: Why it cannot move live, and why not cold, which will not pass.
+    live_obstacle: str | None = None
+    cold_obstacle: str | None = None
+    move: Move | None = None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Tries:
+    """How the drain of one server has gone so far."""
+
+    #: When we asked for the migration whose end we have not seen yet.
+    asked: float | None = None
+    failures: int = 0
+    #: The failures that came late, after others had waited for them.
+    setbacks: int = 0
+    not_before: float = 0.0
+    last_failure: str = ""
+    busy_since: float | None = None
+    #: The migration that we have already aborted or forced.
+    interrupted: int | None = None
+
+
+class Action(enum.StrEnum):
+    LIVE_MIGRATE = "live-migrate"
+    COLD_MIGRATE = "cold-migrate"
+    ABORT = "abort the migration of"
+    FORCE_COMPLETE = "force the migration of"
+    DELETE = "delete"
+    WAIT = "wait"
+    STRAND = "strand"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Step:
+    action: Action
+    server: Server
+    reason: str
+
+
+def must_leave(rank: Rank, state: State) -> bool:
+    return state is State.UNAVAILABLE or (state is State.UNRELIABLE and rank.high)
+
+
+def deadline(server: Server, settings: DrainSettings) -> float:
+    """The seconds that a migration of this server may take."""
+    return settings.deadline + settings.deadline_per_gib * server.gib
+
+
+def failed(
+    tries: Tries, why: str, now: float, jitter: float, settings: DrainSettings
+) -> Tries:
+    """Back off. A jitter from 0 to 1 keeps hosts from retrying in step."""
+    pause = settings.retry_interval * 2 ** min(tries.failures, 32)
+    return dataclasses.replace(
+        tries,
+        asked=None,
+        failures=tries.failures + 1,
+        not_before=now + min(pause, settings.max_retry_interval) * (1 - jitter / 4),
+        last_failure=why,
+    )
+
+
+def plan(
+    state: State,
+    servers: Iterable[Server],
+    history: Mapping[str, Tries],
+    now: float,
+    settings: DrainSettings,
+    *,
+    fleet_in_trouble: bool = False,
+) -> Iterator[Step]:
+    """The steps to take now, in order. A server that awaits its turn gets none."""
+    queue = sorted(
+        ((server, history.get(server.id, Tries())) for server in servers), key=_order
+    )
+    slots = settings.max_concurrent - sum(
+        _holds_a_slot(server, tries, now, settings) for server, tries in queue
+    )
+    for server, tries in queue:
+        if server.move:
+            yield from _supervise(server, server.move, tries, now, settings)
+        elif must_leave(server.rank, state) and not _just_asked(tries, now):
+            step = _hindrance(server, tries, now, settings) or _way_out(
+                server, state, fleet_in_trouble, settings
+            )
+            if step.action in (Action.LIVE_MIGRATE, Action.COLD_MIGRATE):
+                if slots <= 0:
+                    continue
+                slots -= 1
+            yield step
+
+
+def _order(entry: tuple[Server, Tries]) -> tuple[int, int, float, str]:
+    """By priority, then small first. One that wasted the others' time goes behind."""
+    server, tries = entry
+    return tries.setbacks, -server.rank.priority, server.gib, server.id
+
+
+def _just_asked(tries: Tries, now: float) -> bool:
+    return tries.asked is not None and now - tries.asked < RECORD_DELAY
+
+
+def _holds_a_slot(
+    server: Server, tries: Tries, now: float, settings: DrainSettings
+) -> bool:
+    """Anybody's migration does, since Nova would only queue ours behind it."""
+    if server.move is None:
+        return _just_asked(tries, now)
+    return now - server.move.started < deadline(server, settings)
+
+
+def _supervise(
+    server: Server, move: Move, tries: Tries, now: float, settings: DrainSettings
+) -> Iterator[Step]:
+    limit = deadline(server, settings)
+    late = now - move.started - limit
+    if late < 0:
+        return
+    reason = f"its migration is not done after {limit:.0f} s"
+    if move.ours and move.stage is not Stage.UNDERWAY and tries.interrupted != move.id:
+        force = (
+            settings.on_deadline is OnDeadline.FORCE_COMPLETE
+            and move.stage is Stage.RUNNING
+        )
+        yield Step(Action.FORCE_COMPLETE if force else Action.ABORT, server, reason)
+    elif late >= limit:
+        why = "cannot be stopped" if move.ours else "is not ours to stop"
+        yield Step(Action.STRAND, server, f"{reason} and {why}")
+
+
+def _hindrance(
+    server: Server, tries: Tries, now: float, settings: DrainSettings
+) -> Step | None:
+    """Why nothing is done to the server now, if there is a reason."""
+    if server.rank.exempt:
+        return Step(Action.STRAND, server, "it is exempt")
+    if server.locked and not settings.migrate_locked:
+        return Step(Action.STRAND, server, "it is locked")
+    if server.task:
+        since = now if tries.busy_since is None else tries.busy_since
+        stuck = now - since >= deadline(server, settings)
+        action = Action.STRAND if stuck else Action.WAIT
+        return Step(action, server, f"it is busy ({server.task})")
+    if now < tries.not_before:
+        action = Action.STRAND if tries.failures >= STRANDED_AFTER else Action.WAIT
+        return Step(action, server, tries.last_failure)
+    return None
+
+
+def _way_out(
+    server: Server, state: State, fleet_in_trouble: bool, settings: DrainSettings
+) -> Step:
+    reason = f"it has priority {server.rank.priority} and the host is {state.title()}"
+    expendable = server.rank.marked and not server.rank.high and not server.locked
+    if settings.delete_when_unavailable and expendable and not fleet_in_trouble:
+        return Step(Action.DELETE, server, reason)
+    if not server.live_obstacle:
+        return Step(Action.LIVE_MIGRATE, server, reason)
+    if server.cold_obstacle:
+        return Step(Action.STRAND, server, server.cold_obstacle)
+    if server.locked:
+        return Step(Action.STRAND, server, f"{server.live_obstacle}, and it is locked")
+    if not settings.cold_migration:
+        why = f"{server.live_obstacle}, and cold_migration is off"
+        return Step(Action.STRAND, server, why)
+    return Step(Action.COLD_MIGRATE, server, f"{reason}, but {server.live_obstacle}")

@@ -1,0 +1,91 @@
+"""Which hosts a server may go to, and which of those it prefers."""
+
+import dataclasses
+import enum
+
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.priority import Rank
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class HostStatus:
+    """What a host publishes. The defaults stand for one that publishes nothing."""
+
+    state: State = State.RELIABLE
+    margins: Margins = Margins.NOMINAL
+    blind: bool = False
+    dry_run: bool = False
+
+
+class Purpose(enum.StrEnum):
+    """Why a server needs a host."""
+
+    #: Also a resize or an unshelve: all that its owner asks for.
+    BOOT = "boot"
+    DRAIN = "drain"
+    EVACUATION = "evacuation"
+    #: An operator's own migration.
+    MOVE = "move"
+
+
+class HighPriorityHosts(enum.StrEnum):
+    RELIABLE = "reliable"
+    NOMINAL = "nominal"
+
+
+@dataclasses.dataclass(frozen=True)
+class PlacementSettings:
+    high_priority_hosts: HighPriorityHosts
+    max_unreliable_share: float
+
+
+def in_trouble(not_reliable: int, hosts: int, settings: PlacementSettings) -> bool:
+    """Whether so many hosts are not Reliable that the cause looks fleet-wide."""
+    return hosts > 0 and not_reliable / hosts > settings.max_unreliable_share
+
+
+def suits(host: HostStatus, rank: Rank, settings: PlacementSettings) -> bool:
+    """The rule without its exceptions."""
+    host = _binding(host)
+    if not rank.high:
+        return host.state is not State.UNAVAILABLE
+    return host.state is State.RELIABLE and (
+        settings.high_priority_hosts is HighPriorityHosts.RELIABLE
+        or host.margins is Margins.NOMINAL
+    )
+
+
+def admits(
+    host: HostStatus,
+    rank: Rank,
+    purpose: Purpose,
+    fleet_in_trouble: bool,
+    settings: PlacementSettings,
+) -> bool:
+    """The rule with its exceptions. A host that does not suit is a last resort."""
+    host = _binding(host)
+    if host.state is State.UNAVAILABLE:
+        return False
+    if purpose is Purpose.DRAIN:
+        return host.state is State.RELIABLE and suits(host, rank, settings)
+    return (
+        suits(host, rank, settings)
+        or purpose is Purpose.EVACUATION
+        or (purpose is Purpose.BOOT and fleet_in_trouble)
+    )
+
+
+def weight(host: HostStatus, rank: Rank, settings: PlacementSettings) -> float:
+    """From 0 to 1. Low priority leaves the safest hosts to high priority."""
+    host = _binding(host)
+    if not suits(host, rank, settings):
+        return 0.0
+    if rank.high:
+        return 0.5 if host.blind else 1.0
+    risky = host.state is State.UNRELIABLE or host.margins is Margins.EXTENDED
+    return 1.0 if risky else 0.5
+
+
+def _binding(host: HostStatus) -> HostStatus:
+    return HostStatus() if host.dry_run else host

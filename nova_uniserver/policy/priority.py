@@ -1,0 +1,53 @@
+"""How much a server matters. Only its flavor and its project have a say."""
+
+import dataclasses
+from collections.abc import Mapping
+
+EXTRA_SPEC = "uniserver:priority"
+LOWEST, HIGHEST = 0, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class PrioritySettings:
+    high_threshold: int
+    default: int
+    by_flavor: Mapping[str, int]
+    exempt_flavors: frozenset[str]
+    exempt_projects: frozenset[str]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Rank:
+    priority: int
+    high: bool
+    #: False if the priority is only the default. Such a server is never given up.
+    marked: bool = True
+    #: Never moved, evicted or evacuated by us.
+    exempt: bool = False
+
+
+def rank(
+    flavor: str,
+    extra_specs: Mapping[str, str],
+    project: str,
+    settings: PrioritySettings,
+) -> Rank:
+    mark = _parse(extra_specs.get(EXTRA_SPEC, ""))
+    if mark is None:
+        mark = settings.by_flavor.get(flavor)
+    priority = settings.default if mark is None else mark
+    return Rank(
+        priority,
+        high=priority >= settings.high_threshold,
+        marked=mark is not None,
+        exempt=flavor in settings.exempt_flavors or project in settings.exempt_projects,
+    )
+
+
+def _parse(text: str) -> int | None:
+    """Nova validates extra specs only from microversion 2.86, so expect anything."""
+    try:
+        priority = int(text)
+    except ValueError:
+        return None
+    return priority if LOWEST <= priority <= HIGHEST else None

@@ -1,0 +1,95 @@
+"""One event for each state change, action and alert."""
+
+import contextlib
+import dataclasses
+import enum
+import logging
+from collections.abc import Callable, Iterator
+
+from oslo_log import log
+
+LOG = log.getLogger("nova_uniserver")
+
+
+class Kind(enum.StrEnum):
+    STATE = "state"
+    SIGHTED = "sighted"
+    DRY_RUN = "dry_run"
+    MIGRATING = "migrating"
+    MIGRATED = "migrated"
+    INTERRUPTED = "interrupted"
+    DELETED = "deleted"
+    WAITING = "waiting"
+    REFUSED = "refused"
+    RECOVERED = "recovered"
+
+    BLIND = "blind"
+    SOURCE_FAULT = "source_fault"
+    STATE_LOST = "state_lost"
+    STATE_UNSAVED = "state_unsaved"
+    STRANDED = "stranded"
+    FLEET_TROUBLE = "fleet_trouble"
+    FAULT = "fault"
+
+
+#: The kinds that need an operator.
+ALERTS = frozenset(
+    {
+        Kind.BLIND,
+        Kind.SOURCE_FAULT,
+        Kind.STATE_LOST,
+        Kind.STATE_UNSAVED,
+        Kind.STRANDED,
+        Kind.FLEET_TROUBLE,
+        Kind.FAULT,
+    }
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    kind: Kind
+    #: What was done and why.
+    sentence: str
+    host: str | None = None
+    server: str | None = None
+
+    @property
+    def alert(self) -> bool:
+        return self.kind in ALERTS
+
+
+_listeners: list[Callable[[Event], None]] = []
+
+
+def emit(
+    kind: Kind, sentence: str, *, host: str | None = None, server: str | None = None
+) -> None:
+    # Parts of a sentence come from other programs, and must not start a log line.
+    event = Event(kind, " ".join(sentence.split()).rstrip(".") + ".", host, server)
+    LOG.log(
+        logging.ERROR if event.alert else logging.INFO,
+        "%s %s: %s",
+        "ALERT" if event.alert else "EVENT",
+        kind,
+        event.sentence,
+    )
+    for listener in tuple(_listeners):
+        try:
+            listener(event)
+        except Exception:
+            LOG.exception("A listener failed on a %s event.", kind)
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Event], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def server_label(name: str, server: str) -> str:
+    """Tenants choose the name, so it is quoted."""
+    return f"server {name!r} ({server})"

@@ -1,0 +1,57 @@
+"""Keeps members of an anti-affinity group apart when they move at once.
+
+Nova's filter sees a member only once it has arrived, and its late check on the
+destination is off in the split conductor layout. Placement knows of a member
+from the moment that it is scheduled, so we claim first and then look there.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from oslo_concurrency import lockutils
+
+from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.scheduler import request
+
+_OUTAGE = Outage("The scheduler", "check a move against its server group")
+
+
+def applies(spec: Any) -> bool:
+    group = spec.instance_group if "instance_group" in spec else None
+    return bool(group and group.policy == "anti-affinity" and request.cell(spec))
+
+
+def select_apart(
+    select: Callable[[Any], Any], placement: Any, context: Any, spec: Any
+) -> Any:
+    """Call select, which claims a host or raises, until the host is free of peers.
+
+    Of two workers that claim one host, at least the later sees the other. The
+    lock only spares requests in one worker from both giving way.
+    """
+    ignored = list(spec.ignore_hosts or [])
+    with lockutils.lock(f"uniserver-group-{spec.instance_group.uuid}"):
+        while True:
+            # Nova's request filters write into the spec.
+            attempt = spec.obj_clone()
+            attempt.ignore_hosts = ignored
+            selections = select(attempt)
+            chosen = selections[0][0]
+            if not _crowded(placement, context, spec, chosen.compute_node_uuid):
+                return selections
+            placement.remove_provider_tree_from_instance_allocation(
+                context, spec.instance_uuid, chosen.compute_node_uuid
+            )
+            ignored.append(chosen.service_host)
+
+
+def _crowded(placement: Any, context: Any, spec: Any, provider: str) -> bool:
+    try:
+        found = placement.get_allocations_for_resource_provider(context, provider)
+    except Exception as error:
+        _OUTAGE.failed(error)
+        return False
+    _OUTAGE.worked()
+    group = spec.instance_group
+    peers = set(found.allocations) & set(group.members) - {spec.instance_uuid}
+    return len(peers) >= int((group.rules or {}).get("max_server_per_host", 1))

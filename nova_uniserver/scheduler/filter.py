@@ -1,0 +1,106 @@
+"""Keeps servers off the hosts that their priority forbids."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from nova.scheduler import filters
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.fleet import Fleet
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.policy import placement
+from nova_uniserver.policy.placement import Purpose
+from nova_uniserver.policy.priority import Rank
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.scheduler import request
+
+_WHO = "The scheduler"
+
+
+class UniServerFilter(filters.BaseHostFilter):
+    # A rebuild stays on its host, whatever state that is in.
+    RUN_ON_REBUILD = False
+
+    def __init__(self) -> None:
+        options = conf.checked(cfg.CONF)
+        self._dry_run = options.uniserver.dry_run
+        self._priorities = conf.priority.settings(options)
+        self._rule = conf.placement.settings(options)
+        self._api = PlacementApi(conf.auth.access(options))
+        self._fleet = Fleet(
+            self._api, self._rule, options.uniserver.fleet_cache_time, _WHO
+        )
+        self._outage = Outage(_WHO, "tell why a server moves")
+
+    def filter_all(self, hosts: Iterable[Any], spec: Any) -> list[Any]:
+        hosts = list(hosts)
+        rank = request.rank(spec, self._priorities)
+        # A host that even a drain may use needs no lookup, so neither does a
+        # healthy fleet.
+        admitted = self._admitted(hosts, rank, Purpose.DRAIN)
+        if len(admitted) == len(hosts):
+            return hosts
+        purpose = self._purpose(spec)
+        admitted = self._admitted(hosts, rank, purpose)
+        relaxed = self._admitted(hosts, rank, purpose, fleet_in_trouble=True)
+        if len(relaxed) > len(admitted) and self._fleet.in_trouble(fresh=not admitted):
+            admitted = relaxed
+        if self._dry_run or not admitted:
+            self._report(spec, rank, purpose, len(hosts), len(admitted))
+        return hosts if self._dry_run else admitted
+
+    def host_passes(self, host_state: Any, spec: Any) -> bool:
+        return bool(self.filter_all([host_state], spec))
+
+    def last_resorts_last(self, hosts: list[Any], spec: Any) -> list[Any]:
+        """No weigher may lift a host that passed only by an exception."""
+        if self._dry_run:
+            return hosts
+        rank = request.rank(spec, self._priorities)
+        return sorted(
+            hosts,
+            key=lambda h: not placement.suits(marks.status(h.stats), rank, self._rule),
+        )
+
+    def _admitted(
+        self,
+        hosts: list[Any],
+        rank: Rank,
+        purpose: Purpose,
+        fleet_in_trouble: bool = False,
+    ) -> list[Any]:
+        return [
+            host
+            for host in hosts
+            if placement.admits(
+                marks.status(host.stats), rank, purpose, fleet_in_trouble, self._rule
+            )
+        ]
+
+    def _purpose(self, spec: Any) -> Purpose:
+        try:
+            purpose = request.purpose(spec, self._api)
+        except Exception as error:
+            self._outage.failed(error)
+            # The strictest: raising would put a running server into ERROR.
+            return Purpose.DRAIN
+        if purpose in (Purpose.DRAIN, Purpose.MOVE):
+            self._outage.worked()
+        return purpose
+
+    def _report(
+        self, spec: Any, rank: Rank, purpose: Purpose, hosts: int, admitted: int
+    ) -> None:
+        if admitted < hosts:
+            events.emit(
+                Kind.DRY_RUN if self._dry_run else Kind.REFUSED,
+                f"The scheduler {'would refuse' if self._dry_run else 'refused'} "
+                f"{hosts - admitted} of the {hosts} hosts with room for the {purpose} "
+                f"of server {spec.instance_uuid}, because their state or margins "
+                f"forbid priority {rank.priority}",
+                server=spec.instance_uuid,
+            )

@@ -1,0 +1,58 @@
+"""Reads from a request spec what the placement rule needs to know."""
+
+from typing import Any
+
+from nova import context as nova_context
+from nova import objects
+
+from nova_uniserver.cloud.api import Api
+from nova_uniserver.policy import priority
+from nova_uniserver.policy.placement import Purpose
+
+# The statuses of a migration that has no destination yet.
+_BEING_SCHEDULED = ("accepted", "pre-migrating")
+
+
+def rank(spec: Any, settings: priority.PrioritySettings) -> priority.Rank:
+    flavor = spec.flavor
+    return priority.rank(
+        flavor.name if "name" in flavor else "",
+        flavor.extra_specs if "extra_specs" in flavor else {},
+        spec.project_id,
+        settings,
+    )
+
+
+def cell(spec: Any) -> Any:
+    """The cell of a server that exists already. A new one has none."""
+    if "requested_destination" not in spec or spec.requested_destination is None:
+        return None
+    destination = spec.requested_destination
+    return destination.cell if "cell" in destination else None
+
+
+def purpose(spec: Any, api: Api) -> Purpose:
+    """Told by the migration record, because a tenant can forge hints."""
+    migration = _newest_migration(spec)
+    if migration is None or migration.status not in _BEING_SCHEDULED:
+        return Purpose.BOOT
+    if migration.migration_type == "evacuation":
+        return Purpose.EVACUATION
+    if migration.migration_type == "resize":
+        return Purpose.BOOT
+    return Purpose.DRAIN if migration.user_id == api.user() else Purpose.MOVE
+
+
+def _newest_migration(spec: Any) -> Any:
+    mapping = cell(spec)
+    if mapping is None:
+        return None
+    with nova_context.target_cell(nova_context.get_admin_context(), mapping) as context:
+        found = objects.MigrationList.get_by_filters(
+            context,
+            {"instance_uuid": spec.instance_uuid},
+            sort_keys=["id"],
+            sort_dirs=["desc"],
+            limit=1,
+        )
+    return found[0] if found else None

@@ -1,0 +1,30 @@
+"""Ranks the hosts that passed by how well they match a server's priority."""
+
+from typing import Any
+
+from nova.scheduler import weights
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud import marks
+from nova_uniserver.policy import placement
+from nova_uniserver.scheduler import request
+
+
+class UniServerWeigher(weights.BaseHostWeigher):
+    minval = 0
+    maxval = 1
+
+    def __init__(self) -> None:
+        options = conf.checked(cfg.CONF)
+        group = options.uniserver
+        self._multiplier: float = 0 if group.dry_run else group.weight_multiplier
+        self._priorities = conf.priority.settings(options)
+        self._rule = conf.placement.settings(options)
+
+    def weight_multiplier(self, host_state: Any) -> float:
+        return self._multiplier
+
+    def _weigh_object(self, host_state: Any, spec: Any) -> float:
+        rank = request.rank(spec, self._priorities)
+        return placement.weight(marks.status(host_state.stats), rank, self._rule)
