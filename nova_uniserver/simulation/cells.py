@@ -4,6 +4,7 @@ import datetime
 import functools
 import itertools
 import re
+import unicodedata
 
 from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
 
@@ -26,7 +27,7 @@ _GROUPED = re.compile(
     r"(?:(?!(?P=mark))[.,](?P<part>\d*))?"
 )
 _THOUSANDS_OR_DECIMALS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
-_SCIENTIFIC = re.compile(r"[+-]?\d+(?:[.,]\d*)?e[+-]?\d+", re.IGNORECASE)
+_SCIENTIFIC = re.compile(r"\d+(?:[.,](?P<part>\d*))?[eE](?P<power>[+-]?\d{1,3})")
 # Both date parsers would take the minutes of 13.30 for a fraction.
 _DOTTED_CLOCK = re.compile(r"\d,?[ T]+\d\d?[.,]\d\d(?!\d)")
 # dateutil would read UTC+2 as POSIX does, two hours west.
@@ -36,7 +37,7 @@ _UTC_BEFORE_OFFSET = re.compile(r"(?:UTC|GMT)\s*(?=[+-]\d)")
 def host(text: str) -> str:
     if text.startswith("#") or not text.isprintable():
         raise ValueError("is not the name of a host")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def severity(text: str) -> Severity:
@@ -66,9 +67,12 @@ def time(text: str) -> float:
 
 
 def _number(text: str) -> float | None:
-    if _SCIENTIFIC.fullmatch(text):
+    if match := _SCIENTIFIC.fullmatch(text):
+        if len(match["part"] or "") >= int(match["power"]):
+            # Every digit down to the units is there.
+            return float(text.replace(",", "."))
         raise ValueError(
-            "is in scientific notation, which loses digits; "
+            "is in scientific notation, which has lost digits; "
             "format the column as a plain number and save it again"
         )
     if _THOUSANDS_OR_DECIMALS.fullmatch(text):
@@ -80,7 +84,8 @@ def _number(text: str) -> float | None:
 
 
 def _date(text: str) -> datetime.datetime:
-    text = _UTC_BEFORE_OFFSET.sub("", " ".join(text.upper().split()))
+    text = " ".join(text.upper().replace(".M.", "M").split())
+    text = _UTC_BEFORE_OFFSET.sub("", text)
     if _DOTTED_CLOCK.search(text):
         raise ValueError(f"has no colon in its time of day; {_USE_ISO}")
     try:
@@ -104,7 +109,9 @@ def _readings(text: str) -> set[datetime.datetime]:
     fillings = (datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 2))
     try:
         return {
-            parser.parse(text, filling, dayfirst=day, yearfirst=year, tzinfos=_zone)
+            parser.parse(
+                text, default=filling, dayfirst=day, yearfirst=year, tzinfos=_zone
+            )
             for (day, year), filling in itertools.product(orders, fillings)
         }
     except LookupError:

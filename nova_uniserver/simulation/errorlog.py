@@ -22,10 +22,11 @@ _COUNT_IN_OTHER_WORDS = re.compile(
     r"(.*[^a-z])?(error)?(counts?|cnt)([^a-z].*)?|((num|number|no|n)\b.*|num_|n_)?errors"
     r"|n|qty|quantity"
 )
-# As epoch seconds these would be a few hours or days of 1970.
+# As epoch seconds these would be a few days of 1970, or millennia ahead.
 _DATES_AS_NUMBERS = {
     "a spreadsheet's day numbers": (30_000, 70_000),
     "dates without hyphens": (1970_01_01, 2100_01_01),
+    "dates and times without punctuation": (1970_01_01_0000, 2100_01_01_0000),
 }
 
 _Value = TypeVar("_Value")
