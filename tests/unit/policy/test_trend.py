@@ -1,0 +1,61 @@
+import math
+
+import hypothesis
+import numpy as np
+import pytest
+import scipy.stats
+from hypothesis import strategies as st
+
+from nova_uniserver.policy.prediction import Sample, bin_counts
+from nova_uniserver.policy.trend import Case, Trend
+
+TREND = Trend(bins=24, bin_width=3600, window=6, horizon=6, errors_per_failure=100)
+
+
+@hypothesis.given(
+    counts=st.lists(st.integers(0, 3) | st.integers(0, 10**6), min_size=2, max_size=60),
+    data=st.data(),
+)
+def test_the_line_agrees_with_scipy(counts: list[int], data: st.DataObject) -> None:
+    window = data.draw(st.integers(1, len(counts) - 1))
+    averages = np.convolve(counts, np.ones(window), "valid") / window
+    line = scipy.stats.linregress(np.arange(len(averages)), averages)
+    ahead = line.intercept + line.slope * (len(averages) + np.arange(6))
+
+    fit = Trend(len(counts), 3600, window, 6, 100).fit(counts)
+
+    assert fit.slope == pytest.approx(line.slope, abs=1e-6)
+    assert fit.intercept == pytest.approx(line.intercept, abs=1e-6)
+    assert fit.expected_errors == pytest.approx(ahead.clip(0).sum(), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("counts", "case"),
+    [
+        ([0] * 24, Case.NONE),
+        ([0] * 11 + [1, 1] + [0] * 11, Case.OCCASIONAL),
+        ([3] * 24, Case.STEADY),
+        (list(range(24)), Case.RISING),
+        (list(range(24, 0, -1)), Case.FALLING),
+    ],
+)
+def test_each_shape_of_series_is_named(counts: list[int], case: Case) -> None:
+    assert TREND.fit(counts).case is case
+
+
+def test_a_steady_five_an_hour_means_thirty_expected_errors() -> None:
+    samples = [Sample(hour * 3600, 5) for hour in range(48)]
+    assert TREND.predict(samples, 47 * 3600).risk == pytest.approx(1 - math.exp(-0.3))
+
+
+def test_a_line_that_falls_below_zero_gives_no_negative_risk() -> None:
+    assert TREND.predict([Sample(0, 1000)], 20 * 3600).risk == 0
+
+
+def test_a_bin_holds_its_end_and_not_its_start() -> None:
+    samples = [Sample(70, 1), Sample(71, 2), Sample(90, 4), Sample(100, 8)]
+    assert bin_counts(samples, now=100, width=10, bins=3) == [2, 4, 8]
+
+
+def test_a_sample_ahead_of_the_clock_counts_as_new() -> None:
+    assert bin_counts([Sample(500, 1)], now=100, width=10, bins=3) == [0, 0, 1]

@@ -1,0 +1,55 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LAUNCHER = "import sys; from nova_uniserver.cmd.cli import main; sys.exit(main())"
+
+
+def replay(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-c", LAUNCHER, "replay", "-f", "json", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def log(tmp_path: Path) -> Path:
+    path = tmp_path / "log.csv"
+    path.write_text(
+        "host,time,severity,count\n"
+        "a,2024-02-01T00:00:00Z,corrected,100\n"
+        "a,2024-02-01T02:00:00Z,uncorrected,1\n"
+        "b,2024-02-01T01:00:00Z,corrected,1\n"
+    )
+    return path
+
+
+def test_the_result_goes_to_standard_output_and_progress_does_not(log: Path) -> None:
+    result = replay(log)
+    assert result.returncode == 0
+    assert {
+        "predictor": "trend",
+        "failures": 1,
+        "caught": 1,
+        "alarms": 1,
+        "flagged_share": 0.5,
+        "median_lead_s": 7200,
+    } in json.loads(result.stdout)
+    assert "trend: scored 2 of 2 hosts" in result.stderr
+
+
+def test_a_higher_threshold_in_a_config_file_loses_the_catch(log: Path) -> None:
+    config = log.with_name("nova.conf")
+    config.write_text("[uniserver]\nunreliable_threshold = 0.9\n")
+    rows = json.loads(replay(log, "--config-file", config).stdout)
+    (row,) = (row for row in rows if row["predictor"] == "trend")
+    assert (row["caught"], row["median_lead_s"]) == (0, None)
+
+
+def test_a_bad_row_gets_one_line_and_no_result(log: Path) -> None:
+    log.write_text(log.read_text() + "b,01/02/2024,corrected,1\n")
+    result = replay(log)
+    assert (result.returncode, result.stdout) == (1, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith(f"{log}: line 5: time '01/02/2024' is ambiguous")
