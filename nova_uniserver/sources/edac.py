@@ -166,9 +166,11 @@ def _look(counters: dict[str, _Counter]) -> tuple[dict[str, _Sight], list[str]]:
 
 def _age(path: Path, faults: list[str]) -> int | None:
     try:
-        return _count(path) if path.exists() else None
+        return _count(path)
     except SourceError as error:
-        faults.append(str(error))
+        # Caches have no such file.
+        if not isinstance(error.__cause__, FileNotFoundError):
+            faults.append(str(error))
         return None
 
 
@@ -179,7 +181,7 @@ def _count(path: Path) -> int:
         with path.open(encoding="ascii", errors="replace") as file:
             text = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise SourceError(f"{path}: cannot be read: {error.strerror}") from None
+        raise SourceError(f"{path}: cannot be read: {error.strerror}") from error
     if len(text) > _MAX_BYTES:
         raise SourceError(f"{path}: is over the limit of {_MAX_BYTES} bytes")
     text = text.strip()

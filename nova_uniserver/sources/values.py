@@ -13,7 +13,9 @@ MAX_BYTES = 32 * 2**20
 MAX_LINES = 1_000_000
 
 # Narrower than float(), which reads "0_1" as 1.
-_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][-+]?[0-9]++)?")
+# Such as #DIV/0!, which is a lost value and only looks like a comment.
+_FAILED_CELL = re.compile(r"#(N/A|[A-Z/0]++[!?])")
 # What a spreadsheet leaves around the only cell of a row.
 _BEFORE = ' \t\N{NO-BREAK SPACE}"'
 _AFTER = _BEFORE + ",;"
@@ -69,17 +71,22 @@ def _parse(path: Path, content: bytes) -> "array.array[float]":
         raise BadInput(f"{path}: is over the limit of {MAX_LINES:,} lines")
     values = array.array("d")
     for number, line in enumerate(lines, 1):
-        if text := line.partition("#")[0].lstrip(_BEFORE).rstrip(_AFTER):
-            try:
-                values.append(_value(text))
-            except ValueError as error:
-                raise BadInput(
-                    f"{path}: line {number}: {reprlib.repr(text)} {error}"
-                ) from None
+        text = line.lstrip(_BEFORE).rstrip(_AFTER)
+        try:
+            if (value := _value(text)) is not None:
+                values.append(value)
+        except ValueError as error:
+            raise BadInput(
+                f"{path}: line {number}: {reprlib.repr(text)} {error}"
+            ) from None
     return values
 
 
-def _value(text: str) -> float:
+def _value(line: str) -> float | None:
+    if _FAILED_CELL.fullmatch(line):
+        raise ValueError("is a spreadsheet's error, not a number")
+    if not (text := line.partition("#")[0].rstrip(_AFTER)):
+        return None
     if not _NUMBER.fullmatch(text):
         raise ValueError(
             "is not a number; write one value such as 0.25 on each line, with a "

@@ -1,0 +1,32 @@
+"""An EDAC tree in a directory, laid out as the kernel does it."""
+
+from pathlib import Path
+
+
+class Sysfs:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.edac = root / "devices/system/edac"
+
+    def write(self, name: str, value: object) -> None:
+        path = self.edac / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{value}\n", encoding="utf-8")
+
+    def controller(
+        self, number: int = 0, *, ce: int = 0, ue: int = 0, age: int = 1000
+    ) -> None:
+        """Every error shows at each level, so that adding levels would be seen."""
+        self.write(f"mc/mc{number}/seconds_since_reset", age)
+        for kind, count in (("ce", ce), ("ue", ue)):
+            self.write(f"mc/mc{number}/{kind}_count", count)
+            self.write(f"mc/mc{number}/{kind}_noinfo_count", count // 2)
+            self.write(f"mc/mc{number}/csrow0/{kind}_count", count - count // 2)
+            self.write(f"mc/mc{number}/dimm3/dimm_{kind}_count", count - count // 2)
+
+    def cache(
+        self, block: str = "cpu/cpu0/L1-cache", *, ce: int = 0, ue: int = 0
+    ) -> None:
+        for folder in (block, block.rpartition("/")[0]):
+            self.write(f"{folder}/ce_count", ce)
+            self.write(f"{folder}/ue_count", ue)
