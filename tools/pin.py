@@ -2,7 +2,7 @@
 """Resolves each requirements/SET.in into the exact versions in SET.txt.
 
 Pinned versions are kept, so adding a requirement changes nothing else. To move
-one, delete its line from the pins first.
+one, delete its lines from the pins first.
 """
 
 import argparse

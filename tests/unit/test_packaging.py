@@ -1,0 +1,75 @@
+"""What a user installs is complete, and holds nothing else."""
+
+import configparser
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+# Launchers choose Nova's concurrency at import, so each needs its own process.
+LOAD = """
+import importlib.metadata, sys
+group, name = sys.argv[1:]
+points = importlib.metadata.distribution("nova-uniserver").entry_points
+(point,) = points.select(group=group, name=name)
+loaded = point.load()
+assert point.attr is None or callable(loaded)
+print(*sys.modules)
+"""
+
+
+def declared_entry_points():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    return [
+        (group, *(part.strip() for part in line.split("=")))
+        for group, lines in setup["options.entry_points"].items()
+        for line in lines.strip().splitlines()
+    ]
+
+
+def python(*arguments, cwd):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("group", "name", "target"), declared_entry_points())
+def test_an_entry_point_loads(tmp_path, group, name, target):
+    modules = python("-c", LOAD, group, name, cwd=tmp_path).split()
+
+    assert target.partition(":")[0] in modules
+    # Only the commands may pay for scipy; all else is loaded by a service.
+    if not target.startswith(("nova_uniserver.cli.", "nova_uniserver.cmd.cli:")):
+        assert "scipy" not in modules
+
+
+def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
+    # A copy keeps the build's leftovers out of the checkout, and stale ones out
+    # of the wheel.
+    source = tmp_path / "source"
+    leftovers = (".*", "__pycache__", "*.egg-info", "build", "dist", "cover")
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(*leftovers))
+    package = {
+        path.relative_to(source).as_posix()
+        for path in (source / "nova_uniserver").rglob("*")
+        if path.is_file()
+    }
+
+    # This makes the wheel from the source archive, and so tests both.
+    python("-m", "build", "--no-isolation", f"--outdir={tmp_path}", cwd=source)
+
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+    metadata = {name for name in names if ".dist-info/" in name}
+    assert names - metadata == package
+    assert "nova_uniserver/py.typed" in names
+    assert {"LICENSE", "entry_points.txt"} <= {Path(name).name for name in metadata}
