@@ -3,16 +3,21 @@
 import math
 import threading
 import time
+from typing import Protocol
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.policy import placement
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.reporting import events
-from nova_uniserver.reporting.events import Kind
-from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.policy.placement import Census
 
 _ENABLED = "!COMPUTE_STATUS_DISABLED"
+
+
+class Observer(Protocol):
+    def counted(self, census: Census, in_trouble: bool) -> None: ...
+
+    def failed(self, error: Exception) -> None: ...
 
 
 class Fleet:
@@ -21,10 +26,10 @@ class Fleet:
         api: PlacementApi,
         settings: placement.PlacementSettings,
         cache_time: float,
-        who: str,
+        observer: Observer,
     ) -> None:
         self._api, self._settings, self._cache_time = api, settings, cache_time
-        self._outage = Outage(who, "count the hosts in each state")
+        self._observer = observer
         self._lock = threading.Lock()
         self._asked = -math.inf
         self._trouble: bool | None = None
@@ -42,31 +47,22 @@ class Fleet:
     def _refresh(self) -> None:
         started = time.monotonic()
         try:
-            bad, hosts = self._count()
+            census = self._count()
         except Exception as error:
             self._asked, self._trouble = time.monotonic(), None
-            self._outage.failed(error)
-            return
-        self._outage.worked()
-        trouble = placement.in_trouble(bad, hosts, self._settings)
-        share = f"{bad} of {hosts} hosts are not Reliable"
-        if trouble and not self._trouble:
-            events.emit(
-                Kind.FLEET_TROUBLE,
-                f"Boots may use Unreliable hosts and drains give up no server, "
-                f"because {share}",
-            )
-        elif self._trouble and not trouble:
-            events.emit(Kind.RECOVERED, f"The usual rules hold again, as only {share}")
-        self._asked, self._trouble = started, trouble
+            self._observer.failed(error)
+        else:
+            trouble = placement.in_trouble(census, self._settings)
+            self._asked, self._trouble = started, trouble
+            self._observer.counted(census, trouble)
 
-    def _count(self) -> tuple[int, int]:
+    def _count(self) -> Census:
         # Placement refuses a query for a trait that no host has created yet.
         known = self._api.traits(marks.PREFIX)
         binding = [f"!{marks.DRY_RUN}"] if marks.DRY_RUN in known else []
-        bad = sum(
+        not_reliable = sum(
             len(self._api.providers(trait, _ENABLED, *binding))
             for state, trait in marks.STATE_TRAITS.items()
             if state is not State.RELIABLE and trait in known
         )
-        return bad, len(self._api.providers("COMPUTE_NODE", _ENABLED))
+        return Census(not_reliable, len(self._api.providers("COMPUTE_NODE", _ENABLED)))

@@ -15,6 +15,7 @@ from nova_uniserver.compute import driver, settings
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.drain import Drain
 from nova_uniserver.compute.servers import Servers
+from nova_uniserver.reporting.fleet import FleetReporter
 
 
 class UniServerComputeManager(manager.ComputeManager):
@@ -57,7 +58,7 @@ class UniServerComputeManager(manager.ComputeManager):
                 PlacementApi(ours.access),
                 ours.placement,
                 ours.fleet_cache_time,
-                f"Host {self.host}",
+                FleetReporter(f"Host {self.host}"),
             ),
             ours.drain,
             ours.dry_run,

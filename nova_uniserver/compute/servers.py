@@ -58,19 +58,13 @@ class Servers:
             self.host,
             expected_attrs=["flavor", "pci_requests", "system_metadata"],
         )
-        # A record can stay unfinished for good, so only a server's newest counts.
-        newest = {
-            each.instance_uuid: each
-            for each in reversed(self._migrations(status=[*_STAGES, "finished"]))
-        }
-        cold = [
-            each
-            for each in newest.values()
-            if each.migration_type == "migration" and self._ours(each)
-        ]
+        unfinished = self._migrations(
+            migration_type="migration", status=[*_STAGES, "finished"]
+        )
+        cold = [each for each in unfinished if self._ours(each)]
         return Survey(
             [
-                self._server(instance, newest.get(instance.uuid))
+                self._server(instance)
                 for instance in instances
                 if instance.vm_state not in _GONE and instance.task_state != "deleting"
             ],
@@ -79,9 +73,8 @@ class Servers:
         )
 
     def last_outcome(self, server: str) -> Outcome | None:
-        for last in self._migrations(limit=1, instance_uuid=server):
-            return Outcome(last.id, last.status, last.dest_compute)
-        return None
+        last = self._newest(server)
+        return Outcome(last.id, last.status, last.dest_compute) if last else None
 
     def undisturbed(self, server: Server) -> bool:
         """Whether it is still here, idle and locked or not as the survey found it."""
@@ -94,6 +87,10 @@ class Servers:
             None,
             server.locked,
         )
+
+    def _newest(self, server: str) -> Any:
+        """Only the newest record counts: an older one can stay unfinished for good."""
+        return next(iter(self._migrations(limit=1, instance_uuid=server)), None)
 
     def _migrations(self, limit: int | None = None, **filters: Any) -> list[Any]:
         """Newest first."""
@@ -110,15 +107,15 @@ class Servers:
     def _ours(self, migration: Any) -> bool:
         return bool(migration.user_id == self.our_user())
 
-    def _server(self, instance: Any, migration: Any) -> Server:
+    def _server(self, instance: Any) -> Server:
         flavor = instance.flavor
         move, copied = None, 0
-        if migration and instance.task_state in _MOVING_TASKS:
-            stage = _STAGES.get(migration.status, Stage.UNDERWAY)
+        moving = instance.task_state in _MOVING_TASKS
+        migration = self._newest(instance.uuid) if moving else None
+        if migration and (stage := _STAGES.get(migration.status)):
             started = migration.created_at.timestamp()
             move = Move(migration.id, started, stage, self._ours(migration))
             copied = migration.disk_total or 0
-        cold_obstacle = _cold_obstacle(instance)
         return Server(
             id=instance.uuid,
             name=instance.display_name or "",
@@ -129,7 +126,7 @@ class Servers:
             locked=instance.locked,
             task=instance.task_state or _PASSING.get(instance.vm_state),
             live_obstacle=_live_obstacle(instance),
-            cold_obstacle=cold_obstacle,
+            cold_obstacle=_cold_obstacle(instance),
             move=move,
         )
 

@@ -40,9 +40,18 @@ class PlacementSettings:
     max_unreliable_share: float
 
 
-def in_trouble(not_reliable: int, hosts: int, settings: PlacementSettings) -> bool:
+@dataclasses.dataclass(frozen=True, slots=True)
+class Census:
+    """Of the enabled hosts."""
+
+    not_reliable: int
+    hosts: int
+
+
+def in_trouble(census: Census, settings: PlacementSettings) -> bool:
     """Whether so many hosts are not Reliable that the cause looks fleet-wide."""
-    return hosts > 0 and not_reliable / hosts > settings.max_unreliable_share
+    share = census.not_reliable / census.hosts if census.hosts else 0
+    return share > settings.max_unreliable_share
 
 
 def suits(host: HostStatus, rank: Rank, settings: PlacementSettings) -> bool:

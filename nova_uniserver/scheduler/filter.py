@@ -15,6 +15,7 @@ from nova_uniserver.policy.placement import Purpose
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import request
 
@@ -32,7 +33,10 @@ class UniServerFilter(filters.BaseHostFilter):
         self._rule = conf.placement.settings(options)
         self._api = PlacementApi(conf.auth.access(options))
         self._fleet = Fleet(
-            self._api, self._rule, options.uniserver.fleet_cache_time, _WHO
+            self._api,
+            self._rule,
+            options.uniserver.fleet_cache_time,
+            FleetReporter(_WHO),
         )
         self._outage = Outage(_WHO, "tell why a server moves")
 

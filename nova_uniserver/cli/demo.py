@@ -1,0 +1,65 @@
+"""nova-uniserver demo"""
+
+import argparse
+import difflib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cliff import lister
+
+from nova_uniserver.exception import BadInput
+from nova_uniserver.simulation import errorlog
+
+
+class Demo(lister.Lister):
+    """Watch a failing host save its servers, on a Nova inside this process."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            "--errors",
+            metavar="FILE",
+            type=Path,
+            help="an error log, as for replay, in place of the injector",
+        )
+        parser.add_argument(
+            "--host", metavar="NAME", help="the host in that log whose errors to play"
+        )
+        return parser
+
+    def take_action(
+        self, parsed_args: argparse.Namespace
+    ) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
+        path, host = parsed_args.errors, parsed_args.host
+        if (path is None) != (host is None):
+            raise BadInput("--errors and --host go together")
+        moments = _moments(path, host) if path else None
+        if not all(
+            map(importlib.util.find_spec, ("nova", "placement", "wsgi_intercept"))
+        ):
+            raise BadInput("the demo needs Nova: pip install 'nova-uniserver[demo]'")
+        if not self.app.options.debug:
+            # The story tells our own events. Nova's log would bury it.
+            logging.disable()
+            warnings.simplefilter("ignore")
+        # Nova takes seconds to import, and the other commands do without it.
+        from nova_uniserver.demo import story
+
+        log = story.Log(host, moments) if moments else None
+        return story.Row._fields, story.Story(self._tell, log).run()
+
+    def _tell(self, sentence: str) -> None:
+        print(sentence, file=self.app.stderr, flush=True)
+
+
+def _moments(path: Path, host: str) -> list[errorlog.Entry]:
+    log = errorlog.read(path)
+    if host not in log:
+        close = difflib.get_close_matches(host, log, n=1, cutoff=0)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise BadInput(f"--host: {path} has no rows for {host!r}{hint}")
+    return log[host]

@@ -1,0 +1,107 @@
+"""A user of the embedded cloud."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from keystoneauth1 import session
+from keystoneauth1.identity import v3
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.conf.auth import Access
+from nova_uniserver.demo import front
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.policy.priority import EXTRA_SPEC
+
+# One of the images in Nova's Glance fixture.
+IMAGE = "155d900f-4e14-4e4c-a73d-069cbf4541e6"
+HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
+
+
+class Client(Api):
+    def __init__(self, user: str, project: str | None = None) -> None:
+        auth = v3.Password(
+            front.KEYSTONE, user_id=user, password="none", project_id=project or user
+        )
+        access = Access(session.Session(auth))
+        # From 2.95 an evacuation leaves the server stopped.
+        super().__init__(access, "compute", None, "2.94")
+        self.placement = PlacementApi(access)
+
+    def flavor(
+        self,
+        priority: int | None,
+        vcpus: int = 1,
+        name: str | None = None,
+        extra_specs: Mapping[str, str] | None = None,
+    ) -> str:
+        body = {
+            "name": name or str(uuid.uuid4()),
+            "vcpus": vcpus,
+            "ram": 512,
+            "disk": 1,
+        }
+        flavor: str = self.call("POST", "/flavors", {"flavor": body})["flavor"]["id"]
+        specs = dict(extra_specs or {})
+        if priority is not None:
+            specs[EXTRA_SPEC] = str(priority)
+        if specs:
+            self.call(
+                "POST", f"/flavors/{flavor}/os-extra_specs", {"extra_specs": specs}
+            )
+        return flavor
+
+    def request(
+        self,
+        name: str,
+        flavor: str,
+        hints: Mapping[str, str] | None = None,
+        **more: Any,
+    ) -> str:
+        """Ask for a server without waiting for it."""
+        body = {
+            "name": name,
+            "flavorRef": flavor,
+            "imageRef": IMAGE,
+            "networks": "none",
+        }
+        answer = self.call(
+            "POST",
+            "/servers",
+            {"server": body | more, "os:scheduler_hints": hints or {}},
+        )
+        return str(answer["server"]["id"])
+
+    def server(self, server: str) -> dict[str, Any]:
+        return dict(self.call("GET", f"/servers/{server}")["server"])
+
+    def servers(self) -> list[dict[str, Any]]:
+        return list(self.call("GET", "/servers/detail?all_tenants=1")["servers"])
+
+    def settled(self, server: str) -> dict[str, Any]:
+        """The server, once it has no task."""
+
+        def look() -> dict[str, Any] | None:
+            found = self.server(server)
+            return None if found[TASK] or found["status"] == "BUILD" else found
+
+        return wait_until(look, f"server {server} to finish its task")
+
+    def idle(self) -> bool:
+        return not any(server[TASK] for server in self.servers())
+
+    def act(self, server: str, action: str, arguments: Any = None) -> None:
+        self.call("POST", f"/servers/{server}/action", {action: arguments})
+
+    def marks(self, host: str) -> set[str]:
+        """The host's traits of ours, without their prefix."""
+        found = self.placement.call("GET", f"/resource_providers?name={host}")
+        provider = found["resource_providers"][0]["uuid"]
+        answer = self.placement.call("GET", f"/resource_providers/{provider}/traits")
+        return {
+            trait.removeprefix(marks.PREFIX)
+            for trait in answer["traits"]
+            if trait.startswith(marks.PREFIX)
+        }

@@ -1,0 +1,137 @@
+"""Starts and stops the embedded cloud and our services in it."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+from unittest import mock
+
+from nova import service
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.demo import front
+from nova_uniserver.demo.client import Client
+from nova_uniserver.demo.control_plane import ControlPlane
+from nova_uniserver.demo.machine import Machine, MachineDriver
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting import events
+
+#: Values by group and name, as in nova.conf.
+Options = Mapping[str, Mapping[str, Any]]
+
+_COMPUTE = "nova_uniserver.demo.machine.MachineManager"
+_SCHEDULER = "nova_uniserver.scheduler.manager.UniServerSchedulerManager"
+_STOCK_COMPUTE = service.SERVICE_MANAGERS["nova-compute"]
+_DEFAULTS: Options = {
+    "DEFAULT": {
+        "cpu_allocation_ratio": 1.0,
+        # Periodic tasks are off, but heartbeats are not.
+        "service_down_time": 3600,
+    },
+    "quota": {"instances": -1, "cores": -1, "ram": -1},
+    "uniserver": {"poll_interval": 0.05},
+    "uniserver_drain": {"retry_interval": 0.3, "max_retry_interval": 2},
+}
+
+
+class Cloud:
+    """Use it as a context manager. Nova's globals allow one at a time."""
+
+    def __init__(self, options: Options | None = None) -> None:
+        self._options = options or {}
+        self._services: dict[str, Any] = {}
+        self.front = front.Front()
+        self.machines: dict[str, Machine] = {}
+        self.events: list[events.Event] = []
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self.directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.enter_context(events.listening(self.events.append))
+            self._nova = ControlPlane(self.front)
+            stack.callback(self._nova.doCleanups)
+            self._nova.setUp()
+            stack.callback(self._let_work_finish)
+            self._configure()
+            with mock.patch.dict(
+                service.SERVICE_MANAGERS, {"nova-scheduler": _SCHEDULER}
+            ):
+                self.scheduler = self._nova.start_service("scheduler").manager
+            self.admin = Client(front.ADMIN)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def start(
+        self, machine: Machine, options: Options | None = None, *, stock: bool = False
+    ) -> Machine:
+        """Start the compute service, ours or Nova's, with options of its own."""
+        managers = {"nova-compute": _STOCK_COMPUTE if stock else _COMPUTE}
+        with (
+            _overridden(options or {}),
+            mock.patch.dict(service.SERVICE_MANAGERS, managers),
+            mock.patch(
+                "nova.virt.driver.load_compute_driver",
+                lambda virtapi, name=None: MachineDriver(virtapi, machine),
+            ),
+        ):
+            started = self._nova.start_service("compute", host=machine.name)
+        self._services[machine.name], self.machines[machine.name] = started, machine
+        return machine
+
+    def stop(self, machine: Machine, *, cleanly: bool = True) -> None:
+        running = self._services.pop(machine.name)
+        if not cleanly:
+            running.manager.agent.halt()
+        running.stop()
+
+    def _configure(self) -> None:
+        conf.register(cfg.CONF)
+        credentials = self.directory / "auth.conf"
+        credentials.write_text(
+            f"[{conf.auth.GROUP}]\nauth_type = v3password\n"
+            f"auth_url = {front.KEYSTONE}\nuser_id = {front.SERVICE_USER}\n"
+            "password = none\nproject_id = service\n"
+        )
+        # An auth plug-in's options do not exist until it loads, so only a file will do.
+        cfg.CONF([], default_config_files=[str(credentials)], default_config_dirs=[])
+        paths = {
+            "DEFAULT": {"state_path": str(self.directory)},
+            "uniserver_sources": {"sysfs_root": str(self.directory / "sys")},
+        }
+        for options in (_DEFAULTS, paths, self._options):
+            for group, values in options.items():
+                self._nova.flags(group=_group(group), **values)
+
+    def _let_work_finish(self) -> None:
+        """A thread that outlived the databases would disturb the next cloud."""
+        self.front.down.clear()
+        self.front.queue_up.set()
+        for name, running in self._services.items():
+            self.machines[name].calm_down()
+            if agent := getattr(running.manager, "agent", None):
+                agent.halt()
+        if self._services:
+            with contextlib.suppress(TimeoutError):
+                wait_until(self.admin.idle, "the cloud to be idle", timeout=5)
+
+
+@contextlib.contextmanager
+def _overridden(options: Options) -> Iterator[None]:
+    """All services share one configuration, but ours read it only as they start."""
+    with contextlib.ExitStack() as stack:
+        for name, values in options.items():
+            group = _group(name)
+            for key, value in values.items():
+                before = (cfg.CONF[group] if group else cfg.CONF)[key]
+                stack.callback(cfg.CONF.set_override, key, before, group)
+                cfg.CONF.set_override(key, value, group)
+        yield
+
+
+def _group(name: str) -> str | None:
+    return None if name == "DEFAULT" else name

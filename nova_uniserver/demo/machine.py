@@ -1,0 +1,123 @@
+"""A pretend machine, with what outlasts the compute service that runs on it."""
+
+import collections
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from nova.virt import fake
+
+from nova_uniserver.compute.manager import UniServerComputeManager
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+
+
+class Machine:
+    def __init__(self, name: str, vcpus: int = 8) -> None:
+        self.name, self.vcpus = name, vcpus
+        self.clock: Callable[[], float] = time.time
+        self.guests: dict[str, Any] = {}
+        #: Servers whose live migration does not converge.
+        self.restless: set[str] = set()
+        #: Without it, the service falls back to the Linux sources.
+        self.has_error_call = True
+        self.polls = 0
+        self._changed = threading.Condition()
+        self._verdicts: dict[str, bool] = {}
+        self.boot()
+
+    def boot(self) -> None:
+        self.boot_id = str(uuid.uuid4())
+        self._totals = collections.Counter[tuple[Component, Severity]]()
+
+    def suffer(self, *errors: ErrorCount) -> None:
+        with self._changed:
+            for error in errors:
+                self._totals[error.component, error.severity] += error.count
+
+    def now(self) -> float:
+        self.polls += 1
+        return self.clock()
+
+    def get_connection(self) -> object:
+        """The machine stands in for libvirt's host object and its connection."""
+        return self if self.has_error_call else object()
+
+    def getErrorsUniserver(self) -> list[dict[str, Any]]:
+        with self._changed:
+            return [
+                {"component": component, "severity": severity, "count": count}
+                for (component, severity), count in self._totals.items()
+            ]
+
+    def copy_memory(self, server: str) -> bool:
+        """Block until a live migration ends. True if it got through."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: server not in self.restless or server in self._verdicts
+            )
+            return self._verdicts.pop(server, True)
+
+    def end_migration(self, server: str, *, completed: bool) -> None:
+        with self._changed:
+            self._verdicts[server] = completed
+            self._changed.notify_all()
+
+    def calm_down(self) -> None:
+        """Let every migration converge."""
+        with self._changed:
+            self.restless.clear()
+            self._changed.notify_all()
+
+
+class MachineDriver(fake.FakeDriver):
+    """Nova's fake driver, but a guest that migrates really leaves."""
+
+    def __init__(self, virtapi: Any, machine: Machine) -> None:
+        self.vcpus = machine.vcpus
+        super().__init__(virtapi)
+        self.machine, self.instances = machine, machine.guests
+
+    def init_host(self, host: str) -> None:
+        self._set_nodes([host])
+        self._host = self.machine
+
+    def live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        post_method: Callable[..., None],
+        recover_method: Callable[..., None],
+        block_migration: bool = False,
+        migrate_data: Any = None,
+    ) -> None:
+        if self.machine.copy_memory(instance.uuid):
+            self.destroy(context, instance, None)
+            post_method(context, instance, dest, block_migration, migrate_data)
+        else:
+            recover_method(
+                context, instance, dest, migrate_data, migration_status="cancelled"
+            )
+
+    def live_migration_abort(self, instance: Any) -> None:
+        self.machine.end_migration(instance.uuid, completed=False)
+
+    def live_migration_force_complete(self, instance: Any) -> None:
+        self.machine.end_migration(instance.uuid, completed=True)
+
+    def migrate_disk_and_power_off(
+        self, context: Any, instance: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self.power_off(instance)
+
+
+class MachineManager(UniServerComputeManager):
+    """Takes the time and the boot id from the pretend machine."""
+
+    def now(self) -> float:
+        return float(self.driver.machine.now())
+
+    def boot_id(self) -> str:
+        return str(self.driver.machine.boot_id)

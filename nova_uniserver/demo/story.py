@@ -1,0 +1,149 @@
+"""The demonstration: one of three hosts starts to fail, and saves its servers."""
+
+import dataclasses
+import datetime
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from nova_uniserver.demo.client import HOST, TASK
+from nova_uniserver.demo.cloud import Cloud, Options
+from nova_uniserver.demo.machine import Machine
+from nova_uniserver.demo.playback import Moment, Playback
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Event, Kind
+from nova_uniserver.sources import weibull
+
+HEALTHY = ("compute-2", "compute-3")
+# Name and priority. The last has no mark, and so the default priority.
+SERVERS = (("database", 3), ("web", 2), ("build", 1), ("batch", 0), ("legacy", None))
+BYSTANDER = ("mail", 3)
+HIGH = DEFAULT_PRIORITY = 2
+# The injector gets a value for each ten minutes of a week.
+INTERVAL, VALUES = 600, 1008
+
+
+class Row(NamedTuple):
+    server: str
+    priority: int
+    first_host: str
+    host: str
+    status: str
+    outcome: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Log:
+    """One host's rows from a real log."""
+
+    host: str
+    moments: Sequence[Moment]
+
+
+@dataclasses.dataclass
+class Story:
+    tell: Callable[[str], None]
+    log: Log | None = None
+
+    def run(self) -> list[Row]:
+        self.tell("Starting Nova's API, conductor and scheduler, and placement.")
+        with Cloud({"uniserver": {"poll_interval": 0.01}}) as cloud:
+            self._cloud, self._failing = cloud, Machine(self._host_name())
+            self._alarmed = False
+            with events.listening(self._narrate):
+                self._start_hosts()
+                first = self._boot()
+                self._play()
+                self._await_drain(first)
+            return [self._row(server, row) for server, row in first.items()]
+
+    def _host_name(self) -> str:
+        """The log's own, if Nova would take it."""
+        name = self.log.host if self.log else ""
+        usable = re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9._-]{0,62}", name)
+        return name if usable and name.lower() not in HEALTHY else "compute-1"
+
+    def _start_hosts(self) -> None:
+        options: Options = {}
+        if self.log:
+            start, moments = self.log.moments[0][0] - 1, self.log.moments
+        else:
+            start = time.time()
+            moments = [(start + INTERVAL * n, ()) for n in range(1, VALUES + 1)]
+            options = self._injector()
+        self._playback = Playback(self._failing, start, moments)
+        self._cloud.start(self._failing, options)
+        for name in HEALTHY:
+            self._cloud.start(Machine(name), {"uniserver": {"poll_interval": 1}})
+
+    def _injector(self) -> Options:
+        path = self._cloud.directory / "values"
+        values = weibull.draw(shape=2, scale=0.6, count=VALUES, seed=1)
+        path.write_text("".join(f"{value}\n" for value in values))
+        return {
+            "uniserver_margins": {"mode": "extended"},
+            "uniserver_injector": {
+                "enabled": True,
+                "values_file": str(path),
+                "interval": INTERVAL,
+            },
+        }
+
+    def _boot(self) -> dict[str, Row]:
+        admin = self._cloud.admin
+        wanted = [(*server, self._failing.name) for server in SERVERS]
+        first = {}
+        for name, mark, host in [*wanted, (*BYSTANDER, HEALTHY[0])]:
+            server = admin.request(name, admin.flavor(mark), host=host)
+            found = admin.settled(server)
+            priority = DEFAULT_PRIORITY if mark is None else mark
+            first[server] = Row(name, priority, found[HOST], "", "", "")
+            unmarked = ", the default" if mark is None else ""
+            self.tell(
+                f"Booted {name!r} (priority {priority}{unmarked}) on {found[HOST]}."
+            )
+        return first
+
+    def _play(self) -> None:
+        source = "the log's errors" if self.log else "errors from the injector"
+        self.tell(f"Time speeds up on {self._failing.name}, which now sees {source}.")
+        self._playback.playing = True
+        self._playback.over.wait()
+
+    def _narrate(self, event: Event) -> None:
+        if event.kind is Kind.STATE and self._playback.playing:
+            # Time stands still from the first alarm, so that the drain can be seen.
+            when = datetime.datetime.fromtimestamp(self._playback.now, datetime.UTC)
+            self.tell(f"Its clock shows {when:%Y-%m-%d %H:%M} UTC.")
+            self.tell(event.sentence)
+            self._alarmed = True
+            self._playback.halt()
+        else:
+            self.tell(event.sentence)
+
+    def _await_drain(self, first: dict[str, Row]) -> None:
+        name = self._failing.name
+        if not self._alarmed:
+            self.tell(f"Its errors never make {name} Unreliable, so nothing moves.")
+            return
+        high = {
+            server
+            for server, row in first.items()
+            if row.priority >= HIGH and row.first_host == name
+        }
+
+        def drained() -> bool:
+            moved = {e.server for e in self._cloud.events if e.kind is Kind.MIGRATED}
+            return high <= moved and not any(
+                s[TASK] for s in self._cloud.admin.servers()
+            )
+
+        wait_until(drained, f"the high-priority servers to leave {name}")
+        self.tell(f"No high-priority server is left on {name}.")
+
+    def _row(self, server: str, first: Row) -> Row:
+        found = self._cloud.admin.server(server)
+        outcome = "stayed" if found[HOST] == first.first_host else "migrated"
+        return first._replace(host=found[HOST], status=found["status"], outcome=outcome)

@@ -1,0 +1,123 @@
+"""The embedded cloud, with the shorthand that the tests share."""
+
+from nova import context, objects
+
+from nova_uniserver.demo.client import HOST
+from nova_uniserver.demo.cloud import Cloud
+from nova_uniserver.demo.machine import Machine
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.reporting.events import Kind
+
+UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
+
+
+class Site(Cloud):
+    def add(self, name, options=None, vcpus=8, **more):
+        return self.start(Machine(name, vcpus), options, **more)
+
+    def restart(self, name, options=None, *, cleanly=True, reboot=False):
+        machine = self.machines[name]
+        self.stop(machine, cleanly=cleanly)
+        if reboot:
+            machine.boot()
+        self.start(machine, options)
+
+    def try_boot(self, priority, vcpus=1, name="server", extra_specs=None, **more):
+        flavor = self.admin.flavor(priority, vcpus, extra_specs=extra_specs)
+        return self.admin.settled(self.admin.request(name, flavor, **more))
+
+    def boot(self, *args, **more):
+        server = self.try_boot(*args, **more)
+        assert server["status"] == "ACTIVE", server.get("fault")
+        return server["id"]
+
+    def group(self, policy):
+        body = {"server_group": {"name": "group", "policy": policy}}
+        return self.admin.call("POST", "/os-server-groups", body)["server_group"]["id"]
+
+    def host(self, server):
+        return self.admin.server(server)[HOST]
+
+    def running_on(self, server):
+        return [name for name, each in self.machines.items() if server in each.guests]
+
+    def migrations(self, server=None):
+        """Oldest first."""
+        query = f"?instance_uuid={server}" if server else ""
+        found = self.admin.call("GET", f"/os-migrations{query}")["migrations"]
+        return sorted(found, key=lambda each: each["id"])
+
+    def statuses(self, server):
+        return [each["status"] for each in self.migrations(server)]
+
+    def live_migrate(self, server, host=None):
+        self.admin.act(
+            server, "os-migrateLive", {"host": host, "block_migration": "auto"}
+        )
+
+    def set_service(self, host, **changes):
+        (found,) = self.admin.call(
+            "GET", f"/os-services?host={host}&binary=nova-compute"
+        )["services"]
+        self.admin.call("PUT", f"/os-services/{found['id']}", changes)
+
+    def make_unreliable(self, *names):
+        for name in names:
+            self.machines[name].suffer(UNCORRECTED)
+        for name in names:
+            self.await_state(name, "unreliable")
+
+    def make_unavailable(self, name):
+        """An uncorrected error, and another two hours later."""
+        machine = self.machines[name]
+        machine.suffer(UNCORRECTED)
+        self.await_polls(name)
+        clock = machine.clock
+        machine.clock = lambda: clock() + 7200
+        self.await_polls(name)
+        machine.suffer(UNCORRECTED)
+        self.await_state(name, "unavailable")
+
+    def stats(self, name):
+        """What the scheduler's filters see of a host."""
+        admin = context.get_admin_context()
+        return objects.ComputeNode.get_by_host_and_nodename(admin, name, name).stats
+
+    def await_state(self, name, state):
+        wait_until(
+            lambda: self.stats(name)["uniserver_state"] == state,
+            f"{name} to be {state}",
+        )
+
+    def await_polls(self, name, polls=3):
+        machine = self.machines[name]
+        goal = machine.polls + polls
+        wait_until(lambda: machine.polls >= goal, f"{name} to poll")
+
+    def await_status(self, server, status):
+        wait_until(lambda: status in self.statuses(server), f"a {status} migration")
+
+    def await_move(self, server, source="a"):
+        """Returns the new host, where alone the server runs."""
+        self.await_event(Kind.MIGRATED, server=server, host=source)
+        host = self.admin.settled(server)[HOST]
+        wait_until(lambda: self.running_on(server) == [host], "one copy to be left")
+        assert host != source
+        return host
+
+    def told(self, kind, saying="", **about):
+        return [
+            event
+            for event in self.events
+            if event.kind is kind
+            and saying in event.sentence
+            and all(getattr(event, key) == value for key, value in about.items())
+        ]
+
+    def await_event(self, kind, saying="", **about):
+        try:
+            return wait_until(lambda: self.told(kind, saying, **about), kind)[0]
+        except TimeoutError:
+            told = "\n".join(f"{each.kind}: {each.sentence}" for each in self.events)
+            raise AssertionError(f"no {kind} {saying!r} {about} in:\n{told}") from None

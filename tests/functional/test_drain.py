@@ -1,0 +1,337 @@
+import pytest
+from nova import context, objects
+
+from nova_uniserver.demo.client import Client
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
+from tests.functional.site import UNCORRECTED
+
+SHORT_DEADLINE = {"deadline": 1, "deadline_per_gib": 0}
+
+
+def moved(site):
+    return [m["instance_uuid"] for m in site.migrations() if m["status"] == "completed"]
+
+
+def test_unreliable_host_drains_high_priority_in_order_and_unavailable_the_rest(site):
+    servers = {p: site.boot(p, host="a") for p in (0, 2, 1, 3)}
+    site.make_unreliable("a")
+    site.await_move(servers[2])
+    assert [site.host(servers[p]) for p in (0, 1)] == ["a", "a"]
+
+    site.make_unavailable("a")
+    site.await_move(servers[0])
+    site.await_status(servers[0], "completed")
+    assert moved(site) == [servers[p] for p in (3, 2, 1, 0)]
+    assert {server["status"] for server in site.admin.servers()} == {"ACTIVE"}
+    assert not any(event.alert for event in site.events)
+
+
+def test_no_reliable_host_has_room(site):
+    server = site.boot(3, host="a")
+    filler = site.boot(None, vcpus=8, host="b")
+    site.make_unreliable("c", "a")
+
+    site.await_event(Kind.WAITING, "no Reliable host has room", server=server)
+    site.await_event(Kind.STRANDED, "no Reliable host has room", server=server)
+    assert site.admin.settled(server)["status"] == "ACTIVE"
+    assert site.running_on(server) == ["a"]
+
+    site.admin.call("DELETE", f"/servers/{filler}")
+    assert site.await_move(server) == "b"
+    assert len(site.told(Kind.STRANDED)) == 1
+
+
+def test_low_priority_is_drained_to_reliable_hosts_only(open_site):
+    site = open_site(options={"uniserver": {"max_unreliable_share": 1}})
+    server = site.boot(0, host="a")
+    site.make_unreliable("b")
+    site.make_unavailable("a")
+    assert site.await_move(server) == "c"
+
+
+def give_passthrough_device(server):
+    instance = objects.Instance.get_by_uuid(context.get_admin_context(), server)
+    request = objects.InstancePCIRequest(
+        count=1, alias_name="gpu", spec=[{"vendor_id": "10de"}]
+    )
+    instance.pci_requests = objects.InstancePCIRequests(requests=[request])
+    instance.save()
+
+
+def set_task(server, task):
+    instance = objects.Instance.get_by_uuid(context.get_admin_context(), server)
+    instance.task_state = task
+    instance.save()
+
+
+def test_servers_that_cannot_be_live_migrated_hold_up_nobody(site):
+    device, stopped, busy = (site.boot(3, host="a") for _ in range(3))
+    ordinary = site.boot(2, host="a")
+    give_passthrough_device(device)
+    site.admin.act(stopped, "os-stop")
+    site.admin.settled(stopped)
+    set_task(busy, "image_uploading")
+    site.make_unreliable("a")
+
+    site.await_move(ordinary)
+    assert site.told(Kind.STRANDED, "passthrough device", server=device)
+    assert site.told(Kind.STRANDED, "stopped", server=stopped)
+    assert site.told(Kind.WAITING, "image_uploading", server=busy)
+    assert [each["instance_uuid"] for each in site.migrations()] == [ordinary]
+
+    set_task(busy, None)
+    site.await_move(busy)
+
+
+def test_cold_migration_moves_a_stopped_server_and_leaves_it_stopped(open_site):
+    site = open_site(options={"uniserver_drain": {"cold_migration": True}})
+    server, locked = site.boot(3, host="a"), site.boot(3, host="a")
+    for each in (server, locked):
+        site.admin.act(each, "os-stop")
+        site.admin.settled(each)
+    site.admin.act(locked, "lock")
+    site.make_unreliable("a")
+
+    site.await_status(server, "confirmed")
+    site.await_move(server)
+    wait_until(lambda: site.admin.server(server)["status"] == "SHUTOFF", "SHUTOFF")
+    assert site.told(Kind.STRANDED, "locked", server=locked)
+    assert site.migrations(locked) == []
+
+
+def test_an_operators_cold_migration_is_not_confirmed_for_them(site):
+    theirs, ours = site.boot(3, host="a"), site.boot(2, host="a")
+    site.admin.act(theirs, "migrate")
+    site.await_status(theirs, "finished")
+    site.make_unreliable("a")
+    site.await_move(ours)
+    assert site.statuses(theirs) == ["finished"]
+
+
+def test_migration_that_does_not_converge_is_aborted_and_the_next_goes(open_site):
+    site = open_site(options={"uniserver_drain": SHORT_DEADLINE})
+    restless, calm = site.boot(3, host="a"), site.boot(2, host="a")
+    site.machines["a"].restless.add(restless)
+    site.make_unreliable("a")
+
+    site.await_move(calm)
+    site.await_status(restless, "cancelled")
+    site.await_event(Kind.WAITING, "missed the deadline", server=restless)
+    assert site.running_on(restless) == ["a"]
+
+    site.machines["a"].calm_down()
+    site.await_move(restless)
+
+
+def test_migration_that_does_not_converge_is_forced_by_setting(open_site):
+    drain = {"deadline": 5, "deadline_per_gib": 0, "on_deadline": "force_complete"}
+    site = open_site(options={"uniserver_drain": drain})
+    server = site.boot(3, host="a")
+    site.machines["a"].restless.add(server)
+    site.make_unreliable("a")
+    site.await_move(server)
+    assert site.told(Kind.INTERRUPTED, "forces", server=server)
+
+
+def test_an_operators_slow_migration_is_left_alone(open_site):
+    site = open_site(options={"uniserver_drain": SHORT_DEADLINE})
+    server = site.boot(3, host="a")
+    site.machines["a"].restless.add(server)
+    site.live_migrate(server)
+    site.await_status(server, "running")
+    site.make_unreliable("a")
+    site.await_event(Kind.STRANDED, "is not ours to stop", server=server)
+    assert site.statuses(server) == ["running"]
+
+
+def test_high_priority_server_lands_just_as_the_host_turns_unreliable(site):
+    server = site.boot(3, host="b")
+    site.machines["b"].restless.add(server)
+    site.live_migrate(server, "a")
+    site.await_status(server, "running")
+    site.make_unreliable("a")
+    site.machines["b"].calm_down()
+    assert site.await_move(server) in ("b", "c")
+
+
+def test_two_members_of_an_anti_affinity_group_move_at_once(open_site):
+    site = open_site(hosts=2, options={"uniserver": {"max_unreliable_share": 1}})
+    hints = {"group": site.group("anti-affinity")}
+    members = {name: site.boot(3, host=name, hints=hints) for name in "ab"}
+    # Nova's weighers would send both to the larger host.
+    site.add("c", vcpus=64)
+    site.add("d")
+    for name, server in members.items():
+        site.machines[name].restless.add(server)
+    site.make_unreliable("a", "b")
+    for server in members.values():
+        site.await_status(server, "running")
+    for name in members:
+        site.machines[name].calm_down()
+    hosts = {site.await_move(server, name) for name, server in members.items()}
+    assert hosts == {"c", "d"}
+
+
+@pytest.mark.parametrize("service", ["compute", "keystone"])
+def test_an_api_is_down(site, service):
+    server = site.boot(3, host="a")
+    site.front.down.add(service)
+    site.make_unreliable("a")
+    site.await_event(Kind.FAULT, "cannot drain", host="a")
+    site.await_polls("a", 30)
+    assert site.migrations() == []
+
+    site.front.down.clear()
+    site.await_move(server)
+    assert len(site.told(Kind.FAULT)) == len(site.told(Kind.RECOVERED)) == 1
+
+
+def test_the_queue_is_down(site):
+    server = site.boot(3, host="a")
+    site.front.queue_up.clear()
+    site.make_unreliable("a")
+    wait_until(
+        lambda: site.admin.server(server)["status"] == "MIGRATING", "the request"
+    )
+    site.make_unavailable("a")
+    assert site.running_on(server) == ["a"]
+
+    site.front.queue_up.set()
+    site.await_move(server)
+    assert len(site.migrations()) == 1
+
+
+@pytest.mark.parametrize("cleanly", [True, False], ids=["stopped", "killed"])
+def test_the_service_restarts_mid_drain(site, cleanly):
+    first, second = site.boot(3, host="a"), site.boot(2, host="a")
+    filler = [site.boot(None, vcpus=7, host="b"), site.boot(None, vcpus=8, host="c")]
+    site.make_unreliable("a")
+    site.await_move(first)
+    site.await_event(Kind.WAITING, server=second)
+
+    site.restart("a", cleanly=cleanly)
+    assert site.stats("a")["uniserver_state"] == "unreliable"
+    site.admin.call("DELETE", f"/servers/{filler[1]}")
+    site.await_move(second)
+    site.await_status(second, "completed")
+    assert moved(site) == [first, second]
+    assert len(site.migrations(first)) == 1
+
+
+def test_the_service_is_killed_during_a_migration(site):
+    server = site.boot(3, host="a")
+    site.machines["a"].restless.add(server)
+    site.make_unreliable("a")
+    site.await_status(server, "running")
+
+    # As it starts, Nova aborts the migrations that it finds.
+    site.restart("a", cleanly=False)
+    wait_until(lambda: site.statuses(server)[1:][-1:] == ["running"], "a new migration")
+    site.machines["a"].calm_down()
+    site.await_move(server)
+    site.await_status(server, "completed")
+    assert moved(site) == [server]
+
+
+def test_every_host_turns_unreliable_together(site):
+    servers = {name: site.boot(3, host=name) for name in "abc"}
+    # Hosts poll at different moments. With the API away none gets a head start.
+    site.front.down.add("compute")
+    site.make_unreliable(*servers)
+    site.front.down.clear()
+    for server in servers.values():
+        site.await_event(Kind.STRANDED, "no Reliable host", server=server)
+
+    site.boot(3)
+    assert site.told(Kind.FLEET_TROUBLE, "3 of 3 hosts")
+    assert moved(site) == []
+    assert all(site.running_on(server) == [name] for name, server in servers.items())
+
+
+def test_exempt_servers_stay_and_raise_an_alert(open_site):
+    options = {"exempt_flavors": ["amphora"], "exempt_projects": ["octavia"]}
+    site = open_site(hosts=1, options={"uniserver": options})
+    tenant = Client("alice", "octavia")
+    by_flavor = site.admin.request("x", site.admin.flavor(3, name="amphora"))
+    by_project = tenant.request("y", site.admin.flavor(3))
+    ordinary = site.boot(2)
+    for server in (by_flavor, by_project):
+        site.admin.settled(server)
+    site.add("b")
+    site.make_unreliable("a")
+    site.await_move(ordinary)
+    for server in (by_flavor, by_project):
+        assert site.told(Kind.STRANDED, "exempt", server=server)[0].alert
+        assert site.migrations(server) == []
+
+
+def test_a_tenant_cannot_raise_its_priority_or_forge_a_log_line(open_site):
+    site = open_site(hosts=1, options={"uniserver": {"flavor_priorities": {"old": 0}}})
+    claim = {"uniserver:priority": "3"}
+    tenant = Client("alice")
+    cheat = tenant.request(
+        "x", site.admin.flavor(None, name="old"), claim, metadata=claim
+    )
+    site.admin.settled(cheat)
+    honest = site.boot(2, name="db', because %s {0}")
+    site.add("b")
+    site.make_unreliable("a")
+    site.await_move(honest)
+    assert site.migrations(cheat) == []
+    assert site.told(Kind.MIGRATING, """server "db', because %s {0}" (""")
+
+
+def test_deletion_spares_all_but_marked_unlocked_low_priority(open_site):
+    site = open_site(
+        options={
+            "uniserver": {"default_priority": 1},
+            "uniserver_drain": {"delete_when_unavailable": True},
+        }
+    )
+    low, locked, unmarked, high = (site.boot(p, host="a") for p in (0, 0, None, 2))
+    site.admin.act(locked, "lock")
+    site.make_unreliable("a")
+    site.await_move(high)
+    assert site.running_on(low) == ["a"]
+
+    site.make_unavailable("a")
+    for server in (locked, unmarked):
+        site.await_move(server)
+    wait_until(lambda: not site.running_on(low), "the deletion")
+    assert [event.server for event in site.told(Kind.DELETED)] == [low]
+
+
+@pytest.mark.parametrize("doubt", ["fleet-wide trouble", "placement down"])
+def test_nothing_is_deleted_in_doubt(open_site, doubt):
+    site = open_site(options={"uniserver_drain": {"delete_when_unavailable": True}})
+    low = site.boot(0, host="a")
+    if doubt == "placement down":
+        site.front.down.add("placement")
+    else:
+        site.make_unreliable("b")
+    site.make_unavailable("a")
+    site.await_move(low)
+    assert not site.told(Kind.DELETED)
+
+
+def test_dry_run_reports_and_does_nothing(open_site):
+    site = open_site(hosts=0)
+    site.add("a", {"uniserver": {"dry_run": True}})
+    site.add("b")
+    servers = [site.boot(3, host="a"), site.boot(2, host="a")]
+    site.machines["a"].suffer(UNCORRECTED)
+    site.await_state("a", "unreliable")
+    for server in servers:
+        site.await_event(Kind.DRY_RUN, "would live-migrate", server=server)
+
+    assert site.admin.marks("a") == {"UNRELIABLE", "DRY_RUN"}
+    site.boot(3, host="a")
+    assert site.migrations() == []
+    assert not [each for each in site.front.requests if each[0] == "uniserver"]
+
+
+def test_a_healthy_cloud_makes_no_calls_of_ours(site):
+    site.boot(3)
+    site.await_polls("a", 20)
+    assert not [each for each in site.front.requests if each[0] == "uniserver"]

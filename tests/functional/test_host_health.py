@@ -1,0 +1,234 @@
+import errno
+import json
+import os
+
+import pytest
+
+from nova_uniserver.compute import state_file
+from nova_uniserver.demo.machine import Machine
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.trend import Trend
+from nova_uniserver.reporting.events import Kind
+from tests.functional.site import UNCORRECTED
+
+DAY = 86400
+
+
+@pytest.fixture
+def site(open_site):
+    return open_site(hosts=1)
+
+
+def corrected(count):
+    return ErrorCount(Component.MEMORY, Severity.CORRECTED, count)
+
+
+def skip_time(site, seconds):
+    machine = site.machines["a"]
+    clock = machine.clock
+    machine.clock = lambda: clock() + seconds
+    site.await_polls("a")
+
+
+def state_path(site):
+    return state_file.location(site.directory, "a")
+
+
+def await_saved(site, state):
+    def saved():
+        record = state_file.load(state_path(site))
+        return record and record.health.state == state
+
+    wait_until(saved, "the state file")
+
+
+class Edac:
+    """One memory controller, on a host that has no other source."""
+
+    def __init__(self, site):
+        self.path = site.directory / "sys/devices/system/edac/mc/mc0"
+        self.machine = Machine("a")
+        self.machine.has_error_call = False
+
+    def set(self, **files):
+        self.path.mkdir(parents=True, exist_ok=True)
+        for name, value in files.items():
+            draft = self.path.parent.parent / "draft"
+            draft.write_text(f"{value}\n")
+            draft.replace(self.path / name)
+
+
+def test_a_host_goes_down_the_states_and_up_again(site):
+    assert site.admin.marks("a") == {"RELIABLE"}
+    site.machines["a"].suffer(corrected(100))
+    site.await_state("a", "unreliable")
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+    for _ in range(3):
+        skip_time(site, 3600)
+        site.machines["a"].suffer(corrected(5000))
+        site.await_polls("a")
+    site.await_state("a", "unavailable")
+    assert site.admin.marks("a") == {"UNAVAILABLE"}
+
+    for state in ("unreliable", "reliable"):
+        skip_time(site, 2 * DAY)
+        site.await_state("a", state)
+    assert site.admin.marks("a") == {"RELIABLE"}
+    assert len(site.told(Kind.STATE)) == 5
+
+
+def test_a_clean_reboot_for_patching_comes_back_reliable(site):
+    site.restart("a", reboot=True)
+    assert site.admin.marks("a") == {"RELIABLE"}
+    assert site.told(Kind.STATE, "rebooted cleanly")
+
+
+def test_a_killed_service_changes_nothing_but_a_crash_does(site):
+    site.restart("a", cleanly=False)
+    assert site.admin.marks("a") == {"RELIABLE"}
+    site.restart("a", cleanly=False, reboot=True)
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+    assert site.told(Kind.STATE, "it crashed")
+
+
+def test_a_crash_after_a_clean_restart_is_still_a_crash(site):
+    site.restart("a")
+    site.restart("a", cleanly=False, reboot=True)
+    assert site.told(Kind.STATE, "it crashed")
+
+
+def test_unavailable_outlasts_a_restart_and_a_reboot_leaves_unreliable(site):
+    site.make_unavailable("a")
+    site.restart("a")
+    assert site.admin.marks("a") == {"UNAVAILABLE"}
+    site.restart("a", reboot=True)
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+
+def test_a_fenced_host_comes_back_unreliable(site):
+    site.set_service("a", forced_down=True)
+    site.restart("a", reboot=True)
+    assert site.told(Kind.STATE, "is Unreliable, because it was fenced")
+
+
+def test_errors_that_came_while_the_service_was_stopped_count(site):
+    machine = site.machines["a"]
+    site.stop(machine)
+    machine.suffer(UNCORRECTED)
+    site.start(machine)
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+
+def test_an_unreadable_state_file_is_set_aside(site):
+    site.stop(site.machines["a"])
+    state_path(site).write_text("{half")
+    site.start(site.machines["a"])
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+    assert site.told(Kind.STATE_LOST)[0].alert
+    (kept,) = state_path(site).parent.glob("*.unreadable-*")
+    assert kept.read_text() == "{half"
+
+
+@pytest.mark.parametrize("cause", [errno.ENOSPC, errno.EROFS], ids=errno.errorcode.get)
+def test_the_drain_happens_on_a_full_or_read_only_disk(open_site, monkeypatch, cause):
+    site = open_site(hosts=2)
+    server = site.boot(3, host="a")
+    await_saved(site, "reliable")
+
+    def fail(descriptor):
+        raise OSError(cause, os.strerror(cause))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(state_file.os, "fsync", fail)
+        site.make_unreliable("a")
+        site.await_move(server)
+        assert site.await_event(Kind.STATE_UNSAVED, os.strerror(cause), host="a").alert
+        assert json.loads(state_path(site).read_text())["health"]["state"] == "reliable"
+    await_saved(site, "unreliable")
+
+
+def test_a_counter_holds_millions_at_first_start_then_wraps_and_resets(open_site):
+    site = open_site(hosts=0)
+    edac = Edac(site)
+    edac.set(ce_count=2**32 - 1, ue_count=7, seconds_since_reset=9000)
+    site.start(edac.machine)
+    site.add("b")
+    server = site.boot(3, host="a")
+    edac.set(ce_count=0)
+    site.await_polls("a")
+    edac.set(seconds_since_reset=0, ue_count=0)
+    site.await_polls("a")
+    assert len(site.told(Kind.STATE, host="a")) == 1
+    assert site.admin.marks("a") == {"RELIABLE"}
+    assert site.migrations() == []
+
+    edac.set(ce_count=100)
+    site.await_move(server)
+
+
+def test_a_blind_host_says_so_and_serves_no_probation(open_site):
+    site = open_site(hosts=0)
+    edac = Edac(site)
+    site.start(edac.machine)
+    assert site.admin.marks("a") == {"RELIABLE", "BLIND"}
+    assert site.told(Kind.BLIND, "edac")[0].alert
+
+    edac.set(ce_count=0, ue_count=0, seconds_since_reset=1)
+    site.await_event(Kind.SIGHTED)
+    edac.set(ue_count=1)
+    site.await_state("a", "unreliable")
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+    away = edac.path.rename(site.directory / "away")
+    wait_until(lambda: "BLIND" in site.admin.marks("a"), "blindness")
+    skip_time(site, 30 * DAY)
+    away.rename(edac.path)
+    wait_until(lambda: "BLIND" not in site.admin.marks("a"), "sight")
+    site.await_polls("a")
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+
+def test_a_faulty_predictor_does_not_pass_for_health_and_loses_nothing(
+    site, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Trend, "predict", lambda *_: 1 / 0)
+        site.machines["a"].suffer(corrected(100))
+        wait_until(lambda: "BLIND" in site.admin.marks("a"), "blindness")
+        assert site.await_event(Kind.FAULT, "ZeroDivisionError").alert
+        site.boot(0)
+    wait_until(lambda: site.admin.marks("a") == {"UNRELIABLE"}, "the verdict")
+
+
+def test_the_injector_replaces_the_hypervisors_counts(open_site):
+    site = open_site(hosts=0)
+    values = site.directory / "values"
+    values.write_text("0.1\n")
+    injector = {"enabled": True, "values_file": str(values), "interval": 0.01}
+    site.add("a", {"uniserver_injector": injector}).suffer(UNCORRECTED)
+    site.await_polls("a")
+    assert not site.told(Kind.STATE, "Unreliable")
+    values.write_text("1\n" * 100)
+    site.await_event(Kind.STATE, "is Unreliable, because its risk")
+
+
+def test_other_traits_are_left_alone(site):
+    placement = site.admin.placement
+    (provider,) = placement.providers("COMPUTE_NODE")
+    path = f"/resource_providers/{provider}/traits"
+    placement.call("PUT", "/traits/CUSTOM_UNISERVER_OTHER")
+    body = placement.call("GET", path)
+    placement.call(
+        "PUT", path, body | {"traits": [*body["traits"], "CUSTOM_UNISERVER_OTHER"]}
+    )
+    site.make_unreliable("a")
+    assert site.admin.marks("a") == {"UNRELIABLE", "OTHER"}
+
+
+def test_a_bad_option_refuses_the_start(open_site):
+    site = open_site(hosts=0)
+    with pytest.raises(BadInput, match=r"\[uniserver\] predictor: 'oracle'"):
+        site.add("a", {"uniserver": {"predictor": "oracle"}})

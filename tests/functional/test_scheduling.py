@@ -1,0 +1,163 @@
+import pytest
+
+from nova_uniserver.demo.client import HOST
+from nova_uniserver.demo.machine import Machine
+from nova_uniserver.exception import Refused
+from nova_uniserver.reporting.events import Kind
+
+EXTENDED = {"uniserver_margins": {"mode": "extended"}}
+NEVER_FLEET_WIDE = {"uniserver": {"max_unreliable_share": 1}}
+
+
+def refused(site, *args, **more):
+    server = site.try_boot(*args, **more)
+    return server["status"] == "ERROR" and "No valid host" in server["fault"]["message"]
+
+
+def test_priority_and_state_decide_the_host(open_site):
+    site = open_site(options=NEVER_FLEET_WIDE)
+    site.make_unavailable("a")
+    site.make_unreliable("b")
+    hosts = {p: site.host(site.boot(p)) for p in (0, 1, 2, 3, None)}
+    assert hosts == {0: "b", 1: "b", 2: "c", 3: "c", None: "c"}
+    assert refused(site, 0, host="a")
+    assert refused(site, 2, host="b")
+    assert site.told(Kind.REFUSED, "forbid priority 2")
+
+
+def test_low_priority_goes_to_extended_hosts_first_and_high_may_too(open_site):
+    site = open_site(hosts=1, vcpus=64)
+    site.add("b", EXTENDED)
+    assert site.admin.marks("b") == {"RELIABLE", "EXTENDED"}
+    assert site.host(site.boot(0)) == "b"
+    site.boot(3, host="b")
+
+
+def test_the_nominal_rule_keeps_high_priority_off_extended_hosts(open_site):
+    site = open_site(hosts=1, options={"uniserver": {"high_priority_hosts": "nominal"}})
+    site.add("b", EXTENDED, vcpus=64)
+    assert site.host(site.boot(3, vcpus=8)) == "a"
+    assert refused(site, 3)
+
+
+def test_high_priority_avoids_a_blind_host_while_there_is_a_choice(open_site):
+    site = open_site(hosts=1)
+    blind = Machine("b", vcpus=64)
+    blind.has_error_call = False
+    site.start(blind)
+    assert [site.host(site.boot(3, vcpus=8)) for _ in range(2)] == ["a", "b"]
+
+
+def test_a_host_with_stock_nova_takes_boots_and_drains(open_site):
+    site = open_site(hosts=1)
+    site.add("b", stock=True)
+    assert site.admin.marks("b") == set()
+    site.boot(3, host="b")
+    server = site.boot(3, host="a")
+    site.make_unreliable("a")
+    assert site.await_move(server) == "b"
+
+
+def test_an_evacuation_prefers_reliable_but_takes_unreliable(open_site):
+    options = {"uniserver": {"max_unreliable_share": 1, "weight_multiplier": 0}}
+    site = open_site(hosts=1, options=options)
+    servers = [site.boot(3, vcpus=4), site.boot(3, vcpus=4)]
+    site.add("b", vcpus=4)
+    site.add("c", vcpus=64)
+    site.add("d", vcpus=128)
+    site.make_unreliable("c")
+    site.make_unavailable("d")
+    site.stop(site.machines["a"])
+    site.set_service("a", forced_down=True)
+    for server in servers:
+        site.admin.act(server, "evacuate", {})
+        site.await_status(server, "done")
+    assert [each["dest_compute"] for each in site.migrations()][:2] == ["b", "c"]
+
+
+def test_an_operators_move_obeys_the_rule_for_its_priority(open_site):
+    site = open_site(hosts=2, options=NEVER_FLEET_WIDE)
+    site.make_unreliable("b")
+    high, low = site.boot(3, host="a"), site.boot(0, host="a")
+    for server in (high, low):
+        site.live_migrate(server)
+    assert site.admin.settled(high)[HOST] == "a"
+    assert site.admin.settled(low)[HOST] == "b"
+
+
+def test_in_fleet_wide_trouble_the_rule_is_a_preference_for_boots(open_site):
+    site = open_site(hosts=1, options={"uniserver": {"weight_multiplier": 0}})
+    site.add("b", vcpus=64)
+    site.add("c", vcpus=128)
+    site.make_unreliable("b")
+    assert refused(site, 3, host="b")
+
+    site.make_unavailable("c")
+    assert [site.host(site.boot(3, vcpus=8)) for _ in range(2)] == ["a", "b"]
+
+
+def test_the_share_is_the_fleets_and_not_the_candidates(site):
+    site.make_unreliable("a")
+    for host in "bc":
+        site.boot(None, vcpus=8, host=host)
+    assert refused(site, 3)
+
+    # Disabled hosts are no part of the fleet.
+    for host in "bc":
+        site.set_service(host, status="disabled")
+    assert site.host(site.boot(3)) == "a"
+
+
+def test_the_scheduler_goes_on_without_keystone_and_stays_strict(site):
+    site.make_unreliable("a", "b")
+    site.front.down.add("keystone")
+    assert site.host(site.boot(3, vcpus=8)) == "c"
+    assert refused(site, 3)
+    assert len(site.told(Kind.FAULT, "cannot count the hosts")) == 1
+
+
+def test_a_rebuild_stays_on_its_host(open_site):
+    site = open_site(hosts=1)
+    server = site.boot(0)
+    site.make_unavailable("a")
+    site.await_event(Kind.STRANDED, server=server)
+    site.front.down.add("compute")
+    site.await_event(Kind.FAULT, "cannot drain")
+    other_image = "76fa36fc-c930-4bf3-8c8a-ea2a2420deb6"
+    site.admin.act(server, "rebuild", {"imageRef": other_image})
+    rebuilt = site.admin.settled(server)
+    assert (rebuilt["status"], rebuilt["image"]["id"]) == ("ACTIVE", other_image)
+
+
+def test_a_scheduler_in_a_dry_run_only_reports(open_site):
+    site = open_site(hosts=0, options={"uniserver": {"dry_run": True}})
+    site.add("a", {"uniserver": {"dry_run": False}})
+    site.make_unavailable("a")
+    server = site.boot(3)
+    assert site.told(Kind.DRY_RUN, "would refuse", server=server)
+
+
+def test_a_configured_filter_and_weigher_are_not_added_again(open_site):
+    ours = "nova_uniserver.scheduler"
+    configured = {
+        "available_filters": [
+            "nova.scheduler.filters.all_filters",
+            f"{ours}.filter.UniServerFilter",
+        ],
+        "enabled_filters": ["UniServerFilter", "ComputeFilter"],
+        "weight_classes": [f"{ours}.weigher.UniServerWeigher"],
+    }
+    site = open_site(options={"filter_scheduler": configured})
+    hosts = site.scheduler.host_manager
+    assert (len(hosts.enabled_filters), len(hosts.weighers)) == (2, 1)
+    site.make_unreliable("b")
+    assert site.host(site.boot(0)) == "b"
+
+
+def test_the_api_refuses_a_bad_or_misspelt_priority(open_site):
+    site = open_site(hosts=0)
+    bad = [("uniserver:priority", v) for v in ("4", "-1", "high", "2.5", "")]
+    for key, value in [*bad, ("uniserver:priorty", "2")]:
+        with pytest.raises(Refused) as refusal:
+            site.admin.flavor(None, extra_specs={key: value})
+        assert refusal.value.status == 400
