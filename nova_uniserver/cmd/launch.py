@@ -2,14 +2,26 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from nova import service
+from oslo_config import cfg
 
+from nova_uniserver import conf
 from nova_uniserver.exception import BadInput
 
 
 def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
     service.SERVICE_MANAGERS[binary] = manager
+    create = service.Service.create
+
+    def check_then_create(*args: Any, **kwargs: Any) -> Any:
+        # Nova waits for its conductor before it builds a manager. A typing mistake
+        # should not take that long to show.
+        conf.checked(cfg.CONF)
+        return create(*args, **kwargs)
+
+    service.Service.create = check_then_create
     try:
         nova_main()
     except BadInput as error:

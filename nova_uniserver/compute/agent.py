@@ -66,7 +66,9 @@ class Agent:
             fenced=fenced,
             state_lost=lost,
         )
-        self._monitor = Monitor(host, first, settings.health, driver.getErrorsUniserver)
+        self._monitor = Monitor(
+            host, first, settings.health, driver.getErrorsUniserver, settings.margins
+        )
         self._monitor.report_state()
         self._record = Record(boot_id, False, first, {} if rebooted else cursors)
         # The loop will meet the same fault again, and report it.

@@ -100,7 +100,7 @@ class Drain:
         for server in list(self._awaited.values()):
             if server.id not in here:
                 self._left(server)
-            elif not here[server.id].task:
+            elif not (here[server.id].task or here[server.id].move):
                 self._stayed(server, now)
         for memory in (self._tries, self._said):
             for gone in memory.keys() - here.keys():

@@ -11,7 +11,7 @@ from oslo_config import cfg
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compute import driver, settings
+from nova_uniserver.compute import driver, interrupted, settings
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.drain import Drain
 from nova_uniserver.compute.servers import Servers
@@ -73,6 +73,12 @@ class UniServerComputeManager(manager.ComputeManager):
     def cleanup_host(self) -> None:
         self._stop_agent()
         super().cleanup_host()
+
+    def _init_instance(self, context: Any, instance: Any) -> None:
+        migrating = instance.host == self.host and instance.task_state == "migrating"
+        leave_to_nova = self._settings.dry_run or not migrating
+        if leave_to_nova or interrupted.settle(self, context, instance):
+            super()._init_instance(context, instance)
 
     def _stop_agent(self) -> None:
         if self.agent:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from nova_uniserver.policy import health as policy
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import Health, HealthSettings
+from nova_uniserver.policy.margins import RISK_PERIOD, Margins, extended_risk
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.sources.reader import Harvest
@@ -18,6 +19,7 @@ class Monitor:
     health: Health
     settings: HealthSettings
     read: Callable[[float], Harvest]
+    margins: Margins
 
     def __post_init__(self) -> None:
         self.blind = False
@@ -50,6 +52,11 @@ class Monitor:
 
     def report_state(self) -> None:
         state, reason = self.health.state, self.health.reason
+        if self.margins is Margins.EXTENDED:
+            reason += (
+                f"; its extended margins add a risk of {extended_risk():.3g} "
+                f"per {RISK_PERIOD} s"
+            )
         self._emit(Kind.STATE, f"is {state.title()}, because {reason}")
 
     def _judge(self, harvest: Harvest, now: float) -> None:

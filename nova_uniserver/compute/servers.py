@@ -1,6 +1,7 @@
 """Reads this host's servers and migrations through Nova's conductor."""
 
 import dataclasses
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ _MOVING_TASKS = ("migrating", "resize_prep", "resize_migrating", "resize_migrate
 _GONE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
 _PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
 _GIB = 2**30
+# Seconds for which an unfinished record counts although its server has no task.
+# Nova clears the task before a rollback ends, and when the service restarts.
+_LINGER = 120
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +62,20 @@ class Servers:
             self.host,
             expected_attrs=["flavor", "pci_requests", "system_metadata"],
         )
-        unfinished = self._migrations(
-            migration_type="migration", status=[*_STAGES, "finished"]
-        )
-        cold = [each for each in unfinished if self._ours(each)]
+        unfinished = self._migrations(status=[*_STAGES, "finished"])
+        cold = [
+            each
+            for each in unfinished
+            if each.migration_type == "migration" and self._ours(each)
+        ]
+        stirring = {
+            each.instance_uuid
+            for each in unfinished
+            if time.time() - (each.updated_at or each.created_at).timestamp() < _LINGER
+        }
         return Survey(
             [
-                self._server(instance)
+                self._server(instance, instance.uuid in stirring)
                 for instance in instances
                 if instance.vm_state not in _GONE and instance.task_state != "deleting"
             ],
@@ -107,12 +118,13 @@ class Servers:
     def _ours(self, migration: Any) -> bool:
         return bool(migration.user_id == self.our_user())
 
-    def _server(self, instance: Any) -> Server:
+    def _server(self, instance: Any, stirring: bool) -> Server:
         flavor = instance.flavor
         move, copied = None, 0
         moving = instance.task_state in _MOVING_TASKS
-        migration = self._newest(instance.uuid) if moving else None
+        migration = self._newest(instance.uuid) if moving or stirring else None
         if migration and (stage := _STAGES.get(migration.status)):
+            stage = stage if moving else Stage.UNDERWAY
             started = migration.created_at.timestamp()
             move = Move(migration.id, started, stage, self._ours(migration))
             copied = migration.disk_total or 0

@@ -41,7 +41,7 @@ def load(path: Path) -> Record | None:
         return None
     except KeyError as error:
         raise Unreadable(f"{path}: {error} is missing") from None
-    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+    except Exception as error:
         raise Unreadable(f"{path}: {error}") from None
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 from unittest import mock
 
+from keystoneauth1 import loading
 from nova import service
 from oslo_config import cfg
 
@@ -27,9 +28,12 @@ _STOCK_COMPUTE = service.SERVICE_MANAGERS["nova-compute"]
 _DEFAULTS: Options = {
     "DEFAULT": {
         "cpu_allocation_ratio": 1.0,
+        # All hosts in this process share one pool of threads.
+        "max_concurrent_live_migrations": 8,
         # Periodic tasks are off, but heartbeats are not.
         "service_down_time": 3600,
     },
+    "api": {"response_validation": "ignore"},
     "quota": {"instances": -1, "cores": -1, "ram": -1},
     "uniserver": {"poll_interval": 0.05},
     "uniserver_drain": {"retry_interval": 0.3, "max_retry_interval": 2},
@@ -87,6 +91,7 @@ class Cloud:
         running = self._services.pop(machine.name)
         if not cleanly:
             running.manager.agent.halt()
+            machine.orphan_migrations()
         running.stop()
 
     def _configure(self) -> None:
@@ -99,6 +104,7 @@ class Cloud:
         )
         # An auth plug-in's options do not exist until it loads, so only a file will do.
         cfg.CONF([], default_config_files=[str(credentials)], default_config_dirs=[])
+        self._nova.addCleanup(_forget_credentials)
         paths = {
             "DEFAULT": {"state_path": str(self.directory)},
             "uniserver_sources": {"sysfs_root": str(self.directory / "sys")},
@@ -131,6 +137,13 @@ def _overridden(options: Options) -> Iterator[None]:
                 stack.callback(cfg.CONF.set_override, key, before, group)
                 cfg.CONF.set_override(key, value, group)
         yield
+
+
+def _forget_credentials() -> None:
+    """The plug-in's required options would fail the next cloud's first parse."""
+    cfg.CONF.clear()
+    options = loading.get_auth_plugin_conf_options("v3password")
+    cfg.CONF.unregister_opts(options, conf.auth.GROUP)
 
 
 def _group(name: str) -> str | None:

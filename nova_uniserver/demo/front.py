@@ -26,7 +26,7 @@ App = Callable[..., Any]
 
 class Front:
     def __init__(self) -> None:
-        #: The services that answer 503. Without Keystone no token can be checked.
+        #: Those that answer our services with 503. Without Keystone, all do.
         self.down: set[str] = set()
         #: The user, service, method and path of each request.
         self.requests: list[tuple[str, str, str, str]] = []
@@ -49,11 +49,11 @@ class Front:
             yield
 
     def _issue_token(self, request: Any) -> Any:
-        if "keystone" in self.down:
-            return webob.exc.HTTPServiceUnavailable()
         auth = request.json["auth"]
         user = auth["identity"]["password"]["user"]["id"]
         project = auth["scope"]["project"]["id"]
+        if user == SERVICE_USER and "keystone" in self.down:
+            return webob.exc.HTTPServiceUnavailable()
         catalog = [
             {"type": service, "endpoints": [{"interface": "public", "url": url}]}
             for service, url in ENDPOINTS.items()

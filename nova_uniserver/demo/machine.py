@@ -24,7 +24,8 @@ class Machine:
         self.has_error_call = True
         self.polls = 0
         self._changed = threading.Condition()
-        self._verdicts: dict[str, bool] = {}
+        self._verdicts: dict[str, bool | None] = {}
+        self.copying: set[str] = set()
         self.boot()
 
     def boot(self) -> None:
@@ -51,18 +52,29 @@ class Machine:
                 for (component, severity), count in self._totals.items()
             ]
 
-    def copy_memory(self, server: str) -> bool:
-        """Block until a live migration ends. True if it got through."""
+    def copy_memory(self, server: str) -> bool | None:
+        """Block until a live migration gets through, fails, or loses its service."""
         with self._changed:
+            self.copying.add(server)
             self._changed.wait_for(
                 lambda: server not in self.restless or server in self._verdicts
             )
+            self.copying.remove(server)
+            self._changed.notify_all()
             return self._verdicts.pop(server, True)
 
     def end_migration(self, server: str, *, completed: bool) -> None:
         with self._changed:
-            self._verdicts[server] = completed
+            if server in self.copying:
+                self._verdicts[server] = completed
+                self._changed.notify_all()
+
+    def orphan_migrations(self) -> None:
+        """Nobody will hear how they end, as when the service is killed."""
+        with self._changed:
+            self._verdicts.update(dict.fromkeys(self.copying))
             self._changed.notify_all()
+            self._changed.wait_for(lambda: not self.copying)
 
     def calm_down(self) -> None:
         """Let every migration converge."""
@@ -93,10 +105,11 @@ class MachineDriver(fake.FakeDriver):
         block_migration: bool = False,
         migrate_data: Any = None,
     ) -> None:
-        if self.machine.copy_memory(instance.uuid):
+        completed = self.machine.copy_memory(instance.uuid)
+        if completed:
             self.destroy(context, instance, None)
             post_method(context, instance, dest, block_migration, migrate_data)
-        else:
+        elif completed is not None:
             recover_method(
                 context, instance, dest, migrate_data, migration_status="cancelled"
             )

@@ -18,7 +18,13 @@ from nova_uniserver.sources import weibull
 
 HEALTHY = ("compute-2", "compute-3")
 # Name and priority. The last has no mark, and so the default priority.
-SERVERS = (("database", 3), ("web", 2), ("build", 1), ("batch", 0), ("legacy", None))
+SERVERS: Sequence[tuple[str, int | None]] = (
+    ("database", 3),
+    ("web", 2),
+    ("build", 1),
+    ("batch", 0),
+    ("legacy", None),
+)
 BYSTANDER = ("mail", 3)
 HIGH = DEFAULT_PRIORITY = 2
 # The injector gets a value for each ten minutes of a week.
@@ -67,6 +73,7 @@ class Story:
 
     def _start_hosts(self) -> None:
         options: Options = {}
+        moments: Sequence[Moment]
         if self.log:
             start, moments = self.log.moments[0][0] - 1, self.log.moments
         else:
@@ -93,7 +100,7 @@ class Story:
 
     def _boot(self) -> dict[str, Row]:
         admin = self._cloud.admin
-        wanted = [(*server, self._failing.name) for server in SERVERS]
+        wanted = [(name, mark, self._failing.name) for name, mark in SERVERS]
         first = {}
         for name, mark, host in [*wanted, (*BYSTANDER, HEALTHY[0])]:
             server = admin.request(name, admin.flavor(mark), host=host)

@@ -28,6 +28,7 @@ class Kind(enum.StrEnum):
     STATE_LOST = "state_lost"
     STATE_UNSAVED = "state_unsaved"
     STRANDED = "stranded"
+    LEFTOVERS = "leftovers"
     FLEET_TROUBLE = "fleet_trouble"
     FAULT = "fault"
 
@@ -40,6 +41,7 @@ ALERTS = frozenset(
         Kind.STATE_LOST,
         Kind.STATE_UNSAVED,
         Kind.STRANDED,
+        Kind.LEFTOVERS,
         Kind.FLEET_TROUBLE,
         Kind.FAULT,
     }

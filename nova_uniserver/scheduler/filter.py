@@ -42,6 +42,8 @@ class UniServerFilter(filters.BaseHostFilter):
 
     def filter_all(self, hosts: Iterable[Any], spec: Any) -> list[Any]:
         hosts = list(hosts)
+        if request.is_rebuild(spec):
+            return hosts
         rank = request.rank(spec, self._priorities)
         # A host that even a drain may use needs no lookup, so neither does a
         # healthy fleet.

@@ -4,6 +4,7 @@ from typing import Any
 
 from nova import context as nova_context
 from nova import objects
+from nova.scheduler import utils
 
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.policy import priority
@@ -21,6 +22,11 @@ def rank(spec: Any, settings: priority.PrioritySettings) -> priority.Rank:
         spec.project_id,
         settings,
     )
+
+
+def is_rebuild(spec: Any) -> bool:
+    """Nova marks one with a hint, but also forces its host, as no tenant can."""
+    return bool(utils.request_is_rebuild(spec) and spec.force_hosts)
 
 
 def cell(spec: Any) -> Any:

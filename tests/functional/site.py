@@ -42,6 +42,15 @@ class Site(Cloud):
     def running_on(self, server):
         return [name for name, each in self.machines.items() if server in each.guests]
 
+    def used_vcpus(self):
+        """What placement has allocated, on the hosts where that is anything."""
+        placement = self.admin.placement
+        usages = {
+            name: placement.call("GET", f"/resource_providers/{uuid}/usages")["usages"]
+            for uuid, name in placement.providers("COMPUTE_NODE").items()
+        }
+        return {name: used["VCPU"] for name, used in usages.items() if used["VCPU"]}
+
     def migrations(self, server=None):
         """Oldest first."""
         query = f"?instance_uuid={server}" if server else ""

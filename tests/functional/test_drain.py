@@ -219,19 +219,43 @@ def test_the_service_restarts_mid_drain(site, cleanly):
     assert len(site.migrations(first)) == 1
 
 
-def test_the_service_is_killed_during_a_migration(site):
+@pytest.fixture
+def interrupted(site):
+    """A server whose host's service was killed while it migrated."""
     server = site.boot(3, host="a")
     site.machines["a"].restless.add(server)
     site.make_unreliable("a")
-    site.await_status(server, "running")
-
-    # As it starts, Nova aborts the migrations that it finds.
-    site.restart("a", cleanly=False)
-    wait_until(lambda: site.statuses(server)[1:][-1:] == ["running"], "a new migration")
+    wait_until(lambda: server in site.machines["a"].copying, "the copy to start")
+    site.stop(site.machines["a"], cleanly=False)
     site.machines["a"].calm_down()
-    site.await_move(server)
-    site.await_status(server, "completed")
-    assert moved(site) == [server]
+    return server
+
+
+def test_killed_during_a_migration_that_did_not_get_through(site, interrupted):
+    site.start(site.machines["a"])
+    host = site.await_move(interrupted)
+    site.await_status(interrupted, "completed")
+    assert site.statuses(interrupted) == ["error", "completed"]
+    wait_until(lambda: site.used_vcpus() == {host: 1}, "one allocation")
+
+
+def test_killed_during_a_migration_that_got_through(site, interrupted):
+    there = site.migrations()[0]["dest_compute"]
+    site.machines[there].guests[interrupted] = site.machines["a"].guests.pop(
+        interrupted
+    )
+    site.start(site.machines["a"])
+    assert site.admin.settled(interrupted)["status"] == "ACTIVE"
+    assert [site.host(interrupted)] == site.running_on(interrupted) == [there]
+    assert site.statuses(interrupted) == ["completed"]
+    assert site.used_vcpus() == {there: 1}
+
+
+def test_killed_during_a_migration_and_the_guest_is_not_found(site, interrupted):
+    del site.machines["a"].guests[interrupted]
+    site.start(site.machines["a"])
+    assert site.told(Kind.STRANDED, "second copy", server=interrupted)
+    assert site.admin.server(interrupted)["status"] == "MIGRATING"
 
 
 def test_every_host_turns_unreliable_together(site):

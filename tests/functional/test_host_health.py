@@ -159,7 +159,7 @@ def test_a_counter_holds_millions_at_first_start_then_wraps_and_resets(open_site
     server = site.boot(3, host="a")
     edac.set(ce_count=0)
     site.await_polls("a")
-    edac.set(seconds_since_reset=0, ue_count=0)
+    edac.set(ue_count=0, seconds_since_reset=0)
     site.await_polls("a")
     assert len(site.told(Kind.STATE, host="a")) == 1
     assert site.admin.marks("a") == {"RELIABLE"}
@@ -191,9 +191,7 @@ def test_a_blind_host_says_so_and_serves_no_probation(open_site):
     assert site.admin.marks("a") == {"UNRELIABLE"}
 
 
-def test_a_faulty_predictor_does_not_pass_for_health_and_loses_nothing(
-    site, monkeypatch
-):
+def test_a_faulty_predictor_means_blind_and_loses_no_errors(site, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Trend, "predict", lambda *_: 1 / 0)
         site.machines["a"].suffer(corrected(100))

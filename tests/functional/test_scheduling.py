@@ -29,6 +29,7 @@ def test_low_priority_goes_to_extended_hosts_first_and_high_may_too(open_site):
     site = open_site(hosts=1, vcpus=64)
     site.add("b", EXTENDED)
     assert site.admin.marks("b") == {"RELIABLE", "EXTENDED"}
+    assert site.told(Kind.STATE, "0.000579 per 300 s", host="b")
     assert site.host(site.boot(0)) == "b"
     site.boot(3, host="b")
 

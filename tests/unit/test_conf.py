@@ -199,3 +199,25 @@ def test_an_unparsable_file_is_named_with_the_cause(path, content, cause):
     line = refusal(path)
     assert str(path) in line
     assert cause in line
+
+
+def test_the_minimal_example_is_all_that_a_service_needs():
+    example = Path(__file__).parents[2] / "etc/nova/nova-uniserver-minimal.conf"
+    options = conf.load([str(example)])
+    assert options.uniserver.dry_run
+    assert conf.auth.access(options).session.auth.auth_url.endswith("/v3")
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("", "auth_type: not set"),
+        ("auth_type = pasword", "pasword"),
+        ("auth_type = password", "auth_url"),
+    ],
+)
+def test_incomplete_credentials_are_refused(tmp_path, lines, cause):
+    path = tmp_path / "nova.conf"
+    path.write_text(f"[uniserver_auth]\n{lines}\n")
+    with pytest.raises(BadInput, match=rf"^\[uniserver_auth\].*{cause}"):
+        conf.auth.access(conf.load([str(path)]))

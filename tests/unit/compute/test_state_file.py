@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import pytest
+
+from nova_uniserver.compute import state_file
+from nova_uniserver.policy.errors import Component
+from nova_uniserver.policy.health import Health, History
+from nova_uniserver.policy.lifecycle import Cause, State
+from nova_uniserver.policy.prediction import Sample
+
+FORMAT_1 = Path(__file__).with_name("state-1.json")
+RECORD = state_file.Record(
+    "0b9e4f0e-5d1c-4f57-9d0b-3f6c1f0a7a11",
+    stopped_cleanly=True,
+    health=Health(
+        State.UNRELIABLE,
+        1700000000,
+        Cause.UNCORRECTED,
+        "it had an uncorrected error (memory)",
+        1700604800,
+        {Component.MEMORY: History((Sample(1699999000, 3),), 1700000000)},
+    ),
+    cursors={"edac": {"mc/mc0/ce_count": {"count": 3, "age": 500}}},
+)
+
+
+def test_format_1_opens_whole():
+    assert state_file.load(FORMAT_1) == RECORD
+
+
+def test_what_is_saved_is_loaded(tmp_path):
+    path = state_file.location(tmp_path, "host")
+    assert state_file.load(path) is None
+    state_file.save(path, RECORD)
+    assert state_file.load(path) == RECORD
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"version": 1', '"version": 2'),
+        ('"unreliable"', '"fine"'),
+        ("1700604800.0", "NaN"),
+        ("1700604800.0", '"soon"'),
+        ("1700604800.0", "1" + "0" * 400),
+        ("[[1699999000.0, 3]]", "[7]"),
+        ('"boot_id"', '"boot"'),
+        ('"cursors": {', '"cursors": {"x": 1, '),
+        ("{", "\0"),
+    ],
+)
+def test_a_damaged_file_is_unreadable(tmp_path, old, new):
+    path = tmp_path / "host.json"
+    path.write_text(FORMAT_1.read_text().replace(old, new))
+    with pytest.raises(state_file.Unreadable, match=r"host\.json"):
+        state_file.load(path)
