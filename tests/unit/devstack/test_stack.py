@@ -1,0 +1,170 @@
+"""What stack.sh leaves behind, on each kind of node."""
+
+import re
+
+import pytest
+
+from nova_uniserver.conf import injector
+from nova_uniserver.sources.values import ValuesFile
+from tests.unit.devstack.keystone import Keystone
+from tests.unit.devstack.node import CHECKOUT, CONTROLLER, Node
+
+
+def test_a_single_node_needs_no_setting(node: Node) -> None:
+    node.run("stack")
+
+    etc = node.root / "etc"
+    assert node.command("n-cpu") == [
+        f"{node.bin}/nova-uniserver-compute",
+        *("--config-file", f"{etc}/nova-cpu.conf"),
+    ]
+    assert node.command("n-sch") == [
+        f"{node.bin}/nova-uniserver-scheduler",
+        *("--config-file", f"{etc}/nova.conf"),
+        *("--config-file", f"{etc}/nova-uniserver-scheduler.conf"),
+    ]
+    host = node.options("n-cpu")
+    assert not host.uniserver.dry_run
+    assert host.uniserver_margins.mode == "nominal"
+    assert injector.settings(host) is None
+    assert node.calls("async_wait") == ["configure_neutron_nova"]
+
+
+def test_a_controller_without_a_host_gets_the_filter_and_no_credential(
+    node: Node, keystone: Keystone
+) -> None:
+    node.env["ENABLED_SERVICES"] = CONTROLLER
+    node.run("stack")
+
+    scheduler = node.ini("nova.conf")["filter_scheduler"]
+    assert scheduler["enabled_filters"] == [
+        "ComputeFilter,SameHostFilter,UniServerFilter"
+    ]
+    assert sorted(scheduler["available_filters"]) == [
+        "nova.scheduler.filters.all_filters",
+        "nova_uniserver.scheduler.filter.UniServerFilter",
+    ]
+    assert scheduler["weight_classes"] == [
+        "nova.scheduler.weights.all_weighers,"
+        "nova_uniserver.scheduler.weigher.UniServerWeigher"
+    ]
+    assert not keystone.credentials
+    assert not list(node.root.glob("systemd/*n-cpu*"))
+
+
+def test_a_compute_only_node_gets_nothing_of_a_controller(compute_node: Node) -> None:
+    compute_node.run("stack")
+
+    assert compute_node.command("n-cpu")[0].endswith("/nova-uniserver-compute")
+    assert not compute_node.calls("user")
+    assert not [name for name in compute_node.files() if "sch" in name]
+    assert "UniServerFilter" not in compute_node.files()["etc/nova.conf"]
+
+
+def test_an_ironic_compute_stays_stock(node: Node) -> None:
+    node.env["VIRT_DRIVER"] = "ironic"
+
+    assert "\nWARNING n-cpu stays stock" in node.run("stack").stderr
+    assert node.command("n-cpu")[0].endswith("/nova-compute")
+    assert node.command("n-sch")[0].endswith("/nova-uniserver-scheduler")
+
+
+def test_each_fake_host_has_its_own_unit_state_and_values(node: Node) -> None:
+    node.env |= {
+        "VIRT_DRIVER": "fake",
+        "NUMBER_FAKE_NOVA_COMPUTE": "2",
+        "UNISERVER_INJECTOR": "weibull",
+        "UNISERVER_WEIBULL_COUNT": "50",
+    }
+    node.run("stack")
+
+    values = []
+    for number in (1, 2):
+        command = node.command(f"n-cpu-{number}")
+        assert command[0].endswith("/nova-uniserver-compute")
+        assert command[-1].endswith(f"/nova-fake.conf-{number}")
+        assert (node.root / f"data/nova/alpha{number}/uniserver").is_dir()
+        settings = injector.settings(node.options(f"n-cpu-{number}"))
+        assert settings
+        file = ValuesFile(settings.values_file)
+        file.refresh()
+        assert len(file.values) == 50
+        values.append(file.values)
+    assert values[0] != values[1]
+
+
+def test_a_dry_run_at_extended_margins(node: Node) -> None:
+    node.env |= {"UNISERVER_DRY_RUN": "yes", "UNISERVER_MARGINS": "extended"}
+    node.run("stack")
+
+    assert node.options("n-sch").uniserver.dry_run
+    assert node.options("n-cpu").uniserver.dry_run
+    assert node.options("n-cpu").uniserver_margins.mode == "extended"
+
+
+@pytest.mark.parametrize("in_venv", [True, False])
+def test_the_package_goes_where_nova_is(node: Node, in_venv: bool) -> None:
+    node.env["GLOBAL_VENV"] = str(in_venv)
+    node.run("run_phase stack install; run_phase clean")
+
+    place = node.bin.parent if in_venv else "system"
+    assert node.calls("setup_develop") == [f"{CHECKOUT} in {place}"]
+    assert node.calls("pip_uninstall") == [f"nova-uniserver in {place}"]
+
+
+def test_stacking_twice_changes_only_the_credential(
+    node: Node, keystone: Keystone
+) -> None:
+    def lines() -> dict[str, list[str]]:
+        return {
+            name: sorted(
+                re.sub("(application_credential_.* = ).*", r"\1", text).split("\n")
+            )
+            for name, text in node.files().items()
+        }
+
+    node.env["UNISERVER_INJECTOR"] = "empty"
+    node.env["ENABLED_SERVICES"] += ",tempest"
+    node.run("stack")
+    before = lines()
+    node.run("stack")
+
+    assert lines() == before
+    (credential,) = keystone.credentials
+    assert credential in node.files()["etc/nova-cpu.conf"]
+
+
+def test_a_devstack_that_gives_other_arguments_is_not_ignored(node: Node) -> None:
+    node.env["ENABLED_SERVICES"] = CONTROLLER
+
+    assert "nova-scheduler --new'" in node.refusal(
+        "stack; write_unit n-sch 'nova-scheduler --new'; run_phase stack extra"
+    )
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("UNISERVER_DRY_RUN", "Ture"),
+        ("UNISERVER_MARGINS", "nominal extended"),
+        ("UNISERVER_INJECTOR", "True"),
+        ("UNISERVER_WEIBULL_SEED", "1+1"),
+        ("UNISERVER_ACCESS_RULES", "missing.json"),
+        ("NOVA_USE_SERVICE_TOKEN", "False"),
+    ],
+)
+def test_a_bad_setting_is_refused_before_the_install(
+    node: Node, setting: str, value: str
+) -> None:
+    node.env[setting] = value
+
+    assert setting in node.refusal("stack")
+    assert not node.calls("setup_develop")
+
+
+def test_a_bad_distribution_stops_the_stack(node: Node) -> None:
+    node.env |= {"UNISERVER_INJECTOR": "weibull", "UNISERVER_WEIBULL_SHAPE": "-1"}
+
+    said = node.refusal("stack")
+    assert "shape" in said
+    assert "UNISERVER_WEIBULL_" in said
