@@ -29,6 +29,9 @@ class ComputeApi(Api):
     def confirm_migration(self, server: str) -> None:
         self._act(server, "confirmResize")
 
+    def reset_state(self, server: str) -> None:
+        self._act(server, "os-resetState", {"state": "active"})
+
     def delete(self, server: str) -> None:
         self.call("DELETE", f"/servers/{server}")
 

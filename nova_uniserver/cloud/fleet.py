@@ -11,6 +11,8 @@ from nova_uniserver.policy import placement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import Census
 
+# Every libvirt host has this trait, and no bare-metal node, unlike COMPUTE_NODE.
+_HYPERVISOR = "COMPUTE_VOLUME_EXTEND"
 _ENABLED = "!COMPUTE_STATUS_DISABLED"
 
 
@@ -32,37 +34,42 @@ class Fleet:
         self._observer = observer
         self._lock = threading.Lock()
         self._asked = -math.inf
-        self._trouble: bool | None = None
+        self._census: Census | None = None
 
     def in_trouble(self, *, fresh: bool = False) -> bool | None:
         """None if placement could not be asked."""
+        census = self.census(fresh=fresh)
+        return placement.in_trouble(census, self._settings) if census else None
+
+    def census(self, *, fresh: bool = False) -> Census | None:
         called = time.monotonic()
         with self._lock:
             # After a failure even `fresh` waits, or an outage would slow every call.
-            cached = not fresh or self._trouble is None
+            cached = not fresh or self._census is None
             if self._asked < called - (self._cache_time if cached else 0):
                 self._refresh()
-            return self._trouble
+            return self._census
 
     def _refresh(self) -> None:
         started = time.monotonic()
         try:
             census = self._count()
         except Exception as error:
-            self._asked, self._trouble = time.monotonic(), None
+            self._asked, self._census = time.monotonic(), None
             self._observer.failed(error)
         else:
-            trouble = placement.in_trouble(census, self._settings)
-            self._asked, self._trouble = started, trouble
-            self._observer.counted(census, trouble)
+            self._asked, self._census = started, census
+            self._observer.counted(census, placement.in_trouble(census, self._settings))
 
     def _count(self) -> Census:
         # Placement refuses a query for a trait that no host has created yet.
         known = self._api.traits(marks.PREFIX)
         binding = [f"!{marks.DRY_RUN}"] if marks.DRY_RUN in known else []
-        not_reliable = sum(
-            len(self._api.providers(trait, _ENABLED, *binding))
+        not_reliable = {
+            host
             for state, trait in marks.STATE_TRAITS.items()
             if state is not State.RELIABLE and trait in known
-        )
-        return Census(not_reliable, len(self._api.providers("COMPUTE_NODE", _ENABLED)))
+            for host in self._api.providers(trait, _ENABLED, *binding)
+        }
+        hosts = not_reliable.union(self._api.providers(_HYPERVISOR, _ENABLED))
+        return Census(len(not_reliable), len(hosts))

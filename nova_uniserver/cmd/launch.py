@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from nova import service
@@ -13,6 +14,8 @@ from nova_uniserver.exception import BadInput
 
 def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
     service.SERVICE_MANAGERS[binary] = manager
+    # oslo.config finds nova-compute.conf, and oslo.log names its file, by this.
+    sys.argv[0] = str(Path(sys.argv[0]).with_name(binary))
     create = service.Service.create
 
     def check_then_create(*args: Any, **kwargs: Any) -> Any:

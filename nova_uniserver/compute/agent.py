@@ -82,7 +82,10 @@ class Agent:
         )
 
     def start(
-        self, publish: Callable[[], None], drain: Callable[[], float | None]
+        self,
+        publish: Callable[[], None],
+        drain: Callable[[], float | None],
+        settle: Callable[[], float | None],
     ) -> None:
         def publish_then_drain() -> None:
             try:
@@ -96,6 +99,7 @@ class Agent:
             ("save", self._save, "write its state file", Kind.STATE_UNSAVED, poll),
             ("publish", publish_then_drain, "publish its state", Kind.FAULT, retry),
             ("drain", drain, "drain", Kind.FAULT, retry),
+            ("settle", settle, "settle old migrations", Kind.FAULT, retry),
         ]
         for name, job, words, kind, interval in jobs:
             outage = Outage(f"Host {self._host}", words, host=self._host, kind=kind)

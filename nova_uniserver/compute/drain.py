@@ -1,6 +1,7 @@
 """Carries out the drain's plan, and learns how each step ended."""
 
 import dataclasses
+import functools
 import random
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from nova_uniserver.reporting.events import Kind
 
 # Seconds between two looks while a server is on its way.
 WATCH_INTERVAL = 1.0
+REPLAN_INTERVAL = 0.2
 
 _FAILED = ("error", "failed", "cancelled", "reverted")
 _DONE = {
@@ -24,6 +26,7 @@ _DONE = {
     Action.COLD_MIGRATE: (Kind.MIGRATING, "cold-migrates"),
     Action.ABORT: (Kind.INTERRUPTED, "aborts the migration of"),
     Action.FORCE_COMPLETE: (Kind.INTERRUPTED, "forces the migration of"),
+    Action.RESET: (Kind.RESET, "resets the state of"),
     Action.DELETE: (Kind.DELETED, "deletes"),
 }
 
@@ -58,12 +61,15 @@ class Drain:
         if not self.dry_run:
             for server in survey.unconfirmed:
                 self._confirm(server)
-        for step in self._plan(state, survey):
-            # A long round must not act on a verdict that no longer holds.
-            if self.state() is state:
-                self._take(step)
+        # A long round must not act on a verdict that no longer holds.
+        taken = [
+            self._take(step)
+            for step in self._plan(state, survey)
+            if self.state() is state
+        ]
         self._unfinished = bool(self._awaited or survey.leaving or survey.unconfirmed)
-        return self._pause(survey)
+        # A step that came to nothing has kept the next server waiting.
+        return self._pause(survey) if all(taken) else REPLAN_INTERVAL
 
     def _plan(self, state: State, survey: Survey) -> list[Step]:
         settings = self.settings
@@ -71,15 +77,19 @@ class Drain:
             # Nobody leaves, so a server would await its turn forever.
             settings = dataclasses.replace(settings, max_concurrent=len(survey.servers))
 
-        def plan(trouble: bool) -> list[Step]:
-            arguments = (state, survey.servers, self._tries, time.time(), settings)
-            return list(policy.plan(*arguments, fleet_in_trouble=trouble))
+        plan = functools.partial(
+            policy.plan, state, survey.servers, self._tries, time.time(), settings
+        )
 
-        steps = plan(False)
-        deletes = any(step.action is Action.DELETE for step in steps)
-        if deletes and self.fleet.in_trouble(fresh=True) is not False:
-            return plan(True)
-        return steps
+        # Placement is asked only about what a plan depends on.
+        actions = {step.action for step in plan()}
+        trouble = (
+            Action.DELETE in actions and self.fleet.in_trouble(fresh=True) is not False
+        )
+        moves = not self.dry_run and (trouble or actions & policy.MIGRATIONS)
+        census = self.fleet.census() if moves else None
+        nowhere = census is not None and 0 < census.hosts == census.not_reliable
+        return list(plan(fleet_in_trouble=trouble, nowhere_to_go=nowhere))
 
     def _pause(self, survey: Survey) -> float:
         now = time.time()
@@ -101,7 +111,7 @@ class Drain:
             if server.id not in here:
                 self._left(server)
             elif not (here[server.id].task or here[server.id].move):
-                self._stayed(server, now)
+                self._stayed(here[server.id], now)
         for memory in (self._tries, self._said):
             for gone in memory.keys() - here.keys():
                 del memory[gone]
@@ -124,10 +134,15 @@ class Drain:
         if outcome and outcome.destination:
             tries = self._tries[server.id]
             self._note(server, setbacks=tries.setbacks + 1)
+        else:
+            # The conductor does that if the scheduler or Neutron does not answer.
+            self._note(server, spoiled=server.in_error)
 
     def _why(self, server: Server, outcome: Outcome | None) -> str:
         if outcome is None:
             return "Nova dropped its migration"
+        if server.in_error:
+            return "a part of the control plane failed or did not answer"
         if outcome.destination is None:
             return "no Reliable host has room for it and passes Nova's checks"
         if outcome.id == self._tries[server.id].interrupted:
@@ -143,7 +158,8 @@ class Drain:
         tries = self._tries[server.id]
         self._tries[server.id] = dataclasses.replace(tries, **changes)  # type: ignore[arg-type]
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: Step) -> bool:
+        """False if the step came to nothing, and the plan should be made again."""
         server = step.server
         label = events.server_label(server.name, server.id)
         because = f"{label}, because {step.reason}"
@@ -155,16 +171,26 @@ class Drain:
             self._say_once(Kind.STRANDED, server.id, f"cannot rescue {because}")
         elif self.dry_run:
             self._say_once(Kind.DRY_RUN, server.id, f"would {step.action} {because}")
-        elif server.move or self.servers.undisturbed(server):
-            try:
-                self._request(step)
-            except Refused as error:
-                why = f"Nova refused to {step.action} it: {error}"
-                self._failed(server, why, time.time())
-                self._say_once(Kind.WAITING, server.id, f"waits to move {label}: {why}")
-            else:
-                kind, verb = _DONE[step.action]
-                self._emit(kind, server.id, f"{verb} {because}")
+        else:
+            return self._act(step, label)
+        return True
+
+    def _act(self, step: Step, label: str) -> bool:
+        server = step.server
+        if not (server.move or self.servers.undisturbed(server)):
+            return False
+        try:
+            self._request(step)
+        except Refused as error:
+            why = f"Nova refused to {step.action} it: {error}"
+            self._failed(server, why, time.time())
+            self._note(server, setbacks=self._tries[server.id].setbacks + 1)
+            self._say_once(Kind.WAITING, server.id, f"waits to move {label}: {why}")
+            # Only a migration held a slot that another server can use.
+            return step.action not in policy.MIGRATIONS
+        kind, verb = _DONE[step.action]
+        self._emit(kind, server.id, f"{verb} {label}, because {step.reason}")
+        return True
 
     def _request(self, step: Step) -> None:
         server = step.server
@@ -176,6 +202,9 @@ class Drain:
             )
             interrupt(server.id, server.move.id)
             self._note(server, interrupted=server.move.id)
+        elif step.action is Action.RESET:
+            self.api.reset_state(server.id)
+            self._note(server, spoiled=False)
         elif step.action is Action.DELETE:
             self.api.delete(server.id)
         else:

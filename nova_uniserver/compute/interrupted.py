@@ -1,4 +1,4 @@
-"""Settles a live migration whose source service was killed.
+"""Settles the live migrations that a killed service left unfinished.
 
 Nova only clears the server's task. The allocation then stays on the
 destination, which makes the next migration put the server into ERROR. And if
@@ -12,95 +12,158 @@ import contextlib
 import time
 from typing import Any
 
-from nova import objects
+from nova import exception, objects
 from nova.compute import power_state
 
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
-# Seconds for which a guest may stay paused in its switchover, and between looks.
-SWITCHOVER_TIMEOUT, SWITCHOVER_POLL = 60.0, 0.5
+# Seconds after which a migration that never reached this host is given up.
+ACCEPTED_FOR = 600
 
 
-def settle(manager: Any, context: Any, instance: Any) -> bool:
-    """Returns whether the server is still this host's for Nova to start up."""
-    found = objects.MigrationList.get_by_filters(
-        context,
-        {"instance_uuid": instance.uuid, "source_compute": manager.host},
-        sort_keys=["id"],
-        sort_dirs=["desc"],
-        limit=1,
-    )
-    # An accepted one has not reached this host yet, and may still do so.
-    if not found or found[0].status not in ("queued", "preparing", "running"):
+class Undecided(Exception):
+    """Where the guest runs cannot be told now."""
+
+
+class Interrupted:
+    def __init__(self, manager: Any, context: Any) -> None:
+        """Make it before the service takes requests, so that all it finds is old."""
+        self._manager, self._context = manager, context
+        records = objects.MigrationList.get_by_filters(
+            context,
+            {
+                "source_compute": manager.host,
+                "migration_type": "live-migration",
+                "status": ["accepted", "queued", "preparing", "running"],
+            },
+        )
+        #: Migrations by server.
+        self.open: dict[str, Any] = {}
+        #: The servers whose migration has not reached this host, and may still do so.
+        self.accepted: set[str] = set()
+        for each in filter(self._is_last, records):
+            if each.status != "accepted":
+                self.open[each.instance_uuid] = each
+            elif time.time() - each.created_at.timestamp() < ACCEPTED_FOR:
+                self.accepted.add(each.instance_uuid)
+        self._reported: set[str] = set()
+
+    def settle(self, server: str) -> Any:
+        """Returns the server if it has stayed. One that fails remains open."""
+        migration = self.open[server]
+        try:
+            stayed = self._settle(migration)
+        except Exception as error:
+            if server not in self._reported:
+                self._reported.add(server)
+                self._emit(
+                    Kind.STRANDED,
+                    migration,
+                    "cannot settle",
+                    "and leaves it MIGRATING, so that nobody starts a second copy, "
+                    f"while it keeps trying: {error}",
+                )
+            return None
+        del self.open[server]
+        return stayed
+
+    def _is_last(self, migration: Any) -> bool:
+        (last,) = objects.MigrationList.get_by_filters(
+            self._context,
+            {"instance_uuid": migration.instance_uuid},
+            sort_keys=["id"],
+            sort_dirs=["desc"],
+            limit=1,
+        )
+        return bool(last.id == migration.id)
+
+    def _settle(self, migration: Any) -> Any:
+        here = self._manager.host
+        try:
+            instance = objects.Instance.get_by_uuid(
+                self._context, migration.instance_uuid, ["flavor", "info_cache"]
+            )
+        except exception.InstanceNotFound:
+            return None
+        if instance.host == migration.dest_compute:
+            self._close(instance, migration)
+            return None
+        if instance.host != here:
+            return None
+        if instance.task_state != "migrating" or not self._is_last(migration):
+            # An operator has taken over.
+            return instance
+        if migration.status == "running" and self._got_through(instance, migration):
+            self._finish(instance, migration)
+            self._report(migration, "finished", "runs there", here)
+            return None
+        self._undo(instance, migration)
+        self._report(migration, "undid", "did not get there", migration.dest_compute)
+        return instance
+
+    def _got_through(self, instance: Any, migration: Any) -> bool:
+        # The copy outlives the service. This fails if it is over, one way or the other.
+        with contextlib.suppress(Exception):
+            self._manager.driver.live_migration_abort(instance)
+        state = self._manager._get_power_state(instance)
+        paused_by_owner = instance.vm_state == "paused"
+        if state == (power_state.PAUSED if paused_by_owner else power_state.RUNNING):
+            return False
+        if state in (power_state.PAUSED, power_state.RUNNING):
+            raise Undecided("the guest may be in its switchover, or in post-copy")
+        # Shut off here proves nothing: the host may have died after the switchover.
+        if self._runs_on(instance, migration.dest_compute):
+            return True
+        if paused_by_owner:
+            raise Undecided("the destination cannot be asked about a paused guest")
+        if state == power_state.NOSTATE:
+            raise Undecided("the guest is not here, and does not run there")
+        return False
+
+    def _runs_on(self, instance: Any, host: str) -> bool:
+        there = instance.obj_clone()
+        there.host = host
+        try:
+            self._manager.compute_rpcapi.get_instance_diagnostics(self._context, there)
+        except (exception.InstanceInvalidState, exception.InstanceNotFound):
+            return False
         return True
-    migration = found[0]
-    subject = (
-        f"the interrupted migration of "
-        f"{events.server_label(instance.display_name, instance.uuid)} "
-        f"to {migration.dest_compute}"
-    )
-    try:
-        stayed = migration.status != "running" or _stop(manager, instance)
-        (_undo if stayed else _finish)(manager, context, instance, migration)
-    except Exception as error:
-        kind, stayed = Kind.STRANDED, False
-        sentence = (
-            f"cannot settle {subject}, and leaves it MIGRATING so that nobody starts "
-            f"a second copy: {error}"
+
+    def _undo(self, instance: Any, migration: Any) -> None:
+        self._manager._revert_allocation(self._context, instance, migration)
+        self._manager.network_api.setup_networks_on_host(
+            self._context, instance, host=migration.dest_compute, teardown=True
         )
-    else:
-        kind = Kind.LEFTOVERS
-        verb, where, other = (
-            ("undid", "is still here", migration.dest_compute)
-            if stayed
-            else ("finished", "runs there", manager.host)
+        instance.drop_migration_context()
+        migration.status = "error"
+        migration.save()
+        instance.task_state = None
+        instance.save()
+
+    def _finish(self, instance: Any, migration: Any) -> None:
+        manager, context = self._manager, self._context
+        manager.network_api.migrate_instance_start(context, instance, migration)
+        manager.compute_rpcapi.post_live_migration_at_destination(
+            context, instance, False, migration.dest_compute
         )
-        sentence = (
-            f"{verb} {subject}, because the guest {where}; {other} may keep copies "
-            "of its local disks and attachments of its volumes"
+        self._close(instance, migration)
+
+    def _close(self, instance: Any, migration: Any) -> None:
+        self._manager._delete_allocation_after_move(self._context, instance, migration)
+        migration.status = "completed"
+        migration.save()
+
+    def _report(self, migration: Any, verb: str, why: str, other: str) -> None:
+        rest = f"because the guest {why}; {other} may keep disks and attachments of it"
+        self._emit(Kind.LEFTOVERS, migration, verb, rest)
+
+    def _emit(self, kind: Kind, migration: Any, verb: str, rest: str) -> None:
+        host, server = self._manager.host, migration.instance_uuid
+        events.emit(
+            kind,
+            f"Host {host} {verb} the interrupted migration of server {server} to "
+            f"{migration.dest_compute}, {rest}",
+            host=host,
+            server=server,
         )
-    events.emit(
-        kind, f"Host {manager.host} {sentence}", host=manager.host, server=instance.uuid
-    )
-    return stayed
-
-
-def _stop(manager: Any, instance: Any) -> bool:
-    """Abort the copy, which outlives the service. True if the guest stays here."""
-    # It fails if the copy is over, one way or the other.
-    with contextlib.suppress(Exception):
-        manager.driver.live_migration_abort(instance)
-    deadline = time.monotonic() + SWITCHOVER_TIMEOUT
-    while time.monotonic() < deadline:
-        state = manager._get_power_state(instance)
-        if state != power_state.PAUSED or instance.vm_state == "paused":
-            return bool(state != power_state.NOSTATE)
-        time.sleep(SWITCHOVER_POLL)
-    raise TimeoutError("the guest stays paused, as in a switchover or in post-copy")
-
-
-def _undo(manager: Any, context: Any, instance: Any, migration: Any) -> None:
-    manager._revert_allocation(context, instance, migration)
-    manager.network_api.setup_networks_on_host(
-        context, instance, host=migration.dest_compute, teardown=True
-    )
-    instance.drop_migration_context()
-    migration.status = "error"
-    migration.save()
-    instance.task_state = None
-    instance.save()
-
-
-def _finish(manager: Any, context: Any, instance: Any, migration: Any) -> None:
-    there = instance.obj_clone()
-    there.host = migration.dest_compute
-    # The destination refuses this unless the guest runs there.
-    manager.compute_rpcapi.get_instance_diagnostics(context, there)
-    manager.network_api.migrate_instance_start(context, instance, migration)
-    manager.compute_rpcapi.post_live_migration_at_destination(
-        context, instance, False, migration.dest_compute
-    )
-    manager._delete_allocation_after_move(context, instance, migration)
-    migration.status = "completed"
-    migration.save()

@@ -11,9 +11,10 @@ from oslo_config import cfg
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compute import driver, interrupted, settings
+from nova_uniserver.compute import driver, settings
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.drain import Drain
+from nova_uniserver.compute.interrupted import Interrupted
 from nova_uniserver.compute.servers import Servers
 from nova_uniserver.reporting.fleet import FleetReporter
 
@@ -31,6 +32,10 @@ class UniServerComputeManager(manager.ComputeManager):
 
     def boot_id(self) -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    def init_host(self, *args: Any, **kwargs: Any) -> None:
+        self._interrupted = Interrupted(self, nova_context.get_admin_context())
+        super().init_host(*args, **kwargs)
 
     def pre_start_hook(self, service_ref: Any) -> None:
         self.agent = Agent(
@@ -63,7 +68,11 @@ class UniServerComputeManager(manager.ComputeManager):
             ours.drain,
             ours.dry_run,
         )
-        agent.start(lambda: self._publish(context), drain.run)
+        agent.start(
+            lambda: self._publish(context),
+            drain.run,
+            lambda: self._settle_the_rest(context),
+        )
 
     def set_shutdown_in_progress(self) -> None:
         # Nova then waits for its tasks, and systemd may kill it before cleanup_host.
@@ -75,10 +84,25 @@ class UniServerComputeManager(manager.ComputeManager):
         super().cleanup_host()
 
     def _init_instance(self, context: Any, instance: Any) -> None:
-        migrating = instance.host == self.host and instance.task_state == "migrating"
-        leave_to_nova = self._settings.dry_run or not migrating
-        if leave_to_nova or interrupted.settle(self, context, instance):
+        if self._settings.dry_run or instance.uuid not in self._interrupted.open:
             super()._init_instance(context, instance)
+        else:
+            self._settle(context, instance.uuid)
+
+    def _reset_live_migration(self, context: Any, instance: Any) -> None:
+        if self._settings.dry_run or instance.uuid not in self._interrupted.accepted:
+            super()._reset_live_migration(context, instance)
+
+    def _settle(self, context: Any, server: str) -> None:
+        if stayed := self._interrupted.settle(server):
+            super()._init_instance(context, stayed)
+
+    def _settle_the_rest(self, context: Any) -> float | None:
+        if self._settings.dry_run:
+            return None
+        for server in list(self._interrupted.open):
+            self._settle(context, server)
+        return self._settings.drain.retry_interval if self._interrupted.open else None
 
     def _stop_agent(self) -> None:
         if self.agent:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nova import exception, objects
+from nova.compute import power_state
 from nova.virt import hardware
 
 from nova_uniserver.policy import priority
@@ -140,6 +141,8 @@ class Servers:
             live_obstacle=_live_obstacle(instance),
             cold_obstacle=_cold_obstacle(instance),
             move=move,
+            in_error=instance.vm_state == "error"
+            and instance.power_state == power_state.RUNNING,
         )
 
 

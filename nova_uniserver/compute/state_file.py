@@ -46,7 +46,10 @@ def load(path: Path) -> Record | None:
 
 
 def set_aside(path: Path, now: float) -> Path:
-    return path.rename(path.with_name(f"{path.name}.unreadable-{now:.0f}"))
+    """The file stays until a save replaces it, or a start would pass for the first."""
+    kept = path.with_name(f"{path.name}.unreadable-{now:.0f}")
+    kept.hardlink_to(path)
+    return kept
 
 
 def save(path: Path, record: Record) -> None:

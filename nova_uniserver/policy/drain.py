@@ -68,6 +68,8 @@ class Server:
     live_obstacle: str | None = None
     cold_obstacle: str | None = None
     move: Move | None = None
+    #: Nova shows it in ERROR, although its guest runs.
+    in_error: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -77,13 +79,15 @@ class Tries:
     #: When we asked for the migration whose end we have not seen yet.
     asked: float | None = None
     failures: int = 0
-    #: The failures that came late, after others had waited for them.
+    #: The failures that were its own, not for lack of room.
     setbacks: int = 0
     not_before: float = 0.0
     last_failure: str = ""
     busy_since: float | None = None
     #: The migration that we have already aborted or forced.
     interrupted: int | None = None
+    #: Our request put it into ERROR before anything was moved.
+    spoiled: bool = False
 
 
 class Action(enum.StrEnum):
@@ -92,8 +96,12 @@ class Action(enum.StrEnum):
     ABORT = "abort the migration of"
     FORCE_COMPLETE = "force the migration of"
     DELETE = "delete"
+    RESET = "reset the state of"
     WAIT = "wait"
     STRAND = "strand"
+
+
+MIGRATIONS = frozenset({Action.LIVE_MIGRATE, Action.COLD_MIGRATE})
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -134,6 +142,7 @@ def plan(
     settings: DrainSettings,
     *,
     fleet_in_trouble: bool = False,
+    nowhere_to_go: bool = False,
 ) -> Iterator[Step]:
     """The steps to take now, in order. A server that awaits its turn gets none."""
     queue = sorted(
@@ -145,15 +154,20 @@ def plan(
     for server, tries in queue:
         if server.move:
             yield from _supervise(server, server.move, tries, now, settings)
+        elif tries.spoiled and server.in_error:
+            reason = "our request for a migration put it into ERROR while it runs"
+            yield Step(Action.RESET, server, reason)
         elif must_leave(server.rank, state) and not _just_asked(tries, now):
             step = _hindrance(server, tries, now, settings) or _way_out(
                 server, state, fleet_in_trouble, settings
             )
-            if step.action in (Action.LIVE_MIGRATE, Action.COLD_MIGRATE):
-                if slots <= 0:
-                    continue
+            if step.action not in MIGRATIONS:
+                yield step
+            elif nowhere_to_go:
+                yield Step(Action.STRAND, server, "there is no Reliable host")
+            elif slots > 0:
                 slots -= 1
-            yield step
+                yield step
 
 
 def _order(entry: tuple[Server, Tries]) -> tuple[int, int, float, str]:

@@ -18,6 +18,7 @@ class Kind(enum.StrEnum):
     MIGRATING = "migrating"
     MIGRATED = "migrated"
     INTERRUPTED = "interrupted"
+    RESET = "reset"
     DELETED = "deleted"
     WAITING = "waiting"
     REFUSED = "refused"

@@ -8,6 +8,8 @@ from the moment that it is scheduled, so we claim first and then look there.
 from collections.abc import Callable
 from typing import Any
 
+from nova import exception
+from nova.scheduler import utils
 from oslo_concurrency import lockutils
 
 from nova_uniserver.reporting.outage import Outage
@@ -18,6 +20,9 @@ _OUTAGE = Outage("The scheduler", "check a move against its server group")
 
 def applies(spec: Any) -> bool:
     group = spec.instance_group if "instance_group" in spec else None
+    # A rebuild claims nothing, so there would be nothing but its own to give back.
+    if utils.request_is_rebuild(spec):
+        return False
     return bool(group and group.policy == "anti-affinity" and request.cell(spec))
 
 
@@ -39,9 +44,11 @@ def select_apart(
             chosen = selections[0][0]
             if not _crowded(placement, context, spec, chosen.compute_node_uuid):
                 return selections
-            placement.remove_provider_tree_from_instance_allocation(
+            if not placement.remove_provider_tree_from_instance_allocation(
                 context, spec.instance_uuid, chosen.compute_node_uuid
-            )
+            ):
+                # The conductor then puts the allocation back as it was.
+                raise exception.NoValidHost(reason="A claim could not be undone.")
             ignored.append(chosen.service_host)
 
 

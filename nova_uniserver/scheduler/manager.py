@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import oslo_messaging
+from nova import exception
 from nova.scheduler import manager
 from oslo_config import cfg
 
@@ -17,6 +19,7 @@ class UniServerSchedulerManager(manager.SchedulerManager):
         _ensure(self.host_manager.weighers, UniServerWeigher)
         self._dry_run = cfg.CONF.uniserver.dry_run
 
+    @oslo_messaging.expected_exceptions(exception.NoValidHost)
     def select_destinations(
         self, context: Any, spec_obj: Any = None, **arguments: Any
     ) -> Any:

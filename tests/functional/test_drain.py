@@ -1,12 +1,22 @@
+import copy
+import threading
+
+import oslo_messaging
 import pytest
 from nova import context, objects
+from nova.compute import power_state
+from nova.scheduler import rpcapi
 
-from nova_uniserver.demo.client import Client
+from nova_uniserver.demo.client import HOST, Client
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional.site import UNCORRECTED
 
 SHORT_DEADLINE = {"deadline": 1, "deadline_per_gib": 0}
+
+
+def time_out(*args, **kwargs):
+    raise oslo_messaging.MessagingTimeout("no reply")
 
 
 def moved(site):
@@ -184,10 +194,25 @@ def test_an_api_is_down(site, service):
 
     site.front.down.clear()
     site.await_move(server)
-    assert len(site.told(Kind.FAULT)) == len(site.told(Kind.RECOVERED)) == 1
+    assert len(site.told(Kind.FAULT, "cannot drain")) == 1
+    assert len(site.told(Kind.RECOVERED, "can drain again")) == 1
 
 
-def test_the_queue_is_down(site):
+def test_the_queue_is_down_and_calls_to_the_conductor_time_out(site, monkeypatch):
+    server = site.boot(3, host="a")
+    with monkeypatch.context() as patch:
+        # Here hosts read the database themselves. In a cloud this is such a call.
+        for call in ("get_by_host", "get_by_host_and_node"):
+            patch.setattr(objects.InstanceList, call, time_out)
+        site.machines["a"].suffer(UNCORRECTED)
+        site.await_event(Kind.FAULT, "cannot publish", host="a")
+        site.await_event(Kind.FAULT, "cannot drain", host="a")
+        site.await_polls("a", 30)
+    site.await_state("a", "unreliable")
+    site.await_move(server)
+
+
+def test_the_queue_holds_a_request_back(site):
     server = site.boot(3, host="a")
     site.front.queue_up.clear()
     site.make_unreliable("a")
@@ -251,21 +276,79 @@ def test_killed_during_a_migration_that_got_through(site, interrupted):
     assert site.used_vcpus() == {there: 1}
 
 
-def test_killed_during_a_migration_and_the_guest_is_not_found(site, interrupted):
-    del site.machines["a"].guests[interrupted]
+@pytest.mark.parametrize("got_through", [True, False])
+def test_the_host_crashes_during_a_migration(site, interrupted, got_through):
+    there, here = site.migrations()[0]["dest_compute"], site.machines["a"]
+    if got_through:
+        site.machines[there].guests[interrupted] = copy.copy(here.guests[interrupted])
+    here.guests[interrupted].state = power_state.SHUTDOWN
+    here.boot()
+    site.front.down.add("compute")
+    site.start(here)
+    assert site.admin.settled(interrupted)[HOST] == (there if got_through else "a")
+    assert site.used_vcpus() == {there if got_through else "a": 1}
+
+
+def test_killed_during_a_migration_and_the_guest_is_found_late(site, interrupted):
+    guest = site.machines["a"].guests.pop(interrupted)
     site.start(site.machines["a"])
     assert site.told(Kind.STRANDED, "second copy", server=interrupted)
     assert site.admin.server(interrupted)["status"] == "MIGRATING"
 
+    there = site.migrations()[0]["dest_compute"]
+    site.machines[there].guests[interrupted] = guest
+    site.await_status(interrupted, "completed")
+    assert site.host(interrupted) == there
+
+
+def test_the_service_restarts_while_its_request_is_being_scheduled(site, monkeypatch):
+    server = site.boot(3, host="a")
+    go, select = threading.Event(), site.scheduler._select_destinations
+    monkeypatch.setattr(
+        site.scheduler, "_select_destinations", lambda *a: go.wait(60) and select(*a)
+    )
+    site.make_unreliable("a")
+    site.await_status(server, "accepted")
+    site.restart("a")
+    site.await_polls("a", 40)
+    assert site.statuses(server) == ["accepted"]
+    go.set()
+    site.await_move(server)
+    assert len(site.migrations()) == 1
+
+
+def test_the_scheduler_does_not_answer(site, monkeypatch):
+    servers = [site.boot(3, host="a"), site.boot(2, host="a")]
+    with monkeypatch.context() as patch:
+        patch.setattr(rpcapi.SchedulerAPI, "select_destinations", time_out)
+        site.make_unreliable("a")
+        for server in servers:
+            site.await_event(Kind.RESET, server=server)
+    for server in servers:
+        site.await_move(server)
+        assert site.admin.server(server)["status"] == "ACTIVE"
+
+
+def test_a_server_that_the_api_refuses_holds_up_nobody(open_site, monkeypatch):
+    patient = {"retry_interval": 3600, "max_retry_interval": 3600}
+    site = open_site(options={"uniserver_drain": patient})
+    with_share, ordinary = site.boot(3, host="a"), site.boot(2, host="a")
+    monkeypatch.setattr(
+        "nova.compute.api.instance_has_share", lambda _, it: it.uuid == with_share
+    )
+    site.make_unreliable("a")
+    site.await_move(ordinary)
+    assert site.told(Kind.WAITING, "HTTP 409", server=with_share)
+
 
 def test_every_host_turns_unreliable_together(site):
     servers = {name: site.boot(3, host=name) for name in "abc"}
-    # Hosts poll at different moments. With the API away none gets a head start.
-    site.front.down.add("compute")
+    # Hosts poll at different moments. With Keystone away none gets a head start.
+    site.front.down.add("keystone")
     site.make_unreliable(*servers)
     site.front.down.clear()
     for server in servers.values():
-        site.await_event(Kind.STRANDED, "no Reliable host", server=server)
+        site.await_event(Kind.STRANDED, "there is no Reliable host", server=server)
 
     site.boot(3)
     assert site.told(Kind.FLEET_TROUBLE, "3 of 3 hosts")

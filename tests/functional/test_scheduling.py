@@ -1,10 +1,12 @@
 import pytest
 
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.exception import Refused
 from nova_uniserver.reporting.events import Kind
 
+OTHER_IMAGE = "76fa36fc-c930-4bf3-8c8a-ea2a2420deb6"
 EXTENDED = {"uniserver_margins": {"mode": "extended"}}
 NEVER_FLEET_WIDE = {"uniserver": {"max_unreliable_share": 1}}
 
@@ -114,7 +116,7 @@ def test_the_scheduler_goes_on_without_keystone_and_stays_strict(site):
     site.front.down.add("keystone")
     assert site.host(site.boot(3, vcpus=8)) == "c"
     assert refused(site, 3)
-    assert len(site.told(Kind.FAULT, "cannot count the hosts")) == 1
+    assert len(site.told(Kind.FAULT, "The scheduler cannot count the hosts")) == 1
 
 
 def test_a_rebuild_stays_on_its_host(open_site):
@@ -122,12 +124,22 @@ def test_a_rebuild_stays_on_its_host(open_site):
     server = site.boot(0)
     site.make_unavailable("a")
     site.await_event(Kind.STRANDED, server=server)
-    site.front.down.add("compute")
-    site.await_event(Kind.FAULT, "cannot drain")
-    other_image = "76fa36fc-c930-4bf3-8c8a-ea2a2420deb6"
-    site.admin.act(server, "rebuild", {"imageRef": other_image})
+    site.admin.act(server, "rebuild", {"imageRef": OTHER_IMAGE})
     rebuilt = site.admin.settled(server)
-    assert (rebuilt["status"], rebuilt["image"]["id"]) == ("ACTIVE", other_image)
+    assert (rebuilt["status"], rebuilt["image"]["id"]) == ("ACTIVE", OTHER_IMAGE)
+
+
+def test_a_rebuild_beside_an_anti_affinity_peer_keeps_its_allocation(open_site):
+    site = open_site(hosts=2)
+    hints = {"group": site.group("anti-affinity")}
+    first, second = (site.boot(3, host=host, hints=hints) for host in "ab")
+    site._nova.flags(disable_group_policy_check_upcall=True, group="workarounds")
+    forced = {"os-migrateLive": {"host": "b", "block_migration": "auto", "force": True}}
+    ComputeApi(site.admin._access).call("POST", f"/servers/{first}/action", forced)
+    site.await_status(first, "completed")
+    site.admin.act(second, "rebuild", {"imageRef": OTHER_IMAGE})
+    assert site.admin.settled(second)["status"] == "ACTIVE"
+    assert site.used_vcpus() == {"b": 2}
 
 
 def test_a_scheduler_in_a_dry_run_only_reports(open_site):

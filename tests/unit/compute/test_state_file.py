@@ -28,6 +28,16 @@ def test_format_1_opens_whole():
     assert state_file.load(FORMAT_1) == RECORD
 
 
+def test_a_file_set_aside_is_still_unreadable_to_a_successor(tmp_path):
+    path = tmp_path / "host.json"
+    path.write_text("{half")
+    kept = state_file.set_aside(path, 0)
+    with pytest.raises(state_file.Unreadable):
+        state_file.load(path)
+    state_file.save(path, RECORD)
+    assert kept.read_text() == "{half"
+
+
 def test_what_is_saved_is_loaded(tmp_path):
     path = state_file.location(tmp_path, "host")
     assert state_file.load(path) is None
