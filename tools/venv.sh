@@ -2,6 +2,7 @@
 # Keeps the checkout's .venv in step with the pins. Source it, then call:
 #
 #   need_debian PACKAGE...   install those of these Debian packages that are missing
+#   need_debian_daemons ...  the same as root, without starting or enabling any
 #   need_libvirt_headers     install what building libvirt-python takes
 #   use_venv SET...          install requirements/SET.txt and this package, and put
 #                            .venv first on PATH
@@ -45,6 +46,23 @@ need_debian() {
         die "apt-get could not install ${missing[*]}"
 }
 
+need_debian_daemons() {
+    # Debian starts a daemon as it installs it, and at each boot. It does neither if
+    # the policy forbids it and systemd's folders are not the real ones.
+    # shellcheck disable=SC2016
+    unshare --mount bash -c '
+        source "$0/tools/venv.sh"
+        for folder in /run/systemd/system /etc/systemd/system /etc/rc?.d; do
+            [[ ! -d $folder ]] || mount -t tmpfs tmpfs "$folder" || exit
+        done
+        if [[ ! -e /usr/sbin/policy-rc.d ]]; then
+            trap "rm /usr/sbin/policy-rc.d" EXIT
+            install /dev/stdin /usr/sbin/policy-rc.d <<<"#!/bin/sh
+exit 101"
+        fi
+        need_debian "$@"' "$root" "$@"
+}
+
 need_libvirt_headers() {
     # Asking for the tools and not for Debian's names lets other systems pass.
     local python include packages=()
@@ -62,6 +80,8 @@ need_libvirt_headers() {
 use_venv() {
     _is_ready "$@" || (_update "$@") >&2 || exit
     export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+    # The install compiles nothing, and Nova takes many seconds to compile.
+    unset PYTHONDONTWRITEBYTECODE
 }
 
 _base_python() {

@@ -1,0 +1,1 @@
+"""The lab: a real cloud of many processes on one machine. See tools/lab."""

@@ -1,0 +1,116 @@
+"""A real cloud on this machine, in namespaces of its own."""
+
+import argparse
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from tools.labcloud import lab, node, tempest_run
+from tools.labcloud.host import SERVICE, Host
+from tools.labcloud.plan import MAX_HOSTS, ROOT, LabError, Plan
+
+LIBVIRT_HOSTS = 3
+_PER_HOST = {
+    "kill": "pull a host's plug",
+    "start": "boot a host, with a new boot id",
+    "stop": "shut a host down cleanly",
+    "cut": "break a host's network",
+    "heal": "restore a host's network",
+    "inject": "give a host enough errors to make it Unreliable",
+    "repair": "make a host forget its errors",
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="tools/lab", description=__doc__)
+    add = top.add_subparsers(dest="command", required=True).add_parser
+    add("up", help="start three libvirt hosts on shared storage").add_argument(
+        "--fake", type=int, metavar="N", help="start N fake hosts instead"
+    )
+    add("env", help="print the variables for the openstack client")
+    for name, text in _PER_HOST.items():
+        add(name, help=text).add_argument("host")
+    add("test", help="run the tempest plug-in and the lab's tests")
+    add("tempest", help="run tempest with the arguments that follow").add_argument(
+        "--load-list", type=Path
+    )
+    add("down", help="end the lab, and keep its logs")
+    return top
+
+
+def up(fake: int | None) -> None:
+    if fake is not None and not 1 <= fake <= MAX_HOSTS:
+        raise LabError(f"--fake: {fake} is not between 1 and {MAX_HOSTS}")
+    lab.up(Plan.new(fake or LIBVIRT_HOSTS, fake=fake is not None))
+
+
+def test(arguments: list[str]) -> int:
+    """A lab that this starts, it also ends."""
+    ours = not node.running()
+    if ours:
+        up(None)
+    try:
+        plan = lab.current()
+        if plan.fake:
+            raise LabError("the tests need libvirt hosts; first run: tools/lab down")
+        plugin = ["--serial", "--regex", "^nova_uniserver"]
+        failed = 0 if arguments else tempest_run.run(plan, plugin)
+        pytest = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-v",
+            "-c",
+            str(ROOT / "pyproject.toml"),
+        ]
+        return subprocess.call([*pytest, str(ROOT / "tests/lab"), *arguments]) or failed
+    finally:
+        if ours:
+            lab.down()
+
+
+def on_host(command: str, host: Host) -> None:
+    if command == "start":
+        host.boot()
+        host.start_service()
+    elif command == "stop":
+        host.stop(SERVICE)
+        host.kill()
+    else:
+        getattr(host, command)()
+
+
+def main() -> int:
+    # So that a lab that is being started or tested is taken down.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("lab: terminated"))
+    given, more = parser().parse_known_args()
+    if more and given.command not in ("test", "tempest"):
+        parser().error(f"unrecognized arguments: {shlex.join(more)}")
+    match given.command:
+        case "up":
+            up(given.fake)
+        case "down":
+            lab.down()
+        case "env":
+            for name, value in lab.current().environment().items():
+                print(f"export {name}={shlex.quote(value)}")
+        case "test":
+            return test(more)
+        case "tempest":
+            if given.load_list:
+                more.append(f"--load-list={given.load_list.resolve()}")
+            return tempest_run.run(lab.current(), more)
+        case command:
+            on_host(command, Host(lab.current(), given.host))
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except LabError as error:
+        sys.exit(f"lab: {error}")
+    except KeyboardInterrupt:
+        sys.exit("lab: interrupted")

@@ -1,0 +1,54 @@
+"""The lab's APIs, as its admin sees them from the machine."""
+
+from typing import Any
+
+import requests
+from keystoneauth1 import plugin, session
+from keystoneauth1.identity import v3
+
+from tools.labcloud.plan import APIS, Plan
+
+_VERSIONS = {"compute": "2.94", "placement": "1.36"}
+
+
+class Client:
+    def __init__(self, plan: Plan, auth: plugin.BaseAuthPlugin | None = None) -> None:
+        self._urls = {APIS[api][0]: plan.url(api, inside=False) for api in APIS}
+        direct = requests.Session()
+        direct.trust_env = False
+        self.session = session.Session(
+            auth
+            or v3.Password(
+                self._urls["identity"],
+                username="admin",
+                password=plan.password,
+                project_name="admin",
+                user_domain_id="default",
+                project_domain_id="default",
+            ),
+            session=direct,
+            timeout=90,
+        )
+
+    def call(
+        self, service: str, method: str, path: str, body: Any = None, **more: Any
+    ) -> Any:
+        headers = more.pop("headers", {})
+        if service in _VERSIONS:
+            headers["OpenStack-API-Version"] = f"{service} {_VERSIONS[service]}"
+        response = self.session.request(
+            self._urls[service] + path, method, json=body, headers=headers, **more
+        )
+        return response.json() if response.content else None
+
+    def create(self, service: str, path: str, kind: str, **fields: Any) -> Any:
+        return self.call(service, "POST", path, {kind: fields})[kind]
+
+    def provider(self, host: str) -> str | None:
+        found = self.call("placement", "GET", f"/resource_providers?name={host}")
+        return next((each["uuid"] for each in found["resource_providers"]), None)
+
+    def traits(self, host: str) -> set[str]:
+        provider = self.provider(host)
+        path = f"/resource_providers/{provider}/traits"
+        return set(self.call("placement", "GET", path)["traits"]) if provider else set()

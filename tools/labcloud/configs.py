@@ -1,0 +1,153 @@
+"""The configuration of the services on the control node."""
+
+from pathlib import Path
+from typing import Any
+
+from tools.labcloud.plan import (
+    APIS,
+    CONTROL,
+    CONTROL_ADDRESS,
+    ETC,
+    HOME,
+    Options,
+    Plan,
+    write_ini,
+)
+
+DIRECTORY = HOME / CONTROL / "etc"
+DATABASES = ("keystone", "glance", "neutron", "placement", "nova_api", "cell0", "cell1")
+SCHEDULER_WORKERS = 2
+
+
+def database(name: str) -> str:
+    return f"mysql+pymysql://root@127.0.0.1/{name}?charset=utf8"
+
+
+def queue(plan: Plan, vhost: str) -> str:
+    return f"rabbit://lab:{plan.password}@{CONTROL_ADDRESS}:5672/{vhost}"
+
+
+def login(plan: Plan, user: str) -> dict[str, Any]:
+    return {
+        "auth_type": "v3password",
+        "auth_url": plan.url("keystone"),
+        "username": user,
+        "password": f"{user}-{plan.password}",
+        "project_name": "service",
+        "user_domain_id": "default",
+        "project_domain_id": "default",
+    }
+
+
+def nova_common(plan: Plan, user: str) -> Options:
+    return {
+        "DEFAULT": {
+            "report_interval": 5,
+            "long_rpc_timeout": 300,
+            # Nova says only at this level that a service has started.
+            "default_log_levels": "nova.service=DEBUG,amqp=WARN,oslo.privsep=WARN",
+        },
+        "placement": login(plan, user),
+        "neutron": login(plan, user),
+        "service_user": {"send_service_user_token": True, **login(plan, user)},
+        "oslo_concurrency": {"lock_path": "/run/lock"},
+        "oslo_messaging_notifications": {"driver": "noop"},
+    }
+
+
+def write_all(plan: Plan, options: Options) -> None:
+    _write(
+        "keystone",
+        {
+            "database": {"connection": database("keystone")},
+            "identity": {"password_hash_rounds": 4},
+            "cache": {"enabled": True, "backend": "oslo_cache.dict"},
+            "fernet_tokens": {"key_repository": "/run/fernet"},
+            "fernet_receipts": {"key_repository": "/run/fernet"},
+            "credential": {"key_repository": "/run/credential"},
+            "token": {"expiration": 86400},
+        },
+    )
+    _write(
+        "glance-api",
+        _api(plan, "glance", "glance"),
+        {
+            "DEFAULT": {"enabled_backends": "file:file"},
+            "glance_store": {"default_backend": "file"},
+            "file": {"filesystem_store_datadir": "/run/images"},
+            "os_glance_staging_store": {"filesystem_store_datadir": "/run/staging"},
+            "os_glance_tasks_store": {"filesystem_store_datadir": "/run/tasks"},
+            "paste_deploy": {
+                "flavor": "keystone",
+                "config_file": ETC / "glance/glance-api-paste.ini",
+            },
+        },
+    )
+    _write(
+        "neutron",
+        _api(plan, "neutron", "neutron"),
+        {
+            "DEFAULT": {
+                "core_plugin": "ml2",
+                "transport_url": queue(plan, "top"),
+                "api_paste_config": ETC / "neutron/api-paste.ini",
+                "notify_nova_on_port_status_changes": False,
+                "notify_nova_on_port_data_changes": False,
+            },
+            "ml2": {"type_drivers": "local", "project_network_types": "local"},
+        },
+    )
+    _write(
+        "placement",
+        _api(plan, "placement", "placement"),
+        {"placement_database": {"connection": database("placement")}},
+    )
+    _write_nova(plan, options)
+
+
+def _write_nova(plan: Plan, options: Options) -> None:
+    common = nova_common(plan, "nova")
+    own: Options = {
+        "DEFAULT": {"my_ip": CONTROL_ADDRESS, "state_path": "/run/nova"},
+        "conductor": {"workers": 1},
+    }
+    top: Options = {
+        "DEFAULT": {
+            "transport_url": queue(plan, "top"),
+            "allow_resize_to_same_host": True,
+        },
+        "api_database": {"connection": database("nova_api")},
+        "wsgi": {"api_paste_config": ETC / "nova/api-paste.ini"},
+        "scheduler": {"workers": SCHEDULER_WORKERS},
+        # In the split layout hosts cannot reach the scheduler.
+        "filter_scheduler": {"track_instance_changes": False},
+        "uniserver_auth": login(plan, "uniserver"),
+    }
+    _write("nova", _api(plan, "nova-api", "cell0"), common, own, top, options)
+    cell: Options = {
+        "DEFAULT": {"transport_url": queue(plan, "cell1")},
+        "database": {"connection": database("cell1")},
+    }
+    _write("nova-cell1", common, own, cell)
+
+
+def _api(plan: Plan, api: str, schema: str) -> Options:
+    return {
+        "database": {"connection": database(schema)},
+        "oslo_concurrency": {"lock_path": "/run/lock"},
+        "keystone_authtoken": {
+            **login(plan, "nova"),
+            "www_authenticate_uri": plan.url("keystone", inside=False),
+            # Access rules need the first, and can be bypassed without the second.
+            "service_type": APIS[api][0],
+            "service_token_roles_required": True,
+        },
+    }
+
+
+def path(name: str) -> Path:
+    return DIRECTORY / f"{name}.conf"
+
+
+def _write(name: str, *layers: Options) -> None:
+    write_ini(path(name), *layers)

@@ -1,0 +1,210 @@
+"""The control node: the switch, the stores and the control plane."""
+
+import json
+import socket
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from concurrent import futures
+
+from tools.labcloud import configs
+from tools.labcloud.node import Command, Node
+from tools.labcloud.plan import APIS, CONTROL, CONTROL_ADDRESS, ETC, Options, Plan
+
+BRIDGE = "switch"
+VOLUME = "instances"
+
+_MODULES = {
+    "keystone": "keystone.wsgi.api",
+    "glance": "glance.wsgi.api",
+    "neutron": "neutron.wsgi.api",
+    "placement": "placement.wsgi.api",
+    "nova-api": "nova.wsgi.osapi_compute",
+}
+_DAEMONS = {
+    "conductor": ("nova-conductor", "nova"),
+    "cell-conductor": ("nova-conductor", "nova-cell1"),
+    "scheduler": ("nova-uniserver-scheduler", "nova"),
+}
+_CONFIGURED = {
+    f"OS_{project}_CONFIG_DIR": str(configs.DIRECTORY)
+    for project in ("KEYSTONE", "GLANCE", "NEUTRON", "PLACEMENT", "NOVA")
+} | {"OS_NEUTRON_CONFIG_FILES": "neutron.conf"}
+# Erlang's schedulers would otherwise spin on the few cores.
+_NO_SPINNING = "+sbwt none +sbwtdcpu none +sbwtdio none"
+_MARIADB = ("--no-defaults", "--user=root", "--datadir=/run/mariadb")
+
+
+class Control(Node):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(CONTROL)
+        self.plan = plan
+
+    def boot(self, options: Options) -> None:
+        self.power_on()
+        self.ip("link", "add", BRIDGE, "address", "02:00:00:00:00:01", "type", "bridge")
+        self.ip("address", "add", f"{CONTROL_ADDRESS}/24", "dev", BRIDGE)
+        self.ip("link", "set", BRIDGE, "up")
+        configs.write_all(self.plan, options)
+        (configs.DIRECTORY / "api-paste.ini").symlink_to(ETC / "nova/api-paste.ini")
+
+    def start(self, service: str) -> None:
+        """Start the queue, an API or a daemon of Nova's, and wait for it."""
+        if service == "rabbitmq":
+            self._start_queue()
+        elif service in APIS:
+            self._start_api(service)
+        else:
+            program, config = _DAEMONS[service]
+            self.start_nova(service, [program, "--config-file", configs.path(config)])
+
+    def start_database(self) -> None:
+        self.run(["mariadb-install-db", *_MARIADB, "--skip-test-db"], "mariadb")
+        tuning = [
+            "--skip-grant-tables",
+            "--bind-address=127.0.0.1",
+            "--socket=/run/mariadb.sock",
+            "--max-connections=1000",
+            "--character-set-server=utf8mb3",
+            "--innodb-flush-log-at-trx-commit=0",
+        ]
+        self.spawn("mariadb", ["mariadbd", *_MARIADB, *tuning])
+        self.await_service("mariadb", lambda: self.listens(3306))
+        script = "".join(f"CREATE DATABASE {name};" for name in configs.DATABASES)
+        client = ["mariadb", "--no-defaults", "--socket=/run/mariadb.sock"]
+        self.run([*client, "-e", script], "mariadb")
+
+    def start_storage(self) -> None:
+        """libvirt takes only a network file system for shared."""
+        volfile = self.home / "glusterd.vol"
+        volfile.write_text(
+            "volume management\n type mgmt/glusterd\n"
+            " option working-directory /var/lib/glusterd-lab\n"
+            " option transport-type socket\n"
+            f" option transport.socket.bind-address {CONTROL_ADDRESS}\nend-volume\n"
+        )
+        self.spawn("gluster", ["glusterd", "-N", "-f", volfile, "--log-file=-"])
+        self.await_service("gluster", lambda: self.listens(24007))
+        settings = {
+            # Each host must see at once what another has written.
+            **dict.fromkeys(("stat-prefetch", "quick-read", "write-behind"), "off"),
+            "open-behind": "off",
+            # A dead host's locks on its disks must not outlast it for long.
+            "server.tcp-user-timeout": "5",
+            "server.keepalive-time": "2",
+            "server.keepalive-interval": "1",
+        }
+        gluster = ["gluster", "--mode=script", "volume"]
+        for arguments in (
+            ["create", VOLUME, f"{CONTROL_ADDRESS}:/run/brick", "force"],
+            ["set", VOLUME, *(word for pair in settings.items() for word in pair)],
+            ["start", VOLUME],
+        ):
+            self.run([*gluster, *arguments], "gluster")
+
+    def prepare_keystone(self) -> None:
+        owner = ["--keystone-user=root", "--keystone-group=root"]
+        self._manage("keystone", "keystone", "db_sync")
+        self._manage("keystone", "keystone", "fernet_setup", *owner)
+        self._manage(
+            "keystone",
+            "keystone",
+            "bootstrap",
+            "--bootstrap-region-id=RegionOne",
+            f"--bootstrap-public-url={self.plan.url('keystone', inside=False)}",
+            f"--bootstrap-internal-url={self.plan.url('keystone')}",
+        )
+
+    def prepare_others(self) -> None:
+        self._manage("placement", "placement", "db", "sync")
+        self._manage("glance", "glance-api", "db_sync")
+        self._manage("neutron-db", "neutron", "upgrade", "heads")
+
+    def prepare_nova(self) -> None:
+        cell0, cell1 = configs.database("cell0"), configs.database("cell1")
+        self._manage("nova", "nova", "api_db", "sync")
+        self._manage(
+            "nova", "nova", "cell_v2", "map_cell0", f"--database_connection={cell0}"
+        )
+        self._manage(
+            "nova",
+            "nova",
+            "cell_v2",
+            "create_cell",
+            "--name=cell1",
+            f"--database_connection={cell1}",
+            f"--transport-url={configs.queue(self.plan, 'cell1')}",
+        )
+        for config in ("nova", "nova-cell1"):
+            self._manage("nova", config, "db", "sync", "--local_cell")
+
+    def discover_hosts(self) -> None:
+        self._manage("nova", "nova", "cell_v2", "discover_hosts")
+
+    def _manage(self, project: str, config: str, *arguments: str) -> None:
+        command: Command = [f"{project}-manage", "--config-file", configs.path(config)]
+        secret = {"OS_BOOTSTRAP_PASSWORD": self.plan.password}
+        self.run([*command, *arguments], f"{project}-manage", secret)
+
+    def _start_queue(self) -> None:
+        everything = {"user": "lab", "configure": ".*", "write": ".*", "read": ".*"}
+        vhosts = ("top", "cell1")
+        definitions = self.home / "rabbitmq.json"
+        definitions.write_text(
+            json.dumps(
+                {
+                    "users": [
+                        {"name": "lab", "password": self.plan.password, "tags": ""}
+                    ],
+                    "vhosts": [{"name": name} for name in vhosts],
+                    "permissions": [{"vhost": name, **everything} for name in vhosts],
+                }
+            )
+        )
+        config = self.home / "rabbitmq.conf"
+        config.write_text(f"load_definitions = {definitions}\nlog.console = true\n")
+        env = {
+            "RABBITMQ_CONFIG_FILE": str(config),
+            "RABBITMQ_CONF_ENV_FILE": "/run/none",
+            "RABBITMQ_ENABLED_PLUGINS_FILE": "/run/rabbitmq-plugins",
+            "RABBITMQ_MNESIA_BASE": "/run/rabbitmq",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": _NO_SPINNING,
+        }
+        self.spawn("rabbitmq", ["/usr/lib/rabbitmq/bin/rabbitmq-server"], env)
+        self.await_service("rabbitmq", lambda: self.listens(5672))
+
+    def _start_api(self, api: str) -> None:
+        port = self.plan.ports[api]
+        # A socket stays in the namespace that made it. This one lets clients on the
+        # machine in, without a link to the machine's network.
+        with socket.create_server(("127.0.0.1", port)) as outside:
+            command = [
+                "gunicorn",
+                f"--bind=fd://{outside.fileno()}",
+                f"--bind=0.0.0.0:{port}",
+                "--worker-class=gthread",
+                "--threads=16",
+                "--timeout=300",
+                "--graceful-timeout=2",
+                "--keep-alive=0",
+                f"tools.labcloud.wsgi:load('{_MODULES[api]}')",
+            ]
+            self.spawn(api, command, _CONFIGURED, [outside.fileno()])
+        self.await_service(api, lambda: _answers(port))
+
+
+def in_parallel(*jobs: Callable[[], object]) -> None:
+    with futures.ThreadPoolExecutor(max_workers=6) as pool:
+        for job in [pool.submit(job) for job in jobs]:
+            job.result()
+
+
+def _answers(port: int) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        direct.open(f"http://127.0.0.1:{port}/", timeout=5).close()
+    except urllib.error.HTTPError as error:
+        return error.code < 500
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,189 @@
+"""A compute host of the lab."""
+
+import uuid
+from pathlib import Path
+
+from tools.labcloud import configs, control
+from tools.labcloud.node import Node
+from tools.labcloud.plan import (
+    BIN,
+    CONTROL,
+    CONTROL_ADDRESS,
+    LabError,
+    Options,
+    Plan,
+    write_ini,
+)
+
+SERVICE = "compute"
+# The same on every host, as a migration needs it.
+INSTANCES = "/var/lib/instances"
+# Enough to make a host Unreliable at its next poll.
+BURST = 100
+
+
+class Host(Node):
+    def __init__(self, plan: Plan, name: str) -> None:
+        if name not in plan.hosts:
+            raise LabError(
+                f"no host {name!r}; the lab has {plan.hosts[0]} to {plan.hosts[-1]}"
+            )
+        super().__init__(name)
+        self.plan, self.address = plan, plan.address(name)
+        self.values = self.home / "injector-values"
+        #: Read after the lab's own nova.conf, and kept over a reboot.
+        self.overrides = self.home / "overrides.conf"
+        self.state_file = self.home / "state" / "uniserver" / f"{name}.json"
+
+    def boot(self, *, local_disks: bool = False) -> None:
+        """All but the compute service."""
+        if self.on:
+            raise LabError(f"{self.name} is on already")
+        self.power_on()
+        switch = Node(CONTROL)
+        # A fixed hardware address, so that the others need not learn a new one.
+        mac = f"02:00:00:00:00:{int(self.address.rpartition('.')[2]):02x}"
+        peer = ["peer", "name", "eth0", "address", mac, "netns", str(self.pid)]
+        switch.ip("link", "add", self.name, "type", "veth", *peer)
+        self.heal()
+        self.ip("address", "add", f"{self.address}/24", "dev", "eth0")
+        self.ip("link", "set", "eth0", "up")
+        self._mount_disks(local=local_disks or self.plan.fake)
+        if not self.plan.fake:
+            self._start_libvirt()
+
+    def kill(self) -> None:
+        """The cable goes first, so that nothing says goodbye."""
+        if self.on:
+            Node(CONTROL).ip("link", "delete", self.name)
+            self.power_off()
+
+    def cut(self) -> None:
+        Node(CONTROL).ip("link", "set", self._port(), "nomaster")
+
+    def heal(self) -> None:
+        Node(CONTROL).ip("link", "set", self._port(), "master", control.BRIDGE, "up")
+
+    def configure(self, options: Options) -> None:
+        """Takes effect when the service starts next."""
+        write_ini(self.overrides, options)
+
+    def start_service(self, *, stock: bool = False) -> None:
+        self.values.touch()
+        self.overrides.touch()
+        program = "nova-compute" if stock else "nova-uniserver-compute"
+        files = [
+            f"--config-file={path}" for path in (self._write_conf(), self.overrides)
+        ]
+        self.start_nova(SERVICE, [program, *files])
+
+    def inject(self) -> None:
+        with self.values.open("a") as file:
+            file.write("1\n" * BURST)
+
+    def repair(self) -> None:
+        self.stop(SERVICE)
+        self.forget()
+        self.start_service()
+
+    def forget(self) -> None:
+        """Its errors and its state. The service must not be running."""
+        self.values.write_text("")
+        self.state_file.unlink(missing_ok=True)
+
+    def guests(self) -> set[str]:
+        """The servers that QEMU runs here now."""
+        listed = self.output(["virsh", "-c", "qemu:///system", "list", "--uuid"])
+        if listed is None:
+            raise LabError(f"libvirt on {self.name} does not answer")
+        return set(listed.split())
+
+    def _port(self) -> str:
+        if not self.on:
+            raise LabError(f"{self.name} is off")
+        return self.name
+
+    def _mount_disks(self, *, local: bool) -> None:
+        self.run(["mkdir", "-p", INSTANCES, self.home / "disks", self.home / "state"])
+        if local:
+            self.run(["mount", "--bind", self.home / "disks", INSTANCES])
+        else:
+            source = [
+                f"--volfile-server={CONTROL_ADDRESS}",
+                f"--volfile-id={control.VOLUME}",
+            ]
+            uncached = ["--attribute-timeout=0", "--entry-timeout=0"]
+            log = f"--log-file={self.log('gluster')}"
+            self.run(["glusterfs", *source, *uncached, log, INSTANCES], "gluster")
+
+    def _start_libvirt(self) -> None:
+        # It holds the guests' definitions, which must outlast a reboot.
+        etc = self.home / "libvirt"
+        etc.mkdir(exist_ok=True)
+        (etc / "libvirtd.conf").write_text(
+            f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n'
+            f'listen_addr = "{self.address}"\n'
+            'listen_tls = 0\nlisten_tcp = 1\nauth_tcp = "none"\n'
+            'auth_unix_rw = "none"\nauth_unix_ro = "none"\n'
+        )
+        (etc / "qemu.conf").write_text(
+            'user = "root"\ngroup = "root"\nsecurity_driver = "none"\n'
+            "cgroup_controllers = []\nnamespaces = []\n"
+            "dynamic_ownership = 0\nremember_owner = 0\n"
+            f'migration_address = "{self.address}"\n'
+        )
+        self.run(["mount", "--mkdir", "--bind", etc, "/etc/libvirt"])
+        # Its own, should the machine run libvirt too.
+        self.run(["mount", "--mkdir", "-t", "tmpfs", "tmpfs", "/var/lib/libvirt"])
+        # libvirt looks its default user up before it reads ours. It may exist.
+        self.output(["useradd", "--system", "--user-group", "libvirt-qemu"])
+        self.spawn("virtlogd", ["virtlogd"])
+        self.spawn("libvirtd", ["libvirtd", "--listen"])
+        version = ["virsh", "-c", "qemu:///system", "version"]
+        self.await_service("libvirtd", lambda: self.output(version))
+
+    def _write_conf(self) -> Path:
+        helper = {"helper_command": BIN / "privsep-helper"}
+        driver = (
+            "fake.FakeDriverWithoutFakeNodes"
+            if self.plan.fake
+            else "libvirt.LibvirtDriver"
+        )
+        credential, secret = self.plan.credential
+        own: Options = {
+            "DEFAULT": {
+                "host": self.name,
+                "my_ip": self.address,
+                "transport_url": configs.queue(self.plan, "cell1"),
+                "compute_driver": driver,
+                "state_path": self.home / "state",
+                "instances_path": INSTANCES,
+                "initial_cpu_allocation_ratio": 16,
+            },
+            "libvirt": {
+                "virt_type": "qemu",
+                "cpu_mode": "none",
+                "live_migration_scheme": "tcp",
+                "live_migration_inbound_addr": self.address,
+            },
+            "vnc": {"enabled": False},
+            "nova_sys_admin": helper,
+            "privsep_osbrick": helper,
+            "workarounds": {"disable_group_policy_check_upcall": True},
+            "filter_scheduler": {"track_instance_changes": False},
+            "uniserver": {"poll_interval": 1},
+            "uniserver_injector": {
+                "enabled": True,
+                "values_file": self.values,
+                "interval": 0.01,
+            },
+            "uniserver_auth": {
+                "auth_type": "v3applicationcredential",
+                "auth_url": self.plan.url("keystone"),
+                "application_credential_id": credential,
+                "application_credential_secret": secret,
+            },
+        }
+        return write_ini(
+            self.home / "nova.conf", configs.nova_common(self.plan, "host"), own
+        )

@@ -1,0 +1,105 @@
+"""Brings the lab up and down."""
+
+import functools
+import shutil
+import sys
+import time
+from collections.abc import Callable
+
+from tools.labcloud import node, population
+from tools.labcloud.control import Control, in_parallel
+from tools.labcloud.host import Host
+from tools.labcloud.node import Node
+from tools.labcloud.plan import CONTROL, HOME, LabError, Options, Plan
+
+_LAB_HOME = "this folder belongs to tools/lab, which empties it"
+
+
+def current() -> Plan:
+    if CONTROL not in node.running():
+        raise LabError("the lab is down; start it with: tools/lab up")
+    if not (HOME / "plan.json").exists() or not (plan := Plan.load()).ready:
+        raise LabError("the lab has not finished starting; to end it: tools/lab down")
+    return plan
+
+
+def up(plan: Plan, options: Options | None = None) -> None:
+    """The options go to every service of Nova's. A failed start leaves only logs."""
+    if node.running():
+        raise LabError("the lab is up already; to end it: tools/lab down")
+    _clear_home()
+    try:
+        _start(plan, options or {}, _progress())
+    except BaseException:
+        down()
+        raise
+
+
+def down() -> None:
+    """Hosts go first, because their disks are on the control node."""
+    for name in sorted(node.running(), key=lambda name: name == CONTROL):
+        Node(name).power_off()
+
+
+def _clear_home() -> None:
+    mark = HOME / "README"
+    if HOME.exists() and any(HOME.iterdir()):
+        if not mark.is_file() or mark.read_text() != _LAB_HOME:
+            raise LabError(f"{HOME} holds files that are not the lab's")
+        shutil.rmtree(HOME)
+    HOME.mkdir(parents=True, exist_ok=True)
+    HOME.chmod(0o700)
+    mark.write_text(_LAB_HOME)
+
+
+def _progress() -> Callable[[str], None]:
+    start = time.monotonic()
+    return lambda text: print(
+        f"lab: {time.monotonic() - start:4.0f} s  {text}", file=sys.stderr
+    )
+
+
+def _start(plan: Plan, options: Options, say: Callable[[str], None]) -> None:
+    names = "".join(f"{plan.address(name)} {name}\n" for name in (CONTROL, *plan.hosts))
+    (HOME / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+    control, hosts = Control(plan), [Host(plan, name) for name in plan.hosts]
+
+    def start(*services: str) -> list[Callable[[], None]]:
+        return [functools.partial(control.start, each) for each in services]
+
+    def keystone() -> None:
+        control.prepare_keystone()
+        control.start("keystone")
+        population.add_identities(plan)
+
+    def machines() -> None:
+        if not plan.fake:
+            control.start_storage()
+        for host in hosts:
+            host.boot()
+
+    say(f"starting MariaDB; logs are in {HOME}")
+    control.boot(options)
+    control.start_database()
+    say("filling the databases; starting RabbitMQ, Keystone and the machines")
+    in_parallel(
+        keystone,
+        control.prepare_nova,
+        control.prepare_others,
+        machines,
+        *start("rabbitmq"),
+    )
+    say("starting placement, Glance, Neutron and Nova")
+    in_parallel(*start("placement", "glance", "neutron", "nova-api"))
+    in_parallel(*start("conductor", "cell-conductor", "scheduler"))
+    say(f"starting the compute service on {len(hosts)} hosts")
+    for host in hosts:
+        host.configure(options)
+    in_parallel(
+        lambda: population.add_images_and_flavors(plan),
+        *(host.start_service for host in hosts),
+    )
+    control.discover_hosts()
+    plan.ready = True
+    plan.save()
+    say("the lab is up")

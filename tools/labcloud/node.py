@@ -1,0 +1,185 @@
+"""One machine of the lab: a set of namespaces, held by its first process.
+
+The namespaces have no names and their mounts are private, so all of it ends
+with that process. Its name tells the lab and the node, which is how we find it
+again, also after a crash that left no files.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tools.labcloud.plan import BIN, HOME, ROOT, LabError
+from tools.labcloud.waiting import until
+
+_MARK = f"uniserver-lab {HOME} "
+# Nothing of the caller's, whose proxies and OS_ variables would mislead the services.
+ENVIRONMENT = {
+    "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin",
+    "LANG": "C.UTF-8",
+    "HOME": "/run",
+    "PYTHONPATH": str(ROOT),
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+Command = Sequence[str | Path]
+
+
+def running() -> dict[str, int]:
+    """The first process of each node that is on."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            name = os.fsdecode(path.read_bytes().partition(b"\0")[0])
+            if name.startswith(_MARK) and " " not in name.removeprefix(_MARK):
+                found[name.removeprefix(_MARK)] = int(path.parent.name)
+    return found
+
+
+class Node:
+    def __init__(self, name: str) -> None:
+        self.name, self.home = name, HOME / name
+
+    @property
+    def on(self) -> bool:
+        return self.name in running()
+
+    @property
+    def pid(self) -> int:
+        try:
+            return running()[self.name]
+        except KeyError:
+            raise LabError(f"{self.name} is off") from None
+
+    def power_on(self) -> None:
+        self.home.mkdir(parents=True, exist_ok=True)
+        for stale in self.home.glob("*.pid"):
+            stale.unlink()
+        # With SIGCHLD ignored, the kernel reaps the node's orphans.
+        init = 'trap "" CHLD; exec -a "$0" sleep infinity'
+        unshare = "setsid -f unshare --fork --pid --mount-proc --net --uts --ipc"
+        self._run([*unshare.split(), "bash", "-c", init, _MARK + self.name])
+        with self._blaming("setup"):
+            until(lambda: self.on, f"{self.name} to power on", timeout=20)
+        self.run([Path(__file__).with_name("isolate.sh"), self.name, HOME, ROOT])
+
+    def power_off(self) -> None:
+        if not self.on:
+            return
+        pid = self.pid
+        os.kill(pid, signal.SIGKILL)
+
+        def gone() -> bool:
+            # The first process ends only after all the others.
+            with contextlib.suppress(OSError):
+                return ") Z " in Path(f"/proc/{pid}/stat").read_text()
+            return True
+
+        until(gone, f"the processes of {self.name} to end", timeout=60)
+
+    def run(
+        self, command: Command, log: str = "setup", env: Mapping[str, str] | None = None
+    ) -> None:
+        self._run([*self._enter(), *command], log, env)
+
+    def output(self, command: Command) -> str | None:
+        """None if the command fails."""
+        done = subprocess.run(
+            [*self._enter(), *command], env=ENVIRONMENT, capture_output=True, text=True
+        )
+        return None if done.returncode else done.stdout
+
+    def ip(self, *arguments: str) -> None:
+        """Process ids in the arguments are the machine's."""
+        self._run(["nsenter", f"--target={self.pid}", "--net", "ip", *arguments])
+
+    def spawn(
+        self,
+        service: str,
+        command: Command,
+        env: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        """Start a daemon as a child of the node's first process."""
+        pidfile = self._pidfile(service)
+        pidfile.unlink(missing_ok=True)
+        record = 'echo $$ >"$0.new" && mv "$0.new" "$0" && exec "$@"'
+        detached: Command = ["setsid", "-f", "sh", "-c", record, pidfile, *command]
+        self._run([*self._enter(), *detached], service, env, descriptors)
+        until(pidfile.exists, f"{service} to start")
+
+    def start_nova(self, service: str, command: Command) -> None:
+        """Start a daemon of Nova's, and wait until it takes requests."""
+        log = self.log(service)
+        log.touch()
+        start = log.stat().st_size
+        self.spawn(service, command)
+        self.await_service(
+            service, lambda: b"Join ServiceGroup" in log.read_bytes()[start:]
+        )
+
+    def service_pid(self, service: str) -> int | None:
+        """As the node sees it, if the service runs."""
+        with contextlib.suppress(OSError, LabError):
+            pid = int(self._pidfile(service).read_text())
+            return pid if Path(f"/proc/{self.pid}/root/proc/{pid}").exists() else None
+        return None
+
+    def stop(self, service: str, *, cleanly: bool = True) -> None:
+        if pid := self.service_pid(service):
+            # A clean stop is left to the leader. A kill takes its whole group.
+            how = ["-TERM", f"{pid}"] if cleanly else ["-KILL", "--", f"-{pid}"]
+            self.run(["kill", *how])
+            with self._blaming(service):
+                until(lambda: not self.service_pid(service), f"{service} to stop")
+
+    def await_service(self, service: str, ready: Callable[[], object]) -> None:
+        def check() -> object:
+            if not self.service_pid(service):
+                raise LabError(f"{service} on {self.name} has ended")
+            return ready()
+
+        with self._blaming(service):
+            until(check, f"{service} on {self.name}")
+
+    def listens(self, port: int) -> bool:
+        return bool(self.output(["ss", "-Hltn", f"sport = :{port}"]))
+
+    def log(self, service: str) -> Path:
+        return self.home / f"{service}.log"
+
+    def _pidfile(self, service: str) -> Path:
+        return self.home / f"{service}.pid"
+
+    def _enter(self) -> list[str]:
+        spaces = ["--mount", "--pid", "--net", "--uts", "--ipc"]
+        return ["nsenter", f"--target={self.pid}", *spaces]
+
+    def _run(
+        self,
+        command: Command,
+        log: str = "setup",
+        env: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        with self.log(log).open("a") as file, self._blaming(log):
+            status = subprocess.call(
+                command,
+                env={**ENVIRONMENT, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                pass_fds=descriptors,
+            )
+            if status:
+                raise LabError(f"a step of {log} on {self.name} failed")
+
+    @contextlib.contextmanager
+    def _blaming(self, log: str) -> Iterator[None]:
+        try:
+            yield
+        except LabError as error:
+            raise LabError(f"{error}; read {self.log(log)}") from None

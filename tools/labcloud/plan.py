@@ -1,0 +1,106 @@
+"""What a lab consists of, and where its files lie."""
+
+import dataclasses
+import json
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+ROOT = Path(__file__).resolve().parents[2]
+HOME = Path(os.environ.get("UNISERVER_LAB_DIR", ROOT / ".lab")).resolve()
+BIN, ETC = Path(sys.prefix, "bin"), Path(sys.prefix, "etc")
+
+CONTROL = "control"
+# Reserved for documentation, and known only inside the lab's namespaces.
+NETWORK = "192.0.2"
+CONTROL_ADDRESS = f"{NETWORK}.1"
+MAX_HOSTS = 200
+
+#: The type and the path in the catalog, by API.
+APIS = {
+    "keystone": ("identity", "/v3"),
+    "glance": ("image", ""),
+    "neutron": ("network", ""),
+    "placement": ("placement", ""),
+    "nova-api": ("compute", "/v2.1"),
+}
+
+#: Values by group and name, as in nova.conf.
+Options = Mapping[str, Mapping[str, Any]]
+
+
+class LabError(Exception):
+    """Shown as one line."""
+
+
+@dataclasses.dataclass
+class Plan:
+    hosts: list[str]
+    fake: bool
+    #: Of every user. The APIs are open to all who are logged in to this machine.
+    password: str
+    #: Each API's port, both in the lab and on the machine's loopback.
+    ports: dict[str, int]
+    #: The id and secret of the hosts' application credential.
+    credential: list[str] = dataclasses.field(default_factory=list)
+    ready: bool = False
+
+    @classmethod
+    def new(cls, hosts: int, *, fake: bool) -> Self:
+        sockets = [socket.create_server(("127.0.0.1", 0)) for _ in APIS]
+        ports = dict(
+            zip(APIS, (each.getsockname()[1] for each in sockets), strict=True)
+        )
+        for each in sockets:
+            each.close()
+        names = [f"host{number}" for number in range(1, hosts + 1)]
+        return cls(names, fake, secrets.token_hex(16), ports)
+
+    @classmethod
+    def load(cls) -> Self:
+        return cls(**json.loads((HOME / "plan.json").read_text()))
+
+    def save(self) -> None:
+        (HOME / "plan.json").write_text(json.dumps(dataclasses.asdict(self)))
+
+    def address(self, host: str) -> str:
+        if host == CONTROL:
+            return CONTROL_ADDRESS
+        return f"{NETWORK}.{11 + self.hosts.index(host)}"
+
+    def url(self, api: str, *, inside: bool = True) -> str:
+        address = CONTROL_ADDRESS if inside else "127.0.0.1"
+        return f"http://{address}:{self.ports[api]}{APIS[api][1]}"
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "OS_AUTH_URL": self.url("keystone", inside=False),
+            "OS_AUTH_TYPE": "password",
+            "OS_USERNAME": "admin",
+            "OS_PASSWORD": self.password,
+            "OS_PROJECT_NAME": "admin",
+            "OS_USER_DOMAIN_ID": "default",
+            "OS_PROJECT_DOMAIN_ID": "default",
+            "OS_INTERFACE": "public",
+            "OS_REGION_NAME": "RegionOne",
+        }
+
+
+def write_ini(path: Path, *layers: Options) -> Path:
+    """Later layers win."""
+    groups: dict[str, dict[str, Any]] = {}
+    for layer in layers:
+        for group, values in layer.items():
+            groups.setdefault(group, {}).update(values)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(
+        "".join(
+            f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in values.items())
+            for group, values in groups.items()
+        )
+    )
+    return path

@@ -1,0 +1,19 @@
+"""Waits for a condition."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from tools.labcloud.plan import LabError
+
+T = TypeVar("T")
+
+
+def until(condition: Callable[[], T | None], what: str, timeout: float = 240) -> T:
+    deadline, pause = time.monotonic() + timeout, 0.05
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise LabError(f"waited {timeout:g} s in vain for {what}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 1)
+    return result
