@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from keystoneauth1.exceptions import ClientException
+
 from tools.labcloud import lab, node, tempest_run
 from tools.labcloud.host import SERVICE, Host
-from tools.labcloud.plan import MAX_HOSTS, ROOT, LabError, Plan
+from tools.labcloud.plan import CONTROL, HOME, MAX_HOSTS, ROOT, LabError, Plan
 
 LIBVIRT_HOSTS = 3
 _PER_HOST = {
@@ -112,5 +114,7 @@ if __name__ == "__main__":
         sys.exit(main())
     except LabError as error:
         sys.exit(f"lab: {error}")
+    except ClientException as error:
+        sys.exit(f"lab: {error.message}; read the APIs' logs in {HOME / CONTROL}")
     except KeyboardInterrupt:
         sys.exit("lab: interrupted")

@@ -178,17 +178,8 @@ class Control(Node):
         # A socket stays in the namespace that made it. This one lets clients on the
         # machine in, without a link to the machine's network.
         with socket.create_server(("127.0.0.1", port)) as outside:
-            command = [
-                "gunicorn",
-                f"--bind=fd://{outside.fileno()}",
-                f"--bind=0.0.0.0:{port}",
-                "--worker-class=gthread",
-                "--threads=16",
-                "--timeout=300",
-                "--graceful-timeout=2",
-                "--keep-alive=0",
-                f"tools.labcloud.wsgi:load('{_MODULES[api]}')",
-            ]
+            serve = ["python", "-m", "tools.labcloud.wsgi", _MODULES[api]]
+            command = [*serve, str(port), str(outside.fileno())]
             self.spawn(api, command, _CONFIGURED, [outside.fileno()])
         self.await_service(api, lambda: _answers(port))
 

@@ -1,6 +1,8 @@
-"""Loads an OpenStack API for gunicorn."""
+"""Serves an OpenStack API with gunicorn, in the lab and on an inherited socket."""
 
 import importlib
+import os
+import socket
 import sys
 from typing import Any
 
@@ -13,3 +15,25 @@ def load(module: str) -> Any:
         importlib.import_module("neutron.db.migration.models.head")
         importlib.import_module("sqlalchemy.orm").configure_mappers()
     return importlib.import_module(module).application
+
+
+def serve(module: str, port: str, inherited: str) -> None:
+    # Given one descriptor, gunicorn ignores every address.
+    inside = socket.create_server(("", int(port)))
+    inside.set_inheritable(True)
+    command = [
+        "gunicorn",
+        f"--bind=fd://{inherited}",
+        f"--bind=fd://{inside.fileno()}",
+        "--worker-class=gthread",
+        "--threads=16",
+        "--timeout=300",
+        "--graceful-timeout=2",
+        "--keep-alive=0",
+        f"tools.labcloud.wsgi:load('{module}')",
+    ]
+    os.execvp(command[0], command)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Tests that an operator can point at a staging cloud."""

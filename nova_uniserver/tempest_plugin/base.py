@@ -1,0 +1,133 @@
+"""What the tests share: flavors, servers, and hosts that can be made to fail."""
+
+import shlex
+import subprocess
+from collections.abc import Callable
+from typing import Any
+
+from tempest import config
+from tempest.api.compute import base
+from tempest.common import waiters
+from tempest.lib.common.utils import test_utils
+
+CONF = config.CONF
+
+EXTRA_SPEC = "uniserver:priority"
+HIGHEST, LOWEST = 3, 0
+_PREFIX = "CUSTOM_UNISERVER_"
+
+
+class UniServerTest(base.BaseV2ComputeAdminTest):
+    # The first at which Nova validates extra specs.
+    min_microversion = "2.86"
+    placement_min_microversion = "1.22"
+
+    @classmethod
+    def skip_checks(cls) -> None:
+        super().skip_checks()
+        if not CONF.service_available.uniserver:
+            raise cls.skipException("[service_available] uniserver is not set")
+
+    def flavor(self, priority: int | None) -> str:
+        """A private copy of the configured flavor."""
+        client = self.admin_flavors_client
+        model = client.show_flavor(self.flavor_ref)["flavor"]
+        sizes = {size: model[size] for size in ("ram", "vcpus", "disk")}
+        flavor: str = self.create_flavor(**sizes, is_public="False")["id"]
+        client.add_flavor_access(flavor, self.admin_servers_client.tenant_id)
+        specs = dict(model["extra_specs"])
+        specs.pop(EXTRA_SPEC, None)
+        if priority is not None:
+            specs[EXTRA_SPEC] = str(priority)
+        if specs:
+            client.set_flavor_extra_spec(flavor, **specs)
+        return flavor
+
+    def boot(self, priority: int, status: str = "ACTIVE", **more: Any) -> str:
+        """As the admin, who alone may name a host."""
+        client = self.admin_servers_client
+        server: str = self.create_test_server(
+            clients=self.os_admin, flavor=self.flavor(priority), networks="none", **more
+        )["id"]
+        self.addCleanup(
+            waiters.wait_for_server_termination, client, server, ignore_error=True
+        )
+        self.addCleanup(
+            test_utils.call_and_ignore_notfound_exc, client.delete_server, server
+        )
+        self.await_status(server, status)
+        return server
+
+    def server(self, server: str) -> dict[str, Any]:
+        return dict(self.admin_servers_client.show_server(server)["server"])
+
+    def await_status(self, server: str, status: str) -> None:
+        waiters.wait_for_server_status(
+            self.admin_servers_client, server, status, raise_on_error=status != "ERROR"
+        )
+
+    def wait(self, condition: Callable[[], object], what: str) -> None:
+        held = test_utils.call_until_true(
+            condition, self.build_timeout, self.build_interval
+        )
+        self.assertTrue(held, f"waited {self.build_timeout} s in vain for {what}")
+
+    def marks(self) -> dict[str, set[str]]:
+        """Our traits, without their prefix, of each host that is up and enabled."""
+        placement, marks = self.os_admin.resource_providers_client, {}
+        found = self.os_admin.hypervisor_client.list_hypervisors(detail=True)
+        for each in found["hypervisors"]:
+            if (each["state"], each["status"]) == ("up", "enabled"):
+                traits = placement.list_resource_provider_traits(each["id"])["traits"]
+                marks[each["service"]["host"]] = {
+                    trait.removeprefix(_PREFIX)
+                    for trait in traits
+                    if trait.startswith(_PREFIX)
+                }
+        return marks
+
+
+class FailingHostTest(UniServerTest):
+    """Makes one host Unreliable, so it must not run beside other tests."""
+
+    @classmethod
+    def skip_checks(cls) -> None:
+        super().skip_checks()
+        for option in ("inject_command", "repair_command"):
+            if not CONF.uniserver[option]:
+                raise cls.skipException(f"[uniserver] {option} is not set")
+
+    def setUp(self) -> None:
+        super().setUp()
+        marks = self.marks()
+        sound = [
+            host
+            for host, traits in sorted(marks.items())
+            if not traits & {"UNRELIABLE", "UNAVAILABLE"}
+        ]
+        ours = [h for h in sound if marks[h] & {"RELIABLE", "DRY_RUN"} == {"RELIABLE"}]
+        if not ours:
+            self.skipTest("no host is Reliable and out of its dry run")
+        if len(sound) - 1 < len(marks) / 2:
+            self.skipTest("half of the hosts must stay Reliable when one more fails")
+        # Other people's servers are drained too, so spare as many as possible.
+        self.host = min(ours, key=self._count_servers)
+
+    def make_unreliable(self) -> None:
+        self.addCleanup(self._command, CONF.uniserver.repair_command, "RELIABLE")
+        self._command(CONF.uniserver.inject_command, "UNRELIABLE")
+
+    def _command(self, line: str, state: str) -> None:
+        words = [word.replace("{host}", self.host) for word in shlex.split(line)]
+        done = subprocess.run(
+            words, capture_output=True, text=True, timeout=self.build_timeout
+        )
+        self.assertEqual(0, done.returncode, f"{shlex.join(words)}: {done.stderr}")
+        self.wait(
+            lambda: state in self.marks().get(self.host, ()),
+            f"{self.host} to be {state.title()}",
+        )
+
+    def _count_servers(self, host: str) -> int:
+        found = self.admin_servers_client.list_servers(all_tenants=True, host=host)
+        return len(found["servers"])

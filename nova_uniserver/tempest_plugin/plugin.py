@@ -1,0 +1,39 @@
+"""Tells tempest of our tests and their options."""
+
+from pathlib import Path
+
+from oslo_config import cfg
+from tempest.test_discover import plugins
+
+_COMMAND = (
+    " It is split into words as a shell would, but no shell runs it. {host} stands "
+    "for the name of the host's compute service."
+)
+_OPTS: dict[str, list[cfg.Opt]] = {
+    "service_available": [
+        cfg.BoolOpt(
+            "uniserver", default=False, help="Whether the cloud runs nova-uniserver."
+        )
+    ],
+    "uniserver": [
+        cfg.StrOpt(
+            "inject_command",
+            help="Gives a host enough errors to make it Unreliable, which drains ALL "
+            "of its high-priority servers. Unset, such tests are skipped." + _COMMAND,
+        ),
+        cfg.StrOpt("repair_command", help="Makes that host Reliable again." + _COMMAND),
+    ],
+}
+
+
+class UniServerPlugin(plugins.TempestPlugin):
+    def load_tests(self) -> tuple[str, str]:
+        here = Path(__file__).resolve().parent
+        return str(here / "tests"), str(here.parents[1])
+
+    def register_opts(self, conf: cfg.ConfigOpts) -> None:
+        for group, opts in self.get_opt_lists():
+            conf.register_opts(opts, group=group)
+
+    def get_opt_lists(self) -> list[tuple[str, list[cfg.Opt]]]:
+        return list(_OPTS.items())
