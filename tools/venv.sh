@@ -2,12 +2,13 @@
 # Keeps the checkout's .venv in step with the pins. Source it, then call:
 #
 #   need_debian PACKAGE...   install those of these Debian packages that are missing
-#   need_debian_daemons ...  the same as root, without starting or enabling any
+#   need_lab_daemons         install the lab's, without starting or enabling any
+#   lab_obstacle             print why the lab cannot run here, if it cannot
 #   need_libvirt_headers     install what building libvirt-python takes
 #   use_venv SET...          install requirements/SET.txt and this package, and put
 #                            .venv first on PATH
 #
-# Nothing here writes to standard output, which belongs to the caller's results.
+# Nothing else here writes to standard output, which belongs to the caller's results.
 
 root=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." >/dev/null && pwd -P)
 venv=$root/.venv
@@ -46,7 +47,15 @@ need_debian() {
         die "apt-get could not install ${missing[*]}"
 }
 
-need_debian_daemons() {
+lab_obstacle() {
+    if ((EUID != 0)); then
+        echo "the lab needs root, to make its namespaces"
+    elif ! unshare --mount --net --pid --fork true 2>/dev/null; then
+        echo "the lab needs namespaces, which this machine or container does not allow"
+    fi
+}
+
+need_lab_daemons() {
     # Debian starts a daemon as it installs it, and at each boot. It does neither if
     # the policy forbids it and systemd's folders are not the real ones.
     # shellcheck disable=SC2016
@@ -60,7 +69,10 @@ need_debian_daemons() {
             install /dev/stdin /usr/sbin/policy-rc.d <<<"#!/bin/sh
 exit 101"
         fi
-        need_debian "$@"' "$root" "$@"
+        need_debian "$@"' "$root" \
+        iproute2 procps mariadb-server rabbitmq-server \
+        glusterfs-server glusterfs-client qemu-system-x86 qemu-utils \
+        libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
 }
 
 need_libvirt_headers() {

@@ -64,6 +64,8 @@ def test(arguments: list[str]) -> int:
             "-m",
             "pytest",
             "-v",
+            "--timeout=1200",
+            "--durations=10",
             "-c",
             str(ROOT / "pyproject.toml"),
         ]

@@ -44,6 +44,8 @@ def nova_common(plan: Plan, user: str) -> Options:
         "DEFAULT": {
             "report_interval": 5,
             "long_rpc_timeout": 300,
+            # With libvirt, Nova 34 waits all this time for a thread that never ends.
+            "manager_shutdown_timeout": 2,
             # Nova says only at this level that a service has started.
             "default_log_levels": "nova.service=DEBUG,amqp=WARN,oslo.privsep=WARN",
         },
@@ -138,6 +140,8 @@ def _api(plan: Plan, api: str, schema: str) -> Options:
         "keystone_authtoken": {
             **login(plan, "nova"),
             "www_authenticate_uri": plan.url("keystone", inside=False),
+            # So that the APIs notice when Keystone is away.
+            "token_cache_time": 2,
             # Access rules need the first, and can be bypassed without the second.
             "service_type": APIS[api][0],
             "service_token_roles_required": True,

@@ -9,8 +9,14 @@ from tools.labcloud.plan import LabError
 T = TypeVar("T")
 
 
-def until(condition: Callable[[], T | None], what: str, timeout: float = 240) -> T:
-    deadline, pause = time.monotonic() + timeout, 0.05
+def until(
+    condition: Callable[[], T | None],
+    what: str,
+    timeout: float = 240,
+    pause: float = 0.05,
+) -> T:
+    """The pause between two looks grows to a second, unless it is 0."""
+    deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise LabError(f"waited {timeout:g} s in vain for {what}")

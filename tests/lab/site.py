@@ -1,0 +1,142 @@
+"""The running lab, with the shorthand that its tests share."""
+
+import contextlib
+
+from keystoneauth1.exceptions import NotFound
+
+from tools.labcloud import guest, population
+from tools.labcloud.client import Client
+from tools.labcloud.control import Control, in_parallel
+from tools.labcloud.host import SERVICE, Host
+from tools.labcloud.waiting import until
+
+HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
+PREFIX = "CUSTOM_UNISERVER_"
+
+
+class Site:
+    def __init__(self, plan):
+        self.plan, self.admin, self.control = plan, Client(plan), Control(plan)
+        self.hosts = {name: Host(plan, name) for name in plan.hosts}
+        self._image = population.image_ids(self.admin)[0]
+        self._servers = []
+        #: The hosts to set up afresh after the test, and whether that takes a reboot.
+        self._used = {}
+        self._log_starts = {
+            name: len(host.log(SERVICE).read_text())
+            for name, host in self.hosts.items()
+        }
+
+    def use(self, name, *, reboot=False):
+        self._used[name] = reboot or self._used.get(name, False)
+        return self.hosts[name]
+
+    def restart(self, name, options=None, *, stock=False):
+        host = self.use(name)
+        host.stop(SERVICE, cleanly=False)
+        host.configure(options or {})
+        host.start_service(stock=stock)
+
+    def compute(self, method, path, body=None):
+        return self.admin.call("compute", method, path, body)
+
+    def act(self, server, action, arguments=None):
+        return self.compute("POST", f"/servers/{server}/action", {action: arguments})
+
+    def server(self, server):
+        return self.compute("GET", f"/servers/{server}")["server"]
+
+    def boot(self, *priorities, **more):
+        """Returns the servers once their guests count."""
+        servers = [
+            self.admin.create(
+                "compute",
+                "/servers",
+                "server",
+                name=f"priority-{priority}",
+                flavorRef=f"priority-{priority}",
+                imageRef=self._image,
+                networks="none",
+                **more,
+            )["id"]
+            for priority in priorities
+        ]
+        self._servers += servers
+        for server in servers:
+            assert self.settled(server)["status"] == "ACTIVE"
+            until(lambda s=server: self.console(s), "the guest to count")
+        return servers
+
+    def settled(self, server):
+        def look():
+            found = self.server(server)
+            return not (found[TASK] or found["status"] == "BUILD") and found
+
+        return until(look, f"server {server} to finish its task")
+
+    def console(self, server):
+        return guest.lines(self.act(server, "os-getConsoleOutput", {})["output"])
+
+    def running_on(self, server):
+        return [name for name, host in self.hosts.items() if server in host.guests()]
+
+    def migrations(self, server):
+        found = self.compute("GET", f"/os-migrations?instance_uuid={server}")
+        return sorted(found["migrations"], key=lambda each: each["id"])
+
+    def consumers(self, name):
+        path = f"/resource_providers/{self.admin.provider(name)}/allocations"
+        return set(self.admin.call("placement", "GET", path)["allocations"])
+
+    def state(self, name):
+        states = {"RELIABLE", "UNRELIABLE", "UNAVAILABLE"}
+        (state,) = states & {t.removeprefix(PREFIX) for t in self.admin.traits(name)}
+        return state.title()
+
+    def await_state(self, name, state):
+        until(lambda: self.state(name) == state, f"{name} to be {state}")
+
+    def told(self, name, kind):
+        """The sentences of this kind that the host has logged during the test."""
+        log = self.hosts[name].log(SERVICE).read_text()[self._log_starts[name] :]
+        parts = (line.partition(f" {kind}: ") for line in log.splitlines())
+        return [text for head, _, text in parts if head.endswith(("EVENT", "ALERT"))]
+
+    def await_rescue(self, server, source, before):
+        """It has moved once, runs in one place, and has counted on since `before`."""
+        until(lambda: self.server(server)[HOST] != source, f"{server} to move")
+        found = self.settled(server)
+        assert found["status"] == "ACTIVE"
+        until(
+            lambda: self.migrations(server)[-1]["status"] == "completed",
+            "its migration to be completed",
+        )
+        statuses = [each["status"] for each in self.migrations(server)]
+        assert statuses.count("completed") == 1
+        assert self.running_on(server) == [found[HOST]]
+        arrived = max([before, *self.console(server)])
+        until(lambda: max(self.console(server), default=before) > arrived, "a count")
+        lines = self.console(server)
+        assert {line.boots for line in lines} == {before.boots}
+        assert lines == sorted(set(lines))
+        return found[HOST]
+
+    def tidy_up(self):
+        for server in self._servers:
+            with contextlib.suppress(NotFound):
+                self.compute("DELETE", f"/servers/{server}")
+        until(
+            lambda: not self.compute("GET", "/servers")["servers"], "the servers to go"
+        )
+        in_parallel(*(lambda name=name: self._renew(name) for name in self._used))
+
+    def _renew(self, name):
+        host = self.hosts[name]
+        if self._used[name] or not host.on:
+            host.kill()
+            host.boot()
+        host.stop(SERVICE, cleanly=False)
+        host.forget()
+        host.configure({})
+        host.start_service()
+        self.await_state(name, "Reliable")

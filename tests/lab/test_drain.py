@@ -1,0 +1,92 @@
+"""A running guest outlives its host's errors."""
+
+from tests.lab.site import HOST
+from tests.unit.sources.sysfs import Sysfs
+from tools.labcloud.control import in_parallel
+from tools.labcloud.host import INSTANCES, SERVICE
+from tools.labcloud.waiting import until
+
+
+def has_disk(host, server):
+    return host.output(["test", "-e", f"{INSTANCES}/{server}/disk"]) is not None
+
+
+def test_injected_errors_move_the_guest_on_shared_storage(site):
+    high, low = site.boot(3, 0, host="host1")
+    assert has_disk(site.hosts["host2"], high)
+    before = site.console(high)[-1]
+
+    site.use("host1").inject()
+
+    site.await_rescue(high, "host1", before)
+    assert site.state("host1") == "Unreliable"
+    assert site.running_on(low) == ["host1"]
+    assert site.consumers("host1") == {low}
+
+
+def test_block_migration_takes_the_disk_along(site):
+    source = site.use("host1", reboot=True)
+    source.kill()
+    source.forget()
+    source.boot(local_disks=True)
+    source.start_service()
+    (server,) = site.boot(3, host="host1")
+    assert not has_disk(site.hosts["host2"], server)
+    before = site.console(server)[-1]
+
+    source.inject()
+
+    site.await_rescue(server, "host1", before)
+    until(lambda: not has_disk(source, server), "the old disk to go")
+    site.act(server, "reboot", {"type": "HARD"})
+    site.settled(server)
+    until(
+        lambda: max(site.console(server), default=before).boots == before.boots + 1,
+        "the guest to find on its disk that it has booted before",
+    )
+
+
+def test_errors_in_an_edac_tree_move_the_guest(site):
+    sysfs = Sysfs(site.hosts["host1"].home / "sys")
+    sysfs.controller(ce=5_000_000)
+    site.restart(
+        "host1",
+        {
+            "uniserver_injector": {"enabled": False},
+            "uniserver_sources": {"sysfs_root": sysfs.root},
+        },
+    )
+    (server,) = site.boot(2, host="host1")
+    assert site.state("host1") == "Reliable"
+    before = site.console(server)[-1]
+
+    sysfs.controller(ce=5_000_100, age=1010)
+
+    site.await_rescue(server, "host1", before)
+
+
+def test_hosts_with_stock_nova_take_boots_and_drains(site):
+    stock = ("host2", "host3")
+    in_parallel(*(lambda n=name: site.restart(n, stock=True) for name in stock))
+    (server,) = site.boot(3, host="host1")
+    before = site.console(server)[-1]
+
+    site.use("host1").inject()
+
+    assert site.await_rescue(server, "host1", before) in stock
+    assert site.server(*site.boot(3))[HOST] in stock
+
+
+def test_a_service_that_is_killed_in_a_migration_finishes_the_drain(site):
+    (server,) = site.boot(3, host="host1")
+    before, source = site.console(server)[-1], site.use("host1")
+    source.inject()
+    until(lambda: site.migrations(server), "a migration")
+    until(lambda: len(site.running_on(server)) == 2, "the copy to begin", pause=0)
+
+    source.stop(SERVICE, cleanly=False)
+    source.start_service()
+
+    site.await_rescue(server, "host1", before)
+    assert site.told("host1", "leftovers")
+    assert site.consumers("host1") == set()
