@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
-from nova_uniserver.compute.servers import Outcome, Servers, Survey
+from nova_uniserver.compute.servers import FAILED, Outcome, Servers, Survey
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy import drain as policy
 from nova_uniserver.policy.drain import Action, DrainSettings, Server, Step, Tries
@@ -20,7 +20,6 @@ from nova_uniserver.reporting.events import Kind
 WATCH_INTERVAL = 1.0
 REPLAN_INTERVAL = 0.2
 
-_FAILED = ("error", "failed", "cancelled", "reverted")
 _DONE = {
     Action.LIVE_MIGRATE: (Kind.MIGRATING, "live-migrates"),
     Action.COLD_MIGRATE: (Kind.MIGRATING, "cold-migrates"),
@@ -119,7 +118,7 @@ class Drain:
     def _left(self, server: Server) -> None:
         outcome = self.servers.last_outcome(server.id)
         del self._awaited[server.id]
-        if outcome and outcome.destination and outcome.status not in _FAILED:
+        if outcome and outcome.destination and outcome.status not in FAILED:
             label = events.server_label(server.name, server.id)
             self._emit(
                 Kind.MIGRATED,
@@ -129,6 +128,7 @@ class Drain:
 
     def _stayed(self, server: Server, now: float) -> None:
         outcome = self.servers.last_outcome(server.id)
+        self._reclaim(server)
         del self._awaited[server.id]
         self._failed(server, self._why(server, outcome), now)
         if outcome and outcome.destination:
@@ -137,6 +137,14 @@ class Drain:
         else:
             # The conductor does that if the scheduler or Neutron does not answer.
             self._note(server, spoiled=server.in_error)
+
+    def _reclaim(self, server: Server) -> None:
+        if not self.dry_run and self.servers.reclaim(server.id):
+            label = events.server_label(server.name, server.id)
+            why = "Nova left it with a failed migration"
+            self._emit(
+                Kind.REPAIRED, server.id, f"gives {label} its allocation, because {why}"
+            )
 
     def _why(self, server: Server, outcome: Outcome | None) -> str:
         if outcome is None:
@@ -208,6 +216,8 @@ class Drain:
         elif step.action is Action.DELETE:
             self.api.delete(server.id)
         else:
+            # A predecessor may have been killed before it could.
+            self._reclaim(server)
             live = step.action is Action.LIVE_MIGRATE
             (self.api.live_migrate if live else self.api.cold_migrate)(server.id)
             self._note(server, asked=time.time())

@@ -57,7 +57,7 @@ class UniServerComputeManager(manager.ComputeManager):
         drain = Drain(
             self.host,
             lambda: agent.status().state,
-            Servers(self.host, context, ours.priorities, api.user),
+            Servers(self.host, context, ours.priorities, api.user, self.reportclient),
             api,
             Fleet(
                 PlacementApi(ours.access),

@@ -21,6 +21,7 @@ _STAGES = {
     "migrating": Stage.UNDERWAY,
     "post-migrating": Stage.UNDERWAY,
 }
+FAILED = ("error", "failed", "cancelled", "reverted")
 _MOVING_TASKS = ("migrating", "resize_prep", "resize_migrating", "resize_migrated")
 # Nothing of value runs or lies here.
 _GONE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
@@ -56,6 +57,8 @@ class Servers:
     settings: priority.PrioritySettings
     #: Asked only when there is a migration to judge, since it may call Keystone.
     our_user: Callable[[], str]
+    #: Nova's own client, with the host's login for placement.
+    placement: Any
 
     def survey(self) -> Survey:
         instances = objects.InstanceList.get_by_host(
@@ -98,6 +101,20 @@ class Servers:
             self.host,
             None,
             server.locked,
+        )
+
+    def reclaim(self, server: str) -> bool:
+        """Give an idle server the allocation that our failed migration still holds.
+
+        Nova does that itself, but only once, and placement may have been away.
+        """
+        last = self._newest(server)
+        if not (last and last.status in FAILED and self._ours(last)):
+            return False
+        held = self.placement.get_allocs_for_consumer(self.context, last.uuid)
+        return bool(
+            held["allocations"]
+            and self.placement.move_allocations(self.context, last.uuid, server)
         )
 
     def _newest(self, server: str) -> Any:

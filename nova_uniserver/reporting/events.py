@@ -19,6 +19,7 @@ class Kind(enum.StrEnum):
     MIGRATED = "migrated"
     INTERRUPTED = "interrupted"
     RESET = "reset"
+    REPAIRED = "repaired"
     DELETED = "deleted"
     WAITING = "waiting"
     REFUSED = "refused"

@@ -329,6 +329,20 @@ def test_the_scheduler_does_not_answer(site, monkeypatch):
         assert site.admin.server(server)["status"] == "ACTIVE"
 
 
+def test_nova_cannot_roll_a_failed_migration_back(site, monkeypatch):
+    server = site.boot(3, host="a")
+    with monkeypatch.context() as patch:
+        patch.setattr(rpcapi.SchedulerAPI, "select_destinations", time_out)
+        patch.setattr(
+            "nova.conductor.tasks.migrate.revert_allocation_for_migration", time_out
+        )
+        site.make_unreliable("a")
+        site.await_event(Kind.RESET, server=server)
+    host = site.await_move(server)
+    wait_until(lambda: site.used_vcpus() == {host: 1}, "one allocation to be left")
+    assert site.told(Kind.REPAIRED, server=server)
+
+
 def test_a_server_that_the_api_refuses_holds_up_nobody(open_site, monkeypatch):
     patient = {"retry_interval": 3600, "max_retry_interval": 3600}
     site = open_site(options={"uniserver_drain": patient})

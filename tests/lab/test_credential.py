@@ -30,8 +30,9 @@ def test_the_calls_of_a_drain_get_through(thief):
         ("DELETE", "migrations/1", None),
         ("POST", "migrations/1/action", {"force_complete": None}),
     ):
-        with pytest.raises(NotFound, match=NOBODY):
+        with pytest.raises(NotFound) as answer:
             thief.call("compute", method, f"/servers/{NOBODY}/{path}", body)
+        assert f"Instance {NOBODY} could not be found" in answer.value.response.text
 
 
 @pytest.mark.parametrize("as_service_token_too", [False, True])
