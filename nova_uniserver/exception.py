@@ -13,6 +13,10 @@ class Unreachable(Exception):
     """Another service does not answer, or does not accept our credentials."""
 
 
+class Conflict(Exception):
+    """Somebody else has changed what a step relied on. Look again."""
+
+
 class Refused(Exception):
     """An API turned down this one request."""
 

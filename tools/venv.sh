@@ -23,12 +23,17 @@ die() {
     exit 1
 }
 
-need_debian() {
-    local package missing=() as_root=()
+_missing() {
+    local package
     for package; do
         [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-            missing+=("$package")
+            echo "$package"
     done
+}
+
+need_debian() {
+    local missing as_root=()
+    mapfile -t missing < <(_missing "$@")
     ((${#missing[@]})) || return 0
     command -v apt-get >/dev/null ||
         die "install this system's equivalent of Debian's ${missing[*]}"
@@ -43,7 +48,7 @@ need_debian() {
         apt-get -qq -o DPkg::Lock::Timeout=300)
     # One unreachable source fails the update, though the others may be enough.
     "${apt[@]}" update >&2 || true
-    "${apt[@]}" install --no-install-recommends "${missing[@]}" >&2 </dev/null ||
+    "${apt[@]}" install --no-install-recommends --no-remove "${missing[@]}" >&2 </dev/null ||
         die "apt-get could not install ${missing[*]}"
 }
 
@@ -56,6 +61,10 @@ lab_obstacle() {
 }
 
 need_lab_daemons() {
+    local packages=(iproute2 procps mariadb-server rabbitmq-server
+        glusterfs-server glusterfs-client qemu-system-x86 qemu-utils
+        libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients)
+    [[ -n $(_missing "${packages[@]}") ]] || return 0
     # Debian starts a daemon as it installs it, and at each boot. It does neither if
     # the policy forbids it and systemd's folders are not the real ones.
     # shellcheck disable=SC2016
@@ -64,15 +73,15 @@ need_lab_daemons() {
         for folder in /run/systemd/system /etc/systemd/system /etc/rc?.d; do
             [[ ! -d $folder ]] || mount -t tmpfs tmpfs "$folder" || exit
         done
-        if [[ ! -e /usr/sbin/policy-rc.d ]]; then
-            trap "rm /usr/sbin/policy-rc.d" EXIT
-            install /dev/stdin /usr/sbin/policy-rc.d <<<"#!/bin/sh
-exit 101"
+        policy=/usr/sbin/policy-rc.d forbid=/var/tmp/policy-rc.d.$$
+        if [[ ! -e $policy ]]; then
+            # Only something to mount on. Left behind, it would change nothing.
+            trap "umount $policy; rm $policy" EXIT
+            printf "#!/bin/sh\nexit 0\n" | install /dev/stdin "$policy"
         fi
-        need_debian "$@"' "$root" \
-        iproute2 procps mariadb-server rabbitmq-server \
-        glusterfs-server glusterfs-client qemu-system-x86 qemu-utils \
-        libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
+        printf "#!/bin/sh\nexit 101\n" | install /dev/stdin "$forbid"
+        mount --bind "$forbid" "$policy" && rm "$forbid" || exit
+        need_debian "$@"' "$root" "${packages[@]}"
 }
 
 need_libvirt_headers() {

@@ -26,6 +26,10 @@ class Api:
                 raise Unreachable(f"Keystone: {error}") from error
         return self._user or ""
 
+    def project(self) -> str:
+        self.user()
+        return self._access.session.get_project_id() or ""
+
     def call(self, method: str, path: str, body: Any = None) -> Any:
         """The answer's JSON, if it has any."""
         try:

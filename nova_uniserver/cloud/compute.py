@@ -1,9 +1,14 @@
 """What we ask of the compute API."""
 
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
 from typing import Any
+from urllib import parse
 
 from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.server import Server
 from nova_uniserver.conf.auth import Access
+from nova_uniserver.exception import Refused
 
 # The first at which a queued live migration can be aborted.
 MICROVERSION = "2.65"
@@ -12,6 +17,34 @@ MICROVERSION = "2.65"
 class ComputeApi(Api):
     def __init__(self, access: Access) -> None:
         super().__init__(access, "compute", access.compute_endpoint, MICROVERSION)
+
+    def server(self, server: str) -> Server | None:
+        try:
+            return Server.from_view(self.call("GET", f"/servers/{server}")["server"])
+        except Refused as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    def servers(self, filters: Mapping[str, str]) -> Iterator[Server]:
+        """Of all projects."""
+        query = {"all_tenants": "1", **filters}
+        views = self._pages("/servers/detail", query, "servers", "servers_links", "id")
+        return map(Server.from_view, views)
+
+    def actions(self, server: str) -> Iterator[dict[str, Any]]:
+        """Newest first."""
+        path = f"/servers/{server}/os-instance-actions"
+        return self._pages(path, {}, "instanceActions", "links", "request_id")
+
+    def has_begun(self, server: str, request: str) -> bool:
+        """Whether any service has taken the action up."""
+        path = f"/servers/{server}/os-instance-actions/{request}"
+        return bool(self.call("GET", path)["instanceAction"]["events"])
+
+    def last_migration(self, server: str) -> dict[str, Any] | None:
+        found = self.call("GET", f"/os-migrations?instance_uuid={server}")
+        return max(found["migrations"], key=lambda each: each["id"], default=None)
 
     def live_migrate(self, server: str) -> None:
         self._act(server, "os-migrateLive", {"host": None, "block_migration": "auto"})
@@ -34,6 +67,32 @@ class ComputeApi(Api):
 
     def delete(self, server: str) -> None:
         self.call("DELETE", f"/servers/{server}")
+
+    def force_delete(self, server: str) -> None:
+        """A plain delete may keep the server, and its room, for a time."""
+        self._act(server, "forceDelete")
+
+    def shelve(self, server: str) -> None:
+        self._act(server, "shelve")
+
+    def offload(self, server: str) -> None:
+        self._act(server, "shelveOffload")
+
+    def unshelve(self, server: str) -> None:
+        self._act(server, "unshelve")
+
+    def restart(self, server: str) -> None:
+        self._act(server, "reboot", {"type": "HARD"})
+
+    def _pages(
+        self, path: str, query: Mapping[str, str], items: str, links: str, key: str
+    ) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self.call("GET", f"{path}?{parse.urlencode(query)}")
+            yield from page[items]
+            if not page.get(links):
+                return
+            query = {**query, "marker": page[items][-1][key]}
 
     def _act(self, server: str, action: str, arguments: Any = None) -> None:
         self.call("POST", f"/servers/{server}/action", {action: arguments})

@@ -6,14 +6,14 @@ import time
 from typing import Protocol
 
 from nova_uniserver.cloud import marks
-from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.placement import DISABLED, PlacementApi
 from nova_uniserver.policy import placement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import Census
 
 # Every libvirt host has this trait, and no bare-metal node, unlike COMPUTE_NODE.
 _HYPERVISOR = "COMPUTE_VOLUME_EXTEND"
-_ENABLED = "!COMPUTE_STATUS_DISABLED"
+_ENABLED = f"!{DISABLED}"
 
 
 class Observer(Protocol):

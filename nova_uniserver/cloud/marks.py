@@ -1,12 +1,15 @@
 """The marks that we keep in Nova and placement, where only an admin can write."""
 
+import dataclasses
+import json
+import uuid
 from collections.abc import Mapping
 
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.placement import HostStatus
 
-#: Later formats may add stats and traits, but never change what these mean.
+#: Later formats may add stats, traits and fields, but never change what these mean.
 FORMAT = 1
 
 PREFIX = "CUSTOM_UNISERVER_"
@@ -16,6 +19,59 @@ BLIND = PREFIX + "BLIND"
 DRY_RUN = PREFIX + "DRY_RUN"
 #: The traits that a host writes itself. It leaves all others alone.
 HOST_TRAITS = frozenset({*STATE_TRAITS.values(), EXTENDED, BLIND, DRY_RUN})
+
+#: The owner of every hold in placement.
+HOLD_PROJECT = "uniserver-hold"
+#: Our own entries in a server's list of actions.
+EVICT_ACTION, MAKE_ROOM_ACTION = "uniserver_evict", "uniserver_make_room"
+# "univ" in hexadecimal. It lets us find our consumers and requests by their ids.
+_UUID_START = "756e6976"
+REQUEST_PREFIX = f"req-{_UUID_START}"
+# Placement's limit for a user id.
+_NOTE_LENGTH = 255
+
+
+@dataclasses.dataclass(frozen=True)
+class HoldNote:
+    """What a part of a hold says about itself, in the place of its user id."""
+
+    taken: float
+    #: From then on anybody may end it.
+    expires: float
+    newcomer: str
+    #: The server whose allocation this is, if it is not free room.
+    victim: str | None = None
+    #: What the newcomer will leave unused on this host.
+    spare: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+
+def hold_consumer() -> str:
+    return _UUID_START + str(uuid.uuid4())[len(_UUID_START) :]
+
+
+def request_id() -> str:
+    return f"req-{hold_consumer()}"
+
+
+def looks_ours(consumer: str) -> bool:
+    return consumer.startswith(_UUID_START)
+
+
+def hold_user(note: HoldNote) -> str:
+    times = {"taken": round(note.taken, 1), "expires": round(note.expires, 1)}
+    fields = {"format": FORMAT, **dataclasses.asdict(note), **times}
+    text = json.dumps(fields, separators=(",", ":"))
+    # Others only save an eviction by knowing what is spare.
+    short = len(text) <= _NOTE_LENGTH or not note.spare
+    return text if short else hold_user(dataclasses.replace(note, spare={}))
+
+
+def hold_note(project: str, user: str) -> HoldNote | None:
+    if project != HOLD_PROJECT:
+        return None
+    fields = json.loads(user)
+    known = (field.name for field in dataclasses.fields(HoldNote))
+    return HoldNote(**{name: fields[name] for name in known})
 
 
 def traits(status: HostStatus) -> set[str]:

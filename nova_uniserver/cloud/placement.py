@@ -1,9 +1,30 @@
 """What we ask of the placement API."""
 
+import dataclasses
+from collections.abc import Iterable, Mapping
+from urllib import parse
+
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.conf.auth import Access
+from nova_uniserver.policy.planner import Inventory, Resources
 
 MICROVERSION = "1.36"
+DISABLED = "COMPUTE_STATUS_DISABLED"
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """All that one consumer has been allocated."""
+
+    #: By provider.
+    resources: Mapping[str, Resources]
+    project: str
+    user: str
+    #: Placement refuses a write whose generation is not the consumer's latest.
+    generation: int | None = None
+
+    def emptied(self) -> "Claim":
+        return dataclasses.replace(self, resources={})
 
 
 class PlacementApi(Api):
@@ -15,5 +36,46 @@ class PlacementApi(Api):
 
     def providers(self, *required: str) -> dict[str, str]:
         """Names by UUID. Each trait must exist; one after "!" is forbidden."""
-        answer = self.call("GET", f"/resource_providers?required={','.join(required)}")
+        return self.find([("required", ",".join(required))] if required else [])
+
+    def find(self, query: Iterable[tuple[str, str]]) -> dict[str, str]:
+        answer = self.call("GET", f"/resource_providers?{parse.urlencode(list(query))}")
         return {each["uuid"]: each["name"] for each in answer["resource_providers"]}
+
+    def inventories(self, provider: str) -> dict[str, Inventory]:
+        answer = self.call("GET", f"/resource_providers/{provider}/inventories")
+        return {name: Inventory(**each) for name, each in answer["inventories"].items()}
+
+    def consumers(self, provider: str) -> dict[str, Resources]:
+        answer = self.call("GET", f"/resource_providers/{provider}/allocations")
+        return {uuid: each["resources"] for uuid, each in answer["allocations"].items()}
+
+    def uses_anything(self, project: str) -> bool:
+        return bool(self.call("GET", f"/usages?project_id={project}")["usages"])
+
+    def claim(self, consumer: str) -> Claim | None:
+        answer = self.call("GET", f"/allocations/{consumer}")
+        if not answer["allocations"]:
+            return None
+        return Claim(
+            {uuid: each["resources"] for uuid, each in answer["allocations"].items()},
+            answer["project_id"],
+            answer["user_id"],
+            answer["consumer_generation"],
+        )
+
+    def write(self, claims: Mapping[str, Claim]) -> None:
+        """All of these consumers' new claims, or none."""
+        body = {
+            consumer: {
+                "allocations": {
+                    provider: {"resources": dict(resources)}
+                    for provider, resources in claim.resources.items()
+                },
+                "project_id": claim.project,
+                "user_id": claim.user,
+                "consumer_generation": claim.generation,
+            }
+            for consumer, claim in claims.items()
+        }
+        self.call("POST", "/allocations", body)

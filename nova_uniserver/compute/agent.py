@@ -12,7 +12,6 @@ from pathlib import Path
 
 from nova_uniserver.compute import state_file
 from nova_uniserver.compute.driver import UniServerDriver
-from nova_uniserver.compute.loop import Loop
 from nova_uniserver.compute.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.compute.state_file import Record
@@ -20,6 +19,7 @@ from nova_uniserver.policy import health
 from nova_uniserver.policy.placement import HostStatus
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.sources.hypervisor import HypervisorSource
 from nova_uniserver.sources.reader import Reader

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.compute.servers import FAILED, Outcome, Servers, Survey
-from nova_uniserver.exception import Refused
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import drain as policy
 from nova_uniserver.policy.drain import Action, DrainSettings, Server, Step, Tries
 from nova_uniserver.policy.lifecycle import State
@@ -104,6 +104,8 @@ class Drain:
             tries = self._tries.get(server.id, Tries())
             busy_since = (tries.busy_since or now) if server.task else None
             self._tries[server.id] = dataclasses.replace(tries, busy_since=busy_since)
+            if server.move and server.move.stage is policy.Stage.SCHEDULING:
+                self._note(server, scheduled=now)
             if server.move and server.move.ours:
                 self._awaited.setdefault(server.id, server)
         for server in list(self._awaited.values()):
@@ -128,18 +130,14 @@ class Drain:
 
     def _stayed(self, server: Server, now: float) -> None:
         outcome = self.servers.last_outcome(server.id)
-        self._reclaim(server)
         del self._awaited[server.id]
         self._failed(server, self._why(server, outcome), now)
         if outcome and outcome.destination:
             tries = self._tries[server.id]
             self._note(server, setbacks=tries.setbacks + 1)
-        else:
-            # The conductor does that if the scheduler or Neutron does not answer.
-            self._note(server, spoiled=server.in_error)
 
     def _reclaim(self, server: Server) -> None:
-        if not self.dry_run and self.servers.reclaim(server.id):
+        if self.servers.reclaim(server.id):
             label = events.server_label(server.name, server.id)
             why = "Nova left it with a failed migration"
             self._emit(
@@ -149,7 +147,7 @@ class Drain:
     def _why(self, server: Server, outcome: Outcome | None) -> str:
         if outcome is None:
             return "Nova dropped its migration"
-        if server.in_error:
+        if server.spoiled:
             return "a part of the control plane failed or did not answer"
         if outcome.destination is None:
             return "no Reliable host has room for it and passes Nova's checks"
@@ -188,17 +186,32 @@ class Drain:
         if not (server.move or self.servers.undisturbed(server)):
             return False
         try:
+            if step.action is Action.RESET or step.action in policy.MIGRATIONS:
+                self._reclaim(server)
+        except Unreachable as error:
+            return self._setback(step, label, str(error))
+        try:
             self._request(step)
         except Refused as error:
-            why = f"Nova refused to {step.action} it: {error}"
-            self._failed(server, why, time.time())
-            self._note(server, setbacks=self._tries[server.id].setbacks + 1)
-            self._say_once(Kind.WAITING, server.id, f"waits to move {label}: {why}")
-            # Only a migration held a slot that another server can use.
-            return step.action not in policy.MIGRATIONS
+            return self._setback(
+                step, label, f"Nova refused to {step.action} it: {error}"
+            )
+        except Unreachable as error:
+            # Access rules refuse a deletion in the way that an outage would.
+            if step.action is not Action.DELETE:
+                raise
+            return self._setback(step, label, f"it cannot be deleted: {error}")
         kind, verb = _DONE[step.action]
         self._emit(kind, server.id, f"{verb} {label}, because {step.reason}")
         return True
+
+    def _setback(self, step: Step, label: str, why: str) -> bool:
+        server = step.server
+        self._failed(server, why, time.time())
+        self._note(server, setbacks=self._tries[server.id].setbacks + 1)
+        self._say_once(Kind.WAITING, server.id, f"waits to move {label}: {why}")
+        # Only a migration held a slot that another server can use.
+        return step.action not in policy.MIGRATIONS
 
     def _request(self, step: Step) -> None:
         server = step.server
@@ -212,12 +225,9 @@ class Drain:
             self._note(server, interrupted=server.move.id)
         elif step.action is Action.RESET:
             self.api.reset_state(server.id)
-            self._note(server, spoiled=False)
         elif step.action is Action.DELETE:
             self.api.delete(server.id)
         else:
-            # A predecessor may have been killed before it could.
-            self._reclaim(server)
             live = step.action is Action.LIVE_MIGRATE
             (self.api.live_migrate if live else self.api.cold_migrate)(server.id)
             self._note(server, asked=time.time())

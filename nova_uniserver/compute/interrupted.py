@@ -14,12 +14,10 @@ from typing import Any
 
 from nova import exception, objects
 from nova.compute import power_state
+from oslo_config import cfg
 
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
-
-# Seconds after which a migration that never reached this host is given up.
-ACCEPTED_FOR = 600
 
 
 class Undecided(Exception):
@@ -45,7 +43,7 @@ class Interrupted:
         for each in filter(self._is_last, records):
             if each.status != "accepted":
                 self.open[each.instance_uuid] = each
-            elif time.time() - each.created_at.timestamp() < ACCEPTED_FOR:
+            elif time.time() - each.created_at.timestamp() < cfg.CONF.long_rpc_timeout:
                 self.accepted.add(each.instance_uuid)
         self._reported: set[str] = set()
 

@@ -9,6 +9,7 @@ from nova import exception, objects
 from nova.compute import power_state
 from nova.virt import hardware
 
+from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.drain import Move, Server, Stage
 
@@ -109,13 +110,34 @@ class Servers:
         Nova does that itself, but only once, and placement may have been away.
         """
         last = self._newest(server)
-        if not (last and last.status in FAILED and self._ours(last)):
+        if not self._never_left(last):
             return False
-        held = self.placement.get_allocs_for_consumer(self.context, last.uuid)
+        client, context = self.placement, self.context
+        try:
+            held = client.get_allocs_for_consumer(context, last.uuid)["allocations"]
+            moved = held and client.move_allocations(context, last.uuid, server)
+        except Exception as error:
+            raise Unreachable(f"placement: {error}") from error
+        if held and not moved:
+            raise Unreachable("placement does not give it its allocation back")
+        return bool(held)
+
+    def _never_left(self, migration: Any) -> bool:
+        """Ours, and failed without a destination, where the guest might now run."""
         return bool(
-            held["allocations"]
-            and self.placement.move_allocations(self.context, last.uuid, server)
+            migration
+            and migration.status in FAILED
+            and not migration.dest_compute
+            and self._ours(migration)
         )
+
+    def _spoiled(self, instance: Any) -> bool:
+        """The conductor does that if the scheduler or Neutron does not answer."""
+        if (instance.vm_state, instance.power_state) != ("error", power_state.RUNNING):
+            return False
+        last = self._newest(instance.uuid)
+        # A later change means that the ERROR is somebody else's doing.
+        return self._never_left(last) and bool(instance.updated_at <= last.updated_at)
 
     def _newest(self, server: str) -> Any:
         """Only the newest record counts: an older one can stay unfinished for good."""
@@ -142,6 +164,7 @@ class Servers:
         moving = instance.task_state in _MOVING_TASKS
         migration = self._newest(instance.uuid) if moving or stirring else None
         if migration and (stage := _STAGES.get(migration.status)):
+            stage = stage if migration.dest_compute else Stage.SCHEDULING
             stage = stage if moving else Stage.UNDERWAY
             started = migration.created_at.timestamp()
             move = Move(migration.id, started, stage, self._ours(migration))
@@ -158,8 +181,7 @@ class Servers:
             live_obstacle=_live_obstacle(instance),
             cold_obstacle=_cold_obstacle(instance),
             move=move,
-            in_error=instance.vm_state == "error"
-            and instance.power_state == power_state.RUNNING,
+            spoiled=self._spoiled(instance),
         )
 
 

@@ -17,7 +17,9 @@ from nova_uniserver.conf import (
     injector,
     margins,
     placement,
+    preemption,
     priority,
+    recovery,
     service,
     sources,
     trend,
@@ -31,7 +33,9 @@ __all__ = [
     "injector",
     "margins",
     "placement",
+    "preemption",
     "priority",
+    "recovery",
     "sources",
 ]
 
@@ -45,6 +49,8 @@ _MODULES = (
     injector,
     margins,
     drain,
+    preemption,
+    recovery,
     auth,
 )
 

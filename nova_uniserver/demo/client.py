@@ -36,12 +36,14 @@ class Client(Api):
         vcpus: int = 1,
         name: str | None = None,
         extra_specs: Mapping[str, str] | None = None,
+        **more: Any,
     ) -> str:
         body = {
             "name": name or str(uuid.uuid4()),
             "vcpus": vcpus,
             "ram": 512,
             "disk": 1,
+            **more,
         }
         flavor: str = self.call("POST", "/flavors", {"flavor": body})["flavor"]["id"]
         specs = dict(extra_specs or {})

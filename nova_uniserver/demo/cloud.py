@@ -17,6 +17,7 @@ from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.control_plane import ControlPlane
 from nova_uniserver.demo.machine import Machine, MachineDriver
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.recovery.service import Recovery
 from nova_uniserver.reporting import events
 
 #: Values by group and name, as in nova.conf.
@@ -37,14 +38,15 @@ _DEFAULTS: Options = {
     "quota": {"instances": -1, "cores": -1, "ram": -1},
     "uniserver": {"poll_interval": 0.05, "fleet_cache_time": 1},
     "uniserver_drain": {"retry_interval": 0.3, "max_retry_interval": 2},
+    "uniserver_recovery": {"interval": 0.3, "restore_delay": 0.3},
 }
 
 
 class Cloud:
     """Use it as a context manager. Nova's globals allow one at a time."""
 
-    def __init__(self, options: Options | None = None) -> None:
-        self._options = options or {}
+    def __init__(self, options: Options | None = None, cells: int = 1) -> None:
+        self._options, self._cells = options or {}, cells
         self._services: dict[str, Any] = {}
         self.front = front.Front()
         self.machines: dict[str, Machine] = {}
@@ -54,7 +56,7 @@ class Cloud:
         with contextlib.ExitStack() as stack:
             self.directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.enter_context(events.listening(self.events.append))
-            self._nova = ControlPlane(self.front)
+            self._nova = ControlPlane(self.front, self._cells)
             stack.callback(self._nova.doCleanups)
             self._nova.setUp()
             stack.callback(self._let_work_finish)
@@ -70,6 +72,13 @@ class Cloud:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def start_recovery(self, options: Options | None = None) -> Recovery:
+        with _overridden(options or {}):
+            recovery = Recovery(cfg.CONF)
+        recovery.start()
+        self._stack.callback(recovery.stop)
+        return recovery
+
     def start(
         self, machine: Machine, options: Options | None = None, *, stock: bool = False
     ) -> Machine:
@@ -83,7 +92,7 @@ class Cloud:
                 lambda virtapi, name=None: MachineDriver(virtapi, machine),
             ),
         ):
-            started = self._nova.start_service("compute", host=machine.name)
+            started = self._nova.start_service("compute", machine.name, machine.cell)
         self._services[machine.name], self.machines[machine.name] = started, machine
         return machine
 

@@ -21,9 +21,9 @@ class ControlPlane(test.TestCase):
 
     __test__ = False
 
-    def __init__(self, front: Front) -> None:
+    def __init__(self, front: Front, cells: int) -> None:
         super().__init__("setUp")
-        self._front = front
+        self._front, self.NUMBER_OF_CELLS = front, cells
 
     def setUp(self) -> None:
         self.flags(api_paste_config=_paste_config(), group="wsgi")

@@ -1,6 +1,7 @@
 """A pretend machine, with what outlasts the compute service that runs on it."""
 
 import collections
+import errno
 import threading
 import time
 import uuid
@@ -14,12 +15,15 @@ from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 
 
 class Machine:
-    def __init__(self, name: str, vcpus: int = 8) -> None:
-        self.name, self.vcpus = name, vcpus
+    def __init__(self, name: str, vcpus: int = 8, cell: str = "cell1") -> None:
+        self.name, self.vcpus, self.cell = name, vcpus, cell
         self.clock: Callable[[], float] = time.time
         self.guests: dict[str, Any] = {}
         #: Servers whose live migration does not converge.
         self.restless: set[str] = set()
+        #: Servers whose snapshot hangs, and those whose snapshot fails.
+        self.slow_disks: set[str] = set()
+        self.bad_disks: set[str] = set()
         #: Without it, the service falls back to the Linux sources.
         self.has_error_call = True
         self.polls = 0
@@ -63,6 +67,12 @@ class Machine:
             self._changed.notify_all()
             return self._verdicts.pop(server, True)
 
+    def read_disk(self, server: str) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: server not in self.slow_disks)
+        if server in self.bad_disks:
+            raise OSError(errno.EIO, "The disk cannot be read")
+
     def end_migration(self, server: str, *, completed: bool) -> None:
         with self._changed:
             if server in self.copying:
@@ -77,9 +87,10 @@ class Machine:
             self._changed.wait_for(lambda: not self.copying)
 
     def calm_down(self) -> None:
-        """Let every migration converge."""
+        """Let every migration converge, and every snapshot end."""
         with self._changed:
             self.restless.clear()
+            self.slow_disks.clear()
             self._changed.notify_all()
 
 
@@ -119,6 +130,12 @@ class MachineDriver(fake.FakeDriver):
 
     def live_migration_force_complete(self, instance: Any) -> None:
         self.machine.end_migration(instance.uuid, completed=True)
+
+    def snapshot(
+        self, context: Any, instance: Any, image_id: str, update_task_state: Any
+    ) -> None:
+        self.machine.read_disk(instance.uuid)
+        super().snapshot(context, instance, image_id, update_task_state)
 
     def migrate_disk_and_power_off(
         self, context: Any, instance: Any, *args: Any, **kwargs: Any

@@ -15,6 +15,8 @@ from nova_uniserver.policy.priority import Rank
 RECORD_DELAY = 30.0
 # Failed tries after which a server counts as stranded. The tries go on.
 STRANDED_AFTER = 3
+# Seconds after which Nova, by default, stops waiting for the scheduler.
+_SCHEDULING_LIMIT = 1800.0
 
 
 class OnDeadline(enum.StrEnum):
@@ -36,7 +38,9 @@ class DrainSettings:
 
 
 class Stage(enum.Enum):
-    #: Being scheduled or handed over. Nothing can be done about it.
+    #: Has no destination yet, perhaps because room is being made for it.
+    SCHEDULING = enum.auto()
+    #: Being handed over. Nothing can be done about it.
     UNDERWAY = enum.auto()
     #: Has a destination but copies nothing yet. It can be aborted.
     QUEUED = enum.auto()
@@ -68,8 +72,8 @@ class Server:
     live_obstacle: str | None = None
     cold_obstacle: str | None = None
     move: Move | None = None
-    #: Nova shows it in ERROR, although its guest runs.
-    in_error: bool = False
+    #: Our request put it into ERROR before anything was moved. Its guest runs.
+    spoiled: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -86,8 +90,8 @@ class Tries:
     busy_since: float | None = None
     #: The migration that we have already aborted or forced.
     interrupted: int | None = None
-    #: Our request put it into ERROR before anything was moved.
-    spoiled: bool = False
+    #: When we last saw a migration of it being scheduled.
+    scheduled: float = 0.0
 
 
 class Action(enum.StrEnum):
@@ -154,7 +158,7 @@ def plan(
     for server, tries in queue:
         if server.move:
             yield from _supervise(server, server.move, tries, now, settings)
-        elif tries.spoiled and server.in_error:
+        elif server.spoiled:
             reason = "our request for a migration put it into ERROR while it runs"
             yield Step(Action.RESET, server, reason)
         elif must_leave(server.rank, state) and not _just_asked(tries, now):
@@ -186,15 +190,28 @@ def _holds_a_slot(
     """Anybody's migration does, since Nova would only queue ours behind it."""
     if server.move is None:
         return _just_asked(tries, now)
-    return now - server.move.started < deadline(server, settings)
+    return _age(server.move, tries, now) < deadline(server, settings)
+
+
+def _age(move: Move, tries: Tries, now: float) -> float:
+    """The time that evictions took does not count against the copying."""
+    if move.stage is Stage.SCHEDULING:
+        return now - move.started
+    return now - max(move.started, tries.scheduled)
 
 
 def _supervise(
     server: Server, move: Move, tries: Tries, now: float, settings: DrainSettings
 ) -> Iterator[Step]:
     limit = deadline(server, settings)
-    late = now - move.started - limit
+    late = _age(move, tries, now) - limit
     if late < 0:
+        return
+    if move.stage is Stage.SCHEDULING:
+        action = (
+            Action.STRAND if now - move.started > _SCHEDULING_LIMIT else Action.WAIT
+        )
+        yield Step(action, server, "the scheduler has not found it a host yet")
         return
     reason = f"its migration is not done after {limit:.0f} s"
     if move.ours and move.stage is not Stage.UNDERWAY and tries.interrupted != move.id:

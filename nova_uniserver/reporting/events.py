@@ -21,6 +21,11 @@ class Kind(enum.StrEnum):
     RESET = "reset"
     REPAIRED = "repaired"
     DELETED = "deleted"
+    EVICTING = "evicting"
+    MADE_ROOM = "made_room"
+    NO_ROOM = "no_room"
+    RESTORING = "restoring"
+    RESTARTED = "restarted"
     WAITING = "waiting"
     REFUSED = "refused"
     RECOVERED = "recovered"
@@ -31,6 +36,8 @@ class Kind(enum.StrEnum):
     STATE_UNSAVED = "state_unsaved"
     STRANDED = "stranded"
     LEFTOVERS = "leftovers"
+    EVICTION_FAILED = "eviction_failed"
+    EVICTION_CAP = "eviction_cap"
     FLEET_TROUBLE = "fleet_trouble"
     FAULT = "fault"
 
@@ -44,6 +51,8 @@ ALERTS = frozenset(
         Kind.STATE_UNSAVED,
         Kind.STRANDED,
         Kind.LEFTOVERS,
+        Kind.EVICTION_FAILED,
+        Kind.EVICTION_CAP,
         Kind.FLEET_TROUBLE,
         Kind.FAULT,
     }

@@ -5,7 +5,8 @@ destination is off in the split conductor layout. Placement knows of a member
 from the moment that it is scheduled, so we claim first and then look there.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nova import exception
@@ -42,14 +43,30 @@ def select_apart(
             attempt.ignore_hosts = ignored
             selections = select(attempt)
             chosen = selections[0][0]
-            if not _crowded(placement, context, spec, chosen.compute_node_uuid):
+            if not give_way(placement, context, spec, chosen.compute_node_uuid):
                 return selections
-            if not placement.remove_provider_tree_from_instance_allocation(
-                context, spec.instance_uuid, chosen.compute_node_uuid
-            ):
-                # The conductor then puts the allocation back as it was.
-                raise exception.NoValidHost(reason="A claim could not be undone.")
             ignored.append(chosen.service_host)
+
+
+def give_way(placement: Any, context: Any, spec: Any, provider: str) -> bool:
+    """Undo the server's claim if its peers have claimed that host too."""
+    if not _crowded(placement, context, spec, provider):
+        return False
+    if not placement.remove_provider_tree_from_instance_allocation(
+        context, spec.instance_uuid, provider
+    ):
+        # The conductor then puts the allocation back as it was.
+        raise exception.NoValidHost(reason="A claim could not be undone.")
+    return True
+
+
+def slots(spec: Any, present: Iterable[str]) -> float:
+    """How many members of its group may join these servers on one host."""
+    group = spec.instance_group if "instance_group" in spec else None
+    if not (group and group.policy == "anti-affinity"):
+        return math.inf
+    peers = set(present) & set(group.members) - {spec.instance_uuid}
+    return max(0, int((group.rules or {}).get("max_server_per_host", 1)) - len(peers))
 
 
 def _crowded(placement: Any, context: Any, spec: Any, provider: str) -> bool:
@@ -59,6 +76,4 @@ def _crowded(placement: Any, context: Any, spec: Any, provider: str) -> bool:
         _OUTAGE.failed(error)
         return False
     _OUTAGE.worked()
-    group = spec.instance_group
-    peers = set(found.allocations) & set(group.members) - {spec.instance_uuid}
-    return len(peers) >= int((group.rules or {}).get("max_server_per_host", 1))
+    return not slots(spec, found.allocations)

@@ -32,7 +32,7 @@ class UniServerFilter(filters.BaseHostFilter):
         self._priorities = conf.priority.settings(options)
         self._rule = conf.placement.settings(options)
         self._api = PlacementApi(conf.auth.access(options))
-        self._fleet = Fleet(
+        self.fleet = Fleet(
             self._api,
             self._rule,
             options.uniserver.fleet_cache_time,
@@ -53,7 +53,7 @@ class UniServerFilter(filters.BaseHostFilter):
         purpose = self._purpose(spec)
         admitted = self._admitted(hosts, rank, purpose)
         relaxed = self._admitted(hosts, rank, purpose, fleet_in_trouble=True)
-        if len(relaxed) > len(admitted) and self._fleet.in_trouble(fresh=not admitted):
+        if len(relaxed) > len(admitted) and self.fleet.in_trouble(fresh=not admitted):
             admitted = relaxed
         if self._dry_run or not admitted:
             self._report(spec, rank, purpose, len(hosts), len(admitted))

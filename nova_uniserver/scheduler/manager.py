@@ -1,4 +1,4 @@
-"""Nova's scheduler manager, with our filter and weigher always in place."""
+"""Nova's scheduler manager, with our filter, weigher and preemption in place."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from oslo_config import cfg
 
 from nova_uniserver.scheduler import anti_affinity
 from nova_uniserver.scheduler.filter import UniServerFilter
+from nova_uniserver.scheduler.preemptor import Preemptor
 from nova_uniserver.scheduler.weigher import UniServerWeigher
 
 
@@ -18,6 +19,7 @@ class UniServerSchedulerManager(manager.SchedulerManager):
         self._filter = _ensure(self.host_manager.enabled_filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
         self._dry_run = cfg.CONF.uniserver.dry_run
+        self.preemptor = Preemptor(self, self._filter.fleet)
 
     @oslo_messaging.expected_exceptions(exception.NoValidHost)
     def select_destinations(
@@ -30,12 +32,20 @@ class UniServerSchedulerManager(manager.SchedulerManager):
         def select(spec: Any) -> Any:
             return parent(context, spec_obj=spec, **arguments)
 
-        claims = arguments.get("instance_uuids") and arguments.get("return_objects")
-        if claims and not self._dry_run and anti_affinity.applies(spec_obj):
+        servers = arguments.get("instance_uuids")
+        if not (servers and arguments.get("return_objects")):
+            return select(spec_obj)
+
+        def place() -> Any:
+            # Nova writes into the spec, which preemption needs as it came.
+            spec = spec_obj.obj_clone()
+            if self._dry_run or not anti_affinity.applies(spec):
+                return select(spec)
             return anti_affinity.select_apart(
-                select, self.placement_client, context.elevated(), spec_obj
+                select, self.placement_client, context.elevated(), spec
             )
-        return select(spec_obj)
+
+        return self.preemptor.place(place, context, spec_obj, servers)
 
     def _get_sorted_hosts(self, spec_obj: Any, host_states: Any, index: int) -> Any:
         hosts = super()._get_sorted_hosts(spec_obj, host_states, index)

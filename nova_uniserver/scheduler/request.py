@@ -1,9 +1,10 @@
-"""Reads from a request spec what the placement rule needs to know."""
+"""Reads from a request spec who asks for a host, and why."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nova import context as nova_context
-from nova import objects
+from nova import exception, objects
 from nova.scheduler import utils
 
 from nova_uniserver.cloud.api import Api
@@ -47,6 +48,31 @@ def purpose(spec: Any, api: Api) -> Purpose:
     if migration.migration_type == "resize":
         return Purpose.BOOT
     return Purpose.DRAIN if migration.user_id == api.user() else Purpose.MOVE
+
+
+def ticket(spec: Any, servers: Sequence[str]) -> object:
+    """A value that changes once Nova no longer waits for the answer to this request."""
+    admin = nova_context.get_admin_context()
+    mapping = cell(spec)
+    if mapping is None:
+        return any(_awaits_its_build(admin, server) for server in servers)
+    with nova_context.target_cell(admin, mapping) as context:
+        try:
+            instance = objects.Instance.get_by_uuid(context, spec.instance_uuid, [])
+        except exception.InstanceNotFound:
+            return None
+    last = _newest_migration(spec)
+    if last and last.status in _BEING_SCHEDULED:
+        return instance.task_state, last.id
+    return instance.task_state
+
+
+def _awaits_its_build(context: Any, server: str) -> bool:
+    try:
+        objects.BuildRequest.get_by_instance_uuid(context, server)
+    except exception.BuildRequestNotFound:
+        return False
+    return True
 
 
 def _newest_migration(spec: Any) -> Any:

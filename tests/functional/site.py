@@ -1,8 +1,14 @@
 """The embedded cloud, with the shorthand that the tests share."""
 
-from nova import context, objects
+import contextlib
+import itertools
+import types
 
-from nova_uniserver.demo.client import HOST
+from nova import context, objects
+from nova.compute import power_state
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.demo.client import HOST, TASK
 from nova_uniserver.demo.cloud import Cloud
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
@@ -13,8 +19,26 @@ UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
 
 
 class Site(Cloud):
-    def add(self, name, options=None, vcpus=8, **more):
-        return self.start(Machine(name, vcpus), options, **more)
+    def add(self, name, options=None, vcpus=8, cell="cell1", **more):
+        return self.start(Machine(name, vcpus, cell), options, **more)
+
+    def add_worker(self):
+        """A second scheduler. The two share no memory, and take requests in turn."""
+        workers = itertools.cycle(
+            [self.scheduler.preemptor, type(self.scheduler)().preemptor]
+        )
+        self.scheduler.preemptor = types.SimpleNamespace(
+            place=lambda *args: next(workers).place(*args)
+        )
+
+    def ask_each_worker(self, flavor):
+        return [self.admin.request("newcomer", flavor) for _ in range(2)]
+
+    def looks_at_holds(self):
+        return sum(
+            method == "GET" and marks.looks_ours(path.removeprefix("/allocations/"))
+            for _, _, method, path in self.front.requests
+        )
 
     def restart(self, name, options=None, *, cleanly=True, reboot=False):
         machine = self.machines[name]
@@ -50,6 +74,69 @@ class Site(Cloud):
             for uuid, name in placement.providers("COMPUTE_NODE").items()
         }
         return {name: used["VCPU"] for name, used in usages.items() if used["VCPU"]}
+
+    def allocations(self):
+        """The consumers of each host."""
+        placement = self.admin.placement
+        return {
+            name: set(placement.consumers(uuid))
+            for uuid, name in placement.providers("COMPUTE_NODE").items()
+        }
+
+    def await_true_books(self):
+        """Each server has its allocation on its host, and there is no other."""
+
+        def wanted():
+            servers = self.admin.servers()
+            return {
+                name: {each["id"] for each in servers if each[HOST] == name}
+                for name in self.machines
+            }
+
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: self.allocations() == wanted(), "placement", 30)
+        assert self.allocations() == wanted()
+
+    def fill(self, host, *priorities, vcpus=2):
+        return [self.boot(each, vcpus, host=host) for each in priorities]
+
+    def status(self, server):
+        return self.admin.server(server)["status"]
+
+    def await_server(self, server, status):
+        def look():
+            found = self.admin.server(server)
+            return found["status"] == status and not found[TASK]
+
+        wait_until(look, f"server {server} to be {status}")
+
+    def actions(self, server):
+        """Oldest first."""
+        found = self.admin.call("GET", f"/servers/{server}/os-instance-actions")
+        return [each["action"] for each in reversed(found["instanceActions"])]
+
+    def evicted(self):
+        """The servers that anybody has tried to shelve."""
+        servers = (each["id"] for each in self.admin.servers())
+        return {server for server in servers if "shelve" in self.actions(server)}
+
+    def refuses(self, *args, **more):
+        server = self.try_boot(*args, **more)
+        return (
+            server["status"] == "ERROR"
+            and "No valid host" in server["fault"]["message"]
+        )
+
+    def delete(self, server):
+        self.admin.call("DELETE", f"/servers/{server}")
+        wait_until(
+            lambda: server not in {each["id"] for each in self.admin.servers()},
+            f"server {server} to go",
+        )
+
+    def runs(self, server):
+        guests = (each.guests.get(server) for each in self.machines.values())
+        return [guest.state for guest in guests if guest] == [power_state.RUNNING]
 
     def migrations(self, server=None):
         """Oldest first."""

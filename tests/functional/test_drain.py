@@ -1,5 +1,6 @@
 import copy
 import threading
+import time
 
 import oslo_messaging
 import pytest
@@ -7,11 +8,14 @@ from nova import context, objects
 from nova.compute import power_state
 from nova.scheduler import rpcapi
 
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import HOST, Client
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.events import Kind
 from tests.functional.site import UNCORRECTED
 
+PATIENT = {"retry_interval": 3600, "max_retry_interval": 3600}
 SHORT_DEADLINE = {"deadline": 1, "deadline_per_gib": 0}
 
 
@@ -329,23 +333,68 @@ def test_the_scheduler_does_not_answer(site, monkeypatch):
         assert site.admin.server(server)["status"] == "ACTIVE"
 
 
-def test_nova_cannot_roll_a_failed_migration_back(site, monkeypatch):
-    server = site.boot(3, host="a")
+@pytest.mark.parametrize("restart", [False, True])
+def test_nova_cannot_roll_a_failed_migration_back(site, monkeypatch, restart):
+    server, fail = site.boot(3, host="a"), threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(rpcapi.SchedulerAPI, "select_destinations", time_out)
+        patch.setattr(
+            rpcapi.SchedulerAPI,
+            "select_destinations",
+            lambda *args, **kwargs: fail.wait(60) and time_out(),
+        )
         patch.setattr(
             "nova.conductor.tasks.migrate.revert_allocation_for_migration", time_out
         )
         site.make_unreliable("a")
-        site.await_event(Kind.RESET, server=server)
+        site.await_status(server, "accepted")
+        if restart:
+            site.stop(site.machines["a"], cleanly=False)
+        fail.set()
+        site.await_status(server, "error")
+    if restart:
+        site.start(site.machines["a"])
     host = site.await_move(server)
     wait_until(lambda: site.used_vcpus() == {host: 1}, "one allocation to be left")
     assert site.told(Kind.REPAIRED, server=server)
 
 
+def test_a_migration_that_broke_off_keeps_its_room_on_both_hosts(site, monkeypatch):
+    server = site.boot(3, host="a")
+    monkeypatch.setattr(site.machines["a"], "copy_memory", time_out)
+    site.make_unreliable("a")
+    site.await_event(Kind.STRANDED, server=server)
+    assert site.admin.server(server)["status"] == "ERROR"
+    assert len(site.used_vcpus()) == 2
+
+
+def test_an_error_state_that_an_operator_set_is_not_reset(open_site):
+    site = open_site(hosts=2, options={"uniserver_drain": PATIENT})
+    server = site.boot(3, host="a")
+    site.boot(3, vcpus=8, host="b")
+    site.make_unreliable("a")
+    site.await_event(Kind.WAITING, "has room", server=server)
+    failed = int(time.time())
+    wait_until(lambda: time.time() > failed + 1, "Nova's clock to tick")
+    site.admin.act(server, "os-resetState", {"state": "error"})
+    site.restart("a")
+    site.await_event(Kind.STRANDED, "state error", server=server)
+    assert not site.told(Kind.RESET)
+
+
+def test_a_deletion_that_access_rules_forbid_holds_up_nobody(open_site, monkeypatch):
+    def forbidden(*args):
+        raise Unreachable("the compute API: Unauthorized (HTTP 401)")
+
+    site = open_site(options={"uniserver_drain": {"delete_when_unavailable": True}})
+    monkeypatch.setattr(ComputeApi, "delete", forbidden)
+    lows = [site.boot(0, host="a"), site.boot(1, host="a")]
+    site.make_unavailable("a")
+    for server in lows:
+        site.await_event(Kind.STRANDED, "HTTP 401", server=server)
+
+
 def test_a_server_that_the_api_refuses_holds_up_nobody(open_site, monkeypatch):
-    patient = {"retry_interval": 3600, "max_retry_interval": 3600}
-    site = open_site(options={"uniserver_drain": patient})
+    site = open_site(options={"uniserver_drain": PATIENT})
     with_share, ordinary = site.boot(3, host="a"), site.boot(2, host="a")
     monkeypatch.setattr(
         "nova.compute.api.instance_has_share", lambda _, it: it.uuid == with_share

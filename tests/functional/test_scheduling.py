@@ -11,19 +11,14 @@ EXTENDED = {"uniserver_margins": {"mode": "extended"}}
 NEVER_FLEET_WIDE = {"uniserver": {"max_unreliable_share": 1}}
 
 
-def refused(site, *args, **more):
-    server = site.try_boot(*args, **more)
-    return server["status"] == "ERROR" and "No valid host" in server["fault"]["message"]
-
-
 def test_priority_and_state_decide_the_host(open_site):
     site = open_site(options=NEVER_FLEET_WIDE)
     site.make_unavailable("a")
     site.make_unreliable("b")
     hosts = {p: site.host(site.boot(p)) for p in (0, 1, 2, 3, None)}
     assert hosts == {0: "b", 1: "b", 2: "c", 3: "c", None: "c"}
-    assert refused(site, 0, host="a")
-    assert refused(site, 2, host="b")
+    assert site.refuses(0, host="a")
+    assert site.refuses(2, host="b")
     assert site.told(Kind.REFUSED, "forbid priority 2")
 
 
@@ -40,7 +35,7 @@ def test_the_nominal_rule_keeps_high_priority_off_extended_hosts(open_site):
     site = open_site(hosts=1, options={"uniserver": {"high_priority_hosts": "nominal"}})
     site.add("b", EXTENDED, vcpus=64)
     assert site.host(site.boot(3, vcpus=8)) == "a"
-    assert refused(site, 3)
+    assert site.refuses(3)
 
 
 def test_high_priority_avoids_a_blind_host_while_there_is_a_choice(open_site):
@@ -93,7 +88,7 @@ def test_in_fleet_wide_trouble_the_rule_is_a_preference_for_boots(open_site):
     site.add("b", vcpus=64)
     site.add("c", vcpus=128)
     site.make_unreliable("b")
-    assert refused(site, 3, host="b")
+    assert site.refuses(3, host="b")
 
     site.make_unavailable("c")
     assert [site.host(site.boot(3, vcpus=8)) for _ in range(2)] == ["a", "b"]
@@ -103,7 +98,7 @@ def test_the_share_is_the_fleets_and_not_the_candidates(site):
     site.make_unreliable("a")
     for host in "bc":
         site.boot(None, vcpus=8, host=host)
-    assert refused(site, 3)
+    assert site.refuses(3)
 
     # Disabled hosts are no part of the fleet.
     for host in "bc":
@@ -115,7 +110,7 @@ def test_the_scheduler_goes_on_without_keystone_and_stays_strict(site):
     site.make_unreliable("a", "b")
     site.front.down.add("keystone")
     assert site.host(site.boot(3, vcpus=8)) == "c"
-    assert refused(site, 3)
+    assert site.refuses(3)
     assert len(site.told(Kind.FAULT, "The scheduler cannot count the hosts")) == 1
 
 

@@ -88,6 +88,13 @@ class Site:
         path = f"/resource_providers/{self.admin.provider(name)}/allocations"
         return set(self.admin.call("placement", "GET", path)["allocations"])
 
+    def change_traits(self, name, change):
+        path = f"/resource_providers/{self.admin.provider(name)}/traits"
+        body = self.admin.call("placement", "GET", path)
+        self.admin.call(
+            "placement", "PUT", path, body | {"traits": change(body["traits"])}
+        )
+
     def state(self, name):
         states = {"RELIABLE", "UNRELIABLE", "UNAVAILABLE"}
         (state,) = states & {t.removeprefix(PREFIX) for t in self.admin.traits(name)}
@@ -125,10 +132,12 @@ class Site:
         for server in self._servers:
             with contextlib.suppress(NotFound):
                 self.compute("DELETE", f"/servers/{server}")
-        until(
-            lambda: not self.compute("GET", "/servers")["servers"], "the servers to go"
-        )
+        until(lambda: not self._left_over(), "the servers to go")
         in_parallel(*(lambda name=name: self._renew(name) for name in self._used))
+
+    def _left_over(self):
+        found = self.compute("GET", "/servers?all_tenants=1")["servers"]
+        return {each["id"] for each in found} & set(self._servers)
 
     def _renew(self, name):
         host = self.hosts[name]

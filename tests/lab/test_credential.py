@@ -27,6 +27,8 @@ def test_the_calls_of_a_drain_get_through(thief):
     assert thief.call("placement", "GET", "/resource_providers")["resource_providers"]
     for method, path, body in (
         ("POST", "action", {"migrate": None}),
+        # No host calls this, but the manual warns that rules cannot tell it apart.
+        ("POST", "action", {"forceDelete": None}),
         ("DELETE", "migrations/1", None),
         ("POST", "migrations/1/action", {"force_complete": None}),
     ):
@@ -76,5 +78,6 @@ def test_it_cannot_be_traded_for_a_wider_one(site, thief):
 def test_a_host_is_given_no_password_of_an_admin(site):
     conf = (site.hosts["host1"].home / "nova.conf").read_text()
     assert site.plan.credential[1] in conf
-    for user in ("admin", "nova", "uniserver"):
+    assert site.plan.environment()["OS_PASSWORD"] not in conf
+    for user in ("nova", "uniserver"):
         assert configs.login(site.plan, user)["password"] not in conf

@@ -1,6 +1,6 @@
 """A running guest outlives its host's errors."""
 
-from tests.lab.site import HOST
+from tests.lab.site import HOST, PREFIX
 from tests.unit.sources.sysfs import Sysfs
 from tools.labcloud.control import in_parallel
 from tools.labcloud.host import INSTANCES, SERVICE
@@ -68,6 +68,8 @@ def test_errors_in_an_edac_tree_move_the_guest(site):
 def test_hosts_with_stock_nova_take_boots_and_drains(site):
     stock = ("host2", "host3")
     in_parallel(*(lambda n=name: site.restart(n, stock=True) for name in stock))
+    for name in stock:
+        site.change_traits(name, lambda old: [t for t in old if PREFIX not in t])
     (server,) = site.boot(3, host="host1")
     before = site.console(server)[-1]
 

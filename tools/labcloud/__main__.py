@@ -66,10 +66,11 @@ def test(arguments: list[str]) -> int:
             "-v",
             "--timeout=1200",
             "--durations=10",
+            f"--override-ini=testpaths={ROOT / 'tests/lab'}",
             "-c",
             str(ROOT / "pyproject.toml"),
         ]
-        return subprocess.call([*pytest, str(ROOT / "tests/lab"), *arguments]) or failed
+        return subprocess.call([*pytest, *arguments], cwd=ROOT) or failed
     finally:
         if ours:
             lab.down()

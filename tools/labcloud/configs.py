@@ -24,7 +24,7 @@ def database(name: str) -> str:
 
 
 def queue(plan: Plan, vhost: str) -> str:
-    return f"rabbit://lab:{plan.password}@{CONTROL_ADDRESS}:5672/{vhost}"
+    return f"rabbit://lab:{plan.secret('queue')}@{CONTROL_ADDRESS}:5672/{vhost}"
 
 
 def login(plan: Plan, user: str) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def login(plan: Plan, user: str) -> dict[str, Any]:
         "auth_type": "v3password",
         "auth_url": plan.url("keystone"),
         "username": user,
-        "password": f"{user}-{plan.password}",
+        "password": plan.secret(user),
         "project_name": "service",
         "user_domain_id": "default",
         "project_domain_id": "default",
@@ -43,7 +43,6 @@ def nova_common(plan: Plan, user: str) -> Options:
     return {
         "DEFAULT": {
             "report_interval": 5,
-            "long_rpc_timeout": 300,
             # With libvirt, Nova 34 waits all this time for a thread that never ends.
             "manager_shutdown_timeout": 2,
             # Nova says only at this level that a service has started.

@@ -154,7 +154,11 @@ class Control(Node):
             json.dumps(
                 {
                     "users": [
-                        {"name": "lab", "password": self.plan.password, "tags": ""}
+                        {
+                            "name": "lab",
+                            "password": self.plan.secret("queue"),
+                            "tags": "",
+                        }
                     ],
                     "vhosts": [{"name": name} for name in vhosts],
                     "permissions": [{"vhost": name, **everything} for name in vhosts],

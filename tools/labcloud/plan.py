@@ -1,6 +1,7 @@
 """What a lab consists of, and where its files lie."""
 
 import dataclasses
+import hmac
 import json
 import os
 import secrets
@@ -41,7 +42,7 @@ class LabError(Exception):
 class Plan:
     hosts: list[str]
     fake: bool
-    #: Of every user. The APIs are open to all who are logged in to this machine.
+    #: The admin's. The APIs are open to all who are logged in to this machine.
     password: str
     #: Each API's port, both in the lab and on the machine's loopback.
     ports: dict[str, int]
@@ -66,6 +67,10 @@ class Plan:
 
     def save(self) -> None:
         (HOME / "plan.json").write_text(json.dumps(dataclasses.asdict(self)))
+
+    def secret(self, user: str) -> str:
+        """Anybody else's password, which does not give the admin's away."""
+        return hmac.digest(self.password.encode(), user.encode(), "sha256").hex()[:32]
 
     def address(self, host: str) -> str:
         if host == CONTROL:

@@ -52,6 +52,7 @@ def run(plan: Plan, arguments: Sequence[str]) -> int:
                 "resize": True,
                 "live_migration": True,
                 "cold_migration": True,
+                "block_migration_for_live_migration": True,
                 **dict.fromkeys(_OFF, False),
             },
             "placement": {"max_microversion": "latest"},

@@ -1,4 +1,4 @@
-"""A thread that does one job again and again, whatever goes wrong in it.
+"""A thread that does one job again and again, and reports what goes wrong.
 
 Nova's periodic tasks share one timer and stall for many seconds under load.
 """

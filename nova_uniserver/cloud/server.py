@@ -1,0 +1,48 @@
+"""A server, as the compute API shows it to an admin."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from nova_uniserver.policy import priority
+
+
+@dataclasses.dataclass(frozen=True)
+class Server:
+    id: str
+    name: str
+    project: str
+    user: str
+    #: Nova's vm_state and task_state.
+    state: str
+    task: str | None
+    #: The name of its host's provider in placement.
+    node: str | None
+    locked: bool
+    boots_from_volume: bool
+    flavor: Mapping[str, Any]
+    updated: str
+
+    @classmethod
+    def from_view(cls, view: Mapping[str, Any]) -> Self:
+        return cls(
+            id=view["id"],
+            name=view["name"],
+            project=view["tenant_id"],
+            user=view["user_id"],
+            state=view["OS-EXT-STS:vm_state"],
+            task=view["OS-EXT-STS:task_state"],
+            node=view["OS-EXT-SRV-ATTR:hypervisor_hostname"],
+            locked=view["locked"],
+            boots_from_volume=not view["image"],
+            flavor=view["flavor"],
+            updated=view["updated"],
+        )
+
+    @property
+    def extra_specs(self) -> Mapping[str, str]:
+        return dict(self.flavor.get("extra_specs", {}))
+
+    def rank(self, settings: priority.PrioritySettings) -> priority.Rank:
+        name = self.flavor["original_name"]
+        return priority.rank(name, self.extra_specs, self.project, settings)

@@ -1,0 +1,30 @@
+"""Launches nova-uniserver-recovery."""
+
+import signal
+import sys
+
+from oslo_config import cfg
+from oslo_log import log
+
+from nova_uniserver import conf
+from nova_uniserver.exception import BadInput
+from nova_uniserver.recovery.service import Recovery
+from nova_uniserver.reporting import events
+
+_STOP = {signal.SIGTERM, signal.SIGINT}
+
+
+def main() -> None:
+    log.register_options(cfg.CONF)
+    try:
+        cfg.CONF(sys.argv[1:], project="nova")
+        service = Recovery(conf.checked(cfg.CONF))
+        log.setup(cfg.CONF, "nova-uniserver")
+    except (BadInput, cfg.Error, OSError) as error:
+        sys.exit(f"Cannot start: {' '.join(str(error).split())}")
+    # Before any thread starts, so that all inherit it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)
+    service.start()
+    events.LOG.info("The recovery service has started.")
+    signal.sigwait(_STOP)
+    service.stop()

@@ -1,0 +1,83 @@
+"""Options of the scheduler's evictions."""
+
+from oslo_config import cfg
+from oslo_config import types as oslo_types
+
+from nova_uniserver.conf import types
+from nova_uniserver.policy.placement import Purpose
+from nova_uniserver.policy.preemption import EvictionAction, PreemptionSettings
+from nova_uniserver.policy.priority import HIGHEST, LOWEST
+
+_DAY = 86400
+
+GROUP = "uniserver_preemption"
+OPTS = [
+    cfg.ListOpt(
+        "preempt_on",
+        item_type=oslo_types.String(choices=[each.value for each in Purpose]),
+        default=[Purpose.DRAIN.value, Purpose.EVACUATION.value, Purpose.BOOT.value],
+        help="What a high-priority server may evict for: drain (ours), evacuation, "
+        "boot (also a resize or its owner's unshelve) and move (an operator's "
+        "migration). The last two need a marked flavor. Empty, nobody is evicted.",
+    ),
+    types.whole(
+        "max_evictable_priority",
+        1,
+        LOWEST,
+        HIGHEST - 1,
+        "The highest priority that may be evicted. A victim's priority is always "
+        "below the newcomer's.",
+    ),
+    cfg.StrOpt(
+        "eviction_action",
+        default=EvictionAction.SHELVE.value,
+        choices=[each.value for each in EvictionAction],
+        help="shelve keeps a victim's root disk and volumes, and restores it when "
+        "room returns. delete destroys it for good.",
+    ),
+    types.number(
+        "timeout",
+        480,
+        0.1,
+        _DAY,
+        "Seconds that victims may take to go, before another host is tried. It is "
+        "cut so that three tries fit into 80% of long_rpc_timeout.",
+    ),
+    types.whole(
+        "max_evictions_per_hour",
+        100,
+        0,
+        1_000_000,
+        "Servers that all schedulers together may evict within any hour.",
+    ),
+    types.whole(
+        "max_concurrent",
+        16,
+        1,
+        1000,
+        "Requests for which one scheduler worker makes room at once. More are "
+        "refused. Each occupies a thread of the scheduler and one of a conductor, so "
+        "keep it well below executor_thread_pool_size.",
+    ),
+    types.number(
+        "retry_interval",
+        900,
+        0,
+        _DAY,
+        "Seconds for which a server evicts nobody after it failed to reach the room "
+        "that was made for it, doubled with each further failure.",
+    ),
+]
+
+
+def settings(conf: cfg.ConfigOpts) -> PreemptionSettings:
+    group = conf[GROUP]
+    return PreemptionSettings(
+        preempt_on=frozenset(map(Purpose, group.preempt_on)),
+        max_evictable_priority=group.max_evictable_priority,
+        action=EvictionAction(group.eviction_action),
+        timeout=group.timeout,
+        max_per_hour=group.max_evictions_per_hour,
+        max_concurrent=group.max_concurrent,
+        retry_interval=group.retry_interval,
+    )

@@ -1,0 +1,47 @@
+"""Options of the recovery service."""
+
+from oslo_config import cfg
+
+from nova_uniserver.conf import preemption, types
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.aftercare import RecoverySettings
+
+_DAY = 86400
+
+GROUP = "uniserver_recovery"
+OPTS = [
+    types.number(
+        "interval",
+        10,
+        0.01,
+        3600,
+        "Seconds between two looks for evicted servers and stale holds.",
+    ),
+    types.number(
+        "restore_delay",
+        60,
+        0.01,
+        _DAY,
+        "Seconds from an eviction to the earliest restore, doubled with each further "
+        "eviction of that server within a day. Failed restores back off alike.",
+    ),
+    types.number(
+        "max_restore_delay",
+        3600,
+        0.01,
+        _DAY,
+        "Seconds at which that doubling stops. At least restore_delay.",
+    ),
+]
+
+
+def settings(conf: cfg.ConfigOpts) -> RecoverySettings:
+    group = conf[GROUP]
+    if group.max_restore_delay < group.restore_delay:
+        raise BadInput(f"[{GROUP}] max_restore_delay: is below restore_delay")
+    return RecoverySettings(
+        interval=group.interval,
+        restore_delay=group.restore_delay,
+        max_restore_delay=group.max_restore_delay,
+        lost_after=conf[preemption.GROUP].timeout,
+    )

@@ -1,0 +1,124 @@
+"""What we owe a server that we have shelved, or tried to.
+
+Nova's record of the server's actions is the only memory.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+#: The seconds for which an eviction makes the next restore of that server later.
+MEMORY = 86400.0
+# Actions that say nothing about whether the owner wants the guest to run.
+_NEUTRAL = frozenset({"lock", "unlock"})
+
+
+@dataclasses.dataclass(frozen=True)
+class RecoverySettings:
+    interval: float
+    restore_delay: float
+    max_restore_delay: float
+    #: Seconds after which a shelve that has not begun counts as lost.
+    lost_after: float
+
+
+class By(enum.Enum):
+    US = enum.auto()
+    #: As when it finds that a guest is off, and marks the server stopped.
+    NOVA = enum.auto()
+    SOMEONE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Action:
+    name: str
+    by: By
+    time: float
+    failed: bool = False
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Case:
+    #: Nova's vm_state and task_state.
+    state: str
+    task: str | None
+    #: Newest first.
+    actions: Sequence[Action]
+    locked: bool = False
+
+
+class Need(enum.Enum):
+    NOTHING = enum.auto()
+    #: Something may be needed later.
+    PATIENCE = enum.auto()
+    OFFLOAD = enum.auto()
+    RESTORE = enum.auto()
+    RESTART = enum.auto()
+    #: Its shelve has been going on for long, and may be lost.
+    INQUIRY = enum.auto()
+    #: Our restart failed.
+    OPERATOR = enum.auto()
+
+
+def need(case: Case, now: float, settings: RecoverySettings) -> Need:
+    shelve, since = _last_shelve(case.actions)
+    if shelve is None or shelve.by is not By.US:
+        return Need.NOTHING
+    if case.state in ("shelved", "shelved_offloaded"):
+        if case.task or case.locked:
+            return Need.PATIENCE
+        # Unshelved in place, a server whose offload broke off would lose its disk.
+        return Need.OFFLOAD if case.state == "shelved" else Need.RESTORE
+    since = [a for a in since if a.by is not By.NOVA and a.name not in _NEUTRAL]
+    if since:
+        last = since[0]
+        broken = last.by is By.US and last.name in ("reboot", "unshelve")
+        down = (last.failed or case.state == "error") and not case.task
+        return Need.OPERATOR if broken and down else Need.NOTHING
+    if case.task:
+        late = now - shelve.time >= settings.lost_after
+        shelving = case.task.startswith("shelving")
+        return Need.INQUIRY if late and shelving else Need.PATIENCE
+    if not shelve.failed or case.state not in ("active", "stopped", "error"):
+        return Need.NOTHING
+    return Need.PATIENCE if case.locked else Need.RESTART
+
+
+def evicted_at(case: Case) -> float:
+    shelve, _ = _last_shelve(case.actions)
+    return shelve.time if shelve else 0.0
+
+
+def restore_due(case: Case, settings: RecoverySettings) -> float:
+    """Later with each recent eviction, so that no server goes back and forth."""
+    last = evicted_at(case)
+    evictions = sum(
+        each.name == "shelve" and each.by is By.US and each.time > last - MEMORY
+        for each in case.actions
+    )
+    return last + _delay(evictions, settings)
+
+
+def try_due(case: Case, room: bool, settings: RecoverySettings) -> float:
+    """When to ask Nova, if the room stays as it is.
+
+    Where none is seen it is still asked, rarely: an image can change what counts.
+    """
+    _, since = _last_shelve(case.actions)
+    tries = [a.time for a in since if a.name == "unshelve" and a.by is By.US]
+    if not room:
+        return max([evicted_at(case), *tries]) + settings.max_restore_delay
+    return tries[0] + _delay(len(tries), settings) if tries else 0.0
+
+
+def _delay(times: int, settings: RecoverySettings) -> float:
+    doubled = settings.restore_delay * 2.0 ** min(times - 1, 32)
+    return min(doubled, settings.max_restore_delay)
+
+
+def _last_shelve(actions: Sequence[Action]) -> tuple[Action | None, Sequence[Action]]:
+    """And what came after it."""
+    for index, action in enumerate(actions):
+        if action.name == "shelve":
+            return action, actions[:index]
+    return None, ()

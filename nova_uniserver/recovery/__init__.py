@@ -1,0 +1,1 @@
+"""What runs inside nova-uniserver-recovery. It knows Nova only by its APIs."""

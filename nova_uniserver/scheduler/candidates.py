@@ -1,0 +1,118 @@
+"""The hosts that would pass all of Nova's checks once their victims are gone."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nova import exception, objects
+from nova.scheduler import utils
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.placement import MICROVERSION
+from nova_uniserver.policy import preemption
+from nova_uniserver.policy.planner import Plan
+from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.scheduler import residents
+from nova_uniserver.scheduler.newcomer import Newcomer
+from nova_uniserver.scheduler.tools import Tools
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    #: Nova's HostState.
+    state: Any
+    tier: int
+    #: Those that may be evicted, by id.
+    victims: Mapping[str, Resident]
+
+
+@dataclasses.dataclass
+class Misfit(Exception):
+    provider: str
+    #: How many of the newcomers Nova's filters let onto it.
+    slots: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidates:
+    tools: Tools
+    context: Any
+    newcomer: Newcomer
+
+    def find(self, spared: Collection[str]) -> list[Candidate]:
+        """In the order of Nova's weighers."""
+        tools, newcomer = self.tools, self.newcomer
+        providers = tools.placement.find(newcomer.query)
+        states = self._states(providers)
+        victims: dict[str, dict[str, Resident]] = {s.host: {} for s in states.values()}
+        kept = {*spared, *newcomer.peers}
+        for host, each in residents.read(
+            tools.cells, states.values(), tools.priorities
+        ):
+            if each.id not in kept and preemption.evictable(
+                each, newcomer.rank, tools.settings
+            ):
+                victims[host][each.id] = each
+        for state in states.values():
+            state.num_instances -= len(victims[state.host])
+        spec, hosts = newcomer.spec.obj_clone(), tools.nova.host_manager
+        passed = list(hosts.get_filtered_hosts(list(states.values()), spec) or ())
+        return [
+            Candidate(each.obj, self._tier(each.obj) or 0, victims[each.obj.host])
+            for each in hosts.get_weighed_hosts(passed, spec)
+        ]
+
+    def rehearse(self, plan: Plan, *, gone: bool = False) -> list[Any]:
+        """Place the servers as Nova would, on the hosts as they are now.
+
+        Returns a Selection for each. Raises Misfit if a filter objects.
+        """
+        nova, spec = self.tools.nova, self._spec()
+        states = self._states([share.host for share in plan.shares])
+        servers, selections = iter(self.newcomer.servers), []
+        for share in plan.shares:
+            if not (state := states.get(share.host)):
+                raise Misfit(share.host, 0)
+            # The scheduler shares this between requests, and we add to it.
+            state.instances = copy.copy(state.instances)
+            state.num_instances -= 0 if gone else len(share.victims)
+            for placed in range(share.servers):
+                spec.instance_uuid = server = next(servers)
+                if not nova.host_manager.get_filtered_hosts([state], spec, placed):
+                    raise Misfit(share.host, placed)
+                nova._consume_selected_host(state, spec, instance_uuid=server)
+                wanted = self.newcomer.allocation_request(share.host)
+                selections.append(
+                    objects.Selection.from_host_state(state, wanted, MICROVERSION)
+                )
+        return selections
+
+    def _spec(self) -> Any:
+        """With its server group as it is now, since an eviction takes long."""
+        spec = self.newcomer.spec.obj_clone()
+        if group := spec.instance_group:
+            try:
+                fresh = objects.InstanceGroup.get_by_uuid(self.context, group.uuid)
+            except exception.InstanceGroupNotFound:
+                return spec
+            spec.instance_group = fresh
+            utils.setup_instance_group(self.context, spec)
+        return spec
+
+    def _states(self, providers: Collection[str]) -> dict[str, Any]:
+        found = self.tools.nova.host_manager.get_host_states_by_uuids(
+            self.context, list(providers), self.newcomer.spec
+        )
+        states = {
+            state.uuid: state
+            for state in found
+            if state.hypervisor_type != "ironic" and self._tier(state) is not None
+        }
+        for uuid, state in states.items():
+            state.allocation_candidates = [self.newcomer.allocation_request(uuid)]
+        return states
+
+    def _tier(self, state: Any) -> int | None:
+        newcomer, status = self.newcomer, marks.status(state.stats)
+        return preemption.tier(status, newcomer.rank, newcomer.purpose, self.tools.rule)

@@ -1,0 +1,151 @@
+"""Carries one plan out: hold, shelve or delete, wait, hand over."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.cloud.placement import Claim
+from nova_uniserver.exception import Conflict
+from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.scheduler import anti_affinity, departure, ledger, request
+from nova_uniserver.scheduler.candidates import Candidates, Misfit
+from nova_uniserver.scheduler.departure import Departure
+from nova_uniserver.scheduler.search import Choice
+
+# Seconds that a hold outlasts its wait at most, for the hand-over.
+_GRACE = 60.0
+
+
+class Failed(Exception):
+    """Servers were sent away, but the newcomer did not get their room."""
+
+
+@dataclasses.dataclass
+class Eviction:
+    candidates: Candidates
+    choice: Choice
+    #: Until when the victims may take.
+    deadline: float
+
+    def __post_init__(self) -> None:
+        self._tools, self._newcomer = self.candidates.tools, self.candidates.newcomer
+        self._entries: dict[str, ledger.Entry] = {}
+        self.hold = Hold(self._tools.placement, self._tools.compute)
+
+    def rehearse(self) -> None:
+        for host, victim in self._victims():
+            self._announce(
+                Kind.DRY_RUN, f"would {self._tools.settings.action}", host, victim
+            )
+
+    def take_hold(self) -> None:
+        now = time.time()
+        expires = self.deadline + min(_GRACE, self.deadline - now)
+        note = marks.HoldNote(now, expires, self._newcomer.servers[0])
+        self.hold.take(self.choice.plan, self._newcomer.request.resources, note)
+
+    def record(self) -> None:
+        tools = self._tools
+        for host, victim in self._victims():
+            self._entries[victim.id] = ledger.Entry(
+                tools.compute,
+                tools.cells[host.cell_uuid],
+                victim.id,
+                marks.EVICT_ACTION,
+            )
+
+    def evict(self) -> None:
+        tools, action = self._tools, self._tools.settings.action
+        sent = []
+        for host, victim in self._victims():
+            self._announce(Kind.EVICTING, f"{action}s", host, victim)
+            leaving = Departure(tools.compute, victim.id, host.nodename, action)
+            sent.append((leaving, host, victim, self._entries.pop(victim.id)))
+            leaving.begin()
+            if leaving.failure:
+                break
+        # Even if one stays, the next plan can use the room that the others leave.
+        departure.watch([leaving for leaving, *_ in sent], self.deadline)
+        for leaving, host, victim, entry in sent:
+            if leaving.failure:
+                entry.fail()
+                events.emit(
+                    Kind.EVICTION_FAILED,
+                    f"The scheduler gives up evicting "
+                    f"{events.server_label(victim.name, victim.id)} from {host.host}, "
+                    f"because {leaving.failure}",
+                    host=host.host,
+                    server=victim.id,
+                )
+        if not all(leaving.gone for leaving, *_ in sent):
+            raise Failed("a victim did not go")
+
+    def hand_over(self) -> list[Any]:
+        """Returns a Selection for each server."""
+        tools, newcomer, spec = self._tools, self._newcomer, self._newcomer.spec
+        context = self.candidates.context
+        try:
+            selections = self.candidates.rehearse(self.choice.plan, gone=True)
+        except Misfit:
+            raise Failed("the host no longer passes Nova's checks") from None
+        first = selections[0]
+        if cell := request.cell(spec):
+            ledger.Entry(
+                tools.compute, cell, spec.instance_uuid, marks.MAKE_ROOM_ACTION
+            ).name_host(first.service_host)
+        user = spec.user_id if "user_id" in spec and spec.user_id else context.user_id
+        claims = {
+            server: Claim(
+                {each.compute_node_uuid: newcomer.request.resources},
+                spec.project_id,
+                user,
+            )
+            for server, each in zip(newcomer.servers, selections, strict=True)
+        }
+        try:
+            self.hold.hand_over(claims)
+        except Conflict as error:
+            raise Failed(str(error)) from None
+        if anti_affinity.applies(spec) and anti_affinity.give_way(
+            tools.nova.placement_client, context, spec, first.compute_node_uuid
+        ):
+            raise Failed("a member of its group has taken the host")
+        hosts = ", ".join(sorted({each.service_host for each in selections}))
+        events.emit(
+            Kind.MADE_ROOM,
+            f"The scheduler gives the room on {hosts} to {newcomer.label}, because "
+            "its victims have gone",
+            host=first.service_host,
+            server=newcomer.servers[0],
+        )
+        return selections
+
+    def tidy_up(self) -> None:
+        """Undo what is left of it, however far it got."""
+        try:
+            self.hold.release()
+        finally:
+            for entry in self._entries.values():
+                entry.withdraw()
+
+    def _victims(self) -> Iterator[tuple[Any, Resident]]:
+        for share in self.choice.plan.shares:
+            candidate = self.choice.hosts[share.host]
+            for victim in share.victims:
+                yield candidate.state, candidate.victims[victim.id]
+
+    def _announce(self, kind: Kind, verb: str, host: Any, victim: Resident) -> None:
+        newcomer = self._newcomer
+        events.emit(
+            kind,
+            f"The scheduler {verb} {events.server_label(victim.name, victim.id)} of "
+            f"priority {victim.rank.priority} on {host.host}, because "
+            f"{newcomer.label} has priority {newcomer.rank.priority} and finds no room",
+            host=host.host,
+            server=victim.id,
+        )

@@ -1,0 +1,211 @@
+"""Makes room for a high-priority request that Nova has refused."""
+
+import dataclasses
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import oslo_messaging
+from nova import exception
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud.fleet import Fleet
+from nova_uniserver.exception import Conflict
+from nova_uniserver.policy import preemption
+from nova_uniserver.policy.placement import Purpose
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.scheduler import ledger, request
+from nova_uniserver.scheduler.candidates import Candidates
+from nova_uniserver.scheduler.cap import Cap
+from nova_uniserver.scheduler.eviction import Eviction, Failed
+from nova_uniserver.scheduler.newcomer import Declined, Newcomer
+from nova_uniserver.scheduler.search import Choice, Search, Wait
+from nova_uniserver.scheduler.tools import Tools
+
+# Nova's scheduler wraps its NoValidHost, to keep it out of the log.
+_REFUSALS = (exception.NoValidHost, oslo_messaging.ExpectedException)
+# How often a request may lose a race against others.
+_CONFLICTS = 20
+_PAUSE = 0.5
+
+
+@dataclasses.dataclass
+class _Job:
+    candidates: Candidates
+    ticket: object
+    #: The hosts on which room was made for it in vain.
+    avoided: set[str]
+    #: Seconds for one plan, and the time at which all must be over.
+    patience: float
+    deadline: float
+
+
+class Preemptor:
+    def __init__(self, nova: Any, fleet: Fleet) -> None:
+        self.tools, self._fleet = Tools.read(nova, conf.checked(cfg.CONF)), fleet
+        self._cap = Cap(self.tools.settings.max_per_hour)
+        self._seats = threading.Semaphore(self.tools.settings.max_concurrent)
+        # Placement settles races. This only spares one worker's requests from them.
+        self._planning = threading.Lock()
+        self._outage = Outage("The scheduler", "make room")
+
+    def place(
+        self,
+        plainly: Callable[[], Any],
+        context: Any,
+        spec: Any,
+        servers: Sequence[str],
+    ) -> Any:
+        """Whatever goes wrong in making room, the caller gets Nova's own refusal."""
+        started = time.time()
+        try:
+            return plainly()
+        except _REFUSALS as error:
+            refusal = error
+        try:
+            job = self._job(context, spec, servers, started)
+            if job:
+                selections = self._make_room(job, plainly)
+                self._outage.worked()
+                return selections
+        except Declined as reason:
+            events.emit(
+                Kind.NO_ROOM,
+                f"The scheduler makes no room for server {servers[0]}, "
+                f"because {reason}",
+                server=servers[0],
+            )
+        except (exception.RequestFilterFailed, *_REFUSALS):
+            pass
+        except Exception as error:
+            self._outage.failed(error)
+        raise refusal
+
+    def _job(
+        self, context: Any, spec: Any, servers: Sequence[str], started: float
+    ) -> _Job | None:
+        tools, settings = self.tools, self.tools.settings
+        rank = request.rank(spec, tools.priorities)
+        if not (rank.high and settings.preempt_on) or request.is_rebuild(spec):
+            return None
+        purpose = request.purpose(spec, tools.compute)
+        restore = purpose is Purpose.BOOT and context.user_id == tools.compute.user()
+        if restore or not preemption.may_preempt(rank, purpose, settings):
+            return None
+        cell = request.cell(spec)
+        in_vain = ledger.in_vain(cell, spec.instance_uuid) if cell else []
+        if started < preemption.not_before([when for when, _ in in_vain], settings):
+            raise Declined("it failed to reach the room that was last made for it")
+        admin = context.elevated()
+        newcomer = Newcomer.read(
+            admin, tools.nova.host_manager, spec, servers, rank, purpose
+        )
+        patience, whole = preemption.patience(cfg.CONF.long_rpc_timeout, settings)
+        return _Job(
+            Candidates(tools, admin, newcomer),
+            request.ticket(spec, servers),
+            {host for _, host in in_vain},
+            patience,
+            started + whole,
+        )
+
+    def _make_room(self, job: _Job, plainly: Callable[[], Any]) -> Any:
+        if not self._seats.acquire(blocking=False):
+            raise Declined("this worker is making room for max_concurrent others")
+        try:
+            failures = conflicts = 0
+            while True:
+                try:
+                    if selections := self._round(job):
+                        return [[each] for each in selections]
+                except Failed as error:
+                    if (failures := failures + 1) == preemption.ATTEMPTS:
+                        raise Declined(
+                            f"{failures} plans failed; last, {error}"
+                        ) from None
+                except Conflict as error:
+                    if (conflicts := conflicts + 1) == _CONFLICTS:
+                        raise Declined(f"the cloud keeps changing: {error}") from None
+                    time.sleep(random.uniform(0, _PAUSE))
+                self._check_awaited(job)
+                try:
+                    return plainly()
+                except _REFUSALS:
+                    continue
+        finally:
+            self._seats.release()
+
+    def _round(self, job: _Job) -> list[Any] | None:
+        """None after a wait for another request's eviction."""
+        eviction = None
+        try:
+            with self._planning:
+                self._check_allowed(job)
+                recent = ledger.recent()
+                found = Search(job.candidates, recent.failed, job.avoided).run()
+                if isinstance(found, Choice):
+                    eviction = self._prepare(job, found, recent)
+                    eviction.take_hold()
+            if isinstance(found, Wait):
+                self._await(found, job.deadline)
+                return None
+            assert eviction is not None
+            return self._carry_out(job, eviction, recent)
+        except Exception:
+            if eviction:
+                eviction.tidy_up()
+            raise
+
+    def _prepare(self, job: _Job, choice: Choice, recent: ledger.Recent) -> Eviction:
+        if not choice.plan.victims:
+            raise Conflict("room has appeared, but Nova did not get it")
+        self._cap.check(recent.count, len(choice.plan.victims))
+        eviction = Eviction(job.candidates, choice, time.time() + job.patience)
+        if self.tools.dry_run:
+            eviction.rehearse()
+            raise Declined("this is a dry run")
+        return eviction
+
+    def _carry_out(
+        self, job: _Job, eviction: Eviction, recent: ledger.Recent
+    ) -> list[Any]:
+        # Of two workers that plan at once, at least the later sees the other now.
+        choice = eviction.choice
+        search = Search(
+            job.candidates, recent.failed, job.avoided, eviction.hold.consumers
+        )
+        again = search.run()
+        better = isinstance(again, Wait) or again.plan.harm < choice.plan.harm
+        if better or not search.still_allows(choice):
+            raise Conflict("its plan is no longer the best")
+        self._check_awaited(job)
+        eviction.record()
+        wanted = len(choice.plan.victims)
+        self._cap.check(ledger.recent().count - wanted, wanted)
+        eviction.evict()
+        self._check_awaited(job)
+        return eviction.hand_over()
+
+    def _check_allowed(self, job: _Job) -> None:
+        if time.time() + job.patience > job.deadline:
+            raise Declined("the caller would not wait for another eviction")
+        if job.candidates.newcomer.purpose is Purpose.DRAIN and (
+            self._fleet.in_trouble(fresh=True) is not False
+        ):
+            raise Declined("the trouble looks fleet-wide, or cannot be counted")
+
+    def _check_awaited(self, job: _Job) -> None:
+        newcomer = job.candidates.newcomer
+        if request.ticket(newcomer.spec, newcomer.servers) != job.ticket:
+            raise Declined("Nova no longer waits for an answer")
+
+    def _await(self, wait: Wait, deadline: float) -> None:
+        while time.time() < min(wait.until, deadline) and all(
+            map(self.tools.placement.claim, wait.consumers)
+        ):
+            time.sleep(_PAUSE)

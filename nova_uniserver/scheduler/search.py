@@ -1,0 +1,201 @@
+"""Finds the best plan from what placement holds now, other evictions included."""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Collection, Mapping, Sequence
+
+from nova_uniserver.cloud import holds, marks
+from nova_uniserver.cloud.marks import HoldNote
+from nova_uniserver.policy import planner, preemption
+from nova_uniserver.policy.planner import Harm, NoPlan, Plan, Resources
+from nova_uniserver.scheduler import anti_affinity
+from nova_uniserver.scheduler.candidates import Candidate, Candidates, Misfit
+from nova_uniserver.scheduler.newcomer import Declined
+
+# Hosts that are read from placement at first. Each costs two calls, so more are
+# read only while one of them might offer a better plan.
+FIRST_BATCH = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    plan: Plan
+    #: By provider.
+    hosts: Mapping[str, Candidate]
+
+
+@dataclasses.dataclass(frozen=True)
+class Wait:
+    """Another request's eviction may leave room. These are the parts of its hold."""
+
+    consumers: Collection[str]
+    until: float
+
+
+@dataclasses.dataclass(frozen=True)
+class _Books:
+    """One host in placement."""
+
+    candidate: Candidate
+    inventories: Mapping[str, planner.Inventory]
+    consumers: Mapping[str, Resources]
+    #: Of the consumers that are parts of holds.
+    notes: Mapping[str, HoldNote]
+
+
+class Search:
+    def __init__(
+        self,
+        candidates: Candidates,
+        spared: Collection[str],
+        avoided: Collection[str],
+        own: Collection[str] = (),
+    ) -> None:
+        """Avoided hosts come last. The own hold counts as if it were not there."""
+        self._candidates, self._spared = candidates, spared
+        self._avoided, self._own = avoided, set(own)
+        self._newcomer = candidates.newcomer
+        self._placement = candidates.tools.placement
+        self._slots: dict[str, float] = {}
+        self._found: dict[str, Candidate] = {}
+        self._books: dict[str, _Books] = {}
+
+    def run(self) -> Choice | Wait:
+        def tier(candidate: Candidate) -> tuple[bool, int]:
+            return candidate.state.host in self._avoided, candidate.tier
+
+        found = sorted(self._candidates.find(self._spared), key=tier)
+        self._found = {each.state.uuid: each for each in found}
+        result: Choice | Wait | NoPlan = NoPlan("no host passes Nova's checks")
+        for _, hosts in itertools.groupby(found, tier):
+            result = self._within(sorted(hosts, key=_lowest_priority))
+            if not isinstance(result, NoPlan):
+                return result
+        assert isinstance(result, NoPlan)
+        raise Declined(result.reason)
+
+    def still_allows(self, choice: Choice) -> bool:
+        """Whether a plan from an earlier search passes, now that this one has run."""
+        for share in choice.plan.shares:
+            if share.host not in self._found:
+                return False
+            host = self._host(self._read(self._found[share.host]), undone=self._own)
+            if share.servers > host.slots or any(
+                victim not in host.victims for victim in share.victims
+            ):
+                return False
+        return True
+
+    def _within(self, hosts: Sequence[Candidate]) -> Choice | Wait | NoPlan:
+        count = FIRST_BATCH
+        while True:
+            books = [self._read(each) for each in hosts[:count]]
+            plan = self._verified(books)
+            if count >= len(hosts) or self._unbeatable(plan, hosts[count]):
+                break
+            count *= 2
+        if wait := self._worth_waiting(books, plan):
+            return wait
+        if isinstance(plan, NoPlan):
+            return plan
+        return Choice(plan, self._found)
+
+    def _unbeatable(self, plan: Plan | NoPlan, unread: Candidate) -> bool:
+        if self._newcomer.request.count > 1:
+            return False
+        lowest = _lowest_priority(unread)
+        if isinstance(plan, NoPlan):
+            return not unread.victims
+        return not unread.victims or plan.harm <= Harm(int(lowest), 1)
+
+    def _verified(self, books: Sequence[_Books]) -> Plan | NoPlan:
+        while True:
+            hosts = [self._host(each, undone=self._own) for each in books]
+            plan = planner.plan(hosts, self._newcomer.request)
+            if isinstance(plan, NoPlan):
+                return plan
+            try:
+                self._candidates.rehearse(plan)
+            except Misfit as misfit:
+                self._slots[misfit.provider] = misfit.slots
+            else:
+                return plan
+
+    def _worth_waiting(
+        self, books: Sequence[_Books], plan: Plan | NoPlan
+    ) -> Wait | None:
+        ends = {
+            consumer: note.expires
+            if isinstance(plan, NoPlan)
+            else min(note.expires, note.taken + preemption.HOPE)
+            for each in books
+            for consumer, note in each.notes.items()
+            if consumer not in self._own
+        }
+        ends = {consumer: end for consumer, end in ends.items() if end > time.time()}
+        if not ends:
+            return None
+        futures = [[self._host(each, self._own, finished=ends) for each in books]]
+        if isinstance(plan, NoPlan):
+            # A hold whose victims have not been touched yet may still be given up.
+            futures.append([self._host(each, {*self._own, *ends}) for each in books])
+        for hosts in futures:
+            hoped = planner.plan(hosts, self._newcomer.request)
+            if isinstance(hoped, Plan) and (
+                isinstance(plan, NoPlan) or hoped.harm < plan.harm
+            ):
+                return Wait(list(ends), min(ends.values()))
+        return None
+
+    def _read(self, candidate: Candidate) -> _Books:
+        provider = candidate.state.uuid
+        while provider not in self._books:
+            consumers = self._placement.consumers(provider)
+            notes = {each: holds.read(self._placement, each) for each in consumers}
+            # A hold that has ended meanwhile may have left room.
+            if all(notes[each] for each in consumers if marks.looks_ours(each)) or (
+                self._placement.consumers(provider) == consumers
+            ):
+                self._books[provider] = _Books(
+                    candidate,
+                    self._placement.inventories(provider),
+                    consumers,
+                    {consumer: note for consumer, note in notes.items() if note},
+                )
+        return self._books[provider]
+
+    def _host(
+        self, books: _Books, undone: Collection[str], finished: Collection[str] = ()
+    ) -> planner.Host:
+        """As it would be with some holds given up, and others handed over."""
+        consumers, newcomers, spares = dict(books.consumers), [], []
+        for consumer, note in books.notes.items():
+            if consumer in undone:
+                resources = consumers.pop(consumer)
+                if note.victim:
+                    consumers[note.victim] = resources
+            else:
+                newcomers.append(note.newcomer)
+                spares += [note.spare] if consumer in finished else []
+        provider = books.candidate.state.uuid
+        return planner.Host(
+            provider,
+            books.inventories,
+            planner.excess(planner.total(consumers.values()), *spares),
+            [
+                planner.Victim(server, resident.rank.priority, consumers[server])
+                for server, resident in books.candidate.victims.items()
+                if server in consumers
+            ],
+            min(
+                self._slots.get(provider, math.inf),
+                anti_affinity.slots(self._newcomer.spec, [*consumers, *newcomers]),
+            ),
+        )
+
+
+def _lowest_priority(candidate: Candidate) -> float:
+    priorities = (each.rank.priority for each in candidate.victims.values())
+    return min(priorities, default=math.inf)

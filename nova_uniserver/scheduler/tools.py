@@ -1,0 +1,43 @@
+"""What the parts of preemption share."""
+
+import dataclasses
+from typing import Any, Self
+
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.policy.placement import PlacementSettings
+from nova_uniserver.policy.preemption import PreemptionSettings
+from nova_uniserver.policy.priority import PrioritySettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Tools:
+    #: Nova's scheduler manager.
+    nova: Any
+    #: Both log in as our own user, never as the one who asks for room.
+    compute: ComputeApi
+    placement: PlacementApi
+    priorities: PrioritySettings
+    rule: PlacementSettings
+    settings: PreemptionSettings
+    dry_run: bool
+
+    @classmethod
+    def read(cls, nova: Any, options: cfg.ConfigOpts) -> Self:
+        access = conf.auth.access(options)
+        return cls(
+            nova,
+            ComputeApi(access),
+            PlacementApi(access),
+            conf.priority.settings(options),
+            conf.placement.settings(options),
+            conf.preemption.settings(options),
+            options.uniserver.dry_run,
+        )
+
+    @property
+    def cells(self) -> dict[str, Any]:
+        return dict(self.nova.host_manager.cells)

@@ -1,0 +1,107 @@
+"""The scheduler is killed after each step of an eviction."""
+
+import threading
+
+import pytest
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.scheduler import departure
+from nova_uniserver.scheduler.eviction import Eviction
+
+# The owner and the name of each step, and which of its calls is meant.
+STEPS = {
+    "hold": (Hold, "take", 1),
+    "record": (Eviction, "record", 1),
+    "first shelve": (ComputeApi, "shelve", 1),
+    "second shelve": (ComputeApi, "shelve", 2),
+    "offload": (ComputeApi, "offload", 1),
+    "wait": (departure, "watch", 1),
+    "hand-over": (Hold, "hand_over", 1),
+}
+OPTIONS = {"DEFAULT": {"long_rpc_timeout": 12, "shelved_offload_time": -1}}
+
+
+class Killed(BaseException):
+    """No handler of ours or Nova's catches it, so nothing is tidied or answered."""
+
+
+@pytest.fixture
+def kill_after(monkeypatch):
+    def arrange(step):
+        owner, name, last = STEPS[step]
+        original, calls, killed = getattr(owner, name), [], threading.Event()
+
+        def run_then_die(*args):
+            result = original(*args)
+            calls.append(args)
+            if len(calls) == last:
+                killed.set()
+                raise Killed
+            return result
+
+        monkeypatch.setattr(owner, name, run_then_die)
+        return killed
+
+    return arrange
+
+
+def assert_all_is_well(site, servers):
+    wait_until(lambda: all(map(site.runs, servers)), "every server to run")
+    for server in servers:
+        site.await_server(server, "ACTIVE")
+    site.await_true_books()
+    assert all(site.actions(server).count("shelve") <= 1 for server in servers)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_during_a_boot(small, kill_after, step):
+    site = small(options=OPTIONS)
+    victims = site.fill("a", 0, 1, vcpus=1)
+    killed = kill_after(step)
+    server = site.admin.request("newcomer", site.admin.flavor(3, 4))
+    assert killed.wait(60)
+    site.start_recovery()
+    site.await_server(server, "ERROR")
+    assert_all_is_well(site, victims)
+
+
+@pytest.mark.parametrize("step", ["hold", "hand-over"])
+def test_during_a_drain(small, kill_after, step):
+    site = small(2, OPTIONS)
+    (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
+    killed = kill_after(step)
+    site.make_unreliable("a")
+    assert killed.wait(60)
+    site.start_recovery()
+    assert site.await_move(server) == "b"
+    assert_all_is_well(site, [server, victim])
+
+
+def test_during_an_evacuation(small, kill_after):
+    site = small(2, OPTIONS)
+    (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
+    site.stop(site.machines["a"])
+    site.set_service("a", forced_down=True)
+    killed = kill_after("hand-over")
+    site.admin.act(server, "evacuate", {})
+    assert killed.wait(60)
+    site.start_recovery()
+    site.await_event(Kind.REPAIRED, "never sent", server=server)
+    assert_all_is_well(site, [victim])
+
+
+def test_a_hold_that_has_not_expired_is_left_alone(small):
+    site = small()
+    (victim,) = site.fill("a", 0, vcpus=4)
+    site.machines["a"].slow_disks.add(victim)
+    server = site.admin.request("newcomer", site.admin.flavor(3, 4))
+    site.await_event(Kind.EVICTING)
+    looks = site.looks_at_holds()
+    site.start_recovery()
+    wait_until(lambda: site.looks_at_holds() > looks, "the service to find the hold")
+    site.machines["a"].calm_down()
+    site.await_server(server, "ACTIVE")
+    assert not site.told(Kind.REPAIRED)

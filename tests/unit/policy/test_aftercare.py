@@ -1,0 +1,71 @@
+import pytest
+
+from nova_uniserver.policy import aftercare
+from nova_uniserver.policy.aftercare import Action, By, Case, Need, RecoverySettings
+
+SETTINGS = RecoverySettings(
+    interval=10, restore_delay=60, max_restore_delay=3600, lost_after=480
+)
+OURS = Action("shelve", By.US, 1000)
+FAILED = Action("shelve", By.US, 1000, failed=True)
+
+
+def later(name, by, failed=False, time=1100):
+    return Action(name, by, time, failed)
+
+
+@pytest.mark.parametrize(
+    ("case", "need"),
+    [
+        (Case("shelved_offloaded", None, [OURS]), Need.RESTORE),
+        (
+            Case("shelved_offloaded", None, [later("unshelve", By.SOMEONE), OURS]),
+            Need.RESTORE,
+        ),
+        (
+            Case("shelved_offloaded", None, [later("shelve", By.SOMEONE), OURS]),
+            Need.NOTHING,
+        ),
+        (Case("shelved_offloaded", None, []), Need.NOTHING),
+        (Case("shelved_offloaded", None, [OURS], locked=True), Need.PATIENCE),
+        (Case("shelved_offloaded", "unshelving", [OURS]), Need.PATIENCE),
+        (Case("shelved", None, [OURS]), Need.OFFLOAD),
+        (Case("shelved", None, [FAILED]), Need.OFFLOAD),
+        (Case("active", "shelving", [OURS]), Need.PATIENCE),
+        (Case("active", "shelving", [Action("shelve", By.US, 0)]), Need.INQUIRY),
+        (Case("active", None, [OURS]), Need.NOTHING),
+        (Case("active", None, [FAILED]), Need.RESTART),
+        (Case("stopped", None, [later("stop", By.NOVA), FAILED]), Need.RESTART),
+        (Case("stopped", None, [later("stop", By.SOMEONE), FAILED]), Need.NOTHING),
+        (Case("active", None, [later("unlock", By.SOMEONE), FAILED]), Need.RESTART),
+        (Case("active", None, [FAILED], locked=True), Need.PATIENCE),
+        (Case("active", None, [Action("shelve", By.SOMEONE, 0, True)]), Need.NOTHING),
+        (Case("active", None, [later("reboot", By.US), FAILED]), Need.NOTHING),
+        (Case("error", None, [later("reboot", By.US, True), FAILED]), Need.OPERATOR),
+        (Case("error", None, [later("unshelve", By.US), OURS]), Need.OPERATOR),
+    ],
+)
+def test_need(case, need):
+    assert aftercare.need(case, 1200, SETTINGS) is need
+
+
+def shelved(*actions):
+    return Case("shelved_offloaded", None, actions)
+
+
+def test_each_eviction_within_a_day_doubles_the_wait():
+    def wait(*times):
+        case = shelved(*(Action("shelve", By.US, each) for each in times))
+        return aftercare.restore_due(case, SETTINGS) - times[0]
+
+    assert [wait(9), wait(9, 5), wait(9, 5, 1)] == [60, 120, 240]
+    assert wait(100_000, 1) == 60
+    assert wait(*range(2000, 0, -1)) == 3600
+
+
+def test_failed_restores_back_off_and_unseen_room_is_tried_rarely():
+    tries = [later("unshelve", By.US, time=each) for each in (1300, 1200)]
+    assert aftercare.try_due(shelved(OURS), True, SETTINGS) == 0
+    assert aftercare.try_due(shelved(*tries, OURS), True, SETTINGS) == 1300 + 120
+    assert aftercare.try_due(shelved(OURS), False, SETTINGS) == 1000 + 3600
+    assert aftercare.try_due(shelved(*tries, OURS), False, SETTINGS) == 1300 + 3600

@@ -1,0 +1,170 @@
+import itertools
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nova_uniserver.policy import planner
+from nova_uniserver.policy.planner import Host, Inventory, NoPlan, Plan, Request, Victim
+
+CLASSES = ("VCPU", "MEMORY_MB", "CUSTOM_SEAT")
+
+
+def cloud(seed):
+    """Nearly full, so that most requests need victims and many get them."""
+    draw = random.Random(seed)
+
+    def amounts():
+        names = CLASSES[: draw.choice([1, 2, 2, 3])]
+        return {name: draw.randint(1, 4) for name in names}
+
+    hosts = []
+    for number in range(draw.randint(1, 3)):
+        victims = [
+            Victim(f"{number}-{index}", draw.randint(0, 2), amounts())
+            for index in range(draw.randint(0, 5))
+        ]
+        used, inventories = {}, {}
+        for name in CLASSES[: draw.choice([2, 3, 3, 3])]:
+            used[name] = draw.randint(0, 2) + sum(
+                each.resources.get(name, 0) for each in victims
+            )
+            ratio, reserved = draw.choice([0.5, 1, 1, 1.5, 2]), draw.randint(0, 2)
+            capacity = used[name] + draw.randint(-1, 3)
+            inventories[name] = Inventory(
+                max(1, int(capacity / ratio)) + reserved,
+                reserved,
+                ratio,
+                min_unit=draw.choice([1] * 19 + [2]),
+                max_unit=draw.choice([99] * 9 + [3]),
+                step_size=draw.choice([1] * 19 + [2]),
+            )
+        slots = draw.choice([9, 9, 9, 9, 1, 1, 0])
+        hosts.append(Host(str(number), inventories, used, victims, slots))
+    return hosts, Request(amounts(), draw.choice([1, 1, 2, 3]), draw.random() < 0.2)
+
+
+def fits(host, request, servers, gone):
+    """As placement would decide it."""
+    if servers == 0:
+        return True
+    for name, amount in request.resources.items():
+        have = host.inventories.get(name)
+        if not have or amount % have.step_size:
+            return False
+        used = host.used[name] - sum(each.resources.get(name, 0) for each in gone)
+        capacity = (have.total - have.reserved) * have.allocation_ratio
+        if not have.min_unit <= amount <= have.max_unit:
+            return False
+        if used + servers * amount > capacity:
+            return False
+    return servers <= host.slots
+
+
+def cost(victims):
+    priorities = [each.priority for each in victims]
+    return max(priorities, default=-1), len(priorities), sum(priorities)
+
+
+def brute_force(hosts, request):
+    """The cost of the best of all plans, if there is any."""
+    costs = []
+    for counts in itertools.product(range(request.count + 1), repeat=len(hosts)):
+        if sum(counts) != request.count:
+            continue
+        if request.together and request.count not in counts:
+            continue
+        ways = [
+            [
+                gone
+                for size in range(len(host.victims) + 1 if count else 1)
+                for gone in itertools.combinations(host.victims, size)
+                if fits(host, request, count, gone)
+            ]
+            for host, count in zip(hosts, counts, strict=True)
+        ]
+        costs += [cost(sum(way, ())) for way in itertools.product(*ways)]
+    return min(costs, default=None)
+
+
+def assert_sound(plan, hosts, request):
+    by_id = {host.id: host for host in hosts}
+    assert sum(share.servers for share in plan.shares) == request.count
+    assert len({share.host for share in plan.shares}) == len(plan.shares)
+    assert len({victim.id for victim in plan.victims}) == len(plan.victims)
+    assert len(plan.shares) == 1 or not request.together
+    for share in plan.shares:
+        host = by_id[share.host]
+        assert all(victim in host.victims for victim in share.victims)
+        assert fits(host, request, share.servers, share.victims)
+        for spared in share.victims:
+            others = [each for each in share.victims if each is not spared]
+            assert not fits(host, request, share.servers, others)
+
+
+@settings(max_examples=1500)
+@given(st.integers(0, 2**32))
+def test_it_finds_the_best_plan_whenever_there_is_one(seed):
+    hosts, request = cloud(seed)
+    plan, best = planner.plan(hosts, request), brute_force(hosts, request)
+    if best is None:
+        assert isinstance(plan, NoPlan)
+    else:
+        assert_sound(plan, hosts, request)
+        assert cost(plan.victims) == best
+
+
+def test_the_generated_clouds_cover_every_outcome():
+    plans = [planner.plan(*cloud(seed)) for seed in range(500)]
+    found = [plan for plan in plans if isinstance(plan, Plan)]
+    assert sum(len(plan.victims) > 1 for plan in found) > 50
+    assert sum(len(plan.shares) > 1 for plan in found) > 10
+    assert any(not plan.victims for plan in found)
+    assert len({plan.reason for plan in plans if isinstance(plan, NoPlan)}) == 3
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_search_that_is_cut_short_still_gives_a_sound_plan(monkeypatch, steps):
+    monkeypatch.setattr(planner, "SEARCH_STEPS", steps)
+    for hosts, request in map(cloud, range(300)):
+        plan = planner.plan(hosts, request)
+        assert isinstance(plan, Plan) == (brute_force(hosts, request) is not None)
+        if isinstance(plan, Plan):
+            assert_sound(plan, hosts, request)
+
+
+def full(name, *victims):
+    servers = [
+        Victim(f"{name}{index}", priority, {"VCPU": vcpus})
+        for index, (priority, vcpus) in enumerate(victims)
+    ]
+    used = sum(vcpus for _, vcpus in victims)
+    return Host(name, {"VCPU": Inventory(used)}, {"VCPU": used}, servers)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "victims"),
+    [
+        ([full("a", (1, 2)), full("b", (0, 1), (0, 1))], ["b0", "b1"]),
+        ([full("a", (0, 1), (0, 1)), full("b", (0, 2))], ["b0"]),
+        ([full("a", (0, 8), (0, 2))], ["a1"]),
+        ([full("b", (0, 2)), full("a", (0, 2))], ["b0"]),
+    ],
+    ids=["priority", "then count", "then size", "then the order of the hosts"],
+)
+def test_preferences(hosts, victims):
+    plan = planner.plan(hosts, Request({"VCPU": 2}))
+    assert sorted(victim.id for victim in plan.victims) == victims
+
+
+def test_a_host_with_hundreds_of_unlike_servers():
+    draw = random.Random(1)
+    victims = [
+        Victim(str(n), 0, {name: draw.randint(1, 50) for name in CLASSES})
+        for n in range(400)
+    ]
+    used = planner.total(each.resources for each in victims)
+    hosts = [Host("a", {n: Inventory(used[n]) for n in CLASSES}, used, victims)]
+    request = Request(dict.fromkeys(CLASSES, 2000))
+    assert_sound(planner.plan(hosts, request), hosts, request)
