@@ -13,6 +13,8 @@ source "$UNISERVER_DIR/devstack/lib/injector"
 source "$UNISERVER_DIR/devstack/lib/options"
 # shellcheck source=devstack/lib/package
 source "$UNISERVER_DIR/devstack/lib/package"
+# shellcheck source=devstack/lib/recovery
+source "$UNISERVER_DIR/devstack/lib/recovery"
 # shellcheck source=devstack/lib/tempest
 source "$UNISERVER_DIR/devstack/lib/tempest"
 # shellcheck source=devstack/lib/units
@@ -43,6 +45,7 @@ function uniserver_configure {
 function uniserver_undo {
     # First, or a service would write its state again as it stops.
     uniserver_restore_units
+    uniserver_remove_recovery
     uniserver_remove_credentials
     uniserver_remove_options
     uniserver_unconfigure_tempest
@@ -66,6 +69,7 @@ case "$1 ${2:-}" in
     "stack extra")
         uniserver_check_units
         uniserver_record_hosts
+        uniserver_start_recovery
         ;;
     "stack test-config")
         uniserver_configure_tempest

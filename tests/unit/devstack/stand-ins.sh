@@ -34,7 +34,6 @@ die() {
     exit 1
 }
 async_wait() { note async_wait "$@"; }
-stop_process() { note stop_process "$@"; }
 setup_develop() { note setup_develop "$@" in "${PIP_VIRTUAL_ENV:-system}"; }
 pip_uninstall() { note pip_uninstall "$@" in "${PIP_VIRTUAL_ENV:-system}"; }
 get_or_create_user() { note user "$@"; }
@@ -43,9 +42,26 @@ get_or_add_user_project_role() { note role "$@"; }
 is_service_enabled() {
     local service
     for service; do
-        [[ ,$ENABLED_SERVICES, != *,"$service",* ]] || return 0
+        [[ ,$ENABLED_SERVICES, != *,"${service/#n-cpu-*/n-cpu}",* ]] || return 0
     done
     return 1
+}
+
+enable_service() {
+    [[ ,${DISABLED_SERVICES:-}, == *,"$1",* ]] || ENABLED_SERVICES+=,$1
+}
+
+run_process() {
+    if is_service_enabled "$1"; then
+        note run_process "$1"
+        iniset "$SYSTEMD_DIR/devstack@$1.service" Service ExecStart "$2"
+    fi
+}
+
+stop_process() {
+    if is_service_enabled "$1"; then
+        note stop_process "$1"
+    fi
 }
 
 trueorfalse() {

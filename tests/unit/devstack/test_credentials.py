@@ -10,15 +10,17 @@ from tests.unit.devstack.keystone import PASSWORD, Keystone
 from tests.unit.devstack.node import CHECKOUT, CONTROLLER, Node
 
 
-def test_both_services_log_in_but_only_the_scheduler_has_the_password(
+def test_all_services_log_in_but_the_host_has_no_password(
     node: Node, keystone: Keystone
 ) -> None:
     trace = node.run("stack")
 
     host, scheduler = node.options("n-cpu"), node.options("n-sch")
+    recovery = node.options("uniserver-recovery")
     assert host.uniserver_auth.auth_type == "v3applicationcredential"
     assert scheduler.uniserver_auth.auth_type == "password"
-    for options in (host, scheduler):
+    assert recovery.uniserver_auth.auth_type == "password"
+    for options in (host, scheduler, recovery):
         assert auth.access(options).session.get_user_id() == "u1"
 
     # The part that neither the shell nor oslo.config would write in another way.

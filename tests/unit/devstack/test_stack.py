@@ -57,8 +57,46 @@ def test_a_compute_only_node_gets_nothing_of_a_controller(compute_node: Node) ->
 
     assert compute_node.command("n-cpu")[0].endswith("/nova-uniserver-compute")
     assert not compute_node.calls("user")
+    assert not compute_node.calls("run_process")
     assert not [name for name in compute_node.files() if "sch" in name]
     assert "UniServerFilter" not in compute_node.files()["etc/nova.conf"]
+
+
+@pytest.mark.parametrize("services", [CONTROLLER, f"{CONTROLLER},n-cpu"])
+def test_the_recovery_service_runs_with_the_schedulers_files(
+    node: Node, services: str
+) -> None:
+    node.env["ENABLED_SERVICES"] = services
+    node.run("stack")
+
+    assert node.calls("run_process") == ["uniserver-recovery"]
+    assert node.command("uniserver-recovery") == [
+        f"{node.bin}/nova-uniserver-recovery",
+        *node.command("n-sch")[1:],
+    ]
+
+
+def test_the_recovery_service_waits_for_the_apis_and_local_conf(node: Node) -> None:
+    node.run("for p in pre-install install post-config; do run_phase stack $p; done")
+
+    assert not node.calls("run_process")
+
+
+def test_a_second_controller_can_do_without_the_recovery_service(node: Node) -> None:
+    node.env["DISABLED_SERVICES"] = "uniserver-recovery"
+    node.run("stack")
+
+    assert node.command("n-sch")[0].endswith("/nova-uniserver-scheduler")
+    assert not node.calls("run_process")
+
+
+def test_the_recovery_service_never_runs_on_a_hosts_credential(
+    compute_node: Node,
+) -> None:
+    compute_node.env["ENABLED_SERVICES"] += ",uniserver-recovery"
+    compute_node.run("stack")
+
+    assert not compute_node.calls("run_process")
 
 
 def test_an_ironic_compute_stays_stock(node: Node) -> None:
@@ -98,6 +136,7 @@ def test_a_dry_run_at_extended_margins(node: Node) -> None:
     node.run("stack")
 
     assert node.options("n-sch").uniserver.dry_run
+    assert node.options("uniserver-recovery").uniserver.dry_run
     assert node.options("n-cpu").uniserver.dry_run
     assert node.options("n-cpu").uniserver_margins.mode == "extended"
 

@@ -9,8 +9,8 @@ from tests.unit.devstack.node import CONTROLLER, Node
 @pytest.mark.parametrize(
     ("phase", "driver", "units"),
     [
-        ("unstack", "fake", ["n-cpu-1", "n-cpu-2", "n-sch"]),
-        ("clean", "libvirt", ["n-cpu", "n-sch"]),
+        ("unstack", "fake", ["n-cpu-1", "n-cpu-2", "n-sch", "uniserver-recovery"]),
+        ("clean", "libvirt", ["n-cpu", "n-sch", "uniserver-recovery"]),
     ],
 )
 def test_the_node_is_left_as_stock_devstack_makes_it(
@@ -34,6 +34,17 @@ def test_the_node_is_left_as_stock_devstack_makes_it(
     assert not list(node.root.glob("systemd/*.d"))
     assert sorted(node.calls("stop_process")) == units
     assert not keystone.credentials
+
+
+def test_a_recovery_service_that_was_disabled_since_is_stopped(node: Node) -> None:
+    node.env["ENABLED_SERVICES"] = CONTROLLER
+    node.run("stack")
+    node.env["DISABLED_SERVICES"] = "uniserver-recovery"
+
+    node.run("run_phase unstack; run_phase clean")
+
+    assert node.calls("stop_process") == ["n-sch", "uniserver-recovery"]
+    assert not list(node.root.glob("systemd/*recovery*"))
 
 
 def test_a_node_that_was_never_stacked(node: Node) -> None:
