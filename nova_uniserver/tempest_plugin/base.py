@@ -20,7 +20,7 @@ _PREFIX = "CUSTOM_UNISERVER_"
 class UniServerTest(base.BaseV2ComputeAdminTest):
     # The first at which Nova validates extra specs.
     min_microversion = "2.86"
-    placement_min_microversion = "1.22"
+    placement_min_microversion = "1.28"
 
     @classmethod
     def skip_checks(cls) -> None:
@@ -28,7 +28,7 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
         if not CONF.service_available.uniserver:
             raise cls.skipException("[service_available] uniserver is not set")
 
-    def flavor(self, priority: int | None) -> str:
+    def flavor(self, priority: int | None, trait: str | None = None) -> str:
         """A private copy of the configured flavor."""
         client = self.admin_flavors_client
         model = client.show_flavor(self.flavor_ref)["flavor"]
@@ -39,15 +39,23 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
         specs.pop(EXTRA_SPEC, None)
         if priority is not None:
             specs[EXTRA_SPEC] = str(priority)
+        if trait:
+            specs[f"trait:{trait}"] = "required"
         if specs:
             client.set_flavor_extra_spec(flavor, **specs)
         return flavor
 
-    def boot(self, priority: int, status: str = "ACTIVE", **more: Any) -> str:
+    def boot(
+        self,
+        priority: int,
+        status: str = "ACTIVE",
+        trait: str | None = None,
+        **more: Any,
+    ) -> str:
         """As the admin, who alone may name a host."""
-        client = self.admin_servers_client
+        client, flavor = self.admin_servers_client, self.flavor(priority, trait)
         server: str = self.create_test_server(
-            clients=self.os_admin, flavor=self.flavor(priority), networks="none", **more
+            clients=self.os_admin, flavor=flavor, networks="none", **more
         )["id"]
         self.addCleanup(
             waiters.wait_for_server_termination, client, server, ignore_error=True
@@ -74,17 +82,24 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
 
     def marks(self) -> dict[str, set[str]]:
         """Our traits, without their prefix, of each host that is up and enabled."""
-        placement, marks = self.os_admin.resource_providers_client, {}
+        traits = self.os_admin.resource_providers_client.list_resource_provider_traits
+        return {
+            host: {
+                trait.removeprefix(_PREFIX)
+                for trait in traits(provider)["traits"]
+                if trait.startswith(_PREFIX)
+            }
+            for host, provider in self.providers().items()
+        }
+
+    def providers(self) -> dict[str, str]:
+        """In placement, of each host that is up and enabled."""
         found = self.os_admin.hypervisor_client.list_hypervisors(detail=True)
-        for each in found["hypervisors"]:
-            if (each["state"], each["status"]) == ("up", "enabled"):
-                traits = placement.list_resource_provider_traits(each["id"])["traits"]
-                marks[each["service"]["host"]] = {
-                    trait.removeprefix(_PREFIX)
-                    for trait in traits
-                    if trait.startswith(_PREFIX)
-                }
-        return marks
+        return {
+            each["service"]["host"]: each["id"]
+            for each in found["hypervisors"]
+            if (each["state"], each["status"]) == ("up", "enabled")
+        }
 
 
 class FailingHostTest(UniServerTest):
@@ -111,7 +126,8 @@ class FailingHostTest(UniServerTest):
         if len(sound) - 1 < len(marks) / 2:
             self.skipTest("half of the hosts must stay Reliable when one more fails")
         # Other people's servers are drained too, so spare as many as possible.
-        self.host = min(ours, key=self._count_servers)
+        self.host = min(ours, key=self.count_servers)
+        self.others = [host for host in sound if host != self.host]
 
     def make_unreliable(self) -> None:
         self.addCleanup(self._command, CONF.uniserver.repair_command, "RELIABLE")
@@ -128,6 +144,6 @@ class FailingHostTest(UniServerTest):
             f"{self.host} to be {state.title()}",
         )
 
-    def _count_servers(self, host: str) -> int:
+    def count_servers(self, host: str) -> int:
         found = self.admin_servers_client.list_servers(all_tenants=True, host=host)
         return len(found["servers"])

@@ -22,6 +22,17 @@ _OPTS: dict[str, list[cfg.Opt]] = {
             "of its high-priority servers. Unset, such tests are skipped." + _COMMAND,
         ),
         cfg.StrOpt("repair_command", help="Makes that host Reliable again." + _COMMAND),
+        cfg.BoolOpt(
+            "preemption",
+            default=True,
+            help="Whether drains evict by shelving, and the recovery service runs.",
+        ),
+        cfg.BoolOpt(
+            "image_counts",
+            default=False,
+            help="Whether [compute] image_ref is the lab's counter, whose console "
+            "shows if a guest has kept its memory and its disk.",
+        ),
     ],
 }
 

@@ -5,12 +5,11 @@ import contextlib
 from keystoneauth1.exceptions import NotFound
 
 from tools.labcloud import guest, population
-from tools.labcloud.client import Client
+from tools.labcloud.client import HOST, Client
 from tools.labcloud.control import Control, in_parallel
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.waiting import until
 
-HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
 PREFIX = "CUSTOM_UNISERVER_"
 
 
@@ -18,6 +17,7 @@ class Site:
     def __init__(self, plan):
         self.plan, self.admin, self.control = plan, Client(plan), Control(plan)
         self.hosts = {name: Host(plan, name) for name in plan.hosts}
+        self.server, self.settled = self.admin.server, self.admin.settled
         self._image = population.image_ids(self.admin)[0]
         self._servers = []
         #: The hosts to set up afresh after the test, and whether that takes a reboot.
@@ -43,36 +43,15 @@ class Site:
     def act(self, server, action, arguments=None):
         return self.compute("POST", f"/servers/{server}/action", {action: arguments})
 
-    def server(self, server):
-        return self.compute("GET", f"/servers/{server}")["server"]
-
-    def boot(self, *priorities, **more):
+    def boot(self, *priorities, client=None, **more):
         """Returns the servers once their guests count."""
-        servers = [
-            self.admin.create(
-                "compute",
-                "/servers",
-                "server",
-                name=f"priority-{priority}",
-                flavorRef=f"priority-{priority}",
-                imageRef=self._image,
-                networks="none",
-                **more,
-            )["id"]
-            for priority in priorities
-        ]
+        boot = (client or self.admin).boot
+        servers = [boot(f"priority-{each}", self._image, **more) for each in priorities]
         self._servers += servers
         for server in servers:
             assert self.settled(server)["status"] == "ACTIVE"
             until(lambda s=server: self.console(s), "the guest to count")
         return servers
-
-    def settled(self, server):
-        def look():
-            found = self.server(server)
-            return not (found[TASK] or found["status"] == "BUILD") and found
-
-        return until(look, f"server {server} to finish its task")
 
     def console(self, server):
         return guest.lines(self.act(server, "os-getConsoleOutput", {})["output"])
@@ -85,8 +64,7 @@ class Site:
         return sorted(found["migrations"], key=lambda each: each["id"])
 
     def consumers(self, name):
-        path = f"/resource_providers/{self.admin.provider(name)}/allocations"
-        return set(self.admin.call("placement", "GET", path)["allocations"])
+        return set(self.admin.allocations(name))
 
     def change_traits(self, name, change):
         path = f"/resource_providers/{self.admin.provider(name)}/traits"

@@ -1,7 +1,8 @@
 """A running guest outlives its host's errors."""
 
-from tests.lab.site import HOST, PREFIX
+from tests.lab.site import PREFIX
 from tests.unit.sources.sysfs import Sysfs
+from tools.labcloud.client import HOST
 from tools.labcloud.control import in_parallel
 from tools.labcloud.host import INSTANCES, SERVICE
 from tools.labcloud.waiting import until

@@ -2,16 +2,13 @@
 
 import argparse
 import shlex
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from keystoneauth1.exceptions import ClientException
-
-from tools.labcloud import lab, node, tempest_run
+from tools.labcloud import exits, lab, node, tempest_run
 from tools.labcloud.host import SERVICE, Host
-from tools.labcloud.plan import CONTROL, HOME, MAX_HOSTS, ROOT, LabError, Plan
+from tools.labcloud.plan import MAX_HOSTS, ROOT, LabError, Plan
 
 LIBVIRT_HOSTS = 3
 _PER_HOST = {
@@ -88,8 +85,6 @@ def on_host(command: str, host: Host) -> None:
 
 
 def main() -> int:
-    # So that a lab that is being started or tested is taken down.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("lab: terminated"))
     given, more = parser().parse_known_args()
     if more and given.command not in ("test", "tempest"):
         parser().error(f"unrecognized arguments: {shlex.join(more)}")
@@ -113,11 +108,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except LabError as error:
-        sys.exit(f"lab: {error}")
-    except ClientException as error:
-        sys.exit(f"lab: {error.message}; read the APIs' logs in {HOME / CONTROL}")
-    except KeyboardInterrupt:
-        sys.exit("lab: interrupted")
+    exits.run(main, "lab")

@@ -7,7 +7,9 @@ from keystoneauth1 import plugin, session
 from keystoneauth1.identity import v3
 
 from tools.labcloud.plan import APIS, Plan
+from tools.labcloud.waiting import until
 
+HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
 _VERSIONS = {"compute": "2.94", "placement": "1.36"}
 
 
@@ -43,6 +45,41 @@ class Client:
 
     def create(self, service: str, path: str, kind: str, **fields: Any) -> Any:
         return self.call(service, "POST", path, {kind: fields})[kind]
+
+    def add_flavor(self, name: str, priority: int | None, vcpus: int, ram: int) -> None:
+        """Its name is also its id."""
+        sizes = {"vcpus": vcpus, "ram": ram, "disk": 1}
+        self.create("compute", "/flavors", "flavor", id=name, name=name, **sizes)
+        if priority is not None:
+            specs = {"extra_specs": {"uniserver:priority": str(priority)}}
+            self.call("compute", "POST", f"/flavors/{name}/os-extra_specs", specs)
+
+    def boot(self, flavor: str, image: str, **more: Any) -> str:
+        """Ask for a server without waiting for it."""
+        fields = {"name": flavor, "flavorRef": flavor, "imageRef": image, **more}
+        made = self.create("compute", "/servers", "server", networks="none", **fields)
+        return str(made["id"])
+
+    def server(self, server: str) -> dict[str, Any]:
+        return dict(self.call("compute", "GET", f"/servers/{server}")["server"])
+
+    def settled(self, server: str) -> dict[str, Any]:
+        def look() -> dict[str, Any] | None:
+            found = self.server(server)
+            return None if found[TASK] or found["status"] == "BUILD" else found
+
+        return until(look, f"server {server} to finish its task")
+
+    def actions(self, server: str) -> list[str]:
+        """Oldest first."""
+        found = self.call("compute", "GET", f"/servers/{server}/os-instance-actions")
+        return [each["action"] for each in reversed(found["instanceActions"])]
+
+    def allocations(self, host: str) -> dict[str, dict[str, int]]:
+        """By consumer."""
+        path = f"/resource_providers/{self.provider(host)}/allocations"
+        found = self.call("placement", "GET", path)["allocations"]
+        return {consumer: each["resources"] for consumer, each in found.items()}
 
     def provider(self, host: str) -> str | None:
         found = self.call("placement", "GET", f"/resource_providers?name={host}")

@@ -123,6 +123,7 @@ def _write_nova(plan: Plan, options: Options) -> None:
         # In the split layout hosts cannot reach the scheduler.
         "filter_scheduler": {"track_instance_changes": False},
         "uniserver_auth": login(plan, "uniserver"),
+        "uniserver_recovery": {"interval": 3, "restore_delay": 3},
     }
     _write("nova", _api(plan, "nova-api", "cell0"), common, own, top, options)
     cell: Options = {

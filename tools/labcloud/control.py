@@ -25,6 +25,7 @@ _DAEMONS = {
     "conductor": ("nova-conductor", "nova"),
     "cell-conductor": ("nova-conductor", "nova-cell1"),
     "scheduler": ("nova-uniserver-scheduler", "nova"),
+    "recovery": ("nova-uniserver-recovery", "nova"),
 }
 _CONFIGURED = {
     f"OS_{project}_CONFIG_DIR": str(configs.DIRECTORY)
@@ -49,7 +50,7 @@ class Control(Node):
         (configs.DIRECTORY / "api-paste.ini").symlink_to(ETC / "nova/api-paste.ini")
 
     def start(self, service: str) -> None:
-        """Start the queue, an API or a daemon of Nova's, and wait for it."""
+        """Start the queue, an API or a daemon, and wait for it."""
         if service == "rabbitmq":
             self._start_queue()
         elif service in APIS:

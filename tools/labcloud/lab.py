@@ -29,7 +29,7 @@ def up(plan: Plan, options: Options | None = None) -> None:
         raise LabError("the lab is up already; to end it: tools/lab down")
     _clear_home()
     try:
-        _start(plan, options or {}, _progress())
+        _start(plan, options or {}, progress())
     except BaseException:
         down()
         raise
@@ -52,7 +52,7 @@ def _clear_home() -> None:
     mark.write_text(_LAB_HOME)
 
 
-def _progress() -> Callable[[str], None]:
+def progress() -> Callable[[str], None]:
     start = time.monotonic()
     return lambda text: print(
         f"lab: {time.monotonic() - start:4.0f} s  {text}", file=sys.stderr
@@ -91,7 +91,7 @@ def _start(plan: Plan, options: Options, say: Callable[[str], None]) -> None:
     )
     say("starting placement, Glance, Neutron and Nova")
     in_parallel(*start("placement", "glance", "neutron", "nova-api"))
-    in_parallel(*start("conductor", "cell-conductor", "scheduler"))
+    in_parallel(*start("conductor", "cell-conductor", "scheduler", "recovery"))
     say(f"starting the compute service on {len(hosts)} hosts")
     for host in hosts:
         host.configure(options)

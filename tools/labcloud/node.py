@@ -7,6 +7,7 @@ again, also after a crash that left no files.
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ ENVIRONMENT = {
     "PYTHONPATH": str(ROOT),
     "OPENBLAS_NUM_THREADS": "1",
 }
+# What Nova's daemons log once they take requests, and what our own does.
+_STARTED = re.compile(rb"Join ServiceGroup|The recovery service has started")
 
 Command = Sequence[str | Path]
 
@@ -112,14 +115,12 @@ class Node:
         until(pidfile.exists, f"{service} to start")
 
     def start_nova(self, service: str, command: Command) -> None:
-        """Start a daemon of Nova's, and wait until it takes requests."""
+        """Start a daemon that reads nova.conf, and wait until it takes requests."""
         log = self.log(service)
         log.touch()
         start = log.stat().st_size
         self.spawn(service, command)
-        self.await_service(
-            service, lambda: b"Join ServiceGroup" in log.read_bytes()[start:]
-        )
+        self.await_service(service, lambda: _STARTED.search(log.read_bytes(), start))
 
     def service_pid(self, service: str) -> int | None:
         """As the node sees it, if the service runs."""

@@ -78,19 +78,7 @@ def add_images_and_flavors(plan: Plan) -> None:
             headers={"Content-Type": "application/octet-stream"},
         )
     for name, (priority, ram) in FLAVORS.items():
-        admin.create(
-            "compute",
-            "/flavors",
-            "flavor",
-            id=name,
-            name=name,
-            vcpus=1,
-            ram=ram,
-            disk=1,
-        )
-        if priority is not None:
-            specs = {"extra_specs": {"uniserver:priority": str(priority)}}
-            admin.call("compute", "POST", f"/flavors/{name}/os-extra_specs", specs)
+        admin.add_flavor(name, priority, 1, ram)
 
 
 def image_ids(admin: Client) -> list[str]:

@@ -66,6 +66,7 @@ def run(plan: Plan, arguments: Sequence[str]) -> int:
             "uniserver": {
                 "inject_command": f"{lab} inject {{host}}",
                 "repair_command": f"{lab} repair {{host}}",
+                "image_counts": True,
             },
         },
     )

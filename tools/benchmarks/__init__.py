@@ -1,0 +1,1 @@
+"""The benchmarks. Each starts and stops what it needs."""
