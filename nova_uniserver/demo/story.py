@@ -1,4 +1,4 @@
-"""The demonstration: one of three hosts starts to fail, and saves its servers."""
+"""The demonstration: one of three hosts starts to fail in a cloud that is tight."""
 
 import dataclasses
 import datetime
@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from nova_uniserver.demo.client import HOST, TASK
+from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.cloud import Cloud, Options
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.playback import Moment, Playback
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Event, Kind
 from nova_uniserver.sources import weibull
@@ -25,7 +26,8 @@ SERVERS: Sequence[tuple[str, int | None]] = (
     ("batch", 0),
     ("legacy", None),
 )
-BYSTANDER = ("mail", 3)
+# One on each healthy host. That leaves room for two of the three that must move.
+BYSTANDERS, HEALTHY_VCPUS = (("mail", 3), ("render", 0)), 2
 HIGH = DEFAULT_PRIORITY = 2
 # The injector gets a value for each ten minutes of a week.
 INTERVAL, VALUES = 600, 1008
@@ -63,6 +65,7 @@ class Story:
                 first = self._boot()
                 self._play()
                 self._await_drain(first)
+                self._await_restores()
             return [self._row(server, row) for server, row in first.items()]
 
     def _host_name(self) -> str:
@@ -83,7 +86,8 @@ class Story:
         self._playback = Playback(self._failing, start, moments)
         self._cloud.start(self._failing, options)
         for name in HEALTHY:
-            self._cloud.start(Machine(name), {"uniserver": {"poll_interval": 1}})
+            machine = Machine(name, HEALTHY_VCPUS)
+            self._cloud.start(machine, {"uniserver": {"poll_interval": 1}})
 
     def _injector(self) -> Options:
         path = self._cloud.directory / "values"
@@ -101,8 +105,9 @@ class Story:
     def _boot(self) -> dict[str, Row]:
         admin = self._cloud.admin
         wanted = [(name, mark, self._failing.name) for name, mark in SERVERS]
+        wanted += [(*each, at) for each, at in zip(BYSTANDERS, HEALTHY, strict=True)]
         first = {}
-        for name, mark, host in [*wanted, (*BYSTANDER, HEALTHY[0])]:
+        for name, mark, host in wanted:
             server = admin.request(name, admin.flavor(mark), host=host)
             found = admin.settled(server)
             priority = DEFAULT_PRIORITY if mark is None else mark
@@ -142,15 +147,35 @@ class Story:
         }
 
         def drained() -> bool:
-            moved = {e.server for e in self._cloud.events if e.kind is Kind.MIGRATED}
-            return high <= moved and not any(
-                s[TASK] for s in self._cloud.admin.servers()
-            )
+            return high <= self._subjects(Kind.MIGRATED) and self._cloud.admin.idle()
 
         wait_until(drained, f"the high-priority servers to leave {name}")
         self.tell(f"No high-priority server is left on {name}.")
 
+    def _await_restores(self) -> None:
+        admin, victims = self._cloud.admin, self._subjects(Kind.EVICTING)
+        if not victims:
+            return
+        if State.UNAVAILABLE.name in admin.marks(self._failing.name):
+            self.tell("An Unavailable host takes nobody, so the evicted must wait.")
+            return
+        self.tell("Starting the recovery service, which brings evicted servers back.")
+        self._cloud.start_recovery()
+        wait_until(
+            lambda: all(admin.settled(each)["status"] == "ACTIVE" for each in victims),
+            "the evicted servers to return",
+        )
+        for found in map(admin.server, victims):
+            self.tell(f"{found['name']!r} runs again, on {found[HOST]}.")
+
+    def _subjects(self, kind: Kind) -> set[str]:
+        return {e.server for e in self._cloud.events if e.kind is kind and e.server}
+
     def _row(self, server: str, first: Row) -> Row:
         found = self._cloud.admin.server(server)
-        outcome = "stayed" if found[HOST] == first.first_host else "migrated"
-        return first._replace(host=found[HOST], status=found["status"], outcome=outcome)
+        host = found[HOST] or ""
+        if server in self._subjects(Kind.EVICTING):
+            outcome = "evicted, restored" if host else "evicted"
+        else:
+            outcome = "stayed" if host == first.first_host else "migrated"
+        return first._replace(host=host, status=found["status"], outcome=outcome)

@@ -44,6 +44,10 @@ class Eviction:
             )
 
     def take_hold(self) -> None:
+        # Ask first: without the compute API a hold could not be given back.
+        for _, victim in self._victims():
+            if not self._tools.compute.server(victim.id):
+                raise Conflict(f"server {victim.id} has been deleted")
         now = time.time()
         expires = self.deadline + min(_GRACE, self.deadline - now)
         note = marks.HoldNote(now, expires, self._newcomer.servers[0])

@@ -31,6 +31,10 @@ def assert_rescued(result, failing):
         assert (row["host"] != failing, row["outcome"] == "migrated") == (high, high)
     assert {row["status"] for row in rows} == {"ACTIVE"}
     assert f"Host {failing} is Unreliable, because" in result.stderr
+    (victim,) = (row for row in rows if "evicted" in row["outcome"])
+    assert (victim["priority"], victim["outcome"]) == (0, "evicted, restored")
+    assert victim["first_host"] != victim["host"] == failing
+    assert result.stderr.index(" shelves ") < result.stderr.index(" unshelves ")
 
 
 def test_the_injector_fails_a_host(tmp_path):

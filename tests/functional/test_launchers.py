@@ -1,3 +1,5 @@
+import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -23,3 +25,45 @@ def test_a_misspelt_option_in_novas_own_file_refuses_the_start(tmp_path, service
         f"Cannot start: {path}: [uniserver] dry-run: no such option; "
         "did you mean dry_run?"
     )
+
+
+def recovery(tmp_path, text):
+    path = tmp_path / "nova.conf"
+    path.write_text(text)
+    program = Path(sys.executable).with_name("nova-uniserver-recovery")
+    return subprocess.Popen(
+        [program, "--config-file", path],
+        env={"HOME": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("[uniserver_recovery]\ninterval = soon\n", "interval"), ("", "auth_type")],
+)
+def test_the_recovery_service_refuses_a_bad_file_in_one_line(tmp_path, text, cause):
+    service = recovery(tmp_path, text)
+    (line,) = service.communicate()[0].splitlines()
+    assert service.returncode == 1
+    assert line.startswith("Cannot start: ")
+    assert cause in line
+
+
+def test_the_recovery_service_outlasts_keystone_and_stops_when_told(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        login = (
+            "[uniserver_auth]\nauth_type = v3password\nuser_id = u\npassword = p\n"
+            f"auth_url = http://127.0.0.1:{deaf.getsockname()[1]}/v3\n"
+        )
+        with recovery(tmp_path, login) as service:
+            try:
+                alert = next(line for line in service.stdout if "ALERT" in line)
+            finally:
+                service.send_signal(signal.SIGTERM)
+            service.communicate()
+    assert "The recovery service cannot" in alert
+    assert service.returncode == 0

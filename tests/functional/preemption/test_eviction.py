@@ -127,12 +127,13 @@ def test_a_victim_will_not_go_away(small):
     assert site.told(Kind.EVICTION_FAILED, "in time", server=stuck)
     assert site.allocations() == {"a": {stuck}, "b": {server}}
 
-    # It goes after all, and comes back.
+    # It goes after all. Both come back, the higher priority first.
     site.start_recovery()
     site.machines["a"].calm_down()
-    site.await_event(Kind.RESTORING, server=stuck)
+    site.await_server(victim, "ACTIVE")
+    assert site.status(stuck) == "SHELVED_OFFLOADED"
+    site.delete(server)
     site.await_server(stuck, "ACTIVE")
-    assert site.status(victim) == "SHELVED_OFFLOADED"
     site.await_true_books()
 
 
@@ -277,6 +278,22 @@ def test_a_fault_in_making_room_is_an_alert_and_a_plain_refusal(small, service):
     site.front.down.add(service)
     assert site.refuses(3)
     assert site.told(Kind.FAULT, "cannot make room")
+    assert site.runs(victim)
+    site.await_true_books()
+
+
+def test_the_compute_api_goes_down_once_the_hold_is_taken(small, monkeypatch):
+    site = small(timeout=2)
+    (victim,) = site.fill("a", 0, vcpus=4)
+    take = Hold.take
+    monkeypatch.setattr(
+        Hold, "take", lambda *args: take(*args) or site.front.down.add("compute")
+    )
+    assert site.refuses(3)
+    assert site.used_vcpus() == {"a": 4}
+    site.front.down.clear()
+    site.start_recovery()
+    site.await_event(Kind.REPAIRED, server=victim)
     assert site.runs(victim)
     site.await_true_books()
 

@@ -42,7 +42,7 @@ def test_a_faultless_race():
     "changes",
     [
         {"victims": {"a1": "new", "a2": "new"}},
-        {"victims": {"a1": "new", "b1": "large"}},
+        {"victims": {"b1": "large"}, "requests": [LARGE]},
         {"victims": {"a1": None}},
         {"residents": RESIDENTS | {"a1": Resident("a", 2, evictable=False)}},
         {"residents": {name: each for name, each in RESIDENTS.items() if name != "b1"}},

@@ -60,6 +60,20 @@ def test_the_deadline_grows_with_size_and_frees_the_slot(stage, on_deadline, act
     assert [each for each, _ in late] == [*action, Action.LIVE_MIGRATE]
 
 
+def test_a_migration_that_waits_for_an_eviction_is_not_aborted():
+    servers = [server("a", move=Move(1, 0, Stage.SCHEDULING, ours=True)), server("b")]
+    assert plan(servers, now=139) == []
+    assert plan(servers, now=140) == [(Action.WAIT, "a"), (Action.LIVE_MIGRATE, "b")]
+    assert plan(servers, now=1801)[0] == (Action.STRAND, "a")
+
+
+def test_the_deadline_starts_once_the_room_is_made():
+    servers = [server("a", move=Move(1, 0, Stage.RUNNING, ours=True))]
+    history = {"a": Tries(scheduled=500)}
+    assert plan(servers, history, now=639) == []
+    assert plan(servers, history, now=640) == [(Action.ABORT, "a")]
+
+
 def test_back_off_doubles_up_to_its_limit():
     tries, pauses = Tries(), []
     for _ in range(7):
