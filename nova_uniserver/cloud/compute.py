@@ -37,10 +37,11 @@ class ComputeApi(Api):
         path = f"/servers/{server}/os-instance-actions"
         return self._pages(path, {}, "instanceActions", "links", "request_id")
 
-    def has_begun(self, server: str, request: str) -> bool:
-        """Whether any service has taken the action up."""
+    def steps(self, server: str, request: str) -> set[str]:
+        """Those steps of an action that Nova's services have begun."""
         path = f"/servers/{server}/os-instance-actions/{request}"
-        return bool(self.call("GET", path)["instanceAction"]["events"])
+        found = self.call("GET", path)["instanceAction"]["events"]
+        return {each["event"] for each in found}
 
     def last_migration(self, server: str) -> dict[str, Any] | None:
         found = self.call("GET", f"/os-migrations?instance_uuid={server}")

@@ -9,7 +9,7 @@ from nova_uniserver.conf.auth import Access
 from nova_uniserver.policy.planner import Inventory, Resources
 
 MICROVERSION = "1.36"
-DISABLED = "COMPUTE_STATUS_DISABLED"
+DISABLED, SHARING = "COMPUTE_STATUS_DISABLED", "MISC_SHARES_VIA_AGGREGATE"
 
 
 @dataclasses.dataclass(frozen=True)

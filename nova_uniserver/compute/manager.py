@@ -1,17 +1,19 @@
 """Nova's compute manager, with a host that watches its own health."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any
 
 from nova import context as nova_context
+from nova import exception
 from nova.compute import manager
 from oslo_config import cfg
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compute import driver, settings
+from nova_uniserver.compute import driver, settings, victims
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.drain import Drain
 from nova_uniserver.compute.interrupted import Interrupted
@@ -84,6 +86,9 @@ class UniServerComputeManager(manager.ComputeManager):
         super().cleanup_host()
 
     def _init_instance(self, context: Any, instance: Any) -> None:
+        if not self._settings.dry_run:
+            with contextlib.suppress(exception.InstanceNotFound):
+                victims.fail_interrupted_shelve(context, instance)
         if self._settings.dry_run or instance.uuid not in self._interrupted.open:
             super()._init_instance(context, instance)
         else:
@@ -92,6 +97,15 @@ class UniServerComputeManager(manager.ComputeManager):
     def _reset_live_migration(self, context: Any, instance: Any) -> None:
         if self._settings.dry_run or instance.uuid not in self._interrupted.accepted:
             super()._reset_live_migration(context, instance)
+
+    def _get_power_off_values(self, instance: Any, clean_shutdown: bool) -> Any:
+        timeout, interval = super()._get_power_off_values(instance, clean_shutdown)
+        most, admin = self._settings.victim_shutdown, nova_context.get_admin_context()
+        # Or a tenant's image could keep the newcomer waiting until it gives up.
+        too_long = timeout > most and not self._settings.dry_run
+        return most if too_long and victims.eviction(
+            admin, instance
+        ) else timeout, interval
 
     def _settle(self, context: Any, server: str) -> None:
         if stayed := self._interrupted.settle(server):

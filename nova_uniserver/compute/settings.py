@@ -34,6 +34,8 @@ class HostSettings:
     drain: DrainSettings
     placement: PlacementSettings
     fleet_cache_time: float
+    #: The most seconds that a victim's image may ask for, to shut down.
+    victim_shutdown: int
     access: Access
 
 
@@ -55,5 +57,8 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         drain=conf.drain.settings(options),
         placement=conf.placement.settings(options),
         fleet_cache_time=options.uniserver.fleet_cache_time,
+        victim_shutdown=max(
+            options.shutdown_timeout, int(conf.preemption.settings(options).timeout / 2)
+        ),
         access=conf.auth.access(options),
     )

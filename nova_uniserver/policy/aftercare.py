@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 #: The seconds for which an eviction makes the next restore of that server later.
 MEMORY = 86400.0
+#: The seconds after which a victim's task counts as stuck, or a lost shelve as gone.
+STUCK = 3600.0
 # Actions that say nothing about whether the owner wants the guest to run.
 _NEUTRAL = frozenset({"lock", "unlock"})
 
@@ -45,6 +47,8 @@ class Case:
     #: Newest first.
     actions: Sequence[Action]
     locked: bool = False
+    #: When it left its host, which can be long after its shelve began.
+    left: float = 0.0
 
 
 class Need(enum.Enum):
@@ -70,18 +74,29 @@ def need(case: Case, now: float, settings: RecoverySettings) -> Need:
         # Unshelved in place, a server whose offload broke off would lose its disk.
         return Need.OFFLOAD if case.state == "shelved" else Need.RESTORE
     since = [a for a in since if a.by is not By.NOVA and a.name not in _NEUTRAL]
-    if since:
+    resets = [a for a in since if a.by is By.US and a.name == "resetState"]
+    if since := [a for a in since if a not in resets]:
         last = since[0]
         broken = last.by is By.US and last.name in ("reboot", "unshelve")
-        down = (last.failed or case.state == "error") and not case.task
+        down = case.state == "error" or (last.failed and not case.task)
         return Need.OPERATOR if broken and down else Need.NOTHING
     if case.task:
         late = now - shelve.time >= settings.lost_after
         shelving = case.task.startswith("shelving")
         return Need.INQUIRY if late and shelving else Need.PATIENCE
-    if not shelve.failed or case.state not in ("active", "stopped", "error"):
+    if not shelve.failed:
+        # A request that we took for lost may yet arrive, stop the guest and fail.
+        return (
+            Need.PATIENCE if resets and now - resets[0].time < STUCK else Need.NOTHING
+        )
+    if case.state not in ("active", "stopped", "error"):
         return Need.NOTHING
     return Need.PATIENCE if case.locked else Need.RESTART
+
+
+def stuck(case: Case, now: float) -> bool:
+    began = next((a.time for a in case.actions if a.name not in _NEUTRAL), now)
+    return bool(case.task) and now - began >= STUCK
 
 
 def evicted_at(case: Case) -> float:
@@ -96,7 +111,7 @@ def restore_due(case: Case, settings: RecoverySettings) -> float:
         each.name == "shelve" and each.by is By.US and each.time > last - MEMORY
         for each in case.actions
     )
-    return last + _delay(evictions, settings)
+    return max(last, case.left) + _delay(evictions, settings)
 
 
 def try_due(case: Case, room: bool, settings: RecoverySettings) -> float:

@@ -7,7 +7,7 @@ import dataclasses
 
 from nova_uniserver.cloud import holds
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.placement import Claim, PlacementApi
+from nova_uniserver.cloud.placement import SHARING, Claim, PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
@@ -46,7 +46,8 @@ class Strays:
             return claim
         (root,) = self.placement.find([("name", server.node or "")]) or [None]
         tree = self.placement.find([("in_tree", root)]) if root else claim.resources
-        kept = {uuid: each for uuid, each in claim.resources.items() if uuid in tree}
+        own = {*tree, *self.placement.providers(SHARING)}
+        kept = {uuid: each for uuid, each in claim.resources.items() if uuid in own}
         return dataclasses.replace(claim, resources=kept)
 
     def _evacuation_never_began(self, server: Server) -> bool:

@@ -38,6 +38,8 @@ class Victims:
         #: The servers to look at again although they have not changed.
         self._unsettled: set[str] = set()
         self._evicted: dict[str, Evicted] = {}
+        #: When each shelved server left its host, at the latest.
+        self._left: dict[str, float] = {}
         #: The server whose restore has not claimed its room yet, and since when.
         self._placing: tuple[str, float] | None = None
 
@@ -67,6 +69,9 @@ class Victims:
         placing = self._placing and self._placing[0] == server.id
         if placing and server.task != "unshelving":
             self._placing = None
+        left = self._left.pop(server.id, None) or _seconds(server.updated)
+        if server.state == "shelved_offloaded":
+            self._left[server.id] = left
         if server.state == "deleted":
             return False
         self.strays.drop(server)
@@ -74,45 +79,59 @@ class Victims:
         if not (rank.marked or server.state.startswith("shelved")):
             return strays.may_be_stuck(server)
         records = list(self.compute.actions(server.id))
-        case = Case(server.state, server.task, self._actions(records), server.locked)
-        need = aftercare.need(case, time.time(), self.settings)
+        actions, now = self._actions(records), time.time()
+        case = Case(server.state, server.task, actions, server.locked, left)
+        need = aftercare.need(case, now, self.settings)
         if need is Need.RESTORE and not server.node:
+            if self._failed_on_its_host(server, records[0]):
+                self._give_up(server, "Nova has failed to start it")
             self._evicted[server.id] = Evicted(server, rank.priority, case)
             return False
-        self._meet(need, server, records)
+        met = self._meet(need, server, records)
+        if not met and need is not Need.NOTHING and aftercare.stuck(case, now):
+            self._give_up(server, f"its task {server.task} does not end")
         # A lock that is lifted changes the server.
         idle = need in (Need.NOTHING, Need.OPERATOR) or (
             not server.task and server.locked
         )
         return not idle or strays.may_be_stuck(server)
 
-    def _meet(self, need: Need, server: Server, records: list[dict[str, Any]]) -> None:
+    def _meet(self, need: Need, server: Server, records: list[dict[str, Any]]) -> bool:
+        """Returns whether anything was done or reported."""
         api, label = self.compute, events.server_label(server.name, server.id)
 
         def do(action: Any, kind: Kind, verb: str, why: str) -> None:
             rest = f"{label}, because {why}"
             self.voice.do(lambda: action(server.id), kind, verb, rest, server.id)
 
-        def give_up(why: str) -> None:
-            self.voice.once(
-                Kind.STRANDED, f"cannot bring {label} back: {why}", server.id
-            )
-
         if need is Need.OFFLOAD:
             do(api.offload, Kind.EVICTING, "offload", "we have shelved it")
         elif need is Need.RESTART:
             do(api.restart, Kind.RESTARTED, "restart", "our shelve of it failed")
         elif need is Need.OPERATOR:
-            give_up("Nova has failed to start it")
-        elif need is Need.INQUIRY:
-            shelve = next(each for each in records if each["action"] == "shelve")
-            # Should the request still arrive, it fails harmlessly at the snapshot.
-            if server.boots_from_volume or api.has_begun(
-                server.id, shelve["request_id"]
-            ):
-                give_up("its shelve does not end")
-            else:
-                do(api.reset_state, Kind.RESET, "reset", "our shelve of it never began")
+            self._give_up(server, "Nova has failed to start it")
+        elif need is Need.INQUIRY and self._may_reset(server, records):
+            do(api.reset_state, Kind.RESET, "reset", "our shelve of it never began")
+        else:
+            return False
+        return True
+
+    def _may_reset(self, server: Server, records: list[dict[str, Any]]) -> bool:
+        """Should the request still arrive, only a snapshot would make it fail."""
+        shelve = next(each for each in records if each["action"] == "shelve")
+        begun = self.compute.steps(server.id, shelve["request_id"])
+        return not (begun or server.boots_from_volume)
+
+    def _failed_on_its_host(self, server: Server, last: dict[str, Any]) -> bool:
+        """As opposed to a restore that only found no room."""
+        if last["action"] != "unshelve" or not last["message"]:
+            return False
+        steps = self.compute.steps(server.id, last["request_id"])
+        return "compute_unshelve_instance" in steps
+
+    def _give_up(self, server: Server, why: str) -> None:
+        label = events.server_label(server.name, server.id)
+        self.voice.once(Kind.STRANDED, f"cannot bring {label} back: {why}", server.id)
 
     def _actions(self, records: list[dict[str, Any]]) -> list[Action]:
         who = {self.compute.user(): By.US, None: By.NOVA}
@@ -120,9 +139,13 @@ class Victims:
             Action(
                 each["action"],
                 who.get(each["user_id"], By.SOMEONE),
-                datetime.datetime.fromisoformat(each["start_time"] + "Z").timestamp(),
+                _seconds(each["start_time"] + "Z"),
                 failed=bool(each["message"]),
             )
             for each in records
             if each["action"] not in (marks.EVICT_ACTION, marks.MAKE_ROOM_ACTION)
         ]
+
+
+def _seconds(text: str) -> float:
+    return datetime.datetime.fromisoformat(text).timestamp()

@@ -9,8 +9,11 @@ class Cap:
     def __init__(self, limit: int) -> None:
         self._limit, self._reached = limit, False
 
+    def allows(self, evictions: int) -> bool:
+        return evictions <= self._limit
+
     def check(self, made: int, wanted: int) -> None:
-        before, self._reached = self._reached, made + wanted > self._limit
+        before, self._reached = self._reached, not self.allows(made + wanted)
         if not self._reached:
             return
         why = (

@@ -32,6 +32,9 @@ class Departure:
             self.gone = error.status == HTTPStatus.NOT_FOUND
             if not self.gone:
                 self.failure = f"Nova refused to {self.action} it: {error}"
+        except Unreachable:
+            # Perhaps only the answer was lost.
+            self.look()
 
     def look(self) -> None:
         found = self.api.server(self.server)

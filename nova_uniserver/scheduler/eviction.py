@@ -31,6 +31,7 @@ class Eviction:
     choice: Choice
     #: Until when the victims may take.
     deadline: float
+    charged: bool = False
 
     def __post_init__(self) -> None:
         self._tools, self._newcomer = self.candidates.tools, self.candidates.newcomer
@@ -98,10 +99,7 @@ class Eviction:
         except Misfit:
             raise Failed("the host no longer passes Nova's checks") from None
         first = selections[0]
-        if cell := request.cell(spec):
-            ledger.Entry(
-                tools.compute, cell, spec.instance_uuid, marks.MAKE_ROOM_ACTION
-            ).name_host(first.service_host)
+        self.charge_newcomer()
         user = spec.user_id if "user_id" in spec and spec.user_id else context.user_id
         claims = {
             server: Claim(
@@ -128,6 +126,16 @@ class Eviction:
             server=newcomer.servers[0],
         )
         return selections
+
+    def charge_newcomer(self) -> None:
+        """Until it arrives somewhere, this entry keeps it from evicting again soon."""
+        spec = self._newcomer.spec
+        if cell := request.cell(spec):
+            host, _ = next(self._victims())
+            ledger.Entry(
+                self._tools.compute, cell, spec.instance_uuid, marks.MAKE_ROOM_ACTION
+            ).name_host(host.host)
+        self.charged = True
 
     def tidy_up(self) -> None:
         """Undo what is left of it, however far it got."""

@@ -43,6 +43,8 @@ class _Job:
     #: Seconds for one plan, and the time at which all must be over.
     patience: float
     deadline: float
+    #: The plans for which servers have been sent away.
+    begun: list[Eviction] = dataclasses.field(default_factory=list)
 
 
 class Preemptor:
@@ -137,6 +139,10 @@ class Preemptor:
                     return plainly()
                 except _REFUSALS:
                     continue
+        except Exception:
+            if job.begun and not any(each.charged for each in job.begun):
+                job.begun[-1].charge_newcomer()
+            raise
         finally:
             self._seats.release()
 
@@ -165,7 +171,8 @@ class Preemptor:
         if not choice.plan.victims:
             raise Conflict("room has appeared, but Nova did not get it")
         self._cap.check(recent.count, len(choice.plan.victims))
-        eviction = Eviction(job.candidates, choice, time.time() + job.patience)
+        deadline = min(time.time() + job.patience, job.deadline)
+        eviction = Eviction(job.candidates, choice, deadline)
         if self.tools.dry_run:
             eviction.rehearse()
             raise Declined("this is a dry run")
@@ -185,14 +192,16 @@ class Preemptor:
             raise Conflict("its plan is no longer the best")
         self._check_awaited(job)
         eviction.record()
-        wanted = len(choice.plan.victims)
-        self._cap.check(ledger.recent().count - wanted, wanted)
+        if not self._cap.allows(ledger.recent().count):
+            raise Conflict("other evictions may have reached the cap")
+        job.begun.append(eviction)
         eviction.evict()
         self._check_awaited(job)
         return eviction.hand_over()
 
     def _check_allowed(self, job: _Job) -> None:
-        if time.time() + job.patience > job.deadline:
+        # The last plan has a little less time, since planning takes some too.
+        if time.time() + job.patience / 2 > job.deadline:
             raise Declined("the caller would not wait for another eviction")
         if job.candidates.newcomer.purpose is Purpose.DRAIN and (
             self._fleet.in_trouble(fresh=True) is not False

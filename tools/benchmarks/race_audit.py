@@ -95,7 +95,13 @@ def _wrongly_refused(race: Race, request: Request) -> bool:
     if request.host or not request.high:
         return False
     fixed = [each for each in race.residents.values() if not each.evictable]
-    rivals = [each for each in race.requests if each.asked <= request.answered]
+    # A low-priority server that was up before the request could have been evicted.
+    rivals = [
+        each
+        for each in race.requests
+        if each.asked <= request.answered
+        and (each.high or each.answered >= request.asked)
+    ]
     return any(
         _load(host, fixed) + _load(host, rivals) + request.vcpus <= race.capacity
         for host in race.sound_hosts

@@ -5,12 +5,14 @@ import threading
 
 import pytest
 from nova import exception
+from nova.compute import rpcapi
 
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.holds import Hold
-from nova_uniserver.demo.client import HOST, Client
+from nova_uniserver.demo.client import HOST, IMAGE, Client
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.exception import Refused
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler.eviction import Eviction
 
@@ -70,15 +72,19 @@ def test_two_workers_that_choose_other_victims_do_not_pass_the_cap(small, monkey
     site.add_worker()
     record, both_hold = Eviction.record, threading.Barrier(2, timeout=60)
 
+    first_tries = [both_hold.wait] * 2
+
     def record_together(eviction):
-        both_hold.wait()
+        meet = first_tries.pop() if first_tries else lambda: None
+        meet()
         record(eviction)
+        meet()
 
     monkeypatch.setattr(Eviction, "record", record_together)
     for server in site.ask_each_worker(site.admin.flavor(3, 2)):
         site.admin.settled(server)
     assert not both_hold.broken
-    assert len(site.evicted()) <= 1
+    assert len(site.evicted()) == 1
     told = {
         s["id"]
         for s in site.admin.servers()
@@ -169,12 +175,70 @@ def test_glance_is_down_as_the_shelve_is_asked_for(small, monkeypatch):
     site.await_true_books()
 
 
+def test_a_shelve_that_was_taken_for_lost_arrives_after_all(small, monkeypatch):
+    site = small(timeout=2)
+    (victim,) = site.fill("a", 0, vcpus=4)
+    send, queue = rpcapi.ComputeAPI.shelve_instance, []
+
+    def delay(api, context, instance, **more):
+        queue.append(lambda: send(api, context, instance, **more))
+
+    monkeypatch.setattr(rpcapi.ComputeAPI, "shelve_instance", delay)
+    site.start_recovery()
+    assert site.refuses(3)
+    site.await_event(Kind.RESET, server=victim)
+    queue.pop()()
+    site.await_event(Kind.RESTARTED, server=victim)
+    wait_until(lambda: site.runs(victim), "the victim to run again")
+
+
+def test_the_answer_to_a_shelve_is_lost(small, monkeypatch):
+    site = small()
+    victims = site.fill("a", 0, 0)
+    shelve = ComputeApi.shelve
+
+    def shelve_unheard(*args):
+        shelve(*args)
+        raise Unreachable("the compute API: HTTP 504")
+
+    monkeypatch.setattr(ComputeApi, "shelve", shelve_unheard)
+    site.boot(3, vcpus=4)
+    assert site.evicted() == set(victims)
+
+
+def test_a_drain_whose_victims_were_too_slow_does_not_go_on_evicting(small):
+    site = small(2, timeout=1)
+    (server,) = site.fill("a", 3)
+    victims = site.fill("b", 0, 0, 0, 0, vcpus=1)
+    site.machines["b"].slow_disks.update(victims)
+    site.make_unreliable("a")
+    site.await_event(Kind.NO_ROOM, "last made for it", server=server)
+    assert site.actions(server).count("uniserver_make_room") == 1
+
+
+def test_an_image_cannot_stretch_its_shutdown_beyond_an_eviction(small, monkeypatch):
+    site = small()
+    site._nova.glance.images[IMAGE]["properties"]["os_shutdown_timeout"] = "86400"
+    own, victim = site.fill("a", 2, 0)
+    power_off, timeouts = MachineDriver.power_off, {}
+
+    def note(driver, instance, timeout=0, *args, **kwargs):
+        timeouts.setdefault(instance.uuid, timeout)
+        power_off(driver, instance)
+
+    monkeypatch.setattr(MachineDriver, "power_off", note)
+    site.boot(3, vcpus=2)
+    site.admin.act(own, "shelve")
+    site.admin.settled(own)
+    assert timeouts == {victim: 240, own: 86400}
+
+
 def test_slow_evictions_end_within_the_callers_timeout(small):
-    site = small(options={"DEFAULT": {"long_rpc_timeout": 15}})
+    site = small(options={"DEFAULT": {"long_rpc_timeout": 24}})
     victims = site.fill("a", 0, 0, 0, 0, vcpus=1)
     site.machines["a"].slow_disks.update(victims)
     assert site.refuses(3)
-    assert 1 <= len(site.evicted()) <= 3
+    assert len(site.evicted()) == 3
     site.await_true_books()
 
 

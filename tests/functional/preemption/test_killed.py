@@ -1,15 +1,19 @@
-"""The scheduler is killed after each step of an eviction."""
+"""The scheduler is killed after each step of an eviction, or the victim's host is."""
 
 import threading
 
+import oslo_messaging
 import pytest
+from nova.compute import utils
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler import departure
 from nova_uniserver.scheduler.eviction import Eviction
+from nova_uniserver.scheduler.preemptor import Preemptor
 
 # The owner and the name of each step, and which of its calls is meant.
 STEPS = {
@@ -21,15 +25,26 @@ STEPS = {
     "wait": (departure, "watch", 1),
     "hand-over": (Hold, "hand_over", 1),
 }
-OPTIONS = {"DEFAULT": {"long_rpc_timeout": 12, "shelved_offload_time": -1}}
+OPTIONS = {"DEFAULT": {"long_rpc_timeout": 15, "shelved_offload_time": -1}}
 
 
 class Killed(BaseException):
-    """No handler of ours or Nova's catches it, so nothing is tidied or answered."""
+    """No handler of ours or Nova's catches it, so nothing is tidied up."""
 
 
 @pytest.fixture
 def kill_after(monkeypatch):
+    place = Preemptor.place
+
+    def never_answer(*args):
+        try:
+            return place(*args)
+        except Killed:
+            # It is what the conductor gets from the queue when its callee has died.
+            raise oslo_messaging.MessagingTimeout("No reply") from None
+
+    monkeypatch.setattr(Preemptor, "place", never_answer)
+
     def arrange(step):
         owner, name, last = STEPS[step]
         original, calls, killed = getattr(owner, name), [], threading.Event()
@@ -70,7 +85,8 @@ def test_during_a_boot(small, kill_after, step):
 
 @pytest.mark.parametrize("step", ["hold", "hand-over"])
 def test_during_a_drain(small, kill_after, step):
-    site = small(2, OPTIONS)
+    # The drain tries again before the victim is due.
+    site = small(2, OPTIONS | {"uniserver_recovery": {"restore_delay": 10}})
     (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
     killed = kill_after(step)
     site.make_unreliable("a")
@@ -78,6 +94,22 @@ def test_during_a_drain(small, kill_after, step):
     site.start_recovery()
     assert site.await_move(server) == "b"
     assert_all_is_well(site, [server, victim])
+
+
+def test_a_drain_whose_room_has_gone_back_to_the_victim(small, kill_after):
+    site = small(2, OPTIONS, retry_interval=5)
+    (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
+    killed = kill_after("hand-over")
+    site.restart(
+        "a", {"uniserver_drain": {"retry_interval": 3600, "max_retry_interval": 3600}}
+    )
+    site.make_unreliable("a")
+    assert killed.wait(60)
+    site.start_recovery()
+    site.await_server(victim, "ACTIVE")
+    site.await_true_books()
+    site.restart("a")
+    assert site.await_move(server) == "b"
 
 
 def test_during_an_evacuation(small, kill_after):
@@ -91,6 +123,31 @@ def test_during_an_evacuation(small, kill_after):
     site.start_recovery()
     site.await_event(Kind.REPAIRED, "never sent", server=server)
     assert_all_is_well(site, [victim])
+
+
+@pytest.mark.parametrize(
+    ("step", "sequel"), [("snapshot", "reboot"), ("destroy", "unshelve")]
+)
+def test_the_victims_compute_service_is_killed(small, monkeypatch, step, sequel):
+    site = small(timeout=4)
+    (victim,) = site.fill("a", 0, vcpus=4)
+    report, killed = utils.EventReporter.__exit__, threading.Event()
+
+    def die(*args, **kwargs):
+        raise Killed
+
+    def report_unless_killed(reporter, kind, *rest):
+        return killed.set() if kind is Killed else report(reporter, kind, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MachineDriver, step, die)
+        patch.setattr(utils.EventReporter, "__exit__", report_unless_killed)
+        assert site.refuses(3)
+        assert killed.wait(60)
+    site.restart("a", cleanly=False)
+    site.start_recovery()
+    assert_all_is_well(site, [victim])
+    assert site.actions(victim)[-1] == sequel
 
 
 def test_a_hold_that_has_not_expired_is_left_alone(small):

@@ -1,6 +1,9 @@
 """Victims come back."""
 
+import dataclasses
+
 from nova_uniserver.demo.client import Client
+from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 
@@ -92,6 +95,60 @@ def test_room_that_will_not_do_for_one_victim_goes_to_the_next(small):
     site.delete(server)
     site.await_server(choosy, "ACTIVE")
     site.await_true_books()
+
+
+def test_a_victim_whose_snapshot_is_gone_raises_an_alert(small):
+    site = small()
+    (victim,) = site.fill("a", 0, vcpus=4)
+    images = site._nova.glance.images
+    before = set(images)
+    site.delete(site.boot(3))
+    (snapshot,) = set(images) - before
+    del images[snapshot]
+    site.start_recovery()
+    site.await_event(Kind.STRANDED, "failed to start", server=victim)
+
+
+def test_a_restore_that_fails_on_the_host_is_an_alert_and_is_retried(
+    small, monkeypatch
+):
+    site = small()
+    (victim,) = site.fill("a", 0, vcpus=4)
+    site.delete(site.boot(3))
+
+    def fail(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MachineDriver, "spawn", fail)
+        site.start_recovery()
+        site.await_event(Kind.STRANDED, "failed to start", server=victim)
+    site.await_server(victim, "ACTIVE")
+    site.await_true_books()
+
+
+def test_a_failed_evacuation_keeps_its_share_of_a_pool(small):
+    site = small()
+    (server,) = site.fill("a", 2)
+    placement = site.admin.placement
+    pool = placement.call("POST", "/resource_providers", {"name": "pool"})["uuid"]
+    parts = {
+        "inventories": {"DISK_GB": {"total": 9}},
+        "traits": ["MISC_SHARES_VIA_AGGREGATE"],
+    }
+    for generation, (part, value) in enumerate(parts.items()):
+        body = {"resource_provider_generation": generation, part: value}
+        placement.call("PUT", f"/resource_providers/{pool}/{part}", body)
+    claim = placement.claim(server)
+    shares = {**claim.resources, pool: {"DISK_GB": 1}}
+    placement.write({server: dataclasses.replace(claim, resources=shares)})
+    site.stop(site.machines["a"])
+    site.set_service("a", forced_down=True)
+    site.admin.act(server, "evacuate", {})
+    site.await_server(server, "ERROR")
+    site.start_recovery()
+    await_rounds(site, 8)
+    assert placement.claim(server).resources == shares
 
 
 def test_a_dry_run_restores_nobody(small):

@@ -42,7 +42,7 @@ def test_a_faultless_race():
     "changes",
     [
         {"victims": {"a1": "new", "a2": "new"}},
-        {"victims": {"b1": "large"}, "requests": [LARGE]},
+        {"victims": {"b1": "large"}},
         {"victims": {"a1": None}},
         {"residents": RESIDENTS | {"a1": Resident("a", 2, evictable=False)}},
         {"residents": {name: each for name, each in RESIDENTS.items() if name != "b1"}},
@@ -61,6 +61,19 @@ def test_a_needless_eviction(changes):
 def test_a_refusal_although_evictions_would_have_done(vcpus, answered):
     refused = dataclasses.replace(LARGE, vcpus=vcpus, answered=answered)
     assert faults(requests=[NEW, refused]) == {"wrongly_refused": 1}
+
+
+def test_a_refusal_although_a_low_boot_could_have_been_evicted():
+    low = Request("low", 2, False, 1, 2, "b")
+    residents = {name: each for name, each in RESIDENTS.items() if name != "b1"}
+    refused = Request("refused", 2, True, 3, 4, None)
+    race = dataclasses.replace(
+        CLEAN, sound_hosts=["b"], residents=residents, victims={}
+    )
+    for asked, wrong in ((3, 1), (1, 0)):
+        requests = [low, dataclasses.replace(refused, asked=asked)]
+        result = audit(dataclasses.replace(race, requests=requests))
+        assert result["wrongly_refused"] == wrong
 
 
 def test_a_newcomer_that_starts_before_its_victim_has_gone():

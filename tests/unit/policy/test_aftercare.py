@@ -43,10 +43,25 @@ def later(name, by, failed=False, time=1100):
         (Case("active", None, [later("reboot", By.US), FAILED]), Need.NOTHING),
         (Case("error", None, [later("reboot", By.US, True), FAILED]), Need.OPERATOR),
         (Case("error", None, [later("unshelve", By.US), OURS]), Need.OPERATOR),
+        (Case("error", "unshelving", [later("unshelve", By.US), OURS]), Need.OPERATOR),
+        (Case("active", None, [later("resetState", By.US), OURS]), Need.PATIENCE),
+        (Case("active", None, [later("resetState", By.US), FAILED]), Need.RESTART),
+        (Case("active", None, [later("resetState", By.SOMEONE), FAILED]), Need.NOTHING),
     ],
 )
 def test_need(case, need):
     assert aftercare.need(case, 1200, SETTINGS) is need
+
+
+def test_a_task_is_stuck_after_an_hour_whatever_is_locked_meanwhile():
+    case = Case("shelved", "shelving_offloading", [later("lock", By.SOMEONE), OURS])
+    assert [aftercare.stuck(case, now) for now in (4599, 4600)] == [False, True]
+    assert not aftercare.stuck(Case("shelved", None, [OURS]), 9999)
+
+
+def test_the_wait_counts_from_when_a_slow_victim_left():
+    case = Case("shelved_offloaded", None, [OURS], left=1700)
+    assert aftercare.restore_due(case, SETTINGS) == 1760
 
 
 def shelved(*actions):

@@ -1,0 +1,56 @@
+"""What a host does for a server that a scheduler is evicting from it."""
+
+from typing import Any
+
+from nova import objects
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+_WHY = "its service was restarted meanwhile"
+
+
+def eviction(context: Any, instance: Any) -> list[Any]:
+    """Our shelve and the actions since. Empty unless that shelve is under way."""
+    if not (instance.task_state or "").startswith("shelving"):
+        return []
+    actions = objects.InstanceActionList.get_by_instance_uuid(context, instance.uuid)
+    names = [each.action for each in actions]
+    if "shelve" not in names:
+        return []
+    since = actions[: names.index("shelve") + 1]
+    # Only we write that entry, so it tells who our user is without Keystone.
+    ours = {each.user_id for each in actions if each.action == marks.EVICT_ACTION}
+    return list(since) if since[-1].user_id in ours else []
+
+
+def fail_interrupted_shelve(context: Any, instance: Any) -> None:
+    """Call it as the service starts, when Nova would leave the task for ever.
+
+    The recovery service then restarts the server, or finishes its offload.
+    """
+    broken = [
+        (action, event)
+        for action in eviction(context, instance)
+        for event in objects.InstanceActionEventList.get_by_action(context, action.id)
+        if event.finish_time is None
+    ]
+    # Otherwise the request has not been taken up, and may still be in the queue.
+    if not broken:
+        return
+    for action, event in broken:
+        about = context.elevated()
+        about.request_id = action.request_id
+        objects.InstanceActionEvent.event_finish_with_failure(
+            about, instance.uuid, event.event, exc_val=_WHY, exc_tb=_WHY
+        )
+    instance.task_state = None
+    instance.save()
+    label = events.server_label(instance.display_name, instance.uuid)
+    events.emit(
+        Kind.EVICTION_FAILED,
+        f"Host {instance.host} gives up shelving {label}, because {_WHY}",
+        host=instance.host,
+        server=instance.uuid,
+    )
