@@ -27,6 +27,7 @@ class ControlPlane(test.TestCase):
 
     def setUp(self) -> None:
         self.flags(api_paste_config=_paste_config(), group="wsgi")
+        self._choose_cells_by_context_alone()
         super().setUp()
         # The fixture formats every debug message, only to discard it.
         logging.getLogger().setLevel(logging.INFO)
@@ -44,6 +45,18 @@ class ControlPlane(test.TestCase):
             )
         )
         self.start_service("conductor")
+
+    def _choose_cells_by_context_alone(self) -> None:
+        """As in production. The fixture's global "last cell" deadlocks threads."""
+
+        def target(cells: Any, context: Any, mapping: Any) -> Any:
+            return cells._real_target_cell(context, mapping)
+
+        def database(cells: Any, context: Any) -> Any:
+            return getattr(context, "db_connection", None) or cells._default_ctxt_mgr
+
+        self.patch(nova_fixtures.CellDatabases, "_wrap_target_cell", target)
+        self.patch(nova_fixtures.CellDatabases, "_wrap_get_context_manager", database)
 
     def _compute_api(self) -> Any:
         # The front door has checked the token already.

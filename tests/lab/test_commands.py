@@ -64,7 +64,8 @@ def starting(tmp_path):
     finally:
         lab.up.kill()
         lab.down()
-        lab.up.communicate()
+        lab.up.wait()
+        lab.up.stderr.close()
 
 
 def test_down_leaves_nothing_after_a_crash(starting):

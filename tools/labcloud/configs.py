@@ -23,6 +23,11 @@ def database(name: str) -> str:
     return f"mysql+pymysql://root@127.0.0.1/{name}?charset=utf8"
 
 
+def _database_group(name: str) -> dict[str, Any]:
+    """With the default retries, a start without MariaDB takes minutes to fail."""
+    return {"connection": database(name), "retry_interval": 1}
+
+
 def queue(plan: Plan, vhost: str) -> str:
     return f"rabbit://lab:{plan.secret('queue')}@{CONTROL_ADDRESS}:5672/{vhost}"
 
@@ -43,6 +48,8 @@ def nova_common(plan: Plan, user: str) -> Options:
     return {
         "DEFAULT": {
             "report_interval": 5,
+            # The guests never answer a request to shut down.
+            "shutdown_timeout": 1,
             # With libvirt, Nova 34 waits all this time for a thread that never ends.
             "manager_shutdown_timeout": 2,
             # Nova says only at this level that a service has started.
@@ -60,7 +67,7 @@ def write_all(plan: Plan, options: Options) -> None:
     _write(
         "keystone",
         {
-            "database": {"connection": database("keystone")},
+            "database": _database_group("keystone"),
             "identity": {"password_hash_rounds": 4},
             "cache": {"enabled": True, "backend": "oslo_cache.dict"},
             "fernet_tokens": {"key_repository": "/run/fernet"},
@@ -101,7 +108,7 @@ def write_all(plan: Plan, options: Options) -> None:
     _write(
         "placement",
         _api(plan, "placement", "placement"),
-        {"placement_database": {"connection": database("placement")}},
+        {"placement_database": _database_group("placement")},
     )
     _write_nova(plan, options)
 
@@ -117,7 +124,7 @@ def _write_nova(plan: Plan, options: Options) -> None:
             "transport_url": queue(plan, "top"),
             "allow_resize_to_same_host": True,
         },
-        "api_database": {"connection": database("nova_api")},
+        "api_database": _database_group("nova_api"),
         "wsgi": {"api_paste_config": ETC / "nova/api-paste.ini"},
         "scheduler": {"workers": SCHEDULER_WORKERS},
         # In the split layout hosts cannot reach the scheduler.
@@ -128,14 +135,14 @@ def _write_nova(plan: Plan, options: Options) -> None:
     _write("nova", _api(plan, "nova-api", "cell0"), common, own, top, options)
     cell: Options = {
         "DEFAULT": {"transport_url": queue(plan, "cell1")},
-        "database": {"connection": database("cell1")},
+        "database": _database_group("cell1"),
     }
     _write("nova-cell1", common, own, cell)
 
 
 def _api(plan: Plan, api: str, schema: str) -> Options:
     return {
-        "database": {"connection": database(schema)},
+        "database": _database_group(schema),
         "oslo_concurrency": {"lock_path": "/run/lock"},
         "keystone_authtoken": {
             **login(plan, "nova"),
