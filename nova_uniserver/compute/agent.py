@@ -91,7 +91,7 @@ class Agent:
             try:
                 publish()
             finally:
-                self._wake("drain")
+                self.wake("drain")
 
         poll, retry = self._settings.poll_interval, self._settings.drain.retry_interval
         jobs = [
@@ -137,21 +137,21 @@ class Agent:
             monitor.poll(self._clock())
         finally:
             if self.status() != before:
-                self._wake("publish")
+                self.wake("publish")
         assert monitor.harvest is not None
         record = dataclasses.replace(
             self._record, health=monitor.health, cursors=monitor.harvest.cursors
         )
         if record != self._record and not self._stopped:
             self._record = record
-            self._wake("save")
+            self.wake("save")
         return self._settings.poll_interval
 
     def _save(self) -> None:
         with self._save_lock:
             state_file.save(self._settings.state_file, self._record)
 
-    def _wake(self, name: str) -> None:
+    def wake(self, name: str) -> None:
         if name in self._loops:
             self._loops[name].wake()
 

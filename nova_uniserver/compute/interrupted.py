@@ -1,9 +1,10 @@
-"""Settles the live migrations that a killed service left unfinished.
+"""Settles the live migrations that a killed service or an outage left unfinished.
 
-Nova only clears the server's task. The allocation then stays on the
+After a kill Nova only clears the server's task. The allocation then stays on the
 destination, which makes the next migration put the server into ERROR. And if
 the guest got through while the service was away, Nova takes it for stopped
-here and lets it be started a second time.
+here and lets it be started a second time. A migration's last steps, and its
+rollback, need Neutron and placement, and Nova tries them only once.
 
 Nothing here destroys a guest or a disk.
 """
@@ -16,6 +17,7 @@ from nova import exception, objects
 from nova.compute import power_state
 from oslo_config import cfg
 
+from nova_uniserver.compute.servers import FAILED
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -45,7 +47,16 @@ class Interrupted:
                 self.open[each.instance_uuid] = each
             elif time.time() - each.created_at.timestamp() < cfg.CONF.long_rpc_timeout:
                 self.accepted.add(each.instance_uuid)
+        #: Those of them that Nova has yet to initialise.
+        self.inherited = set(self.open)
+        self._arrived: set[int] = set()
         self._reported: set[str] = set()
+
+    def adopt(self, migration: Any, *, arrived: bool) -> None:
+        """One that Nova has stopped working on while this service ran."""
+        if arrived:
+            self._arrived.add(migration.id)
+        self.open[migration.instance_uuid] = migration
 
     def settle(self, server: str) -> Any:
         """Returns the server if it has stayed. One that fails remains open."""
@@ -63,7 +74,9 @@ class Interrupted:
                     f"while it keeps trying: {error}",
                 )
             return None
-        del self.open[server]
+        if self.open[server] is migration:
+            del self.open[server]
+        self._reported.discard(server)
         return stayed
 
     def _is_last(self, migration: Any) -> bool:
@@ -89,10 +102,16 @@ class Interrupted:
             return None
         if instance.host != here:
             return None
-        if instance.task_state != "migrating" or not self._is_last(migration):
+        if not self._is_last(migration):
             # An operator has taken over.
             return instance
-        if migration.status == "running" and self._got_through(instance, migration):
+        if instance.task_state != "migrating":
+            if migration.status in FAILED:
+                self._give_back(instance, migration)
+            return instance
+        if migration.id in self._arrived or (
+            migration.status == "running" and self._got_through(instance, migration)
+        ):
             self._finish(instance, migration)
             self._report(migration, "finished", "runs there", here)
             return None
@@ -129,7 +148,7 @@ class Interrupted:
         return True
 
     def _undo(self, instance: Any, migration: Any) -> None:
-        self._manager._revert_allocation(self._context, instance, migration)
+        self._give_back(instance, migration)
         self._manager.network_api.setup_networks_on_host(
             self._context, instance, host=migration.dest_compute, teardown=True
         )
@@ -138,6 +157,13 @@ class Interrupted:
         migration.save()
         instance.task_state = None
         instance.save()
+
+    def _give_back(self, instance: Any, migration: Any) -> None:
+        """Nova's own way takes an outage of placement for nothing to do."""
+        client, context = self._manager.reportclient, self._context
+        held = client.get_allocs_for_consumer(context, migration.uuid)["allocations"]
+        if held and not client.move_allocations(context, migration.uuid, instance.uuid):
+            raise Undecided("placement does not give it its allocation back")
 
     def _finish(self, instance: Any, migration: Any) -> None:
         manager, context = self._manager, self._context

@@ -18,6 +18,8 @@ from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.drain import Drain
 from nova_uniserver.compute.interrupted import Interrupted
 from nova_uniserver.compute.servers import Servers
+from nova_uniserver.exception import Unreachable
+from nova_uniserver.reporting import events
 from nova_uniserver.reporting.fleet import FleetReporter
 
 
@@ -28,6 +30,7 @@ class UniServerComputeManager(manager.ComputeManager):
         self._settings = settings.read(cfg.CONF, kwargs.get("host") or cfg.CONF.host)
         super().__init__(*args, **kwargs)
         self._shim = driver.extend(self.driver)
+        self._api = ComputeApi(self._settings.access)
 
     def now(self) -> float:
         return time.time()
@@ -55,7 +58,7 @@ class UniServerComputeManager(manager.ComputeManager):
         agent, ours = self.agent, self._settings
         assert agent is not None
         context = nova_context.get_admin_context()
-        api = ComputeApi(ours.access)
+        api = self._api
         drain = Drain(
             self.host,
             lambda: agent.status().state,
@@ -98,6 +101,58 @@ class UniServerComputeManager(manager.ComputeManager):
         if self._settings.dry_run or instance.uuid not in self._interrupted.accepted:
             super()._reset_live_migration(context, instance)
 
+    def _rollback_live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        migrate_data: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        roll_back = super()._rollback_live_migration
+        if not self._ours(context, migrate_data):
+            roll_back(context, instance, dest, migrate_data, *args, **kwargs)
+            return
+        try:
+            roll_back(context, instance, dest, migrate_data, *args, **kwargs)
+        except Exception:
+            events.LOG.exception("The rollback for server %s broke off.", instance.uuid)
+        # Even one that ends may have left the allocation behind.
+        self._adopt(migrate_data.migration, arrived=False)
+
+    def _post_live_migration_update_host(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        block_migration: bool = False,
+        migrate_data: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = (context, instance, dest, block_migration, migrate_data)
+        if not self._ours(context, migrate_data):
+            super()._post_live_migration_update_host(*arguments, **kwargs)
+            return
+        try:
+            self._post_live_migration(*arguments, **kwargs)
+        except Exception:
+            # Nova would put the server into ERROR, with its ports on this host.
+            events.LOG.exception("The arrival of server %s broke off.", instance.uuid)
+            self._adopt(migrate_data.migration, arrived=True)
+
+    def _ours(self, context: Any, migrate_data: Any) -> bool:
+        with contextlib.suppress(Unreachable):
+            recorded = migrate_data is not None and "migration" in migrate_data
+            acts = recorded and not self._settings.dry_run
+            return acts and context.user_id == self._api.user()
+        return False
+
+    def _adopt(self, migration: Any, *, arrived: bool) -> None:
+        self._interrupted.adopt(migration, arrived=arrived)
+        if self.agent:
+            self.agent.wake("settle")
+
     def _get_power_off_values(self, instance: Any, clean_shutdown: bool) -> Any:
         timeout, interval = super()._get_power_off_values(instance, clean_shutdown)
         most, admin = self._settings.victim_shutdown, nova_context.get_admin_context()
@@ -108,7 +163,9 @@ class UniServerComputeManager(manager.ComputeManager):
         ) else timeout, interval
 
     def _settle(self, context: Any, server: str) -> None:
-        if stayed := self._interrupted.settle(server):
+        stayed = self._interrupted.settle(server)
+        if stayed and server in self._interrupted.inherited:
+            self._interrupted.inherited.remove(server)
             super()._init_instance(context, stayed)
 
     def _settle_the_rest(self, context: Any) -> float | None:

@@ -1,0 +1,70 @@
+"""Neutron or placement is away just as Nova rolls a migration back, or ends it."""
+
+import threading
+
+import pytest
+from nova.compute.manager import ComputeManager
+from nova.network import neutron
+from nova.scheduler.client.report import SchedulerReportClient
+
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
+
+
+def fail_while(monkeypatch, outage, owner, name):
+    original = getattr(owner, name)
+
+    def unless_away(*args, **more):
+        if outage.is_set():
+            raise ConnectionError("Keystone is away")
+        return original(*args, **more)
+
+    monkeypatch.setattr(owner, name, unless_away)
+
+
+@pytest.mark.parametrize(
+    ("begins_with", "owner", "call"),
+    [
+        ("_do_live_migration", neutron.API, "setup_networks_on_host"),
+        ("_post_live_migration", neutron.API, "setup_networks_on_host"),
+        ("_post_live_migration", neutron.API, "migrate_instance_start"),
+        ("_delete_allocation_after_move", SchedulerReportClient, "get"),
+    ],
+)
+def test_the_server_moves_once_when_it_returns(
+    open_site, monkeypatch, begins_with, owner, call
+):
+    site = open_site(2)
+    server = site.boot(3, host="a")
+    outage, step, begun = threading.Event(), getattr(ComputeManager, begins_with), []
+
+    def begin_outage(*args, **more):
+        if not begun:
+            begun.append(outage.set())
+        return step(*args, **more)
+
+    monkeypatch.setattr(ComputeManager, begins_with, begin_outage)
+    fail_while(monkeypatch, outage, owner, call)
+    site.make_unreliable("a")
+    site.await_event(Kind.STRANDED, "cannot settle", server=server)
+    outage.clear()
+
+    wait_until(lambda: site.statuses(server)[-1] == "completed", "the migration")
+    site.await_server(server, "ACTIVE")
+    assert site.statuses(server).count("completed") == 1
+    assert site.running_on(server) == ["b"]
+    site.await_true_books()
+
+
+def test_a_rollback_that_placement_missed_is_made_up_for(open_site, monkeypatch):
+    site = open_site(2, {"uniserver_drain": {"deadline": 1, "deadline_per_gib": 0}})
+    site.restart(
+        "a", {"uniserver_drain": {"retry_interval": 3600, "max_retry_interval": 3600}}
+    )
+    server = site.boot(3, host="a")
+    site.machines["a"].restless.add(server)
+    # What Nova makes of an error from placement.
+    monkeypatch.setattr(ComputeManager, "_revert_allocation", lambda *args: False)
+    site.make_unreliable("a")
+    site.await_status(server, "cancelled")
+    site.await_true_books()
