@@ -32,6 +32,7 @@ function uniserver_configure {
     if is_service_enabled n-sch; then
         uniserver_configure_scheduler
         uniserver_write_scheduler_password
+        uniserver_configure_recovery
     fi
     if [[ -n $(uniserver_compute_units) ]]; then
         uniserver_configure_host
@@ -60,6 +61,7 @@ case "$1 ${2:-}" in
     "stack install")
         echo_summary "Installing nova-uniserver"
         uniserver_install
+        uniserver_install_fence_agents
         uniserver_offer_tempest_plugin
         ;;
     "stack post-config")

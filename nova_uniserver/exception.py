@@ -17,6 +17,10 @@ class Conflict(Exception):
     """Somebody else has changed what a step relied on. Look again."""
 
 
+class Deposed(Exception):
+    """This recovery service is not the active one, and must not act."""
+
+
 class Refused(Exception):
     """An API turned down this one request."""
 

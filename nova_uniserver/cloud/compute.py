@@ -7,10 +7,12 @@ from urllib import parse
 
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.server import Server
+from nova_uniserver.cloud.service import Service
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused
 
-# The first at which a queued live migration can be aborted.
+# The first at which a queued live migration can be aborted. From 2.95 an evacuation
+# would leave the server stopped.
 MICROVERSION = "2.65"
 
 
@@ -44,8 +46,35 @@ class ComputeApi(Api):
         return {each["event"] for each in found}
 
     def last_migration(self, server: str) -> dict[str, Any] | None:
-        found = self.call("GET", f"/os-migrations?instance_uuid={server}")
-        return max(found["migrations"], key=lambda each: each["id"], default=None)
+        return next(iter(self.migrations(instance_uuid=server)), None)
+
+    def migrations(self, **filters: str) -> list[dict[str, Any]]:
+        """Newest first."""
+        links = "migrations_links"
+        found = self._pages("/os-migrations", filters, "migrations", links, "uuid")
+        return sorted(found, key=lambda each: -each["id"])
+
+    def services(self) -> list[Service]:
+        """A cell that is down is left out."""
+        return list(
+            map(Service.from_view, self.call("GET", "/os-services")["services"])
+        )
+
+    def force_down(self, service: str, down: bool) -> None:
+        self.call("PUT", f"/os-services/{service}", {"forced_down": down})
+
+    def host_of(self, provider: str) -> str | None:
+        """None for a provider that is no compute node."""
+        try:
+            found = self.call("GET", f"/os-hypervisors/{provider}")
+        except Refused as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+        return str(found["hypervisor"]["service"]["host"])
+
+    def evacuate(self, server: str) -> None:
+        self._act(server, "evacuate", {})
 
     def live_migrate(self, server: str) -> None:
         self._act(server, "os-migrateLive", {"host": None, "block_migration": "auto"})

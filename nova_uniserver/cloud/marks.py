@@ -17,8 +17,11 @@ STATE_TRAITS = {state: PREFIX + state.name for state in State}
 EXTENDED = PREFIX + "EXTENDED"
 BLIND = PREFIX + "BLIND"
 DRY_RUN = PREFIX + "DRY_RUN"
+SHARED_DISKS = PREFIX + "SHARED_DISKS"
 #: The traits that a host writes itself. It leaves all others alone.
-HOST_TRAITS = frozenset({*STATE_TRAITS.values(), EXTENDED, BLIND, DRY_RUN})
+HOST_TRAITS = frozenset(
+    {*STATE_TRAITS.values(), EXTENDED, BLIND, DRY_RUN, SHARED_DISKS}
+)
 
 #: The owner of every hold in placement.
 HOLD_PROJECT = "uniserver-hold"
@@ -80,6 +83,7 @@ def traits(status: HostStatus) -> set[str]:
         EXTENDED: status.margins is Margins.EXTENDED,
         BLIND: status.blind,
         DRY_RUN: status.dry_run,
+        SHARED_DISKS: bool(status.store),
     }
     return {trait for trait, applies in flags.items() if applies}
 
@@ -92,6 +96,7 @@ def stats(status: HostStatus) -> dict[str, str]:
         "uniserver_margins": status.margins.value,
         "uniserver_blind": str(status.blind),
         "uniserver_dry_run": str(status.dry_run),
+        "uniserver_store": status.store,
     }
 
 
@@ -106,4 +111,5 @@ def status(stats: Mapping[str, str] | None) -> HostStatus:
         Margins.NOMINAL if nominal else Margins.EXTENDED,
         blind=stats.get("uniserver_blind") != "False",
         dry_run=stats.get("uniserver_dry_run") == "True",
+        store=stats.get("uniserver_store", ""),
     )

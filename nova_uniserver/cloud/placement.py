@@ -42,6 +42,11 @@ class PlacementApi(Api):
         answer = self.call("GET", f"/resource_providers?{parse.urlencode(list(query))}")
         return {each["uuid"]: each["name"] for each in answer["resource_providers"]}
 
+    def tree(self, node: str) -> set[str]:
+        """The providers of one compute node."""
+        roots = self.find([("name", node)])
+        return {each for root in roots for each in self.find([("in_tree", root)])}
+
     def inventories(self, provider: str) -> dict[str, Inventory]:
         answer = self.call("GET", f"/resource_providers/{provider}/inventories")
         return {name: Inventory(**each) for name, each in answer["inventories"].items()}

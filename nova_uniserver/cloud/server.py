@@ -6,6 +6,9 @@ from typing import Any, Self
 
 from nova_uniserver.policy import priority
 
+# Nova's power_state of a guest that runs.
+_RUNNING = 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Server:
@@ -18,6 +21,8 @@ class Server:
     task: str | None
     #: The name of its host's provider in placement.
     node: str | None
+    host: str | None
+    running: bool
     locked: bool
     boots_from_volume: bool
     flavor: Mapping[str, Any]
@@ -33,6 +38,8 @@ class Server:
             state=view["OS-EXT-STS:vm_state"],
             task=view["OS-EXT-STS:task_state"],
             node=view["OS-EXT-SRV-ATTR:hypervisor_hostname"],
+            host=view["OS-EXT-SRV-ATTR:host"],
+            running=view["OS-EXT-STS:power_state"] == _RUNNING,
             locked=view["locked"],
             boots_from_volume=not view["image"],
             flavor=view["flavor"],

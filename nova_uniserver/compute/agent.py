@@ -78,7 +78,11 @@ class Agent:
     def status(self) -> HostStatus:
         settings, monitor = self._settings, self._monitor
         return HostStatus(
-            monitor.health.state, settings.margins, monitor.blind, settings.dry_run
+            monitor.health.state,
+            settings.margins,
+            monitor.blind,
+            settings.dry_run,
+            settings.store,
         )
 
     def start(

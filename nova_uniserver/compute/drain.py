@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable
 
+from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.compute.servers import FAILED, Outcome, Servers, Survey
@@ -68,7 +69,7 @@ class Drain:
         ]
         self._unfinished = bool(self._awaited or survey.leaving or survey.unconfirmed)
         # A step that came to nothing has kept the next server waiting.
-        return self._pause(survey) if all(taken) else REPLAN_INTERVAL
+        return self._interval(survey) if all(taken) else REPLAN_INTERVAL
 
     def _plan(self, state: State, survey: Survey) -> list[Step]:
         settings = self.settings
@@ -82,6 +83,8 @@ class Drain:
 
         # Placement is asked only about what a plan depends on.
         actions = {step.action for step in plan()}
+        if actions & policy.DEPARTURES and self._paused():
+            return list(plan(paused=True))
         trouble = (
             Action.DELETE in actions and self.fleet.in_trouble(fresh=True) is not False
         )
@@ -90,7 +93,11 @@ class Drain:
         nowhere = census is not None and 0 < census.hosts == census.not_reliable
         return list(plan(fleet_in_trouble=trouble, nowhere_to_go=nowhere))
 
-    def _pause(self, survey: Survey) -> float:
+    def _paused(self) -> bool:
+        # A dry run needs no credentials that work.
+        return not self.dry_run and Board(self.api).read().paused(self.host)
+
+    def _interval(self, survey: Survey) -> float:
         now = time.time()
         pause = self.settings.retry_interval
         if self._unfinished or any(server.move for server in survey.servers):

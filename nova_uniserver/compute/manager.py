@@ -7,7 +7,6 @@ from typing import Any
 
 from nova import context as nova_context
 from nova import exception
-from nova.compute import manager
 from oslo_config import cfg
 
 from nova_uniserver.cloud.compute import ComputeApi
@@ -16,6 +15,7 @@ from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compute import driver, settings, victims
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.drain import Drain
+from nova_uniserver.compute.evacuations import EvacuationsManager
 from nova_uniserver.compute.interrupted import Interrupted
 from nova_uniserver.compute.servers import Servers
 from nova_uniserver.exception import Unreachable
@@ -23,7 +23,7 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.fleet import FleetReporter
 
 
-class UniServerComputeManager(manager.ComputeManager):
+class UniServerComputeManager(EvacuationsManager):
     agent: Agent | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -38,9 +38,9 @@ class UniServerComputeManager(manager.ComputeManager):
     def boot_id(self) -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
-    def init_host(self, *args: Any, **kwargs: Any) -> None:
+    def init_host(self, service_ref: Any) -> None:
         self._interrupted = Interrupted(self, nova_context.get_admin_context())
-        super().init_host(*args, **kwargs)
+        super().init_host(service_ref)
 
     def pre_start_hook(self, service_ref: Any) -> None:
         self.agent = Agent(
@@ -49,8 +49,9 @@ class UniServerComputeManager(manager.ComputeManager):
             self._shim,
             self.now,
             self.boot_id(),
-            fenced=bool(service_ref.forced_down),
+            fenced=self.comeback.held or bool(service_ref.forced_down),
         )
+        self.comeback.end()
         super().pre_start_hook(service_ref)
 
     def post_start_hook(self) -> None:
@@ -90,8 +91,13 @@ class UniServerComputeManager(manager.ComputeManager):
 
     def _init_instance(self, context: Any, instance: Any) -> None:
         if not self._settings.dry_run:
-            with contextlib.suppress(exception.InstanceNotFound):
+            try:
+                if self.comeback.held:
+                    # Nova read it before the wait.
+                    instance.refresh()
                 victims.fail_interrupted_shelve(context, instance)
+            except exception.InstanceNotFound:
+                return
         if self._settings.dry_run or instance.uuid not in self._interrupted.open:
             super()._init_instance(context, instance)
         else:

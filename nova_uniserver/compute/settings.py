@@ -7,7 +7,7 @@ from pathlib import Path
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.compute import state_file
+from nova_uniserver.compute import state_file, store
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.policy.drain import DrainSettings
 from nova_uniserver.policy.health import HealthSettings
@@ -25,6 +25,8 @@ class HostSettings:
     poll_interval: float
     state_file: Path
     margins: Margins
+    #: Empty if the disks are local.
+    store: str
     health: HealthSettings
     #: Empty unless it is on.
     injector: Sequence[Source]
@@ -49,6 +51,7 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         poll_interval=options.uniserver.poll_interval,
         state_file=state_file.location(options.state_path, host),
         margins=margins,
+        store=store.name(options),
         health=conf.health.settings(options),
         injector=[InjectorSource(injector, lambda: margins)] if injector else [],
         linux_sources=reader.linux_sources(sources),

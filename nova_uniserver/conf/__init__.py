@@ -13,6 +13,8 @@ from oslo_config import cfg
 from nova_uniserver.conf import (
     auth,
     drain,
+    evacuation,
+    fencing,
     health,
     injector,
     margins,
@@ -29,6 +31,8 @@ from nova_uniserver.exception import BadInput
 __all__ = [
     "auth",
     "drain",
+    "evacuation",
+    "fencing",
     "health",
     "injector",
     "margins",
@@ -51,6 +55,8 @@ _MODULES = (
     drain,
     preemption,
     recovery,
+    fencing,
+    evacuation,
     auth,
 )
 

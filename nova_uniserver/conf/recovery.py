@@ -32,6 +32,12 @@ OPTS = [
         _DAY,
         "Seconds at which that doubling stops. At least restore_delay.",
     ),
+    cfg.StrOpt(
+        "coordination_url",
+        secret=True,
+        help="The tooz backend on which several recovery services choose the active "
+        "one, such as redis://controller:6379?timeout=10. A single service needs none.",
+    ),
 ]
 
 

@@ -12,7 +12,7 @@ from nova import service
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.demo import front
+from nova_uniserver.demo import front, panel
 from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.control_plane import ControlPlane
 from nova_uniserver.demo.machine import Machine, MachineDriver
@@ -26,6 +26,18 @@ Options = Mapping[str, Mapping[str, Any]]
 _COMPUTE = "nova_uniserver.demo.machine.MachineManager"
 _SCHEDULER = "nova_uniserver.scheduler.manager.UniServerSchedulerManager"
 _STOCK_COMPUTE = service.SERVICE_MANAGERS["nova-compute"]
+#: For a cloud in which hosts die, and that notices within seconds.
+WATCHFUL: Options = {
+    "DEFAULT": {"report_interval": 1},
+    "uniserver": {"disk_store": "shared"},
+    "uniserver_fencing": {
+        "watch_interval": 0.25,
+        "silence": 3,
+        "settle_time": 0,
+        "retry_interval": 0.5,
+    },
+    "uniserver_evacuation": {"retry_interval": 0.5, "max_retry_interval": 60},
+}
 _DEFAULTS: Options = {
     "DEFAULT": {
         "cpu_allocation_ratio": 1.0,
@@ -56,7 +68,8 @@ class Cloud:
         with contextlib.ExitStack() as stack:
             self.directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.enter_context(events.listening(self.events.append))
-            self._nova = ControlPlane(self.front, self._cells)
+            beat = self._options.get("DEFAULT", {}).get("report_interval", 10)
+            self._nova = ControlPlane(self.front, self._cells, beat)
             stack.callback(self._nova.doCleanups)
             self._nova.setUp()
             stack.callback(self._let_work_finish)
@@ -73,7 +86,11 @@ class Cloud:
         self._stack.close()
 
     def start_recovery(self, options: Options | None = None) -> Recovery:
-        with _overridden(options or {}):
+        """It can fence the machines that have been started so far."""
+        devices = self.directory / "devices"
+        devices.write_text(panel.devices(each.panel for each in self.machines.values()))
+        wiring = {conf.fencing.GROUP: {"devices_file": str(devices)}}
+        with _overridden(wiring), _overridden(options or {}):
             recovery = Recovery(cfg.CONF)
         recovery.start()
         self._stack.callback(recovery.stop)
@@ -82,7 +99,14 @@ class Cloud:
     def start(
         self, machine: Machine, options: Options | None = None, *, stock: bool = False
     ) -> Machine:
-        """Start the compute service, ours or Nova's, with options of its own."""
+        """Start the compute service, ours or Nova's, with options of its own.
+
+        Ours does not return while the host is forced down.
+        """
+        machine.panel = panel.Panel(self.directory, machine.name)
+        if not machine.panel.on:
+            machine.lose_guests()
+            machine.panel.switch_on()
         managers = {"nova-compute": _STOCK_COMPUTE if stock else _COMPUTE}
         with (
             _overridden(options or {}),
@@ -103,6 +127,15 @@ class Cloud:
             machine.orphan_migrations()
         running.stop()
 
+    def cut(self, machine: Machine) -> None:
+        """Nothing but its BMC answers, while its guests run on."""
+        machine.panel.stop_answering()
+        self.stop(machine, cleanly=False)
+
+    def crash(self, machine: Machine) -> None:
+        self.cut(machine)
+        machine.lose_guests()
+
     def _configure(self) -> None:
         conf.register(cfg.CONF)
         credentials = self.directory / "auth.conf"
@@ -117,6 +150,7 @@ class Cloud:
         paths = {
             "DEFAULT": {"state_path": str(self.directory)},
             "uniserver_sources": {"sysfs_root": str(self.directory / "sys")},
+            "uniserver_fencing": {"probe_command": panel.probe_command(self.directory)},
         }
         for options in (_DEFAULTS, paths, self._options):
             for group, values in options.items():
@@ -133,6 +167,15 @@ class Cloud:
         if self._services:
             with contextlib.suppress(TimeoutError):
                 wait_until(self.admin.idle, "the cloud to be idle", timeout=5)
+
+
+def merged(*layers: Options) -> Options:
+    """Later ones win."""
+    groups = {group for layer in layers for group in layer}
+    return {
+        group: {k: v for layer in layers for k, v in layer.get(group, {}).items()}
+        for group in groups
+    }
 
 
 @contextlib.contextmanager

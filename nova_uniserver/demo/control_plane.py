@@ -7,6 +7,7 @@ from typing import Any
 import fixtures
 from nova import test
 from nova.api.openstack import wsgi_app
+from nova.servicegroup import api as servicegroup
 from nova.tests import fixtures as nova_fixtures
 from nova.tests.functional import fixtures as functional_fixtures
 from oslo_config import cfg
@@ -21,9 +22,10 @@ class ControlPlane(test.TestCase):
 
     __test__ = False
 
-    def __init__(self, front: Front, cells: int) -> None:
+    def __init__(self, front: Front, cells: int, report_interval: int) -> None:
         super().__init__("setUp")
         self._front, self.NUMBER_OF_CELLS = front, cells
+        self._report_interval = report_interval
 
     def setUp(self) -> None:
         self.flags(api_paste_config=_paste_config(), group="wsgi")
@@ -37,6 +39,7 @@ class ControlPlane(test.TestCase):
         self.useFixture(nova_fixtures.CinderFixture(self))
         self.useFixture(nova_fixtures.AllServicesCurrent())
         self.flags(driver=["noop"], group="oslo_messaging_notifications")
+        self.patch(servicegroup, "INITIAL_REPORTING_DELAY", 0)
         self._hold_messages_while_the_queue_is_down()
         placement = self.useFixture(functional_fixtures.PlacementFixture())
         self.enterContext(
@@ -44,7 +47,8 @@ class ControlPlane(test.TestCase):
                 self._compute_api(), deploy.loadapp(placement.conf_fixture.conf)
             )
         )
-        self.start_service("conductor")
+        self.flags(report_interval=self._report_interval)
+        self.conductor = self.start_service("conductor")
 
     def _choose_cells_by_context_alone(self) -> None:
         """As in production. The fixture's global "last cell" deadlocks threads."""

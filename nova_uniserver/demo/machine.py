@@ -8,13 +8,19 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from nova.compute import power_state
 from nova.virt import fake
 
 from nova_uniserver.compute.manager import UniServerComputeManager
+from nova_uniserver.demo.panel import Panel
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 
 
 class Machine:
+    #: Both from when its service first starts.
+    panel: Panel
+    manager: Any
+
     def __init__(self, name: str, vcpus: int = 8, cell: str = "cell1") -> None:
         self.name, self.vcpus, self.cell = name, vcpus, cell
         self.clock: Callable[[], float] = time.time
@@ -35,6 +41,15 @@ class Machine:
     def boot(self) -> None:
         self.boot_id = str(uuid.uuid4())
         self._totals = collections.Counter[tuple[Component, Severity]]()
+
+    def running(self) -> set[str]:
+        """Only the power tells: a machine that is cut off runs on."""
+        guests = list(self.guests.items()) if self.panel.on else []
+        return {uuid for uuid, guest in guests if guest.state == power_state.RUNNING}
+
+    def lose_guests(self) -> None:
+        for guest in self.guests.values():
+            guest.state = power_state.SHUTDOWN
 
     def suffer(self, *errors: ErrorCount) -> None:
         with self._changed:
@@ -106,6 +121,19 @@ class MachineDriver(fake.FakeDriver):
         self._set_nodes([host])
         self._host = self.machine
 
+    def spawn(self, *args: Any, **kwargs: Any) -> None:
+        super().spawn(*args, **kwargs)
+        self.machine.panel.show(self.machine.running())
+
+    def destroy(self, *args: Any, **kwargs: Any) -> None:
+        super().destroy(*args, **kwargs)
+        self.machine.panel.show(self.machine.running())
+
+    def resume_state_on_host_boot(
+        self, context: Any, instance: Any, network_info: Any, *args: Any
+    ) -> None:
+        self.power_on(context, instance, network_info)
+
     def live_migration(
         self,
         context: Any,
@@ -145,6 +173,10 @@ class MachineDriver(fake.FakeDriver):
 
 class MachineManager(UniServerComputeManager):
     """Takes the time and the boot id from the pretend machine."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.driver.machine.manager = self
 
     def now(self) -> float:
         return float(self.driver.machine.now())

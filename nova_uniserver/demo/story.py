@@ -1,4 +1,4 @@
-"""The demonstration: one of three hosts starts to fail in a cloud that is tight."""
+"""The demonstration: one host starts to fail in a tight cloud, and another dies."""
 
 import dataclasses
 import datetime
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nova_uniserver.demo.client import HOST
-from nova_uniserver.demo.cloud import Cloud, Options
+from nova_uniserver.demo.cloud import WATCHFUL, Cloud, Options, merged
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.playback import Moment, Playback
 from nova_uniserver.demo.waiting import wait_until
@@ -28,9 +28,13 @@ SERVERS: Sequence[tuple[str, int | None]] = (
 )
 # One on each healthy host. That leaves room for two of the three that must move.
 BYSTANDERS, HEALTHY_VCPUS = (("mail", 3), ("render", 0)), 2
+# These two join later, so that they take no part in the drain.
+DOOMED, SPARE = "compute-4", "compute-5"
+ON_DOOMED = (("report", 1), ("shop", 3))
 HIGH = DEFAULT_PRIORITY = 2
 # The injector gets a value for each ten minutes of a week.
 INTERVAL, VALUES = 600, 1008
+_IDLE: Options = {"uniserver": {"poll_interval": 1}}
 
 
 class Row(NamedTuple):
@@ -57,14 +61,16 @@ class Story:
 
     def run(self) -> list[Row]:
         self.tell("Starting Nova's API, conductor and scheduler, and placement.")
-        with Cloud({"uniserver": {"poll_interval": 0.01}}) as cloud:
+        options = merged(WATCHFUL, {"uniserver": {"poll_interval": 0.01}})
+        with Cloud(options) as cloud:
             self._cloud, self._failing = cloud, Machine(self._host_name())
             self._alarmed = False
             with events.listening(self._narrate):
                 self._start_hosts()
-                first = self._boot()
+                first = self._boot(self._first_servers())
                 self._play()
                 self._await_drain(first)
+                first |= self._lose_a_host()
                 self._await_restores()
             return [self._row(server, row) for server, row in first.items()]
 
@@ -72,7 +78,11 @@ class Story:
         """The log's own, if Nova would take it."""
         name = self.log.host if self.log else ""
         usable = re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9._-]{0,62}", name)
-        return name if usable and name.lower() not in HEALTHY else "compute-1"
+        return (
+            name
+            if usable and name.lower() not in (*HEALTHY, DOOMED, SPARE)
+            else "compute-1"
+        )
 
     def _start_hosts(self) -> None:
         options: Options = {}
@@ -87,7 +97,7 @@ class Story:
         self._cloud.start(self._failing, options)
         for name in HEALTHY:
             machine = Machine(name, HEALTHY_VCPUS)
-            self._cloud.start(machine, {"uniserver": {"poll_interval": 1}})
+            self._cloud.start(machine, _IDLE)
 
     def _injector(self) -> Options:
         path = self._cloud.directory / "values"
@@ -102,11 +112,14 @@ class Story:
             },
         }
 
-    def _boot(self) -> dict[str, Row]:
-        admin = self._cloud.admin
+    def _first_servers(self) -> list[tuple[str, int | None, str]]:
         wanted = [(name, mark, self._failing.name) for name, mark in SERVERS]
-        wanted += [(*each, at) for each, at in zip(BYSTANDERS, HEALTHY, strict=True)]
-        first = {}
+        return wanted + [
+            (*each, at) for each, at in zip(BYSTANDERS, HEALTHY, strict=True)
+        ]
+
+    def _boot(self, wanted: Sequence[tuple[str, int | None, str]]) -> dict[str, Row]:
+        admin, first = self._cloud.admin, {}
         for name, mark, host in wanted:
             server = admin.request(name, admin.flavor(mark), host=host)
             found = admin.settled(server)
@@ -152,6 +165,21 @@ class Story:
         wait_until(drained, f"the high-priority servers to leave {name}")
         self.tell(f"No high-priority server is left on {name}.")
 
+    def _lose_a_host(self) -> dict[str, Row]:
+        cloud, doomed = self._cloud, Machine(DOOMED, len(ON_DOOMED))
+        cloud.start(doomed, _IDLE)
+        first = self._boot([(*each, DOOMED) for each in ON_DOOMED])
+        self.tell("Starting the recovery service.")
+        cloud.start_recovery()
+        self.tell(f"{DOOMED} dies without warning.")
+        cloud.crash(doomed)
+        cloud.start(Machine(SPARE, len(ON_DOOMED)), _IDLE)
+        wait_until(
+            lambda: set(first) <= self._subjects(Kind.EVACUATED),
+            f"the servers of {DOOMED} to run again",
+        )
+        return first
+
     def _await_restores(self) -> None:
         admin, victims = self._cloud.admin, self._subjects(Kind.EVICTING)
         if not victims:
@@ -159,8 +187,6 @@ class Story:
         if State.UNAVAILABLE.name in admin.marks(self._failing.name):
             self.tell("An Unavailable host takes nobody, so the evicted must wait.")
             return
-        self.tell("Starting the recovery service, which brings evicted servers back.")
-        self._cloud.start_recovery()
         wait_until(
             lambda: all(admin.settled(each)["status"] == "ACTIVE" for each in victims),
             "the evicted servers to return",
@@ -176,6 +202,8 @@ class Story:
         host = found[HOST] or ""
         if server in self._subjects(Kind.EVICTING):
             outcome = "evicted, restored" if host else "evicted"
+        elif server in self._subjects(Kind.EVACUATED):
+            outcome = "evacuated"
         else:
             outcome = "stayed" if host == first.first_host else "migrated"
         return first._replace(host=host, status=found["status"], outcome=outcome)

@@ -106,6 +106,7 @@ class Action(enum.StrEnum):
 
 
 MIGRATIONS = frozenset({Action.LIVE_MIGRATE, Action.COLD_MIGRATE})
+DEPARTURES = MIGRATIONS | {Action.DELETE}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -147,6 +148,7 @@ def plan(
     *,
     fleet_in_trouble: bool = False,
     nowhere_to_go: bool = False,
+    paused: bool = False,
 ) -> Iterator[Step]:
     """The steps to take now, in order. A server that awaits its turn gets none."""
     queue = sorted(
@@ -165,7 +167,9 @@ def plan(
             step = _hindrance(server, tries, now, settings) or _way_out(
                 server, state, fleet_in_trouble, settings
             )
-            if step.action not in MIGRATIONS:
+            if paused and step.action in DEPARTURES:
+                yield Step(Action.WAIT, server, "the host is paused")
+            elif step.action not in MIGRATIONS:
                 yield step
             elif nowhere_to_go:
                 yield Step(Action.STRAND, server, "there is no Reliable host")

@@ -16,6 +16,8 @@ class HostStatus:
     margins: Margins = Margins.NOMINAL
     blind: bool = False
     dry_run: bool = False
+    #: The name of the storage that it shares with others, if its disks are not local.
+    store: str = ""
 
 
 class Purpose(enum.StrEnum):
@@ -85,13 +87,15 @@ def admits(
     )
 
 
-def weight(host: HostStatus, rank: Rank, settings: PlacementSettings) -> float:
+def weight(
+    host: HostStatus, rank: Rank, settings: PlacementSettings, quarantined: bool = False
+) -> float:
     """From 0 to 1. Low priority leaves the safest hosts to high priority."""
     host = _binding(host)
     if not suits(host, rank, settings):
         return 0.0
     if rank.high:
-        return 0.5 if host.blind else 1.0
+        return 0.5 ** (host.blind + quarantined)
     risky = host.state is State.UNRELIABLE or host.margins is Margins.EXTENDED
     return 1.0 if risky else 0.5
 

@@ -1,15 +1,33 @@
 """Ties the recovery service's loops together."""
 
+import shutil
+from collections.abc import Callable
+
 from oslo_config import cfg
 
 from nova_uniserver import conf
+from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.conf.fencing import FencingSettings
+from nova_uniserver.exception import BadInput, Deposed
+from nova_uniserver.recovery.absence import Absence
+from nova_uniserver.recovery.books import Books
+from nova_uniserver.recovery.casualties import Casualties
+from nova_uniserver.recovery.devices import Devices
+from nova_uniserver.recovery.evacuating import Evacuating
+from nova_uniserver.recovery.fence import Fence
+from nova_uniserver.recovery.fenced import Fenced
+from nova_uniserver.recovery.fences import Fences
+from nova_uniserver.recovery.leadership import Leadership
+from nova_uniserver.recovery.lookout import Lookout
+from nova_uniserver.recovery.release import Release
 from nova_uniserver.recovery.restoring import Restoring
 from nova_uniserver.recovery.stale_holds import StaleHolds
 from nova_uniserver.recovery.strays import Strays
 from nova_uniserver.recovery.victims import Victims
 from nova_uniserver.recovery.voice import WHO, Voice
+from nova_uniserver.recovery.watch import Watch
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 
@@ -18,41 +36,129 @@ STOP_TIMEOUT = 5.0
 
 
 class Recovery:
-    """It keeps nothing that Nova and placement do not also know."""
+    """All that a successor needs is in Nova and placement."""
 
     def __init__(self, options: cfg.ConfigOpts) -> None:
-        access, settings = conf.auth.access(options), conf.recovery.settings(options)
-        placement, compute = PlacementApi(access), ComputeApi(access)
-        voice = Voice(options.uniserver.dry_run)
-        stale_holds = StaleHolds(placement, compute, voice)
+        access, dry_run = conf.auth.access(options), options.uniserver.dry_run
+        self._placement, self._compute = PlacementApi(access), ComputeApi(access)
+        self._settings = conf.recovery.settings(options)
+        self._fencing = conf.fencing.settings(options)
+        _check_probe(self._fencing)
+        # A dry run must not keep the lock from a service that would act.
+        url = None if dry_run else options.uniserver_recovery.coordination_url
+        self.leadership = Leadership(url)
+        self._voice = Voice(dry_run, self._verify)
+        self._stopped = False
+        self._loops: dict[str, Loop] = {}
+        self._add("leadership", self._campaign, "choose the active one")
+        floor = self._add_host_loops(options)
+        self._add_victim_loops(options, floor)
+
+    def start(self) -> None:
+        for loop in self._loops.values():
+            loop.start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        for loop in self._loops.values():
+            loop.stop()
+        for loop in self._loops.values():
+            loop.join(STOP_TIMEOUT)
+        self.leadership.resign()
+
+    def _add_host_loops(self, options: cfg.ConfigOpts) -> Callable[[], int]:
+        compute, placement, voice = self._compute, self._placement, self._voice
+        fencing, settings = self._fencing, conf.evacuation.settings(options)
+        board, devices = Board(compute, fencing.rack_key), Devices(fencing.devices_file)
+
+        def wake() -> None:
+            self._loops["evacuate"].wake()
+
+        self.lookout = lookout = Lookout(compute, board, fencing.guards)
+        absence = Absence(lookout, devices, fencing, wake)
+        fence = Fence(compute, board, lookout, devices, absence, voice, fencing)
+        fences = Fences(fence.run, fencing.retry_interval, wake)
+        watch = Watch(compute, board, lookout, fences, voice, fencing.guards, wake)
+        casualties = Casualties(compute, placement, conf.priority.settings(options))
+        books = Books(compute, placement, voice)
+        evacuating = Evacuating(
+            compute, placement, casualties, absence, books, voice, settings
+        )
+        fenced = Fenced(
+            compute,
+            board,
+            lookout,
+            casualties,
+            evacuating,
+            Release(compute, board, casualties, absence, books, voice, settings),
+            books,
+            voice,
+            watch.more_expected,
+            self._settings.interval,
+        )
+
+        def look() -> float:
+            sight = lookout.look()
+            self._if_active(lambda: watch.act(sight))
+            return fencing.watch_interval
+
+        self._add("watch", look, "watch the heartbeats")
+        self._add("evacuate", lambda: self._if_active(fenced.run), "evacuate")
+        return evacuating.floor
+
+    def _add_victim_loops(
+        self, options: cfg.ConfigOpts, floor: Callable[[], int]
+    ) -> None:
+        compute, placement, voice = self._compute, self._placement, self._voice
+        settings, stale_holds = self._settings, StaleHolds(placement, compute, voice)
         victims = Victims(
             compute,
             Strays(placement, compute, voice),
-            Restoring(placement, compute, voice, settings),
+            Restoring(placement, compute, voice, settings, floor),
             voice,
             conf.priority.settings(options),
             settings,
         )
 
         def repair() -> float:
-            stale_holds.run()
+            self._if_active(stale_holds.run)
             return settings.interval
 
-        jobs = [
-            ("holds", repair, "repair stale holds"),
-            ("victims", victims.run, "look after evicted servers"),
-        ]
-        self._loops = [
-            Loop(f"uniserver-{name}", job, Outage(WHO, words), settings.interval)
-            for name, job, words in jobs
-        ]
+        self._add("holds", repair, "repair stale holds", settings.interval)
+        self._add(
+            "victims",
+            lambda: self._if_active(victims.run),
+            "look after evicted servers",
+            settings.interval,
+        )
 
-    def start(self) -> None:
-        for loop in self._loops:
-            loop.start()
+    def _add(
+        self, name: str, job: Callable[[], float | None], words: str, retry: float = 0
+    ) -> None:
+        retry = retry or self._fencing.watch_interval
+        self._loops[name] = Loop(f"uniserver-{name}", job, Outage(WHO, words), retry)
 
-    def stop(self) -> None:
-        for loop in self._loops:
-            loop.stop()
-        for loop in self._loops:
-            loop.join(STOP_TIMEOUT)
+    def _campaign(self) -> float:
+        self.leadership.campaign()
+        return self._fencing.watch_interval
+
+    def _if_active(self, job: Callable[[], float | None]) -> float | None:
+        try:
+            if self.leadership.active:
+                return job()
+        except Deposed:
+            pass
+        return min(self._fencing.watch_interval, self._settings.interval)
+
+    def _verify(self) -> None:
+        if self._stopped:
+            raise Deposed("this service is stopping")
+        self.leadership.verify()
+
+
+def _check_probe(settings: FencingSettings) -> None:
+    command = settings.probe_command
+    if settings.devices_file and command and not shutil.which(command[0]):
+        raise BadInput(
+            f"[{conf.fencing.GROUP}] probe_command: {command[0]} is not installed"
+        )

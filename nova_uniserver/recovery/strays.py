@@ -44,8 +44,7 @@ class Strays:
             return claim.emptied()
         if len(claim.resources) == 1 or not self._evacuation_never_began(server):
             return claim
-        (root,) = self.placement.find([("name", server.node or "")]) or [None]
-        tree = self.placement.find([("in_tree", root)]) if root else claim.resources
+        tree = self.placement.tree(server.node or "") or set(claim.resources)
         own = {*tree, *self.placement.providers(SHARING)}
         kept = {uuid: each for uuid, each in claim.resources.items() if uuid in own}
         return dataclasses.replace(claim, resources=kept)

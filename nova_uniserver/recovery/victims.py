@@ -1,18 +1,16 @@
 """Looks after the servers that a scheduler has evicted, or tried to."""
 
 import dataclasses
-import datetime
 import time
 from typing import Any
 
-from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Conflict, Refused
 from nova_uniserver.policy import aftercare
-from nova_uniserver.policy.aftercare import Action, By, Case, Need, RecoverySettings
+from nova_uniserver.policy.aftercare import Case, Need, RecoverySettings
 from nova_uniserver.policy.priority import PrioritySettings
-from nova_uniserver.recovery import strays
+from nova_uniserver.recovery import history, strays
 from nova_uniserver.recovery.changes import Changes
 from nova_uniserver.recovery.restoring import Evicted, Restoring
 from nova_uniserver.recovery.voice import Voice
@@ -69,7 +67,7 @@ class Victims:
         placing = self._placing and self._placing[0] == server.id
         if placing and server.task != "unshelving":
             self._placing = None
-        left = self._left.pop(server.id, None) or _seconds(server.updated)
+        left = self._left.pop(server.id, None) or history.seconds(server.updated)
         if server.state == "shelved_offloaded":
             self._left[server.id] = left
         if server.state == "deleted":
@@ -79,7 +77,7 @@ class Victims:
         if not (rank.marked or server.state.startswith("shelved")):
             return strays.may_be_stuck(server)
         records = list(self.compute.actions(server.id))
-        actions, now = self._actions(records), time.time()
+        actions, now = history.actions(records, self.compute.user()), time.time()
         case = Case(server.state, server.task, actions, server.locked, left)
         need = aftercare.need(case, now, self.settings)
         if need is Need.RESTORE and not server.node:
@@ -132,20 +130,3 @@ class Victims:
     def _give_up(self, server: Server, why: str) -> None:
         label = events.server_label(server.name, server.id)
         self.voice.once(Kind.STRANDED, f"cannot bring {label} back: {why}", server.id)
-
-    def _actions(self, records: list[dict[str, Any]]) -> list[Action]:
-        who = {self.compute.user(): By.US, None: By.NOVA}
-        return [
-            Action(
-                each["action"],
-                who.get(each["user_id"], By.SOMEONE),
-                _seconds(each["start_time"] + "Z"),
-                failed=bool(each["message"]),
-            )
-            for each in records
-            if each["action"] not in (marks.EVICT_ACTION, marks.MAKE_ROOM_ACTION)
-        ]
-
-
-def _seconds(text: str) -> float:
-    return datetime.datetime.fromisoformat(text).timestamp()

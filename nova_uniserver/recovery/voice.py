@@ -7,27 +7,52 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 WHO = "The recovery service"
-# Sentences that are remembered, so that each is said once.
+# Sentences that are remembered for one host, or for none, so that each is said once.
 _MEMORY = 100_000
 
 
 @dataclasses.dataclass
 class Voice:
     dry_run: bool
-    _said: set[str] = dataclasses.field(default_factory=set)
+    #: Raises Deposed unless this service is the active one. Call it before each write.
+    verify: Callable[[], None]
+    _said: dict[str | None, set[str]] = dataclasses.field(default_factory=dict)
 
     def do(
-        self, action: Callable[[], None], kind: Kind, verb: str, rest: str, server: str
+        self,
+        action: Callable[[], None],
+        kind: Kind,
+        verb: str,
+        rest: str,
+        server: str | None = None,
+        host: str | None = None,
     ) -> None:
         if self.dry_run:
-            self.once(Kind.DRY_RUN, f"would {verb} {rest}", server)
+            self.once(Kind.DRY_RUN, f"would {verb} {rest}", server, host)
         else:
+            self.verify()
             action()
-            events.emit(kind, f"{WHO} {verb}s {rest}", server=server)
+            events.emit(kind, f"{WHO} {verb}s {rest}", server=server, host=host)
 
-    def once(self, kind: Kind, predicate: str, server: str) -> None:
-        if len(self._said) > _MEMORY:
-            self._said.clear()
-        if predicate not in self._said:
-            self._said.add(predicate)
-            events.emit(kind, f"{WHO} {predicate}", server=server)
+    def quietly(self, action: Callable[[], None]) -> None:
+        if not self.dry_run:
+            self.verify()
+            action()
+
+    def once(
+        self,
+        kind: Kind,
+        predicate: str,
+        server: str | None = None,
+        host: str | None = None,
+    ) -> None:
+        said = self._said.setdefault(host, set())
+        if len(said) > _MEMORY:
+            said.clear()
+        if predicate not in said:
+            said.add(predicate)
+            events.emit(kind, f"{WHO} {predicate}", server=server, host=host)
+
+    def forget(self, host: str) -> None:
+        """Its next failure is news again."""
+        self._said.pop(host, None)

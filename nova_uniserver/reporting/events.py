@@ -29,6 +29,14 @@ class Kind(enum.StrEnum):
     WAITING = "waiting"
     REFUSED = "refused"
     RECOVERED = "recovered"
+    SILENT = "silent"
+    CANCELLED = "cancelled"
+    QUARANTINED = "quarantined"
+    EVACUATING = "evacuating"
+    EVACUATED = "evacuated"
+    HELD = "held"
+    RELEASED = "released"
+    ROLE = "role"
 
     BLIND = "blind"
     SOURCE_FAULT = "source_fault"
@@ -39,6 +47,12 @@ class Kind(enum.StrEnum):
     EVICTION_FAILED = "eviction_failed"
     EVICTION_CAP = "eviction_cap"
     FLEET_TROUBLE = "fleet_trouble"
+    FENCED = "fenced"
+    UNFENCED = "unfenced"
+    FENCE_FAILED = "fence_failed"
+    FENCING_STOPPED = "fencing_stopped"
+    EVACUATION_FAILED = "evacuation_failed"
+    UNRELEASED = "unreleased"
     FAULT = "fault"
 
 
@@ -54,6 +68,12 @@ ALERTS = frozenset(
         Kind.EVICTION_FAILED,
         Kind.EVICTION_CAP,
         Kind.FLEET_TROUBLE,
+        Kind.FENCED,
+        Kind.UNFENCED,
+        Kind.FENCE_FAILED,
+        Kind.FENCING_STOPPED,
+        Kind.EVACUATION_FAILED,
+        Kind.UNRELEASED,
         Kind.FAULT,
     }
 )

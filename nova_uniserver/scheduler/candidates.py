@@ -9,12 +9,13 @@ from nova import exception, objects
 from nova.scheduler import utils
 
 from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.placement import MICROVERSION
 from nova_uniserver.policy import preemption
 from nova_uniserver.policy.planner import Plan
 from nova_uniserver.policy.preemption import Resident
 from nova_uniserver.scheduler import residents
-from nova_uniserver.scheduler.newcomer import Newcomer
+from nova_uniserver.scheduler.newcomer import Declined, Newcomer
 from nova_uniserver.scheduler.tools import Tools
 
 
@@ -43,6 +44,9 @@ class Candidates:
     def find(self, spared: Collection[str]) -> list[Candidate]:
         """In the order of Nova's weighers."""
         tools, newcomer = self.tools, self.newcomer
+        pauses = Board(tools.compute).read()
+        if pauses.paused():
+            raise Declined("the fleet is paused")
         providers = tools.placement.find(newcomer.query)
         states = self._states(providers)
         victims: dict[str, dict[str, Resident]] = {s.host: {} for s in states.values()}
@@ -50,9 +54,8 @@ class Candidates:
         for host, each in residents.read(
             tools.cells, states.values(), tools.priorities
         ):
-            if each.id not in kept and preemption.evictable(
-                each, newcomer.rank, tools.settings
-            ):
+            spare = each.id in kept or pauses.paused(host)
+            if not spare and preemption.evictable(each, newcomer.rank, tools.settings):
                 victims[host][each.id] = each
         for state in states.values():
             state.num_instances -= len(victims[state.host])

@@ -44,6 +44,7 @@ class UniServerFilter(filters.BaseHostFilter):
         hosts = list(hosts)
         if request.is_rebuild(spec):
             return hosts
+        hosts = self._with_its_disks(hosts, spec)
         rank = request.rank(spec, self._priorities)
         # A host that even a drain may use needs no lookup, so neither does a
         # healthy fleet.
@@ -71,6 +72,15 @@ class UniServerFilter(filters.BaseHostFilter):
             hosts,
             key=lambda h: not placement.suits(marks.status(h.stats), rank, self._rule),
         )
+
+    def _with_its_disks(self, hosts: list[Any], spec: Any) -> list[Any]:
+        """Any other host would silently give an evacuated server a new disk."""
+        try:
+            store = request.store(spec, self._api)
+        except Exception as error:
+            self._outage.failed(error)
+            return []
+        return [h for h in hosts if not store or marks.status(h.stats).store == store]
 
     def _admitted(
         self,

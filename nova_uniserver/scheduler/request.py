@@ -7,6 +7,7 @@ from nova import context as nova_context
 from nova import exception, objects
 from nova.scheduler import utils
 
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.placement import Purpose
@@ -48,6 +49,24 @@ def purpose(spec: Any, api: Api) -> Purpose:
     if migration.migration_type == "resize":
         return Purpose.BOOT
     return Purpose.DRAIN if migration.user_id == api.user() else Purpose.MOVE
+
+
+def store(spec: Any, api: Api) -> str | None:
+    """The storage with the disks of a server that we evacuate, if it needs any."""
+    on_volumes = "is_bfv" in spec and spec.is_bfv and not spec.flavor.ephemeral_gb
+    if on_volumes or "ignore_hosts" not in spec or not spec.ignore_hosts:
+        return None
+    migration = _newest_migration(spec)
+    if not migration or migration.migration_type != "evacuation":
+        return None
+    if migration.status not in _BEING_SCHEDULED or migration.user_id != api.user():
+        return None
+    admin = nova_context.get_admin_context()
+    with nova_context.target_cell(admin, cell(spec)) as context:
+        source = objects.ComputeNode.get_by_host_and_nodename(
+            context, migration.source_compute, migration.source_node
+        )
+    return marks.status(source.stats).store or None
 
 
 def ticket(spec: Any, servers: Sequence[str]) -> object:

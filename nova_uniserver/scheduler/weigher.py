@@ -6,7 +6,7 @@ from nova.scheduler import weights
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import board, marks
 from nova_uniserver.policy import placement
 from nova_uniserver.scheduler import request
 
@@ -27,4 +27,6 @@ class UniServerWeigher(weights.BaseHostWeigher):
 
     def _weigh_object(self, host_state: Any, spec: Any) -> float:
         rank = request.rank(spec, self._priorities)
-        return placement.weight(marks.status(host_state.stats), rank, self._rule)
+        status = marks.status(host_state.stats)
+        quarantined = any(board.quarantined(a.metadata) for a in host_state.aggregates)
+        return placement.weight(status, rank, self._rule, quarantined)

@@ -105,10 +105,12 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
 class FailingHostTest(UniServerTest):
     """Makes one host Unreliable, so it must not run beside other tests."""
 
+    commands: tuple[str, ...] = ("inject_command", "repair_command")
+
     @classmethod
     def skip_checks(cls) -> None:
         super().skip_checks()
-        for option in ("inject_command", "repair_command"):
+        for option in cls.commands:
             if not CONF.uniserver[option]:
                 raise cls.skipException(f"[uniserver] {option} is not set")
 
@@ -130,15 +132,18 @@ class FailingHostTest(UniServerTest):
         self.others = [host for host in sound if host != self.host]
 
     def make_unreliable(self) -> None:
-        self.addCleanup(self._command, CONF.uniserver.repair_command, "RELIABLE")
-        self._command(CONF.uniserver.inject_command, "UNRELIABLE")
+        self.addCleanup(self.change_host, CONF.uniserver.repair_command, "RELIABLE")
+        self.change_host(CONF.uniserver.inject_command, "UNRELIABLE")
 
-    def _command(self, line: str, state: str) -> None:
+    def run_command(self, line: str) -> None:
         words = [word.replace("{host}", self.host) for word in shlex.split(line)]
         done = subprocess.run(
             words, capture_output=True, text=True, timeout=self.build_timeout
         )
         self.assertEqual(0, done.returncode, f"{shlex.join(words)}: {done.stderr}")
+
+    def change_host(self, line: str, state: str) -> None:
+        self.run_command(line)
         self.wait(
             lambda: state in self.marks().get(self.host, ()),
             f"{self.host} to be {state.title()}",

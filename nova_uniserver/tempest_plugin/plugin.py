@@ -22,6 +22,12 @@ _OPTS: dict[str, list[cfg.Opt]] = {
             "of its high-priority servers. Unset, such tests are skipped." + _COMMAND,
         ),
         cfg.StrOpt("repair_command", help="Makes that host Reliable again." + _COMMAND),
+        cfg.StrOpt(
+            "kill_command",
+            help="Crashes a host that the recovery service can fence. Unset, that "
+            "test is skipped." + _COMMAND,
+        ),
+        cfg.StrOpt("boot_command", help="Powers that host on again." + _COMMAND),
         cfg.BoolOpt(
             "preemption",
             default=True,

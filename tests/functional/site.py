@@ -211,9 +211,12 @@ class Site(Cloud):
             and all(getattr(event, key) == value for key, value in about.items())
         ]
 
+    def story(self):
+        return "\n".join(f"{each.kind}: {each.sentence}" for each in self.events)
+
     def await_event(self, kind, saying="", **about):
         try:
             return wait_until(lambda: self.told(kind, saying, **about), kind)[0]
         except TimeoutError:
-            told = "\n".join(f"{each.kind}: {each.sentence}" for each in self.events)
+            told = self.story()
             raise AssertionError(f"no {kind} {saying!r} {about} in:\n{told}") from None

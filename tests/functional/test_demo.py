@@ -35,6 +35,16 @@ def assert_rescued(result, failing):
     assert (victim["priority"], victim["outcome"]) == (0, "evicted, restored")
     assert victim["first_host"] != victim["host"] == failing
     assert result.stderr.index(" shelves ") < result.stderr.index(" unshelves ")
+    dead = [row for row in rows if row["first_host"] == "compute-4"]
+    assert [row["outcome"] for row in dead] == ["evacuated"] * 2
+    assert "compute-4" not in {row["host"] for row in rows}
+    story = [
+        "dies without",
+        "it is off",
+        "evacuates server 'shop'",
+        "evacuates server 'report'",
+    ]
+    assert sorted(story, key=result.stderr.index) == story
 
 
 def test_the_injector_fails_a_host(tmp_path):

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+from concurrent import futures
 
 import pytest
 
@@ -110,7 +111,11 @@ def test_unavailable_outlasts_a_restart_and_a_reboot_leaves_unreliable(site):
 
 def test_a_fenced_host_comes_back_unreliable(site):
     site.set_service("a", forced_down=True)
-    site.restart("a", reboot=True)
+    with futures.ThreadPoolExecutor() as pool:
+        booting = pool.submit(site.restart, "a", reboot=True)
+        site.await_event(Kind.HELD, host="a")
+        site.set_service("a", forced_down=False)
+        booting.result()
     assert site.told(Kind.STATE, "is Unreliable, because it was fenced")
 
 

@@ -25,6 +25,7 @@ def thief(site):
 def test_the_calls_of_a_drain_get_through(thief):
     assert thief.call("placement", "GET", "/traits?name=startswith:CUSTOM_")["traits"]
     assert thief.call("placement", "GET", "/resource_providers")["resource_providers"]
+    assert "aggregates" in thief.call("compute", "GET", "/os-aggregates")
     for method, path, body in (
         ("POST", "action", {"migrate": None}),
         # No host calls this, but the manual warns that rules cannot tell it apart.
@@ -47,6 +48,7 @@ def test_the_calls_of_a_drain_get_through(thief):
         f"compute POST /servers/{NOBODY}/remote-consoles",
         "compute POST /servers",
         "compute POST /flavors",
+        "compute POST /os-aggregates/1/action",
         f"compute PUT /os-services/{NOBODY}",
         "placement POST /resource_providers",
         "placement POST /allocations",

@@ -17,6 +17,8 @@ _PER_HOST = {
     "stop": "shut a host down cleanly",
     "cut": "break a host's network",
     "heal": "restore a host's network",
+    "freeze": "stop all of a host's processes",
+    "thaw": "let them go on",
     "inject": "give a host enough errors to make it Unreliable",
     "repair": "make a host forget its errors",
 }

@@ -75,6 +75,17 @@ class Client:
         found = self.call("compute", "GET", f"/servers/{server}/os-instance-actions")
         return [each["action"] for each in reversed(found["instanceActions"])]
 
+    def service(self, host: str) -> dict[str, Any]:
+        path = f"/os-services?host={host}&binary=nova-compute"
+        return dict(self.call("compute", "GET", path)["services"][0])
+
+    def set_service(self, host: str, **changes: Any) -> None:
+        self.call("compute", "PUT", f"/os-services/{self.service(host)['id']}", changes)
+
+    def servers_on(self, host: str) -> set[str]:
+        found = self.call("compute", "GET", f"/servers?all_tenants=1&host={host}")
+        return {each["id"] for each in found["servers"]}
+
     def allocations(self, host: str) -> dict[str, dict[str, int]]:
         """By consumer."""
         path = f"/resource_providers/{self.provider(host)}/allocations"

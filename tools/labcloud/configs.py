@@ -17,6 +17,8 @@ from tools.labcloud.plan import (
 DIRECTORY = HOME / CONTROL / "etc"
 DATABASES = ("keystone", "glance", "neutron", "placement", "nova_api", "cell0", "cell1")
 SCHEDULER_WORKERS = 2
+SETTLE_TIME = 30
+DEVICES = DIRECTORY / "fence-devices.ini"
 
 
 def database(name: str) -> str:
@@ -130,14 +132,24 @@ def _write_nova(plan: Plan, options: Options) -> None:
         # In the split layout hosts cannot reach the scheduler.
         "filter_scheduler": {"track_instance_changes": False},
         "uniserver_auth": login(plan, "uniserver"),
-        "uniserver_recovery": {"interval": 3, "restore_delay": 3},
+        "uniserver_recovery": {
+            "interval": 3,
+            "restore_delay": 3,
+            "coordination_url": "redis://127.0.0.1:6379?timeout=6",
+        },
+        "uniserver_fencing": {
+            "devices_file": DEVICES,
+            "settle_time": SETTLE_TIME,
+            # A fake host has no hypervisor to ask.
+            **({"probe_command": ""} if plan.fake else {}),
+        },
     }
     _write("nova", _api(plan, "nova-api", "cell0"), common, own, top, options)
     cell: Options = {
         "DEFAULT": {"transport_url": queue(plan, "cell1")},
         "database": _database_group("cell1"),
     }
-    _write("nova-cell1", common, own, cell)
+    _write("nova-cell1", common, own, options, cell)
 
 
 def _api(plan: Plan, api: str, schema: str) -> Options:

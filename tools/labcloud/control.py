@@ -1,18 +1,21 @@
 """The control node: the switch, the stores and the control plane."""
 
 import json
+import re
 import socket
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent import futures
 
-from tools.labcloud import configs
+from tools.labcloud import bmc, configs
 from tools.labcloud.node import Command, Node
-from tools.labcloud.plan import APIS, CONTROL, CONTROL_ADDRESS, ETC, Options, Plan
+from tools.labcloud.plan import APIS, CONTROL, CONTROL_ADDRESS, ETC, HOME, Options, Plan
 
 BRIDGE = "switch"
 VOLUME = "instances"
+#: One is active, and the other stands by.
+RECOVERY = ("recovery-1", "recovery-2")
 
 _MODULES = {
     "keystone": "keystone.wsgi.api",
@@ -25,7 +28,7 @@ _DAEMONS = {
     "conductor": ("nova-conductor", "nova"),
     "cell-conductor": ("nova-conductor", "nova-cell1"),
     "scheduler": ("nova-uniserver-scheduler", "nova"),
-    "recovery": ("nova-uniserver-recovery", "nova"),
+    **dict.fromkeys(RECOVERY, ("nova-uniserver-recovery", "nova")),
 }
 _CONFIGURED = {
     f"OS_{project}_CONFIG_DIR": str(configs.DIRECTORY)
@@ -50,9 +53,11 @@ class Control(Node):
         (configs.DIRECTORY / "api-paste.ini").symlink_to(ETC / "nova/api-paste.ini")
 
     def start(self, service: str) -> None:
-        """Start the queue, an API or a daemon, and wait for it."""
+        """Start the queue, the database, an API or a daemon, and wait for it."""
         if service == "rabbitmq":
             self._start_queue()
+        elif service == "mariadb":
+            self._start_mariadb()
         elif service in APIS:
             self._start_api(service)
         else:
@@ -61,6 +66,32 @@ class Control(Node):
 
     def start_database(self) -> None:
         self.run(["mariadb-install-db", *_MARIADB, "--skip-test-db"], "mariadb")
+        self.start("mariadb")
+        script = "".join(f"CREATE DATABASE {name};" for name in configs.DATABASES)
+        client = ["mariadb", "--no-defaults", "--socket=/run/mariadb.sock"]
+        self.run([*client, "-e", script], "mariadb")
+
+    def start_fencing(self) -> None:
+        """The BMCs, and the Redis in which the recovery services keep their lock."""
+        where = ["-keyout", str(bmc.CERTIFICATE), "-out", str(bmc.CERTIFICATE)]
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
+        self.run(["openssl", "req", "-x509", "-subj", "/CN=bmc", *key, *where], "bmc")
+        configs.DEVICES.write_text(bmc.devices(self.plan))
+        own_lab = {"UNISERVER_LAB_DIR": str(HOME)}
+        self.spawn("bmc", ["python", "-m", "tools.labcloud.bmc"], own_lab)
+        self.spawn("redis", ["redis-server", "--bind", "127.0.0.1", "--save", ""])
+        last = bmc.Bmc(self.plan, self.plan.hosts[-1])
+        self.await_service("bmc", lambda: self.listens(last.port))
+        self.await_service("redis", lambda: self.listens(6379))
+
+    def active_recovery(self) -> str | None:
+        for service in RECOVERY:
+            roles = re.findall(r"EVENT role: (.*)", self.log(service).read_text())
+            if self.service_pid(service) and roles and "active one" in roles[-1]:
+                return service
+        return None
+
+    def _start_mariadb(self) -> None:
         tuning = [
             "--skip-grant-tables",
             "--bind-address=127.0.0.1",
@@ -71,9 +102,6 @@ class Control(Node):
         ]
         self.spawn("mariadb", ["mariadbd", *_MARIADB, *tuning])
         self.await_service("mariadb", lambda: self.listens(3306))
-        script = "".join(f"CREATE DATABASE {name};" for name in configs.DATABASES)
-        client = ["mariadb", "--no-defaults", "--socket=/run/mariadb.sock"]
-        self.run([*client, "-e", script], "mariadb")
 
     def start_storage(self) -> None:
         """libvirt takes only a network file system for shared."""

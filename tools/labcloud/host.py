@@ -4,6 +4,7 @@ import uuid
 from pathlib import Path
 
 from tools.labcloud import configs, control
+from tools.labcloud.bmc import Bmc
 from tools.labcloud.node import Node
 from tools.labcloud.plan import (
     BIN,
@@ -30,6 +31,7 @@ class Host(Node):
             )
         super().__init__(name)
         self.plan, self.address = plan, plan.address(name)
+        self.bmc = Bmc(plan, name)
         self.values = self.home / "injector-values"
         #: Read after the lab's own nova.conf, and kept over a reboot.
         self.overrides = self.home / "overrides.conf"
@@ -50,12 +52,13 @@ class Host(Node):
         self.ip("link", "set", "eth0", "up")
         self._mount_disks(local=local_disks or self.plan.fake)
         if not self.plan.fake:
-            self._start_libvirt()
+            self.start_libvirt()
 
     def kill(self) -> None:
         """The cable goes first, so that nothing says goodbye."""
         if self.on:
-            Node(CONTROL).ip("link", "delete", self.name)
+            # Its BMC may be doing the same.
+            Node(CONTROL).output(["ip", "link", "delete", self.name])
             self.power_off()
 
     def cut(self) -> None:
@@ -116,7 +119,7 @@ class Host(Node):
             log = f"--log-file={self.log('gluster')}"
             self.run(["glusterfs", *source, *uncached, log, INSTANCES], "gluster")
 
-    def _start_libvirt(self) -> None:
+    def start_libvirt(self) -> None:
         # It holds the guests' definitions, which must outlast a reboot.
         etc = self.home / "libvirt"
         etc.mkdir(exist_ok=True)
@@ -171,7 +174,10 @@ class Host(Node):
             "privsep_osbrick": helper,
             "workarounds": {"disable_group_policy_check_upcall": True},
             "filter_scheduler": {"track_instance_changes": False},
-            "uniserver": {"poll_interval": 1},
+            # A fake host has no disks to lose.
+            "uniserver": {"poll_interval": 1, "disk_store": "none"}
+            if self.plan.fake
+            else {"poll_interval": 1},
             "uniserver_injector": {
                 "enabled": True,
                 "values_file": self.values,

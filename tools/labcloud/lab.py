@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from tools.labcloud import node, population
-from tools.labcloud.control import Control, in_parallel
+from tools.labcloud.control import RECOVERY, Control, in_parallel
 from tools.labcloud.host import Host
 from tools.labcloud.node import Node
 from tools.labcloud.plan import CONTROL, HOME, LabError, Options, Plan
@@ -79,6 +79,7 @@ def _start(plan: Plan, options: Options, say: Callable[[str], None]) -> None:
             host.boot()
 
     say(f"starting MariaDB; logs are in {HOME}")
+    plan.save()
     control.boot(options)
     control.start_database()
     say("filling the databases; starting RabbitMQ, Keystone and the machines")
@@ -87,11 +88,12 @@ def _start(plan: Plan, options: Options, say: Callable[[str], None]) -> None:
         control.prepare_nova,
         control.prepare_others,
         machines,
+        control.start_fencing,
         *start("rabbitmq"),
     )
     say("starting placement, Glance, Neutron and Nova")
     in_parallel(*start("placement", "glance", "neutron", "nova-api"))
-    in_parallel(*start("conductor", "cell-conductor", "scheduler", "recovery"))
+    in_parallel(*start("conductor", "cell-conductor", "scheduler", *RECOVERY))
     say(f"starting the compute service on {len(hosts)} hosts")
     for host in hosts:
         host.configure(options)

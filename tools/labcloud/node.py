@@ -42,6 +42,30 @@ def running() -> dict[str, int]:
     return found
 
 
+def has_power(name: str) -> bool:
+    """Unlike running(), this and cut_power() also work from inside another node."""
+    return _press(name, b"")
+
+
+def cut_power(name: str) -> None:
+    _press(name, b"0")
+
+
+def _switch(name: str) -> Path:
+    """A pipe. The node's first process ends when it has read a byte from it."""
+    return HOME / name / "power"
+
+
+def _press(name: str, data: bytes) -> bool:
+    try:
+        switch = os.open(_switch(name), os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    os.write(switch, data)
+    os.close(switch)
+    return True
+
+
 class Node:
     def __init__(self, name: str) -> None:
         self.name, self.home = name, HOME / name
@@ -61,10 +85,13 @@ class Node:
         self.home.mkdir(parents=True, exist_ok=True)
         for stale in self.home.glob("*.pid"):
             stale.unlink()
+        switch = _switch(self.name)
+        switch.unlink(missing_ok=True)
+        os.mkfifo(switch)
         # With SIGCHLD ignored, the kernel reaps the node's orphans.
-        init = 'trap "" CHLD; exec -a "$0" sleep infinity'
+        init = 'trap "" CHLD; exec -a "$0" head -c 1 <>"$1"'
         unshare = "setsid -f unshare --fork --pid --mount-proc --net --uts --ipc"
-        self._run([*unshare.split(), "bash", "-c", init, _MARK + self.name])
+        self._run([*unshare.split(), "bash", "-c", init, _MARK + self.name, switch])
         with self._blaming("setup"):
             until(lambda: self.on, f"{self.name} to power on", timeout=20)
         self.run([Path(__file__).with_name("isolate.sh"), self.name, HOME, ROOT])
@@ -82,6 +109,13 @@ class Node:
             return True
 
         until(gone, f"the processes of {self.name} to end", timeout=60)
+
+    def freeze(self) -> None:
+        """All but its kernel, which goes on accepting connections."""
+        self._signal_all("STOP")
+
+    def thaw(self) -> None:
+        self._signal_all("CONT")
 
     def run(
         self, command: Command, log: str = "setup", env: Mapping[str, str] | None = None
@@ -151,6 +185,11 @@ class Node:
 
     def log(self, service: str) -> Path:
         return self.home / f"{service}.log"
+
+    def _signal_all(self, name: str) -> None:
+        # Outside the node this would reach every process of the machine.
+        inside = 'read -rd "" first </proc/1/cmdline; [[ $first == "$0" ]]'
+        self.run(["bash", "-c", f"{inside} && kill -{name} -1", _MARK + self.name])
 
     def _pidfile(self, service: str) -> Path:
         return self.home / f"{service}.pid"

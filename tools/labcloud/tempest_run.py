@@ -66,6 +66,8 @@ def run(plan: Plan, arguments: Sequence[str]) -> int:
             "uniserver": {
                 "inject_command": f"{lab} inject {{host}}",
                 "repair_command": f"{lab} repair {{host}}",
+                "kill_command": f"{lab} kill {{host}}",
+                "boot_command": f"{lab} start {{host}}",
                 "image_counts": True,
             },
         },

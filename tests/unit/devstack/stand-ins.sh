@@ -36,6 +36,8 @@ die() {
 async_wait() { note async_wait "$@"; }
 setup_develop() { note setup_develop "$@" in "${PIP_VIRTUAL_ENV:-system}"; }
 pip_uninstall() { note pip_uninstall "$@" in "${PIP_VIRTUAL_ENV:-system}"; }
+is_ubuntu() { true; }
+install_package() { note install_package "$@"; }
 get_or_create_user() { note user "$@"; }
 get_or_add_user_project_role() { note role "$@"; }
 

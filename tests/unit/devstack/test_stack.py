@@ -76,6 +76,22 @@ def test_the_recovery_service_runs_with_the_schedulers_files(
     ]
 
 
+def test_fencing_and_a_standby_are_a_setting_each(node: Node, tmp_path) -> None:
+    devices, url = tmp_path / "devices", "redis://192.0.2.1:6379?timeout=10"
+    node.env |= {
+        "UNISERVER_FENCE_DEVICES": str(devices),
+        "UNISERVER_COORDINATION_URL": url,
+    }
+    assert "UNISERVER_FENCE_DEVICES" in node.refusal("run_phase stack pre-install")
+    devices.touch()
+    node.run("stack")
+
+    options = node.options("uniserver-recovery")
+    assert options.uniserver_fencing.devices_file == str(devices)
+    assert options.uniserver_recovery.coordination_url == url
+    assert node.calls("install_package") == ["fence-agents libvirt-clients"]
+
+
 def test_the_recovery_service_waits_for_the_apis_and_local_conf(node: Node) -> None:
     node.run("for p in pre-install install post-config; do run_phase stack $p; done")
 

@@ -1,0 +1,48 @@
+"""nova-uniserver host recover"""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from cliff import lister
+
+from nova_uniserver.cli import fleet
+from nova_uniserver.cloud.board import Board, Order
+from nova_uniserver.exception import BadInput
+
+
+class HostRecover(lister.Lister):
+    """Have the recovery service fence and evacuate silent hosts, past its limits."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = fleet.add_cloud_option(super().get_parser(prog_name))
+        parser.add_argument("hosts", nargs="+", metavar="HOST")
+        parser.add_argument(
+            "--confirm-off",
+            action="store_true",
+            help="you know that they are off, so no fence is tried. If you are wrong, "
+            "their servers run twice and ruin their disks",
+        )
+        return parser
+
+    def take_action(
+        self, parsed_args: argparse.Namespace
+    ) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
+        api, vouched = fleet.connect(parsed_args), parsed_args.confirm_off
+        board, services = Board(api), fleet.services(api, parsed_args.hosts)
+        marks = board.read()
+        for each in services:
+            if each.up:
+                raise BadInput(f"{each.host} is still up in Nova's list of services")
+            if marks.paused(each.host):
+                raise BadInput(
+                    f"{each.host} is paused; first run: nova-uniserver resume"
+                )
+            if each.disabled and not vouched:
+                raise BadInput(
+                    f"{each.host} is disabled, and so is never fenced; "
+                    "switch it off yourself and add --confirm-off"
+                )
+        board.write(*((Order, s.host, Order(s.stamp, vouched)) for s in services))
+        order = "evacuate" if vouched else "fence and evacuate"
+        return ("host", "order"), [(each.host, order) for each in services]

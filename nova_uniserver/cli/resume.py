@@ -1,0 +1,36 @@
+"""nova-uniserver resume"""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from cliff import lister
+
+from nova_uniserver.cli import fleet, pause
+from nova_uniserver.cloud.board import FLEET, Board, Until
+
+
+class Resume(lister.Lister):
+    """End a pause early, and show those that remain."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = fleet.add_cloud_option(super().get_parser(prog_name))
+        parser.add_argument(
+            "hosts",
+            nargs="*",
+            metavar="HOST",
+            help="(default: the fleet's pause, but not those of single hosts)",
+        )
+        return parser
+
+    def take_action(
+        self, parsed_args: argparse.Namespace
+    ) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
+        api = fleet.connect(parsed_args)
+        board = Board(api)
+        pauses, hosts = board.read().pauses, parsed_args.hosts
+        # A host that has been removed since may still have a pause.
+        fleet.services(api, [host for host in hosts if host not in pauses])
+        if paused := [host for host in hosts or [FLEET] if host in pauses]:
+            board.write(*((Until, host, None) for host in paused))
+        return pause.table(board)

@@ -1,0 +1,32 @@
+"""One of Nova's services, as the compute API shows it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+COMPUTE = "nova-compute"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Service:
+    id: str
+    host: str
+    binary: str
+    #: Moves with each heartbeat, and with each change by an operator.
+    stamp: str | None
+    #: By Nova's own service_down_time.
+    up: bool
+    disabled: bool
+    forced_down: bool
+
+    @classmethod
+    def from_view(cls, view: Mapping[str, Any]) -> Self:
+        return cls(
+            id=view["id"],
+            host=view["host"],
+            binary=view["binary"],
+            stamp=view["updated_at"],
+            up=view["state"] == "up",
+            disabled=view["status"] == "disabled",
+            forced_down=view["forced_down"],
+        )

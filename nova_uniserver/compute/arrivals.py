@@ -1,0 +1,87 @@
+"""Keeps an evacuation to this host from leaving a second copy of a guest."""
+
+import dataclasses
+from typing import Any
+
+from nova import exception, objects
+
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrivals:
+    manager: Any
+    context: Any
+
+    def awaited(self, migration: Any) -> bool:
+        """A request can lie in the queue of a dead host until long after its retry."""
+        now = objects.Migration.get_by_uuid(self.context, migration.uuid)
+        instance = self._instance(migration.instance_uuid)
+        return bool(
+            now.status == "accepted"
+            and instance
+            and (instance.host, instance.task_state)
+            == (now.source_compute, "rebuilding")
+        )
+
+    def undo_interrupted(self) -> None:
+        """Nova leaves those that a killed service had begun as they are, for good."""
+        filters = {
+            "host": self.manager.host,
+            "migration_type": "evacuation",
+            "status": "pre-migrating",
+        }
+        for move in objects.MigrationList.get_by_filters(self.context, filters):
+            if move.dest_compute != self.manager.host:
+                continue
+            instance = self._instance(move.instance_uuid)
+            if instance and instance.host == self.manager.host:
+                move.status = "done"
+                move.save()
+                continue
+            if instance:
+                self.remove_copy(instance.uuid)
+                self._give_up(instance, move)
+            # Only now may the recovery service try again.
+            move.status = "failed"
+            move.save()
+
+    def remove_copy(self, server: str) -> None:
+        """An evacuation can fail after its guest has started. The disks are kept."""
+        manager, instance = self.manager, self._instance(server)
+        if not instance or instance.host == manager.host:
+            return
+        if manager.driver.instance_exists(instance):
+            manager.driver.destroy(
+                self.context, instance, instance.get_network_info(), None, False
+            )
+            events.emit(
+                Kind.REPAIRED,
+                f"Host {manager.host} removes its copy of server {instance.uuid} but "
+                "not the disks, because its evacuation did not finish",
+                host=manager.host,
+                server=instance.uuid,
+            )
+
+    def _give_up(self, instance: Any, move: Any) -> None:
+        self.manager.reportclient.remove_provider_tree_from_instance_allocation(
+            self.context, instance.uuid, self._provider(move)
+        )
+        filters = {"instance_uuid": instance.uuid}
+        moves = objects.MigrationList.get_by_filters(self.context, filters)
+        retried = any(each.id > move.id for each in moves)
+        if not retried and (instance.task_state or "").startswith("rebuild"):
+            instance.vm_state, instance.task_state = "error", None
+            instance.save()
+
+    def _provider(self, move: Any) -> Any:
+        return objects.ComputeNode.get_by_host_and_nodename(
+            self.context, move.dest_compute, move.dest_node
+        ).uuid
+
+    def _instance(self, server: str) -> Any:
+        try:
+            return objects.Instance.get_by_uuid(self.context, server, ["info_cache"])
+        except exception.InstanceNotFound:
+            return None

@@ -1,0 +1,117 @@
+"""Holds a host that starts while it is forced down, until it is released.
+
+All of this happens before Nova takes requests or looks at a server, so nothing can
+start a guest meanwhile.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nova import exception, objects
+
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.outage import Outage
+
+# Seconds between two looks. Each sends a heartbeat.
+INTERVAL = 1.0
+_OPEN = ["accepted", "pre-migrating", "queued", "preparing", "running", "done"]
+
+
+class Comeback:
+    def __init__(self, manager: Any, context: Any, note: Path) -> None:
+        """The note is a file that lets a successor finish what a kill cuts short."""
+        self._manager, self._context, self._note = manager, context, note
+        self._host = manager.host
+        self.abandoned = threading.Event()
+        self.held = False
+
+    def begin(self, service: Any) -> None:
+        self._service = service
+        if service and service.forced_down:
+            # A full disk must not let the host past its hold.
+            with contextlib.suppress(OSError):
+                self._note.parent.mkdir(parents=True, exist_ok=True)
+                self._note.touch()
+        self.held = bool(service and (service.forced_down or self._note.exists()))
+
+    def end(self) -> None:
+        if self.held:
+            self._note.unlink(missing_ok=True)
+
+    def wait(self, clean_up: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Returns the evacuations that Nova's clean-up has dealt with, by server."""
+        self._say(Kind.HELD, "starts no guest, because it is forced down")
+        outage = Outage(f"Host {self._host}", "clean up", host=self._host)
+        evacuated: dict[str, Any] = {}
+        while True:
+            try:
+                # Read first: an evacuation can begin until the flag is cleared.
+                released = not self.beat().forced_down
+                if settled := self._close_lost_moves():
+                    evacuated |= clean_up()
+            except Exception as error:
+                outage.failed(error)
+            else:
+                outage.worked()
+                if released and settled:
+                    break
+            if self.abandoned.wait(INTERVAL):
+                raise SystemExit
+        self._say(Kind.RELEASED, "starts its guests, as it is no longer forced down")
+        return evacuated
+
+    def beat(self) -> Any:
+        """Tells the recovery service that the host is back. Saving also rereads."""
+        self._service.report_count += 1
+        self._service.save()
+        return self._service
+
+    def _close_lost_moves(self) -> bool:
+        """False while a server is being evacuated.
+
+        Nova's clean-up takes any open evacuation for a success, and would destroy a
+        server that has never left.
+        """
+        filters = {"source_compute": self._host, "status": _OPEN}
+        settled = True
+        for move in objects.MigrationList.get_by_filters(self._context, filters):
+            try:
+                instance = objects.Instance.get_by_uuid(
+                    self._context, move.instance_uuid, []
+                )
+            except exception.InstanceNotFound:
+                continue
+            here = instance.host == self._host
+            if move.migration_type != "evacuation":
+                lost = self._overtaken(move)
+            elif here and (instance.task_state or "").startswith("rebuild"):
+                settled = lost = False
+            elif here and move.dest_compute and self._alive(move.dest_compute):
+                # Nova clears the task just before it gives the server its new host.
+                settled = lost = False
+            else:
+                lost = here
+            if lost:
+                move.status = "error"
+                move.save()
+        return settled
+
+    def _overtaken(self, move: Any) -> bool:
+        filters = {"instance_uuid": move.instance_uuid, "migration_type": "evacuation"}
+        later = objects.MigrationList.get_by_filters(self._context, filters)
+        return any(each.id > move.id for each in later)
+
+    def _alive(self, host: str) -> bool:
+        try:
+            return not objects.Service.get_by_compute_host(
+                self._context, host
+            ).forced_down
+        except exception.ComputeHostNotFound:
+            return False
+
+    def _say(self, kind: Kind, predicate: str) -> None:
+        events.emit(kind, f"Host {self._host} {predicate}", host=self._host)

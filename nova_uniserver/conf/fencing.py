@@ -1,0 +1,162 @@
+"""Options for finding and fencing dead hosts."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from oslo_config import cfg
+
+from nova_uniserver.conf import types
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy import heartbeats
+from nova_uniserver.policy.guards import GuardSettings
+
+_DAY = 86400
+# Nova's, for a service that runs without Nova.
+_REPORT_INTERVAL = cfg.IntOpt("report_interval", default=10)
+
+GROUP = "uniserver_fencing"
+OPTS = [
+    cfg.StrOpt(
+        "devices_file",
+        help="The file with each host's fence devices. Without it no host is fenced, "
+        "and a dead one is recovered only when an operator confirms that it is off.",
+    ),
+    types.number(
+        "watch_interval", 2, 0.01, 600, "Seconds between two looks at the heartbeats."
+    ),
+    types.number(
+        "silence",
+        30,
+        1,
+        _DAY,
+        "Seconds without a heartbeat after which a host is suspected. At least twice "
+        "the sum of report_interval and watch_interval.",
+    ),
+    types.number(
+        "settle_time",
+        120,
+        0,
+        _DAY,
+        "Seconds without a fence after this service starts, after an outage of the "
+        "control plane, and after each host that returns from that outage.",
+    ),
+    types.whole(
+        "max_silent",
+        3,
+        0,
+        100_000,
+        "Hosts that may be silent at once before none is fenced. A rack counts as one.",
+    ),
+    types.number(
+        "max_silent_share",
+        0.5,
+        0,
+        1,
+        "The same as a share: that count, over itself plus the hosts with a heartbeat.",
+    ),
+    types.whole(
+        "max_fences_per_hour",
+        5,
+        0,
+        100_000,
+        "Hosts that may be fenced within an hour. A rack counts as one.",
+    ),
+    cfg.StrOpt(
+        "probe_command",
+        default="virsh --readonly --connect qemu+tcp://{host}/system list --uuid",
+        help="Asks the hypervisor of {host} for the UUIDs of its running guests, and "
+        "succeeds only if it gets them. A host that answers is not fenced. No shell "
+        "runs it. Empty, there is no second opinion.",
+    ),
+    types.number(
+        "probe_timeout", 5, 0.1, 600, "Seconds that a hypervisor has for its answer."
+    ),
+    types.number(
+        "agent_timeout",
+        90,
+        0.1,
+        3600,
+        "Seconds after which one call of a fence agent is killed, and has failed.",
+    ),
+    types.number(
+        "retry_interval",
+        15,
+        0.01,
+        _DAY,
+        "Seconds before a fence, a second opinion or a reading of the power that came "
+        "to nothing is tried again.",
+    ),
+    cfg.StrOpt(
+        "rack_key",
+        default="rack",
+        help="A host aggregate whose metadata has this key is a rack.",
+    ),
+    types.number(
+        "quarantine_time",
+        _DAY,
+        0,
+        30 * _DAY,
+        "Seconds for which high priority avoids a fenced host's rack. 0 for never.",
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class FencingSettings:
+    guards: GuardSettings
+    devices_file: Path | None
+    watch_interval: float
+    probe_command: Sequence[str]
+    probe_timeout: float
+    agent_timeout: float
+    retry_interval: float
+    rack_key: str
+    quarantine_time: float
+
+
+def settings(conf: cfg.ConfigOpts) -> FencingSettings:
+    group = conf[GROUP]
+    _check_silence(conf)
+    return FencingSettings(
+        GuardSettings(
+            silence=group.silence,
+            settle_time=group.settle_time,
+            max_silent=group.max_silent,
+            max_silent_share=group.max_silent_share,
+            max_fences_per_hour=group.max_fences_per_hour,
+        ),
+        devices_file=Path(group.devices_file) if group.devices_file else None,
+        watch_interval=group.watch_interval,
+        probe_command=_words(group.probe_command or ""),
+        probe_timeout=group.probe_timeout,
+        agent_timeout=group.agent_timeout,
+        retry_interval=group.retry_interval,
+        rack_key=group.rack_key,
+        quarantine_time=group.quarantine_time,
+    )
+
+
+def _check_silence(conf: cfg.ConfigOpts) -> None:
+    if _REPORT_INTERVAL.name not in conf:
+        conf.register_opt(_REPORT_INTERVAL)
+    group, beat = conf[GROUP], conf.report_interval
+    if not beat or beat < 0:
+        raise BadInput("[DEFAULT] report_interval: hosts would send no heartbeat")
+    least = heartbeats.shortest_silence(beat, group.watch_interval)
+    if group.silence < least:
+        raise BadInput(
+            f"[{GROUP}] silence: must be at least {least:g}, with a report_interval of "
+            f"{beat} and a watch_interval of {group.watch_interval:g}"
+        )
+
+
+def _words(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise BadInput(f"[{GROUP}] probe_command: {error}") from None
+    if words and "{host}" not in command:
+        raise BadInput(f"[{GROUP}] probe_command: does not name {{host}}")
+    return words

@@ -1,0 +1,48 @@
+"""What a fence agent and a probe can reach of a pretend machine: a few files."""
+
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+
+AGENT = Path(__file__).with_name("fence_machine")
+
+
+class Panel:
+    def __init__(self, directory: Path, host: str) -> None:
+        self.host, self.path = host, directory / "panels" / host
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._power, self._guests = self.path / "on", self.path / "guests"
+
+    @property
+    def on(self) -> bool:
+        return self._power.exists()
+
+    @property
+    def fences(self) -> int:
+        """How often an agent has cut its power."""
+        log = self.path / "switched"
+        return len(log.read_text().split()) if log.exists() else 0
+
+    def switch_on(self) -> None:
+        self._power.touch()
+        self._guests.touch()
+
+    def show(self, guests: Iterable[str]) -> None:
+        if self._guests.exists():
+            self._guests.write_text("\n".join(guests))
+
+    def stop_answering(self) -> None:
+        self._guests.unlink(missing_ok=True)
+
+    def break_bmc(self) -> None:
+        (self.path / "bmc-dead").touch()
+
+
+def probe_command(directory: Path) -> str:
+    return f"cat {shlex.quote(str(directory))}/panels/{{host}}/guests"
+
+
+def devices(panels: Iterable[Panel]) -> str:
+    return "".join(
+        f"[{p.host} bmc]\nagent = {AGENT}\npanel = {p.path}\n" for p in panels
+    )

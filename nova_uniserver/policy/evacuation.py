@@ -1,0 +1,227 @@
+"""What becomes of each server of a fenced host, and in which order.
+
+Nova's records of a server's actions and migrations are the only memory.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Collection, Iterable, Sequence
+
+from nova_uniserver.policy.aftercare import Action, By
+from nova_uniserver.policy.priority import Rank
+
+EVACUATION = "evacuation"
+_SUCCEEDED = ("completed", "done", "confirmed", "finished", "confirming", "reverted")
+_FAILED = ("error", "failed", "cancelled")
+_GOING_OFF = ("powering-off", "suspending", "pausing", "shelving")
+_NOTHING_TO_SAVE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
+_DISKS_IN_TRANSIT = (
+    "resize_migrating",
+    "resize_migrated",
+    "resize_finish",
+    "resize_reverting",
+)
+_CLOCK_SKEW = 60.0
+_POWER_ACTIONS = ("stop", "start", "reboot", "create", "unshelve")
+
+
+@dataclasses.dataclass(frozen=True)
+class EvacuationSettings:
+    max_concurrent: int
+    max_attempts: int
+    retry_interval: float
+    max_retry_interval: float
+    timeout: float
+    evacuate_stopped: bool
+    rebuild_local_disks: bool
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Move:
+    """One of Nova's migration records."""
+
+    id: int
+    #: It holds the allocation on the source, except in an evacuation.
+    uuid: str
+    kind: str
+    status: str
+    source: str | None
+    destination: str | None
+
+    @property
+    def unfinished(self) -> bool:
+        return self.status not in (*_SUCCEEDED, *_FAILED)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Case:
+    host: str
+    #: When the host's recovery began.
+    since: float
+    rank: Rank
+    #: Nova's vm_state and task_state.
+    state: str
+    task: str | None
+    #: Whether the host's last word was that the guest is off.
+    off: bool
+    local_disk: bool
+    #: Both newest first. An active server without a task can be judged without.
+    actions: Sequence[Action] = ()
+    moves: Sequence[Move] = ()
+
+
+class Need(enum.Enum):
+    NOTHING = enum.auto()
+    #: It stays, and an operator should know.
+    STRAND = enum.auto()
+    EVACUATE = enum.auto()
+    #: Nova evacuates no server whose resize awaits confirmation.
+    CONFIRM = enum.auto()
+    #: An evacuation has been asked for, and has no room yet.
+    SCHEDULING = enum.auto()
+    STARTING = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Verdict:
+    need: Need
+    reason: str = ""
+
+
+def judge(
+    case: Case, dead: Collection[str], now: float, settings: EvacuationSettings
+) -> Verdict:
+    """Dead are the hosts that have been fenced."""
+    if case.state in _NOTHING_TO_SAVE or (case.task or "").endswith("deleting"):
+        return Verdict(Need.NOTHING)
+    if progress := under_way(case, dead, now, settings):
+        return Verdict(progress)
+    stopped = not ran(case)
+    if case.state not in ("active", "stopped", "error", "resized"):
+        return Verdict(Need.STRAND, f"it is {case.state}")
+    if case.task in _DISKS_IN_TRANSIT:
+        return Verdict(Need.STRAND, "a resize has begun to move its disks")
+    # Nova stops it again only if it is not in ERROR.
+    movable = settings.evacuate_stopped and (case.state, case.task) == ("stopped", None)
+    if stopped and not movable:
+        failed = case.state == "error" and _our_tries(case)
+        why = "its evacuation failed, and another would start it"
+        return Verdict(Need.STRAND, why) if failed else Verdict(Need.NOTHING)
+    if case.rank.exempt:
+        return Verdict(Need.STRAND, "it is exempt")
+    if case.local_disk and not settings.rebuild_local_disks:
+        return Verdict(Need.STRAND, "its disk is local, and would be lost")
+    if (count := failures(case)) >= settings.max_attempts:
+        return Verdict(Need.STRAND, f"its evacuation has failed {count} times")
+    return Verdict(Need.CONFIRM if case.state == "resized" else Need.EVACUATE)
+
+
+def under_way(
+    case: Case, dead: Collection[str], now: float, settings: EvacuationSettings
+) -> Need | None:
+    """None also if the last evacuation will never end."""
+    asked = next((a for a in case.actions if a.name in ("evacuate", "rebuild")), None)
+    if not asked or asked.name != "evacuate" or asked.failed:
+        return None
+    moves = [m for m in open_moves(case) if m.kind == EVACUATION and m.unfinished]
+    if any(m.status != "accepted" and m.destination not in dead for m in moves):
+        # However long it takes: only that host knows whether it may still start.
+        return Need.STARTING
+    if case.task != "rebuilding" or now - asked.time >= settings.timeout:
+        return None
+    if moves and all(move.destination in dead for move in moves):
+        return None
+    placed = moves and all(move.destination for move in moves)
+    return Need.STARTING if placed else Need.SCHEDULING
+
+
+def ran(case: Case) -> bool:
+    """Whether it was running, and its owner meant it to."""
+    if (case.task or "").startswith(_GOING_OFF):
+        shelve = next((a for a in case.actions if a.name == "shelve"), None)
+        victim = shelve is not None and shelve.by is By.US
+        return victim and (case.task or "").startswith("shelving")
+    if case.state != "error":
+        return case.state != "stopped" and not case.off
+    # A failed evacuation overwrites what the host last said.
+    last = next((a for a in case.actions if a.name in _POWER_ACTIONS), None)
+    stopped = last is not None and last.name == "stop"
+    return not stopped if _our_tries(case) else not case.off
+
+
+def open_moves(case: Case) -> Sequence[Move]:
+    """Those since the server last arrived anywhere."""
+    for index, move in enumerate(case.moves):
+        # After a lost evacuation Nova finishes the old record, not the new one.
+        elsewhere = move.kind == EVACUATION and move.source != case.host
+        if move.status in _SUCCEEDED or elsewhere:
+            return case.moves[:index]
+    return case.moves
+
+
+def possible_copies(case: Case) -> dict[str, bool]:
+    """Other hosts that may hold a copy, and whether it takes proof that they do not.
+
+    Nova has tidied up after a move that failed, unless it failed at the very end.
+    """
+    hosts: dict[str, bool] = {}
+    for move in open_moves(case):
+        for host in (move.source, move.destination):
+            if host and host != case.host:
+                hosts[host] = hosts.get(host, False) or move.unfinished
+    return hosts
+
+
+def failures(case: Case) -> int:
+    """Evacuations that failed or got lost, not those that found no room."""
+    moves = [move for move in open_moves(case) if move.kind == EVACUATION]
+    return sum(move.status != "error" for move in moves[: len(_our_tries(case))])
+
+
+def due(
+    case: Case, room: bool, new_room: bool, now: float, settings: EvacuationSettings
+) -> bool:
+    """A try that finds no room leaves the server in ERROR, so spare it those."""
+    tries = _our_tries(case)
+    if not tries:
+        # Only the scheduler knows for sure, and it may evict. But one that was off
+        # would get no second try.
+        return room or ran(case)
+    last = next(iter(open_moves(case)), None)
+    refused = tries[0].failed and last is not None and last.status != "failed"
+    if refused and new_room:
+        return True
+    delay = settings.retry_interval * 2.0 ** min(len(tries) - 1, 32)
+    if refused and not (room or case.rank.high):
+        delay = settings.max_retry_interval
+    return now - tries[0].time >= min(delay, settings.max_retry_interval)
+
+
+def next_up(
+    ready: Iterable[tuple[int, str]], ahead: Iterable[int], slots: int, *, tight: bool
+) -> list[str]:
+    """Which of the servers, given with their priorities, to evacuate now.
+
+    Ahead are the priorities of servers that will want room but have none yet. Where
+    room is tight, one priority has its pick before the next is asked for.
+    """
+    floor, chosen = max(ahead, default=0), list[str]()
+    for priority, server in sorted(ready, key=lambda each: (-each[0], each[1])):
+        if priority < floor or len(chosen) >= slots:
+            break
+        chosen.append(server)
+        floor = priority if tight else floor
+    return chosen
+
+
+def spoiled(case: Case) -> bool:
+    """Whether it ran, and only our evacuation has left it in ERROR or in a task."""
+    unsound = case.state == "error" or (case.task or "").startswith("rebuild")
+    return bool(unsound and _our_tries(case) and ran(case))
+
+
+def _our_tries(case: Case) -> list[Action]:
+    """In this recovery. Newest first."""
+    count = sum(move.kind == EVACUATION for move in open_moves(case))
+    tries = [each for each in case.actions if each.name == "evacuate"][:count]
+    return [a for a in tries if a.by is By.US and a.time >= case.since - _CLOCK_SKEW]

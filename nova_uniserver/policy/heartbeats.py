@@ -1,0 +1,48 @@
+"""How long a service has been silent.
+
+Nova's timestamps are only compared with each other, so no two clocks need agree.
+"""
+
+import dataclasses
+
+# Any edit of a service moves its timestamp too, so one change proves nothing.
+_BEATS = 2
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Pulse:
+    #: The service's updated_at, and when we first saw that value.
+    stamp: str | None
+    seen: float
+    #: Changes since the last silence.
+    changes: int = 0
+
+    def quiet(self, now: float) -> float:
+        return now - self.seen
+
+    def beating(self, now: float, silence: float) -> bool:
+        return self.changes >= _BEATS and not late(self.quiet(now), silence)
+
+
+def observe(
+    pulse: Pulse | None, stamp: str | None, edited: bool, now: float, silence: float
+) -> Pulse:
+    """Edited means that it has been forced down or disabled since, or the reverse."""
+    if pulse is None:
+        return Pulse(stamp, now)
+    if stamp == pulse.stamp:
+        return pulse
+    if edited:
+        return dataclasses.replace(pulse, stamp=stamp)
+    unbroken = pulse.quiet(now) < silence
+    return Pulse(stamp, now, pulse.changes + 1 if unbroken else 1)
+
+
+def late(quiet: float, silence: float) -> bool:
+    """Of hosts that stop together, all are late by the time that one is silent."""
+    return quiet >= silence / 2
+
+
+def shortest_silence(report_interval: float, watch_interval: float) -> float:
+    """Below it a sound host would be late between two of its heartbeats."""
+    return 2 * (report_interval + watch_interval)

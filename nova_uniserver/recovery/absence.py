@@ -1,0 +1,114 @@
+"""Establishes, anew for each evacuation, that no other copy of a server can run."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent import futures
+
+from nova_uniserver.cloud.board import Record
+from nova_uniserver.conf.fencing import FencingSettings
+from nova_uniserver.policy import evacuation
+from nova_uniserver.policy.evacuation import Case
+from nova_uniserver.recovery import agents, probe
+from nova_uniserver.recovery.devices import Devices
+from nova_uniserver.recovery.lookout import Lookout
+
+# Seconds for which a reading holds. No machine boots that fast.
+FRESH = 5.0
+PENDING = "a reading of its power is under way"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reading:
+    #: Why the host may be on, or None if it is off.
+    doubt: str | None
+    taken: float = dataclasses.field(default_factory=time.monotonic)
+
+
+@dataclasses.dataclass
+class Absence:
+    lookout: Lookout
+    devices: Devices
+    settings: FencingSettings
+    #: Called when a reading ends, so that a slow one is used while it is fresh.
+    on_reading: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._pool = futures.ThreadPoolExecutor(64, "uniserver-power")
+        self._readings: dict[str, futures.Future[_Reading]] = {}
+
+    def confirmed(self, host: str) -> None:
+        """Just now, by its fence."""
+        reading = futures.Future[_Reading]()
+        reading.set_result(_Reading(None))
+        self._readings[host] = reading
+
+    def doubts(
+        self, hosts: Iterable[str], dead: Mapping[str, Record]
+    ) -> dict[str, str]:
+        """Why each of these fenced hosts may be on, for those that may."""
+        readings, begun = {}, []
+        for host in set(hosts):
+            if self._stale(host):
+                self._readings[host] = self._pool.submit(self._read, host, dead[host])
+                begun.append(self._readings[host])
+            readings[host] = self._readings[host]
+        # A BMC that hangs holds up the other hosts only once, and briefly.
+        for slow in futures.wait(begun, FRESH / 2).not_done:
+            slow.add_done_callback(lambda _: self.on_reading())
+        found = {
+            h: r.result().doubt if r.done() else PENDING for h, r in readings.items()
+        }
+        return {host: doubt for host, doubt in found.items() if doubt}
+
+    def copies(self, dead: Mapping[str, Record]) -> Callable[[str, Case], str | None]:
+        """For one round: why another host than its own may run a server."""
+        guests = functools.cache(lambda host: probe.guests(host, self.settings))
+
+        def doubt(server: str, case: Case) -> str | None:
+            for host, needs_proof in evacuation.possible_copies(case).items():
+                if host in dead and not self.doubts([host], dead):
+                    continue
+                if (found := guests(host)) and server in found:
+                    return f"its guest is on {host}, where a move has left it"
+                if found is None and needs_proof:
+                    return (
+                        f"a move to {host} is unfinished, and that host cannot be asked"
+                    )
+            return None
+
+        return doubt
+
+    def _stale(self, host: str) -> bool:
+        reading = self._readings.get(host)
+        if reading is None or not reading.done():
+            return reading is None
+        result = reading.result()
+        return time.monotonic() - result.taken > (
+            self.settings.retry_interval if result.doubt else FRESH
+        )
+
+    def _read(self, host: str, record: Record) -> _Reading:
+        try:
+            return _Reading(self._unseen(host) if record.vouched else self._power(host))
+        except OSError as error:
+            return _Reading(f"probe_command cannot be run: {error}")
+
+    def _unseen(self, host: str) -> str | None:
+        """Its compute service would start no guest, and would say that it is back."""
+        if probe.guests(host, self.settings) is not None:
+            return "its hypervisor answers"
+        return None if self.lookout.silent(host) else "it may have sent a heartbeat"
+
+    def _power(self, host: str) -> str | None:
+        causes = []
+        for device in self.devices.of(host):
+            if device.switches_power:
+                try:
+                    agents.confirm_off(device, self.settings.agent_timeout)
+                except agents.Failed as cause:
+                    causes.append(f"{device.label}: {cause}")
+                else:
+                    return None
+        return "; ".join(causes) or "it has no fence device"

@@ -1,0 +1,90 @@
+"""Looks after the hosts that have been fenced, until each is back.
+
+One thread both evacuates and releases, so the two never meet on a server.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from nova_uniserver.cloud.board import Board, Stage
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.service import COMPUTE
+from nova_uniserver.recovery.books import Books
+from nova_uniserver.recovery.casualties import Casualties
+from nova_uniserver.recovery.evacuating import Evacuating
+from nova_uniserver.recovery.lookout import Lookout
+from nova_uniserver.recovery.release import Release
+from nova_uniserver.recovery.voice import Voice
+from nova_uniserver.reporting.events import Kind
+
+# Seconds between two rounds while servers await their turn, and while some move.
+_QUEUED, _MOVING = 0.5, 3.0
+
+
+@dataclasses.dataclass
+class Fenced:
+    compute: ComputeApi
+    board: Board
+    lookout: Lookout
+    casualties: Casualties
+    evacuating: Evacuating
+    release: Release
+    books: Books
+    voice: Voice
+    more_expected: Callable[[], bool]
+    interval: float
+
+    def __post_init__(self) -> None:
+        #: By host, the servers that were on it when its books were last closed.
+        self._closed: dict[str, set[str]] = {}
+
+    def run(self) -> float | None:
+        """One round. Returns the seconds until the next, or None when idle."""
+        # Asked first: a fence that ends later is not in the marks below.
+        expected = self.more_expected()
+        marks = self.board.read()
+        found = self.compute.services() if marks.records else []
+        services = {each.host: each for each in found if each.binary == COMPUTE}
+        records = {
+            host: record
+            for host, record in marks.records.items()
+            if record.stage != Stage.FENCING
+            and host in services
+            and services[host].id == record.service
+        }
+        back = set(filter(self.lookout.beating, records))
+        dead = {
+            host: record
+            for host, record in records.items()
+            if record.stage == Stage.OFF
+            and services[host].forced_down
+            and host not in back
+        }
+        for host in back:
+            self._closed.pop(host, None)
+            self.release.step(services[host], records[host], dead)
+        if dead and expected:
+            return min(self.interval, _QUEUED)
+        servers = {}
+        for host, record in dead.items():
+            if marks.paused(host):
+                self.voice.once(
+                    Kind.WAITING,
+                    f"waits to evacuate host {host}, because it is paused",
+                    host=host,
+                )
+            else:
+                servers[host] = self.casualties.of(host, record)
+        down = [
+            host for host, each in services.items() if each.forced_down or not each.up
+        ]
+        progress = self.evacuating.run(
+            [s for each in servers.values() for s in each], dead, down
+        )
+        if progress.queued or progress.moving:
+            return min(self.interval, _QUEUED if progress.queued else _MOVING)
+        for host, remaining in servers.items():
+            ids = {each.server.id for each in remaining}
+            if self._closed.get(host) != ids and self.books.close(host):
+                self._closed[host] = ids
+        return self.interval if records else None

@@ -1,0 +1,145 @@
+"""Follows the heartbeats, with one call whatever the number of servers.
+
+A standby does so too, and therefore knows at once who is silent when it takes over.
+"""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping
+
+from nova_uniserver.cloud.board import Board, Marks, Stage
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.service import COMPUTE, Service
+from nova_uniserver.policy import guards, heartbeats
+from nova_uniserver.policy.guards import GuardSettings, Trouble, Watched
+from nova_uniserver.policy.heartbeats import Pulse
+
+# Seconds for which the marks are not read again while nothing is going on.
+_IDLE = 30.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """One look. All but the marks are by compute host."""
+
+    taken: float
+    services: Mapping[str, Service]
+    pulses: Mapping[str, Pulse]
+    hosts: Mapping[str, Watched]
+    marks: Marks
+    trouble: Trouble | None
+    #: No host is fenced unless an operator orders it.
+    unsettled: bool
+
+
+class Lookout:
+    def __init__(self, api: ComputeApi, board: Board, settings: GuardSettings) -> None:
+        self._api, self._board, self._settings = api, board, settings
+        self._known: dict[str, tuple[Service, Pulse]] = {}
+        self._marks_read = self._troubled = -math.inf
+        self.sight: Sight | None = None
+
+    def look(self) -> Sight:
+        settings, last = self._settings, self.sight
+        # Silence is counted from after one answer until before another is asked for.
+        now = time.monotonic()
+        vanished = self._follow(self._api.services())
+        hosts = {s.host: (s, p) for s, p in self._known.values() if s.binary == COMPUTE}
+        pulses = {name: pulse for name, (_, pulse) in hosts.items()}
+        marks = self._marks(now, pulses)
+        watched = {n: _watched(s, p.quiet(now), marks) for n, (s, p) in hosts.items()}
+        trouble = guards.trouble(
+            list(watched.values()), self._controllers(now), settings
+        )
+        blind = not last or heartbeats.late(
+            time.monotonic() - last.taken, settings.silence
+        )
+        if trouble or blind or vanished or (last and self._stragglers(last, watched)):
+            self._troubled = time.monotonic()
+        self.sight = Sight(
+            now,
+            {name: service for name, (service, _) in hosts.items()},
+            pulses,
+            watched,
+            marks,
+            trouble,
+            bool(trouble)
+            or guards.settling(time.monotonic() - self._troubled, settings),
+        )
+        return self.sight
+
+    def beating(self, host: str) -> bool:
+        sight = self.sight
+        pulse = sight.pulses.get(host) if sight else None
+        return bool(
+            sight and pulse and pulse.beating(sight.taken, self._settings.silence)
+        )
+
+    def silent(self, host: str) -> bool:
+        found = self.sight.hosts.get(host) if self.sight else None
+        return bool(found and found.quiet >= self._settings.silence)
+
+    def _follow(self, services: list[Service]) -> bool:
+        """Returns whether any has vanished, as all do whose cell is down."""
+        now, silence, known = time.monotonic(), self._settings.silence, {}
+        for each in services:
+            before, pulse = self._known.get(each.id, (each, None))
+            edited = (before.disabled, before.forced_down) != (
+                each.disabled,
+                each.forced_down,
+            )
+            known[each.id] = (
+                each,
+                heartbeats.observe(pulse, each.stamp, edited, now, silence),
+            )
+        vanished, self._known = self._known.keys() - known.keys(), known
+        return bool(vanished)
+
+    def _marks(self, now: float, pulses: Mapping[str, Pulse]) -> Marks:
+        silence, last = self._settings.silence, self.sight
+        quiet = any(heartbeats.late(p.quiet(now), silence) for p in pulses.values())
+        if (
+            last
+            and not (quiet or last.marks.records)
+            and now - self._marks_read < _IDLE
+        ):
+            return last.marks
+        marks, self._marks_read = self._board.read(), now
+        return marks
+
+    def _controllers(self, now: float) -> dict[str, float]:
+        quiet: dict[str, float] = {}
+        for service, pulse in self._known.values():
+            least = quiet.get(service.binary, math.inf)
+            quiet[service.binary] = min(least, pulse.quiet(now))
+        return quiet
+
+    def _stragglers(self, last: Sight, watched: Mapping[str, Watched]) -> bool:
+        """Whether hosts are still returning from an outage."""
+        return last.unsettled and any(
+            before.quiet >= self._settings.silence > watched[name].quiet
+            for name, before in last.hosts.items()
+            if name in watched and not (before.down or before.disabled or before.paused)
+        )
+
+
+def _watched(service: Service, quiet: float, marks: Marks) -> Watched:
+    host = service.host
+    record, rack = marks.records.get(host), marks.racks.get(host)
+    # These two are forced down, and yet need a fence.
+    again = record and (
+        record.stage == Stage.RETURNING
+        or (record.stage == Stage.FENCING and (record.forced or record.ordered))
+    )
+    return Watched(
+        host,
+        quiet,
+        rack.name if rack else None,
+        disabled=service.disabled,
+        paused=marks.paused(host),
+        down=service.forced_down and not again,
+        ordered=bool(
+            record and record.ordered and time.time() - record.since < guards.WINDOW
+        ),
+    )

@@ -1,0 +1,102 @@
+"""Lets a fenced host that has come back rejoin the cloud."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Mapping
+
+from nova_uniserver.cloud.board import Board, Record, Stage
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.service import Service
+from nova_uniserver.exception import Conflict, Refused
+from nova_uniserver.policy import evacuation
+from nova_uniserver.policy.evacuation import EvacuationSettings
+from nova_uniserver.recovery.absence import Absence
+from nova_uniserver.recovery.books import Books
+from nova_uniserver.recovery.casualties import Casualties
+from nova_uniserver.recovery.voice import Voice
+from nova_uniserver.reporting.events import Kind
+
+# Seconds that a release may take before an operator is told.
+_PATIENCE = 120.0
+
+
+@dataclasses.dataclass
+class Release:
+    compute: ComputeApi
+    board: Board
+    casualties: Casualties
+    absence: Absence
+    books: Books
+    voice: Voice
+    settings: EvacuationSettings
+
+    def __post_init__(self) -> None:
+        self._began: dict[str, float] = {}
+
+    def step(
+        self, service: Service, record: Record, dead: Mapping[str, Record]
+    ) -> None:
+        host = service.host
+        if record.stage != Stage.RETURNING:
+            record = dataclasses.replace(record, stage=Stage.RETURNING)
+            self.voice.quietly(lambda: self.board.write((Record, host, record)))
+        began = self._began.setdefault(host, time.monotonic())
+        try:
+            self._hand_back(host, record, dead)
+            self._clear(service, record)
+        except (Conflict, Refused) as cause:
+            late = time.monotonic() - began > _PATIENCE
+            kind, verb = (
+                (Kind.UNRELEASED, "cannot") if late else (Kind.WAITING, "waits to")
+            )
+            self.voice.once(kind, f"{verb} release host {host}: {cause}", host=host)
+        else:
+            self.voice.quietly(lambda: self.board.write((Record, host, None)))
+            del self._began[host]
+            self.casualties.forget(host)
+            self.books.forget(host)
+
+    def _hand_back(self, host: str, record: Record, dead: Mapping[str, Record]) -> None:
+        """The host starts those that are active, and leaves the others alone."""
+        copies = self.absence.copies(dead)
+        for each in self.casualties.of(host, record):
+            server, case = each.server, each.case
+            if evacuation.under_way(case, dead, time.time(), self.settings):
+                raise Conflict(f"{each.label} is being evacuated")
+            if not evacuation.spoiled(case):
+                continue
+            if doubt := copies(server.id, case):
+                if server.task:
+                    raise Conflict(f"{each.label} may run elsewhere: {doubt}")
+                self.voice.once(
+                    Kind.STRANDED,
+                    f"leaves {each.label} in ERROR, because {doubt}",
+                    server.id,
+                    host,
+                )
+                continue
+            self.books.settle(server, evacuation.open_moves(case))
+            self.voice.do(
+                functools.partial(self.compute.reset_state, server.id),
+                Kind.RESET,
+                "reset",
+                f"{each.label}, because its host is back before it could be evacuated",
+                server.id,
+                host,
+            )
+
+    def _clear(self, service: Service, record: Record) -> None:
+        host = service.host
+        if service.forced_down and record.forced:
+            # Nova refuses until the host has removed its old copies.
+            self.voice.do(
+                lambda: self.compute.force_down(service.id, False),
+                Kind.RELEASED,
+                "release",
+                f"host {host}, because it is back and has cleaned up",
+                host=host,
+            )
+        elif service.forced_down:
+            predicate = f"cannot release host {host}: somebody else forced it down"
+            self.voice.once(Kind.UNRELEASED, predicate, host=host)

@@ -1,0 +1,71 @@
+"""Where placement shows room. Only the scheduler knows whether it will do."""
+
+import collections
+import functools
+from collections.abc import Collection, Iterable
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.placement import DISABLED, PlacementApi
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.exception import Refused
+from nova_uniserver.policy.lifecycle import State
+
+
+class Room:
+    """For one round: it remembers answers, since many servers have one flavor."""
+
+    def __init__(self, placement: PlacementApi, down: Collection[str] = ()) -> None:
+        """Placement does not know which hosts are down."""
+        self._placement, self._down = placement, set(map(_short, down))
+        self._find = functools.cache(self._ask)
+
+    def hosts(self, *servers: Server) -> frozenset[str]:
+        """The providers that could take all of these."""
+        resources = collections.Counter[str]()
+        for server in servers:
+            resources.update(_resources(server))
+        amounts = ",".join(f"{name}:{amount}" for name, amount in resources.items())
+        traits = [*self._forbidden, *sorted(_traits(servers))]
+        return self._find(amounts, ",".join(traits))
+
+    @functools.cached_property
+    def _forbidden(self) -> list[str]:
+        known = self._placement.traits(marks.PREFIX)
+        closed = {marks.STATE_TRAITS[State.UNAVAILABLE]} & known
+        return [f"!{trait}" for trait in (DISABLED, *closed)]
+
+    def _ask(self, resources: str, traits: str) -> frozenset[str]:
+        try:
+            found = self._placement.find(
+                [("resources", resources), ("required", traits)]
+            )
+        except Refused:
+            # The flavor names a trait or a class that placement does not know.
+            return frozenset()
+        return frozenset(
+            p for p, name in found.items() if _short(name) not in self._down
+        )
+
+
+def _resources(server: Server) -> dict[str, int]:
+    """As much of the scheduler's own question as the flavor tells."""
+    flavor = server.flavor
+    cpu = "PCPU" if server.extra_specs.get("hw:cpu_policy") == "dedicated" else "VCPU"
+    resources = {cpu: flavor["vcpus"], "MEMORY_MB": flavor["ram"]}
+    if flavor["disk"] and not server.boots_from_volume:
+        resources["DISK_GB"] = flavor["disk"]
+    return resources
+
+
+def _traits(servers: Iterable[Server]) -> set[str]:
+    return {
+        key.removeprefix("trait:")
+        for server in servers
+        for key, value in server.extra_specs.items()
+        if key.startswith("trait:") and value == "required"
+    }
+
+
+def _short(name: str) -> str:
+    """A provider often has its host's name with the domain."""
+    return name.partition(".")[0]

@@ -1,0 +1,249 @@
+"""What becomes of the servers of a host that has been fenced."""
+
+import threading
+
+from nova import exception
+from nova.compute import power_state, rpcapi
+
+from nova_uniserver.demo.client import HOST
+from nova_uniserver.demo.machine import MachineDriver
+from nova_uniserver.demo.panel import AGENT
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
+from tests.functional.recovery.ward import SOON_DOWN
+
+LOCAL = {"uniserver": {"disk_store": "local"}}
+
+
+def order_of(ward):
+    return [event.server for event in ward.told(Kind.EVACUATING)]
+
+
+def test_a_host_that_is_cut_off_is_fenced_and_leaves_no_allocation(ward):
+    servers = [ward.boot(priority, host="a") for priority in (0, None, 3, 1)]
+    ward.watch()
+    ward.die("a", cut=True)
+
+    ward.await_rescue(*servers)
+    assert order_of(ward) == [servers[n] for n in (2, 1, 3, 0)]
+    assert ward.fences() == {"a": 1}
+    assert ward.service("a")["forced_down"]
+    ward.await_true_books()
+    ward.await_event(Kind.EVACUATED, server=servers[0])
+
+
+def test_an_unavailable_host_dies(ward):
+    server = ward.boot(3, host="a")
+    ward.admin.act(server, "lock")
+    ward.restart("a", {"uniserver_drain": {"migrate_locked": False}})
+    ward.make_unavailable("a")
+    ward.watch()
+    ward.die("a")
+    ward.await_rescue(server)
+
+
+def test_a_rack_loses_power_with_its_bmcs(open_ward):
+    ward = open_ward(5, SOON_DOWN | {"uniserver_fencing": {"max_silent": 1}}, vcpus=4)
+    ward.rack("r1", "a", "b", "c")
+    low, middle = ward.fill("a", 0, 2, vcpus=1)
+    top, lower = ward.fill("b", 3, 1, vcpus=1)
+    ward.watch()
+    for name in "ab":
+        ward.machines[name].panel.break_bmc()
+    ward.die("a", "b")
+    for name in "ab":
+        ward.await_event(Kind.FENCE_FAILED, host=name)
+    ward.assert_untouched(low, middle, top, lower)
+
+    ward.order("a", "b", "--confirm-off")
+    ward.await_rescue(low, middle)
+    ward.await_rescue(top, lower, source="b")
+    assert order_of(ward) == [top, middle, lower, low]
+    # The rack is quarantined, although its last host is the emptiest.
+    assert {ward.host(top), ward.host(middle)} <= {"d", "e"}
+    assert ward.host(ward.boot(3)) != "c"
+    assert ward.boot(3, host="c")
+
+
+def test_a_fallback_device_fences(ward):
+    server = ward.boot(3, host="a")
+    panel = ward.machines["a"].panel
+    devices = ward.directory / "two"
+    devices.write_text(
+        f"[a bmc]\nagent = false\n[a pdu]\nagent = {AGENT}\npanel = {panel.path}\n"
+    )
+    ward.watch({"uniserver_fencing": {"devices_file": str(devices)}})
+    ward.die("a", cut=True)
+    ward.await_rescue(server)
+    assert ward.told(Kind.FENCED, "pdu confirms that it is off")
+
+
+def test_each_kind_of_server_has_its_end(open_ward):
+    ward = open_ward(vcpus=16, options={"uniserver": {"exempt_flavors": ["amphora"]}})
+    names = "stopped paused suspended broken failed rebooting stopping deleting"
+    servers = {name: ward.boot(3, name=name, host="a") for name in names.split()}
+    flavor = ward.admin.flavor(3, name="amphora")
+    servers["exempt"] = ward.admin.request("exempt", flavor, host="a")
+    servers["resized"] = ward.boot(3, name="resized", host="b")
+    ward.admin.act(servers["resized"], "migrate", {"host": "a"})
+    ward.await_server(servers["resized"], "VERIFY_RESIZE")
+    for name, action in (("stopped", "os-stop"), ("paused", "pause")):
+        ward.admin.act(servers[name], action)
+    ward.admin.act(servers["suspended"], "suspend")
+    wait_until(ward.admin.idle, "the actions")
+    ward.edit(servers["broken"], vm_state="error")
+    ward.edit(servers["failed"], vm_state="error", power_state=power_state.SHUTDOWN)
+    ward.edit(servers["rebooting"], task_state="rebooting")
+    ward.edit(servers["stopping"], task_state="powering-off")
+    ward.edit(servers["deleting"], task_state="deleting")
+    ward.watch()
+    ward.die("a")
+
+    ran = {"broken", "rebooting", "resized"}
+    ward.await_rescue(*(servers[name] for name in ran))
+    for name in ("paused", "suspended", "exempt"):
+        ward.await_event(Kind.STRANDED, f"it is {name}", server=servers[name])
+    ward.await_true_books()
+    assert {name for name, each in servers.items() if ward.evacuations(each)} == ran
+    assert len(ward.told(Kind.STRANDED)) == 3
+
+
+def test_a_stopped_server_is_moved_by_choice_and_stays_off(open_ward):
+    ward = open_ward(2, {"uniserver_evacuation": {"evacuate_stopped": True}})
+    server = ward.boot(3, host="a")
+    ward.admin.act(server, "os-stop")
+    ward.await_server(server, "SHUTOFF")
+    ward.watch()
+    ward.die("a")
+    ward.await_event(Kind.EVACUATED, server=server)
+    assert (ward.host(server), ward.status(server)) == ("b", "SHUTOFF")
+
+
+def test_a_local_disk_is_given_up_only_by_choice(open_ward):
+    ward = open_ward(2, LOCAL)
+    server = ward.boot(3, host="a")
+    recovery = ward.watch()
+    ward.die("a")
+    ward.await_event(Kind.STRANDED, "its disk is local", server=server)
+    assert not ward.evacuations(server)
+
+    recovery.stop()
+    ward.watch({"uniserver_evacuation": {"rebuild_local_disks": True}})
+    ward.await_rescue(server)
+    assert ward.told(Kind.EVACUATING, "with a new disk")
+
+
+def test_a_server_goes_only_where_its_disk_is(open_ward):
+    ward = open_ward(1)
+    ward.add("local", LOCAL)
+    ward.add("other", {"uniserver": {"disk_store": "other"}})
+    server = ward.boot(3, host="a")
+    ward.watch()
+    ward.die("a")
+    ward.await_event(Kind.STRANDED, "no host has room", server=server)
+    assert ward.host(server) == "a"
+
+    ward.add("b")
+    assert ward.await_rescue(server) == "b"
+
+
+def test_in_a_full_cloud_it_evicts_and_the_rest_wait_by_priority(open_ward):
+    ward = open_ward(0)
+    ward.add("a", vcpus=6)
+    ward.add("b", vcpus=4)
+    top, low, lowest = ward.fill("a", 3, 1, 0)
+    victim, other = ward.fill("b", 0, None)
+    ward.watch()
+    ward.die("a")
+    assert ward.await_rescue(top) == "b"
+    assert ward.evicted() == {victim}
+    for server in (low, lowest):
+        ward.await_event(Kind.STRANDED, "no host has room", server=server)
+    assert ward.allocations()["a"] >= {low, lowest}
+
+    ward.delete(other)
+    assert ward.await_rescue(low) == "b"
+    assert ward.admin.server(lowest)[HOST] == "a"
+    assert ward.status(victim) == "SHELVED_OFFLOADED"
+
+
+def test_one_evacuation_fails_and_the_others_go_on(ward, monkeypatch):
+    doomed, lucky, plain = (ward.boot(each, host="a") for each in (3, 2, 0))
+    spawn, failures = MachineDriver.spawn, [lucky]
+
+    def start_then_fail(driver, context, instance, *args, **more):
+        spawn(driver, context, instance, *args, **more)
+        if instance.uuid == doomed or (instance.uuid in failures and failures.pop()):
+            raise exception.VirtualInterfaceCreateException
+
+    monkeypatch.setattr(MachineDriver, "spawn", start_then_fail)
+    ward.watch()
+    ward.die("a")
+
+    ward.await_rescue(plain, lucky)
+    ward.await_event(Kind.STRANDED, "has failed 3 times", server=doomed)
+    ward.await_looks()
+    assert [ward.evacuations(each) for each in (doomed, lucky, plain)] == [3, 2, 1]
+    assert ward.told(Kind.EVACUATION_FAILED, server=lucky)
+    assert not ward.copies(doomed)
+    ward.await_true_books()
+
+
+def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch):
+    ward = open_ward(2)
+    server = ward.boot(3, host="a")
+    for name in "cd":
+        ward.add(name)
+        ward.set_service(name, status="disabled")
+    send, sent = rpcapi.ComputeAPI.rebuild_instance, threading.Event()
+
+    def die_first(*args, **more):
+        if not sent.is_set():
+            ward.set_service("c", status="enabled")
+            ward.die("b")
+            sent.set()
+        send(*args, **more)
+
+    monkeypatch.setattr(rpcapi.ComputeAPI, "rebuild_instance", die_first)
+    ward.watch()
+    ward.die("a")
+    assert ward.await_rescue(server) == "c"
+    ward.await_true_books()
+
+    # The request has waited for it in the queue.
+    ward.power_on("b")
+    ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
+    assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
+
+
+def start_a_migration(ward):
+    server = ward.boot(3, host="a")
+    ward.machines["a"].restless.add(server)
+    ward.make_unreliable("a")
+    wait_until(lambda: server in ward.machines["a"].copying, "the copy to begin")
+    ward.watch()
+    return server, ward.machines[ward.migrations(server)[-1]["dest_compute"]]
+
+
+def test_a_draining_host_dies_just_after_a_switchover(ward):
+    server, destination = start_a_migration(ward)
+    destination.guests[server] = ward.machines["a"].guests.pop(server)
+    destination.panel.show([server])
+    ward.die("a")
+
+    ward.await_event(Kind.STRANDED, f"its guest is on {destination.name}")
+    ward.await_looks()
+    assert not ward.evacuations(server)
+    assert ward.copies(server) == [destination.name]
+
+
+def test_a_draining_host_dies_before_a_switchover(ward):
+    server, destination = start_a_migration(ward)
+    destination.panel.stop_answering()
+    ward.die("a")
+    ward.await_event(Kind.STRANDED, "cannot be asked", server=server)
+    assert not ward.evacuations(server)
+
+    destination.panel.switch_on()
+    ward.await_rescue(server)
+    ward.await_true_books()

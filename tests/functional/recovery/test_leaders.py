@@ -1,0 +1,99 @@
+"""Two recovery services share a lock, and the active one is killed."""
+
+import threading
+
+from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.exception import Deposed
+from nova_uniserver.recovery import agents
+from nova_uniserver.recovery.fence import Fence
+from nova_uniserver.reporting.events import Kind
+
+# The owner and the name of each step. The writes mark it as off, and as returning.
+STEPS = [
+    (Fence, "_mark"),
+    (agents, "switch_off"),
+    (Board, "quarantine"),
+    (Board, "write"),
+    (ComputeApi, "force_down"),
+    (ComputeApi, "evacuate"),
+    (ComputeApi, "evacuate"),
+    (Board, "write"),
+    (ComputeApi, "force_down"),
+]
+
+
+def sharing(directory):
+    return {"uniserver_recovery": {"coordination_url": f"file://{directory}"}}
+
+
+def recover_and_return(ward, servers):
+    ward.die("a", cut=True)
+    ward.await_rescue(*servers)
+    ward.power_on("a")
+    ward.await_rejoined("a")
+    assert ward.fences() == {"a": 1}
+    assert [ward.evacuations(each) for each in servers] == [1, 1]
+    assert len(ward.marks().tallies) == 1
+    ward.await_true_books()
+
+
+def test_two_services_see_one_death(open_ward, tmp_path):
+    ward = open_ward(2)
+    servers = ward.fill("a", 3, 0)
+    pair = [ward.watch(sharing(tmp_path)) for _ in range(2)]
+    recover_and_return(ward, servers)
+    assert len(ward.told(Kind.SILENT, host="a")) == 1
+    assert sorted(each.leadership.active for each in pair) == [False, True]
+
+
+def test_the_leader_is_killed_after_each_step_in_turn(open_ward, tmp_path, monkeypatch):
+    ward = open_ward(2)
+    ward.rack("r1", "a")
+    servers = ward.fill("a", 3, 0)
+    options = sharing(tmp_path) | {"uniserver_fencing": {"watch_interval": 0.5}}
+    services = [ward.watch(options) for _ in range(2)]
+    left = list(STEPS)
+
+    def kill_the_leader():
+        (leader,) = (each for each in services if each.leadership.active)
+        # It writes nothing from here on, and its lock is free.
+        leader._stopped = True
+        services.remove(leader)
+        services.append(ward.start_recovery(options))
+        threading.Thread(target=leader.stop).start()
+
+    def deadly(step):
+        original = getattr(*step)
+
+        def run_then_die(*args):
+            result = original(*args)
+            if left[:1] != [step]:
+                return result
+            del left[0]
+            kill_the_leader()
+            raise Deposed
+
+        return run_then_die
+
+    for step in set(STEPS):
+        monkeypatch.setattr(*step, deadly(step))
+    recover_and_return(ward, servers)
+    assert not left
+
+
+def test_a_leader_that_has_lost_its_lock_unawares_does_nothing(
+    open_ward, tmp_path, monkeypatch
+):
+    ward = open_ward(2)
+    server = ward.boot(3, host="a")
+    leadership = ward.watch(sharing(tmp_path)).leadership
+    wait_until(lambda: leadership.active, "a leader")
+    with leadership._changing:
+        leadership._lock.release()
+        ward.die("a")
+        ward.await_silence("a")
+        assert leadership.active
+        ward.assert_untouched(server)
+    ward.await_rescue(server)

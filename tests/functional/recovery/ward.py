@@ -1,0 +1,154 @@
+"""The embedded cloud, with the shorthand for hosts that die."""
+
+import contextlib
+import io
+import json
+import threading
+from unittest import mock
+
+from nova import context, objects
+
+from nova_uniserver.cli import fleet
+from nova_uniserver.cli.app import App
+from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.demo.client import HOST, TASK
+from nova_uniserver.demo.cloud import WATCHFUL, merged
+from nova_uniserver.demo.waiting import wait_until
+from tests.functional.site import Site
+
+# So that Nova, which the commands ask, also sees a silent host as down soon.
+SOON_DOWN = {"DEFAULT": {"service_down_time": 6}}
+
+
+class Ward(Site):
+    def __init__(self, options):
+        super().__init__(merged(WATCHFUL, options or {}))
+        self._booting = []
+
+    def __exit__(self, *_):
+        for machine, thread in self._booting:
+            machine.manager.comeback.abandoned.set()
+            thread.join()
+        super().__exit__()
+
+    def watch(self, options=None):
+        """Start a recovery service, and wait until it knows the heartbeats."""
+        self.recovery = self.start_recovery(options)
+        wait_until(
+            lambda: all(map(self.recovery.lookout.beating, self._services)),
+            "the recovery service to see the heartbeats",
+        )
+        return self.recovery
+
+    def die(self, *names, cut=False):
+        for name in names:
+            (self.cut if cut else self.crash)(self.machines[name])
+
+    def power_on(self, name):
+        """Does not wait, since a host that is forced down does not finish starting."""
+        machine = self.machines[name]
+        machine.boot()
+        before = machine.manager
+
+        def start():
+            with contextlib.suppress(SystemExit):
+                self.start(machine)
+
+        thread = threading.Thread(target=start)
+        self._booting.append((machine, thread))
+        thread.start()
+        wait_until(lambda: machine.manager is not before, f"{name} to boot")
+        return thread
+
+    def await_rejoined(self, name):
+        wait_until(lambda: name in self._services, f"{name} to finish starting")
+        wait_until(lambda: name not in self.marks().records, "its record to go")
+        assert not self.service(name)["forced_down"]
+
+    def service(self, name):
+        path = f"/os-services?host={name}&binary=nova-compute"
+        return self.admin.call("GET", path)["services"][0]
+
+    def marks(self):
+        return Board(self.admin, "rack").read()
+
+    def rack(self, name, *hosts):
+        made = self.admin.call("POST", "/os-aggregates", {"aggregate": {"name": name}})
+        path = f"/os-aggregates/{made['aggregate']['id']}/action"
+        self.admin.call("POST", path, {"set_metadata": {"metadata": {"rack": name}}})
+        for host in hosts:
+            self.admin.call("POST", path, {"add_host": {"host": host}})
+
+    def command(self, *words):
+        """Returns the exit status, and the rows or the message."""
+        api = ComputeApi(self.admin._access)
+        app = App()
+        app.stdout, errors = io.StringIO(), io.StringIO()
+        app.configure_logging = lambda: None
+        with (
+            mock.patch.object(fleet, "connect", lambda _: api),
+            mock.patch.object(
+                app, "LOG", mock.Mock(error=lambda e: errors.write(str(e)))
+            ),
+        ):
+            status = app.run([*words, "-f", "json"])
+        return status, errors.getvalue() or json.loads(app.stdout.getvalue())
+
+    def order(self, *words):
+        hosts = [word for word in words if word in self.machines]
+        wait_until(
+            lambda: all(self.service(host)["state"] == "down" for host in hosts),
+            "Nova to see them as down",
+        )
+        status, result = self.command("host", "recover", *words)
+        assert status == 0, result
+
+    def edit(self, server, **fields):
+        """As a task that its host's death has cut short leaves it."""
+        instance = objects.Instance.get_by_uuid(context.get_admin_context(), server)
+        instance.update(fields)
+        instance.save()
+
+    def copies(self, server):
+        return [
+            name for name, each in self.machines.items() if server in each.running()
+        ]
+
+    def fences(self):
+        found = {name: each.panel.fences for name, each in self.machines.items()}
+        return {name: count for name, count in found.items() if count}
+
+    def evacuations(self, server):
+        return self.actions(server).count("evacuate")
+
+    def await_rescue(self, *servers, source="a"):
+        """Returns the last one's new host, where alone it runs."""
+
+        def there(server):
+            found = self.admin.server(server)
+            idle = found["status"] == "ACTIVE" and not found[TASK]
+            return idle and found[HOST] != source and found[HOST]
+
+        for server in servers:
+            try:
+                host = wait_until(lambda s=server: there(s), f"{server} to be rescued")
+            except TimeoutError:
+                raise AssertionError(self.story()) from None
+            assert self.copies(server) == [host]
+        return host
+
+    def await_looks(self, seconds=1.5):
+        """Until the service has looked for this long, by its own clock."""
+        lookout = self.recovery.lookout
+        goal = lookout.sight.taken + seconds
+        wait_until(lambda: lookout.sight.taken > goal, "more looks")
+
+    def await_silence(self, *names):
+        wait_until(lambda: all(map(self.recovery.lookout.silent, names)), "silence")
+        self.await_looks()
+
+    def assert_untouched(self, *servers):
+        assert not self.fences()
+        assert not any(self.service(name)["forced_down"] for name in self.machines)
+        assert not any(map(self.evacuations, servers))

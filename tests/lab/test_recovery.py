@@ -1,0 +1,78 @@
+"""Hosts die, and real fence agents and hypervisors have the word."""
+
+import sys
+from concurrent import futures
+
+from tools.labcloud.client import HOST
+from tools.labcloud.control import RECOVERY
+from tools.labcloud.host import SERVICE
+from tools.labcloud.plan import CONTROL_ADDRESS
+from tools.labcloud.waiting import until
+
+HEAR_KDUMP = """
+import sys
+from nova_uniserver.recovery import agents, devices
+path = devices.Path("/run/kdump.ini")
+path.write_text("[host3 dump]\\nagent = fence_kdump\\ntimeout = %s\\n" % sys.argv[1])
+agents.switch_off(devices.Devices(path).of("host3")[0], 90)
+"""
+
+
+def log(site):
+    return "".join(site.control.log(each).read_text() for each in RECOVERY)
+
+
+def await_recovery(site, server, host, before):
+    """It has booted once more from the disk that it had, and the host has rejoined."""
+    until(lambda: site.server(server)[HOST] != host.name, "its evacuation")
+    assert not host.on
+    assert site.settled(server)["status"] == "ACTIVE"
+    until(
+        lambda: before.boots + 1 in {e.boots for e in site.console(server)}, "a count"
+    )
+    until(lambda: not site.consumers(host.name), "its old allocation to go")
+
+    host.boot()
+    host.start_service()
+    assert not site.admin.service(host.name)["forced_down"]
+    assert site.state(host.name) == "Unreliable"
+    assert site.running_on(server) == [site.server(server)[HOST]]
+    assert site.admin.actions(server).count("evacuate") == 1
+    assert host.bmc.password not in log(site)
+
+
+def test_the_standby_fences_a_host_that_is_cut_off(site):
+    (server,) = site.boot(3, host="host1")
+    before, host = site.console(server)[-1], site.use("host1")
+    active = until(site.control.active_recovery, "an active recovery service")
+    host.cut()
+    site.control.stop(active, cleanly=False)
+    site.control.start(active)
+    await_recovery(site, server, host, before)
+
+
+def test_a_host_is_fenced_once_it_hangs_and_not_while_it_answers(site):
+    (server,) = site.boot(3, host="host2")
+    before, host = site.console(server)[-1], site.use("host2")
+    alert = "not fence host host2, because its hypervisor still answers"
+    alerts = log(site).count(alert)
+    host.stop(SERVICE, cleanly=False)
+    until(lambda: log(site).count(alert) > alerts, "the alert")
+    assert site.running_on(server) == ["host2"]
+
+    host.freeze()
+    connect = ["bash", "-c", f": </dev/tcp/{host.address}/16509"]
+    assert site.control.output(connect) is not None
+    await_recovery(site, server, host, before)
+
+
+def test_a_crash_kernel_is_heard_and_its_silence_is_no_fence(site):
+    def listen(seconds):
+        return site.control.output([sys.executable, "-c", HEAR_KDUMP, str(seconds)])
+
+    assert listen(1) is None
+    send = ["/usr/libexec/fence-agents/fence_kdump_send", "--count=1", CONTROL_ADDRESS]
+    with futures.ThreadPoolExecutor() as pool:
+        heard = pool.submit(listen, 60)
+        until(lambda: site.hosts["host3"].run(send) or heard.done(), "the agent")
+    assert heard.result() is not None

@@ -1,0 +1,38 @@
+"""Marks of format 1 in aggregates, which every later release must read."""
+
+import types
+
+from nova_uniserver.cloud import board
+from nova_uniserver.cloud.board import Board, Marks, Order, Rack, Record, Tally, Until
+
+FORMAT_1 = {
+    "uniserver:pause:": '{"format":1,"until":1800000000.5}',
+    "uniserver:order:a": '{"format":1,"stamp":"2027-01-15T08:00:00",'
+    '"confirm_off":true}',
+    "uniserver:recovery:a": '{"format":1,"service":"s","since":1800000000.5,'
+    '"stage":"off","ordered":true,"vouched":false,"forced":true}',
+    "uniserver:fence:a:1800000000": '{"format":2,"time":1800000000,'
+    '"event":"rack r1","more":1}',
+}
+RACK = {"rack": "", "uniserver:quarantine": '{"format":1,"until":9800000000.5}'}
+
+
+def test_they_open_whole():
+    aggregates = [
+        {"id": 1, "name": "uniserver", "hosts": [], "metadata": FORMAT_1},
+        {"id": 2, "name": "r1", "hosts": ["a"], "metadata": RACK},
+    ]
+    api = types.SimpleNamespace(call=lambda *_: {"aggregates": aggregates})
+    assert Board(api, "rack").read() == Marks(
+        {"": Until(1800000000.5)},
+        {"a": Order("2027-01-15T08:00:00", confirm_off=True)},
+        {"a": Record("s", 1800000000.5, "off", True, False, True)},
+        {"a:1800000000": Tally(1800000000, "rack r1")},
+        {"a": Rack(2, "r1", Until(9800000000.5))},
+    )
+
+
+def test_a_quarantine_expires_and_a_mangled_one_is_none():
+    assert board.quarantined(RACK)
+    for text in ('{"format":1,"until":5}', "yes", '{"until":"soon"}', "[]"):
+        assert not board.quarantined({"uniserver:quarantine": text})

@@ -1,0 +1,120 @@
+"""The rare histories of a server on a fenced host."""
+
+import dataclasses
+
+import pytest
+
+from nova_uniserver.policy import evacuation
+from nova_uniserver.policy.aftercare import Action, By
+from nova_uniserver.policy.evacuation import Case, EvacuationSettings, Move, Need
+from nova_uniserver.policy.priority import Rank
+
+NOW = 10_000
+SETTINGS = EvacuationSettings(8, 3, 10, 900, 1800, False, False)
+
+
+def case(state="active", task=None, actions=(), moves=(), off=False):
+    records = [
+        Move(len(moves) - n, "", kind, status, "a", destination)
+        for n, (kind, status, destination) in enumerate(moves)
+    ]
+    return Case("a", 5000, Rank(3, True), state, task, off, False, actions, records)
+
+
+def asked(age=1, failed=False):
+    return Action("evacuate", By.US, NOW - age, failed)
+
+
+def move(status, destination=None):
+    return "evacuation", status, destination
+
+
+@pytest.mark.parametrize(
+    ("task", "action", "moves", "need"),
+    [
+        ("rebuilding", asked(), [], Need.SCHEDULING),
+        ("rebuilding", asked(), [move("accepted")], Need.SCHEDULING),
+        ("rebuilding", asked(), [move("accepted", "b")], Need.STARTING),
+        ("rebuilding", asked(), [move("accepted", "dead")], Need.EVACUATE),
+        ("rebuilding", asked(1800), [move("accepted", "b")], Need.EVACUATE),
+        ("rebuilding", asked(failed=True), [move("accepted")], Need.EVACUATE),
+        ("rebuild_spawning", asked(4000), [move("pre-migrating", "b")], Need.STARTING),
+        ("rebuild_spawning", asked(), [move("pre-migrating", "dead")], Need.EVACUATE),
+        (None, asked(), [move("pre-migrating", "b")], Need.STARTING),
+        (
+            "rebuilding",
+            asked(),
+            [move("accepted"), move("pre-migrating", "dead")],
+            Need.SCHEDULING,
+        ),
+    ],
+)
+def test_it_is_asked_for_again_only_when_the_last_cannot_end(task, action, moves, need):
+    each = case(task=task, actions=[action], moves=moves)
+    assert evacuation.judge(each, {"dead"}, NOW, SETTINGS).need is need
+
+
+@pytest.mark.parametrize(
+    ("each", "need"),
+    [
+        (case(task="resize_migrating"), Need.STRAND),
+        (case("rescued"), Need.STRAND),
+        (case("stopped", "powering-on", off=True), Need.NOTHING),
+        (case(off=True), Need.NOTHING),
+        (case(task="shelving", actions=[Action("shelve", By.US, 0)]), Need.EVACUATE),
+        (
+            case(task="shelving", actions=[Action("shelve", By.SOMEONE, 0)]),
+            Need.NOTHING,
+        ),
+        (
+            case("error", None, [asked(failed=True)], [move("failed")], True),
+            Need.EVACUATE,
+        ),
+        (
+            case(
+                "error",
+                None,
+                [asked(failed=True), Action("stop", By.SOMEONE, 0)],
+                [move("error")],
+            ),
+            Need.STRAND,
+        ),
+    ],
+)
+def test_none_that_was_off_is_started(each, need):
+    settings = dataclasses.replace(SETTINGS, evacuate_stopped=True)
+    assert evacuation.judge(each, (), NOW, settings).need is need
+
+
+def test_only_failures_of_this_recovery_count_and_no_room_is_none():
+    def failures(status, age):
+        actions = [asked(age, failed=True)] * 3
+        return evacuation.failures(case("error", None, actions, [move(status)] * 3))
+
+    assert [failures("failed", 1), failures("error", 1)] == [3, 0]
+    assert failures("failed", 9000) == 0
+
+
+def test_copies_may_lie_wherever_it_has_been_sent_since_it_last_arrived():
+    moves = [
+        move("failed", "b"),
+        ("live-migration", "running", "c"),
+        ("live-migration", "completed", "a"),
+        ("live-migration", "running", "d"),
+    ]
+    assert evacuation.possible_copies(case(moves=moves)) == {"b": False, "c": True}
+
+
+@pytest.mark.parametrize(
+    ("ahead", "slots", "tight", "chosen"),
+    [
+        ([], 3, False, "bca"),
+        ([], 9, True, "bc"),
+        ([3], 9, True, "bc"),
+        ([], 0, False, ""),
+    ],
+)
+def test_a_lower_priority_does_not_race_for_tight_room(ahead, slots, tight, chosen):
+    ready = [(2, "a"), (3, "b"), (3, "c"), (0, "d")]
+    assert evacuation.next_up(ready, ahead, slots, tight=tight) == list(chosen)
+    assert not evacuation.next_up([(2, "a")], [3], 9, tight=True)
