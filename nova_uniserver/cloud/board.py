@@ -77,6 +77,7 @@ class Rack:
     quarantine: Until | None
 
 
+_FOR_GOOD = Until(253402300799)
 Mark = TypeVar("Mark", Until, Order, Record, Tally)
 _KINDS = {Until: "pause", Order: "order", Record: "recovery", Tally: "fence"}
 
@@ -90,6 +91,7 @@ class Marks:
     records: Mapping[str, Record]
     tallies: Mapping[str, Tally]
     racks: Mapping[str, Rack]
+    unreadable: tuple[str, ...] = ()
 
     def paused(self, host: str = FLEET) -> bool:
         """A pause of the fleet covers each host."""
@@ -111,13 +113,12 @@ class Board:
             if self._rack_key in each["metadata"]:
                 rack = Rack(each["id"], each["name"], _quarantine(each["metadata"]))
                 racks |= dict.fromkeys(each["hosts"], rack)
-        return Marks(
-            _all(Until, metadata),
-            _all(Order, metadata),
-            _all(Record, metadata),
-            _all(Tally, metadata),
-            racks,
-        )
+        bad: list[str] = []
+        pauses, records = _all(Until, metadata, bad), _all(Record, metadata, bad)
+        # Whatever these two may have said, it is safe to leave their host alone.
+        pauses |= {key.split(":", 2)[2]: _FOR_GOOD for key in bad}
+        orders, tallies = _all(Order, metadata, bad), _all(Tally, metadata, bad)
+        return Marks(pauses, orders, records, tallies, racks, tuple(bad))
 
     def write(self, *changes: tuple[type[Any], str, Any]) -> None:
         """Each is a kind of mark, its name, and the mark or None to remove it."""
@@ -152,7 +153,7 @@ def quarantined(metadata: Mapping[str, str]) -> bool:
 def _quarantine(metadata: Mapping[str, str]) -> Until | None:
     # Only a preference rests on it, so a mangled one must not stop the scheduler.
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        return Until(float(_decode(Until, metadata[_QUARANTINE]).until))
+        return _decode(Until, metadata[_QUARANTINE])
     return None
 
 
@@ -160,14 +161,16 @@ def _key(kind: type[Any], name: str) -> str:
     return f"{_PREFIX}{_KINDS[kind]}:{name}"
 
 
-def _all(kind: type[Mark], metadata: Mapping[str, str]) -> dict[str, Mark]:
+def _all(
+    kind: type[Mark], metadata: Mapping[str, str], bad: list[str]
+) -> dict[str, Mark]:
     start, found = _key(kind, ""), {}
     for key, text in metadata.items():
         if key.startswith(start):
             try:
                 found[key.removeprefix(start)] = _decode(kind, text)
             except (KeyError, TypeError, ValueError):
-                raise ValueError(f"aggregate {NAME} has an unreadable {key}") from None
+                bad.append(key)
     return found
 
 
@@ -178,4 +181,8 @@ def _encode(mark: Any) -> str:
 
 def _decode(kind: type[Mark], text: str) -> Mark:
     fields = json.loads(text)
-    return kind(**{each.name: fields[each.name] for each in dataclasses.fields(kind)})
+    values: dict[str, Any] = {}
+    for each in dataclasses.fields(kind):
+        value = fields[each.name]
+        values[each.name] = float(value) if each.type is float else value
+    return kind(**values)

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from nova_uniserver.policy import priority
 
-# Nova's power_state of a guest that runs.
-_RUNNING = 1
+# Nova's power states.
+_RUNNING, _SHUTDOWN, _CRASHED = 1, 4, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Server:
     #: The name of its host's provider in placement.
     node: str | None
     host: str | None
-    running: bool
+    power: int
     locked: bool
     boots_from_volume: bool
     flavor: Mapping[str, Any]
@@ -39,12 +39,23 @@ class Server:
             task=view["OS-EXT-STS:task_state"],
             node=view["OS-EXT-SRV-ATTR:hypervisor_hostname"],
             host=view["OS-EXT-SRV-ATTR:host"],
-            running=view["OS-EXT-STS:power_state"] == _RUNNING,
+            power=view["OS-EXT-STS:power_state"],
             locked=view["locked"],
             boots_from_volume=not view["image"],
             flavor=view["flavor"],
             updated=view["updated"],
         )
+
+    @property
+    def running(self) -> bool:
+        return self.power == _RUNNING
+
+    @property
+    def off(self) -> bool:
+        """While Nova evacuates an active server, it has no power state at all."""
+        if self.state == "active":
+            return self.power in (_SHUTDOWN, _CRASHED)
+        return not self.running
 
     @property
     def extra_specs(self) -> Mapping[str, str]:

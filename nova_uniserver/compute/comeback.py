@@ -90,7 +90,11 @@ class Comeback:
                 lost = self._overtaken(move)
             elif here and (instance.task_state or "").startswith("rebuild"):
                 settled = lost = False
-            elif here and move.dest_compute and self._alive(move.dest_compute):
+            elif (
+                here
+                and move.status == "pre-migrating"
+                and self._alive(move.dest_compute)
+            ):
                 # Nova clears the task just before it gives the server its new host.
                 settled = lost = False
             else:

@@ -90,7 +90,7 @@ class EvacuationsManager(manager.ComputeManager):
 
     def _is_instance_storage_shared(self, *args: Any, **more: Any) -> bool:
         """On a wrong no from the other host, Nova would delete the disks in use."""
-        known = self._settings.store and not self._settings.dry_run
+        known = self._settings.store
         return bool(known or super()._is_instance_storage_shared(*args, **more))
 
     def _init_instance(self, context: Any, instance: Any) -> None:

@@ -10,6 +10,7 @@ Nothing here destroys a guest or a disk.
 """
 
 import contextlib
+import enum
 import time
 from typing import Any
 
@@ -24,6 +25,12 @@ from nova_uniserver.reporting.events import Kind
 
 class Undecided(Exception):
     """Where the guest runs cannot be told now."""
+
+
+class Ending(enum.Enum):
+    ARRIVAL = enum.auto()
+    ROLLBACK = enum.auto()
+    BROKEN_ROLLBACK = enum.auto()
 
 
 class Interrupted:
@@ -49,14 +56,22 @@ class Interrupted:
                 self.accepted.add(each.instance_uuid)
         #: Those of them that Nova has yet to initialise.
         self.inherited = set(self.open)
-        self._arrived: set[int] = set()
+        self._endings: dict[int, Ending] = {}
         self._reported: set[str] = set()
 
-    def adopt(self, migration: Any, *, arrived: bool) -> None:
+    def adopt(self, migration: Any, ending: Ending) -> None:
         """One that Nova has stopped working on while this service ran."""
-        if arrived:
-            self._arrived.add(migration.id)
+        self._endings[migration.id] = ending
         self.open[migration.instance_uuid] = migration
+
+    def inherit(self, instance: Any) -> None:
+        """At the start: one whose rollback a predecessor has not finished."""
+        if instance.task_state != "migrating" or instance.uuid in self.open:
+            return
+        last = self._last(instance.uuid)
+        if last and last.status in FAILED and last.source_compute == instance.host:
+            self.adopt(last, Ending.BROKEN_ROLLBACK)
+            self.inherited.add(instance.uuid)
 
     def settle(self, server: str) -> Any:
         """Returns the server if it has stayed. One that fails remains open."""
@@ -77,17 +92,21 @@ class Interrupted:
         if self.open[server] is migration:
             del self.open[server]
         self._reported.discard(server)
+        self._endings.pop(migration.id, None)
         return stayed
 
     def _is_last(self, migration: Any) -> bool:
-        (last,) = objects.MigrationList.get_by_filters(
+        return bool(self._last(migration.instance_uuid).id == migration.id)
+
+    def _last(self, server: str) -> Any:
+        found = objects.MigrationList.get_by_filters(
             self._context,
-            {"instance_uuid": migration.instance_uuid},
+            {"instance_uuid": server},
             sort_keys=["id"],
             sort_dirs=["desc"],
             limit=1,
         )
-        return bool(last.id == migration.id)
+        return found[0] if found else None
 
     def _settle(self, migration: Any) -> Any:
         here = self._manager.host
@@ -105,11 +124,13 @@ class Interrupted:
         if not self._is_last(migration):
             # An operator has taken over.
             return instance
-        if instance.task_state != "migrating":
+        ending = self._endings.get(migration.id)
+        # After a whole rollback, a task is the next migration's.
+        if instance.task_state != "migrating" or ending is Ending.ROLLBACK:
             if migration.status in FAILED:
                 self._give_back(instance, migration)
             return instance
-        if migration.id in self._arrived or (
+        if ending is Ending.ARRIVAL or (
             migration.status == "running" and self._got_through(instance, migration)
         ):
             self._finish(instance, migration)
@@ -129,6 +150,8 @@ class Interrupted:
             return False
         if state in (power_state.PAUSED, power_state.RUNNING):
             raise Undecided("the guest may be in its switchover, or in post-copy")
+        if state == power_state.NOSTATE and self._is_down(migration.dest_compute):
+            return True
         # Shut off here proves nothing: the host may have died after the switchover.
         if self._runs_on(instance, migration.dest_compute):
             return True
@@ -146,6 +169,11 @@ class Interrupted:
         except (exception.InstanceInvalidState, exception.InstanceNotFound):
             return False
         return True
+
+    def _is_down(self, host: str) -> bool:
+        return bool(
+            objects.Service.get_by_compute_host(self._context, host).forced_down
+        )
 
     def _undo(self, instance: Any, migration: Any) -> None:
         self._give_back(instance, migration)
@@ -168,10 +196,22 @@ class Interrupted:
     def _finish(self, instance: Any, migration: Any) -> None:
         manager, context = self._manager, self._context
         manager.network_api.migrate_instance_start(context, instance, migration)
-        manager.compute_rpcapi.post_live_migration_at_destination(
-            context, instance, False, migration.dest_compute
-        )
+        if self._is_down(migration.dest_compute):
+            self._hand_over(instance, migration.dest_compute)
+        else:
+            manager.compute_rpcapi.post_live_migration_at_destination(
+                context, instance, False, migration.dest_compute
+            )
         self._close(instance, migration)
+
+    def _hand_over(self, instance: Any, host: str) -> None:
+        """It has died with that host, and is recovered only from there."""
+        node = self._manager._get_compute_info(self._context, host)
+        instance.apply_migration_context()
+        instance.drop_migration_context()
+        instance.host, instance.node = host, node.hypervisor_hostname
+        instance.compute_id, instance.task_state, instance.progress = node.id, None, 0
+        instance.save(expected_task_state="migrating")
 
     def _close(self, instance: Any, migration: Any) -> None:
         self._manager._delete_allocation_after_move(self._context, instance, migration)

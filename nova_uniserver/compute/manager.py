@@ -16,7 +16,7 @@ from nova_uniserver.compute import driver, settings, victims
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.drain import Drain
 from nova_uniserver.compute.evacuations import EvacuationsManager
-from nova_uniserver.compute.interrupted import Interrupted
+from nova_uniserver.compute.interrupted import Ending, Interrupted
 from nova_uniserver.compute.servers import Servers
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting import events
@@ -96,6 +96,7 @@ class UniServerComputeManager(EvacuationsManager):
                     # Nova read it before the wait.
                     instance.refresh()
                 victims.fail_interrupted_shelve(context, instance)
+                self._interrupted.inherit(instance)
             except exception.InstanceNotFound:
                 return
         if self._settings.dry_run or instance.uuid not in self._interrupted.open:
@@ -124,8 +125,10 @@ class UniServerComputeManager(EvacuationsManager):
             roll_back(context, instance, dest, migrate_data, *args, **kwargs)
         except Exception:
             events.LOG.exception("The rollback for server %s broke off.", instance.uuid)
-        # Even one that ends may have left the allocation behind.
-        self._adopt(migrate_data.migration, arrived=False)
+            self._adopt(migrate_data.migration, Ending.BROKEN_ROLLBACK)
+        else:
+            # Even this one may have left the allocation behind.
+            self._adopt(migrate_data.migration, Ending.ROLLBACK)
 
     def _post_live_migration_update_host(
         self,
@@ -145,7 +148,7 @@ class UniServerComputeManager(EvacuationsManager):
         except Exception:
             # Nova would put the server into ERROR, with its ports on this host.
             events.LOG.exception("The arrival of server %s broke off.", instance.uuid)
-            self._adopt(migrate_data.migration, arrived=True)
+            self._adopt(migrate_data.migration, Ending.ARRIVAL)
 
     def _ours(self, context: Any, migrate_data: Any) -> bool:
         with contextlib.suppress(Unreachable):
@@ -154,8 +157,8 @@ class UniServerComputeManager(EvacuationsManager):
             return acts and context.user_id == self._api.user()
         return False
 
-    def _adopt(self, migration: Any, *, arrived: bool) -> None:
-        self._interrupted.adopt(migration, arrived=arrived)
+    def _adopt(self, migration: Any, ending: Ending) -> None:
+        self._interrupted.adopt(migration, ending)
         if self.agent:
             self.agent.wake("settle")
 

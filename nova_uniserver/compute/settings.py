@@ -51,7 +51,8 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         poll_interval=options.uniserver.poll_interval,
         state_file=state_file.location(options.state_path, host),
         margins=margins,
-        store=store.name(options),
+        # A host in a dry run does not guard against a second copy.
+        store="" if options.uniserver.dry_run else store.name(options),
         health=conf.health.settings(options),
         injector=[InjectorSource(injector, lambda: margins)] if injector else [],
         linux_sources=reader.linux_sources(sources),

@@ -29,13 +29,14 @@ _STOCK_COMPUTE = service.SERVICE_MANAGERS["nova-compute"]
 #: For a cloud in which hosts die, and that notices within seconds.
 WATCHFUL: Options = {
     "DEFAULT": {"report_interval": 1},
-    "uniserver": {"disk_store": "shared"},
+    "uniserver": {"disk_store": "shared", "poll_interval": 0.5},
     "uniserver_fencing": {
-        "watch_interval": 0.25,
+        "watch_interval": 0.5,
         "silence": 3,
         "settle_time": 0,
         "retry_interval": 0.5,
     },
+    "uniserver_recovery": {"interval": 2},
     "uniserver_evacuation": {"retry_interval": 0.5, "max_retry_interval": 60},
 }
 _DEFAULTS: Options = {

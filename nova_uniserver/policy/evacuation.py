@@ -22,7 +22,15 @@ _DISKS_IN_TRANSIT = (
     "resize_reverting",
 )
 _CLOCK_SKEW = 60.0
-_POWER_ACTIONS = ("stop", "start", "reboot", "create", "unshelve")
+_POWER_ACTIONS = (
+    "stop",
+    "start",
+    "reboot",
+    "create",
+    "unshelve",
+    "unrescue",
+    "restore",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +152,9 @@ def ran(case: Case) -> bool:
     if case.state != "error":
         return case.state != "stopped" and not case.off
     # A failed evacuation overwrites what the host last said.
-    last = next((a for a in case.actions if a.name in _POWER_ACTIONS), None)
+    last = next(
+        (a for a in case.actions if a.name in _POWER_ACTIONS and not a.failed), None
+    )
     stopped = last is not None and last.name == "stop"
     return not stopped if _our_tries(case) else not case.off
 
@@ -173,9 +183,19 @@ def possible_copies(case: Case) -> dict[str, bool]:
 
 
 def failures(case: Case) -> int:
-    """Evacuations that failed or got lost, not those that found no room."""
+    """Evacuations that failed on a host or died with it.
+
+    One that found no room, or met an outage on its way, says nothing about the server.
+    """
     moves = [move for move in open_moves(case) if move.kind == EVACUATION]
-    return sum(move.status != "error" for move in moves[: len(_our_tries(case))])
+    return sum(
+        m.status in ("failed", "pre-migrating") for m in moves[: len(_our_tries(case))]
+    )
+
+
+def found_no_room(case: Case) -> bool:
+    tries, moves = _our_tries(case), open_moves(case)
+    return not tries or any(move.status == "error" for move in moves[: len(tries)])
 
 
 def due(
@@ -212,6 +232,18 @@ def next_up(
         chosen.append(server)
         floor = priority if tight else floor
     return chosen
+
+
+def holds_its_host(case: Case, dead: Collection[str]) -> str | None:
+    """A host that returns starts no guest while one of them may yet be evacuated."""
+    for move in open_moves(case):
+        if move.kind != EVACUATION or not move.unfinished:
+            continue
+        if move.status != "accepted" and move.destination not in dead:
+            return f"restart the compute service on {move.destination}"
+        if (case.task or "").startswith("rebuild") and not spoiled(case):
+            return "reset its state"
+    return None
 
 
 def spoiled(case: Case) -> bool:

@@ -36,7 +36,7 @@ class Watched:
     @property
     def event(self) -> str:
         """Hosts of one rack fail as one."""
-        return f"rack {self.rack}" if self.rack else f"host {self.name}"
+        return f"rack {self.rack}" if self.rack else f"host {self.name[:200]}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Trouble:
 
     cause: str
     details: str
+    #: An evacuation would get lost too.
+    stops_evacuations: bool = False
 
 
 def trouble(
@@ -55,7 +57,8 @@ def trouble(
     """Controllers are the shortest silence by binary."""
     for binary in CONTROLLERS:
         if controllers.get(binary, settings.silence) >= settings.silence:
-            return Trouble("the control plane is down", f"no {binary} has a heartbeat")
+            details = f"no {binary} has a heartbeat"
+            return Trouble("the control plane is down", details, stops_evacuations=True)
     # Those that an operator has picked still count, or the rest would follow.
     counted = [h for h in hosts if h.ordered or not (h.down or h.disabled or h.paused)]
     late = [h for h in counted if heartbeats.late(h.quiet, settings.silence)]

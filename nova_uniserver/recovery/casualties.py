@@ -13,7 +13,9 @@ from nova_uniserver.policy.aftercare import Action
 from nova_uniserver.policy.evacuation import EVACUATION, Case, Move
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.recovery import history
+from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Casualties:
     compute: ComputeApi
     placement: PlacementApi
     priorities: PrioritySettings
+    voice: Voice
 
     def __post_init__(self) -> None:
         #: By host. The history of an idle server changes only with the server.
@@ -56,7 +59,7 @@ class Casualties:
                 server.rank(self.priorities),
                 server.state,
                 server.task,
-                off=not server.running,
+                off=server.off,
                 local_disk=last.case.local_disk
                 if last
                 else _local_disk(server, shared),
@@ -67,7 +70,11 @@ class Casualties:
                 and server.running
                 and not (server.task or last)
             )
-            found[server.id] = each if plain else self.with_history(each)
+            try:
+                found[server.id] = each if plain else self.with_history(each)
+            except Refused as error:
+                predicate = f"cannot read the history of {each.label}: {error}"
+                self.voice.once(Kind.STRANDED, predicate, server.id, host)
         self._known[host] = found
         return list(found.values())
 

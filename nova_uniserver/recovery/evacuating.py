@@ -20,6 +20,8 @@ from nova_uniserver.reporting.events import Kind
 
 # Seconds for which a request that got no answer may still arrive.
 _IN_DOUBT = 120.0
+# Seconds for which an evacuation that has no room yet keeps its place in the order.
+_PLACING = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Evacuating:
         room, needs = Room(self.placement, down), self._triage(servers, dead)
         ready = [each for each in needs[Need.EVACUATE] if self._due(each, room)]
         ready = self._on_hosts_that_are_off([*ready, *needs[Need.CONFIRM]], dead)
-        placing = needs[Need.SCHEDULING]
+        placing = list(filter(self._being_placed, needs[Need.SCHEDULING]))
         moving = len(placing) + sum(map(self._timely, needs[Need.STARTING]))
         self._ready, self._down = [*ready, *placing], down
         self._waiting = [each for each in needs[Need.EVACUATE] if each not in ready]
@@ -117,10 +119,18 @@ class Evacuating:
                 f"{self.settings.max_attempts} evacuations have failed",
             )
 
+    def _being_placed(self, each: Casualty) -> bool:
+        """A request that got lost must not hold up the others until its timeout."""
+        if late := _age(each) >= _PLACING:
+            why = "the scheduler evicts for it, or its request got lost"
+            self._say(
+                Kind.WAITING, each, f"still waits for {each.label}, because {why}"
+            )
+        return not late
+
     def _timely(self, each: Casualty) -> bool:
         """One that hangs must not keep its slot."""
-        asked = next(a.time for a in each.case.actions if a.name == "evacuate")
-        if late := time.time() - asked >= self.settings.timeout:
+        if late := _age(each) >= self.settings.timeout:
             self._strand(each, "its evacuation does not end, and may yet start it")
         return not late
 
@@ -132,8 +142,13 @@ class Evacuating:
             each.case, bool(hosts), hosts != tried, time.time(), self.settings
         ):
             return True
-        if not evacuation.failures(each.case):
+        if evacuation.found_no_room(each.case):
             self._strand(each, "no host has room for it and passes Nova's checks yet")
+        elif not evacuation.failures(each.case):
+            predicate = (
+                f"will try {each.label} again, as its evacuation reached no host"
+            )
+            self._say(Kind.EVACUATION_FAILED, each, predicate)
         return False
 
     def _on_hosts_that_are_off(
@@ -229,3 +244,8 @@ class Evacuating:
 
     def _say(self, kind: Kind, each: Casualty, predicate: str) -> None:
         self.voice.once(kind, predicate, each.server.id, each.case.host)
+
+
+def _age(each: Casualty) -> float:
+    """Of its last evacuation."""
+    return time.time() - next(a.time for a in each.case.actions if a.name == "evacuate")

@@ -4,14 +4,14 @@ Each step is marked before it is taken, and does no harm when a successor repeat
 """
 
 import dataclasses
-import functools
 import time
 from collections.abc import Sequence
 
-from nova_uniserver.cloud.board import Board, Marks, Order, Record, Stage, Tally
+from nova_uniserver.cloud.board import Board, Marks, Order, Rack, Record, Stage, Tally
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.conf.fencing import FencingSettings
+from nova_uniserver.exception import Refused
 from nova_uniserver.policy import guards
 from nova_uniserver.recovery import agents, probe
 from nova_uniserver.recovery.absence import Absence
@@ -120,7 +120,7 @@ class Fence:
             (
                 Tally,
                 tally_name(host, record),
-                Tally(round(time.time()), suspect.event[:200]),
+                Tally(round(time.time()), suspect.event),
             ),
             *([(Order, host, None)] if suspect.order else []),
         )
@@ -162,20 +162,26 @@ class Fence:
             host=host,
         )
         if rack and self.settings.quarantine_time:
-            until = round(time.time() + self.settings.quarantine_time, 1)
-            self.voice.do(
-                functools.partial(self.board.quarantine, rack, until),
-                Kind.QUARANTINED,
-                "quarantine",
-                f"rack {rack.name!r} for {self.settings.quarantine_time:g} s, "
-                f"because host {host} has died in it",
-                host=host,
-            )
+            self._quarantine(rack, host)
         self.voice.verify()
         self.board.write((Record, host, record))
         if not service.forced_down:
             self.voice.verify()
             self.compute.force_down(service.id, True)
+
+    def _quarantine(self, rack: Rack, host: str) -> None:
+        """It comes before the evacuations, and must not stand in their way."""
+        seconds, name = self.settings.quarantine_time, f"rack {rack.name!r}"
+        try:
+            self.voice.do(
+                lambda: self.board.quarantine(rack, round(time.time() + seconds, 1)),
+                Kind.QUARANTINED,
+                "quarantine",
+                f"{name} for {seconds:g} s, because host {host} has died in it",
+                host=host,
+            )
+        except Refused as error:
+            self.voice.once(Kind.FAULT, f"cannot quarantine {name}: {error}", host=host)
 
 
 def _proof(device: Device | None) -> str:

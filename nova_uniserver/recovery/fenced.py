@@ -62,7 +62,10 @@ class Fenced:
         }
         for host in back:
             self._closed.pop(host, None)
-            self.release.step(services[host], records[host], dead)
+            with self.voice.about(host):
+                self.release.step(services[host], records[host], dead)
+        if dead and self._outage():
+            return min(self.interval, _MOVING)
         if dead and expected:
             return min(self.interval, _QUEUED)
         servers = {}
@@ -74,7 +77,8 @@ class Fenced:
                     host=host,
                 )
             else:
-                servers[host] = self.casualties.of(host, record)
+                with self.voice.about(host):
+                    servers[host] = self.casualties.of(host, record)
         down = [
             host for host, each in services.items() if each.forced_down or not each.up
         ]
@@ -85,6 +89,16 @@ class Fenced:
             return min(self.interval, _QUEUED if progress.queued else _MOVING)
         for host, remaining in servers.items():
             ids = {each.server.id for each in remaining}
-            if self._closed.get(host) != ids and self.books.close(host):
-                self._closed[host] = ids
+            with self.voice.about(host):
+                if self._closed.get(host) != ids and self.books.close(host):
+                    self._closed[host] = ids
         return self.interval if records else None
+
+    def _outage(self) -> bool:
+        sight = self.lookout.sight
+        if not (sight and sight.trouble and sight.trouble.stops_evacuations):
+            return sight is None
+        self.voice.once(
+            Kind.WAITING, f"waits to evacuate, because {sight.trouble.details}"
+        )
+        return True

@@ -135,7 +135,7 @@ def _watched(service: Service, quiet: float, marks: Marks) -> Watched:
     return Watched(
         host,
         quiet,
-        rack.name if rack else None,
+        str(rack.id) if rack else None,
         disabled=service.disabled,
         paused=marks.paused(host),
         down=service.forced_down and not again,

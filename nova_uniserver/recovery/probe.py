@@ -16,7 +16,11 @@ def guests(host: str, settings: FencingSettings) -> set[str] | None:
     if not settings.probe_command or not _PLAIN.fullmatch(host):
         return None
     command = [word.replace("{host}", host) for word in settings.probe_command]
-    done = programs.run(command, settings.probe_timeout)
+    try:
+        done = programs.run(command, settings.probe_timeout)
+    except FileNotFoundError:
+        # Only where no device can fence, or the start would have been refused.
+        return None
     return set(done.stdout.split()) if done and done.returncode == 0 else None
 
 

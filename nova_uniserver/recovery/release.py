@@ -64,6 +64,10 @@ class Release:
             server, case = each.server, each.case
             if evacuation.under_way(case, dead, time.time(), self.settings):
                 raise Conflict(f"{each.label} is being evacuated")
+            if remedy := evacuation.holds_its_host(case, dead):
+                raise Conflict(
+                    f"an evacuation of {each.label} has broken off; {remedy}"
+                )
             if not evacuation.spoiled(case):
                 continue
             if doubt := copies(server.id, case):

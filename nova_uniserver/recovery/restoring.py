@@ -47,7 +47,7 @@ class Restoring:
             for gone in memory.keys() - {each.server.id for each in queue}:
                 del memory[gone]
         room, now = Room(self.placement), time.time()
-        floor = self.floor() if queue else 0
+        floor = 0
         for each in queue:
             due = aftercare.restore_due(each.case, self.settings)
             if each.priority < floor or due - now > self.settings.restore_delay:
@@ -56,8 +56,12 @@ class Restoring:
             if due > now:
                 # The room is kept for it from those of lower priority.
                 floor = each.priority if hosts else floor
-            elif self._worth_a_try(each, hosts, now) and self._restore(each, hosts):
-                return each.server.id
+            elif self._worth_a_try(each, hosts, now):
+                # Asked last, so that it covers room that has only just appeared.
+                if each.priority < self.floor():
+                    break
+                if self._restore(each, hosts):
+                    return each.server.id
         return None
 
     def _worth_a_try(self, each: Evicted, hosts: frozenset[str], now: float) -> bool:

@@ -79,7 +79,9 @@ class Recovery:
         fence = Fence(compute, board, lookout, devices, absence, voice, fencing)
         fences = Fences(fence.run, fencing.retry_interval, wake)
         watch = Watch(compute, board, lookout, fences, voice, fencing.guards, wake)
-        casualties = Casualties(compute, placement, conf.priority.settings(options))
+        casualties = Casualties(
+            compute, placement, conf.priority.settings(options), voice
+        )
         books = Books(compute, placement, voice)
         evacuating = Evacuating(
             compute, placement, casualties, absence, books, voice, settings

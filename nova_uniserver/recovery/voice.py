@@ -1,8 +1,10 @@
 """Does a thing and reports it, or in a dry run only reports it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from nova_uniserver.exception import Refused
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -52,6 +54,14 @@ class Voice:
         if predicate not in said:
             said.add(predicate)
             events.emit(kind, f"{WHO} {predicate}", server=server, host=host)
+
+    @contextlib.contextmanager
+    def about(self, host: str) -> Iterator[None]:
+        """A refusal that concerns one host must not hold up the others."""
+        try:
+            yield
+        except Refused as error:
+            self.once(Kind.FAULT, f"cannot look after host {host}: {error}", host=host)
 
     def forget(self, host: str) -> None:
         """Its next failure is news again."""

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 
-from nova_uniserver.cloud.board import Board, Marks, Order, Record, Stage, Tally
+from nova_uniserver.cloud.board import NAME, Board, Marks, Order, Record, Stage, Tally
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.policy import guards, heartbeats
 from nova_uniserver.policy.guards import GuardSettings, Watched
@@ -43,10 +43,11 @@ class Watch:
         self._report_trouble(sight)
         suspects: list[Suspect] = []
         for host in sight.hosts.values():
-            if host.quiet < self.settings.silence:
-                self._acquit(host.name, sight)
-            elif suspect := self._suspect(host, sight, suspects):
-                suspects.append(suspect)
+            with self.voice.about(host.name):
+                if host.quiet < self.settings.silence:
+                    self._acquit(host.name, sight)
+                elif suspect := self._suspect(host, sight, suspects):
+                    suspects.append(suspect)
         self.fences.begin(suspects)
         self._silent.update(filter(self.lookout.silent, sight.hosts))
         records = sight.marks.records
@@ -209,6 +210,10 @@ class Watch:
         if marks is self._tidied:
             return
         self._tidied = marks
+        for key in marks.unreadable:
+            self.voice.once(
+                Kind.FAULT, f"cannot read {key}; unset it in aggregate {NAME}"
+            )
         old: list[tuple[type, str, None]] = [
             (Tally, name, None)
             for name, tally in marks.tallies.items()

@@ -96,6 +96,8 @@ class _Storm:
         with QemuWatch(servers) as watch, futures.ThreadPoolExecutor() as pool:
             until(lambda: not self._lost(servers, watch), "the guests to run")
             disks = {server: self._disk(server) for server in servers}
+            if None in disks.values():
+                raise LabError("the guests' disks are not where the checker looks")
             for host in self._hosts if lying else ():
                 host.bmc.lying.touch()
             kinds = self._draw(count)
@@ -106,6 +108,7 @@ class _Storm:
         lost |= {server for server in servers if self._disk(server) != disks[server]}
         return {
             "faults": len(kinds),
+            "host_outages": len(self._faults.outages),
             "hosts_recovered": sum(each.recovered for each in self._faults.outages),
             "double_runs": len(watch.twice),
             "lost_servers": len(lost),

@@ -2,8 +2,10 @@
 
 import threading
 
+import oslo_messaging
 from nova import exception
-from nova.compute import power_state, rpcapi
+from nova.compute import power_state, rpcapi, utils
+from nova.network import neutron
 
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import MachineDriver
@@ -13,6 +15,10 @@ from nova_uniserver.reporting.events import Kind
 from tests.functional.recovery.ward import SOON_DOWN
 
 LOCAL = {"uniserver": {"disk_store": "local"}}
+
+
+class Killed(BaseException):
+    """No handler of ours or Nova's catches it, so nothing is tidied up."""
 
 
 def order_of(ward):
@@ -214,6 +220,68 @@ def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch)
     ward.power_on("b")
     ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
+
+
+def test_the_destination_dies_as_the_guest_starts(open_ward, monkeypatch):
+    ward = open_ward(2)
+    server = ward.boot(3, host="a")
+    spawn, started = MachineDriver.spawn, threading.Event()
+
+    def start_then_die(driver, *args, **more):
+        spawn(driver, *args, **more)
+        if driver.machine.name == "b":
+            started.set()
+            raise Killed
+
+    monkeypatch.setattr(MachineDriver, "spawn", start_then_die)
+    monkeypatch.setattr(utils.EventReporter, "__exit__", lambda *args: False)
+    ward.watch()
+    ward.die("a")
+    assert started.wait(60)
+    ward.add("c")
+    ward.await_looks()
+    assert ward.evacuations(server) == 1
+
+    ward.die("b", cut=True)
+    assert ward.await_rescue(server) == "c"
+    assert ward.fences() == {"a": 1, "b": 1}
+    ward.power_on("b")
+    ward.await_rejoined("b")
+    assert not ward.machines["b"].guests
+    ward.await_true_books()
+
+
+def test_an_outage_of_neutron_uses_up_no_attempt(open_ward, monkeypatch):
+    ward = open_ward(2, {"uniserver_evacuation": {"max_attempts": 1}})
+    server = ward.boot(3, host="a")
+    ward.watch()
+    with monkeypatch.context() as patch:
+        patch.setattr(neutron.API, "get_requested_resource_for_instance", None)
+        ward.die("a")
+        wait_until(lambda: ward.evacuations(server) > 1, "a second try")
+    ward.await_rescue(server)
+    ward.power_on("a")
+    ward.await_rejoined("a")
+    ward.await_true_books()
+
+
+def test_a_drains_destination_dies_just_after_the_switchover(ward, monkeypatch):
+    server = ward.boot(3, host="a")
+    ward.watch()
+
+    def time_out(*args):
+        raise oslo_messaging.MessagingTimeout("no reply")
+
+    monkeypatch.setattr(
+        rpcapi.ComputeAPI, "post_live_migration_at_destination", time_out
+    )
+    ward.make_unreliable("a")
+    ward.await_event(Kind.STRANDED, "cannot settle", server=server)
+    destination = ward.migrations(server)[-1]["dest_compute"]
+    ward.die(destination)
+    ward.await_event(Kind.EVACUATED, server=server, host=destination)
+    assert ward.copies(server) == list({"b", "c"} - {destination})
+    ward.await_true_books()
 
 
 def start_a_migration(ward):

@@ -122,7 +122,7 @@ def test_the_recovery_service_is_cut_off_from_the_api(ward):
     ward.die("a")
     ward.await_event(Kind.FAULT, "watch the heartbeats")
     asked = len(ward.front.requests)
-    wait_until(lambda: len(ward.front.requests) > asked + 40, "many tries")
+    wait_until(lambda: len(ward.front.requests) > asked + 12, "many tries")
     ward.assert_untouched(server)
 
     ward.front.down.clear()

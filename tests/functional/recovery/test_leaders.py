@@ -7,8 +7,10 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Deposed
 from nova_uniserver.recovery import agents
+from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.fence import Fence
 from nova_uniserver.reporting.events import Kind
+from tests.functional.recovery.ward import SOON_DOWN
 
 # The owner and the name of each step. The writes mark it as off, and as returning.
 STEPS = [
@@ -48,13 +50,11 @@ def test_two_services_see_one_death(open_ward, tmp_path):
     assert sorted(each.leadership.active for each in pair) == [False, True]
 
 
-def test_the_leader_is_killed_after_each_step_in_turn(open_ward, tmp_path, monkeypatch):
-    ward = open_ward(2)
-    ward.rack("r1", "a")
-    servers = ward.fill("a", 3, 0)
-    options = sharing(tmp_path) | {"uniserver_fencing": {"watch_interval": 0.5}}
+def kill_leaders(ward, directory, monkeypatch, steps):
+    """Returns the steps that have yet to kill one."""
+    options = sharing(directory)
     services = [ward.watch(options) for _ in range(2)]
-    left = list(STEPS)
+    left, operator = list(steps), threading.current_thread()
 
     def kill_the_leader():
         (leader,) = (each for each in services if each.leadership.active)
@@ -69,7 +69,8 @@ def test_the_leader_is_killed_after_each_step_in_turn(open_ward, tmp_path, monke
 
         def run_then_die(*args):
             result = original(*args)
-            if left[:1] != [step]:
+            by_operator = threading.current_thread() is operator
+            if by_operator or left[:1] != [step]:
                 return result
             del left[0]
             kill_the_leader()
@@ -77,10 +78,35 @@ def test_the_leader_is_killed_after_each_step_in_turn(open_ward, tmp_path, monke
 
         return run_then_die
 
-    for step in set(STEPS):
+    for step in set(steps):
         monkeypatch.setattr(*step, deadly(step))
+    return left
+
+
+def test_the_leader_is_killed_after_each_step_in_turn(open_ward, tmp_path, monkeypatch):
+    ward = open_ward(2)
+    ward.rack("r1", "a")
+    servers = ward.fill("a", 3, 0)
+    left = kill_leaders(ward, tmp_path, monkeypatch, STEPS)
     recover_and_return(ward, servers)
     assert not left
+
+
+def test_likewise_on_an_operators_word_and_without_room(
+    open_ward, tmp_path, monkeypatch
+):
+    ward = open_ward(2, SOON_DOWN | {"uniserver_fencing": {"max_silent": 0}}, vcpus=2)
+    (server,), _ = ward.fill("a", 3), ward.fill("b", 3)
+    write, force = (Board, "write"), (ComputeApi, "force_down")
+    steps = [write, force, (Books, "settle"), (ComputeApi, "reset_state"), force]
+    left = kill_leaders(ward, tmp_path, monkeypatch, steps)
+    ward.die("a")
+    ward.order("a", "--confirm-off")
+    ward.await_server(server, "ERROR")
+    ward.power_on("a")
+    ward.await_rejoined("a")
+    assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["a"])
+    assert not (left or ward.fences() or ward.marks().orders)
 
 
 def test_a_leader_that_has_lost_its_lock_unawares_does_nothing(

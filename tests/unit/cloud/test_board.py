@@ -36,3 +36,15 @@ def test_a_quarantine_expires_and_a_mangled_one_is_none():
     assert board.quarantined(RACK)
     for text in ('{"format":1,"until":5}', "yes", '{"until":"soon"}', "[]"):
         assert not board.quarantined({"uniserver:quarantine": text})
+
+
+def test_a_mangled_mark_stops_only_its_own_host():
+    metadata = {"uniserver:recovery:a": "{", "uniserver:fence:b:1": '{"time":"x"}'}
+    own = {"id": 1, "name": "uniserver", "hosts": [], "metadata": metadata}
+    marks = Board(types.SimpleNamespace(call=lambda *_: {"aggregates": [own]})).read()
+    assert [marks.paused("a"), marks.paused("b"), marks.paused()] == [
+        True,
+        False,
+        False,
+    ]
+    assert marks.unreadable == tuple(metadata)

@@ -92,7 +92,28 @@ def test_only_failures_of_this_recovery_count_and_no_room_is_none():
         return evacuation.failures(case("error", None, actions, [move(status)] * 3))
 
     assert [failures("failed", 1), failures("error", 1)] == [3, 0]
-    assert failures("failed", 9000) == 0
+    assert [failures("failed", 9000), failures("accepted", 1)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("last", "ran"),
+    [
+        (Action("stop", By.SOMEONE, 1, failed=True), True),
+        (Action("unrescue", By.SOMEONE, 1), True),
+        (Action("stop", By.NOVA, 1), False),
+    ],
+)
+def test_after_a_failed_try_its_actions_tell_whether_it_ran(last, ran):
+    actions = [asked(failed=True), last, Action("create", By.SOMEONE, 0)]
+    assert evacuation.ran(case("error", None, actions, [move("error")], True)) is ran
+
+
+def test_a_host_is_not_released_into_a_wait_without_end():
+    lost = case("stopped", "rebuilding", [asked(9999)], [move("accepted")], True)
+    assert evacuation.holds_its_host(lost, ()) == "reset its state"
+    begun = case("error", None, [asked(failed=True)], [move("pre-migrating", "b")])
+    assert "service on b" in evacuation.holds_its_host(begun, ())
+    assert evacuation.holds_its_host(begun, {"b"}) is None
 
 
 def test_copies_may_lie_wherever_it_has_been_sent_since_it_last_arrived():
