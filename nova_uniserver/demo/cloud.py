@@ -69,8 +69,8 @@ class Cloud:
         with contextlib.ExitStack() as stack:
             self.directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.enter_context(events.listening(self.events.append))
-            beat = self._options.get("DEFAULT", {}).get("report_interval", 10)
-            self._nova = ControlPlane(self.front, self._cells, beat)
+            defaults = merged(_DEFAULTS, self._options)["DEFAULT"]
+            self._nova = ControlPlane(self.front, self._cells, defaults)
             stack.callback(self._nova.doCleanups)
             self._nova.setUp()
             stack.callback(self._let_work_finish)

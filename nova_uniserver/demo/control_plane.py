@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import fixtures
@@ -22,10 +23,11 @@ class ControlPlane(test.TestCase):
 
     __test__ = False
 
-    def __init__(self, front: Front, cells: int, report_interval: int) -> None:
+    def __init__(self, front: Front, cells: int, defaults: Mapping[str, Any]) -> None:
+        """The defaults are of [DEFAULT], which some services read as they start."""
         super().__init__("setUp")
         self._front, self.NUMBER_OF_CELLS = front, cells
-        self._report_interval = report_interval
+        self._defaults = defaults
 
     def setUp(self) -> None:
         self.flags(api_paste_config=_paste_config(), group="wsgi")
@@ -38,6 +40,7 @@ class ControlPlane(test.TestCase):
         self.glance = self.useFixture(nova_fixtures.GlanceFixture(self))
         self.useFixture(nova_fixtures.CinderFixture(self))
         self.useFixture(nova_fixtures.AllServicesCurrent())
+        self.flags(**self._defaults)
         self.flags(driver=["noop"], group="oslo_messaging_notifications")
         self.patch(servicegroup, "INITIAL_REPORTING_DELAY", 0)
         self._hold_messages_while_the_queue_is_down()
@@ -47,7 +50,6 @@ class ControlPlane(test.TestCase):
                 self._compute_api(), deploy.loadapp(placement.conf_fixture.conf)
             )
         )
-        self.flags(report_interval=self._report_interval)
         self.conductor = self.start_service("conductor")
 
     def _choose_cells_by_context_alone(self) -> None:
