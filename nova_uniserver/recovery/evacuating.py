@@ -185,6 +185,9 @@ class Evacuating:
                 return False
             if moves := evacuation.open_moves(each.case):
                 self.books.settle(server, moves)
+            # An evacuation may have ended between the list and the history.
+            if each.case.actions and self.compute.server(server.id) != server:
+                return False
             if self.absence.doubts([each.case.host], dead):
                 return False
             self._tried[server.id] = room.hosts(server)

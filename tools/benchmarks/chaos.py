@@ -34,13 +34,15 @@ _OF_THE_CONTROL_PLANE = (
     "database_outage",
 )
 # Seconds between two faults, the most that one lasts, and the time to heal at the end.
-GAP, DURATION, HEALING = (2, 20), (30, 70), 400
+GAP, DURATION, HEALING = (1, 12), (30, 70), 400
 _HOSTS_AT_ONCE = 2
 _OPTIONS: Options = {
     "DEFAULT": {
         "report_interval": 2,
         "rpc_response_timeout": 20,
         "long_rpc_timeout": 60,
+        # As the manual advises. It also tempts a fenced host to start a second copy.
+        "resume_guests_state_on_host_boot": True,
     },
     # Or every host would soon be Unreliable for good.
     "uniserver": {"bin_width": 1, "probation": 15},

@@ -7,6 +7,7 @@ from nova import exception
 from nova.compute import power_state, rpcapi, utils
 from nova.network import neutron
 
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT
@@ -249,6 +250,31 @@ def test_the_destination_dies_as_the_guest_starts(open_ward, monkeypatch):
     ward.await_rejoined("b")
     assert not ward.machines["b"].guests
     ward.await_true_books()
+
+
+def test_an_evacuation_that_ends_during_a_look_is_not_repeated(open_ward, monkeypatch):
+    ward = open_ward(2)
+    server = ward.boot(3, host="a")
+    spawn, servers, listed = MachineDriver.spawn, ComputeApi.servers, threading.Event()
+
+    def wait_then_spawn(*args, **more):
+        listed.wait(60)
+        spawn(*args, **more)
+
+    def list_then_wait(api, filters):
+        found = list(servers(api, filters))
+        if "host" in filters and [each.task for each in found] == ["rebuild_spawning"]:
+            listed.set()
+            ward.await_status(server, "done")
+        return iter(found)
+
+    monkeypatch.setattr(MachineDriver, "spawn", wait_then_spawn)
+    monkeypatch.setattr(ComputeApi, "servers", list_then_wait)
+    ward.watch()
+    ward.die("a")
+    ward.await_event(Kind.EVACUATED, server=server)
+    assert listed.is_set()
+    assert not ward.told(Kind.STRANDED)
 
 
 def test_an_outage_of_neutron_uses_up_no_attempt(open_ward, monkeypatch):
