@@ -1,6 +1,7 @@
 """Speeds a machine's time up: each poll jumps to the next moment that matters."""
 
 import threading
+import time
 from collections.abc import Iterable, Sequence
 
 from nova_uniserver.demo.machine import Machine
@@ -32,4 +33,7 @@ class Playback:
             else:
                 self.now, errors = moment
                 self._machine.suffer(*errors)
+        else:
+            # Its polls are set up for playing, and would take the processor from Nova.
+            time.sleep(0.3)
         return self.now

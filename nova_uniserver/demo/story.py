@@ -2,10 +2,11 @@
 
 import dataclasses
 import datetime
+import functools
 import re
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.cloud import WATCHFUL, Cloud, Options, merged
@@ -72,7 +73,8 @@ class Story:
                 self._await_drain(first)
                 first |= self._lose_a_host()
                 self._await_restores()
-            return [self._row(server, row) for server, row in first.items()]
+            now = {each["id"]: each for each in cloud.admin.servers()}
+            return [self._row(now[server], row) for server, row in first.items()]
 
     def _host_name(self) -> str:
         """The log's own, if Nova would take it."""
@@ -120,8 +122,11 @@ class Story:
 
     def _boot(self, wanted: Sequence[tuple[str, int | None, str]]) -> dict[str, Row]:
         admin, first = self._cloud.admin, {}
-        for name, mark, host in wanted:
-            server = admin.request(name, admin.flavor(mark), host=host)
+        flavor = functools.cache(admin.flavor)
+        asked = [
+            admin.request(name, flavor(mark), host=at) for name, mark, at in wanted
+        ]
+        for server, (name, mark, _) in zip(asked, wanted, strict=True):
             found = admin.settled(server)
             priority = DEFAULT_PRIORITY if mark is None else mark
             first[server] = Row(name, priority, found[HOST], "", "", "")
@@ -197,9 +202,8 @@ class Story:
     def _subjects(self, kind: Kind) -> set[str]:
         return {e.server for e in self._cloud.events if e.kind is kind and e.server}
 
-    def _row(self, server: str, first: Row) -> Row:
-        found = self._cloud.admin.server(server)
-        host = found[HOST] or ""
+    def _row(self, found: Mapping[str, Any], first: Row) -> Row:
+        server, host = found["id"], found[HOST] or ""
         if server in self._subjects(Kind.EVICTING):
             outcome = "evicted, restored" if host else "evicted"
         elif server in self._subjects(Kind.EVACUATED):
