@@ -15,7 +15,7 @@ OPTS = [
     ),
     types.whole(
         "max_attempts",
-        3,
+        5,
         1,
         100,
         "Evacuations of one server that may fail. Finding no room does not count.",

@@ -37,7 +37,9 @@ def await_recovery(site, server, host, before):
     assert not site.admin.service(host.name)["forced_down"]
     assert site.state(host.name) == "Unreliable"
     assert site.running_on(server) == [site.server(server)[HOST]]
-    assert site.admin.actions(server).count("evacuate") == 1
+    # A first try fails while the storage still honours the dead host's lock.
+    *failed, last = (each["status"] for each in site.migrations(server))
+    assert (set(failed) - {"failed"}, last) == (set(), "completed")
     assert host.bmc.password not in log(site)
 
 

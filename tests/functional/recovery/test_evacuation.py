@@ -174,7 +174,8 @@ def test_in_a_full_cloud_it_evicts_and_the_rest_wait_by_priority(open_ward):
     assert ward.status(victim) == "SHELVED_OFFLOADED"
 
 
-def test_one_evacuation_fails_and_the_others_go_on(ward, monkeypatch):
+def test_one_evacuation_fails_and_the_others_go_on(open_ward, monkeypatch):
+    ward = open_ward(options={"uniserver_evacuation": {"max_attempts": 3}})
     doomed, lucky, plain = (ward.boot(each, host="a") for each in (3, 2, 0))
     spawn, failures = MachineDriver.spawn, [lucky]
 
