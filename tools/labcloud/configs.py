@@ -18,8 +18,6 @@ DIRECTORY = HOME / CONTROL / "etc"
 DATABASES = ("keystone", "glance", "neutron", "placement", "nova_api", "cell0", "cell1")
 SCHEDULER_WORKERS = 2
 SETTLE_TIME = 30
-# Without it, placement grants two claims that race for the same room.
-_READ_COMMITTED = "init_command=SET+SESSION+TRANSACTION+ISOLATION+LEVEL+READ+COMMITTED"
 DEVICES = DIRECTORY / "fence-devices.ini"
 
 
@@ -113,7 +111,8 @@ def write_all(plan: Plan, options: Options) -> None:
         "placement",
         _api(plan, "placement", "placement"),
         {"placement_database": _database_group("placement")},
-        {"placement_database": {"connection_parameters": _READ_COMMITTED}},
+        # With retries, it grants two claims that race for the same room.
+        {"placement": {"allocation_conflict_retry_count": 1}},
     )
     _write_nova(plan, options)
 

@@ -45,7 +45,7 @@ class Node:
         for api in _APIS:
             (root / f"etc/{api}.conf").write_text("[keystone_authtoken]\n")
         with (root / "etc/placement.conf").open("a") as placement:
-            placement.write("[placement_database]\nconnection = mysql+pymysql://\n")
+            placement.write("[placement]\n")
         (root / "etc/tempest.conf").write_text("[service_available]\nnova = True\n")
 
     def program(self, name: str, script: str) -> None:
