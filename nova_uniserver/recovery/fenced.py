@@ -86,6 +86,7 @@ class Fenced:
             [s for each in servers.values() for s in each], dead, down
         )
         if progress.queued or progress.moving:
+            self._closed.clear()
             return min(self.interval, _QUEUED if progress.queued else _MOVING)
         for host, remaining in servers.items():
             ids = {each.server.id for each in remaining}

@@ -96,7 +96,8 @@ def test_likewise_on_an_operators_word_and_without_room(
     open_ward, tmp_path, monkeypatch
 ):
     ward = open_ward(2, SOON_DOWN | {"uniserver_fencing": {"max_silent": 0}}, vcpus=2)
-    (server,), _ = ward.fill("a", 3), ward.fill("b", 3)
+    # A higher one would be drained as soon as its host is back.
+    (server,), _ = ward.fill("a", 1), ward.fill("b", 3)
     write, force = (Board, "write"), (ComputeApi, "force_down")
     steps = [write, force, (Books, "settle"), (ComputeApi, "reset_state"), force]
     left = kill_leaders(ward, tmp_path, monkeypatch, steps)

@@ -12,7 +12,8 @@ RESUMING = {"DEFAULT": {"resume_guests_state_on_host_boot": True}}
 
 def test_it_is_powered_on_while_its_servers_wait_for_room(open_ward):
     ward = open_ward(2, RESUMING, vcpus=2)
-    (server,), (other,) = ward.fill("a", 3), ward.fill("b", 3)
+    # A higher one would be drained as soon as its host is back.
+    (server,), (other,) = ward.fill("a", 1), ward.fill("b", 3)
     recovery = ward.watch()
     ward.die("a")
     ward.await_server(server, "ERROR")

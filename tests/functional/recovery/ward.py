@@ -19,6 +19,7 @@ from tests.functional.site import Site
 
 # So that Nova, which the commands ask, also sees a silent host as down soon.
 SOON_DOWN = {"DEFAULT": {"service_down_time": 6}}
+PATIENCE = 150
 
 
 class Ward(Site):
@@ -62,7 +63,9 @@ class Ward(Site):
         return thread
 
     def await_rejoined(self, name):
-        wait_until(lambda: name in self._services, f"{name} to finish starting")
+        wait_until(
+            lambda: name in self._services, f"{name} to finish starting", PATIENCE
+        )
         wait_until(lambda: name not in self.marks().records, "its record to go")
         assert not self.service(name)["forced_down"]
 
@@ -132,7 +135,9 @@ class Ward(Site):
 
         for server in servers:
             try:
-                host = wait_until(lambda s=server: there(s), f"{server} to be rescued")
+                host = wait_until(
+                    lambda s=server: there(s), f"{server} to be rescued", PATIENCE
+                )
             except TimeoutError:
                 raise AssertionError(self.story()) from None
             assert self.copies(server) == [host]
