@@ -135,7 +135,15 @@ def under_way(
     if any(m.status != "accepted" and m.destination not in dead for m in moves):
         # However long it takes: only that host knows whether it may still start.
         return Need.STARTING
-    if case.task != "rebuilding" or now - asked.time >= settings.timeout:
+    if now - asked.time >= settings.timeout:
+        return None
+    if (case.task or "").startswith("rebuild") and any(
+        last.status == "failed" and last.destination not in dead
+        for last in case.moves[:1]
+    ):
+        # That host is still tidying up, and would clear the next try's task.
+        return Need.STARTING
+    if case.task != "rebuilding":
         return None
     if moves and all(move.destination in dead for move in moves):
         return None

@@ -41,6 +41,8 @@ def move(status, destination=None):
         ("rebuild_spawning", asked(4000), [move("pre-migrating", "b")], Need.STARTING),
         ("rebuild_spawning", asked(), [move("pre-migrating", "dead")], Need.EVACUATE),
         (None, asked(), [move("pre-migrating", "b")], Need.STARTING),
+        ("rebuild_spawning", asked(), [move("failed", "b")], Need.STARTING),
+        ("rebuild_spawning", asked(), [move("failed", "dead")], Need.EVACUATE),
         (
             "rebuilding",
             asked(),
