@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from nova import exception, objects
+from nova import objects
 
+from nova_uniserver.cloud import records
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -68,9 +69,7 @@ class Arrivals:
         self.manager.reportclient.remove_provider_tree_from_instance_allocation(
             self.context, instance.uuid, self._provider(move)
         )
-        filters = {"instance_uuid": instance.uuid}
-        moves = objects.MigrationList.get_by_filters(self.context, filters)
-        retried = any(each.id > move.id for each in moves)
+        retried = records.newest_migration(self.context, instance.uuid).id > move.id
         if not retried and (instance.task_state or "").startswith("rebuild"):
             instance.vm_state, instance.task_state = "error", None
             instance.save()
@@ -81,7 +80,4 @@ class Arrivals:
         ).uuid
 
     def _instance(self, server: str) -> Any:
-        try:
-            return objects.Instance.get_by_uuid(self.context, server, ["info_cache"])
-        except exception.InstanceNotFound:
-            return None
+        return records.instance(self.context, server, "info_cache")

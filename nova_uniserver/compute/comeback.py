@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nova import exception, objects
+from nova import exception
 
+from nova_uniserver.cloud import records
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage
@@ -76,14 +77,12 @@ class Comeback:
         Nova's clean-up takes any open evacuation for a success, and would destroy a
         server that has never left.
         """
-        filters = {"source_compute": self._host, "status": _OPEN}
         settled = True
-        for move in objects.MigrationList.get_by_filters(self._context, filters):
-            try:
-                instance = objects.Instance.get_by_uuid(
-                    self._context, move.instance_uuid, []
-                )
-            except exception.InstanceNotFound:
+        for move in records.migrations(
+            self._context, source_compute=self._host, status=_OPEN
+        ):
+            instance = records.instance(self._context, move.instance_uuid)
+            if instance is None:
                 continue
             here = instance.host == self._host
             if move.migration_type != "evacuation":
@@ -105,15 +104,14 @@ class Comeback:
         return settled
 
     def _overtaken(self, move: Any) -> bool:
-        filters = {"instance_uuid": move.instance_uuid, "migration_type": "evacuation"}
-        later = objects.MigrationList.get_by_filters(self._context, filters)
-        return any(each.id > move.id for each in later)
+        last = records.newest_migration(
+            self._context, move.instance_uuid, migration_type="evacuation"
+        )
+        return bool(last and last.id > move.id)
 
     def _alive(self, host: str) -> bool:
         try:
-            return not objects.Service.get_by_compute_host(
-                self._context, host
-            ).forced_down
+            return not records.forced_down(self._context, host)
         except exception.ComputeHostNotFound:
             return False
 

@@ -9,7 +9,9 @@ from collections.abc import Callable
 from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
-from nova_uniserver.compute.servers import FAILED, Outcome, Servers, Survey
+from nova_uniserver.cloud.records import FAILED
+from nova_uniserver.compute.lull import Lull
+from nova_uniserver.compute.servers import Outcome, Servers, Survey
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import drain as policy
 from nova_uniserver.policy.drain import Action, DrainSettings, Server, Step, Tries
@@ -26,6 +28,7 @@ _DONE = {
     Action.COLD_MIGRATE: (Kind.MIGRATING, "cold-migrates"),
     Action.ABORT: (Kind.INTERRUPTED, "aborts the migration of"),
     Action.FORCE_COMPLETE: (Kind.INTERRUPTED, "forces the migration of"),
+    Action.GIVE_UP: (Kind.INTERRUPTED, "gives up the migration of"),
     Action.RESET: (Kind.RESET, "resets the state of"),
     Action.DELETE: (Kind.DELETED, "deletes"),
 }
@@ -40,12 +43,15 @@ class Drain:
     fleet: Fleet
     settings: DrainSettings
     dry_run: bool
+    #: Takes a server and its migration. False if that has begun after all.
+    give_up: Callable[[str, int], bool]
 
     def __post_init__(self) -> None:
         self._tries: dict[str, Tries] = {}
         #: The servers whose migration we await, as they were when it began.
         self._awaited: dict[str, Server] = {}
         self._said: dict[str, set[tuple[Kind, str]]] = {}
+        self._lull = Lull()
         # A predecessor may have left a migration unfinished.
         self._unfinished = True
 
@@ -56,8 +62,9 @@ class Drain:
             self._tries.clear()
             self._said.clear()
             return None
-        survey = self.servers.survey()
-        self._take_stock(survey, time.time())
+        with self._lull.reading():
+            survey = self.servers.survey()
+            self._take_stock(survey, time.time())
         if not self.dry_run:
             for server in survey.unconfirmed:
                 self._confirm(server)
@@ -78,7 +85,13 @@ class Drain:
             settings = dataclasses.replace(settings, max_concurrent=len(survey.servers))
 
         plan = functools.partial(
-            policy.plan, state, survey.servers, self._tries, time.time(), settings
+            policy.plan,
+            state,
+            survey.servers,
+            self._tries,
+            time.time(),
+            settings,
+            lull=bool(self._lull.left()),
         )
 
         # Placement is asked only about what a plan depends on.
@@ -103,7 +116,7 @@ class Drain:
         if self._unfinished or any(server.move for server in survey.servers):
             pause = min(pause, WATCH_INTERVAL)
         waits = [each.not_before - now for each in self._tries.values()]
-        return min([pause, *(wait for wait in waits if wait > 0)])
+        return min([pause, *(wait for wait in (*waits, self._lull.left()) if wait > 0)])
 
     def _take_stock(self, survey: Survey, now: float) -> None:
         here = {server.id: server for server in survey.servers}
@@ -190,13 +203,18 @@ class Drain:
 
     def _act(self, step: Step, label: str) -> bool:
         server = step.server
-        if not (server.move or self.servers.undisturbed(server)):
-            return False
+        if server.move and step.action is Action.GIVE_UP:
+            return self.give_up(server.id, server.move.id) and self._report(step, label)
+        migrates = step.action in policy.MIGRATIONS
         try:
-            if step.action is Action.RESET or step.action in policy.MIGRATIONS:
-                self._reclaim(server)
+            with self._lull.reading():
+                ready = bool(server.move) or self.servers.undisturbed(server)
+                if ready and (migrates or step.action is Action.RESET):
+                    self._reclaim(server)
         except Unreachable as error:
             return self._setback(step, label, str(error))
+        if not ready or (migrates and self._lull.left()):
+            return False
         try:
             self._request(step)
         except Refused as error:
@@ -208,8 +226,11 @@ class Drain:
             if step.action is not Action.DELETE:
                 raise
             return self._setback(step, label, f"it cannot be deleted: {error}")
+        return self._report(step, label)
+
+    def _report(self, step: Step, label: str) -> bool:
         kind, verb = _DONE[step.action]
-        self._emit(kind, server.id, f"{verb} {label}, because {step.reason}")
+        self._emit(kind, step.server.id, f"{verb} {label}, because {step.reason}")
         return True
 
     def _setback(self, step: Step, label: str, why: str) -> bool:

@@ -4,6 +4,7 @@ It is mixed into the driver that Nova has loaded. compute_driver therefore stays
 as it is, which matters because Nova and its tools compare that option's value.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ _NO_SUPPORT = 3
 class UniServerDriver(nova_driver.ComputeDriver):
     uniserver_reader: Reader
     uniserver_status: Callable[[], HostStatus]
+    uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[None]]
 
     def getErrorsUniserver(self, now: float) -> Harvest:
         """The one door to error counts: those that are new since the last call."""
@@ -44,6 +46,20 @@ class UniServerDriver(nova_driver.ComputeDriver):
             if getattr(error, "get_error_code", lambda: None)() == _NO_SUPPORT:
                 return None
         return call
+
+    def live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        post_method: Callable[..., None],
+        recover_method: Callable[..., None],
+        block_migration: bool = False,
+        migrate_data: Any = None,
+    ) -> None:
+        rest = (post_method, recover_method, block_migration, migrate_data)
+        with self.uniserver_copying(migrate_data):
+            super().live_migration(context, instance, dest, *rest)
 
     def get_available_resource(self, nodename: str) -> Any:
         resources = super().get_available_resource(nodename)

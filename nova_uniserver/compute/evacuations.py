@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nova import context as nova_context
-from nova import exception, objects
 from nova.compute import manager, power_state
 
+from nova_uniserver.cloud import records
 from nova_uniserver.compute.arrivals import Arrivals
 from nova_uniserver.compute.comeback import Comeback
 from nova_uniserver.compute.settings import HostSettings
@@ -108,11 +108,8 @@ class EvacuationsManager(manager.ComputeManager):
     def _has_left(self, instance: Any) -> bool:
         if self._settings.dry_run:
             return False
-        try:
-            now = objects.Instance.get_by_uuid(self._admin, instance.uuid, [])
-        except exception.InstanceNotFound:
-            return True
-        return bool(now.host != self.host)
+        now = records.instance(self._admin, instance.uuid)
+        return now is None or now.host != self.host
 
     def _drop(self, request: str, instance: Any) -> None:
         events.emit(

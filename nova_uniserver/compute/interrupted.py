@@ -14,11 +14,12 @@ import enum
 import time
 from typing import Any
 
-from nova import exception, objects
+from nova import exception
 from nova.compute import power_state
 from oslo_config import cfg
 
-from nova_uniserver.compute.servers import FAILED
+from nova_uniserver.cloud import records
+from nova_uniserver.compute import allocations
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -30,26 +31,25 @@ class Undecided(Exception):
 class Ending(enum.Enum):
     ARRIVAL = enum.auto()
     ROLLBACK = enum.auto()
-    BROKEN_ROLLBACK = enum.auto()
+    #: At any other point.
+    BROKEN = enum.auto()
 
 
 class Interrupted:
     def __init__(self, manager: Any, context: Any) -> None:
         """Make it before the service takes requests, so that all it finds is old."""
         self._manager, self._context = manager, context
-        records = objects.MigrationList.get_by_filters(
+        unfinished = records.migrations(
             context,
-            {
-                "source_compute": manager.host,
-                "migration_type": "live-migration",
-                "status": ["accepted", "queued", "preparing", "running"],
-            },
+            source_compute=manager.host,
+            migration_type="live-migration",
+            status=["accepted", "queued", "preparing", "running"],
         )
         #: Migrations by server.
         self.open: dict[str, Any] = {}
         #: The servers whose migration has not reached this host, and may still do so.
         self.accepted: set[str] = set()
-        for each in filter(self._is_last, records):
+        for each in filter(self._is_last, unfinished):
             if each.status != "accepted":
                 self.open[each.instance_uuid] = each
             elif time.time() - each.created_at.timestamp() < cfg.CONF.long_rpc_timeout:
@@ -68,9 +68,10 @@ class Interrupted:
         """At the start: one whose rollback a predecessor has not finished."""
         if instance.task_state != "migrating" or instance.uuid in self.open:
             return
-        last = self._last(instance.uuid)
-        if last and last.status in FAILED and last.source_compute == instance.host:
-            self.adopt(last, Ending.BROKEN_ROLLBACK)
+        last = records.newest_migration(self._context, instance.uuid)
+        failed = last and last.status in records.FAILED
+        if failed and last.source_compute == instance.host:
+            self.adopt(last, Ending.BROKEN)
             self.inherited.add(instance.uuid)
 
     def settle(self, server: str) -> Any:
@@ -96,25 +97,14 @@ class Interrupted:
         return stayed
 
     def _is_last(self, migration: Any) -> bool:
-        return bool(self._last(migration.instance_uuid).id == migration.id)
-
-    def _last(self, server: str) -> Any:
-        found = objects.MigrationList.get_by_filters(
-            self._context,
-            {"instance_uuid": server},
-            sort_keys=["id"],
-            sort_dirs=["desc"],
-            limit=1,
-        )
-        return found[0] if found else None
+        last = records.newest_migration(self._context, migration.instance_uuid)
+        return bool(last.id == migration.id)
 
     def _settle(self, migration: Any) -> Any:
         here = self._manager.host
-        try:
-            instance = objects.Instance.get_by_uuid(
-                self._context, migration.instance_uuid, ["flavor", "info_cache"]
-            )
-        except exception.InstanceNotFound:
+        server = migration.instance_uuid
+        instance = records.instance(self._context, server, "flavor", "info_cache")
+        if instance is None:
             return None
         if instance.host == migration.dest_compute:
             self._close(instance, migration)
@@ -126,9 +116,10 @@ class Interrupted:
             return instance
         ending = self._endings.get(migration.id)
         # After a whole rollback, a task is the next migration's.
-        if instance.task_state != "migrating" or ending is Ending.ROLLBACK:
-            if migration.status in FAILED:
-                self._give_back(instance, migration)
+        tasks = ("migrating", None) if ending else ("migrating",)
+        if instance.task_state not in tasks or ending is Ending.ROLLBACK:
+            if migration.status in records.FAILED:
+                self._give_back(migration)
             return instance
         if ending is Ending.ARRIVAL or (
             migration.status == "running" and self._got_through(instance, migration)
@@ -150,7 +141,9 @@ class Interrupted:
             return False
         if state in (power_state.PAUSED, power_state.RUNNING):
             raise Undecided("the guest may be in its switchover, or in post-copy")
-        if state == power_state.NOSTATE and self._is_down(migration.dest_compute):
+        if state == power_state.NOSTATE and records.forced_down(
+            self._context, migration.dest_compute
+        ):
             return True
         # Shut off here proves nothing: the host may have died after the switchover.
         if self._runs_on(instance, migration.dest_compute):
@@ -170,33 +163,29 @@ class Interrupted:
             return False
         return True
 
-    def _is_down(self, host: str) -> bool:
-        return bool(
-            objects.Service.get_by_compute_host(self._context, host).forced_down
-        )
-
     def _undo(self, instance: Any, migration: Any) -> None:
-        self._give_back(instance, migration)
+        self._give_back(migration)
         self._manager.network_api.setup_networks_on_host(
             self._context, instance, host=migration.dest_compute, teardown=True
         )
         instance.drop_migration_context()
         migration.status = "error"
         migration.save()
-        instance.task_state = None
+        if instance.task_state:
+            instance.task_state = None
         instance.save()
 
-    def _give_back(self, instance: Any, migration: Any) -> None:
-        """Nova's own way takes an outage of placement for nothing to do."""
-        client, context = self._manager.reportclient, self._context
-        held = client.get_allocs_for_consumer(context, migration.uuid)["allocations"]
-        if held and not client.move_allocations(context, migration.uuid, instance.uuid):
-            raise Undecided("placement does not give it its allocation back")
+    def _give_back(self, migration: Any) -> None:
+        allocations.give_back(self._manager.reportclient, self._context, migration)
 
     def _finish(self, instance: Any, migration: Any) -> None:
         manager, context = self._manager, self._context
+        if instance.task_state is None:
+            # Somebody has reset it, but its guest has left all the same.
+            instance.task_state = "migrating"
+            instance.save(expected_task_state=[None])
         manager.network_api.migrate_instance_start(context, instance, migration)
-        if self._is_down(migration.dest_compute):
+        if records.forced_down(context, migration.dest_compute):
             self._hand_over(instance, migration.dest_compute)
         else:
             manager.compute_rpcapi.post_live_migration_at_destination(

@@ -9,12 +9,13 @@ from nova import exception, objects
 from nova.compute import power_state
 from nova.virt import hardware
 
-from nova_uniserver.exception import Unreachable
+from nova_uniserver.cloud import records
+from nova_uniserver.compute import allocations
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.drain import Move, Server, Stage
 
 _STAGES = {
-    "accepted": Stage.UNDERWAY,
+    "accepted": Stage.SENT,
     "queued": Stage.QUEUED,
     "preparing": Stage.QUEUED,
     "running": Stage.RUNNING,
@@ -22,7 +23,6 @@ _STAGES = {
     "migrating": Stage.UNDERWAY,
     "post-migrating": Stage.UNDERWAY,
 }
-FAILED = ("error", "failed", "cancelled", "reverted")
 _MOVING_TASKS = ("migrating", "resize_prep", "resize_migrating", "resize_migrated")
 # Nothing of value runs or lies here.
 _GONE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
@@ -67,7 +67,9 @@ class Servers:
             self.host,
             expected_attrs=["flavor", "pci_requests", "system_metadata"],
         )
-        unfinished = self._migrations(status=[*_STAGES, "finished"])
+        unfinished = records.migrations(
+            self.context, source_compute=self.host, status=[*_STAGES, "finished"]
+        )
         cold = [
             each
             for each in unfinished
@@ -94,15 +96,9 @@ class Servers:
 
     def undisturbed(self, server: Server) -> bool:
         """Whether it is still here, idle and locked or not as the survey found it."""
-        try:
-            now = objects.Instance.get_by_uuid(self.context, server.id, [])
-        except exception.InstanceNotFound:
-            return False
-        return (now.host, now.task_state, now.locked) == (
-            self.host,
-            None,
-            server.locked,
-        )
+        now = records.instance(self.context, server.id)
+        wanted = (self.host, None, server.locked)
+        return now is not None and (now.host, now.task_state, now.locked) == wanted
 
     def reclaim(self, server: str) -> bool:
         """Give an idle server the allocation that our failed migration still holds.
@@ -112,21 +108,13 @@ class Servers:
         last = self._newest(server)
         if not self._never_left(last):
             return False
-        client, context = self.placement, self.context
-        try:
-            held = client.get_allocs_for_consumer(context, last.uuid)["allocations"]
-            moved = held and client.move_allocations(context, last.uuid, server)
-        except Exception as error:
-            raise Unreachable(f"placement: {error}") from error
-        if held and not moved:
-            raise Unreachable("placement does not give it its allocation back")
-        return bool(held)
+        return allocations.give_back(self.placement, self.context, last)
 
     def _never_left(self, migration: Any) -> bool:
         """Ours, and failed without a destination, where the guest might now run."""
         return bool(
             migration
-            and migration.status in FAILED
+            and migration.status in records.FAILED
             and not migration.dest_compute
             and self._ours(migration)
         )
@@ -140,20 +128,7 @@ class Servers:
         return self._never_left(last) and bool(instance.updated_at <= last.updated_at)
 
     def _newest(self, server: str) -> Any:
-        """Only the newest record counts: an older one can stay unfinished for good."""
-        return next(iter(self._migrations(limit=1, instance_uuid=server)), None)
-
-    def _migrations(self, limit: int | None = None, **filters: Any) -> list[Any]:
-        """Newest first."""
-        return list(
-            objects.MigrationList.get_by_filters(
-                self.context,
-                {"source_compute": self.host, **filters},
-                sort_keys=["id"],
-                sort_dirs=["desc"],
-                limit=limit,
-            )
-        )
+        return records.newest_migration(self.context, server, source_compute=self.host)
 
     def _ours(self, migration: Any) -> bool:
         return bool(migration.user_id == self.our_user())

@@ -40,6 +40,8 @@ class DrainSettings:
 class Stage(enum.Enum):
     #: Has no destination yet, perhaps because room is being made for it.
     SCHEDULING = enum.auto()
+    #: Has a destination, but the order to begin has yet to reach this host.
+    SENT = enum.auto()
     #: Being handed over. Nothing can be done about it.
     UNDERWAY = enum.auto()
     #: Has a destination but copies nothing yet. It can be aborted.
@@ -99,6 +101,7 @@ class Action(enum.StrEnum):
     COLD_MIGRATE = "cold-migrate"
     ABORT = "abort the migration of"
     FORCE_COMPLETE = "force the migration of"
+    GIVE_UP = "give up the migration of"
     DELETE = "delete"
     RESET = "reset the state of"
     WAIT = "wait"
@@ -149,6 +152,7 @@ def plan(
     fleet_in_trouble: bool = False,
     nowhere_to_go: bool = False,
     paused: bool = False,
+    lull: bool = False,
 ) -> Iterator[Step]:
     """The steps to take now, in order. A server that awaits its turn gets none."""
     queue = sorted(
@@ -171,6 +175,8 @@ def plan(
                 yield Step(Action.WAIT, server, "the host is paused")
             elif step.action not in MIGRATIONS:
                 yield step
+            elif lull:
+                yield Step(Action.WAIT, server, "the queue has only just returned")
             elif nowhere_to_go:
                 yield Step(Action.STRAND, server, "there is no Reliable host")
             elif slots > 0:
@@ -207,8 +213,11 @@ def _age(move: Move, tries: Tries, now: float) -> float:
 def _supervise(
     server: Server, move: Move, tries: Tries, now: float, settings: DrainSettings
 ) -> Iterator[Step]:
-    limit = deadline(server, settings)
-    late = _age(move, tries, now) - limit
+    limit, age = deadline(server, settings), _age(move, tries, now)
+    if move.ours and move.stage is Stage.SENT and age >= min(limit, RECORD_DELAY):
+        yield Step(Action.GIVE_UP, server, "the order to begin it has not arrived")
+        return
+    late = age - limit
     if late < 0:
         return
     if move.stage is Stage.SCHEDULING:

@@ -46,8 +46,7 @@ class UniServerFilter(filters.BaseHostFilter):
             return hosts
         hosts = self._with_its_disks(hosts, spec)
         rank = request.rank(spec, self._priorities)
-        # A host that even a drain may use needs no lookup, so neither does a
-        # healthy fleet.
+        # Where even a drain may use every host, the purpose need not be looked up.
         admitted = self._admitted(hosts, rank, Purpose.DRAIN)
         if len(admitted) == len(hosts):
             return hosts

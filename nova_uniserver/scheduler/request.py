@@ -7,7 +7,7 @@ from nova import context as nova_context
 from nova import exception, objects
 from nova.scheduler import utils
 
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.placement import Purpose
@@ -76,10 +76,9 @@ def ticket(spec: Any, servers: Sequence[str]) -> object:
     if mapping is None:
         return any(_awaits_its_build(admin, server) for server in servers)
     with nova_context.target_cell(admin, mapping) as context:
-        try:
-            instance = objects.Instance.get_by_uuid(context, spec.instance_uuid, [])
-        except exception.InstanceNotFound:
-            return None
+        instance = records.instance(context, spec.instance_uuid)
+    if instance is None:
+        return None
     last = _newest_migration(spec)
     if last and last.status in _BEING_SCHEDULED:
         return instance.task_state, last.id
@@ -99,11 +98,4 @@ def _newest_migration(spec: Any) -> Any:
     if mapping is None:
         return None
     with nova_context.target_cell(nova_context.get_admin_context(), mapping) as context:
-        found = objects.MigrationList.get_by_filters(
-            context,
-            {"instance_uuid": spec.instance_uuid},
-            sort_keys=["id"],
-            sort_dirs=["desc"],
-            limit=1,
-        )
-    return found[0] if found else None
+        return records.newest_migration(context, spec.instance_uuid)

@@ -67,6 +67,14 @@ def test_a_migration_that_waits_for_an_eviction_is_not_aborted():
     assert plan(servers, now=1801)[0] == (Action.STRAND, "a")
 
 
+@pytest.mark.parametrize("ours", [True, False])
+def test_only_our_own_order_that_does_not_arrive_is_given_up(ours):
+    servers = [server("a", move=Move(1, 0, Stage.SENT, ours))]
+    history = {"a": Tries(scheduled=50)}
+    assert plan(servers, history, now=79) == []
+    assert plan(servers, history, now=80) == [(Action.GIVE_UP, "a")] * ours
+
+
 def test_the_deadline_starts_once_the_room_is_made():
     servers = [server("a", move=Move(1, 0, Stage.RUNNING, ours=True))]
     history = {"a": Tries(scheduled=500)}
