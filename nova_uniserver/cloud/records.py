@@ -6,6 +6,8 @@ from nova import exception, objects
 
 #: The statuses of a migration that has ended without moving its server.
 FAILED = ("error", "failed", "cancelled", "reverted")
+#: In post-copy the guest runs on the destination already.
+POST_COPY = "running (post-copy)"
 
 
 def migrations(context: Any, limit: int | None = None, **filters: Any) -> list[Any]:

@@ -9,11 +9,16 @@ from nova_uniserver.cloud import records
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
+# Unlike rebuilding, these are never the task of a retry that has only been asked for.
+_AT_WORK = ("rebuild_block_device_mapping", "rebuild_spawning")
+
 
 @dataclasses.dataclass(frozen=True)
 class Arrivals:
     manager: Any
     context: Any
+    #: The UUIDs of those that have failed here, until they are settled.
+    broken: set[str] = dataclasses.field(default_factory=set)
 
     def awaited(self, migration: Any) -> bool:
         """A request can lie in the queue of a dead host until long after its retry."""
@@ -24,7 +29,15 @@ class Arrivals:
             and instance
             and (instance.host, instance.task_state)
             == (now.source_compute, "rebuilding")
+            and self._allocated_here(instance.uuid)
         )
+
+    def _allocated_here(self, server: str) -> bool:
+        """Nova gives a retry the same record. Without placement there is no retry."""
+        client = self.manager.reportclient
+        held = client.get_allocations_for_consumer(self.context, server)
+        nodes = objects.ComputeNodeList.get_all_by_host(self.context, self.manager.host)
+        return not held or any(node.uuid in held for node in nodes)
 
     def undo_interrupted(self) -> None:
         """Nova leaves those that a killed service had begun as they are, for good."""
@@ -34,19 +47,34 @@ class Arrivals:
             "status": "pre-migrating",
         }
         for move in objects.MigrationList.get_by_filters(self.context, filters):
-            if move.dest_compute != self.manager.host:
-                continue
-            instance = self._instance(move.instance_uuid)
-            if instance and instance.host == self.manager.host:
-                move.status = "done"
-                move.save()
-                continue
-            if instance:
+            self._undo(move)
+
+    def settle(self) -> None:
+        """Nova tries to record a failure only once, and the outage may be its cause."""
+        for uuid in list(self.broken):
+            for move in records.migrations(self.context, uuid=uuid):
+                last = records.newest_migration(self.context, move.instance_uuid)
+                if last.id == move.id and move.status in ("pre-migrating", "failed"):
+                    self._undo(move)
+            self.broken.discard(uuid)
+
+    def _undo(self, move: Any) -> None:
+        if move.dest_compute != self.manager.host:
+            return
+        instance = self._instance(move.instance_uuid)
+        if instance and instance.host == self.manager.host:
+            move.status = "done"
+        else:
+            if instance and (move.status != "failed" or self._untidy(instance)):
                 self.remove_copy(instance.uuid)
                 self._give_up(instance, move)
             # Only now may the recovery service try again.
             move.status = "failed"
-            move.save()
+        move.save()
+
+    def _untidy(self, instance: Any) -> bool:
+        spawning = instance.task_state in _AT_WORK
+        return spawning or bool(self.manager.driver.instance_exists(instance))
 
     def remove_copy(self, server: str) -> None:
         """An evacuation can fail after its guest has started. The disks are kept."""

@@ -11,7 +11,6 @@ from typing import Any
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.evacuations import EvacuationsManager
 from nova_uniserver.compute.interrupted import Ending, Interrupted
 from nova_uniserver.exception import Unreachable
@@ -19,8 +18,6 @@ from nova_uniserver.reporting import events
 
 
 class DeparturesManager(EvacuationsManager):
-    agent: Agent | None = None
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._api = ComputeApi(self._settings.access)
@@ -47,6 +44,8 @@ class DeparturesManager(EvacuationsManager):
                 )
             except Exception:
                 if self._ours(context):
+                    # Nova may have started its worker, which waits at the gate.
+                    self._given_up.add(migration.id)
                     self._adopt(migration, Ending.BROKEN)
                 raise
 
@@ -87,7 +86,10 @@ class DeparturesManager(EvacuationsManager):
         if not self._ours(context):
             super()._do_live_migration(*arguments)
             return
-        self._underway[migration.id] = None
+        with self._gate:
+            if migration.id in self._given_up:
+                return
+            self._underway[migration.id] = None
         with self._noting(migration, Ending.BROKEN):
             super()._do_live_migration(*arguments)
         if ending := self._underway.pop(migration.id):
@@ -155,8 +157,7 @@ class DeparturesManager(EvacuationsManager):
 
     def _adopt(self, migration: Any, ending: Ending) -> None:
         self._interrupted.adopt(migration, ending)
-        if self.agent:
-            self.agent.wake("settle")
+        self._wake_settling()
 
     def _init_instance(self, context: Any, instance: Any) -> None:
         if not self._settings.dry_run:
@@ -181,6 +182,7 @@ class DeparturesManager(EvacuationsManager):
             return None
         for server in list(self._interrupted.open):
             self._settle(server)
+        self._arrivals.settle()
         return self._settings.drain.retry_interval if self._interrupted.open else None
 
 

@@ -7,6 +7,7 @@ from nova import context as nova_context
 from nova.compute import manager, power_state
 
 from nova_uniserver.cloud import records
+from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.arrivals import Arrivals
 from nova_uniserver.compute.comeback import Comeback
 from nova_uniserver.compute.settings import HostSettings
@@ -28,6 +29,7 @@ def _only_at_home(name: str) -> Callable[..., Any]:
 
 class EvacuationsManager(manager.ComputeManager):
     _settings: HostSettings
+    agent: Agent | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,7 +59,13 @@ class EvacuationsManager(manager.ComputeManager):
         elif not more.get("recreate") and self._has_left(instance):
             self._drop("rebuild_instance", instance)
             return
-        super().rebuild_instance(context, instance, **more)
+        try:
+            super().rebuild_instance(context, instance, **more)
+        except Exception:
+            if migration and not self._settings.dry_run:
+                self._arrivals.broken.add(migration.uuid)
+                self._wake_settling()
+            raise
 
     def _do_rebuild_instance_with_claim(
         self, context: Any, instance: Any, *args: Any, **more: Any
@@ -104,6 +112,10 @@ class EvacuationsManager(manager.ComputeManager):
             self._resume_guests_state(context, instance, instance.get_network_info())
             # Nova's own heartbeat begins only once all have started.
             self.comeback.beat()
+
+    def _wake_settling(self) -> None:
+        if self.agent:
+            self.agent.wake("settle")
 
     def _has_left(self, instance: Any) -> bool:
         if self._settings.dry_run:

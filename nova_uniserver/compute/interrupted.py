@@ -23,6 +23,8 @@ from nova_uniserver.compute import allocations
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
+_COPYING = ("running", records.POST_COPY)
+
 
 class Undecided(Exception):
     """Where the guest runs cannot be told now."""
@@ -43,7 +45,7 @@ class Interrupted:
             context,
             source_compute=manager.host,
             migration_type="live-migration",
-            status=["accepted", "queued", "preparing", "running"],
+            status=["accepted", "queued", "preparing", *_COPYING],
         )
         #: Migrations by server.
         self.open: dict[str, Any] = {}
@@ -105,6 +107,9 @@ class Interrupted:
         server = migration.instance_uuid
         instance = records.instance(self._context, server, "flavor", "info_cache")
         if instance is None:
+            self._manager.reportclient.delete_allocation_for_instance(
+                self._context, migration.uuid, consumer_type="migration", force=False
+            )
             return None
         if instance.host == migration.dest_compute:
             self._close(instance, migration)
@@ -122,7 +127,7 @@ class Interrupted:
                 self._give_back(migration)
             return instance
         if ending is Ending.ARRIVAL or (
-            migration.status == "running" and self._got_through(instance, migration)
+            migration.status in _COPYING and self._got_through(instance, migration)
         ):
             self._finish(instance, migration)
             self._report(migration, "finished", "runs there", here)

@@ -18,16 +18,20 @@ class Lull:
     def __init__(self) -> None:
         self._asking_since: float | None = None
         self._until = 0.0
+        self._slow = False
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         """Around calls through the queue. One that fails counts towards the next."""
+        failed = self._asking_since is not None
         if self._asking_since is None:
             self._asking_since = time.monotonic()
         yield
         now = time.monotonic()
         away, self._asking_since = now - self._asking_since, None
-        if away >= SLOW:
+        # Where every reading is slow, the drain must still get its turn.
+        usual, self._slow = self._slow and not failed, away >= SLOW
+        if self._slow and not usual:
             self._until = max(self._until, now + min(away, LONGEST))
 
     def left(self) -> float:

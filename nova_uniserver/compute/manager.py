@@ -50,7 +50,14 @@ class UniServerComputeManager(DeparturesManager):
         drain = Drain(
             self.host,
             lambda: agent.status().state,
-            Servers(self.host, context, ours.priorities, api.user, self.reportclient),
+            Servers(
+                self.host,
+                context,
+                ours.priorities,
+                api.user,
+                self.reportclient,
+                self._interrupted.open,
+            ),
             api,
             Fleet(
                 PlacementApi(ours.access),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from nova import exception, objects
@@ -19,6 +19,7 @@ _STAGES = {
     "queued": Stage.QUEUED,
     "preparing": Stage.QUEUED,
     "running": Stage.RUNNING,
+    records.POST_COPY: Stage.UNDERWAY,
     "pre-migrating": Stage.UNDERWAY,
     "migrating": Stage.UNDERWAY,
     "post-migrating": Stage.UNDERWAY,
@@ -27,6 +28,7 @@ _MOVING_TASKS = ("migrating", "resize_prep", "resize_migrating", "resize_migrate
 # Nothing of value runs or lies here.
 _GONE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
 _PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
+_SETTLING = "its last migration is being settled"
 _GIB = 2**30
 # Seconds for which an unfinished record counts although its server has no task.
 # Nova clears the task before a rollback ends, and when the service restarts.
@@ -60,6 +62,8 @@ class Servers:
     our_user: Callable[[], str]
     #: Nova's own client, with the host's login for placement.
     placement: Any
+    #: The servers whose last migration this host has yet to settle.
+    unsettled: Container[str]
 
     def survey(self) -> Survey:
         instances = objects.InstanceList.get_by_host(
@@ -144,6 +148,7 @@ class Servers:
             started = migration.created_at.timestamp()
             move = Move(migration.id, started, stage, self._ours(migration))
             copied = migration.disk_total or 0
+        settling = _SETTLING if instance.uuid in self.unsettled else None
         return Server(
             id=instance.uuid,
             name=instance.display_name or "",
@@ -152,7 +157,7 @@ class Servers:
             ),
             gib=flavor.memory_mb / 1024 + copied / _GIB,
             locked=instance.locked,
-            task=instance.task_state or _PASSING.get(instance.vm_state),
+            task=instance.task_state or _PASSING.get(instance.vm_state) or settling,
             live_obstacle=_live_obstacle(instance),
             cold_obstacle=_cold_obstacle(instance),
             move=move,

@@ -129,20 +129,27 @@ def under_way(
 ) -> Need | None:
     """None also if the last evacuation will never end."""
     asked = next((a for a in case.actions if a.name in ("evacuate", "rebuild")), None)
-    if not asked or asked.name != "evacuate" or asked.failed:
+    if not asked or asked.name != "evacuate":
+        return None
+    late = now - asked.time >= settings.timeout
+    if (
+        not late
+        and (case.task or "").startswith("rebuild")
+        and any(
+            last.status == "failed" and last.destination not in dead
+            for last in case.moves[:1]
+        )
+    ):
+        # That host is still tidying up, and would clear the next try's task.
+        return Need.STARTING
+    if asked.failed:
         return None
     moves = [m for m in open_moves(case) if m.kind == EVACUATION and m.unfinished]
     if any(m.status != "accepted" and m.destination not in dead for m in moves):
         # However long it takes: only that host knows whether it may still start.
         return Need.STARTING
-    if now - asked.time >= settings.timeout:
+    if late:
         return None
-    if (case.task or "").startswith("rebuild") and any(
-        last.status == "failed" and last.destination not in dead
-        for last in case.moves[:1]
-    ):
-        # That host is still tidying up, and would clear the next try's task.
-        return Need.STARTING
     if case.task != "rebuilding":
         return None
     if moves and all(move.destination in dead for move in moves):

@@ -7,19 +7,10 @@ from nova.compute.manager import ComputeManager
 from nova.network import neutron
 from nova.scheduler.client.report import SchedulerReportClient
 
+from nova_uniserver.compute import allocations
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
-
-
-def fail_while(monkeypatch, outage, owner, name):
-    original = getattr(owner, name)
-
-    def unless_away(*args, **more):
-        if outage.is_set():
-            raise ConnectionError("Keystone is away")
-        return original(*args, **more)
-
-    monkeypatch.setattr(owner, name, unless_away)
+from tests.functional.faults import fail_while
 
 
 @pytest.mark.parametrize(
@@ -56,15 +47,24 @@ def test_the_server_moves_once_when_it_returns(
     site.await_true_books()
 
 
-def test_a_rollback_that_placement_missed_is_made_up_for(open_site, monkeypatch):
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_rollback_that_placement_missed_is_made_up_for(
+    open_site, monkeypatch, deleted
+):
     site = open_site(2, {"uniserver_drain": {"deadline": 1, "deadline_per_gib": 0}})
-    site.restart(
-        "a", {"uniserver_drain": {"retry_interval": 3600, "max_retry_interval": 3600}}
-    )
-    server = site.boot(3, host="a")
+    server, outage = site.boot(3, host="a"), threading.Event()
     site.machines["a"].restless.add(server)
     # What Nova makes of an error from placement.
     monkeypatch.setattr(ComputeManager, "_revert_allocation", lambda *args: False)
+    fail_while(monkeypatch, outage, allocations, "give_back")
+    outage.set()
     site.make_unreliable("a")
-    site.await_status(server, "cancelled")
+    site.await_event(Kind.STRANDED, "cannot settle", server=server)
+    site.await_event(Kind.STRANDED, "is being settled", server=server)
+    site.machines["a"].calm_down()
+    if deleted:
+        site.delete(server)
+    outage.clear()
+    if not deleted:
+        site.await_move(server)
     site.await_true_books()

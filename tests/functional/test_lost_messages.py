@@ -1,12 +1,14 @@
 """The queue loses one message of a drain's migration."""
 
 import threading
+import types
 
 import oslo_messaging
 import pytest
 from nova import objects
 from nova.compute import rpcapi
 
+from nova_uniserver.cloud import records
 from nova_uniserver.compute import lull
 from nova_uniserver.compute.servers import Servers
 from nova_uniserver.demo.machine import MachineDriver
@@ -67,13 +69,35 @@ def boot_on_a_failing_host(site):
     return site.admin.request("server", flavor, availability_zone="nova:a")
 
 
-@pytest.mark.parametrize("got_through", [False, True])
-def test_a_write_while_the_memory_is_copied(open_site, monkeypatch, got_through):
+def test_the_note_that_the_order_has_been_taken(open_site, monkeypatch):
+    """By then Nova has started the migration's worker."""
+    site = open_site(2)
+    server = site.boot(3, host="a")
+    lost = lose_once(
+        monkeypatch,
+        objects.InstanceActionEvent,
+        "event_finish_with_failure",
+        lambda context, uuid, event, *_: event == "compute_live_migration",
+    )
+    site.make_unreliable("a")
+    await_one_move(site, server)
+    assert lost.is_set()
+    assert site.statuses(server) == ["error", "completed"]
+
+
+@pytest.mark.parametrize(
+    ("got_through", "status"),
+    [(False, "running"), (True, "running"), (True, records.POST_COPY)],
+)
+def test_a_write_while_the_memory_is_copied(
+    open_site, monkeypatch, got_through, status
+):
     """Nova would put the server into ERROR here, wherever its guest runs."""
     site = open_site(2)
     server, here, there = site.boot(3, host="a"), *site.machines.values()
 
     def copy(*args):
+        args[-1].migration.status = status
         if got_through:
             there.guests[server] = here.guests.pop(server)
         return True
@@ -124,3 +148,14 @@ def test_nothing_is_asked_just_after_an_outage(open_site, monkeypatch):
     (waited, *_) = site.told(Kind.WAITING, "only just returned", server=server)
     (asked,) = site.told(Kind.MIGRATING, server=server)
     assert site.events.index(waited) < site.events.index(asked)
+
+
+def test_a_host_whose_readings_are_all_slow_drains_all_the_same(monkeypatch):
+    clock, pauses = [0.0], []
+    monkeypatch.setattr(lull, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    quiet = lull.Lull()
+    for seconds in (6, 6, 6, 0, 120):
+        with quiet.reading():
+            clock[0] += seconds
+        pauses.append(quiet.left())
+    assert pauses == [6, 0, 0, 0, lull.LONGEST]

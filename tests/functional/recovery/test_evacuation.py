@@ -3,16 +3,18 @@
 import threading
 
 import oslo_messaging
-from nova import exception
+from nova import exception, objects
 from nova.compute import power_state, rpcapi, utils
 from nova.network import neutron
 
+from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional.faults import fail_while
 from tests.functional.recovery.ward import SOON_DOWN
 
 LOCAL = {"uniserver": {"disk_store": "local"}}
@@ -224,6 +226,28 @@ def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch)
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
 
 
+def test_a_late_request_arrives_while_its_retry_is_on_its_way(open_ward, monkeypatch):
+    ward = open_ward(3, {"uniserver_evacuation": {"timeout": 15}})
+    server = ward.boot(3, host="a")
+    ward.set_service("c", status="disabled")
+    send, held = rpcapi.ComputeAPI.rebuild_instance, []
+
+    def hold(*args, **more):
+        ward.set_service("b", status="disabled")
+        ward.set_service("c", status="enabled")
+        held.append(lambda: send(*args, **more))
+
+    monkeypatch.setattr(rpcapi.ComputeAPI, "rebuild_instance", hold)
+    ward.watch()
+    ward.die("a")
+    wait_until(lambda: len(held) > 1, "the retry", 150)
+    ward.recovery.stop()
+    held[0]()
+    ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
+    held[1]()
+    assert ward.await_rescue(server) == "c"
+
+
 def test_the_destination_dies_as_the_guest_starts(open_ward, monkeypatch):
     ward = open_ward(2)
     server = ward.boot(3, host="a")
@@ -276,6 +300,31 @@ def test_an_evacuation_that_ends_during_a_look_is_not_repeated(open_ward, monkey
     ward.await_event(Kind.EVACUATED, server=server)
     assert listed.is_set()
     assert not ward.told(Kind.STRANDED)
+
+
+def test_the_database_goes_away_just_as_the_guest_has_started(open_ward, monkeypatch):
+    ward = open_ward(2)
+    server = ward.boot(3, host="a")
+    spawn, outage, spawned = MachineDriver.spawn, threading.Event(), []
+
+    def then_fail(*args, **more):
+        spawn(*args, **more)
+        if not spawned:
+            spawned.append(outage.set())
+
+    monkeypatch.setattr(MachineDriver, "spawn", then_fail)
+    for kind in (objects.Instance, objects.Migration):
+        fail_while(monkeypatch, outage, kind, "save")
+    fail_while(monkeypatch, outage, records, "instance")
+    ward.watch()
+    ward.die("a")
+    ward.await_event(Kind.FAULT, "cannot settle", host="b")
+    assert ward.copies(server) == ["b"]
+    outage.clear()
+
+    ward.await_rescue(server)
+    assert ward.statuses(server)[0] == "failed"
+    ward.await_true_books()
 
 
 def test_an_outage_of_neutron_uses_up_no_attempt(open_ward, monkeypatch):

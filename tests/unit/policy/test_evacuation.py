@@ -42,6 +42,7 @@ def move(status, destination=None):
         ("rebuild_spawning", asked(), [move("pre-migrating", "dead")], Need.EVACUATE),
         (None, asked(), [move("pre-migrating", "b")], Need.STARTING),
         ("rebuild_spawning", asked(), [move("failed", "b")], Need.STARTING),
+        ("rebuild_spawning", asked(failed=True), [move("failed", "b")], Need.STARTING),
         ("rebuild_spawning", asked(), [move("failed", "dead")], Need.EVACUATE),
         (
             "rebuilding",
