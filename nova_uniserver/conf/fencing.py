@@ -1,7 +1,6 @@
 """Options for finding and fencing dead hosts."""
 
 import dataclasses
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -129,7 +128,7 @@ def settings(conf: cfg.ConfigOpts) -> FencingSettings:
         ),
         devices_file=Path(group.devices_file) if group.devices_file else None,
         watch_interval=group.watch_interval,
-        probe_command=_words(group.probe_command or ""),
+        probe_command=_probe_command(conf),
         probe_timeout=group.probe_timeout,
         agent_timeout=group.agent_timeout,
         retry_interval=group.retry_interval,
@@ -152,11 +151,8 @@ def _check_silence(conf: cfg.ConfigOpts) -> None:
         )
 
 
-def _words(command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise BadInput(f"[{GROUP}] probe_command: {error}") from None
-    if words and "{host}" not in command:
+def _probe_command(conf: cfg.ConfigOpts) -> list[str]:
+    words = types.words(conf, GROUP, "probe_command")
+    if words and not any("{host}" in word for word in words):
         raise BadInput(f"[{GROUP}] probe_command: does not name {{host}}")
-    return words
+    return list(words)

@@ -4,6 +4,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import plugins, types
 from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.health import HealthSettings
 
 PREDICTORS = "nova_uniserver.predictors"
@@ -17,7 +18,8 @@ OPTS = [
     cfg.StrOpt(
         "predictor",
         default="trend",
-        help=f"The predictor: the name of a plug-in in {PREDICTORS}.",
+        help="The predictor: trend, bucket, flipflop, or another plug-in in "
+        f"{PREDICTORS}.",
     ),
     types.number(
         "bin_width",
@@ -50,6 +52,21 @@ OPTS = [
         1,
         "Risk from which a host whose errors go on is Unavailable. At least "
         "unreliable_threshold. The defaults put it at 230 expected errors.",
+    ),
+    types.number(
+        "pcie_tolerance",
+        20_000,
+        0.001,
+        1e12,
+        "Corrected PCIe errors that weigh as much as one in memory, which multiplies "
+        "every threshold for PCIe. Some sound cards log one every few seconds.",
+    ),
+    types.number(
+        "disk_tolerance",
+        2,
+        0.001,
+        1e12,
+        "The same for a disk's reallocated and pending sectors.",
     ),
     types.whole(
         "storm_bins",
@@ -96,4 +113,8 @@ def settings(conf: cfg.ConfigOpts, predictor: str | None = None) -> HealthSettin
         unavailable_threshold=group.unavailable_threshold,
         probation=group.probation,
         uncorrected_probation=group.uncorrected_probation,
+        tolerances={
+            Component.PCIE: group.pcie_tolerance,
+            Component.DISK: group.disk_tolerance,
+        },
     )

@@ -1,9 +1,12 @@
 """Option types that oslo.config lacks."""
 
 import math
+import shlex
 from typing import Any
 
 from oslo_config import cfg, types
+
+from nova_uniserver.exception import BadInput
 
 
 class Finite(types.Float):
@@ -24,6 +27,14 @@ class Whole(types.Integer):
         if number is None:
             raise ValueError("Should be a whole number")
         return number
+
+
+def words(conf: cfg.ConfigOpts, group: str, name: str) -> tuple[str, ...]:
+    """An option that holds a command, split as a shell would."""
+    try:
+        return tuple(shlex.split(conf[group][name] or ""))
+    except ValueError as error:
+        raise BadInput(f"[{group}] {name}: {error}") from None
 
 
 def number(name: str, default: float, low: float, high: float, help: str) -> cfg.Opt:

@@ -22,3 +22,5 @@ class ErrorCount:
     component: Component
     severity: Severity
     count: int
+    #: The DIMM's label or the device's name, where the source knows it.
+    part: str = ""

@@ -1,8 +1,10 @@
 """Moves a host through the lifecycle as it starts and as its errors arrive."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from nova_uniserver.policy import lifecycle, prediction
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
@@ -11,6 +13,8 @@ from nova_uniserver.policy.prediction import Sample
 
 # Closer samples are merged, so that a storm's history is bounded at any poll rate.
 SAMPLES_PER_BIN = 60
+# Of each component, so many parts with the most errors are remembered.
+MAX_PARTS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,8 @@ class HealthSettings:
     unavailable_threshold: float
     probation: float
     uncorrected_probation: float
+    #: How many errors of a component weigh as one. 1 for those not named.
+    tolerances: Mapping[Component, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -31,6 +37,8 @@ class History:
     samples: tuple[Sample, ...] = ()
     #: Kept until the host is Reliable again.
     first_uncorrected: float | None = None
+    #: Errors by part, since the component last had nothing to remember.
+    parts: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -42,6 +50,13 @@ class Health:
     #: When the state improves if nothing happens. Means nothing while Reliable.
     probation_ends: float = 0.0
     histories: Mapping[Component, History] = dataclasses.field(default_factory=dict)
+    #: The part whose errors led to this state, if the source named it.
+    part: str = ""
+
+
+class _Finding(NamedTuple):
+    evidence: str
+    part: str
 
 
 def start(
@@ -97,8 +112,8 @@ def observe(
     health = _forget(_rewind(health, now, settings), now, settings)
     health = _record(health, news, now, settings)
     predictions = {
-        component: settings.predictor.predict(history.samples, now)
-        for component, history in health.histories.items()
+        component: predict(health, component, now, settings)
+        for component in health.histories
     }
     findings = _findings(health, news, predictions, now, settings)
     row = lifecycle.transition(health.state, *findings)
@@ -107,6 +122,15 @@ def observe(
     if health.state is State.RELIABLE:
         return health
     return _serve_probation(health, findings, predictions, now, settings)
+
+
+def predict(
+    health: Health, component: Component, now: float, settings: HealthSettings
+) -> prediction.Prediction:
+    samples = health.histories.get(component, History()).samples
+    if (tolerance := settings.tolerances.get(component, 1)) != 1:
+        samples = tuple(Sample(time, n / tolerance) for time, n in samples)
+    return settings.predictor.predict(samples, now)
 
 
 def settled_until(health: Health, now: float, settings: HealthSettings) -> float:
@@ -127,7 +151,7 @@ def settled_until(health: Health, now: float, settings: HealthSettings) -> float
 
 def _serve_probation(
     health: Health,
-    findings: Mapping[Cause, str],
+    findings: Mapping[Cause, _Finding],
     predictions: Mapping[Component, prediction.Prediction],
     now: float,
     settings: HealthSettings,
@@ -161,7 +185,8 @@ def _rewind(health: Health, now: float, settings: HealthSettings) -> Health:
         if first is not None:
             first = min(first, now)
         if samples is not history.samples or first != history.first_uncorrected:
-            histories = {**health.histories, component: History(samples, first)}
+            moved = History(samples, first, history.parts)
+            histories = {**health.histories, component: moved}
             health = dataclasses.replace(health, histories=histories)
     return health
 
@@ -172,7 +197,7 @@ def _forget(health: Health, now: float, settings: HealthSettings) -> Health:
     for component, history in health.histories.items():
         if history.samples and now - history.samples[0].time >= memory:
             kept = tuple(each for each in history.samples if now - each.time < memory)
-            shorter = History(kept, history.first_uncorrected)
+            shorter = dataclasses.replace(history, samples=kept)
             histories = {**health.histories, component: shorter}
             health = dataclasses.replace(health, histories=histories)
     return health
@@ -188,13 +213,20 @@ def _record(
         history = histories.get(error.component, History())
         samples = list(history.samples)
         first = history.first_uncorrected
+        parts = collections.Counter(
+            history.parts if samples or first is not None else {}
+        )
+        if error.part:
+            parts[error.part] += error.count
         if error.severity is Severity.UNCORRECTED:
             first = now if first is None else first
         elif samples and now - samples[-1].time < settings.bin_width / SAMPLES_PER_BIN:
             samples[-1] = Sample(samples[-1].time, samples[-1].errors + error.count)
         else:
             samples.append(Sample(now, error.count))
-        histories[error.component] = History(tuple(samples), first)
+        histories[error.component] = History(
+            tuple(samples), first, dict(parts.most_common(MAX_PARTS))
+        )
     return dataclasses.replace(health, histories=histories)
 
 
@@ -204,26 +236,30 @@ def _findings(
     predictions: Mapping[Component, prediction.Prediction],
     now: float,
     settings: HealthSettings,
-) -> dict[Cause, str]:
+) -> dict[Cause, _Finding]:
     """The causes for a worse state, each with its evidence.
 
     A moving average goes on rising for hours after one burst, so only
     components with new errors are asked.
     """
-    findings: dict[Cause, str] = {}
+    findings: dict[Cause, _Finding] = {}
     for error in news:
         history = health.histories[error.component]
         if error.severity is Severity.UNCORRECTED:
             assert history.first_uncorrected is not None
-            findings[Cause.UNCORRECTED] = error.component
+            found = _finding(error.component, error.part)
+            # Of two that come together, the one with a name says more.
+            if error.part or Cause.UNCORRECTED not in findings:
+                findings[Cause.UNCORRECTED] = found
             if now - history.first_uncorrected >= settings.bin_width:
-                findings[Cause.SECOND_UNCORRECTED] = error.component
+                findings[Cause.SECOND_UNCORRECTED] = found
             continue
         risk, case = (
             predictions[error.component].risk,
             predictions[error.component].case,
         )
-        evidence = f"{error.component}: {case}, risk {risk:.3g}"
+        worst = max(history.parts, key=history.parts.__getitem__, default="")
+        evidence = _finding(error.component, worst, f": {case}, risk {risk:.3g}")
         if risk >= settings.unreliable_threshold:
             findings[Cause.RISK] = evidence
         if risk >= settings.unavailable_threshold and all(
@@ -235,19 +271,25 @@ def _findings(
     return findings
 
 
+def _finding(component: Component, part: str, details: str = "") -> _Finding:
+    name = f"{component} {part!r}" if part else component
+    return _Finding(name + details, part)
+
+
 def _enter(
     health: Health,
     row: lifecycle.Transition,
     now: float,
     settings: HealthSettings,
-    evidence: str = "",
+    finding: _Finding | None = None,
 ) -> Health:
-    reason = f"{row.when} ({evidence})" if evidence else row.when
+    reason = f"{row.when} ({finding.evidence})" if finding else row.when
     if row.target is State.RELIABLE:
         histories = {
-            component: History(history.samples)
+            component: dataclasses.replace(history, first_uncorrected=None)
             for component, history in health.histories.items()
         }
         return Health(row.target, now, row.cause, reason, histories=histories)
     ends = max(health.probation_ends, now + settings.probation)
-    return Health(row.target, now, row.cause, reason, ends, health.histories)
+    part = finding.part if finding else health.part
+    return Health(row.target, now, row.cause, reason, ends, health.histories, part)

@@ -9,7 +9,8 @@ class Sample(NamedTuple):
     """Corrected and deferred errors of one component, seen at one time."""
 
     time: float
-    errors: int
+    #: Only a predictor sees fractions, where a component has a tolerance.
+    errors: float
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -18,6 +19,8 @@ class Prediction:
     risk: float
     #: What the predictor saw, in a few words.
     case: str
+    #: In errors per bin, from one bin to the next. For predictors that fit a line.
+    slope: float | None = None
 
 
 class Predictor(Protocol):
@@ -34,9 +37,9 @@ class Predictor(Protocol):
 
 def bin_counts(
     samples: Sequence[Sample], now: float, width: float, bins: int
-) -> list[int]:
+) -> list[float]:
     """Errors per bin, oldest first. The newest bin is (now - width, now]."""
-    counts = [0] * bins
+    counts: list[float] = [0] * bins
     for time, errors in reversed(samples):
         # A sample can lie ahead after the clock was set back.
         age = max(0, int((now - time) // width))

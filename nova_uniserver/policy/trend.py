@@ -47,9 +47,9 @@ class Trend:
     ) -> prediction.Prediction:
         fit = self.fit(prediction.bin_counts(samples, now, self.bin_width, self.bins))
         risk = -math.expm1(-fit.expected_errors / self.errors_per_failure)
-        return prediction.Prediction(risk, fit.case)
+        return prediction.Prediction(risk, fit.case, fit.slope)
 
-    def fit(self, counts: Sequence[int]) -> Fit:
+    def fit(self, counts: Sequence[float]) -> Fit:
         """Fit the line to one count per bin, oldest first."""
         sums = [0, *itertools.accumulate(counts)]
         if not sums[-1]:

@@ -4,7 +4,7 @@ import re
 import subprocess
 import threading
 
-from nova_uniserver.recovery import programs
+from nova_uniserver import programs
 from nova_uniserver.recovery.devices import Device
 
 _SECRET = re.compile("pass|secret|token|key|community|credential")
@@ -31,12 +31,18 @@ def switch_off(device: Device, timeout: float) -> None:
 
 
 def confirm_off(device: Device, timeout: float) -> None:
+    if is_on(device, timeout):
+        raise Failed("the power is on")
+
+
+def is_on(device: Device, timeout: float) -> bool:
     done = _call(device, "status", timeout)
     if done.returncode == 0:
-        raise Failed("the power is on")
+        return True
     # A program that cannot even start may exit with 2 as well.
     if done.returncode != _OFF or "status: off" not in done.stdout.lower():
         raise Failed(_complaint(device, done))
+    return False
 
 
 def _call(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from concurrent import futures
 
+from nova_uniserver import programs
 from nova_uniserver.conf.fencing import FencingSettings
-from nova_uniserver.recovery import programs
 
 # A host picks its own name, which must not become an option or part of a URL.
 _PLAIN = re.compile(r"\w[\w.-]*")

@@ -29,6 +29,11 @@ class Reading:
 
 
 class Source(Protocol):
+    """It may also have `timeout`, in place of the configured seconds, and `overlaps`.
+
+    What two sources with a true `overlaps` report at about one time counts once.
+    """
+
     #: The key of its cursor in the state file, and its name in messages.
     name: str
     #: False if its counts start again at boot, which makes its cursor worthless.
@@ -49,8 +54,8 @@ class Source(Protocol):
 
 
 def add_up(errors: Iterable[ErrorCount]) -> tuple[ErrorCount, ...]:
-    """One row for each component and severity, in the order of first mention."""
-    sums: collections.Counter[tuple[Component, Severity]] = collections.Counter()
+    """One row for each component, severity and part, in their first order."""
+    sums: collections.Counter[tuple[Component, Severity, str]] = collections.Counter()
     for error in errors:
-        sums[error.component, error.severity] += error.count
-    return tuple(ErrorCount(*kind, count) for kind, count in sums.items())
+        sums[error.component, error.severity, error.part] += error.count
+    return tuple(ErrorCount(c, s, count, part) for (c, s, part), count in sums.items())

@@ -2,12 +2,12 @@
 
 import dataclasses
 import re
-import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.sources import dimms, sysfs
 from nova_uniserver.sources.base import (
     Cursor,
     NothingToRead,
@@ -19,17 +19,26 @@ from nova_uniserver.sources.base import (
 _FILES = {"ce_count": Severity.CORRECTED, "ue_count": Severity.UNCORRECTED}
 _AGE = "seconds_since_reset"
 _WRAP = 2**32
-# No sysfs file is longer than a page.
-_MAX_BYTES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class _Counter:
     path: Path
     component: Component
+    #: A cache is named by its folder, and memory by finer counters.
+    part: str = ""
 
-    def errors(self, count: int) -> ErrorCount:
-        return ErrorCount(self.component, _FILES[self.path.name], count)
+    def dimms(self) -> dict[str, int]:
+        return {} if self.part else dimms.counts(self.path)
+
+    def errors(
+        self, count: int, before: Mapping[str, int], now: Mapping[str, int]
+    ) -> list[ErrorCount]:
+        severity = _FILES[self.path.name]
+        return [
+            ErrorCount(self.component, severity, n, label or (self.part if n else ""))
+            for label, n in dimms.share_out(count, before, now).items()
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +51,7 @@ class _Sight:
 class EdacSource:
     name = "edac"
     survives_reboot = False
+    overlaps = True
 
     def __init__(self, settings: SourceSettings) -> None:
         self._root = settings.sysfs_root / "devices/system/edac"
@@ -51,8 +61,9 @@ class EdacSource:
 
     def totals(self) -> Sequence[ErrorCount]:
         return add_up(
-            counter.errors(_count(counter.path))
+            error
             for counter in _discover(self._root).values()
+            for error in counter.errors(_count(counter.path), {}, counter.dimms())
         )
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
@@ -65,11 +76,16 @@ class EdacSource:
         faults += [f"{self._root / k}: is gone" for k in entries if k not in counters]
         errors = []
         for key, sight in sights.items():
-            before = _Sight(**entries[key]) if key in entries else None
+            entry = entries.get(key, {})
+            before = _Sight(entry["count"], entry["age"]) if entry else None
             new, kept = self._compare(key, before, sight)
-            entries[key] = dataclasses.asdict(kept)
-            if new:
-                errors.append(counters[key].errors(new))
+            if kept != before:
+                now_by_dimm = counters[key].dimms()
+                entries[key] = {**dataclasses.asdict(kept), "dimms": now_by_dimm}
+                if new:
+                    # After a reset, all that the DIMMs hold is new as well.
+                    old = entry.get("dimms", {}) if new != sight.count else {}
+                    errors += counters[key].errors(new, old, now_by_dimm)
         return Reading(add_up(errors), entries, sorted(set(faults)))
 
     def _compare(
@@ -113,11 +129,14 @@ def _discover(root: Path) -> dict[str, _Counter]:
             f"no memory controller in {root / 'mc'}: no ECC memory, no EDAC driver "
             "is loaded, or the firmware keeps the errors to itself"
         )
-    places = [(each, Component.MEMORY) for each in controllers]
-    places += [(each, Component.CPU) for each in _cache_blocks(root)]
+    places = [(each, Component.MEMORY, "") for each in controllers]
+    places += [
+        (each, Component.CPU, str(each.relative_to(root)))
+        for each in _cache_blocks(root)
+    ]
     return {
-        str((folder / name).relative_to(root)): _Counter(folder / name, component)
-        for folder, component in places
+        str((folder / name).relative_to(root)): _Counter(folder / name, component, part)
+        for folder, component, part in places
         for name in _FILES
     }
 
@@ -129,24 +148,17 @@ def _cache_blocks(root: Path) -> Iterator[Path]:
             continue
         for instance in _folders(device):
             for block in _folders(instance):
-                if any(each.name in _FILES for each in _entries(block)):
+                if any(each.name in _FILES for each in sysfs.entries(block)):
                     yield block
 
 
 def _folders(folder: Path) -> list[Path]:
     # Links lead out of the tree, or back into it.
     return [
-        each for each in _entries(folder) if each.is_dir() and not each.is_symlink()
+        each
+        for each in sysfs.entries(folder)
+        if each.is_dir() and not each.is_symlink()
     ]
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise SourceError(f"{folder}: cannot be read: {error.strerror}") from None
 
 
 def _look(counters: dict[str, _Counter]) -> tuple[dict[str, _Sight], list[str]]:
@@ -175,18 +187,4 @@ def _age(path: Path, faults: list[str]) -> int | None:
 
 
 def _count(path: Path) -> int:
-    try:
-        if path.exists() and not path.is_file():
-            raise SourceError(f"{path}: is not a regular file")
-        with path.open(encoding="ascii", errors="replace") as file:
-            text = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise SourceError(f"{path}: cannot be read: {error.strerror}") from error
-    if len(text) > _MAX_BYTES:
-        raise SourceError(f"{path}: is over the limit of {_MAX_BYTES} bytes")
-    text = text.strip()
-    if not text.isdigit() or int(text) >= _WRAP:
-        raise SourceError(
-            f"{path}: {reprlib.repr(text)} is not a whole number from 0 to {_WRAP - 1}"
-        )
-    return int(text)
+    return sysfs.number(path, sysfs.text(path), _WRAP)

@@ -31,6 +31,7 @@ class InjectorSource:
 
     name = "injector"
     survives_reboot = True
+    keeps_its_place = True
 
     def __init__(
         self, settings: InjectorSettings, margins: Callable[[], Margins]

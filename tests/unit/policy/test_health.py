@@ -270,7 +270,9 @@ class TestComponents:
 
     def test_the_worst_component_counts_and_is_named(self) -> None:
         host = Host()
-        assert host.poll(corrected(100, Component.PCIE), corrected(1)) is UNRELIABLE
+        assert (
+            host.poll(corrected(2_000_000, Component.PCIE), corrected(1)) is UNRELIABLE
+        )
         assert "pcie: rising errors" in host.health.reason
 
     def test_an_uncorrected_error_elsewhere_is_not_a_second_one(self) -> None:

@@ -30,3 +30,26 @@ class Sysfs:
         for folder in (block, block.rpartition("/")[0]):
             self.write(f"{folder}/ce_count", ce)
             self.write(f"{folder}/ue_count", ue)
+
+    def dimm(self, label: str, ce: int, number: int = 0, ue: int = 0) -> None:
+        """The only one with errors on controller 0."""
+        self.write("mc/mc0/ce_count", ce)
+        self.write("mc/mc0/ue_count", ue)
+        self.write(f"mc/mc0/dimm{number}/dimm_ce_count", ce)
+        self.write(f"mc/mc0/dimm{number}/dimm_ue_count", ue)
+        self.write(f"mc/mc0/dimm{number}/dimm_label", label)
+
+    def card(
+        self, name: str, cor: object = 0, nonfatal: int = 0, fatal: int = 0
+    ) -> Path:
+        folder = self.root / "bus/pci/devices" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, total, count in (
+            ("aer_dev_correctable", "COR", cor),
+            ("aer_dev_nonfatal", "NONFATAL", nonfatal),
+            ("aer_dev_fatal", "FATAL", fatal),
+        ):
+            lines = f"Bad TLP {count}\nBadDLLP {count}\nTOTAL_ERR_{total} {count}\n"
+            (folder / file).write_text(lines)
+        (folder / "aer_rootport_total_err_cor").write_text(f"{cor}\n")
+        return folder

@@ -1,3 +1,4 @@
+import collections
 import json
 import os
 import random
@@ -30,7 +31,10 @@ class Watcher:
         reading = self.source.read(self.cursor, 0)
         self.cursor = json.loads(json.dumps(reading.cursor))
         self.faults = reading.faults
-        return {f"{e.component} {e.severity}": e.count for e in reading.errors}
+        sums = collections.Counter[str]()
+        for each in reading.errors:
+            sums[f"{each.component} {each.severity}"] += each.count
+        return dict(sums)
 
 
 def test_millions_at_first_sight_are_a_baseline(sysfs: Sysfs) -> None:

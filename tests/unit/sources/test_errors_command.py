@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import command
 from tests.unit.sources.sysfs import Sysfs
 
 MAIN = "import sys; from nova_uniserver.cmd.cli import main; sys.exit(main())"
@@ -29,14 +30,34 @@ def test_rows_hold_every_error_once(sysfs: Sysfs) -> None:
     sysfs.cache(ce=4)
     result = errors(sysfs.root)
     assert result.returncode == 0
-    assert json.loads(result.stdout) == [
-        {"source": "edac", "component": component, "severity": severity, "count": count}
-        for component, severity, count in [
-            ("memory", "corrected", 15),
-            ("memory", "uncorrected", 1),
-            ("cpu", "corrected", 4),
-            ("cpu", "uncorrected", 0),
-        ]
+    assert [list(row.values()) for row in json.loads(result.stdout)] == [
+        ["edac", "memory", "corrected", 5, "mc0/dimm3"],
+        ["edac", "memory", "corrected", 7, ""],
+        ["edac", "memory", "uncorrected", 1, "mc0/dimm3"],
+        ["edac", "memory", "corrected", 3, "mc2/dimm3"],
+        ["edac", "memory", "uncorrected", 0, ""],
+        ["edac", "cpu", "corrected", 4, "cpu/cpu0/L1-cache"],
+        ["edac", "cpu", "uncorrected", 0, ""],
+    ]
+
+
+def test_what_two_sources_hold_is_shown_once(sysfs: Sysfs, ras) -> None:
+    sysfs.dimm("DIMM_A1", 3, ue=1)
+    ras.memory(8)
+    done = command.run("errors", "--sysfs-root", sysfs.root, "--rasdaemon-db", ras.path)
+    assert [(row["source"], row["count"]) for row in done.result] == [
+        ("edac", 1),
+        ("rasdaemon", 8),
+    ]
+
+
+def test_a_bad_database_is_named_beside_the_other_sources(sysfs: Sysfs) -> None:
+    sysfs.dimm("DIMM_A1", 3)
+    path = sysfs.root / "none.db"
+    done = command.run("errors", "--sysfs-root", sysfs.root, "--rasdaemon-db", path)
+    assert (done.status, done.result[0]["count"]) == (1, 3)
+    assert [each.partition(";")[0] for each in done.messages] == [
+        f"rasdaemon: {path}: does not exist"
     ]
 
 
@@ -52,4 +73,6 @@ def test_one_bad_file_gives_its_cause_and_no_partial_total(sysfs: Sysfs) -> None
     sysfs.controller(0, ce=10)
     sysfs.controller(1)
     sysfs.write("mc/mc1/ue_count", "n/a")
-    assert refusal(sysfs.root).startswith(f"{sysfs.edac}/mc/mc1/ue_count: 'n/a' is not")
+    assert refusal(sysfs.root).startswith(
+        f"blind: edac: {sysfs.edac}/mc/mc1/ue_count: 'n/a' is not"
+    )

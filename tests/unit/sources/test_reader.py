@@ -69,12 +69,14 @@ def poll_until(reader: Reader, name: str, total: int) -> int:
     raise AssertionError(f"{name} never reached {total}")
 
 
+@pytest.mark.usefixtures("patient")
 def test_quiet_sources_give_no_rows_and_the_same_cursors() -> None:
     reader = Reader([Tally("a"), Tally("b")], {}, rebooted=False, timeout=PATIENCE)
     quiet = Harvest((), {"a": {"n": 100}, "b": {"n": 100}}, (), blind=False)
     assert [reader.read(0), reader.read(1)] == [quiet, quiet]
 
 
+@pytest.mark.usefixtures("patient")
 def test_errors_of_two_sources_add_up() -> None:
     a, b = Tally("a"), Tally("b")
     reader = resumed(a, b)
@@ -82,6 +84,7 @@ def test_errors_of_two_sources_add_up() -> None:
     assert reader.read(0).errors == (as_errors(3),)
 
 
+@pytest.mark.usefixtures("patient")
 @pytest.mark.parametrize(("rebooted", "expected"), [(False, 11), (True, 1)])
 def test_reboot_drops_only_the_cursors_that_it_spoils(
     rebooted: bool, expected: int
@@ -112,6 +115,7 @@ def test_failing_source_is_blind_and_loses_nothing(
     assert reader.read(1) == Harvest((as_errors(5),), {"a": {"n": 105}}, (), False)
 
 
+@pytest.mark.usefixtures("patient")
 def test_one_working_source_is_enough_to_see() -> None:
     broken = Tally("broken")
     broken.failure = SourceError("no")
@@ -159,6 +163,16 @@ def test_hung_source_holds_one_thread_stops_no_other_and_loses_nothing() -> None
     assert poll_until(reader, "hung", 107) == 7
 
 
+def test_a_hung_source_does_not_make_the_others_wait_out_its_timeout() -> None:
+    hung, other = Tally("hung"), Tally("other")
+    reader = resumed(hung, other, timeout=3600)
+    hung.free.clear()
+    other.total = 101
+    harvest = reader.read(0)
+    hung.free.set()
+    assert (count(harvest), harvest.faults) == (1, ())
+
+
 def test_source_known_to_hang_is_not_waited_for_again(
     monkeypatch: pytest.MonkeyPatch,
 ) -> None:
@@ -177,7 +191,8 @@ def test_source_known_to_hang_is_not_waited_for_again(
 
 @pytest.mark.parametrize("lasting", [False, True])
 def test_forgetting_skips_old_errors_but_keeps_a_lasting_place(lasting: bool) -> None:
-    source = Tally(survives_reboot=lasting)
+    source = Tally(survives_reboot=True)
+    source.keeps_its_place = lasting
     reader = resumed(source)
     source.total = 150
     reader.forget()
@@ -204,7 +219,7 @@ def test_hung_source_is_handled_alike_under_eventlet() -> None:
     script = (
         "import eventlet; eventlet.monkey_patch()\n"
         "from tests.unit.sources import test_reader as t\n"
-        "t.test_errors_of_two_sources_add_up()\n"
+        "t.test_a_hung_source_does_not_make_the_others_wait_out_its_timeout()\n"
         "t.test_hung_source_holds_one_thread_stops_no_other_and_loses_nothing()\n"
         "t.test_late_answer_from_before_forgetting_is_not_news()\n"
     )

@@ -6,12 +6,15 @@ import signal
 import subprocess
 from collections.abc import Sequence
 
+# Seconds. A program that hangs in the kernel, or that sudo runs, may outlive its kill.
+_DYING = 1.0
+
 
 def run(
     command: Sequence[str], timeout: float, text: str = ""
 ) -> subprocess.CompletedProcess[str] | None:
     """None if it had to be killed."""
-    with subprocess.Popen(
+    process = subprocess.Popen(
         command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -19,11 +22,13 @@ def run(
         encoding="utf-8",
         errors="replace",
         start_new_session=True,
-    ) as process:
-        try:
-            output = process.communicate(text, timeout)
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            return None
+    )
+    try:
+        output = process.communicate(text, timeout)
+    except subprocess.TimeoutExpired:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=_DYING)
+        return None
     return subprocess.CompletedProcess(command, process.returncode, *output)

@@ -1,0 +1,113 @@
+"""What the rows of each of rasdaemon's tables mean."""
+
+import dataclasses
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+
+Row = Mapping[str, Any]
+
+_CORRECTED, _UNCORRECTED = Severity.CORRECTED, Severity.UNCORRECTED
+# None is no error.
+_TYPES = {
+    "corrected": _CORRECTED,
+    "deferred": Severity.DEFERRED,
+    "uncorrected": _UNCORRECTED,
+    "uncorrected (non-fatal)": _UNCORRECTED,
+    "uncorrected (fatal)": _UNCORRECTED,
+    "fatal": _UNCORRECTED,
+    "info": None,
+}
+# UEFI's: recoverable, fatal, corrected and informational.
+_CPER_SEVERITIES = {0: _UNCORRECTED, 1: _UNCORRECTED, 2: _CORRECTED, 3: None}
+# Bits of a machine check's status. On Intel, bit 44 belongs to a count.
+_VALID, _UC, _AMD_DEFERRED = 1 << 63, 1 << 61, 1 << 44
+_AMD_VENDORS = (2, 9)
+_THERMAL_BANK = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    #: Rows that agree in these columns are read as one.
+    needed: tuple[str, ...]
+    #: Likewise, but some versions lack them.
+    optional: tuple[str, ...]
+    #: Takes those columns and the number of such rows. Raises ValueError.
+    meaning: Callable[[Row, int], ErrorCount | None]
+
+
+def _memory_controller(row: Row, rows: int) -> ErrorCount | None:
+    severity, count = _severity(row), _whole(row, "err_count")
+    if count < 0:
+        raise ValueError(f"err_count {count} is negative")
+    return _error(Component.MEMORY, severity, count * rows, row["label"])
+
+
+def _pcie(row: Row, rows: int) -> ErrorCount | None:
+    return _error(Component.PCIE, _severity(row), rows, row["dev_name"])
+
+
+def _machine_check(row: Row, rows: int) -> ErrorCount | None:
+    status, bank = _whole(row, "status"), str(row["bank_name"] or "")
+    if not status & _VALID or row["bank"] == _THERMAL_BANK:
+        return None
+    amd = row["cpuvendor"] in _AMD_VENDORS
+    severity = _UNCORRECTED if status & _UC else _CORRECTED
+    if amd and status & _AMD_DEFERRED and not status & _UC:
+        severity = Severity.DEFERRED
+    if amd:
+        northbridge_ecc = row["bank"] == 4 and status >> 16 & 0x1F == 8
+        memory = bank.startswith("Unified Memory Controller") or northbridge_ecc
+    else:
+        memory = status & 0xEF80 in (0x0080, 0x0280)
+    part = "" if memory or row["socketid"] is None else f"socket {row['socketid']}"
+    return _error(Component.MEMORY if memory else Component.CPU, severity, rows, part)
+
+
+def _firmware(row: Row, rows: int) -> ErrorCount | None:
+    """Its error_count is a sequence number."""
+    if row["severity"] not in _CPER_SEVERITIES:
+        raise ValueError(f"severity {reprlib.repr(row['severity'])} is unknown")
+    severity = _CPER_SEVERITIES[row["severity"]]
+    return _error(Component.MEMORY, severity, rows, row["fru_text"])
+
+
+def _poisoned_page(row: Row, rows: int) -> ErrorCount | None:
+    return _error(Component.MEMORY, _UNCORRECTED, rows, "")
+
+
+TABLES = {
+    "mc_event": Table(("err_type", "err_count"), ("label",), _memory_controller),
+    "aer_event": Table(("err_type",), ("dev_name",), _pcie),
+    "extlog_event": Table(("severity",), ("fru_text",), _firmware),
+    "mce_record": Table(
+        ("status",), ("cpuvendor", "bank", "bank_name", "socketid"), _machine_check
+    ),
+    "memory_failure_event": Table((), (), _poisoned_page),
+}
+
+
+def _severity(row: Row) -> Severity | None:
+    try:
+        return _TYPES[str(row["err_type"]).strip().lower()]
+    except KeyError:
+        raise ValueError(
+            f"err_type {reprlib.repr(row['err_type'])} is unknown"
+        ) from None
+
+
+def _whole(row: Row, column: str) -> int:
+    if not isinstance(value := row[column], int):
+        raise ValueError(f"{column} {reprlib.repr(value)} is not a whole number")
+    return value
+
+
+def _error(
+    component: Component, severity: Severity | None, count: int, part: object
+) -> ErrorCount | None:
+    name = str(part or "").strip()
+    # The kernel's words for an error that it cannot place.
+    name = "" if name in ("unknown memory", "any memory") else name
+    return ErrorCount(component, severity, count, name) if severity else None

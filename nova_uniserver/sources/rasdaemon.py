@@ -1,0 +1,147 @@
+"""The database in which rasdaemon records the kernel's error events."""
+
+import dataclasses
+import functools
+import sqlite3
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nova_uniserver.conf.sources import SourceSettings
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.sources import echoes, lockless
+from nova_uniserver.sources.base import Cursor, Reading, SourceError, add_up
+from nova_uniserver.sources.ras_tables import TABLES
+
+#: Of each table in one poll. The rest follows at the next.
+MAX_ROWS = 100_000
+
+#: The id and the timestamp of a table's last row that has been read.
+Place = Sequence[Any]
+_START: Place = [0, None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Extract:
+    """What one table holds between two places."""
+
+    end: Place
+    errors: Sequence[ErrorCount] = ()
+    faults: Sequence[str] = ()
+    #: The row at the first place is gone, or is another.
+    rewritten: bool = False
+
+
+class RasdaemonSource:
+    name = "rasdaemon"
+    survives_reboot = True
+    overlaps = True
+
+    def __init__(self, settings: SourceSettings) -> None:
+        self._path = settings.rasdaemon_db
+
+    def totals(self) -> Sequence[ErrorCount]:
+        tables, _ = lockless.read(
+            self._path, functools.partial(self._extract, {}, None)
+        )
+        if faults := self._faults(tables):
+            raise SourceError(faults[0])
+        rows = echoes.fullest({name: each.errors for name, each in tables.items()})
+        quiet = (ErrorCount(Component.MEMORY, Severity.CORRECTED, 0),)
+        return add_up(row for _, row in rows) or quiet
+
+    def read(self, cursor: Cursor | None, now: float) -> Reading:
+        if cursor is None:
+            return self._baseline()
+        query = functools.partial(self._extract, cursor["places"], MAX_ROWS)
+        tables, inode = lockless.read(self._path, query)
+        if inode != cursor["inode"] or any(each.rewritten for each in tables.values()):
+            return self._baseline(
+                f"{self._path}: has been replaced or pruned, so what it holds now is "
+                "taken for old"
+            )
+        reports = {name: each.errors for name, each in tables.items()}
+        news, expected = echoes.sift(cursor["echoes"], reports, tables, now)
+        return Reading(news, _cursor(tables, inode, expected), self._faults(tables))
+
+    def _baseline(self, *faults: str) -> Reading:
+        query = functools.partial(self._extract, None, None)
+        return Reading((), _cursor(*lockless.read(self._path, query), {}), faults)
+
+    def _faults(self, tables: Mapping[str, _Extract]) -> list[str]:
+        return [f"{self._path}: {f}" for each in tables.values() for f in each.faults]
+
+    def _extract(
+        self,
+        places: Mapping[str, Place] | None,
+        limit: int | None,
+        database: sqlite3.Connection,
+        again: Mapping[str, _Extract] | None,
+    ) -> Mapping[str, _Extract]:
+        """Without places, only where each table ends."""
+        found = {}
+        for name, columns in self._columns(database).items():
+            start = None if places is None else places.get(name, _START)
+            most = start[0] + limit if start and limit else 2**63 - 1
+            most = again[name].end[0] if again and name in again else most
+            found[name] = _between(database, name, columns, start, most)
+        return found
+
+    def _columns(self, database: sqlite3.Connection) -> dict[str, set[str]]:
+        """Of the known tables that this build of rasdaemon has."""
+        unknown = f"{self._path}: is of an unknown version of rasdaemon"
+        found = {}
+        for name, table in TABLES.items():
+            rows = database.execute(f"PRAGMA table_info({name})")
+            if columns := {row[1] for row in rows}:
+                if lacking := {"id", "timestamp", *table.needed} - columns:
+                    raise SourceError(f"{unknown}: {name} has no column {min(lacking)}")
+                found[name] = columns
+        if not found:
+            raise SourceError(f"{unknown}: it has no table {', '.join(TABLES)}")
+        return found
+
+
+def _cursor(
+    tables: Mapping[str, _Extract], inode: int, expected: echoes.Expected
+) -> Cursor:
+    places = {name: each.end for name, each in tables.items()}
+    return {"inode": inode, "places": places, "echoes": expected}
+
+
+def _between(
+    database: sqlite3.Connection,
+    name: str,
+    columns: set[str],
+    start: Place | None,
+    most: int,
+) -> _Extract:
+    """Only by id, which has an index. Timestamps can be centuries off."""
+
+    def place(highest: int) -> Place:
+        row = database.execute(
+            f"SELECT id, quote(timestamp) FROM {name} WHERE id <= ? "
+            "ORDER BY id DESC LIMIT 1",
+            [highest],
+        ).fetchone()
+        return list(row or _START)
+
+    end = place(most)
+    if start is None or start == end:
+        return _Extract(end)
+    if place(start[0]) != start:
+        return _Extract(end, rewritten=True)
+    table, errors, faults = TABLES[name], [], dict[str, str]()
+    wanted = (*table.needed, *table.optional)
+    chosen = ", ".join(
+        [*(each if each in columns else "NULL" for each in wanted), "''"]
+    )
+    for first, rows, *values, _ in database.execute(
+        f"SELECT min(id), count(*), {chosen} FROM {name} WHERE id > ? AND id <= ? "
+        f"GROUP BY {chosen} ORDER BY 1",
+        [start[0], end[0]],
+    ):
+        try:
+            errors.append(table.meaning(dict(zip(wanted, values, strict=True)), rows))
+        except ValueError as error:
+            faults.setdefault(str(error), f"{name}, id {first}: {error}")
+    return _Extract(end, add_up(filter(None, errors)), list(faults.values())[:3])

@@ -1,0 +1,40 @@
+"""Reads the small files and the folders of sysfs."""
+
+import reprlib
+from pathlib import Path
+
+from nova_uniserver.sources.base import SourceError
+
+# No sysfs file is longer than a page.
+_MAX_BYTES = 4096
+
+
+def entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise SourceError(f"{folder}: cannot be read: {error.strerror}") from None
+
+
+def text(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise SourceError(f"{path}: is not a regular file")
+        with path.open(encoding="utf-8", errors="replace") as file:
+            content = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise SourceError(f"{path}: cannot be read: {error.strerror}") from error
+    if len(content) > _MAX_BYTES:
+        raise SourceError(f"{path}: is over the limit of {_MAX_BYTES} bytes")
+    return content.strip()
+
+
+def number(path: Path, word: str, limit: int) -> int:
+    """A word of that file, which must be below the limit."""
+    if not (word.isascii() and word.isdigit()) or int(word) >= limit:
+        raise SourceError(
+            f"{path}: {reprlib.repr(word)} is not a whole number from 0 to {limit - 1}"
+        )
+    return int(word)

@@ -1,0 +1,25 @@
+"""Polls sources as the service does, and restarts it before each poll."""
+
+import json
+
+from nova_uniserver.conf.sources import SourceSettings
+from nova_uniserver.sources import reader
+
+
+class Host:
+    def __init__(self, root, *enabled, **settings):
+        self.settings = SourceSettings(enabled, root, 60, root / "ras.db", **settings)
+        self.cursors, self.now = {}, 0
+        assert self.poll() == {}
+
+    def poll(self, seconds=10, rebooted=False):
+        self.now += seconds
+        sources = reader.linux_sources(self.settings)
+        fresh = reader.Reader(sources, self.cursors, rebooted=rebooted, timeout=60)
+        harvest = fresh.read(self.now)
+        self.cursors = json.loads(json.dumps(harvest.cursors))
+        self.blind, self.faults = harvest.blind, "\n".join(harvest.faults)
+        return {
+            f"{e.component} {e.severity} {e.part}".strip(): e.count
+            for e in harvest.errors
+        }
