@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from nova_uniserver.policy import health
-from nova_uniserver.policy.errors import Severity
+from nova_uniserver.policy.errors import Component, Severity
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.errorlog import Entry
 
@@ -30,6 +30,13 @@ class HostJudge:
     def __init__(self, settings: health.HealthSettings) -> None:
         self._settings = settings
         self._health = health.start(None, 0.0, settings)
+
+    @property
+    def state(self) -> State:
+        return self._health.state
+
+    def risk(self, now: float) -> float:
+        return health.predict(self._health, Component.MEMORY, now, self._settings).risk
 
     def look(self, entries: Sequence[Entry], now: float) -> Verdict:
         errors = [error for _, errors in entries for error in errors]

@@ -8,8 +8,9 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from nova_uniserver.policy.errors import Severity
+from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.errorlog import Entry, Log
-from nova_uniserver.simulation.judges import Judge
+from nova_uniserver.simulation.judges import HostJudge, Judge
 
 TICK = 600
 #: An uncorrected error at most this long after another is the same failure.
@@ -24,6 +25,13 @@ class Score:
     flagged_share: float
     #: None if no failure was caught.
     median_lead: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Look:
+    time: float
+    risk: float
+    state: State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +53,7 @@ def score(
     progress: Callable[[int], None] | None = None,
 ) -> Score:
     """Give each host a judge of its own. progress is told how many are done."""
-    first = min(entries[0][0] for entries in log.values())
-    last = max(entries[-1][0] for entries in log.values())
-    ticks = _Ticks(first, int((last - first) // TICK) + 1)
+    ticks = _ticks(log)
     failure_count = alarm_count = flagged_ticks = 0
     leads: list[float] = []
     for done, entries in enumerate(log.values(), 1):
@@ -66,6 +72,29 @@ def score(
         flagged_share=flagged_ticks / (ticks.count * len(log)),
         median_lead=statistics.median(leads) if leads else None,
     )
+
+
+def follow(log: Log, host: str, judge: HostJudge) -> list[Look]:
+    """How one host fares, from the tick before its first row until it is at rest."""
+    ticks, unseen, looks = _ticks(log), collections.deque(log[host]), []
+    tick = ticks.next_from(unseen[0][0]) - 1
+    while True:
+        now, news = ticks.time(tick), []
+        while unseen and unseen[0][0] <= now:
+            news.append(unseen.popleft())
+        _, holds_until = judge.look(news, now)
+        looks.append(Look(now, judge.risk(now), judge.state))
+        # While there is a risk, it moves with each tick.
+        until = now if looks[-1].risk else holds_until
+        if (until := min(until, unseen[0][0] if unseen else math.inf)) == math.inf:
+            return looks
+        tick = max(tick + 1, math.ceil((until - ticks.first) / TICK))
+
+
+def _ticks(log: Log) -> _Ticks:
+    first = min(entries[0][0] for entries in log.values())
+    last = max(entries[-1][0] for entries in log.values())
+    return _Ticks(first, int((last - first) // TICK) + 1)
 
 
 def _failures(entries: Sequence[Entry]) -> Iterator[float]:

@@ -14,7 +14,7 @@ DAY = 86400
 def log() -> errorlog.Log:
     path = os.environ.get("UNISERVER_HBM_LOG")
     if not path:
-        pytest.skip("set UNISERVER_HBM_LOG to the log that docs/replay.rst describes")
+        pytest.skip("set UNISERVER_HBM_LOG to the log in docs/operator/replay.rst")
     return errorlog.read(path)
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import command
+
 LAUNCHER = "import sys; from nova_uniserver.cmd.cli import main; sys.exit(main())"
 
 
@@ -53,3 +55,30 @@ def test_a_bad_row_gets_one_line_and_no_result(log: Path) -> None:
     assert (result.returncode, result.stdout) == (1, "")
     (line,) = result.stderr.splitlines()
     assert line.startswith(f"{log}: line 5: time '01/02/2024' is ambiguous")
+
+
+@pytest.mark.parametrize(
+    ("more", "words"), [([], "Failures caught, of 1"), (["--host", "A"], "Unavailable")]
+)
+def test_a_plot_shows_each_predictor(log: Path, more: list[str], words: str) -> None:
+    picture = log.with_name("plot.svg")
+    rows = command.run("replay", log, "--plot", picture, *more).result
+    assert [row["predictor"] for row in rows] == ["bucket", "flipflop", "trend"]
+    for text in (words, "bucket", "flipflop", "trend"):
+        assert f"<!-- {text} -->" in picture.read_text()
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        (["--host", "a"], "--host needs --plot"),
+        (["--plot", "x.doc"], "does not end in .png"),
+        (["--plot", "/nonexistent/x.png"], "is not a directory"),
+        (["--plot", "x.png", "--host", "aa"], "did you mean 'a'"),
+    ],
+)
+def test_a_plot_that_cannot_be_drawn_says_why(
+    log: Path, more: list[str], cause: str
+) -> None:
+    (line,) = command.run("replay", log, *more).messages
+    assert cause in line

@@ -1,0 +1,44 @@
+"""The flipflop predictor: the filter of the Muse hosting centre, on error counts."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from nova_uniserver.policy import prediction
+
+
+@dataclasses.dataclass(frozen=True)
+class FlipFlop:
+    bins: int
+    bin_width: float
+    #: The weight of the newest bin in the agile average.
+    gain: float
+    #: The share of the estimate by which a bin may differ from it.
+    tolerance: float
+    horizon: int
+    errors_per_failure: float
+
+    @property
+    def memory(self) -> float:
+        return self.bins * self.bin_width
+
+    def predict(
+        self, samples: Sequence[prediction.Sample], now: float
+    ) -> prediction.Prediction:
+        counts = prediction.bin_counts(samples, now, self.bin_width, self.bins)
+        if not any(counts):
+            return prediction.Prediction(0.0, "no errors")
+        estimate, steady = self.estimate(counts)
+        risk = -math.expm1(-estimate * self.horizon / self.errors_per_failure)
+        case = "steady errors" if steady else "changing errors"
+        return prediction.Prediction(risk, case)
+
+    def estimate(self, counts: Sequence[float]) -> tuple[float, bool]:
+        """The errors per bin, and whether the newest bin left that as it was."""
+        estimate = agile = 0.0
+        steady = True
+        for count in counts:
+            agile += self.gain * (count - agile)
+            steady = abs(count - estimate) <= self.tolerance * estimate
+            estimate = estimate if steady else agile
+        return estimate, steady

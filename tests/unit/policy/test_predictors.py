@@ -1,0 +1,74 @@
+"""The predictors beside trend, and what the lifecycle does with any of them."""
+
+import pytest
+
+from nova_uniserver import conf
+from nova_uniserver.policy import health
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.flipflop import FlipFlop
+from nova_uniserver.policy.lifecycle import State
+
+HOUR = 3600
+NAMES = ("trend", "bucket", "flipflop")
+
+
+def after(predictor, polls, component=Component.MEMORY):
+    settings = conf.health.settings(conf.load(), predictor)
+    host = health.start(None, 0, settings)
+    for now, count, *part in polls:
+        errors = [ErrorCount(component, Severity.CORRECTED, count, *part)]
+        host = health.observe(host, errors, now, settings)
+    return host
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("polls", "state"),
+    [
+        ([(0, 1), (60, 1)], State.RELIABLE),
+        ([(0, 100)], State.UNRELIABLE),
+        ([(0, 10**9)], State.UNRELIABLE),
+        ([(n * 8640, 1) for n in range(20)], State.UNRELIABLE),
+        ([(n * 600, 600) for n in range(18)], State.UNAVAILABLE),
+    ],
+    ids=["strays", "a burst", "a huge burst", "ten a day", "a storm"],
+)
+def test_each_predictor_keeps_the_promises_of_the_defaults(name, polls, state):
+    assert after(name, polls).state is state
+
+
+@pytest.mark.parametrize(
+    ("last", "state"), [(24 * HOUR - 1, State.UNRELIABLE), (24 * HOUR, State.RELIABLE)]
+)
+def test_the_bucket_fills_with_the_tenth_error_within_a_day(last, state):
+    polls = [(n * HOUR, 1) for n in range(9)]
+    assert after("bucket", polls).state is State.RELIABLE
+    assert after("bucket", [*polls, (last, 1)]).state is state
+
+
+def test_flipflop_holds_within_its_tolerance_and_follows_beyond():
+    estimate = FlipFlop(24, HOUR, 0.5, 0.25, 6, 100).estimate
+    assert estimate([100, 100]) == (75, False)
+    assert estimate([100, 100, 90, 60, 93]) == (75, True)
+    assert estimate([100, 100, 90, 200]) == (141.25, False)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_pcie_and_disks_have_thresholds_of_their_own(name):
+    def state(component, each_hour, hours):
+        return after(
+            name, [(n * HOUR, each_hour) for n in range(hours)], component
+        ).state
+
+    assert state(Component.PCIE, HOUR // 3, 72) is State.RELIABLE
+    assert state(Component.PCIE, HOUR * 100, 1) is State.UNRELIABLE
+    assert state(Component.DISK, 4, 1) is State.RELIABLE
+    assert state(Component.DISK, 24, 1) is State.UNRELIABLE
+
+
+def test_the_reason_names_the_part_with_the_most_recent_errors():
+    month = 30 * 24 * HOUR
+    polls = [(0, 7, "old"), (month, 5, "DIMM_A1"), (month + 1, 4, "DIMM_B2")]
+    host = after("trend", polls)
+    assert host.part == "DIMM_A1"
+    assert "memory 'DIMM_A1': rising" in host.reason
