@@ -10,18 +10,21 @@ from oslo_config import cfg
 
 from nova_uniserver import conf
 from nova_uniserver.exception import BadInput
+from nova_uniserver.reporting import outlets
 
 
 def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
     service.SERVICE_MANAGERS[binary] = manager
     # oslo.config finds nova-compute.conf, and oslo.log names its file, by this.
-    sys.argv[0] = str(Path(sys.argv[0]).with_name(binary))
+    own, sys.argv[0] = sys.argv[0], str(Path(sys.argv[0]).with_name(binary))
     create = service.Service.create
 
     def check_then_create(*args: Any, **kwargs: Any) -> Any:
+        # A list of processes should show which launcher this is.
+        sys.argv[0] = own
         # Nova waits for its conductor before it builds a manager. A typing mistake
         # should not take that long to show.
-        conf.checked(cfg.CONF)
+        outlets.check(conf.checked(cfg.CONF))
         return create(*args, **kwargs)
 
     service.Service.create = check_then_create

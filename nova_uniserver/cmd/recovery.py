@@ -1,6 +1,7 @@
 """Launches nova-uniserver-recovery."""
 
 import signal
+import socket
 import sys
 
 from oslo_config import cfg
@@ -9,7 +10,7 @@ from oslo_log import log
 from nova_uniserver import conf
 from nova_uniserver.exception import BadInput
 from nova_uniserver.recovery.service import Recovery
-from nova_uniserver.reporting import events
+from nova_uniserver.reporting import events, outlets
 
 _STOP = {signal.SIGTERM, signal.SIGINT}
 
@@ -19,12 +20,14 @@ def main() -> None:
     try:
         cfg.CONF(sys.argv[1:], project="nova")
         service = Recovery(conf.checked(cfg.CONF))
+        outlets.check(cfg.CONF)
         log.setup(cfg.CONF, "nova-uniserver")
     except (BadInput, cfg.Error, OSError) as error:
         sys.exit(f"Cannot start: {' '.join(str(error).split())}")
     # Before any thread starts, so that all inherit it.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)
-    service.start()
-    events.LOG.info("The recovery service has started.")
-    signal.sigwait(_STOP)
-    service.stop()
+    with outlets.connect(cfg.CONF, "recovery", socket.gethostname()):
+        service.start()
+        events.LOG.info("The recovery service has started.")
+        signal.sigwait(_STOP)
+        service.stop()

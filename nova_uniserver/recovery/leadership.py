@@ -24,10 +24,14 @@ class Leadership:
         self.active = not url
         self._coordinator = _coordinator(url) if url else None
         self._lock: Any = None
+        self._announced = False
         self._changing = threading.Lock()
 
     def campaign(self) -> None:
         if self._coordinator is None:
+            if not self._announced:
+                self._announced = True
+                self._say("is the active one, as it has no coordinator")
             return
         with self._changing:
             try:
@@ -74,7 +78,8 @@ class Leadership:
             )
 
     def _say(self, predicate: str) -> None:
-        events.emit(Kind.ROLE, f"{WHO} {predicate}")
+        role = "active" if self.active else "standby"
+        events.emit(Kind.ROLE, f"{WHO} {predicate}", role=role)
 
 
 def _coordinator(url: str) -> Any:

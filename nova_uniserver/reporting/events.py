@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import enum
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from oslo_log import log
+
+from nova_uniserver.reporting.text import printable
 
 LOG = log.getLogger("nova_uniserver")
 
@@ -37,7 +39,10 @@ class Kind(enum.StrEnum):
     HELD = "held"
     RELEASED = "released"
     ROLE = "role"
+    MARGINS = "margins"
 
+    FAILING_PART = "failing_part"
+    MARGINS_FAILED = "margins_failed"
     BLIND = "blind"
     SOURCE_FAULT = "source_fault"
     STATE_LOST = "state_lost"
@@ -59,6 +64,8 @@ class Kind(enum.StrEnum):
 #: The kinds that need an operator.
 ALERTS = frozenset(
     {
+        Kind.FAILING_PART,
+        Kind.MARGINS_FAILED,
         Kind.BLIND,
         Kind.SOURCE_FAULT,
         Kind.STATE_LOST,
@@ -86,6 +93,8 @@ class Event:
     sentence: str
     host: str | None = None
     server: str | None = None
+    #: What the sentence says, for programs.
+    facts: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def alert(self) -> bool:
@@ -96,10 +105,16 @@ _listeners: list[Callable[[Event], None]] = []
 
 
 def emit(
-    kind: Kind, sentence: str, *, host: str | None = None, server: str | None = None
+    kind: Kind,
+    sentence: str,
+    *,
+    host: str | None = None,
+    server: str | None = None,
+    **facts: str,
 ) -> None:
     # Parts of a sentence come from other programs, and must not start a log line.
-    event = Event(kind, " ".join(sentence.split()).rstrip(".") + ".", host, server)
+    text = printable(" ".join(sentence.split())).rstrip(".") + "."
+    event = Event(kind, text, host, server, {k: str(v) for k, v in facts.items() if v})
     LOG.log(
         logging.ERROR if event.alert else logging.INFO,
         "%s %s: %s",

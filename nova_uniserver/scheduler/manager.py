@@ -7,6 +7,7 @@ from nova import exception
 from nova.scheduler import manager
 from oslo_config import cfg
 
+from nova_uniserver.reporting import outlets
 from nova_uniserver.scheduler import anti_affinity
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.preemptor import Preemptor
@@ -20,6 +21,15 @@ class UniServerSchedulerManager(manager.SchedulerManager):
         _ensure(self.host_manager.weighers, UniServerWeigher)
         self._dry_run = cfg.CONF.uniserver.dry_run
         self.preemptor = Preemptor(self, self._filter.fleet)
+
+    def init_host(self, service_ref: Any) -> None:
+        # Only this runs in the worker's own process.
+        self._outlets = outlets.connect(cfg.CONF, "scheduler", self.host)
+        super().init_host(service_ref)
+
+    def cleanup_host(self) -> None:
+        super().cleanup_host()
+        self._outlets.close()
 
     @oslo_messaging.expected_exceptions(exception.NoValidHost)
     def select_destinations(

@@ -1,0 +1,85 @@
+"""Keeps Prometheus metrics up to date from the events."""
+
+import errno
+import threading
+
+import prometheus_client
+
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.margins import Margins
+from nova_uniserver.reporting.events import ALERTS, Event, Kind
+
+
+class Metrics:
+    def __init__(self, service: str) -> None:
+        self.registry = registry = prometheus_client.CollectorRegistry()
+        self._service, self._lock = service, threading.Lock()
+
+        def gauge(name: str, text: str, *labels: str) -> prometheus_client.Gauge:
+            return prometheus_client.Gauge(
+                f"uniserver_{name}", text, labels, registry=registry
+            )
+
+        self._events = prometheus_client.Counter(
+            "uniserver_events",
+            "Events since this process started.",
+            ["service", "kind", "alert"],
+            registry=registry,
+        )
+        self._state = gauge("host_state", "1 for the host's state.", "host", "state")
+        self._drill = gauge("host_drill", "1 while its state is a drill.", "host")
+        self._blind = gauge("host_blind", "1 while it cannot see its errors.", "host")
+        self._extended = gauge("host_extended_margins", "1 at those margins.", "host")
+        self._part = gauge(
+            "host_failing_part", "1 for the part behind its state.", "host", "part"
+        )
+        self._active = gauge(
+            "recovery_active", "1 for the active recovery service.", "service"
+        )
+        # Prometheus sees no increase in a series that begins above zero.
+        for kind in Kind:
+            self._count(kind, 0)
+
+    def __call__(self, event: Event) -> None:
+        with self._lock:
+            self._count(event.kind, 1)
+            if event.kind is Kind.ROLE:
+                self._active.labels(self._service).set(event.facts["role"] == "active")
+            elif event.host:
+                self._follow_host(event.host, event)
+
+    def serve(self, address: str, ports: range) -> None:
+        """On the first of these ports that is free."""
+        for port in ports:
+            try:
+                self._server, _ = prometheus_client.start_http_server(
+                    port, address, self.registry
+                )
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE or port == ports[-1]:
+                    raise
+            else:
+                return
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _count(self, kind: Kind, amount: int) -> None:
+        alert = "true" if kind in ALERTS else "false"
+        self._events.labels(self._service, kind.value, alert).inc(amount)
+
+    def _follow_host(self, host: str, event: Event) -> None:
+        facts = event.facts
+        if "margins" in facts:
+            self._extended.labels(host).set(facts["margins"] == Margins.EXTENDED)
+        if event.kind in (Kind.BLIND, Kind.SIGHTED):
+            self._blind.labels(host).set(event.kind is Kind.BLIND)
+        if event.kind is Kind.STATE:
+            self._blind.labels(host).inc(0)
+            self._drill.labels(host).set("drill" in facts)
+            for state in State:
+                self._state.labels(host, state.value).set(facts["state"] == state)
+            self._part.clear()
+            if "part" in facts:
+                self._part.labels(host, facts["part"]).set(1)
