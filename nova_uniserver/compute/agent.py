@@ -1,4 +1,4 @@
-"""Ties a host's loops together: poll, remember, publish and drain.
+"""Ties a host's loops together: poll, remember, publish, drain and the rest.
 
 Each has a thread of its own, so that a hung disk, queue or API stops only the
 loop that needs it.
@@ -6,16 +6,24 @@ loop that needs it.
 
 import contextlib
 import dataclasses
+import math
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from nova_uniserver.compute import state_file
+from nova_uniserver.cloud.bulletin import Bulletin
+from nova_uniserver.compute import herald, state_file
+from nova_uniserver.compute.drill import Drill
 from nova_uniserver.compute.driver import UniServerDriver
+from nova_uniserver.compute.line import SUFFIX, Line, Message
 from nova_uniserver.compute.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.compute.state_file import Record
+from nova_uniserver.exception import BadInput
 from nova_uniserver.policy import health
+from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import HostStatus
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -40,9 +48,16 @@ class Agent:
         fenced: bool,
     ) -> None:
         """Work out the host's health, so that Nova's first report is true."""
-        self._host, self._settings, self._clock = host, settings, clock
+        self._host, self._settings, self.clock = host, settings, clock
+        self._regulator = settings.regulator
+        self._drill: Drill | None = None
+        #: What has last been announced, and the real state then.
+        self._told: Bulletin | None = None
+        self._real: State | None = None
+        self._line: Line | None = None
         self._loops: dict[str, Loop] = {}
         self._save_lock = threading.Lock()
+        self._poll_lock, self._memory_lock = threading.Lock(), threading.Lock()
         self._stopped = False
 
         previous, lost = _recall(host, settings.state_file, clock())
@@ -50,13 +65,13 @@ class Agent:
         cursors = previous.cursors if previous else {}
         call = None if settings.injector else driver.uniserver_hypervisor_call()
         hypervisor = [HypervisorSource(call)] if call else []
-        driver.uniserver_reader = Reader(
+        driver.uniserver_reader = self._reader = Reader(
             settings.injector or hypervisor or settings.linux_sources,
             cursors,
             rebooted=rebooted,
             timeout=settings.source_timeout,
         )
-        driver.uniserver_status = self.status
+        driver.uniserver_bulletin = self.bulletin
         first = health.start(
             previous.health if previous else None,
             clock(),
@@ -66,31 +81,66 @@ class Agent:
             fenced=fenced,
             state_lost=lost,
         )
-        self._monitor = Monitor(
-            host, first, settings.health, driver.getErrorsUniserver, settings.margins
+        self.monitor = Monitor(host, first, settings.health, driver.getErrorsUniserver)
+        self._regulator.retreated = previous is not None and previous.retreated
+        self._regulator.look()
+        self._record = Record(
+            boot_id,
+            False,
+            first,
+            {} if rebooted else cursors,
+            self._regulator.retreated,
         )
-        self._monitor.report_state()
-        self._record = Record(boot_id, False, first, {} if rebooted else cursors)
+        self._announce()
         # The loop will meet the same fault again, and report it.
         with contextlib.suppress(Exception):
             self._poll()
 
-    def status(self) -> HostStatus:
-        settings, monitor = self._settings, self._monitor
-        return HostStatus(
-            monitor.health.state,
-            settings.margins,
-            monitor.blind,
+    def bulletin(self) -> Bulletin:
+        settings, health, drill = self._settings, self.monitor.health, self._drill
+        status = HostStatus(
+            health.state,
+            self._regulator.mode,
+            self.monitor.blind,
             settings.dry_run,
             settings.store,
         )
+        beat = settings.report_interval
+        if drill and drill.covers(health.state):
+            status = dataclasses.replace(status, state=drill.state)
+            why = "an operator has ordered a drill"
+            return Bulletin(status, drill.began, why, "", drill.ends, beat)
+        return Bulletin(status, health.since, health.reason, health.part, None, beat)
+
+    def reset(self) -> None:
+        """After a repair."""
+        with self._poll_lock:
+            self._reader.forget()
+            self.monitor.reset(self.clock())
+            self._drill = None
+        self._poll()
+
+    def drill(self, state: State, seconds: float) -> None:
+        now = time.time()
+        drill = Drill(state, now, now + seconds) if seconds else None
+        if drill and not drill.covers(real := self.monitor.health.state):
+            raise BadInput(f"the host is {real.title()} already, so no drill is needed")
+        self._drill = drill
+        self._announce()
+        self.wake("poll")
 
     def start(
         self,
         publish: Callable[[], None],
         drain: Callable[[], float | None],
         settle: Callable[[], float | None],
+        answer: Callable[[Message], Message],
     ) -> None:
+        self._line = Line(self._settings.state_file.with_suffix(SUFFIX), answer)
+        # Its loop tries again, and reports the failure.
+        with contextlib.suppress(OSError):
+            self._line.open()
+
         def publish_then_drain() -> None:
             try:
                 publish()
@@ -104,6 +154,8 @@ class Agent:
             ("publish", publish_then_drain, "publish its state", Kind.FAULT, retry),
             ("drain", drain, "drain", Kind.FAULT, retry),
             ("settle", settle, "settle old migrations", Kind.FAULT, retry),
+            ("margins", self._regulate, "set its margins", Kind.FAULT, retry),
+            ("line", self._line.serve, "take commands", Kind.FAULT, retry),
         ]
         for name, job, words, kind, interval in jobs:
             outage = Outage(f"Host {self._host}", words, host=self._host, kind=kind)
@@ -116,6 +168,8 @@ class Agent:
         self._stopped = True
         for loop in self._loops.values():
             loop.stop()
+        if self._line:
+            self._line.close()
         for loop in self._loops.values():
             loop.join(STOP_TIMEOUT)
 
@@ -136,20 +190,43 @@ class Agent:
             )
 
     def _poll(self) -> float:
-        monitor, before = self._monitor, self.status()
+        with self._poll_lock:
+            try:
+                self.monitor.poll(self.clock())
+            finally:
+                self._announce()
+            assert self.monitor.harvest is not None
+            self._remember(
+                health=self.monitor.health, cursors=self.monitor.harvest.cursors
+            )
+        left = self._drill.ends - time.time() if self._drill else 0
+        return min(self._settings.poll_interval, left if left > 0 else math.inf)
+
+    def _regulate(self) -> float | None:
+        """A drill is no reason to touch a voltage."""
         try:
-            monitor.poll(self._clock())
+            return self._regulator.run(self.monitor.health.state)
         finally:
-            if self.status() != before:
-                self.wake("publish")
-        assert monitor.harvest is not None
-        record = dataclasses.replace(
-            self._record, health=monitor.health, cursors=monitor.harvest.cursors
-        )
-        if record != self._record and not self._stopped:
-            self._record = record
-            self.wake("save")
-        return self._settings.poll_interval
+            self._remember(retreated=self._regulator.retreated)
+            self._announce()
+
+    def _announce(self) -> None:
+        with self._memory_lock:
+            real, told = self.monitor.health.state, self.bulletin()
+            before, self._told = self._told, told
+            changed, self._real = real is not self._real, real
+            herald.report(self._host, before, told)
+        if told != before:
+            self.wake("publish")
+        if changed:
+            self.wake("margins")
+
+    def _remember(self, **changes: Any) -> None:
+        with self._memory_lock:
+            record = dataclasses.replace(self._record, **changes)
+            if record != self._record and not self._stopped:
+                self._record = record
+                self.wake("save")
 
     def _save(self) -> None:
         with self._save_lock:

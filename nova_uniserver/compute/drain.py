@@ -37,7 +37,8 @@ _DONE = {
 @dataclasses.dataclass
 class Drain:
     host: str
-    state: Callable[[], State]
+    #: The state, and whether that is only a drill.
+    state: Callable[[], tuple[State, bool]]
     servers: Servers
     api: ComputeApi
     fleet: Fleet
@@ -57,7 +58,7 @@ class Drain:
 
     def run(self) -> float | None:
         """One round. Returns the seconds until the next, or None when idle."""
-        state = self.state()
+        state, drilling = self.state()
         if state is State.RELIABLE and not self._unfinished:
             self._tries.clear()
             self._said.clear()
@@ -71,15 +72,17 @@ class Drain:
         # A long round must not act on a verdict that no longer holds.
         taken = [
             self._take(step)
-            for step in self._plan(state, survey)
-            if self.state() is state
+            for step in self._plan(state, drilling, survey)
+            if self.state() == (state, drilling)
         ]
         self._unfinished = bool(self._awaited or survey.leaving or survey.unconfirmed)
         # A step that came to nothing has kept the next server waiting.
         return self._interval(survey) if all(taken) else REPLAN_INTERVAL
 
-    def _plan(self, state: State, survey: Survey) -> list[Step]:
+    def _plan(self, state: State, drilling: bool, survey: Survey) -> list[Step]:
         settings = self.settings
+        if drilling:
+            settings = dataclasses.replace(settings, delete_when_unavailable=False)
         if self.dry_run:
             # Nobody leaves, so a server would await its turn forever.
             settings = dataclasses.replace(settings, max_concurrent=len(survey.servers))

@@ -10,9 +10,8 @@ from typing import Any
 
 from nova.virt import driver as nova_driver
 
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.placement import HostStatus
 from nova_uniserver.sources.reader import Harvest, Reader
 
 # libvirt.VIR_ERR_NO_SUPPORT. That module is absent beside other drivers.
@@ -21,7 +20,7 @@ _NO_SUPPORT = 3
 
 class UniServerDriver(nova_driver.ComputeDriver):
     uniserver_reader: Reader
-    uniserver_status: Callable[[], HostStatus]
+    uniserver_bulletin: Callable[[], bulletin.Bulletin]
     uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[None]]
 
     def getErrorsUniserver(self, now: float) -> Harvest:
@@ -63,8 +62,12 @@ class UniServerDriver(nova_driver.ComputeDriver):
 
     def get_available_resource(self, nodename: str) -> Any:
         resources = super().get_available_resource(nodename)
-        ours = marks.stats(self.uniserver_status())
-        return {**resources, "stats": {**(resources.get("stats") or {}), **ours}}
+        told = self.uniserver_bulletin()
+        return {
+            **resources,
+            "stats": {**(resources.get("stats") or {}), **marks.stats(told.status)},
+            "cpu_info": bulletin.attach(resources.get("cpu_info"), told),
+        }
 
     def update_provider_tree(
         self, provider_tree: Any, nodename: str, allocations: Any = None
@@ -72,7 +75,7 @@ class UniServerDriver(nova_driver.ComputeDriver):
         super().update_provider_tree(provider_tree, nodename, allocations=allocations)
         others = provider_tree.data(nodename).traits - marks.HOST_TRAITS
         provider_tree.update_traits(
-            nodename, others | marks.traits(self.uniserver_status())
+            nodename, others | marks.traits(self.uniserver_bulletin().status)
         )
 
 

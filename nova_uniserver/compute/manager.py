@@ -12,8 +12,11 @@ from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compute import driver, settings, victims
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.departures import DeparturesManager
+from nova_uniserver.compute.desk import Desk
 from nova_uniserver.compute.drain import Drain
 from nova_uniserver.compute.servers import Servers
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.fleet import FleetReporter
 
 
@@ -29,6 +32,10 @@ class UniServerComputeManager(DeparturesManager):
 
     def boot_id(self) -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    def init_host(self, service_ref: Any) -> None:
+        self._outlets = outlets.connect(cfg.CONF, "compute", self.host)
+        super().init_host(service_ref)
 
     def pre_start_hook(self, service_ref: Any) -> None:
         self.agent = Agent(
@@ -47,9 +54,14 @@ class UniServerComputeManager(DeparturesManager):
         agent, ours = self.agent, self._settings
         assert agent is not None
         context, api = self._admin, self._api
+
+        def state() -> tuple[State, bool]:
+            told = agent.bulletin()
+            return told.status.state, told.drill_ends is not None
+
         drain = Drain(
             self.host,
-            lambda: agent.status().state,
+            state,
             Servers(
                 self.host,
                 context,
@@ -73,6 +85,7 @@ class UniServerComputeManager(DeparturesManager):
             lambda: self._publish(context),
             drain.run,
             self._settle_the_rest,
+            Desk(self.host, agent, ours).answer,
         )
 
     def set_shutdown_in_progress(self) -> None:
@@ -83,6 +96,7 @@ class UniServerComputeManager(DeparturesManager):
     def cleanup_host(self) -> None:
         self._stop_agent()
         super().cleanup_host()
+        self._outlets.close()
 
     def _init_instance(self, context: Any, instance: Any) -> None:
         if not self._settings.dry_run:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from nova_uniserver.policy import health as policy
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import Health, HealthSettings
-from nova_uniserver.policy.margins import RISK_PERIOD, Margins, extended_risk
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.sources.reader import Harvest
@@ -19,7 +18,6 @@ class Monitor:
     health: Health
     settings: HealthSettings
     read: Callable[[float], Harvest]
-    margins: Margins
 
     def __post_init__(self) -> None:
         self.blind = False
@@ -27,7 +25,7 @@ class Monitor:
         self.harvest: Harvest | None = None
         self._polled: float | None = None
         self._faults: frozenset[str] = frozenset()
-        self._unjudged = collections.Counter[tuple[Component, Severity]]()
+        self._unjudged = collections.Counter[tuple[Component, Severity, str]]()
 
     def poll(self, now: float) -> None:
         unwatched = 0.0 if self._polled is None else max(0.0, now - self._polled)
@@ -50,25 +48,19 @@ class Monitor:
             self._emit(Kind.SOURCE_FAULT, f"may miss errors: {fault}")
         self._faults = frozenset(harvest.faults)
 
-    def report_state(self) -> None:
-        state, reason = self.health.state, self.health.reason
-        if self.margins is Margins.EXTENDED:
-            reason += (
-                f"; its extended margins add a risk of {extended_risk():.3g} "
-                f"per {RISK_PERIOD} s"
-            )
-        self._emit(Kind.STATE, f"is {state.title()}, because {reason}")
+    def reset(self, now: float) -> None:
+        self._unjudged.clear()
+        self.health = policy.reset(self.health, now)
 
     def _judge(self, harvest: Harvest, now: float) -> None:
         # The sources have moved on, so errors are kept until a predictor takes them.
         for error in harvest.errors:
-            self._unjudged[error.component, error.severity] += error.count
-        errors = [ErrorCount(*kind, count) for kind, count in self._unjudged.items()]
-        before = self.health.state
+            self._unjudged[error.component, error.severity, error.part] += error.count
+        errors = [
+            ErrorCount(c, s, n, part) for (c, s, part), n in self._unjudged.items()
+        ]
         self.health = policy.observe(self.health, errors, now, self.settings)
         self._unjudged.clear()
-        if self.health.state is not before:
-            self.report_state()
 
     def _go_blind(self, why: str, unwatched: float) -> None:
         self.health = policy.postpone(self.health, unwatched)

@@ -8,10 +8,10 @@ from oslo_config import cfg
 
 from nova_uniserver import conf
 from nova_uniserver.compute import state_file, store
+from nova_uniserver.compute.regulator import Regulator
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.policy.drain import DrainSettings
 from nova_uniserver.policy.health import HealthSettings
-from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.placement import PlacementSettings
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.sources import reader
@@ -24,9 +24,10 @@ class HostSettings:
     dry_run: bool
     poll_interval: float
     state_file: Path
-    margins: Margins
+    regulator: Regulator
     #: Empty if the disks are local.
     store: str
+    predictor: str
     health: HealthSettings
     #: Empty unless it is on.
     injector: Sequence[Source]
@@ -38,23 +39,30 @@ class HostSettings:
     fleet_cache_time: float
     #: The most seconds that a victim's image may ask for, to shut down.
     victim_shutdown: int
+    report_interval: int
     access: Access
 
 
 def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
     conf.checked(options)
-    margins = conf.margins.mode(options)
+    regulator = Regulator(
+        host,
+        conf.margins.settings(options),
+        conf.margins.commands(options),
+        options.uniserver.dry_run,
+    )
     injector = conf.injector.settings(options)
     sources = conf.sources.settings(options)
     return HostSettings(
         dry_run=options.uniserver.dry_run,
         poll_interval=options.uniserver.poll_interval,
         state_file=state_file.location(options.state_path, host),
-        margins=margins,
+        regulator=regulator,
         # A host in a dry run does not guard against a second copy.
         store="" if options.uniserver.dry_run else store.name(options),
+        predictor=options.uniserver.predictor,
         health=conf.health.settings(options),
-        injector=[InjectorSource(injector, lambda: margins)] if injector else [],
+        injector=[InjectorSource(injector, lambda: regulator.mode)] if injector else [],
         linux_sources=reader.linux_sources(sources),
         source_timeout=sources.timeout,
         priorities=conf.priority.settings(options),
@@ -64,5 +72,6 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         victim_shutdown=max(
             options.shutdown_timeout, int(conf.preemption.settings(options).timeout / 2)
         ),
+        report_interval=options.report_interval,
         access=conf.auth.access(options),
     )

@@ -27,6 +27,8 @@ class Record:
     stopped_cleanly: bool
     health: Health
     cursors: Mapping[str, Cursor]
+    #: It has left extended margins because it was not Reliable.
+    retreated: bool = False
 
 
 def location(state_path: str, host: str) -> Path:
@@ -85,8 +87,10 @@ def _decode(data: Any) -> Record:
                 Component(name): _history(history)
                 for name, history in health["histories"].items()
             },
+            part=str(health.get("part", "")),
         ),
         cursors={name: dict(cursor) for name, cursor in data["cursors"].items()},
+        retreated=data.get("retreated") is True,
     )
 
 
@@ -95,6 +99,7 @@ def _history(data: Any) -> History:
     return History(
         tuple(Sample(_finite(time), int(_finite(n))) for time, n in data["samples"]),
         None if first is None else _finite(first),
+        {part: int(_finite(n)) for part, n in data.get("parts", {}).items()},
     )
 
 

@@ -18,17 +18,24 @@ _SHARED = frozenset(
 )
 
 
+def shared(options: cfg.ConfigOpts) -> bool:
+    if given := options.uniserver.disk_store:
+        return bool(given.lower() != LOCAL)
+    if options.libvirt.images_type in ("rbd", "lvm"):
+        return bool(options.libvirt.images_type == "rbd")
+    return _file_system(Path(options.instances_path).resolve()) in _SHARED
+
+
 def name(options: cfg.ConfigOpts) -> str:
     """The same on all hosts that see the same disks, and empty for local ones."""
+    if not shared(options):
+        return ""
     if given := options.uniserver.disk_store:
-        return "" if given.lower() == LOCAL else str(given)
+        return str(given)
     if options.libvirt.images_type == "rbd":
         return f"rbd:{options.libvirt.images_rbd_pool}"
-    path = Path(options.instances_path).resolve()
-    if options.libvirt.images_type == "lvm" or _file_system(path) not in _SHARED:
-        return ""
     try:
-        return _identity(path / ".uniserver-store")
+        return _identity(Path(options.instances_path, ".uniserver-store"))
     except OSError as error:
         raise BadInput(f"[DEFAULT] instances_path: {error}") from None
 

@@ -12,9 +12,11 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import (
     auth,
+    bucket,
     drain,
     evacuation,
     fencing,
+    flipflop,
     health,
     injector,
     margins,
@@ -22,6 +24,7 @@ from nova_uniserver.conf import (
     preemption,
     priority,
     recovery,
+    reporting,
     service,
     sources,
     trend,
@@ -49,6 +52,8 @@ _MODULES = (
     placement,
     health,
     trend,
+    bucket,
+    flipflop,
     sources,
     injector,
     margins,
@@ -57,6 +62,7 @@ _MODULES = (
     recovery,
     fencing,
     evacuation,
+    reporting,
     auth,
 )
 
@@ -81,8 +87,8 @@ def checked(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
     return conf
 
 
-def load(files: Sequence[str] = ()) -> cfg.ConfigOpts:
-    """Our options from these files alone, checked."""
+def load(files: Sequence[str] = (), *, strict: bool = True) -> cfg.ConfigOpts:
+    """Our options from these files alone, and if strict, checked."""
     conf = cfg.ConfigOpts()
     register(conf)
     for name in files:
@@ -98,7 +104,8 @@ def load(files: Sequence[str] = ()) -> cfg.ConfigOpts:
         )
     except cfg.Error as error:
         raise BadInput(" ".join(str(error).split())) from None
-    check(conf)
+    if strict:
+        check(conf)
     return conf
 
 

@@ -1,20 +1,82 @@
 """Options for a host's voltage margins."""
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+
 from oslo_config import cfg
 
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.conf import types
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.margins import Margins, MarginSettings
 
 GROUP = "uniserver_margins"
 OPTS = [
     cfg.StrOpt(
+        "driver",
+        default="static",
+        choices=["static", "command"],
+        help="static only states the mode, and changes no voltage. command sets it "
+        "with the commands below, none of which a shell runs.",
+    ),
+    cfg.StrOpt(
         "mode",
         default=Margins.NOMINAL.value,
         choices=[each.value for each in Margins],
-        help="The margins at which this host runs: nominal, or extended (below the "
-        "vendor's voltage guardband). This is a statement: it changes no voltage.",
+        help="The margins at which this host runs, with the command driver only while "
+        "it is Reliable: nominal, or extended (below the vendor's voltage guardband).",
+    ),
+    cfg.StrOpt("nominal_command", help="Switches to nominal margins."),
+    cfg.StrOpt("extended_command", help="Switches to extended margins."),
+    cfg.StrOpt(
+        "read_command", help="Prints the margins in force: nominal or extended."
+    ),
+    types.number("timeout", 30, 0.01, 3600, "Seconds after which a command is killed."),
+    types.number(
+        "read_interval",
+        300,
+        0.01,
+        86400,
+        "Seconds between two readings of the margins, which others may change.",
+    ),
+    types.number(
+        "retry_interval", 10, 0.01, 86400, "Seconds before a failure is tried again."
+    ),
+    cfg.BoolOpt(
+        "return_to_extended",
+        default=False,
+        help="Go back to extended margins once the host is Reliable again.",
     ),
 ]
 
 
-def mode(conf: cfg.ConfigOpts) -> Margins:
-    return Margins(conf[GROUP].mode)
+@dataclasses.dataclass(frozen=True)
+class Commands:
+    switch: Mapping[Margins, Sequence[str]]
+    read: Sequence[str]
+    timeout: float
+    read_interval: float
+    retry_interval: float
+
+
+def settings(conf: cfg.ConfigOpts) -> MarginSettings:
+    return MarginSettings(Margins(conf[GROUP].mode), conf[GROUP].return_to_extended)
+
+
+def commands(conf: cfg.ConfigOpts) -> Commands | None:
+    """None for the static driver."""
+    group = conf[GROUP]
+
+    def command(name: str) -> Sequence[str]:
+        if words := types.words(conf, GROUP, f"{name}_command"):
+            return words
+        raise BadInput(f"[{GROUP}] {name}_command: the command driver needs it")
+
+    if group.driver == "static":
+        return None
+    return Commands(
+        {each: command(each) for each in Margins},
+        command("read"),
+        group.timeout,
+        group.read_interval,
+        group.retry_interval,
+    )

@@ -1,7 +1,10 @@
 """The voltage margins at which a host runs."""
 
+import dataclasses
 import enum
 import math
+
+from nova_uniserver.policy.lifecycle import State
 
 # UniServer's pessimistic mean time to failure at extended margins, in seconds.
 EXTENDED_MTTF = 518_400
@@ -13,9 +16,30 @@ class Margins(enum.StrEnum):
     EXTENDED = "extended"
 
 
+@dataclasses.dataclass(frozen=True)
+class MarginSettings:
+    mode: Margins
+    return_to_extended: bool
+
+
 def extended_risk() -> float:
     """The chance that extended margins alone fail a host within RISK_PERIOD.
 
     It is reported, and never compared with the lifecycle's thresholds.
     """
     return -math.expm1(-RISK_PERIOD / EXTENDED_MTTF)
+
+
+def wanted(
+    now: Margins | None, state: State, retreated: bool, settings: MarginSettings
+) -> Margins:
+    """The margins for a host that can switch. None for those that cannot be read.
+
+    After a retreat it goes back only by the setting, or by an operator's own switch.
+    """
+    if state is not State.RELIABLE or settings.mode is Margins.NOMINAL:
+        return Margins.NOMINAL
+    if retreated and not settings.return_to_extended:
+        return now or Margins.NOMINAL
+    # Without a read-back nobody would know where a switch has led.
+    return Margins.EXTENDED if now else Margins.NOMINAL

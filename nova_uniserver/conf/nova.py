@@ -1,0 +1,48 @@
+"""The few options of Nova's own that the commands read, without importing Nova."""
+
+import importlib.util
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from oslo_config import cfg
+
+
+def files(given: Sequence[str], program: str = "nova") -> Sequence[str]:
+    """Those given, or else those that Nova would find and this user can read."""
+    found = given or cfg.find_config_files(project="nova", prog=program)
+    return [each for each in found if given or os.access(each, os.R_OK)]
+
+
+def register(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
+    """Never on a service's own configuration, where Nova has registered them."""
+    nova = importlib.util.find_spec("nova")
+    base = (
+        str(Path(nova.origin).parents[1]) if nova and nova.origin else "/var/lib/nova"
+    )
+    groups: dict[str | None, list[cfg.Opt]] = {
+        None: [
+            cfg.StrOpt("host", default=socket.gethostname()),
+            cfg.StrOpt("pybasedir", default=base),
+            cfg.StrOpt("state_path", default="$pybasedir"),
+            cfg.StrOpt("instances_path", default="$state_path/instances"),
+            cfg.StrOpt("compute_driver"),
+            cfg.IntOpt("report_interval", default=10),
+            cfg.IntOpt("service_down_time", default=60),
+            cfg.IntOpt("long_rpc_timeout", default=1800),
+            cfg.IntOpt("shutdown_timeout", default=60),
+        ],
+        "api_database": [cfg.StrOpt("connection", secret=True)],
+        "filter_scheduler": [
+            cfg.MultiStrOpt("available_filters", default=[]),
+            cfg.ListOpt("enabled_filters", default=[]),
+        ],
+        "libvirt": [
+            cfg.StrOpt("images_type", default="default"),
+            cfg.StrOpt("images_rbd_pool", default="rbd"),
+        ],
+    }
+    for group, opts in groups.items():
+        conf.register_opts(opts, group)
+    return conf

@@ -1,0 +1,104 @@
+import pytest
+
+from nova_uniserver import conf
+from nova_uniserver.compute.regulator import Regulator
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+
+@pytest.fixture
+def told():
+    with events.listening((found := []).append):
+        yield found
+
+
+@pytest.fixture
+def knob(tmp_path):
+    (path := tmp_path / "knob").write_text("Extended\n")
+    return path
+
+
+def regulator(knob, dry_run=False, **options):
+    values = {
+        "driver": "command",
+        "mode": "extended",
+        "read_command": f"cat {knob}",
+        **{
+            f"{m}_command": f"sh -c 'echo {m} >{knob}'" for m in ("nominal", "extended")
+        },
+        **options,
+    }
+    path = knob.with_name("nova.conf")
+    path.write_text(
+        "[uniserver_margins]\n" + "".join(f"{k} = {v}\n" for k, v in values.items())
+    )
+    loaded = conf.load([str(path)])
+    return Regulator(
+        "a", conf.margins.settings(loaded), conf.margins.commands(loaded), dry_run
+    )
+
+
+def modes(host, knob, *states):
+    found = []
+    for state in states:
+        host.run(state)
+        assert host.mode == knob.read_text().strip().lower()
+        found.append(host.mode)
+    return found
+
+
+@pytest.mark.parametrize(("returns", "last"), [(False, "nominal"), (True, "extended")])
+def test_it_retreats_at_once_and_returns_only_by_the_setting(knob, returns, last):
+    knob.write_text("nominal")
+    host = regulator(knob, return_to_extended=returns)
+    states = (State.RELIABLE, State.UNRELIABLE, State.UNAVAILABLE, State.RELIABLE)
+    assert modes(host, knob, *states) == ["extended", "nominal", "nominal", last]
+
+
+def test_an_operators_own_switch_stands_only_while_the_host_is_reliable(knob):
+    host = regulator(knob)
+    for state, mode in ((State.UNRELIABLE, "nominal"), (State.RELIABLE, "extended")):
+        knob.write_text("extended")
+        assert modes(host, knob, state) == [mode]
+    assert not host.retreated
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("true", "read_command shows no change"),
+        ("sh -c 'echo no MSR >&2; exit 3'", "nominal_command exits with 3: no MSR"),
+        ("/nonexistent", "nominal_command cannot be run"),
+        ("sleep 600", "nominal_command gave no answer"),
+    ],
+)
+def test_a_failed_switch_alerts_once_and_the_mode_stays_true(
+    knob, told, command, cause
+):
+    host = regulator(
+        knob, nominal_command=command, timeout=2 if "sleep" in command else 60
+    )
+    rounds = [State.UNRELIABLE] * (1 if "sleep" in command else 2)
+    assert set(modes(host, knob, *rounds)) == {"extended"}
+    (alert,) = told
+    assert (alert.kind, alert.alert) == (Kind.MARGINS_FAILED, True)
+    assert cause in alert.sentence
+
+
+def test_margins_that_cannot_be_read_are_published_as_extended_and_left(knob, told):
+    host = regulator(knob, read_command="echo 0x1f")
+    host.run(State.RELIABLE)
+    assert (host.mode, knob.read_text()) == ("extended", "nominal\n")
+    assert "read_command prints '0x1f'" in told[0].sentence
+
+
+def test_a_dry_run_switches_nothing(knob, told):
+    assert modes(regulator(knob, dry_run=True), knob, State.UNRELIABLE) == ["extended"]
+    assert "would switch to nominal" in told[0].sentence
+
+
+def test_a_missing_command_refuses_the_start(knob):
+    with pytest.raises(BadInput, match="read_command: the command driver needs it"):
+        regulator(knob, read_command="")
