@@ -1,21 +1,17 @@
 """nova-uniserver demo"""
 
 import argparse
-import difflib
 import importlib.util
 import logging
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cliff import lister
-
+from nova_uniserver.cli import arguments, output
 from nova_uniserver.exception import BadInput
-from nova_uniserver.simulation import errorlog
 
 
-class Demo(lister.Lister):
+class Demo(output.Table):
     """Watch a failing host save its servers, on a Nova inside this process."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -31,9 +27,7 @@ class Demo(lister.Lister):
         )
         return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         path, host = parsed_args.errors, parsed_args.host
         if (path is None) != (host is None):
             raise BadInput("--errors and --host go together")
@@ -56,10 +50,9 @@ class Demo(lister.Lister):
         print(sentence, file=self.app.stderr, flush=True)
 
 
-def _moments(path: Path, host: str) -> list[errorlog.Entry]:
+def _moments(path: Path, host: str) -> Any:
+    from nova_uniserver.simulation import errorlog
+
     log = errorlog.read(path)
-    if host not in log:
-        close = difflib.get_close_matches(host, log, n=1, cutoff=0)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise BadInput(f"--host: {path} has no rows for {host!r}{hint}")
+    arguments.check_known(host, log, f"--host: {path} has no rows for")
     return log[host]

@@ -1,21 +1,17 @@
 """nova-uniserver host recover"""
 
 import argparse
-from collections.abc import Sequence
 from typing import Any
 
-from cliff import lister
-
-from nova_uniserver.cli import fleet
-from nova_uniserver.cloud.board import Board, Order
+from nova_uniserver.cli import fleet, output
 from nova_uniserver.exception import BadInput
 
 
-class HostRecover(lister.Lister):
+class HostRecover(fleet.Command, output.Table):
     """Have the recovery service fence and evacuate silent hosts, past its limits."""
 
     def get_parser(self, prog_name: str) -> Any:
-        parser = fleet.add_cloud_option(super().get_parser(prog_name))
+        parser = super().get_parser(prog_name)
         parser.add_argument("hosts", nargs="+", metavar="HOST")
         parser.add_argument(
             "--confirm-off",
@@ -25,10 +21,10 @@ class HostRecover(lister.Lister):
         )
         return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
-        api, vouched = fleet.connect(parsed_args), parsed_args.confirm_off
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        from nova_uniserver.cloud.board import Board, Order
+
+        api, vouched = self.connect(parsed_args), parsed_args.confirm_off
         board, services = Board(api), fleet.services(api, parsed_args.hosts)
         marks = board.read()
         for each in services:

@@ -2,15 +2,16 @@
 
 import argparse
 import functools
+import importlib.util
 import logging
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from cliff import lister
+from nova_uniserver.cli import arguments, output
+from nova_uniserver.exception import BadInput
 
-from nova_uniserver import conf
-from nova_uniserver.conf import health, plugins
-from nova_uniserver.policy.health import HealthSettings
-from nova_uniserver.simulation import errorlog, judges, scoring
+if TYPE_CHECKING:
+    from nova_uniserver.simulation.scoring import Score
 
 LOG = logging.getLogger(__name__)
 COLUMNS = (
@@ -21,15 +22,14 @@ COLUMNS = (
     "flagged_share",
     "median_lead_s",
 )
+_FORMATS = (".png", ".svg", ".pdf")
 
-Row = tuple[str, int, int, int, float, int | None]
 
-
-class Replay(lister.Lister):
+class Replay(output.Table):
     """Score each installed predictor on a log of errors."""
 
     def get_parser(self, prog_name: str) -> Any:
-        parser = super().get_parser(prog_name)
+        parser = arguments.add_config_files(super().get_parser(prog_name), "none")
         parser.add_argument(
             "log",
             metavar="FILE",
@@ -37,31 +37,73 @@ class Replay(lister.Lister):
             "severity (corrected, deferred or uncorrected) and, optionally, count",
         )
         parser.add_argument(
-            "--config-file",
-            action="append",
-            default=[],
-            metavar="PATH",
-            help="a nova.conf whose settings replace the defaults; may be repeated",
+            "--plot",
+            metavar="FILE",
+            type=Path,
+            help="draw caught against flagged share as each threshold varies, into a "
+            f"{', '.join(_FORMATS)} file",
+        )
+        parser.add_argument(
+            "--host",
+            metavar="NAME",
+            help="with --plot, draw this host's errors, risk and state instead",
         )
         return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[tuple[str, ...], list[Row]]:
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        from nova_uniserver import conf
+        from nova_uniserver.conf import health, plugins
+        from nova_uniserver.simulation import errorlog, judges, scoring
+
+        file, host = parsed_args.plot, parsed_args.host
+        _check_plot(file, host)
         options = conf.load(parsed_args.config_file)
         # A host would refuse to start if the configured predictor were missing.
         names = {options.uniserver.predictor, *plugins.installed(health.PREDICTORS)}
         settings = {name: health.settings(options, name) for name in sorted(names)}
         log = errorlog.read(parsed_args.log)
-        return COLUMNS, [_row(name, log, each) for name, each in settings.items()]
+        if host is not None:
+            host = next((h for h in log if h.casefold() == host.casefold()), host)
+            arguments.check_known(
+                host, log, f"--host: {parsed_args.log} has no rows for"
+            )
+        scores = {
+            name: scoring.score(
+                log,
+                functools.partial(judges.HostJudge, each),
+                functools.partial(_show_progress, name, len(log)),
+            )
+            for name, each in settings.items()
+        }
+        if file:
+            from nova_uniserver.simulation import plots
+
+            figure = (
+                plots.trade_off(log, settings, scores, LOG.info)
+                if host is None
+                else plots.timeline(log, host, settings)
+            )
+            try:
+                figure.savefig(file)
+            except OSError as error:
+                raise BadInput(f"--plot: {file}: {error.strerror}") from None
+        return COLUMNS, [_row(name, score) for name, score in scores.items()]
 
 
-def _row(name: str, log: errorlog.Log, settings: HealthSettings) -> Row:
-    score = scoring.score(
-        log,
-        functools.partial(judges.HostJudge, settings),
-        functools.partial(_show_progress, name, len(log)),
-    )
+def _check_plot(file: Path | None, host: str | None) -> None:
+    """Before the replay, which can take minutes."""
+    if file is None:
+        if host is not None:
+            raise BadInput("--host needs --plot FILE, to draw into")
+    elif file.suffix.lower() not in _FORMATS:
+        raise BadInput(f"--plot: {file} does not end in {', '.join(_FORMATS)}")
+    elif not file.parent.is_dir():
+        raise BadInput(f"--plot: {file.parent} is not a directory")
+    elif not importlib.util.find_spec("matplotlib"):
+        raise BadInput("--plot needs the package matplotlib")
+
+
+def _row(name: str, score: "Score") -> tuple[str, int, int, int, float, int | None]:
     return (
         name,
         score.failures,

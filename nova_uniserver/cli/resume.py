@@ -1,20 +1,16 @@
 """nova-uniserver resume"""
 
 import argparse
-from collections.abc import Sequence
 from typing import Any
 
-from cliff import lister
-
-from nova_uniserver.cli import fleet, pause
-from nova_uniserver.cloud.board import FLEET, Board, Until
+from nova_uniserver.cli import fleet, output, pause
 
 
-class Resume(lister.Lister):
+class Resume(fleet.Command, output.Table):
     """End a pause early, and show those that remain."""
 
     def get_parser(self, prog_name: str) -> Any:
-        parser = fleet.add_cloud_option(super().get_parser(prog_name))
+        parser = super().get_parser(prog_name)
         parser.add_argument(
             "hosts",
             nargs="*",
@@ -23,10 +19,10 @@ class Resume(lister.Lister):
         )
         return parser
 
-    def take_action(
-        self, parsed_args: argparse.Namespace
-    ) -> tuple[Sequence[str], Sequence[Sequence[Any]]]:
-        api = fleet.connect(parsed_args)
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        from nova_uniserver.cloud.board import FLEET, Board, Until
+
+        api = self.connect(parsed_args)
         board = Board(api)
         pauses, hosts = board.read().pauses, parsed_args.hosts
         # A host that has been removed since may still have a pause.

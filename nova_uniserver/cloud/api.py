@@ -13,7 +13,7 @@ class Api:
     def __init__(
         self, access: Access, service: str, endpoint: str | None, version: str
     ) -> None:
-        self._access, self._service = access, service
+        self.access, self._service = access, service
         self._endpoint, self._version = endpoint, version
         self._user: str | None = None
 
@@ -21,19 +21,19 @@ class Api:
         """The ID under which Nova records what we ask for."""
         if self._user is None:
             try:
-                self._user = self._access.session.get_user_id()
+                self._user = self.access.session.get_user_id()
             except exceptions.ClientException as error:
                 raise Unreachable(f"Keystone: {error}") from error
         return self._user or ""
 
     def project(self) -> str:
         self.user()
-        return self._access.session.get_project_id() or ""
+        return self.access.session.get_project_id() or ""
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
         """The answer's JSON, if it has any."""
         try:
-            response = self._access.session.request(
+            response = self.access.session.request(
                 path,
                 method,
                 json=body,
@@ -44,8 +44,8 @@ class Api:
                 endpoint_override=self._endpoint,
                 endpoint_filter={
                     "service_type": self._service,
-                    "interface": [self._access.interface, "public"],
-                    "region_name": self._access.region,
+                    "interface": [self.access.interface, "public"],
+                    "region_name": self.access.region,
                 },
                 raise_exc=False,
             )

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -71,6 +71,13 @@ class Tally:
 
 
 @dataclasses.dataclass(frozen=True)
+class Login:
+    """Tells the commands which of Nova's records are ours."""
+
+    user: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Rack:
     id: int
     name: str
@@ -78,8 +85,14 @@ class Rack:
 
 
 _FOR_GOOD = Until(253402300799)
-Mark = TypeVar("Mark", Until, Order, Record, Tally)
-_KINDS = {Until: "pause", Order: "order", Record: "recovery", Tally: "fence"}
+Mark = TypeVar("Mark", Until, Order, Record, Tally, Login)
+_KINDS = {
+    Until: "pause",
+    Order: "order",
+    Record: "recovery",
+    Tally: "fence",
+    Login: "login",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +105,8 @@ class Marks:
     tallies: Mapping[str, Tally]
     racks: Mapping[str, Rack]
     unreadable: tuple[str, ...] = ()
+    #: That of the last recovery service to have been active.
+    user: str | None = None
 
     def paused(self, host: str = FLEET) -> bool:
         """A pause of the fleet covers each host."""
@@ -118,7 +133,9 @@ class Board:
         # Whatever these two may have said, it is safe to leave their host alone.
         pauses |= {key.split(":", 2)[2]: _FOR_GOOD for key in bad}
         orders, tallies = _all(Order, metadata, bad), _all(Tally, metadata, bad)
-        return Marks(pauses, orders, records, tallies, racks, tuple(bad))
+        login = _all(Login, metadata, bad).get(FLEET)
+        user = login.user if login else None
+        return Marks(pauses, orders, records, tallies, racks, tuple(bad), user)
 
     def write(self, *changes: tuple[type[Any], str, Any]) -> None:
         """Each is a kind of mark, its name, and the mark or None to remove it."""
@@ -129,6 +146,17 @@ class Board:
 
     def quarantine(self, rack: Rack, until: float | None) -> None:
         self._set(rack.id, {_QUARANTINE: Until(until) if until else None})
+
+    def erase(self) -> Iterator[tuple[str, str]]:
+        """Yields what has been removed, and the name of its aggregate."""
+        for each in self._api.call("GET", "/os-aggregates")["aggregates"]:
+            ours = [key for key in each["metadata"] if key.startswith(_PREFIX)]
+            if each["name"] == NAME and not each["hosts"]:
+                self._api.call("DELETE", f"/os-aggregates/{each['id']}")
+                yield "aggregate", NAME
+            elif ours:
+                self._set(each["id"], dict.fromkeys(ours))
+                yield "metadata", each["name"]
 
     def _create(self) -> None:
         try:

@@ -60,6 +60,17 @@ class ComputeApi(Api):
             map(Service.from_view, self.call("GET", "/os-services")["services"])
         )
 
+    def hypervisors(self) -> Iterator[dict[str, Any]]:
+        path = "/os-hypervisors/detail"
+        return self._pages(path, {}, "hypervisors", "hypervisors_links", "id")
+
+    def server_groups(self) -> Iterator[dict[str, Any]]:
+        """Of all projects."""
+        path, seen = "/os-server-groups?all_projects=true", 0
+        while page := self.call("GET", f"{path}&offset={seen}")["server_groups"]:
+            yield from page
+            seen += len(page)
+
     def force_down(self, service: str, down: bool) -> None:
         self.call("PUT", f"/os-services/{service}", {"forced_down": down})
 

@@ -58,6 +58,11 @@ class Server:
         return not self.running
 
     @property
+    def on_volumes(self) -> bool:
+        """It has no disk of its host's."""
+        return self.boots_from_volume and not self.flavor["ephemeral"]
+
+    @property
     def extra_specs(self) -> Mapping[str, str]:
         return dict(self.flavor.get("extra_specs", {}))
 

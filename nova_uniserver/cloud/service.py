@@ -18,6 +18,7 @@ class Service:
     up: bool
     disabled: bool
     forced_down: bool
+    zone: str | None = None
 
     @classmethod
     def from_view(cls, view: Mapping[str, Any]) -> Self:
@@ -29,4 +30,5 @@ class Service:
             up=view["state"] == "up",
             disabled=view["status"] == "disabled",
             forced_down=view["forced_down"],
+            zone=view["zone"],
         )

@@ -1,7 +1,9 @@
 """Reads the servers of a fenced host, with as much of their history as is needed."""
 
 import dataclasses
+import time
 from http import HTTPStatus
+from typing import Self
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Record
@@ -34,10 +36,24 @@ class Casualties:
     placement: PlacementApi
     priorities: PrioritySettings
     voice: Voice
+    #: Ours, where that is not the one who is logged in.
+    user: str | None = None
 
     def __post_init__(self) -> None:
         #: By host. The history of an idle server changes only with the server.
         self._known: dict[str, dict[str, Casualty]] = {}
+
+    @classmethod
+    def read_only(
+        cls, compute: ComputeApi, priorities: PrioritySettings, user: str | None
+    ) -> Self:
+        """For a command."""
+        voice = Voice(dry_run=True, verify=lambda: None)
+        return cls(compute, PlacementApi(compute.access), priorities, voice, user)
+
+    def of_living(self, host: str) -> list[Casualty]:
+        """As if its recovery began now."""
+        return self.of(host, Record("", time.time()))
 
     def of(self, host: str, record: Record) -> list[Casualty]:
         servers = [s for s in self.compute.servers({"host": host}) if s.host == host]
@@ -98,7 +114,8 @@ class Casualties:
 
     def _actions(self, server: Server) -> list[Action]:
         try:
-            return history.actions(self.compute.actions(server.id), self.compute.user())
+            records = self.compute.actions(server.id)
+            return history.actions(records, self.user or self.compute.user())
         except Refused as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return []
@@ -132,5 +149,4 @@ class Casualties:
 
 
 def _local_disk(server: Server, shared: set[str]) -> bool:
-    on_volumes = server.boots_from_volume and not server.flavor["ephemeral"]
-    return not (on_volumes or server.node in shared)
+    return not (server.on_volumes or server.node in shared)

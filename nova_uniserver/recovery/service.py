@@ -6,7 +6,7 @@ from collections.abc import Callable
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud.board import FLEET, Board, Login
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.conf.fencing import FencingSettings
@@ -51,6 +51,7 @@ class Recovery:
         self._stopped = False
         self._loops: dict[str, Loop] = {}
         self._add("leadership", self._campaign, "choose the active one")
+        self._add("login", lambda: self._if_active(self._sign), "record its user")
         floor = self._add_host_loops(options)
         self._add_victim_loops(options, floor)
 
@@ -143,6 +144,11 @@ class Recovery:
     def _campaign(self) -> float:
         self.leadership.campaign()
         return self._fencing.watch_interval
+
+    def _sign(self) -> None:
+        board, login = Board(self._compute), Login(self._compute.user())
+        if board.read().user != login.user:
+            self._voice.quietly(lambda: board.write((Login, FLEET, login)))
 
     def _if_active(self, job: Callable[[], float | None]) -> float | None:
         try:

@@ -1,9 +1,31 @@
 import contextlib
 
 import pytest
+import sqlalchemy
 
 import nova_uniserver.demo  # noqa: F401 (before anything else imports Nova)
 from tests.functional.site import Site
+
+
+class Statements(dict):
+    """Compiled SQL, for all clouds. Each has engines of its own, all for SQLite."""
+
+    def get(self, key):
+        return super().get(key[1:])
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__(key[1:], compiled)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compile_each_statement_once():
+    """That is a sixth of a short test's work."""
+    statements = Statements()
+    sqlalchemy.event.listen(
+        sqlalchemy.Engine,
+        "engine_connect",
+        lambda connection: connection.execution_options(compiled_cache=statements),
+    )
 
 
 @pytest.fixture

@@ -130,7 +130,7 @@ def test_a_rebuild_beside_an_anti_affinity_peer_keeps_its_allocation(open_site):
     first, second = (site.boot(3, host=host, hints=hints) for host in "ab")
     site._nova.flags(disable_group_policy_check_upcall=True, group="workarounds")
     forced = {"os-migrateLive": {"host": "b", "block_migration": "auto", "force": True}}
-    ComputeApi(site.admin._access).call("POST", f"/servers/{first}/action", forced)
+    ComputeApi(site.admin.access).call("POST", f"/servers/{first}/action", forced)
     site.await_status(first, "completed")
     site.admin.act(second, "rebuild", {"imageRef": OTHER_IMAGE})
     assert site.admin.settled(second)["status"] == "ACTIVE"

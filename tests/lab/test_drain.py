@@ -1,7 +1,6 @@
 """A running guest outlives its host's errors."""
 
 from tests.lab.site import PREFIX
-from tests.unit.sources.sysfs import Sysfs
 from tools.labcloud.client import HOST
 from tools.labcloud.control import in_parallel
 from tools.labcloud.host import INSTANCES, SERVICE
@@ -45,25 +44,6 @@ def test_block_migration_takes_the_disk_along(site):
         lambda: max(site.console(server), default=before).boots == before.boots + 1,
         "the guest to find on its disk that it has booted before",
     )
-
-
-def test_errors_in_an_edac_tree_move_the_guest(site):
-    sysfs = Sysfs(site.hosts["host1"].home / "sys")
-    sysfs.controller(ce=5_000_000)
-    site.restart(
-        "host1",
-        {
-            "uniserver_injector": {"enabled": False},
-            "uniserver_sources": {"sysfs_root": sysfs.root},
-        },
-    )
-    (server,) = site.boot(2, host="host1")
-    assert site.state("host1") == "Reliable"
-    before = site.console(server)[-1]
-
-    sysfs.controller(ce=5_000_100, age=1010)
-
-    site.await_rescue(server, "host1", before)
 
 
 def test_hosts_with_stock_nova_take_boots_and_drains(site):

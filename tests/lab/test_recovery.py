@@ -1,12 +1,14 @@
 """Hosts die, and real fence agents and hypervisors have the word."""
 
+import json
+import subprocess
 import sys
 from concurrent import futures
 
 from tools.labcloud.client import HOST
 from tools.labcloud.control import RECOVERY
 from tools.labcloud.host import SERVICE
-from tools.labcloud.plan import CONTROL_ADDRESS
+from tools.labcloud.plan import BIN, CONTROL_ADDRESS
 from tools.labcloud.waiting import until
 
 HEAR_KDUMP = """
@@ -47,10 +49,15 @@ def test_the_standby_fences_a_host_that_is_cut_off(site):
     (server,) = site.boot(3, host="host1")
     before, host = site.console(server)[-1], site.use("host1")
     active = until(site.control.active_recovery, "an active recovery service")
+    # Or the other two would tie.
+    site.boot(0, host="host2")
+    plan = [BIN / "nova-uniserver", "host", "plan", "host1", "-f", "json"]
+    (planned,) = json.loads(subprocess.check_output(plan, env=site.plan.environment()))
     host.cut()
     site.control.stop(active, cleanly=False)
     site.control.start(active)
     await_recovery(site, server, host, before)
+    assert site.server(server)[HOST] == planned["destination"]
 
 
 def test_a_host_is_fenced_once_it_hangs_and_not_while_it_answers(site):

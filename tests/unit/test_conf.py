@@ -64,7 +64,7 @@ def test_the_sample_is_current(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
 
     sample = (ETC / "nova-uniserver.conf.sample").read_text()
-    assert sample == fresh.read_text(), "regenerate it: see docs/contributing.rst"
+    assert sample == fresh.read_text(), "regenerate it: tox -e genconfig"
     assert all(f"\n[{group}]\n" in sample for group, _ in conf.list_opts())
 
 

@@ -1,5 +1,6 @@
 """What a user installs is complete, and holds nothing else."""
 
+import collections
 import configparser
 import shutil
 import subprocess
@@ -14,11 +15,11 @@ ROOT = Path(__file__).resolve().parents[2]
 # Launchers choose Nova's concurrency at import, so each needs its own process.
 LOAD = """
 import importlib.metadata, sys
-group, name = sys.argv[1:]
 points = importlib.metadata.distribution("nova-uniserver").entry_points
-(point,) = points.select(group=group, name=name)
-loaded = point.load()
-assert point.attr is None or callable(loaded)
+for group, name in (each.split(":") for each in sys.argv[1:]):
+    (point,) = points.select(group=group, name=name)
+    loaded = point.load()
+    assert point.attr is None or callable(loaded)
 print(*sys.modules)
 """
 
@@ -41,21 +42,30 @@ def python(*arguments, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize(("group", "name", "target"), declared_entry_points())
-def test_an_entry_point_loads(tmp_path, group, name, target):
-    modules = python("-c", LOAD, group, name, cwd=tmp_path).split()
+def batches():
+    """Each launcher alone, and all other entry points together."""
+    found = collections.defaultdict(list)
+    for group, name, target in declared_entry_points():
+        found[name if group == "console_scripts" else "plug-ins"].append(
+            (group, name, target)
+        )
+    return [pytest.param(points, id=name) for name, points in found.items()]
 
-    assert target.partition(":")[0] in modules
-    # Only the commands may pay for scipy; all else is loaded by a service.
-    if not target.startswith(("nova_uniserver.cli.", "nova_uniserver.cmd.cli:")):
-        assert "scipy" not in modules
+
+@pytest.mark.parametrize("points", batches())
+def test_the_entry_points_load_without_scipy(tmp_path, points):
+    names = (f"{group}:{name}" for group, name, _ in points)
+    modules = set(python("-c", LOAD, *names, cwd=tmp_path).split())
+
+    assert {target.partition(":")[0] for *_, target in points} <= modules
+    assert "scipy" not in modules
 
 
 def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
     # A copy keeps the build's leftovers out of the checkout, and stale ones out
     # of the wheel.
     source = tmp_path / "source"
-    leftovers = (".*", "__pycache__", "*.egg-info", "build", "dist", "cover")
+    leftovers = (".*", "__pycache__", "*.egg-info", "build", "_build", "dist", "cover")
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(*leftovers))
     package = {
         path.relative_to(source).as_posix()

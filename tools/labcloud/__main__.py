@@ -33,6 +33,9 @@ def parser() -> argparse.ArgumentParser:
     add("env", help="print the variables for the openstack client")
     for name, text in _PER_HOST.items():
         add(name, help=text).add_argument("host")
+    on = add("on", help="run a command on a host, or on the node named control")
+    on.add_argument("node")
+    on.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
     add("test", help="run the tempest plug-in and the lab's tests")
     add("tempest", help="run tempest with the arguments that follow").add_argument(
         "--load-list", type=Path
@@ -98,6 +101,10 @@ def main() -> int:
         case "env":
             for name, value in lab.current().environment().items():
                 print(f"export {name}={shlex.quote(value)}")
+        case "on":
+            if not given.words:
+                raise LabError("on: name a command")
+            return node.Node(given.node).attach(given.words)
         case "test":
             return test(more)
         case "tempest":

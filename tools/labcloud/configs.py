@@ -62,6 +62,7 @@ def nova_common(plan: Plan, user: str) -> Options:
         "service_user": {"send_service_user_token": True, **login(plan, user)},
         "oslo_concurrency": {"lock_path": "/run/lock"},
         "oslo_messaging_notifications": {"driver": "noop"},
+        "uniserver_reporting": {"notifications": True, "metrics": True},
     }
 
 

@@ -129,6 +129,10 @@ class Node:
         )
         return None if done.returncode else done.stdout
 
+    def attach(self, command: Command) -> int:
+        """Run a command on the caller's terminal, and return its exit status."""
+        return subprocess.call([*self._enter(), *command], env=ENVIRONMENT)
+
     def ip(self, *arguments: str) -> None:
         """Process ids in the arguments are the machine's."""
         self._run(["nsenter", f"--target={self.pid}", "--net", "ip", *arguments])

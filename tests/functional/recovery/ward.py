@@ -1,20 +1,18 @@
 """The embedded cloud, with the shorthand for hosts that die."""
 
 import contextlib
-import io
-import json
 import threading
 from unittest import mock
 
 from nova import context, objects
 
 from nova_uniserver.cli import fleet
-from nova_uniserver.cli.app import App
 from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import HOST, TASK
 from nova_uniserver.demo.cloud import WATCHFUL, merged
 from nova_uniserver.demo.waiting import wait_until
+from tests import command
 from tests.functional.site import Site
 
 # So that Nova, which the commands ask, also sees a silent host as down soon.
@@ -85,18 +83,10 @@ class Ward(Site):
 
     def command(self, *words):
         """Returns the exit status, and the rows or the message."""
-        api = ComputeApi(self.admin._access)
-        app = App()
-        app.stdout, errors = io.StringIO(), io.StringIO()
-        app.configure_logging = lambda: None
-        with (
-            mock.patch.object(fleet, "connect", lambda _: api),
-            mock.patch.object(
-                app, "LOG", mock.Mock(error=lambda e: errors.write(str(e)))
-            ),
-        ):
-            status = app.run([*words, "-f", "json"])
-        return status, errors.getvalue() or json.loads(app.stdout.getvalue())
+        api = ComputeApi(self.admin.access)
+        with mock.patch.object(fleet.Command, "connect", lambda *_: api):
+            done = command.run(*words)
+        return done.status, "".join(done.messages) or done.result
 
     def order(self, *words):
         hosts = [word for word in words if word in self.machines]

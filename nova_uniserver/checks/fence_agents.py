@@ -1,0 +1,68 @@
+"""Could each host be fenced? Nothing is switched: the devices are asked for status."""
+
+from collections.abc import Iterator
+from concurrent import futures
+
+from oslo_upgradecheck.upgradecheck import Result
+
+from nova_uniserver import conf
+from nova_uniserver.checks.node import RECOVERY, Node, failure, some, verdict, warning
+from nova_uniserver.cloud.overview import Host
+from nova_uniserver.recovery import agents, probe
+from nova_uniserver.recovery.devices import Device, Devices
+
+_AT_ONCE = 16
+
+
+def check(node: Node) -> Result | None:
+    if RECOVERY not in node.roles:
+        return None
+    return verdict(_findings(node), "Each host's devices and hypervisor answer")
+
+
+def _findings(node: Node) -> Iterator[Result]:
+    settings = conf.fencing.settings(node.options)
+    if not settings.devices_file:
+        yield warning(
+            "No host can be fenced, so a dead one waits for an operator",
+            "Set [uniserver_fencing] devices_file",
+        )
+        return
+    devices = Devices(settings.devices_file)
+    hosts = [each for each in node.hosts.values() if not each.service.disabled]
+    switches = [(h, d) for h in hosts for d in devices.of(h.name) if d.switches_power]
+    wired = {host.name for host, _ in switches}
+    if bare := [each.name for each in hosts if each.name not in wired]:
+        yield warning(
+            f"No device can switch off {some(bare)}",
+            f"Add a section for each to {settings.devices_file}",
+        )
+    living = [each.name for each in hosts if each.alive and settings.probe_command]
+    with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+        faults = [
+            pool.submit(_fault, h, d, settings.agent_timeout) for h, d in switches
+        ]
+        answers = list(pool.map(lambda name: probe.guests(name, settings), living))
+    if broken := list(filter(None, (each.result() for each in faults))):
+        yield failure(
+            some(broken),
+            f"Mend the device, or its address and login in {settings.devices_file}",
+        )
+    if mute := [
+        name for name, said in zip(living, answers, strict=True) if said is None
+    ]:
+        yield failure(
+            f"The hypervisor of {some(mute)} gives no second opinion",
+            "Run probe_command by hand as the service's user, and mend what it shows",
+        )
+
+
+def _fault(host: Host, device: Device, timeout: float) -> str | None:
+    name = f"[{host.name} {device.label}]"
+    try:
+        on = agents.is_on(device, timeout)
+    except agents.Failed as error:
+        return f"{name} does not answer status ({error})"
+    if host.alive and not on:
+        return f"{name} says off while the host runs, so it may be another machine's"
+    return None

@@ -1,0 +1,61 @@
+"""What the checks share: this node, and the cloud as its credentials show it."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from oslo_config import cfg
+from oslo_upgradecheck.upgradecheck import Code, Result
+
+from nova_uniserver import conf
+from nova_uniserver.cloud import overview
+from nova_uniserver.cloud.board import Board, Marks
+from nova_uniserver.cloud.compute import ComputeApi
+
+COMPUTE, SCHEDULER, RECOVERY = "compute", "scheduler", "recovery"
+_NAMED = 8
+
+
+@dataclasses.dataclass
+class Node:
+    options: cfg.ConfigOpts
+    roles: Collection[str]
+    placement_config: Path | None
+
+    @property
+    def controls(self) -> bool:
+        """A host's credential shows too little of the cloud."""
+        return SCHEDULER in self.roles or RECOVERY in self.roles
+
+    @functools.cached_property
+    def compute(self) -> ComputeApi:
+        return ComputeApi(conf.auth.access(self.options))
+
+    @functools.cached_property
+    def marks(self) -> Marks:
+        return Board(self.compute, self.options.uniserver_fencing.rack_key).read()
+
+    @functools.cached_property
+    def hosts(self) -> dict[str, overview.Host]:
+        return overview.hosts(self.compute, self.marks)
+
+
+def failure(cause: str, remedy: str) -> Result:
+    return Result(Code.FAILURE, f"{cause.rstrip('.')}. {remedy}.")
+
+
+def warning(cause: str, remedy: str) -> Result:
+    return Result(Code.WARNING, f"{cause.rstrip('.')}. {remedy}.")
+
+
+def verdict(findings: Iterable[Result], success: str) -> Result:
+    """All the findings as one, the worst first."""
+    if ranked := sorted(findings, key=lambda each: -each.code):
+        return Result(ranked[0].code, " ".join(str(each.details) for each in ranked))
+    return Result(Code.SUCCESS, f"{success}.")
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more

@@ -1,0 +1,25 @@
+"""Would each of this node's services start with these options?"""
+
+from oslo_upgradecheck.upgradecheck import Result
+
+from nova_uniserver import conf
+from nova_uniserver.checks.node import COMPUTE, RECOVERY, Node, verdict
+from nova_uniserver.recovery.leadership import Leadership
+from nova_uniserver.reporting import outlets
+
+
+def check(node: Node) -> Result:
+    options = node.options
+    conf.check(options)
+    outlets.check(options)
+    conf.priority.settings(options)
+    if COMPUTE in node.roles:
+        conf.health.settings(options)
+        conf.drain.settings(options)
+        conf.margins.commands(options)
+    if RECOVERY in node.roles:
+        conf.recovery.settings(options)
+        conf.evacuation.settings(options)
+        Leadership(options.uniserver_recovery.coordination_url)
+    dry = ", in a dry run" if options.uniserver.dry_run else ""
+    return verdict((), f"Valid for {' and '.join(node.roles)}{dry}")

@@ -1,0 +1,65 @@
+"""Can this host see its errors, and can the others?"""
+
+import contextlib
+from collections.abc import Iterator
+
+from oslo_upgradecheck.upgradecheck import Result
+
+from nova_uniserver import conf
+from nova_uniserver.checks.node import COMPUTE, Node, failure, some, verdict, warning
+from nova_uniserver.compute import line, state_file
+from nova_uniserver.exception import BadInput
+from nova_uniserver.sources import reader
+
+_REMEDY = (
+    "Load the EDAC driver, let the service's user read each source, or change "
+    "[uniserver_sources] enabled"
+)
+
+
+def check(node: Node) -> Result:
+    whose = "Each source" if COMPUTE in node.roles else "On each host a source"
+    return verdict(_findings(node), f"{whose} works")
+
+
+def _findings(node: Node) -> Iterator[Result]:
+    if COMPUTE in node.roles:
+        if conf.injector.settings(node.options):
+            yield warning(
+                "The injector is on, so real errors are not read",
+                "Turn [uniserver_injector] enabled off, unless this is a test",
+            )
+        else:
+            blind, faults = _sight(node)
+            if blind:
+                yield failure(f"This host is blind: {'; '.join(faults)}", _REMEDY)
+            elif faults:
+                yield warning("; ".join(faults), _REMEDY)
+    if node.controls:
+        hosts = node.hosts.values()
+        if unseen := [each.name for each in hosts if each.usable and each.status.blind]:
+            yield warning(f"Blind: {some(unseen)}", "Run nova-uniserver check there")
+
+
+def _sight(node: Node) -> tuple[bool, list[str]]:
+    """The service knows best, since it may have other rights than whoever asks."""
+    options = node.options
+    path = state_file.location(options.state_path, options.host)
+    settings = conf.sources.settings(options)
+    sources = reader.linux_sources(settings)
+    with contextlib.suppress(BadInput):
+        told = line.call(path.with_suffix(line.SUFFIX), {"command": "explain"})
+        return told["blind"], told["source_faults"]
+    harvests = [
+        reader.Reader(
+            [each],
+            {},
+            rebooted=False,
+            timeout=getattr(each, "timeout", settings.timeout),
+        ).read(0)
+        for each in sources
+    ]
+    faults = [fault for each in harvests for fault in each.faults]
+    return all(each.blind for each in harvests), faults or ["no source is enabled"] * (
+        not sources
+    )

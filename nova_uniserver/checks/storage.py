@@ -1,0 +1,42 @@
+"""Would the servers' disks outlive their host?"""
+
+import collections
+from collections.abc import Iterator
+
+from oslo_upgradecheck.upgradecheck import Result
+
+from nova_uniserver.checks.node import COMPUTE, Node, some, verdict, warning
+from nova_uniserver.compute import store
+
+_LOSS = "so only servers on volumes would be recovered"
+_REMEDY = (
+    "Put instances_path on shared storage or use RBD; if it is shared already, name "
+    "it in [uniserver] disk_store"
+)
+
+
+def check(node: Node) -> Result:
+    return verdict(_findings(node), "The disks are shared")
+
+
+def _findings(node: Node) -> Iterator[Result]:
+    if COMPUTE in node.roles and not store.shared(node.options):
+        yield warning(f"This host's disks are local, {_LOSS}", _REMEDY)
+    if not node.controls:
+        return
+    stores = collections.defaultdict(list)
+    for host in node.hosts.values():
+        if host.usable and host.bulletin and not host.status.dry_run:
+            stores[host.status.store].append(host.name)
+    if local := stores.pop("", None):
+        yield warning(f"The disks of {some(local)} are local, {_LOSS}", _REMEDY)
+    if alone := [names[0] for names in stores.values() if len(names) == 1]:
+        yield warning(
+            f"No other host shares the disks of {some(alone)}, {_LOSS}",
+            "Mount the same storage on another, or give both the same disk_store",
+        )
+    if not (stores or local):
+        yield warning(
+            "No host has published its storage, as none does in a dry run",
+            "Run nova-uniserver check on the hosts",
+        )

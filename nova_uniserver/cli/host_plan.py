@@ -1,0 +1,47 @@
+"""nova-uniserver host plan"""
+
+import argparse
+from typing import Any
+
+from nova_uniserver.cli import arguments, fleet, output
+
+COLUMNS = ("server", "name", "priority", "host", "outcome", "destination", "reason")
+
+
+class HostPlan(fleet.Command, output.Table):
+    """Show what would become of each server if a host died now. Changes nothing."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = arguments.add_config_files(super().get_parser(prog_name))
+        parser.add_argument("host", metavar="HOST")
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        from nova_uniserver.cli.survey import Survey
+        from nova_uniserver.recovery.forecast import Forecast
+
+        survey = Survey(self.connect(parsed_args), parsed_args.config_file)
+        host, rows = survey.host(parsed_args.host), list[tuple[Any, ...]]()
+        for each in Forecast(survey.api, survey.hosts, survey.options).of(host):
+            server, fate = each.server, each.fate
+            who = (server.id, server.name, each.priority, host.name)
+            if fate is None:
+                rows.append((*who, "left", None, "it is not meant to run"))
+            elif fate.destination is None:
+                rows.append((*who, "stranded", None, fate.reason))
+            else:
+                rows.append((*who, "evacuated", fate.destination, None))
+                why = f"it makes room for {server.id}"
+                rows += [
+                    (
+                        v.id,
+                        v.name,
+                        v.rank.priority,
+                        fate.destination,
+                        "evicted",
+                        None,
+                        why,
+                    )
+                    for v in fate.victims
+                ]
+        return COLUMNS, rows

@@ -1,0 +1,49 @@
+"""What the commands that talk to this host's running service share."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from nova_uniserver.cli import arguments, output
+from nova_uniserver.compute import line
+
+_TIMES = ("since", "drill_ends", "probation_ends", "first_uncorrected")
+
+
+class Command(output.Card):
+    def get_parser(self, prog_name: str) -> Any:
+        return arguments.add_config_files(
+            super().get_parser(prog_name), "those that nova-compute finds"
+        )
+
+    def ask(self, parsed_args: argparse.Namespace, **request: Any) -> dict[str, Any]:
+        """How things stand after the request, with each component's facts apart."""
+        from nova_uniserver import conf
+        from nova_uniserver.compute import state_file
+        from nova_uniserver.conf import nova
+
+        files = nova.files(parsed_args.config_file, "nova-compute")
+        # An edit that the service has yet to read must not lock its operator out.
+        options = nova.register(conf.load(files, strict=False))
+        path = state_file.location(options.state_path, options.host)
+        answer = dict(line.call(path.with_suffix(line.SUFFIX), request))
+        components = answer.pop("components")
+        return _readable(answer) | {
+            f"{component}_{name}": value
+            for component, facts in components.items()
+            for name, value in _readable(facts).items()
+        }
+
+
+def brief(answer: Mapping[str, Any]) -> output.Fields:
+    names = ("host", "state", "since", "reason", "drill_ends", "dry_run")
+    return output.fields({name: answer[name] for name in names})
+
+
+def _readable(facts: Mapping[str, Any]) -> dict[str, Any]:
+    def readable(name: str, value: Any) -> Any:
+        if name in _TIMES:
+            return output.moment(value)
+        return float(f"{value:.4g}") if name in ("risk", "slope") and value else value
+
+    return {name: readable(name, value) for name, value in facts.items()}

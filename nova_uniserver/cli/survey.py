@@ -1,0 +1,81 @@
+"""The fleet as the commands that only look at it see it."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from nova_uniserver import conf
+from nova_uniserver.cli import arguments, fleet, output
+from nova_uniserver.cloud import overview
+from nova_uniserver.cloud.board import Board, Stage
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.overview import Host
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.conf import nova
+from nova_uniserver.policy.priority import HIGHEST, LOWEST
+from nova_uniserver.recovery import roll
+from nova_uniserver.recovery.roll import Migration, Plight
+
+_RECOVERY = {Stage.FENCING: "fencing", Stage.OFF: "fenced"}
+
+
+class Survey:
+    def __init__(self, api: ComputeApi, config_files: Sequence[str]) -> None:
+        self.api, self.options = api, conf.load(nova.files(config_files))
+        self.marks = Board(api, self.options.uniserver_fencing.rack_key).read()
+        self.hosts = overview.hosts(api, self.marks)
+        self.roll = roll.Roll(api, self.marks, self.hosts, self.options)
+        self._priorities = conf.priority.settings(self.options)
+
+    def host(self, name: str) -> Host:
+        arguments.check_known(name, self.hosts, fleet.NO_SUCH_HOST)
+        return self.hosts[name]
+
+    def servers_on(self, host: Host) -> list[Server]:
+        # Nova takes the filter for a pattern.
+        return [s for s in self.api.servers({"host": host.name}) if s.host == host.name]
+
+    def describe(
+        self, host: Host, servers: Sequence[Server], departures: Sequence[Migration]
+    ) -> dict[str, Any]:
+        told, status = host.bulletin, host.status
+        counts = collections.Counter(s.rank(self._priorities).priority for s in servers)
+        return {
+            "host": host.name,
+            "service": _service(host),
+            "state": status.state.value if told else None,
+            "since": output.moment(told.since) if told else None,
+            "reason": told.reason if told else "it runs stock Nova",
+            "part": told.part or None if told else None,
+            "drill_ends": output.moment(told.drill_ends) if told else None,
+            "margins": status.margins.value if told else None,
+            "blind": status.blind if told else None,
+            "dry_run": status.dry_run if told else None,
+            "store": status.store or None,
+            "paused": output.moment(host.paused_until),
+            "rack": host.rack,
+            "quarantined": output.moment(host.quarantined_until),
+            "servers": {
+                f"priority {each}": counts[each]
+                for each in range(HIGHEST, LOWEST - 1, -1)
+                if counts[each]
+            },
+            "drain": self._progress(host, servers, departures),
+        }
+
+    def _progress(
+        self, host: Host, servers: Iterable[Server], departures: Sequence[Migration]
+    ) -> dict[str, int] | None:
+        if not host.draining:
+            return None
+        entries = self.roll.on_draining(host, servers, departures)
+        counts = collections.Counter(each.plight for each in entries)
+        left = {each.value: counts[each] for each in reversed(Plight) if counts[each]}
+        return {"moved": roll.moved(departures), **left}
+
+
+def _service(host: Host) -> str:
+    if host.recovery:
+        return _RECOVERY.get(Stage(host.recovery.stage), "returning")
+    life = "forced down" if host.service.forced_down else "up" if host.alive else "down"
+    return f"{life}, disabled" if host.service.disabled else life

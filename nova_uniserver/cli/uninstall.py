@@ -1,0 +1,63 @@
+"""nova-uniserver uninstall"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nova_uniserver.cli import arguments, fleet, output
+from nova_uniserver.exception import BadInput
+
+if TYPE_CHECKING:
+    from nova_uniserver.cli.survey import Survey
+    from nova_uniserver.cloud.placement import PlacementApi
+
+_NAMED = 5
+
+
+class Uninstall(fleet.Command, output.Table):
+    """Remove our traits and aggregate metadata, once nothing depends on them."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        return arguments.add_config_files(super().get_parser(prog_name))
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        from nova_uniserver.cli.survey import Survey
+        from nova_uniserver.cloud import erasure
+        from nova_uniserver.cloud.board import Board
+        from nova_uniserver.cloud.placement import PlacementApi
+
+        survey = Survey(self.connect(parsed_args), parsed_args.config_file)
+        placement = PlacementApi(survey.api.access)
+        if obstacles := list(_obstacles(survey, placement)):
+            raise BadInput(f"nothing was removed, because {'; and '.join(obstacles)}")
+        return ("removed", "name"), [
+            *(("trait", name) for name in erasure.traits(placement)),
+            *Board(survey.api).erase(),
+        ]
+
+
+def _obstacles(survey: "Survey", placement: "PlacementApi") -> Iterator[str]:
+    from nova_uniserver.cloud import marks
+
+    if victims := [each.server.id for each in survey.roll.evicted()]:
+        yield (
+            f"evicted servers wait to be restored ({_some(victims)}): make room for "
+            "them, or unshelve or delete them yourself"
+        )
+    if placement.uses_anything(marks.HOLD_PROJECT):
+        yield "an eviction holds room: let it end, or the recovery service repair it"
+    if dead := [host for host in survey.marks.records if host in survey.hosts]:
+        yield (
+            f"hosts are being recovered ({_some(dead)}): power them on, or delete "
+            "their services"
+        )
+    if ours := [h.name for h in survey.hosts.values() if h.bulletin and h.alive]:
+        yield (
+            f"hosts still run nova-uniserver-compute and would mark themselves again "
+            f"({_some(ours)}): start nova-compute in its place"
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more

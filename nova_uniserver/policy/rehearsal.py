@@ -1,0 +1,171 @@
+"""Where the servers of a dead host would go, by the scheduler's own rules.
+
+Among the hosts that will do, it ranks as our weigher and Nova's default ones do.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from nova_uniserver.policy import placement, planner, preemption
+from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
+from nova_uniserver.policy.planner import Inventory, Resources
+from nova_uniserver.policy.preemption import PreemptionSettings, Resident
+from nova_uniserver.policy.priority import Rank
+
+_EVACUATION = Purpose.EVACUATION
+
+
+@dataclasses.dataclass(frozen=True)
+class Refuge:
+    """A host that is up and enabled."""
+
+    name: str
+    status: HostStatus
+    inventories: Mapping[str, Inventory]
+    consumers: Mapping[str, Resources]
+    residents: Sequence[Resident] = ()
+    quarantined: bool = False
+    paused: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    members: frozenset[str]
+    #: Of its members on one host. None if they must all share one.
+    most: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Mover:
+    id: str
+    rank: Rank
+    resources: Resources
+    #: The hosts that have its storage, zone and traits.
+    hosts: Collection[str]
+    group: Group | None = None
+    #: False if the scheduler could not be sure that it fits, and so evicts nobody.
+    plain: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Fate:
+    destination: str | None
+    victims: Sequence[Resident] = ()
+    #: Why it has no destination.
+    reason: str = ""
+    #: Whether another host or more room would give it one.
+    lacks_room: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    placement: PlacementSettings
+    preemption: PreemptionSettings
+    weight_multiplier: float
+
+
+def rehearse(
+    movers: Iterable[Mover], refuges: Iterable[Refuge], rules: Rules
+) -> dict[str, Fate]:
+    """By server, in the order of the evacuations."""
+    hosts = {each.name: each for each in refuges}
+    fates, allowance = {}, rules.preemption.max_per_hour
+    for mover in sorted(movers, key=lambda each: (-each.rank.priority, each.id)):
+        fate = fates[mover.id] = _place(mover, list(hosts.values()), rules, allowance)
+        if fate.destination:
+            host, gone = hosts[fate.destination], {each.id for each in fate.victims}
+            left = {k: v for k, v in host.consumers.items() if k not in gone}
+            hosts[host.name] = dataclasses.replace(
+                host, consumers=left | {mover.id: mover.resources}
+            )
+            allowance -= len(gone)
+    return fates
+
+
+def _place(mover: Mover, hosts: list[Refuge], rules: Rules, allowance: int) -> Fate:
+    tiers = {
+        each.name: preemption.tier(
+            each.status, mover.rank, _EVACUATION, rules.placement
+        )
+        for each in _allowed(mover, hosts)
+    }
+    hosts = [each for each in hosts if tiers.get(each.name) is not None]
+    if not hosts:
+        why = "no other host has its storage, zone and traits, and may take it"
+        return Fate(None, reason=why, lacks_room=True)
+    request = planner.Request(mover.resources)
+    free = [
+        h for h in hosts if isinstance(planner.plan([_books(h)], request), planner.Plan)
+    ]
+    if free:
+        return Fate(
+            min(_ranked(mover, free, rules), key=lambda h: tiers[h.name] or 0).name
+        )
+    reason = "no host has room for it"
+    if mover.plain and preemption.may_preempt(
+        mover.rank, _EVACUATION, rules.preemption
+    ):
+        for tier in (0, 1):
+            ranked = [h for h in _ranked(mover, hosts, rules) if tiers[h.name] == tier]
+            books = [_books(each, _victims(mover, each, rules)) for each in ranked]
+            if isinstance(plan := planner.plan(books, request), planner.NoPlan):
+                continue
+            if len(plan.victims) > allowance:
+                reason += " within max_evictions_per_hour"
+                break
+            (host,) = (each for each in ranked if each.name == plan.shares[0].host)
+            ids = {each.id for each in plan.victims}
+            return Fate(host.name, [r for r in host.residents if r.id in ids])
+    return Fate(None, reason=reason, lacks_room=True)
+
+
+def _allowed(mover: Mover, hosts: list[Refuge]) -> list[Refuge]:
+    fitting = [each for each in hosts if each.name in mover.hosts]
+    if (group := mover.group) is None:
+        return fitting
+    peers = {each.name: len(group.members & each.consumers.keys()) for each in hosts}
+    if group.most is not None:
+        return [each for each in fitting if peers[each.name] < group.most]
+    # Nova counts the dead host too, for as long as another member is on it.
+    stay_behind = len(group.members) - 1 > sum(peers.values())
+    alone = len(group.members) == 1
+    return [h for h in fitting if alone or (peers[h.name] and not stay_behind)]
+
+
+def _victims(mover: Mover, host: Refuge, rules: Rules) -> list[planner.Victim]:
+    peers = mover.group.members if mover.group else frozenset()
+    return [
+        planner.Victim(each.id, each.rank.priority, host.consumers[each.id])
+        for each in ([] if host.paused else host.residents)
+        if each.id in host.consumers
+        and each.id not in peers
+        and preemption.evictable(each, mover.rank, rules.preemption)
+    ]
+
+
+def _books(host: Refuge, victims: Sequence[planner.Victim] = ()) -> planner.Host:
+    used = planner.total(host.consumers.values())
+    return planner.Host(host.name, host.inventories, used, victims)
+
+
+def _ranked(mover: Mover, hosts: list[Refuge], rules: Rules) -> list[Refuge]:
+    weights = {
+        each.name: rules.weight_multiplier
+        * placement.weight(each.status, mover.rank, rules.placement, each.quarantined)
+        for each in hosts
+    }
+    for resource in ("VCPU", "MEMORY_MB", "DISK_GB"):
+        spare = {each.name: max(_spare(each, resource), 0) for each in hosts}
+        most = max(spare.values())
+        for name, amount in spare.items():
+            weights[name] += amount / most if most else 0
+    return sorted(hosts, key=lambda each: -weights[each.name])
+
+
+def _spare(host: Refuge, resource: str) -> float:
+    """Nova's weighers apply the allocation ratio to processors alone."""
+    if not (inventory := host.inventories.get(resource)):
+        return 0
+    used = sum(each.get(resource, 0) for each in host.consumers.values())
+    ratio = inventory.allocation_ratio if resource == "VCPU" else 1
+    return inventory.total * ratio - inventory.reserved - used

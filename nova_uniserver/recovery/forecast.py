@@ -1,0 +1,196 @@
+"""What the recovery service would do if a host died now. It only reads."""
+
+import collections
+import dataclasses
+import functools
+import time
+from collections.abc import Mapping
+from concurrent import futures
+from http import HTTPStatus
+
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.overview import Host
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.exception import Refused
+from nova_uniserver.policy import evacuation, planner, rehearsal
+from nova_uniserver.policy.evacuation import Need
+from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.policy.rehearsal import Fate, Group, Mover, Refuge
+from nova_uniserver.recovery.casualties import Casualties, Casualty
+
+_READERS = 8
+# The first microversion that tells whether a server is bound to its zone.
+_PINNED_ZONE = "2.96"
+# Extra specs with which a server cannot be shelved, and with which it evicts nobody.
+_UNSHELVABLE = ("accel:device_profile", "hw:pmem", "hw:tpm_version")
+_NOT_PLAIN = ("hw:numa_", "hw:mem_page_size", "pci_passthrough:", "accel:", "hw:pmem")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outlook:
+    server: Server
+    priority: int
+    #: None for a server that stays as it is, which is no loss.
+    fate: Fate | None
+
+
+class Forecast:
+    def __init__(
+        self, compute: ComputeApi, hosts: Mapping[str, Host], options: cfg.ConfigOpts
+    ) -> None:
+        self._compute, self._placement = compute, PlacementApi(compute.access)
+        self._hosts, self._priorities = hosts, conf.priority.settings(options)
+        self._evacuation = conf.evacuation.settings(options)
+        self._rules = rehearsal.Rules(
+            conf.placement.settings(options),
+            conf.preemption.settings(options),
+            options.uniserver.weight_multiplier,
+        )
+        self._with_traits = functools.cache(self._ask_for_traits)
+
+    @functools.cached_property
+    def servers(self) -> Mapping[str | None, list[Server]]:
+        """By host."""
+        found = collections.defaultdict(list)
+        for server in self._compute.servers({}):
+            found[server.host].append(server)
+        return found
+
+    def of(self, host: Host, *, hindered: bool = True) -> list[Outlook]:
+        """Highest priority first. Unhindered, a pause or a disabled flag is ignored."""
+        hindrance = _hindrance(host) if hindered else ""
+        casualties = Casualties.read_only(self._compute, self._priorities, None)
+        victims = casualties.of_living(host.name)
+        fates: dict[str, Fate | None] = {}
+        movers = []
+        for each in victims:
+            verdict = evacuation.judge(
+                each.case, [host.name], time.time(), self._evacuation
+            )
+            if verdict.need is Need.NOTHING:
+                fates[each.server.id] = None
+            elif why := hindrance or verdict.reason:
+                fates[each.server.id] = Fate(None, reason=why)
+            else:
+                movers.append(self._mover(each, host))
+        if movers:
+            fates |= rehearsal.rehearse(movers, self._refuges(host), self._rules)
+        return sorted(
+            (
+                Outlook(c.server, c.case.rank.priority, fates[c.server.id])
+                for c in victims
+            ),
+            key=lambda each: (-each.priority, each.server.id),
+        )
+
+    def _mover(self, each: Casualty, source: Host) -> Mover:
+        server, specs = each.server, each.server.extra_specs
+        claim = self._placement.claim(server.id)
+        held = claim.resources if claim else {}
+        store = "" if server.on_volumes else source.status.store
+        zone, providers = self._zone(server, source), self._providers(specs)
+        return Mover(
+            server.id,
+            each.case.rank,
+            # In a migration, the allocation is on the other host already.
+            held.get(source.provider) or planner.total(held.values()),
+            {
+                host.name
+                for host in self._hosts.values()
+                if store in ("", host.status.store)
+                and zone in (None, host.service.zone)
+                and (providers is None or host.provider in providers)
+            },
+            self._groups.get(server.id),
+            plain=len(held) == 1
+            and specs.get("hw:cpu_policy", "shared") == "shared"
+            and not any(key.startswith(_NOT_PLAIN) for key in specs),
+        )
+
+    def _zone(self, server: Server, source: Host) -> str | None:
+        access = self._compute.access
+        api = Api(access, "compute", access.compute_endpoint, _PINNED_ZONE)
+        try:
+            view = api.call("GET", f"/servers/{server.id}")["server"]
+        except Refused as error:
+            if error.status not in (HTTPStatus.NOT_ACCEPTABLE, HTTPStatus.NOT_FOUND):
+                raise
+            return source.service.zone
+        return view["pinned_availability_zone"] or None
+
+    def _providers(self, specs: Mapping[str, str]) -> frozenset[str] | None:
+        signs = {"required": "", "forbidden": "!"}
+        traits = sorted(
+            signs[value] + key.removeprefix("trait:")
+            for key, value in specs.items()
+            if key.startswith("trait:") and value in signs
+        )
+        return self._with_traits(*traits) if traits else None
+
+    def _ask_for_traits(self, *traits: str) -> frozenset[str]:
+        try:
+            return frozenset(self._placement.providers(*traits))
+        except Refused:
+            # Nova's own question would be refused too.
+            return frozenset()
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, Group]:
+        """By member. Soft policies forbid nothing."""
+        placed = {s.id for host in self._hosts for s in self.servers.get(host, ())}
+        found: dict[str, Group] = {}
+        for view in self._compute.server_groups():
+            if view["policy"] in ("affinity", "anti-affinity"):
+                most = int(view["rules"].get("max_server_per_host", 1))
+                apart = view["policy"] == "anti-affinity"
+                members = frozenset(view["members"]) & placed
+                found |= dict.fromkeys(members, Group(members, most if apart else None))
+        return found
+
+    def _refuges(self, source: Host) -> list[Refuge]:
+        others = [h for h in self._hosts.values() if h.usable and h is not source]
+        residents = {
+            host.name: list(map(self._resident, self.servers.get(host.name, ())))
+            for host in others
+        }
+
+        def read(host: Host) -> Refuge:
+            return Refuge(
+                host.name,
+                host.status,
+                self._placement.inventories(host.provider),
+                self._placement.consumers(host.provider),
+                residents[host.name],
+                quarantined=bool(host.quarantined_until)
+                or (host.rack is not None and host.rack == source.rack),
+                paused=bool(host.paused_until),
+            )
+
+        with futures.ThreadPoolExecutor(_READERS) as pool:
+            return list(pool.map(read, others))
+
+    def _resident(self, server: Server) -> Resident:
+        return Resident(
+            server.id,
+            server.name,
+            server.rank(self._priorities),
+            running=server.state == "active" and server.running,
+            busy=server.task is not None,
+            locked=server.locked,
+            unshelvable=bool(
+                server.flavor["ephemeral"] or server.extra_specs.keys() & _UNSHELVABLE
+            ),
+        )
+
+
+def _hindrance(host: Host) -> str:
+    if host.paused_until:
+        return "its host is paused"
+    return (
+        "its host is disabled, and so is never fenced" if host.service.disabled else ""
+    )

@@ -1,0 +1,203 @@
+"""Which servers are evicted, wait for their rescue or are stranded. It only reads."""
+
+import collections
+import dataclasses
+import enum
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.board import Marks
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.overview import Host
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.policy import drain, evacuation
+from nova_uniserver.policy.evacuation import Need
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.recovery import history
+from nova_uniserver.recovery.casualties import Casualties
+
+_SHELVED = ("shelved", "shelved_offloaded")
+_GONE = ("deleted", "soft-delete", *_SHELVED)
+_PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
+_ARRIVED = ("completed", "confirmed", "finished", "done")
+_FAILED = ("error", "failed", "cancelled")
+
+Migration = Mapping[str, Any]
+
+
+class Plight(enum.StrEnum):
+    STRANDED = "stranded"
+    WAITING = "waiting"
+    MOVING = "moving"
+    EVICTED = "evicted"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    server: Server
+    priority: int
+    plight: Plight
+    reason: str
+
+
+class Roll:
+    def __init__(
+        self,
+        compute: ComputeApi,
+        board: Marks,
+        hosts: Mapping[str, Host],
+        options: cfg.ConfigOpts,
+    ) -> None:
+        self._compute, self._board, self._hosts = compute, board, hosts
+        self._priorities = conf.priority.settings(options)
+        self._drain = conf.drain.settings(options)
+        self._evacuation = conf.evacuation.settings(options)
+
+    def evicted(self) -> Iterator[Entry]:
+        for state in _SHELVED:
+            for server in self._compute.servers({"vm_state": state}):
+                records = list(self._compute.actions(server.id))
+                shelve = next((r for r in records if r["action"] == "shelve"), None)
+                if shelve and shelve["user_id"] in our_users(self._board, records):
+                    until = "it is unlocked" if server.locked else "there is room"
+                    when = shelve["start_time"][:19]
+                    yield self._entry(
+                        server, Plight.EVICTED, f"since {when}Z, until {until}"
+                    )
+
+    def departures(self, hosts: Iterable[Host]) -> dict[str, list[Migration]]:
+        """By host, the migrations since it left Reliable. Newest first."""
+        since = {h.name: h.bulletin.since for h in hosts if h.bulletin and h.draining}
+        found = collections.defaultdict[str, list[Migration]](list)
+        if since:
+            start = time.strftime(
+                "%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(since.values()))
+            )
+            for each in self._compute.migrations(**{"changes-since": start}):
+                began = history.seconds(each["created_at"] + "Z")
+                # Nova keeps whole seconds.
+                if began + 1 >= since.get(each["source_compute"], began + 2):
+                    found[each["source_compute"]].append(each)
+        return found
+
+    def on_draining(
+        self, host: Host, servers: Iterable[Server], departures: Sequence[Migration]
+    ) -> list[Entry]:
+        """As the host's own drain judges them, from what the API shows."""
+        state, found = host.status.state, []
+        for server in servers:
+            rank = server.rank(self._priorities)
+            if server.state not in _GONE and drain.must_leave(rank, state):
+                own = [
+                    each for each in departures if each["instance_uuid"] == server.id
+                ]
+                found.append(self._entry(server, *self._plight(host, server, own)))
+        return found
+
+    def on_dead(self, host: Host) -> Iterator[Entry]:
+        casualties = Casualties.read_only(
+            self._compute, self._priorities, self._board.user
+        )
+        dead = [each.name for each in self._hosts.values() if each.fenced]
+        if host.recovery:
+            found = casualties.of(host.name, host.recovery)
+        else:
+            found = casualties.of_living(host.name)
+        for each in found:
+            verdict = evacuation.judge(each.case, dead, time.time(), self._evacuation)
+            plight, reason = Plight.WAITING, "its turn to be evacuated has not come"
+            if verdict.need is Need.NOTHING:
+                continue
+            if verdict.need is Need.STRAND:
+                plight, reason = Plight.STRANDED, verdict.reason
+            elif verdict.need in (Need.SCHEDULING, Need.STARTING):
+                plight, reason = Plight.MOVING, "it is being evacuated"
+            elif not host.fenced:
+                reason = "its host is down, but is not fenced"
+            elif host.paused_until:
+                reason = "its host is paused"
+            elif evacuation.spoiled(each.case) and evacuation.found_no_room(each.case):
+                plight, reason = Plight.STRANDED, "no host has room for it yet"
+            yield self._entry(each.server, plight, reason)
+
+    def _plight(
+        self, host: Host, server: Server, moves: Sequence[Migration]
+    ) -> tuple[Plight, str]:
+        if host.status.dry_run:
+            return Plight.WAITING, "its host is in a dry run"
+        last = moves[0] if moves else None
+        if server.task and last and last["status"] not in (*_ARRIVED, *_FAILED):
+            return (
+                Plight.MOVING,
+                f"to {last['dest_compute'] or 'a host yet to be found'}",
+            )
+        failures = sum(each["status"] in _FAILED for each in moves)
+        why = "no Reliable host has room for it and passes Nova's checks"
+        if last and last["dest_compute"]:
+            why = f"its migration to {last['dest_compute']} failed"
+        tries = drain.Tries(None, failures, 0, float(bool(failures)), why)
+        nowhere = not any(
+            each.usable and (each.status.state is State.RELIABLE or each.status.dry_run)
+            for each in self._hosts.values()
+        )
+        for step in drain.plan(
+            host.status.state,
+            [self._as_drained(server)],
+            {server.id: tries},
+            0,
+            self._drain,
+            nowhere_to_go=nowhere,
+            paused=bool(host.paused_until),
+        ):
+            if step.action is drain.Action.STRAND:
+                return Plight.STRANDED, step.reason
+            if step.action is drain.Action.WAIT:
+                return Plight.WAITING, step.reason
+        return Plight.WAITING, "its turn to move has not come"
+
+    def _as_drained(self, server: Server) -> drain.Server:
+        specs, in_state = server.extra_specs, f"it is in the state {server.state}"
+        stuck = "it has an accelerator" if "accel:device_profile" in specs else None
+        return drain.Server(
+            server.id,
+            server.name,
+            server.rank(self._priorities),
+            server.flavor["ram"] / 1024,
+            locked=server.locked,
+            task=server.task or _PASSING.get(server.state),
+            live_obstacle=in_state
+            if server.state not in ("active", "paused")
+            else stuck or _device(specs),
+            cold_obstacle=in_state
+            if server.state not in ("active", "stopped")
+            else stuck,
+        )
+
+    def _entry(self, server: Server, plight: Plight, reason: str) -> Entry:
+        return Entry(server, server.rank(self._priorities).priority, plight, reason)
+
+
+def moved(departures: Iterable[Migration]) -> int:
+    return len({m["instance_uuid"] for m in departures if m["status"] in _ARRIVED})
+
+
+def our_users(board: Marks, actions: Iterable[Mapping[str, Any]]) -> set[str]:
+    """Only we can write the two actions, so they name us where the board does not."""
+    own = (marks.EVICT_ACTION, marks.MAKE_ROOM_ACTION)
+    users = {each["user_id"] for each in actions if each["action"] in own}
+    return users | {board.user} if board.user else users
+
+
+def _device(specs: Mapping[str, str]) -> str | None:
+    """The host knows more: the image, and whether a device can move."""
+    if "pci_passthrough:alias" in specs:
+        return "it has a passthrough device"
+    if "hw:tpm_version" in specs and specs.get("hw:tpm_secret_security") != "host":
+        return "it has a vTPM"
+    encrypted = specs.get("hw:mem_encryption", "").lower() == "true"
+    return "its memory is encrypted" if encrypted else None

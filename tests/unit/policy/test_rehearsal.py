@@ -1,0 +1,74 @@
+import dataclasses
+
+import pytest
+
+from nova_uniserver import conf
+from nova_uniserver.policy import rehearsal
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.placement import HostStatus
+from nova_uniserver.policy.planner import Inventory
+from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.rehearsal import Group, Mover, Refuge
+
+OPTIONS = conf.load()
+RULES = rehearsal.Rules(
+    conf.placement.settings(OPTIONS), conf.preemption.settings(OPTIONS), 100
+)
+ONE = {"VCPU": 1}
+
+
+def host(name, size, *priorities, state=State.RELIABLE, **more):
+    residents = [
+        Resident(f"{name}{n}", "", Rank(p, p >= 2)) for n, p in enumerate(priorities)
+    ]
+    consumers = {each.id: ONE for each in residents}
+    return Refuge(
+        name, HostStatus(state), {"VCPU": Inventory(size)}, consumers, residents, **more
+    )
+
+
+def fates(priorities, hosts, rules=RULES, **more):
+    movers = [
+        Mover(f"s{n}", Rank(p, p >= 2), ONE, "abc", **more)
+        for n, p in enumerate(priorities)
+    ]
+    found = rehearsal.rehearse(movers, hosts, rules)
+    return [
+        (found[m.id].destination, *(v.id for v in found[m.id].victims)) for m in movers
+    ]
+
+
+def test_room_goes_by_priority_then_the_least_valuable_are_evicted():
+    hosts = [host("a", 2, 1), host("b", 1, 0)]
+    assert fates([1, 2, 3], hosts) == [(None,), ("b", "b0"), ("a",)]
+
+
+def test_an_unreliable_host_comes_after_a_sound_one_but_before_an_eviction():
+    hosts = [
+        host("a", 8, state=State.UNRELIABLE),
+        host("b", 2, 0),
+        host("c", 8, state=State.UNAVAILABLE),
+    ]
+    assert fates([3, 3, 0], hosts) == [("b",), ("a",), ("a",)]
+
+
+def test_the_emptiest_host_comes_first_unless_it_is_quarantined():
+    assert fates([3], [host("a", 2), host("b", 8)]) == [("b",)]
+    assert fates([3], [host("a", 2), host("b", 8, quarantined=True)]) == [("a",)]
+
+
+@pytest.mark.parametrize(("most", "expected"), [(1, ["a", "b"]), (None, [None, None])])
+def test_groups(most, expected):
+    group = Group(frozenset({"s0", "s1"}), most)
+    found = fates([3, 3], [host("a", 8), host("b", 2)], group=group)
+    assert [each[0] for each in found] == expected
+
+
+def test_nobody_is_evicted_on_a_paused_host_past_the_cap_or_in_doubt():
+    assert fates([3], [host("a", 1, 0, paused=True)]) == [(None,)]
+    assert fates([3], [host("a", 1, 0)], plain=False) == [(None,)]
+    capped = dataclasses.replace(
+        RULES, preemption=dataclasses.replace(RULES.preemption, max_per_hour=1)
+    )
+    assert fates([3, 3], [host("a", 2, 0, 1)], capped) == [("a", "a0"), (None,)]
