@@ -23,12 +23,21 @@ def run(
         errors="replace",
         start_new_session=True,
     )
+    if output := _communicate(process, timeout, text):
+        return subprocess.CompletedProcess(command, process.returncode, *output)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    _communicate(process, _DYING)
+    return None
+
+
+def _communicate(
+    process: "subprocess.Popen[str]", timeout: float, text: str | None = None
+) -> tuple[str, str] | None:
     try:
-        output = process.communicate(text, timeout)
-    except subprocess.TimeoutExpired:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.communicate(timeout=_DYING)
-        return None
-    return subprocess.CompletedProcess(command, process.returncode, *output)
+        return process.communicate(text, timeout)
+    except Exception as error:
+        # Under eventlet it is another class than subprocess.TimeoutExpired.
+        if type(error).__name__ == "TimeoutExpired":
+            return None
+        raise

@@ -6,6 +6,7 @@ from nova_uniserver import conf
 from nova_uniserver.checks.node import COMPUTE, RECOVERY, Node, verdict
 from nova_uniserver.recovery.leadership import Leadership
 from nova_uniserver.reporting import outlets
+from nova_uniserver.sources.injector import InjectorSource
 
 
 def check(node: Node) -> Result:
@@ -16,7 +17,8 @@ def check(node: Node) -> Result:
     if COMPUTE in node.roles:
         conf.health.settings(options)
         conf.drain.settings(options)
-        conf.margins.commands(options)
+        if injector := conf.injector.settings(options):
+            InjectorSource(injector, lambda: conf.margins.settings(options).mode)
     if RECOVERY in node.roles:
         conf.recovery.settings(options)
         conf.evacuation.settings(options)

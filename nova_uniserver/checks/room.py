@@ -28,6 +28,12 @@ def check(node: Node) -> Result | None:
             f"priority up to {max(short)}",
             f"Add or free room; nova-uniserver host plan {name} lists them",
         )
+    if lost := [e.fate.reason for e in outlooks if e.fate and not e.fate.destination]:
+        return warning(
+            f"If {name} died, {len(lost)} of its servers would stay down whatever the "
+            f"room, the first because {lost[0]}",
+            f"See nova-uniserver host plan {name}; a host in a dry run has no store",
+        )
     evicted = sum(len(each.fate.victims) for each in outlooks if each.fate)
     price = f", by evicting {evicted}" if evicted else ""
-    return verdict((), f"There is room for those of {name} that can move{price}")
+    return verdict((), f"There is room for the servers of {name}{price}")

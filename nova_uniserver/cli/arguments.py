@@ -16,10 +16,12 @@ def add_config_files(
 ) -> Any:
     parser.add_argument(
         "--config-file",
+        "--config-dir",
         action="append",
         default=[],
         metavar="PATH",
-        help=f"a nova.conf whose settings apply; may be repeated (default: {default})",
+        help=f"a nova.conf, or a directory of such files; may be repeated "
+        f"(default: {default})",
     )
     return parser
 

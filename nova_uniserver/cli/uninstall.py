@@ -15,7 +15,7 @@ _NAMED = 5
 
 
 class Uninstall(fleet.Command, output.Table):
-    """Remove our traits and aggregate metadata, once nothing depends on them."""
+    """Remove our marks from Nova and placement. Stop our services first."""
 
     def get_parser(self, prog_name: str) -> Any:
         return arguments.add_config_files(super().get_parser(prog_name))

@@ -150,7 +150,8 @@ class Board:
     def erase(self) -> Iterator[tuple[str, str]]:
         """Yields what has been removed, and the name of its aggregate."""
         for each in self._api.call("GET", "/os-aggregates")["aggregates"]:
-            ours = [key for key in each["metadata"] if key.startswith(_PREFIX)]
+            start = _PREFIX if each["name"] == NAME else _QUARANTINE
+            ours = [key for key in each["metadata"] if key.startswith(start)]
             if each["name"] == NAME and not each["hosts"]:
                 self._api.call("DELETE", f"/os-aggregates/{each['id']}")
                 yield "aggregate", NAME

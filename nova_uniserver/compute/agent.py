@@ -124,7 +124,9 @@ class Agent:
         now = time.time()
         drill = Drill(state, now, now + seconds) if seconds else None
         if drill and not drill.covers(real := self.monitor.health.state):
-            raise BadInput(f"the host is {real.title()} already, so no drill is needed")
+            raise BadInput(
+                f"the host is {real.title()} already, which a drill must not hide"
+            )
         self._drill = drill
         self._announce()
         self.wake("poll")

@@ -5,8 +5,6 @@ import time
 
 from nova_uniserver.policy.lifecycle import State
 
-_ORDER = list(State)
-
 
 @dataclasses.dataclass(frozen=True)
 class Drill:
@@ -15,5 +13,5 @@ class Drill:
     ends: float
 
     def covers(self, real: State) -> bool:
-        """A drill never hides real trouble."""
-        return time.time() < self.ends and _ORDER.index(self.state) > _ORDER.index(real)
+        """Real trouble ends it, so that it cannot pass for the drill."""
+        return real is State.RELIABLE and time.time() < self.ends

@@ -30,6 +30,11 @@ def components(
                 "case": verdict.case,
                 "risk": verdict.risk,
                 "first_uncorrected": history.first_uncorrected,
-                "parts": dict(history.parts) if recent else {},
+                "parts": {
+                    part or "(unknown)": count
+                    for part, count in policy.errors_by_part(
+                        history, now, settings
+                    ).items()
+                },
             }
     return found

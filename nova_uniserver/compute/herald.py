@@ -7,9 +7,23 @@ from nova_uniserver.reporting.events import Kind
 
 
 def report(host: str, before: Bulletin | None, now: Bulletin) -> None:
+    if not before or (before.status.state, before.since) != (
+        now.status.state,
+        now.since,
+    ):
+        _report_state(host, before, now)
+    if now.part and not (before and before.part == now.part):
+        events.emit(
+            Kind.FAILING_PART,
+            f"Host {host} should have {now.part!r} checked or replaced, because its "
+            f"errors keep the host {now.status.state.title()}",
+            host=host,
+            part=now.part,
+        )
+
+
+def _report_state(host: str, before: Bulletin | None, now: Bulletin) -> None:
     state, margins, reason = now.status.state, now.status.margins, now.reason
-    if before and (before.status.state, before.since) == (state, now.since):
-        return
     if before and before.drill_ends and now.since < before.since:
         reason = "its drill is over"
     if margins is Margins.EXTENDED:
@@ -26,11 +40,3 @@ def report(host: str, before: Bulletin | None, now: Bulletin) -> None:
         part=now.part,
         drill="true" if now.drill_ends else "",
     )
-    if now.part and (before is None or before.part != now.part):
-        events.emit(
-            Kind.FAILING_PART,
-            f"Host {host} should have {now.part!r} checked or replaced, because its "
-            f"errors have made the host {state.title()}",
-            host=host,
-            part=now.part,
-        )

@@ -97,10 +97,14 @@ def _decode(data: Any) -> Record:
 def _history(data: Any) -> History:
     first = data["first_uncorrected"]
     return History(
-        tuple(Sample(_finite(time), int(_finite(n))) for time, n in data["samples"]),
+        _samples(data["samples"]),
         None if first is None else _finite(first),
-        {part: int(_finite(n)) for part, n in data.get("parts", {}).items()},
+        {part: _samples(each) for part, each in data.get("parts", {}).items()},
     )
+
+
+def _samples(data: Any) -> tuple[Sample, ...]:
+    return tuple(Sample(_finite(time), int(_finite(n))) for time, n in data)
 
 
 def _finite(value: Any) -> float:

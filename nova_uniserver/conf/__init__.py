@@ -88,9 +88,14 @@ def checked(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
 
 
 def load(files: Sequence[str] = (), *, strict: bool = True) -> cfg.ConfigOpts:
-    """Our options from these files alone, and if strict, checked."""
+    """Our options from these files and directories alone, and if strict, checked."""
     conf = cfg.ConfigOpts()
     register(conf)
+    files = [
+        str(each)
+        for path in map(Path, files)
+        for each in sorted(path.glob("*.conf")) or [path]
+    ]
     for name in files:
         try:
             Path(name).read_text(encoding="utf-8")

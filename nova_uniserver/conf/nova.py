@@ -10,9 +10,18 @@ from oslo_config import cfg
 
 
 def files(given: Sequence[str], program: str = "nova") -> Sequence[str]:
-    """Those given, or else those that Nova would find and this user can read."""
-    found = given or cfg.find_config_files(project="nova", prog=program)
-    return [each for each in found if given or os.access(each, os.R_OK)]
+    """The files and directories that a service with these arguments would read."""
+    folders = [each for each in given if Path(each).is_dir()]
+    found = [
+        *([] if len(folders) < len(given) else cfg.find_config_files("nova", program)),
+        *([] if folders else cfg.find_config_dirs("nova", program)),
+    ]
+    paths = (
+        each
+        for path in map(Path, found)
+        for each in (sorted(path.glob("*.conf")) if path.is_dir() else [path])
+    )
+    return [*(str(each) for each in paths if os.access(each, os.R_OK)), *given]
 
 
 def register(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:

@@ -37,6 +37,12 @@ OPTS = [
     ),
     cfg.StrOpt("rasdaemon_db", default=_RASDAEMON_DB, help="rasdaemon's database."),
     cfg.StrOpt(
+        "rasdaemon_process",
+        default="rasdaemon",
+        help="It is a fault while no process has this name, since the database then "
+        "only seems quiet. Empty it where the service cannot see the host's processes.",
+    ),
+    cfg.StrOpt(
         "smartctl_command",
         default="sudo -n smartctl",
         help="Runs smartctl 7.0 or later with the right to open disks. No shell runs "
@@ -63,6 +69,7 @@ class SourceSettings:
     smartctl_command: Sequence[str] = ("smartctl",)
     smart_devices: Sequence[Sequence[str]] = ()
     smart_interval: float = 3600
+    rasdaemon_process: str = ""
 
 
 def settings(conf: cfg.ConfigOpts) -> SourceSettings:
@@ -86,4 +93,5 @@ def settings(conf: cfg.ConfigOpts) -> SourceSettings:
         types.words(conf, GROUP, "smartctl_command"),
         [each.split() for each in group.smart_device if each.strip()],
         group.smart_interval,
+        group.rasdaemon_process,
     )

@@ -1,6 +1,5 @@
 """Moves a host through the lifecycle as it starts and as its errors arrive."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
@@ -37,8 +36,8 @@ class History:
     samples: tuple[Sample, ...] = ()
     #: Kept until the host is Reliable again.
     first_uncorrected: float | None = None
-    #: Errors by part, since the component last had nothing to remember.
-    parts: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    #: Those of the samples' errors that have a part, about one sample for each bin.
+    parts: Mapping[str, tuple[Sample, ...]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -50,7 +49,7 @@ class Health:
     #: When the state improves if nothing happens. Means nothing while Reliable.
     probation_ends: float = 0.0
     histories: Mapping[Component, History] = dataclasses.field(default_factory=dict)
-    #: The part whose errors led to this state, if the source named it.
+    #: The part whose errors keep it from being Reliable, if the source named it.
     part: str = ""
 
 
@@ -121,6 +120,11 @@ def observe(
         health = _enter(health, row, now, settings, findings[row.cause])
     if health.state is State.RELIABLE:
         return health
+    # A host may be Unreliable first, from a crash, and show its bad part afterwards.
+    for cause in (Cause.RISK, Cause.UNCORRECTED):
+        part = findings[cause].part if cause in findings else ""
+        if part and (cause is Cause.UNCORRECTED or not health.part):
+            health = dataclasses.replace(health, part=part)
     return _serve_probation(health, findings, predictions, now, settings)
 
 
@@ -131,6 +135,19 @@ def predict(
     if (tolerance := settings.tolerances.get(component, 1)) != 1:
         samples = tuple(Sample(time, n / tolerance) for time, n in samples)
     return settings.predictor.predict(samples, now)
+
+
+def errors_by_part(
+    history: History, now: float, settings: HealthSettings
+) -> dict[str, float]:
+    """Those that the predictor still sees. The empty name has those without a part."""
+
+    def total(samples: tuple[Sample, ...]) -> float:
+        return sum(count for _, count in _recent(samples, now, settings))
+
+    counts = {part: total(samples) for part, samples in history.parts.items()}
+    counts[""] = total(history.samples) - sum(counts.values())
+    return {part: count for part, count in counts.items() if count > 0}
 
 
 def settled_until(health: Health, now: float, settings: HealthSettings) -> float:
@@ -211,23 +228,47 @@ def _record(
     histories = dict(health.histories)
     for error in news:
         history = histories.get(error.component, History())
-        samples = list(history.samples)
+        samples = history.samples
         first = history.first_uncorrected
-        parts = collections.Counter(
-            history.parts if samples or first is not None else {}
-        )
-        if error.part:
-            parts[error.part] += error.count
+        parts = history.parts
         if error.severity is Severity.UNCORRECTED:
             first = now if first is None else first
-        elif samples and now - samples[-1].time < settings.bin_width / SAMPLES_PER_BIN:
-            samples[-1] = Sample(samples[-1].time, samples[-1].errors + error.count)
         else:
-            samples.append(Sample(now, error.count))
-        histories[error.component] = History(
-            tuple(samples), first, dict(parts.most_common(MAX_PARTS))
-        )
+            samples = _add(
+                samples, error.count, now, settings.bin_width / SAMPLES_PER_BIN
+            )
+            parts = _by_part(history, error, now, settings)
+        histories[error.component] = History(samples, first, parts)
     return dataclasses.replace(health, histories=histories)
+
+
+def _add(
+    samples: tuple[Sample, ...], count: int, now: float, grain: float
+) -> tuple[Sample, ...]:
+    if samples and now - samples[-1].time < grain:
+        return (*samples[:-1], Sample(samples[-1].time, samples[-1].errors + count))
+    return (*samples, Sample(now, count))
+
+
+def _by_part(
+    history: History, error: ErrorCount, now: float, settings: HealthSettings
+) -> dict[str, tuple[Sample, ...]]:
+    parts = {
+        part: kept
+        for part, samples in history.parts.items()
+        if (kept := _recent(samples, now, settings))
+    }
+    if error.part:
+        own = parts.get(error.part, ())
+        parts[error.part] = _add(own, error.count, now, settings.bin_width)
+    ranked = sorted(parts, key=lambda part: -sum(n for _, n in parts[part]))
+    return {part: parts[part] for part in ranked[:MAX_PARTS]}
+
+
+def _recent(
+    samples: tuple[Sample, ...], now: float, settings: HealthSettings
+) -> tuple[Sample, ...]:
+    return tuple(s for s in samples if abs(now - s.time) < settings.predictor.memory)
 
 
 def _findings(
@@ -258,7 +299,8 @@ def _findings(
             predictions[error.component].risk,
             predictions[error.component].case,
         )
-        worst = max(history.parts, key=history.parts.__getitem__, default="")
+        parts = errors_by_part(history, now, settings) if history.parts else {}
+        worst = max(parts, key=parts.__getitem__, default="")
         evidence = _finding(error.component, worst, f": {case}, risk {risk:.3g}")
         if risk >= settings.unreliable_threshold:
             findings[Cause.RISK] = evidence
@@ -291,5 +333,5 @@ def _enter(
         }
         return Health(row.target, now, row.cause, reason, histories=histories)
     ends = max(health.probation_ends, now + settings.probation)
-    part = finding.part if finding else health.part
+    part = (finding.part if finding else "") or health.part
     return Health(row.target, now, row.cause, reason, ends, health.histories, part)

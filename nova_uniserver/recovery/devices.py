@@ -98,6 +98,8 @@ def _device(host: str, label: str, settings: dict[str, str]) -> Device:
     program = shutil.which(
         agent, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
     )
+    if not program and set(agent) & set("\"'#;"):
+        raise BadInput("agent: a value takes no quotes, and no comment after it")
     if not program:
         raise BadInput("agent is not installed, or cannot be run")
     if taken := [name for name in _OURS if name in settings]:

@@ -51,6 +51,7 @@ class Forecast:
             conf.preemption.settings(options),
             options.uniserver.weight_multiplier,
         )
+        self._dry_run = options.uniserver.dry_run
         self._with_traits = functools.cache(self._ask_for_traits)
 
     @functools.cached_property
@@ -62,8 +63,8 @@ class Forecast:
         return found
 
     def of(self, host: Host, *, hindered: bool = True) -> list[Outlook]:
-        """Highest priority first. Unhindered, a pause or a disabled flag is ignored."""
-        hindrance = _hindrance(host) if hindered else ""
+        """Highest priority first. Unhindered, the host is taken to be fenced."""
+        hindrance = _hindrance(host, self._dry_run) if hindered else ""
         casualties = Casualties.read_only(self._compute, self._priorities, None)
         victims = casualties.of_living(host.name)
         fates: dict[str, Fate | None] = {}
@@ -188,7 +189,9 @@ class Forecast:
         )
 
 
-def _hindrance(host: Host) -> str:
+def _hindrance(host: Host, dry_run: bool) -> str:
+    if dry_run:
+        return "the recovery service is in a dry run"
     if host.paused_until:
         return "its host is paused"
     return (

@@ -80,6 +80,7 @@ class Metrics:
             self._drill.labels(host).set("drill" in facts)
             for state in State:
                 self._state.labels(host, state.value).set(facts["state"] == state)
+        if event.kind in (Kind.STATE, Kind.FAILING_PART):
             self._part.clear()
             if "part" in facts:
                 self._part.labels(host, facts["part"]).set(1)

@@ -1,9 +1,12 @@
 """The database in which rasdaemon records the kernel's error events."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import sqlite3
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from nova_uniserver.conf.sources import SourceSettings
@@ -37,7 +40,8 @@ class RasdaemonSource:
     overlaps = True
 
     def __init__(self, settings: SourceSettings) -> None:
-        self._path = settings.rasdaemon_db
+        self._path, self._process = settings.rasdaemon_db, settings.rasdaemon_process
+        self._daemon: Path | None = None
 
     def totals(self) -> Sequence[ErrorCount]:
         tables, _ = lockless.read(
@@ -50,8 +54,23 @@ class RasdaemonSource:
         return add_up(row for _, row in rows) or quiet
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
-        if cursor is None:
-            return self._baseline()
+        reading = self._baseline() if cursor is None else self._since(cursor, now)
+        if not self._process or self._runs():
+            return reading
+        idle = f"no process {self._process} runs, so nothing writes {self._path}"
+        return dataclasses.replace(reading, faults=[*reading.faults, idle])
+
+    def _runs(self) -> bool:
+        """All processes are searched only when the last one is gone."""
+        known = [self._daemon] if self._daemon else []
+        for each in itertools.chain(known, Path("/proc").glob("[0-9]*/comm")):
+            with contextlib.suppress(OSError):
+                if each.read_bytes().strip() == self._process.encode():
+                    self._daemon = each
+                    return True
+        return False
+
+    def _since(self, cursor: Cursor, now: float) -> Reading:
         query = functools.partial(self._extract, cursor["places"], MAX_ROWS)
         tables, inode = lockless.read(self._path, query)
         if inode != cursor["inode"] or any(each.rewritten for each in tables.values()):

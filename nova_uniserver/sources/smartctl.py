@@ -39,7 +39,7 @@ def scan(command: Sequence[str]) -> list[list[str]]:
     """The arguments that name each disk."""
     _, answer = _run(command, ["--scan"])
     try:
-        found = [[d["name"], "-d", d["type"]] for d in answer.get("devices", ())]
+        found = [_arguments(each) for each in answer.get("devices", ())]
     except (KeyError, TypeError):
         raise SourceError(
             "smartctl --scan: its list of disks is not understood"
@@ -47,6 +47,12 @@ def scan(command: Sequence[str]) -> list[list[str]]:
     if not found:
         raise NothingToRead("smartctl --scan finds no disk")
     return found
+
+
+def _arguments(device: Mapping[str, str]) -> list[str]:
+    """The scan opens no disk, and takes SATA for SCSI. Told so, smartctl would too."""
+    name, kind = device["name"], device["type"]
+    return [name] if kind == "scsi" else [name, "-d", kind]
 
 
 def disk(command: Sequence[str], device: Sequence[str]) -> Disk | None:

@@ -64,6 +64,15 @@ def test_each_fault_when_it_is_planted(open_ward):
 
     assert faults() == {}
     finds("options", "did you mean dry_run", uniserver={"dryrun": True})
+    injector = {"enabled": True, "values_file": folder / "none"}
+    finds("options", "none", uniserver_injector=injector)
+    margins = {f"{each}_command": "/none" for each in ("nominal", "extended", "read")}
+    finds(
+        "margins",
+        "/none is not installed",
+        uniserver_margins={"driver": "command", **margins},
+    )
+    finds("room", "it is exempt", uniserver={"exempt_projects": front.ADMIN})
     finds("launchers", "recovery does not run", programs=OURS[:2])
     finds(
         "launchers",

@@ -67,6 +67,9 @@ def test_a_drain_as_the_commands_show_it_and_then_an_uninstall(open_ward):
     ward.await_server(victim, "ACTIVE")
     ward.recovery.stop()
     ward.rack("rack", "a")
+    theirs = {"rack": "rack", "uniserver:rack": "an operator's own"}
+    path = f"/os-aggregates/{ward.marks().racks['a'].id}/action"
+    ward.admin.call("POST", path, {"set_metadata": {"metadata": theirs}})
     Board(ward.admin).quarantine(ward.marks().racks["a"], 2e9)
     for name in "abd":
         ward.stop(ward.machines[name])
@@ -75,7 +78,7 @@ def test_a_drain_as_the_commands_show_it_and_then_an_uninstall(open_ward):
     assert {"removed": "aggregate", "name": "uniserver"} in rows(ward, "uninstall")
     assert ward.admin.placement.traits("CUSTOM_UNISERVER") == set()
     (rack,) = ward.admin.call("GET", "/os-aggregates")["aggregates"]
-    assert rack["metadata"] == {"rack": "rack"}
+    assert rack["metadata"] == theirs
     assert rows(ward, "uninstall") == []
     ward.boot(3)
 

@@ -11,9 +11,11 @@ from tests.unit.sources.sysfs import Sysfs
 
 
 def on(site, host, *words):
-    path = site.directory / f"{host}.conf"
-    path.write_text(f"[DEFAULT]\nhost = {host}\nstate_path = {site.directory}\n")
-    return command.run(*words, "--config-file", path)
+    (folder := site.directory / "nova.conf.d").mkdir(exist_ok=True)
+    (folder / "host.conf").write_text(
+        f"[DEFAULT]\nhost = {host}\nstate_path = {site.directory}\n"
+    )
+    return command.run(*words, "--config-dir", folder)
 
 
 def test_a_failing_dimm_is_named_and_a_reset_forgets_it(open_site):
@@ -38,6 +40,8 @@ def test_a_failing_dimm_is_named_and_a_reset_forgets_it(open_site):
     assert on(site, "a", "explain").result["memory_case"] == "no errors"
     assert "EXTENDED" in site.admin.marks("a")
 
+    # Real trouble must not pass for a drill.
+    on(site, "a", "drill", "unavailable")
     for name in ("dimm0/dimm_ce_count", "ce_count"):
         sysfs.write(f"mc/mc0/{name}", 7100)
     site.await_event(Kind.FAILING_PART, "'DIMM_A1'", host="a")

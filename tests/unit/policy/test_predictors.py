@@ -67,8 +67,20 @@ def test_pcie_and_disks_have_thresholds_of_their_own(name):
 
 
 def test_the_reason_names_the_part_with_the_most_recent_errors():
-    month = 30 * 24 * HOUR
-    polls = [(0, 7, "old"), (month, 5, "DIMM_A1"), (month + 1, 4, "DIMM_B2")]
-    host = after("trend", polls)
+    trickle = [(n * 20 * HOUR, 1, "old") for n in range(150)]
+    host = after("trend", [*trickle, (3000 * HOUR, 100, "DIMM_A1")])
     assert host.part == "DIMM_A1"
     assert "memory 'DIMM_A1': rising" in host.reason
+    assert after("trend", [(0, 1, "stray"), (1, 500)]).part == ""
+
+
+def test_a_host_that_has_crashed_names_the_part_that_errs_afterwards():
+    settings = conf.health.settings(conf.load())
+    host = health.start(None, 0, settings, rebooted=True, stopped_cleanly=False)
+    parts = []
+    for severity, part in ((Severity.CORRECTED, "A1"), (Severity.UNCORRECTED, "B2")):
+        host = health.observe(
+            host, [ErrorCount(Component.MEMORY, severity, 50, part)], 1, settings
+        )
+        parts.append(host.part)
+    assert (host.reason, parts) == ("it crashed", ["A1", "B2"])

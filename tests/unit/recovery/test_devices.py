@@ -61,6 +61,7 @@ def test_a_file_as_it_is_really_saved_reads_the_same(read, text):
         ("[a]\n", "should be [HOST LABEL]"),
         ("[a bmc]\nip = 1\n", "[a bmc]: agent is not set"),
         ("[a bmc]\nagent = hunter2\n", "is not installed"),
+        ("[a bmc]\nagent = true # hunter2\n", "no comment after it"),
         ("[a bmc]\nagent = true\naction = reboot\n", "action must not be set"),
         ("[a bmc]\nagent = true\ndebug-file = x\n", "debug_file must not be set"),
         ("[* bmc]\nagent = true\n[a bmc]\n[b bmc]\n", "the same device as a's"),

@@ -187,6 +187,16 @@ def test_reading_never_makes_the_writer_drop_an_event(tmp_path, ras):
     assert seen + host.poll().get(A1, 0) == rows
 
 
+def test_a_database_that_nobody_writes_is_a_fault(tmp_path, ras):
+    (daemon := tmp_path / "rasdaemon-test").symlink_to("/bin/cat")
+    with subprocess.Popen([daemon], stdin=subprocess.PIPE):
+        host = Host(tmp_path, "rasdaemon", rasdaemon_process=daemon.name)
+        assert host.faults == ""
+    ras.memory()
+    assert host.poll() == {A1: 1}
+    assert "no process rasdaemon-test runs" in host.faults
+
+
 def test_a_backlog_is_read_in_parts(tmp_path, ras, monkeypatch):
     monkeypatch.setattr(rasdaemon, "MAX_ROWS", 4)
     host = Host(tmp_path, "rasdaemon")

@@ -136,14 +136,24 @@ def test_a_bad_answer_says_why_and_loses_nothing(disks, text, status, cause):
 
 
 def test_the_scan_finds_the_disks_and_they_are_asked_rarely(disks):
-    disks.answer("--scan", {"devices": [{"name": "sda", "type": "sat"}]})
-    disks.disk("sat")
+    disks.answer(
+        "--scan",
+        {
+            "devices": [
+                {"name": "sda", "type": "scsi"},
+                {"name": "bus", "type": "megaraid,3"},
+            ]
+        },
+    )
+    disks.disk("sda")
+    disks.disk("megaraid,3", "S2")
     host = disks.host()
+    assert set(host.cursors["smart"]) == {"S1", "S2"}
     source = SmartSource(host.settings)
     (disks.root / "calls").unlink()
     for now in (0, 10, 3599, 3600):
         source.read(host.cursors["smart"], now)
-    assert (disks.root / "calls").read_text() == "\n" * 4
+    assert (disks.root / "calls").read_text() == "\n" * 6
 
 
 def test_a_hung_smartctl_is_killed(disks, monkeypatch):
