@@ -183,7 +183,8 @@ class DeparturesManager(EvacuationsManager):
         for server in list(self._interrupted.open):
             self._settle(server)
         self._arrivals.settle()
-        return self._settings.drain.retry_interval if self._interrupted.open else None
+        more = self._overtaken.check() or self._interrupted.open
+        return self._settings.drain.retry_interval if more else None
 
 
 def _record(migrate_data: Any) -> Any:

@@ -10,6 +10,7 @@ from nova_uniserver.cloud import records
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.arrivals import Arrivals
 from nova_uniserver.compute.comeback import Comeback
+from nova_uniserver.compute.overtaken import Overtaken
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -37,6 +38,7 @@ class EvacuationsManager(manager.ComputeManager):
         note = self._settings.state_file.with_suffix(".held")
         self.comeback = Comeback(self, self._admin, note)
         self._arrivals = Arrivals(self, self._admin)
+        self._overtaken = Overtaken(self, self._admin)
 
     # All that start a guest or remove its disks without checking its task first.
     start_instance = _only_at_home("start_instance")
@@ -53,7 +55,10 @@ class EvacuationsManager(manager.ComputeManager):
     def rebuild_instance(self, context: Any, instance: Any, **more: Any) -> None:
         migration = more.get("migration") if more.get("recreate") else None
         if migration and not self._settings.dry_run:
-            if not self._arrivals.awaited(migration):
+            more["migration"] = migration = self._admit(
+                migration, more["scheduled_node"]
+            )
+            if migration is None:
                 self._drop("evacuation", instance)
                 return
         elif not more.get("recreate") and self._has_left(instance):
@@ -64,8 +69,29 @@ class EvacuationsManager(manager.ComputeManager):
         except Exception:
             if migration and not self._settings.dry_run:
                 self._arrivals.broken.add(migration.uuid)
-                self._wake_settling()
             raise
+        finally:
+            self._wake_settling()
+
+    def _admit(self, given: Any, node: str) -> Any:
+        """The evacuation's record, or None if the request is an old one."""
+        server, own = given.instance_uuid, given
+        if given.migration_type != "evacuation":
+            # The conductor takes any accepted record, even a live migration's. With
+            # that one nobody could see that the evacuation has begun.
+            own = records.newest_migration(
+                self._admin, server, migration_type="evacuation"
+            )
+        if not (own and self._arrivals.awaited(own)):
+            return None
+        try:
+            self._overtaken.note(own, node)
+            if own is not given:
+                given.status = "error"
+                given.save()
+        except Exception:
+            events.LOG.exception("Cannot set the old migration of %s aside.", server)
+        return own
 
     def _do_rebuild_instance_with_claim(
         self, context: Any, instance: Any, *args: Any, **more: Any

@@ -148,6 +148,19 @@ def under_way(
     if any(m.status != "accepted" and m.destination not in dead for m in moves):
         # However long it takes: only that host knows whether it may still start.
         return Need.STARTING
+    # Stock Nova may carry it out under a live migration's record, which then shows
+    # only a destination.
+    if (
+        moves
+        and any(
+            m.kind != EVACUATION
+            and m.status == "accepted"
+            and m.destination not in (None, *dead)
+            for m in open_moves(case)
+        )
+        and not (late and case.task in (None, "rebuilding"))
+    ):
+        return Need.STARTING
     if late:
         return None
     if case.task != "rebuilding":

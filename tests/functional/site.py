@@ -95,7 +95,7 @@ class Site(Cloud):
 
         with contextlib.suppress(TimeoutError):
             wait_until(lambda: self.allocations() == wanted(), "placement", 30)
-        assert self.allocations() == wanted()
+        assert self.allocations() == wanted(), (self.allocations(), self.story())
 
     def fill(self, host, *priorities, vcpus=2):
         return [self.boot(each, vcpus, host=host) for each in priorities]

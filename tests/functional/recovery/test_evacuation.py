@@ -391,3 +391,39 @@ def test_a_draining_host_dies_before_a_switchover(ward):
     destination.panel.switch_on()
     ward.await_rescue(server)
     ward.await_true_books()
+
+
+def test_a_draining_host_dies_while_the_conductor_checks_a_destination(
+    ward, monkeypatch
+):
+    server = ward.boot(3, host="a")
+    ward.set_service("c", status="disabled")
+    asked, go_on = threading.Event(), threading.Event()
+
+    def ended(server):
+        path = f"/servers/{server}/os-instance-actions"
+        found = ward.admin.call("GET", path)["instanceActions"]
+        return any(a["action"] == "live-migration" and a["message"] for a in found)
+
+    def time_out(*args, **more):
+        asked.set()
+        go_on.wait(150)
+        raise oslo_messaging.MessagingTimeout("the source does not answer")
+
+    monkeypatch.setattr(
+        rpcapi.ComputeAPI, "check_can_live_migrate_destination", time_out
+    )
+    ward.make_unreliable("a")
+    assert asked.wait(60)
+    try:
+        ward.watch()
+        ward.die("a")
+        assert ward.await_rescue(server) == "b"
+        ward.await_true_books()
+        assert ward.statuses(server) == ["error", "done"]
+        mended = len(ward.told(Kind.REPAIRED, "overtook"))
+    finally:
+        go_on.set()
+        wait_until(lambda: ended(server), "the conductor to give up")
+    wait_until(lambda: len(ward.told(Kind.REPAIRED, "overtook")) > mended, "a repair")
+    ward.await_true_books()

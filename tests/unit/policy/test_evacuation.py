@@ -25,6 +25,10 @@ def asked(age=1, failed=False):
     return Action("evacuate", By.US, NOW - age, failed)
 
 
+def borrowed(destination):
+    return "live-migration", "accepted", destination
+
+
 def move(status, destination=None):
     return "evacuation", status, destination
 
@@ -43,6 +47,20 @@ def move(status, destination=None):
         (None, asked(), [move("pre-migrating", "b")], Need.STARTING),
         ("rebuild_spawning", asked(), [move("failed", "b")], Need.STARTING),
         ("rebuild_spawning", asked(failed=True), [move("failed", "b")], Need.STARTING),
+        (
+            "rebuild_spawning",
+            asked(4000),
+            [move("accepted"), borrowed("b")],
+            Need.STARTING,
+        ),
+        (None, asked(), [move("accepted"), borrowed("b")], Need.STARTING),
+        ("rebuilding", asked(4000), [move("accepted"), borrowed("b")], Need.EVACUATE),
+        (
+            "rebuild_spawning",
+            asked(),
+            [move("accepted"), borrowed("dead")],
+            Need.EVACUATE,
+        ),
         ("rebuild_spawning", asked(), [move("failed", "dead")], Need.EVACUATE),
         (
             "rebuilding",
