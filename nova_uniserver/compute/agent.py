@@ -215,6 +215,8 @@ class Agent:
     def _announce(self) -> None:
         with self._memory_lock:
             real, told = self.monitor.health.state, self.bulletin()
+            if real is not State.RELIABLE:
+                self._drill = None
             before, self._told = self._told, told
             changed, self._real = real is not self._real, real
             herald.report(self._host, before, told)

@@ -49,7 +49,7 @@ class Evacuating:
         self._not_before: dict[str, float] = {}
         self._ready: Sequence[Casualty] = ()
         self._waiting: Sequence[Casualty] = ()
-        self._down: Collection[str] = ()
+        self.down: Collection[str] = ()
 
     def run(
         self,
@@ -66,7 +66,7 @@ class Evacuating:
         ready = self._on_hosts_that_are_off([*ready, *needs[Need.CONFIRM]], dead)
         placing = list(filter(self._being_placed, needs[Need.SCHEDULING]))
         moving = len(placing) + sum(map(self._timely, needs[Need.STARTING]))
-        self._ready, self._down = [*ready, *placing], down
+        self._ready, self.down = [*ready, *placing], down
         self._waiting = [each for each in needs[Need.EVACUATE] if each not in ready]
         if not ready:
             return Progress(moving, queued=False)
@@ -84,7 +84,7 @@ class Evacuating:
 
     def floor(self) -> int:
         """The highest priority among those that could use room now."""
-        room = Room(self.placement, self._down)
+        room = Room(self.placement, self.down)
         wanting = [
             each
             for each in self._waiting

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
@@ -10,6 +10,7 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy import aftercare
 from nova_uniserver.policy.aftercare import Case, RecoverySettings
+from nova_uniserver.recovery.evacuating import Evacuating
 from nova_uniserver.recovery.room import Room
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
@@ -29,8 +30,8 @@ class Restoring:
     compute: ComputeApi
     voice: Voice
     settings: RecoverySettings
-    #: The highest priority among the servers of dead hosts that could use room now.
-    floor: Callable[[], int]
+    #: The servers of dead hosts have a claim on room too.
+    evacuating: Evacuating
 
     def __post_init__(self) -> None:
         #: By server, the hosts that have shown room ever since its last try.
@@ -46,7 +47,7 @@ class Restoring:
         for memory in (self._tried, self._refused):
             for gone in memory.keys() - {each.server.id for each in queue}:
                 del memory[gone]
-        room, now = Room(self.placement), time.time()
+        room, now = Room(self.placement, self.evacuating.down), time.time()
         floor = 0
         for each in queue:
             due = aftercare.restore_due(each.case, self.settings)
@@ -58,7 +59,7 @@ class Restoring:
                 floor = each.priority if hosts else floor
             elif self._worth_a_try(each, hosts, now):
                 # Asked last, so that it covers room that has only just appeared.
-                if each.priority < self.floor():
+                if each.priority < self.evacuating.floor():
                     break
                 if self._restore(each, hosts):
                     return each.server.id

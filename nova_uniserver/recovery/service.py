@@ -52,8 +52,7 @@ class Recovery:
         self._loops: dict[str, Loop] = {}
         self._add("leadership", self._campaign, "choose the active one")
         self._add("login", lambda: self._if_active(self._sign), "record its user")
-        floor = self._add_host_loops(options)
-        self._add_victim_loops(options, floor)
+        self._add_victim_loops(options, self._add_host_loops(options))
 
     def start(self) -> None:
         for loop in self._loops.values():
@@ -67,7 +66,7 @@ class Recovery:
             loop.join(STOP_TIMEOUT)
         self.leadership.resign()
 
-    def _add_host_loops(self, options: cfg.ConfigOpts) -> Callable[[], int]:
+    def _add_host_loops(self, options: cfg.ConfigOpts) -> Evacuating:
         compute, placement, voice = self._compute, self._placement, self._voice
         fencing, settings = self._fencing, conf.evacuation.settings(options)
         board, devices = Board(compute, fencing.rack_key), Devices(fencing.devices_file)
@@ -107,17 +106,17 @@ class Recovery:
 
         self._add("watch", look, "watch the heartbeats")
         self._add("evacuate", lambda: self._if_active(fenced.run), "evacuate")
-        return evacuating.floor
+        return evacuating
 
     def _add_victim_loops(
-        self, options: cfg.ConfigOpts, floor: Callable[[], int]
+        self, options: cfg.ConfigOpts, evacuating: Evacuating
     ) -> None:
         compute, placement, voice = self._compute, self._placement, self._voice
         settings, stale_holds = self._settings, StaleHolds(placement, compute, voice)
         victims = Victims(
             compute,
             Strays(placement, compute, voice),
-            Restoring(placement, compute, voice, settings, floor),
+            Restoring(placement, compute, voice, settings, evacuating),
             voice,
             conf.priority.settings(options),
             settings,

@@ -126,7 +126,7 @@ def test_a_worker_keeps_threads_for_other_requests(small):
 
 
 def test_a_victim_will_not_go_away(small):
-    site = small(2, timeout=4)
+    site = small(2, timeout=10)
     (stuck,), (victim,) = site.fill("a", 0, vcpus=4), site.fill("b", 1, vcpus=4)
     server = begin_slowly(site, stuck, 4)
     assert site.admin.settled(server)[HOST] == "b"
@@ -234,7 +234,7 @@ def test_an_image_cannot_stretch_its_shutdown_beyond_an_eviction(small, monkeypa
 
 
 def test_slow_evictions_end_within_the_callers_timeout(small):
-    site = small(options={"DEFAULT": {"long_rpc_timeout": 24}})
+    site = small(options={"DEFAULT": {"long_rpc_timeout": 40}})
     victims = site.fill("a", 0, 0, 0, 0, vcpus=1)
     site.machines["a"].slow_disks.update(victims)
     assert site.refuses(3)

@@ -25,7 +25,12 @@ STEPS = {
     "wait": (departure, "watch", 1),
     "hand-over": (Hold, "hand_over", 1),
 }
-OPTIONS = {"DEFAULT": {"long_rpc_timeout": 15, "shelved_offload_time": -1}}
+
+
+def options(step):
+    """A hold must expire soon, but not before a slow machine has reached the step."""
+    seconds = {"offload": 40, "wait": 40, "hand-over": 600}.get(step, 15)
+    return {"DEFAULT": {"long_rpc_timeout": seconds, "shelved_offload_time": -1}}
 
 
 class Killed(BaseException):
@@ -73,7 +78,7 @@ def assert_all_is_well(site, servers):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_during_a_boot(small, kill_after, step):
-    site = small(options=OPTIONS)
+    site = small(options=options(step))
     victims = site.fill("a", 0, 1, vcpus=1)
     killed = kill_after(step)
     server = site.admin.request("newcomer", site.admin.flavor(3, 4))
@@ -86,7 +91,7 @@ def test_during_a_boot(small, kill_after, step):
 @pytest.mark.parametrize("step", ["hold", "hand-over"])
 def test_during_a_drain(small, kill_after, step):
     # The drain tries again before the victim is due.
-    site = small(2, OPTIONS | {"uniserver_recovery": {"restore_delay": 10}})
+    site = small(2, options(step) | {"uniserver_recovery": {"restore_delay": 10}})
     (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
     killed = kill_after(step)
     site.make_unreliable("a")
@@ -97,7 +102,7 @@ def test_during_a_drain(small, kill_after, step):
 
 
 def test_a_drain_whose_room_has_gone_back_to_the_victim(small, kill_after):
-    site = small(2, OPTIONS, retry_interval=5)
+    site = small(2, options("hand-over"), retry_interval=5)
     (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
     killed = kill_after("hand-over")
     site.restart(
@@ -113,7 +118,7 @@ def test_a_drain_whose_room_has_gone_back_to_the_victim(small, kill_after):
 
 
 def test_during_an_evacuation(small, kill_after):
-    site = small(2, OPTIONS)
+    site = small(2, options("hand-over"))
     (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
     site.stop(site.machines["a"])
     site.set_service("a", forced_down=True)

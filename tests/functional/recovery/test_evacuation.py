@@ -169,6 +169,10 @@ def test_in_a_full_cloud_it_evicts_and_the_rest_wait_by_priority(open_ward):
     for server in (low, lowest):
         ward.await_event(Kind.STRANDED, "no host has room", server=server)
     assert ward.allocations()["a"] >= {low, lowest}
+    # The room that has come free on the dead host is none.
+    ward.await_event(Kind.EVACUATED, server=top)
+    ward.await_looks(3)
+    assert not ward.told(Kind.RESTORING)
 
     ward.delete(other)
     assert ward.await_rescue(low) == "b"
