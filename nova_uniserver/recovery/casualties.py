@@ -12,7 +12,7 @@ from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.aftercare import Action
-from nova_uniserver.policy.evacuation import EVACUATION, Case, Move
+from nova_uniserver.policy.evacuation import EVACUATION, Case, Move, open_moves
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.recovery import history
 from nova_uniserver.recovery.voice import Voice
@@ -40,7 +40,7 @@ class Casualties:
     user: str | None = None
 
     def __post_init__(self) -> None:
-        #: By host. The history of an idle server changes only with the server.
+        #: By host. Outside an evacuation, a history changes only with its server.
         self._known: dict[str, dict[str, Casualty]] = {}
 
     @classmethod
@@ -66,6 +66,7 @@ class Casualties:
                 and last.server == server
                 and not server.task
                 and last.case.since == record.since
+                and not _evacuating(last.case)
             ):
                 found[server.id] = last
                 continue
@@ -146,6 +147,10 @@ class Casualties:
             if error.status == HTTPStatus.BAD_REQUEST:
                 return set()
             raise
+
+
+def _evacuating(case: Case) -> bool:
+    return any(m.kind == EVACUATION and m.unfinished for m in open_moves(case))
 
 
 def _local_disk(server: Server, shared: set[str]) -> bool:

@@ -3,8 +3,10 @@
 import threading
 
 import oslo_messaging
+import pytest
 from nova import exception, objects
 from nova.compute import power_state, rpcapi, utils
+from nova.compute.manager import ComputeManager
 from nova.network import neutron
 
 from nova_uniserver.cloud import records
@@ -306,17 +308,24 @@ def test_an_evacuation_that_ends_during_a_look_is_not_repeated(open_ward, monkey
     assert not ward.told(Kind.STRANDED)
 
 
-def test_the_database_goes_away_just_as_the_guest_has_started(open_ward, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(MachineDriver, "spawn"), (ComputeManager, "_do_rebuild_instance_with_claim")],
+    ids=["in its task", "after its task"],
+)
+def test_the_database_goes_away_just_as_the_guest_has_started(
+    open_ward, monkeypatch, owner, step
+):
     ward = open_ward(2)
     server = ward.boot(3, host="a")
-    spawn, outage, spawned = MachineDriver.spawn, threading.Event(), []
+    original, outage, begun = getattr(owner, step), threading.Event(), []
 
     def then_fail(*args, **more):
-        spawn(*args, **more)
-        if not spawned:
-            spawned.append(outage.set())
+        original(*args, **more)
+        if not begun:
+            begun.append(outage.set())
 
-    monkeypatch.setattr(MachineDriver, "spawn", then_fail)
+    monkeypatch.setattr(owner, step, then_fail)
     for kind in (objects.Instance, objects.Migration):
         fail_while(monkeypatch, outage, kind, "save")
     fail_while(monkeypatch, outage, records, "instance")
@@ -324,6 +333,7 @@ def test_the_database_goes_away_just_as_the_guest_has_started(open_ward, monkeyp
     ward.die("a")
     ward.await_event(Kind.FAULT, "cannot settle", host="b")
     assert ward.copies(server) == ["b"]
+    ward.await_looks(3)
     outage.clear()
 
     ward.await_rescue(server)

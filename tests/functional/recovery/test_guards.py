@@ -181,4 +181,6 @@ def test_nothing_is_done(ward, monkeypatch, by):
         ward.set_service("a", forced_down=True)
     ward.await_silence("a")
     assert not (ward.fences() or ward.evacuations(server))
-    assert ward.admin.call("GET", "/os-aggregates")["aggregates"] == []
+    found = ward.admin.call("GET", "/os-aggregates")["aggregates"]
+    marks = [list(each["metadata"]) for each in found]
+    assert marks == ([] if by == "dry run" else [["uniserver:login:"]])
