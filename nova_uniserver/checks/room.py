@@ -32,7 +32,7 @@ def check(node: Node) -> Result | None:
         return warning(
             f"If {name} died, {len(lost)} of its servers would stay down whatever the "
             f"room, the first because {lost[0]}",
-            f"See nova-uniserver host plan {name}; a host in a dry run has no store",
+            f"See nova-uniserver host plan {name}",
         )
     evicted = sum(len(each.fate.victims) for each in outlooks if each.fate)
     price = f", by evicting {evicted}" if evicted else ""

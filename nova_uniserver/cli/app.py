@@ -1,6 +1,7 @@
 """The nova-uniserver program, which holds the commands."""
 
 import importlib.metadata
+import warnings
 
 from cliff import app, commandmanager
 
@@ -15,6 +16,11 @@ class App(app.App):
             command_manager=commandmanager.CommandManager("nova_uniserver.commands"),
             deferred_help=True,
         )
+
+    def initialize_app(self, argv: list[str]) -> None:
+        if not self.options.debug:
+            # What libraries deprecate is nothing that an operator can mend.
+            warnings.simplefilter("ignore")
 
     def interact(self) -> None:
         """Without a command, show the help rather than a prompt."""

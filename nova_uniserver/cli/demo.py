@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import logging
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,6 @@ class Demo(output.Table):
         if not self.app.options.debug:
             # The story tells our own events. Nova's log would bury it.
             logging.disable()
-            warnings.simplefilter("ignore")
         # Nova takes seconds to import, and the other commands do without it.
         from nova_uniserver.demo import story
 

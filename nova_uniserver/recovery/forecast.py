@@ -75,6 +75,9 @@ class Forecast:
             )
             if verdict.need is Need.NOTHING:
                 fates[each.server.id] = None
+            elif each.case.local_disk and verdict.reason and host.status.dry_run:
+                why = "its host is in a dry run, and so has published no store"
+                fates[each.server.id] = Fate(None, reason=hindrance or why)
             elif why := hindrance or verdict.reason:
                 fates[each.server.id] = Fate(None, reason=why)
             else:

@@ -360,10 +360,15 @@ def test_nova_cannot_roll_a_failed_migration_back(site, monkeypatch, restart):
 
 def test_a_migration_that_broke_off_keeps_its_room_on_both_hosts(site, monkeypatch):
     server = site.boot(3, host="a")
-    monkeypatch.setattr(site.machines["a"], "copy_memory", time_out)
+
+    def lose_track(server):
+        del site.machines["a"].guests[server]
+        time_out()
+
+    monkeypatch.setattr(site.machines["a"], "copy_memory", lose_track)
     site.make_unreliable("a")
-    site.await_event(Kind.STRANDED, server=server)
-    assert site.admin.server(server)["status"] == "ERROR"
+    site.await_event(Kind.STRANDED, "second copy", server=server)
+    assert site.admin.server(server)["status"] == "MIGRATING"
     assert len(site.used_vcpus()) == 2
 
 

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 from tools.labcloud import exits, lab, node, tempest_run
+from tools.labcloud.control import Control
 from tools.labcloud.host import SERVICE, Host
-from tools.labcloud.plan import MAX_HOSTS, ROOT, LabError, Plan
+from tools.labcloud.plan import CONTROL, MAX_HOSTS, ROOT, LabError, Plan
 
 LIBVIRT_HOSTS = 3
 _PER_HOST = {
@@ -36,6 +37,9 @@ def parser() -> argparse.ArgumentParser:
     on = add("on", help="run a command on a host, or on the node named control")
     on.add_argument("node")
     on.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
+    again = add("restart", help="restart our services on a host, or on control")
+    again.add_argument("node")
+    again.add_argument("--stock", action="store_true", help="start Nova's instead")
     add("test", help="run the tempest plug-in and the lab's tests")
     add("tempest", help="run tempest with the arguments that follow").add_argument(
         "--load-list", type=Path
@@ -78,6 +82,15 @@ def test(arguments: list[str]) -> int:
             lab.down()
 
 
+def restart(name: str, *, stock: bool) -> None:
+    if name == CONTROL:
+        Control(lab.current()).restart_ours(stock=stock)
+    else:
+        host = Host(lab.current(), name)
+        host.stop(SERVICE)
+        host.start_service(stock=stock)
+
+
 def on_host(command: str, host: Host) -> None:
     if command == "start":
         host.boot()
@@ -105,6 +118,8 @@ def main() -> int:
             if not given.words:
                 raise LabError("on: name a command")
             return node.Node(given.node).attach(given.words)
+        case "restart":
+            restart(given.node, stock=given.stock)
         case "test":
             return test(more)
         case "tempest":

@@ -1,5 +1,6 @@
 """The control node: the switch, the stores and the control plane."""
 
+import functools
 import json
 import re
 import socket
@@ -63,6 +64,18 @@ class Control(Node):
         else:
             program, config = _DAEMONS[service]
             self.start_nova(service, [program, "--config-file", configs.path(config)])
+
+    def restart_ours(self, *, stock: bool) -> None:
+        """Stock Nova has its own scheduler, and no recovery service."""
+        for service in ("scheduler", *RECOVERY):
+            self.stop(service)
+        if stock:
+            command: Command = ["nova-scheduler", "--config-file", configs.path("nova")]
+            self.start_nova("scheduler", command)
+        else:
+            in_parallel(
+                *(functools.partial(self.start, s) for s in ("scheduler", *RECOVERY))
+            )
 
     def start_database(self) -> None:
         self.run(["mariadb-install-db", *_MARIADB, "--skip-test-db"], "mariadb")
