@@ -6,10 +6,11 @@ from concurrent import futures
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
-from nova_uniserver.checks.node import RECOVERY, Node, failure, some, verdict, warning
+from nova_uniserver.checks.node import RECOVERY, Node, failure, verdict, warning
 from nova_uniserver.cloud.overview import Host
 from nova_uniserver.recovery import agents, probe
 from nova_uniserver.recovery.devices import Device, Devices
+from nova_uniserver.reporting.text import some
 
 _AT_ONCE = 16
 

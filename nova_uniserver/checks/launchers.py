@@ -6,7 +6,8 @@ from pathlib import Path
 import psutil
 from oslo_upgradecheck.upgradecheck import Result
 
-from nova_uniserver.checks.node import Node, failure, some, verdict, warning
+from nova_uniserver.checks.node import Node, failure, verdict, warning
+from nova_uniserver.reporting.text import some
 
 
 def check(node: Node) -> Result:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from oslo_config import cfg
@@ -14,7 +14,6 @@ from nova_uniserver.cloud.board import Board, Marks
 from nova_uniserver.cloud.compute import ComputeApi
 
 COMPUTE, SCHEDULER, RECOVERY = "compute", "scheduler", "recovery"
-_NAMED = 8
 
 
 @dataclasses.dataclass
@@ -54,8 +53,3 @@ def verdict(findings: Iterable[Result], success: str) -> Result:
     if ranked := sorted(findings, key=lambda each: -each.code):
         return Result(ranked[0].code, " ".join(str(each.details) for each in ranked))
     return Result(Code.SUCCESS, f"{success}.")
-
-
-def some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
-from nova_uniserver.checks.node import COMPUTE, Node, failure, some, verdict, warning
+from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
 from nova_uniserver.compute import line, state_file
 from nova_uniserver.exception import BadInput
+from nova_uniserver.reporting.text import some
 from nova_uniserver.sources import reader
 
 _REMEDY = (

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from oslo_upgradecheck.upgradecheck import Result
 
-from nova_uniserver.checks.node import COMPUTE, Node, some, verdict, warning
+from nova_uniserver.checks.node import COMPUTE, Node, verdict, warning
 from nova_uniserver.compute import store
+from nova_uniserver.reporting.text import some
 
 _LOSS = "so only servers on volumes would be recovered"
 _REMEDY = (

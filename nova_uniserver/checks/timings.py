@@ -10,11 +10,11 @@ from nova_uniserver.checks.node import (
     SCHEDULER,
     Node,
     failure,
-    some,
     verdict,
     warning,
 )
 from nova_uniserver.policy import heartbeats, preemption
+from nova_uniserver.reporting.text import some
 
 
 def check(node: Node) -> Result:

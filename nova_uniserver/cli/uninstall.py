@@ -1,11 +1,12 @@
 """nova-uniserver uninstall"""
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from nova_uniserver.cli import arguments, fleet, output
 from nova_uniserver.exception import BadInput
+from nova_uniserver.reporting.text import some
 
 if TYPE_CHECKING:
     from nova_uniserver.cli.survey import Survey
@@ -41,23 +42,18 @@ def _obstacles(survey: "Survey", placement: "PlacementApi") -> Iterator[str]:
 
     if victims := [each.server.id for each in survey.roll.evicted()]:
         yield (
-            f"evicted servers wait to be restored ({_some(victims)}): make room for "
-            "them, or unshelve or delete them yourself"
+            f"evicted servers wait to be restored ({some(victims, _NAMED)}): make "
+            "room for them, or unshelve or delete them yourself"
         )
     if placement.uses_anything(marks.HOLD_PROJECT):
         yield "an eviction holds room: let it end, or the recovery service repair it"
     if dead := [host for host in survey.marks.records if host in survey.hosts]:
         yield (
-            f"hosts are being recovered ({_some(dead)}): power them on, or delete "
-            "their services"
+            f"hosts are being recovered ({some(dead, _NAMED)}): power them on, or "
+            "delete their services"
         )
     if ours := [h.name for h in survey.hosts.values() if h.bulletin and h.alive]:
         yield (
             f"hosts still run nova-uniserver-compute and would mark themselves again "
-            f"({_some(ours)}): start nova-compute in its place"
+            f"({some(ours, _NAMED)}): start nova-compute in its place"
         )
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

@@ -12,7 +12,7 @@ from nova.virt import hardware
 from nova_uniserver.cloud import records
 from nova_uniserver.compute import allocations
 from nova_uniserver.policy import priority
-from nova_uniserver.policy.drain import Move, Server, Stage
+from nova_uniserver.policy.drain import GONE, PASSING, Move, Server, Stage
 
 _STAGES = {
     "accepted": Stage.SENT,
@@ -25,9 +25,6 @@ _STAGES = {
     "post-migrating": Stage.UNDERWAY,
 }
 _MOVING_TASKS = ("migrating", "resize_prep", "resize_migrating", "resize_migrated")
-# Nothing of value runs or lies here.
-_GONE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
-_PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
 _SETTLING = "its last migration is being settled"
 _GIB = 2**30
 # Seconds for which an unfinished record counts although its server has no task.
@@ -88,7 +85,7 @@ class Servers:
             [
                 self._server(instance, instance.uuid in stirring)
                 for instance in instances
-                if instance.vm_state not in _GONE and instance.task_state != "deleting"
+                if instance.vm_state not in GONE and instance.task_state != "deleting"
             ],
             [each.instance_uuid for each in cold if each.status == "finished"],
             any(each.status != "finished" for each in cold),
@@ -157,7 +154,7 @@ class Servers:
             ),
             gib=flavor.memory_mb / 1024 + copied / _GIB,
             locked=instance.locked,
-            task=instance.task_state or _PASSING.get(instance.vm_state) or settling,
+            task=instance.task_state or PASSING.get(instance.vm_state) or settling,
             live_obstacle=_live_obstacle(instance),
             cold_obstacle=_cold_obstacle(instance),
             move=move,

@@ -15,6 +15,10 @@ from nova_uniserver.policy.priority import Rank
 RECORD_DELAY = 30.0
 # Failed tries after which a server counts as stranded. The tries go on.
 STRANDED_AFTER = 3
+# Nova's states in which nothing of value runs or lies on the host.
+GONE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
+# Those that will pass, with what a server is then busy with.
+PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
 # Seconds after which Nova, by default, stops waiting for the scheduler.
 _SCHEDULING_LIMIT = 1800.0
 

@@ -22,8 +22,6 @@ from nova_uniserver.recovery import history
 from nova_uniserver.recovery.casualties import Casualties
 
 _SHELVED = ("shelved", "shelved_offloaded")
-_GONE = ("deleted", "soft-delete", *_SHELVED)
-_PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
 _ARRIVED = ("completed", "confirmed", "finished", "done")
 _FAILED = ("error", "failed", "cancelled")
 
@@ -92,7 +90,7 @@ class Roll:
         state, found = host.status.state, []
         for server in servers:
             rank = server.rank(self._priorities)
-            if server.state not in _GONE and drain.must_leave(rank, state):
+            if server.state not in drain.GONE and drain.must_leave(rank, state):
                 own = [
                     each for each in departures if each["instance_uuid"] == server.id
                 ]
@@ -169,7 +167,7 @@ class Roll:
             server.rank(self._priorities),
             server.flavor["ram"] / 1024,
             locked=server.locked,
-            task=server.task or _PASSING.get(server.state),
+            task=server.task or drain.PASSING.get(server.state),
             live_obstacle=in_state
             if server.state not in ("active", "paused")
             else stuck or _device(specs),
