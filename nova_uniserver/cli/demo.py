@@ -49,7 +49,7 @@ class Demo(output.Table):
 
 
 def _moments(path: Path, host: str) -> Any:
-    from nova_uniserver.simulation import errorlog
+    from nova_uniserver.simulation.replay import errorlog
 
     log = errorlog.read(path)
     arguments.check_known(host, log, f"--host: {path} has no rows for")

@@ -2,16 +2,15 @@
 
 import argparse
 import functools
-import importlib.util
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nova_uniserver.cli import arguments, output
+from nova_uniserver.cli import arguments, output, pictures
 from nova_uniserver.exception import BadInput
 
 if TYPE_CHECKING:
-    from nova_uniserver.simulation.scoring import Score
+    from nova_uniserver.simulation.replay.scoring import Score
 
 LOG = logging.getLogger(__name__)
 COLUMNS = (
@@ -22,7 +21,6 @@ COLUMNS = (
     "flagged_share",
     "median_lead_s",
 )
-_FORMATS = (".png", ".svg", ".pdf")
 
 
 class Replay(output.Table):
@@ -41,7 +39,7 @@ class Replay(output.Table):
             metavar="FILE",
             type=Path,
             help="draw caught against flagged share as each threshold varies, into a "
-            f"{', '.join(_FORMATS)} file",
+            f"{', '.join(pictures.FORMATS)} file",
         )
         parser.add_argument(
             "--host",
@@ -53,10 +51,13 @@ class Replay(output.Table):
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver import conf
         from nova_uniserver.conf import health, plugins
-        from nova_uniserver.simulation import errorlog, judges, scoring
+        from nova_uniserver.simulation.replay import errorlog, judges, scoring
 
         file, host = parsed_args.plot, parsed_args.host
-        _check_plot(file, host)
+        if file:
+            pictures.check_file(file)
+        elif host is not None:
+            raise BadInput("--host needs --plot FILE, to draw into")
         options = conf.load(parsed_args.config_file)
         # A host would refuse to start if the configured predictor were missing.
         names = {options.uniserver.predictor, *plugins.installed(health.PREDICTORS)}
@@ -76,31 +77,15 @@ class Replay(output.Table):
             for name, each in settings.items()
         }
         if file:
-            from nova_uniserver.simulation import plots
+            from nova_uniserver.simulation.replay import plots
 
             figure = (
                 plots.trade_off(log, settings, scores, LOG.info)
                 if host is None
                 else plots.timeline(log, host, settings)
             )
-            try:
-                figure.savefig(file)
-            except OSError as error:
-                raise BadInput(f"--plot: {file}: {error.strerror}") from None
+            pictures.save(figure, file)
         return COLUMNS, [_row(name, score) for name, score in scores.items()]
-
-
-def _check_plot(file: Path | None, host: str | None) -> None:
-    """Before the replay, which can take minutes."""
-    if file is None:
-        if host is not None:
-            raise BadInput("--host needs --plot FILE, to draw into")
-    elif file.suffix.lower() not in _FORMATS:
-        raise BadInput(f"--plot: {file} does not end in {', '.join(_FORMATS)}")
-    elif not file.parent.is_dir():
-        raise BadInput(f"--plot: {file.parent} is not a directory")
-    elif not importlib.util.find_spec("matplotlib"):
-        raise BadInput("--plot needs the package matplotlib")
 
 
 def _row(name: str, score: "Score") -> tuple[str, int, int, int, float, int | None]:

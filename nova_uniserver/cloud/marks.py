@@ -1,6 +1,7 @@
 """The marks that we keep in Nova and placement, where only an admin can write."""
 
 import dataclasses
+import functools
 import json
 import uuid
 from collections.abc import Mapping
@@ -104,12 +105,24 @@ def status(stats: Mapping[str, str] | None) -> HostStatus:
     """Read stats back. A value that we do not know never passes for health."""
     if not stats or "uniserver_state" not in stats:
         return HostStatus()
-    states = {state.value: state for state in State}
-    nominal = stats.get("uniserver_margins") == Margins.NOMINAL
+    return _status(
+        stats["uniserver_state"],
+        stats.get("uniserver_margins"),
+        stats.get("uniserver_blind"),
+        stats.get("uniserver_dry_run"),
+        stats.get("uniserver_store", ""),
+    )
+
+
+# The scheduler asks about every host for every request, and most are alike.
+@functools.lru_cache(1024)
+def _status(
+    state: str, margins: str | None, blind: str | None, dry_run: str | None, store: str
+) -> HostStatus:
     return HostStatus(
-        states.get(stats["uniserver_state"], State.UNRELIABLE),
-        Margins.NOMINAL if nominal else Margins.EXTENDED,
-        blind=stats.get("uniserver_blind") != "False",
-        dry_run=stats.get("uniserver_dry_run") == "True",
-        store=stats.get("uniserver_store", ""),
+        {each.value: each for each in State}.get(state, State.UNRELIABLE),
+        Margins.NOMINAL if margins == Margins.NOMINAL else Margins.EXTENDED,
+        blind=blind != "False",
+        dry_run=dry_run == "True",
+        store=store,
     )

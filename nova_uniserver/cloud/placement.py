@@ -51,6 +51,17 @@ class PlacementApi(Api):
         answer = self.call("GET", f"/resource_providers/{provider}/inventories")
         return {name: Inventory(**each) for name, each in answer["inventories"].items()}
 
+    def free(self, resource: str) -> dict[str, Resources]:
+        """All that is left on each provider that has any of this class left."""
+        answer = self.call("GET", f"/allocation_candidates?resources={resource}:1")
+        return {
+            provider: {
+                name: each["capacity"] - each["used"]
+                for name, each in summary["resources"].items()
+            }
+            for provider, summary in answer["provider_summaries"].items()
+        }
+
     def consumers(self, provider: str) -> dict[str, Resources]:
         answer = self.call("GET", f"/resource_providers/{provider}/allocations")
         return {uuid: each["resources"] for uuid, each in answer["allocations"].items()}

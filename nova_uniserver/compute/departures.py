@@ -94,6 +94,7 @@ class DeparturesManager(EvacuationsManager):
             super()._do_live_migration(*arguments)
         if ending := self._underway.pop(migration.id):
             self._adopt(migration, ending)
+        self._wake("drain")
 
     def copying(self, migrate_data: Any) -> contextlib.AbstractContextManager[None]:
         """Around the driver's work, which can break off after the guest has left."""
@@ -157,7 +158,7 @@ class DeparturesManager(EvacuationsManager):
 
     def _adopt(self, migration: Any, ending: Ending) -> None:
         self._interrupted.adopt(migration, ending)
-        self._wake_settling()
+        self._wake("settle")
 
     def _init_instance(self, context: Any, instance: Any) -> None:
         if not self._settings.dry_run:

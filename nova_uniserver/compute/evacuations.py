@@ -71,7 +71,7 @@ class EvacuationsManager(manager.ComputeManager):
                 self._arrivals.broken.add(migration.uuid)
             raise
         finally:
-            self._wake_settling()
+            self._wake("settle")
 
     def _admit(self, given: Any, node: str) -> Any:
         """The evacuation's record, or None if the request is an old one."""
@@ -139,9 +139,9 @@ class EvacuationsManager(manager.ComputeManager):
             # Nova's own heartbeat begins only once all have started.
             self.comeback.beat()
 
-    def _wake_settling(self) -> None:
+    def _wake(self, loop: str) -> None:
         if self.agent:
-            self.agent.wake("settle")
+            self.agent.wake(loop)
 
     def _has_left(self, instance: Any) -> bool:
         if self._settings.dry_run:

@@ -26,6 +26,7 @@ from nova_uniserver.conf import (
     recovery,
     reporting,
     service,
+    simulation,
     sources,
     trend,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "preemption",
     "priority",
     "recovery",
+    "simulation",
     "sources",
 ]
 
@@ -64,6 +66,7 @@ _MODULES = (
     evacuation,
     reporting,
     auth,
+    simulation,
 )
 
 

@@ -62,6 +62,22 @@ class InjectorSettings(InjectionRule):
     interval: float
 
 
+def rule(conf: cfg.ConfigOpts) -> InjectionRule:
+    group = conf[GROUP]
+    chances = tuple(group.probabilities)
+    if len(chances) != 3 or not math.isclose(sum(chances), 1, abs_tol=1e-6):
+        raise BadInput(
+            f"[{GROUP}] probabilities: needs three numbers that add up to 1, "
+            f"not {len(chances)} that add up to {sum(chances):g}"
+        )
+    return InjectionRule(
+        probabilities=chances,
+        nominal_threshold=group.nominal_threshold,
+        extended_threshold=group.extended_threshold,
+        seed=group.seed,
+    )
+
+
 def settings(conf: cfg.ConfigOpts) -> InjectorSettings | None:
     """None when the injector is off."""
     group = conf[GROUP]
@@ -69,17 +85,8 @@ def settings(conf: cfg.ConfigOpts) -> InjectorSettings | None:
         return None
     if not group.values_file:
         raise BadInput(f"[{GROUP}] values_file: must be set when enabled is true")
-    chances = tuple(group.probabilities)
-    if len(chances) != 3 or not math.isclose(sum(chances), 1, abs_tol=1e-6):
-        raise BadInput(
-            f"[{GROUP}] probabilities: needs three numbers that add up to 1, "
-            f"not {len(chances)} that add up to {sum(chances):g}"
-        )
     return InjectorSettings(
         values_file=Path(group.values_file),
         interval=group.interval,
-        probabilities=chances,
-        nominal_threshold=group.nominal_threshold,
-        extended_threshold=group.extended_threshold,
-        seed=group.seed,
+        **dataclasses.asdict(rule(conf)),
     )

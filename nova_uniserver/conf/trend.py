@@ -13,6 +13,14 @@ OPTS = [
     ),
     types.whole("window", 6, 1, 999, "Bins in one moving average. Less than bins."),
     types.whole("horizon", 6, 1, 1000, "Bins over which the trend is extended."),
+    types.number(
+        "burst_errors",
+        5,
+        0,
+        1e12,
+        "Errors within a sixtieth of a bin that make a burst count. Up to two milder "
+        "ones, each at most a bin long, carry no risk. With 0 all count.",
+    ),
 ]
 
 
@@ -29,4 +37,5 @@ def predictor(conf: cfg.ConfigOpts) -> Trend:
         window=group.window,
         horizon=group.horizon,
         errors_per_failure=conf.uniserver.errors_per_failure,
+        burst_errors=group.burst_errors,
     )

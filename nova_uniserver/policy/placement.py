@@ -95,7 +95,9 @@ def weight(
     if not suits(host, rank, settings):
         return 0.0
     if rank.high:
-        return 0.5 ** (host.blind + quarantined)
+        # Extended margins fail a host far more often than the other two suggest.
+        extended = host.margins is Margins.EXTENDED
+        return (1 - 0.5 * extended) - 0.125 * (host.blind + quarantined)
     risky = host.state is State.UNRELIABLE or host.margins is Margins.EXTENDED
     return 1.0 if risky else 0.5
 

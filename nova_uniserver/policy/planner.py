@@ -5,6 +5,7 @@ then the lowest sum of priorities, then the smallest victims. Among equals the
 earlier host wins.
 """
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -119,6 +120,20 @@ def plan(hosts: Iterable[Host], request: Request) -> Plan | NoPlan:
     if not priorities:
         return NoPlan("no server may be evicted from the hosts that could take it")
     return NoPlan("it would not fit even if all that may be evicted were gone")
+
+
+def least_harm(victims: Sequence[Victim], lack: Resources) -> Harm | None:
+    """A quick bound: freeing this much does no less. None if they have too little."""
+    for ceiling in sorted({victim.priority for victim in victims}):
+        allowed = [victim for victim in victims if victim.priority <= ceiling]
+        counts = [1]
+        for name, amount in lack.items():
+            sizes = sorted((v.resources.get(name, 0) for v in allowed), reverse=True)
+            sums = list(itertools.accumulate(sizes))
+            counts.append(bisect.bisect_left(sums, amount) + 1)
+        if max(counts) <= len(allowed):
+            return Harm(ceiling, max(counts))
+    return None
 
 
 def total(amounts: Iterable[Resources]) -> dict[str, int]:

@@ -11,6 +11,8 @@ from nova_uniserver.policy import prediction
 
 # A line is flat if it moves by at most this share of its mean from end to end.
 FLAT_SHARE = 0.1
+# So many mild bursts, each at most a bin long, are not yet a trend.
+MILD_BURSTS = 2
 
 
 class Case(enum.StrEnum):
@@ -37,6 +39,8 @@ class Trend:
     window: int
     horizon: int
     errors_per_failure: float
+    #: A burst is mild while each of its samples holds fewer errors.
+    burst_errors: float
 
     @property
     def memory(self) -> float:
@@ -46,6 +50,8 @@ class Trend:
         self, samples: Sequence[prediction.Sample], now: float
     ) -> prediction.Prediction:
         fit = self.fit(prediction.bin_counts(samples, now, self.bin_width, self.bins))
+        if fit.case is not Case.NONE and self._only_mild_bursts(samples, now):
+            return prediction.Prediction(0.0, Case.OCCASIONAL, fit.slope)
         risk = -math.expm1(-fit.expected_errors / self.errors_per_failure)
         return prediction.Prediction(risk, fit.case, fit.slope)
 
@@ -72,3 +78,16 @@ class Trend:
         else:
             case = Case.OCCASIONAL
         return Fit(slope, intercept, expected, case)
+
+    def _only_mild_bursts(
+        self, samples: Sequence[prediction.Sample], now: float
+    ) -> bool:
+        bursts, end = 0, -math.inf
+        for time, errors in samples:
+            if now - time >= self.memory:
+                continue
+            if time >= end:
+                bursts, end = bursts + 1, time + self.bin_width
+            if errors >= self.burst_errors or bursts > MILD_BURSTS:
+                return False
+        return True

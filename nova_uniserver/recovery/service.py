@@ -66,6 +66,12 @@ class Recovery:
             loop.join(STOP_TIMEOUT)
         self.leadership.resign()
 
+    def watch(self) -> float:
+        """One pass over all heartbeats. Returns the seconds until the next."""
+        sight = self.lookout.look()
+        self._if_active(lambda: self._watch.act(sight))
+        return self._fencing.watch_interval
+
     def _add_host_loops(self, options: cfg.ConfigOpts) -> Evacuating:
         compute, placement, voice = self._compute, self._placement, self._voice
         fencing, settings = self._fencing, conf.evacuation.settings(options)
@@ -78,7 +84,9 @@ class Recovery:
         absence = Absence(lookout, devices, fencing, wake)
         fence = Fence(compute, board, lookout, devices, absence, voice, fencing)
         fences = Fences(fence.run, fencing.retry_interval, wake)
-        watch = Watch(compute, board, lookout, fences, voice, fencing.guards, wake)
+        self._watch = Watch(
+            compute, board, lookout, fences, voice, fencing.guards, wake
+        )
         casualties = Casualties(
             compute, placement, conf.priority.settings(options), voice
         )
@@ -95,16 +103,11 @@ class Recovery:
             Release(compute, board, casualties, absence, books, voice, settings),
             books,
             voice,
-            watch.more_expected,
+            self._watch.more_expected,
             self._settings.interval,
         )
 
-        def look() -> float:
-            sight = lookout.look()
-            self._if_active(lambda: watch.act(sight))
-            return fencing.watch_interval
-
-        self._add("watch", look, "watch the heartbeats")
+        self._add("watch", self.watch, "watch the heartbeats")
         self._add("evacuate", lambda: self._if_active(fenced.run), "evacuate")
         return evacuating
 

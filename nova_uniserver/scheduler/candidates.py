@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from nova import exception, objects
@@ -12,10 +12,11 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.placement import MICROVERSION
 from nova_uniserver.policy import preemption
-from nova_uniserver.policy.planner import Plan
+from nova_uniserver.policy.planner import Plan, Victim
 from nova_uniserver.policy.preemption import Resident
 from nova_uniserver.scheduler import residents
 from nova_uniserver.scheduler.newcomer import Declined, Newcomer
+from nova_uniserver.scheduler.residents import Entry
 from nova_uniserver.scheduler.tools import Tools
 
 
@@ -26,6 +27,10 @@ class Candidate:
     tier: int
     #: Those that may be evicted, by id.
     victims: Mapping[str, Resident]
+    #: The same, with the most that their flavors say that they can hold.
+    sized: Sequence[Victim]
+    #: A server is being shelved or deleted here, perhaps for another request.
+    clearing: bool
 
 
 @dataclasses.dataclass
@@ -49,21 +54,29 @@ class Candidates:
             raise Declined("the fleet is paused")
         providers = tools.placement.find(newcomer.query)
         states = self._states(providers)
-        victims: dict[str, dict[str, Resident]] = {s.host: {} for s in states.values()}
-        kept = {*spared, *newcomer.peers}
-        for host, each in residents.read(
-            tools.cells, states.values(), tools.priorities
-        ):
-            spare = each.id in kept or pauses.paused(host)
+        victims: dict[str, list[Entry]] = {s.host: [] for s in states.values()}
+        kept, clearing = {*spared, *newcomer.peers}, set()
+        paused = set(filter(pauses.paused, pauses.pauses))
+        for entry in residents.read(tools.cells, states.values(), tools.priorities):
+            each = entry.resident
+            spare = each.id in kept or entry.host in paused
             if not spare and preemption.evictable(each, newcomer.rank, tools.settings):
-                victims[host][each.id] = each
+                victims[entry.host].append(entry)
+            elif entry.leaving:
+                clearing.add(entry.host)
         for state in states.values():
             state.num_instances -= len(victims[state.host])
         spec, hosts = newcomer.spec.obj_clone(), tools.nova.host_manager
         passed = list(hosts.get_filtered_hosts(list(states.values()), spec) or ())
         return [
-            Candidate(each.obj, self._tier(each.obj) or 0, victims[each.obj.host])
-            for each in hosts.get_weighed_hosts(passed, spec)
+            Candidate(
+                state,
+                self._tier(state) or 0,
+                {each.resident.id: each.resident for each in victims[state.host]},
+                [each.as_victim() for each in victims[state.host]],
+                state.host in clearing,
+            )
+            for state in (each.obj for each in hosts.get_weighed_hosts(passed, spec))
         ]
 
     def rehearse(self, plan: Plan, *, gone: bool = False) -> list[Any]:

@@ -183,8 +183,9 @@ class Preemptor:
     ) -> list[Any]:
         # Of two workers that plan at once, at least the later sees the other now.
         choice = eviction.choice
+        held = [share.host for share in choice.plan.shares]
         search = Search(
-            job.candidates, recent.failed, job.avoided, eviction.hold.consumers
+            job.candidates, recent.failed, job.avoided, eviction.hold.consumers, held
         )
         again = search.run()
         better = isinstance(again, Wait) or again.plan.harm < choice.plan.harm

@@ -1,57 +1,121 @@
-"""Reads the servers on a set of hosts from their cells."""
+"""Reads the servers on a set of hosts from their cells.
+
+It asks for a few columns, since Nova's objects take ten times as long to load.
+"""
 
 import collections
-from collections.abc import Iterable, Iterator
-from typing import Any
+import functools
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from nova import context as nova_context
-from nova import exception, objects
+from nova import objects
 from nova.compute import power_state
-from nova.virt import hardware
+from nova.db.main import api as db
+from nova.db.main import models
 
 from nova_uniserver.policy import priority
+from nova_uniserver.policy.planner import Resources, Victim
 from nova_uniserver.policy.preemption import Resident
+
+#: The resource classes of which a flavor tells the most that a server can hold.
+SIZED = ("MEMORY_MB", "VCPU", "DISK_GB")
+_UNSHELVABLE = {"accel:device_profile", "hw:pmem", "hw:tpm_version"}
+
+
+class Entry(NamedTuple):
+    host: str
+    resident: Resident
+    most: Resources
+    leaving: bool
+
+    def as_victim(self) -> Victim:
+        return Victim(self.resident.id, self.resident.rank.priority, self.most)
+
+
+class _Flavor(NamedTuple):
+    name: str
+    extra_specs: Mapping[str, str]
+    most: Resources
+    unshelvable: bool
 
 
 def read(
     cells: dict[str, Any], hosts: Iterable[Any], settings: priority.PrioritySettings
-) -> Iterator[tuple[str, Resident]]:
-    """Each active server, after the name of its host."""
+) -> Iterator[Entry]:
+    """Each server that is active, or being shelved."""
     names = collections.defaultdict(list)
     for host in hosts:
         names[host.cell_uuid].append(host.host)
+    flavor_of = functools.cache(_flavor)
+
+    @functools.cache
+    def rank_of(text: str, project: str) -> priority.Rank:
+        flavor = flavor_of(text)
+        return priority.rank(flavor.name, flavor.extra_specs, project, settings)
+
     admin = nova_context.get_admin_context()
     for cell, wanted in names.items():
         with nova_context.target_cell(admin, cells[cell]) as context:
-            found = objects.InstanceList.get_by_filters(
-                context,
-                {"host": wanted, "vm_state": "active", "deleted": False},
-                expected_attrs=["flavor", "system_metadata"],
+            rows = _rows(context, wanted)
+        for host, uuid, name, project, state, task, power, lock, text, vtpm in rows:
+            flavor = flavor_of(text)
+            resident = Resident(
+                uuid,
+                name,
+                rank_of(text, project),
+                running=(state, power) == ("active", power_state.RUNNING),
+                busy=task is not None,
+                locked=bool(lock),
+                unshelvable=bool(flavor.unshelvable or vtpm),
             )
-        for instance in found:
-            yield instance.host, _resident(instance, settings)
+            leaving = state != "active" or (task or "").startswith(("shelv", "delet"))
+            yield Entry(host, resident, flavor.most, leaving)
 
 
-def _resident(instance: Any, settings: priority.PrioritySettings) -> Resident:
-    flavor = instance.flavor
-    rank = priority.rank(flavor.name, flavor.extra_specs, instance.project_id, settings)
-    return Resident(
-        instance.uuid,
-        instance.display_name,
-        rank,
-        running=instance.power_state == power_state.RUNNING,
-        busy=instance.task_state is not None,
-        locked=instance.locked,
-        unshelvable=bool(
-            flavor.ephemeral_gb
-            or {"accel:device_profile", "hw:pmem"} & flavor.extra_specs.keys()
-            or _has_vtpm(instance)
-        ),
+def _flavor(text: str) -> _Flavor:
+    flavor = objects.Flavor.obj_from_primitive(json.loads(text)["cur"])
+    specs = flavor.extra_specs
+    disk = flavor.root_gb + flavor.ephemeral_gb + math.ceil((flavor.swap or 0) / 1024)
+    most = dict(zip(SIZED, (flavor.memory_mb, flavor.vcpus, disk), strict=True))
+    if any(key.startswith("resources") for key in specs):
+        most = dict.fromkeys(SIZED, sys.maxsize)
+    unshelvable = flavor.ephemeral_gb or _UNSHELVABLE & specs.keys()
+    return _Flavor(flavor.name, specs, most, bool(unshelvable))
+
+
+@db.pick_context_manager_reader
+def _rows(context: Any, hosts: list[str]) -> list[Any]:
+    server, extra = models.Instance, models.InstanceExtra
+    fact = models.InstanceSystemMetadata
+    vtpm = (
+        (fact.instance_uuid == server.uuid)
+        & (fact.key == "image_hw_tpm_version")
+        & (fact.deleted == 0)
     )
-
-
-def _has_vtpm(instance: Any) -> bool:
-    try:
-        return bool(hardware.get_vtpm_constraint(instance.flavor, instance.image_meta))
-    except (exception.NovaException, ValueError):
-        return True
+    return list(
+        context.session.query(
+            server.host,
+            server.uuid,
+            server.display_name,
+            server.project_id,
+            server.vm_state,
+            server.task_state,
+            server.power_state,
+            server.locked,
+            extra.flavor,
+            fact.value,
+        )
+        .select_from(server)
+        .join(extra, extra.instance_uuid == server.uuid)
+        .outerjoin(fact, vtpm)
+        .filter(
+            server.host.in_(hosts),
+            server.vm_state.in_(("active", "shelved")),
+            server.deleted == 0,
+        )
+        .order_by(server.id.desc())
+    )

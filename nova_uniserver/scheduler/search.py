@@ -9,14 +9,14 @@ from collections.abc import Collection, Mapping, Sequence
 from nova_uniserver.cloud import holds, marks
 from nova_uniserver.cloud.marks import HoldNote
 from nova_uniserver.policy import planner, preemption
-from nova_uniserver.policy.planner import Harm, NoPlan, Plan, Resources
-from nova_uniserver.scheduler import anti_affinity
+from nova_uniserver.policy.planner import NoPlan, Plan, Resources
+from nova_uniserver.scheduler import anti_affinity, prospects
 from nova_uniserver.scheduler.candidates import Candidate, Candidates, Misfit
 from nova_uniserver.scheduler.newcomer import Declined
 
 # Hosts that are read from placement at first. Each costs two calls, so more are
 # read only while one of them might offer a better plan.
-FIRST_BATCH = 32
+FIRST_BATCH = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +52,14 @@ class Search:
         spared: Collection[str],
         avoided: Collection[str],
         own: Collection[str] = (),
+        held: Collection[str] = (),
     ) -> None:
-        """Avoided hosts come last. The own hold counts as if it were not there."""
+        """Avoided hosts come last.
+
+        The own hold, on the providers that are held, counts as if it were not there.
+        """
         self._candidates, self._spared = candidates, spared
-        self._avoided, self._own = avoided, set(own)
+        self._avoided, self._own, self._held = avoided, set(own), held
         self._newcomer = candidates.newcomer
         self._placement = candidates.tools.placement
         self._slots: dict[str, float] = {}
@@ -68,9 +72,12 @@ class Search:
 
         found = sorted(self._candidates.find(self._spared), key=tier)
         self._found = {each.state.uuid: each for each in found}
+        self._prospects = prospects.Prospects(
+            self._placement, self._newcomer.request, self._found.keys(), self._held
+        )
         result: Choice | Wait | NoPlan = NoPlan("no host passes Nova's checks")
         for _, hosts in itertools.groupby(found, tier):
-            result = self._within(sorted(hosts, key=_lowest_priority))
+            result = self._within(list(hosts))
             if not isinstance(result, NoPlan):
                 return result
         assert isinstance(result, NoPlan)
@@ -89,11 +96,14 @@ class Search:
         return True
 
     def _within(self, hosts: Sequence[Candidate]) -> Choice | Wait | NoPlan:
-        count = FIRST_BATCH
+        bounds = {each.state.uuid: self._prospects.bound(each) for each in hosts}
+        hosts = sorted(hosts, key=lambda each: bounds[each.state.uuid])
+        count = max(FIRST_BATCH, list(bounds.values()).count(prospects.UNKNOWN))
         while True:
             books = [self._read(each) for each in hosts[:count]]
             plan = self._verified(books)
-            if count >= len(hosts) or self._unbeatable(plan, hosts[count]):
+            harm = plan.harm if isinstance(plan, Plan) else prospects.HOPELESS
+            if count >= len(hosts) or harm <= bounds[hosts[count].state.uuid]:
                 break
             count *= 2
         if wait := self._worth_waiting(books, plan):
@@ -101,14 +111,6 @@ class Search:
         if isinstance(plan, NoPlan):
             return plan
         return Choice(plan, self._found)
-
-    def _unbeatable(self, plan: Plan | NoPlan, unread: Candidate) -> bool:
-        if self._newcomer.request.count > 1:
-            return False
-        lowest = _lowest_priority(unread)
-        if isinstance(plan, NoPlan):
-            return not unread.victims
-        return not unread.victims or plan.harm <= Harm(int(lowest), 1)
 
     def _verified(self, books: Sequence[_Books]) -> Plan | NoPlan:
         while True:
@@ -194,8 +196,3 @@ class Search:
                 anti_affinity.slots(self._newcomer.spec, [*consumers, *newcomers]),
             ),
         )
-
-
-def _lowest_priority(candidate: Candidate) -> float:
-    priorities = (each.rank.priority for each in candidate.victims.values())
-    return min(priorities, default=math.inf)

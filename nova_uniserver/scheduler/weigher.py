@@ -1,5 +1,6 @@
 """Ranks the hosts that passed by how well they match a server's priority."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nova.scheduler import weights
@@ -8,6 +9,7 @@ from oslo_config import cfg
 from nova_uniserver import conf
 from nova_uniserver.cloud import board, marks
 from nova_uniserver.policy import placement
+from nova_uniserver.policy.priority import Rank
 from nova_uniserver.scheduler import request
 
 
@@ -25,8 +27,14 @@ class UniServerWeigher(weights.BaseHostWeigher):
     def weight_multiplier(self, host_state: Any) -> float:
         return self._multiplier
 
-    def _weigh_object(self, host_state: Any, spec: Any) -> float:
+    def weigh_objects(self, weighed: Sequence[Any], spec: Any) -> list[float]:
         rank = request.rank(spec, self._priorities)
+        return [self._weight(each.obj, rank) for each in weighed]
+
+    def _weigh_object(self, host_state: Any, spec: Any) -> float:
+        return self._weight(host_state, request.rank(spec, self._priorities))
+
+    def _weight(self, host_state: Any, rank: Rank) -> float:
         status = marks.status(host_state.stats)
         quarantined = any(board.quarantined(a.metadata) for a in host_state.aggregates)
         return placement.weight(status, rank, self._rule, quarantined)

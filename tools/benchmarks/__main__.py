@@ -2,30 +2,64 @@
 
 import argparse
 import json
+from collections.abc import Callable
+from typing import Any
 
-from tools.benchmarks import chaos, preemption_race, recovery
+from tools.benchmarks import (
+    agent,
+    chaos,
+    crowded,
+    drain,
+    experiment,
+    preemption_race,
+    recovery,
+    simulate,
+)
 from tools.labcloud import exits
 
-BENCHMARKS = {"preemption-race": preemption_race, "recovery": recovery, "chaos": chaos}
+BENCHMARKS: dict[str, Callable[..., Any]] = {
+    "scheduler": crowded.scheduler,
+    "preempt": crowded.preempt,
+    "agent": agent.run,
+    "drain": drain.run,
+    "watch": crowded.watch,
+    "recovery": recovery.run,
+    "preemption-race": preemption_race.run,
+    "chaos": chaos.run,
+    "experiment": experiment.run,
+    "simulate": simulate.run,
+}
+_RANDOM = ("recovery", "preemption-race", "chaos", "experiment")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     add = parser.add_subparsers(dest="benchmark", required=True).add_parser
-    options = {n: add(n, help=m.__doc__).add_argument for n, m in BENCHMARKS.items()}
-    for option in options.values():
-        option("--seed", type=int, default=1, help="of the random choices (default: 1)")
-    options["recovery"](
-        "--rounds", type=int, choices=range(1, 10), default=3, help="(default: 3)"
-    )
+    options = {n: add(n, help=f.__doc__).add_argument for n, f in BENCHMARKS.items()}
+    for name in _RANDOM:
+        options[name](
+            "--seed", type=int, default=1, help="of the random choices (default: 1)"
+        )
+    for name in ("drain", "recovery"):
+        options[name](
+            "--rounds", type=int, choices=range(1, 10), default=3, help="(default: 3)"
+        )
     options["chaos"]("--faults", type=int, default=30, help="(default: 30)")
     options["chaos"](
         "--lying-fence",
         action="store_true",
         help="let the BMCs only pretend, to see that the checker notices",
     )
+    options["experiment"](
+        "--speed",
+        type=int,
+        choices=range(1, 31),
+        metavar="N",
+        default=10,
+        help="run N times faster than the report, from 1 to 30 (default: 10)",
+    )
     given = vars(parser.parse_args())
-    print(json.dumps(BENCHMARKS[given.pop("benchmark")].run(**given)))
+    print(json.dumps(BENCHMARKS[given.pop("benchmark")](**given)))
     return 0
 
 

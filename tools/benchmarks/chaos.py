@@ -65,12 +65,10 @@ _OPTIONS: Options = {
 
 
 def run(seed: int, faults: int, lying_fence: bool) -> dict[str, Any]:
-    plan, began = Plan.new(HOSTS, fake=False), time.monotonic()
-    lab.up(plan, _OPTIONS)
-    try:
+    """Random faults hit real guests, and a checker counts the harm."""
+    began = time.monotonic()
+    with lab.running(Plan.new(HOSTS, fake=False), _OPTIONS) as plan:
         result = _Storm(plan, random.Random(seed)).run(faults, lying_fence)
-    finally:
-        lab.down()
     return {
         "seed": seed,
         **result,

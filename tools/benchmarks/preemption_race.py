@@ -12,7 +12,7 @@ from tools.benchmarks.race_audit import Race, Request, Resident, audit
 from tools.labcloud import configs, lab, population
 from tools.labcloud.client import HOST, TASK, Client
 from tools.labcloud.control import RECOVERY, Control
-from tools.labcloud.host import Host
+from tools.labcloud.host import FAKE_VCPUS, Host
 from tools.labcloud.plan import LabError, Options, Plan
 from tools.labcloud.waiting import until
 
@@ -24,9 +24,8 @@ ON_FAILING = ((3, 4), (3, 3), (2, 2), (2, 2), (None, 1))
 HIGH_BOOTS = [(priority, vcpus) for priority in (2, 3) for vcpus in (1, 2, 3, 4)] * 3
 LOW_BOOTS = [(0, 2)] * 24
 CLIENTS = 16
-_FAKE_VCPUS = 1000
 _OPTIONS: Options = {
-    "DEFAULT": {"reserved_host_cpus": _FAKE_VCPUS - VCPUS, "cpu_allocation_ratio": 1},
+    "DEFAULT": {"reserved_host_cpus": FAKE_VCPUS - VCPUS, "cpu_allocation_ratio": 1},
     "quota": {"instances": -1, "cores": -1, "ram": -1},
 }
 _BLAME = re.compile(r"EVENT evicting: .*\((\S{36})\) of .* of server (\S{36}) has")
@@ -35,15 +34,13 @@ Size = tuple[int | None, int]
 
 
 def run(seed: int) -> dict[str, int]:
+    """Boots and drains compete for a full cloud, and an audit counts the faults."""
     plan = Plan.new(SOUND_HOSTS + FAILING_HOSTS, fake=True)
-    lab.up(plan, _OPTIONS)
-    try:
+    with lab.running(plan, _OPTIONS):
         # They would mend leaks before the audit could see them.
         for service in RECOVERY:
             Control(plan).stop(service)
         race = _Racetrack(plan).run(random.Random(seed))
-    finally:
-        lab.down()
     return {"seed": seed, "scheduler_workers": configs.SCHEDULER_WORKERS, **audit(race)}
 
 

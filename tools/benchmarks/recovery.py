@@ -11,16 +11,16 @@ from typing import Any
 from tools.labcloud import configs, lab, population
 from tools.labcloud.client import Client
 from tools.labcloud.control import RECOVERY, Control, in_parallel
-from tools.labcloud.host import SERVICE, Host
+from tools.labcloud.host import FAKE_VCPUS, SERVICE, Host
 from tools.labcloud.plan import LabError, Options, Plan
 from tools.labcloud.waiting import until
 
 DESTINATIONS, VCPUS = 2, 8
 MIXED, HIGH = (3, 2, 1, 0) * 2, (3, 2) * 4
 NOVA_BEAT, TUNED_BEAT = 10, 2
-_FAKE_VCPUS, _CASES = 1000, 4
+_CASES = 4
 _HOSTS: dict[str, Any] = {
-    "reserved_host_cpus": _FAKE_VCPUS - VCPUS,
+    "reserved_host_cpus": FAKE_VCPUS - VCPUS,
     "cpu_allocation_ratio": 1,
 }
 _FENCING = {
@@ -33,13 +33,11 @@ Times = dict[str, float]
 
 
 def run(seed: int, rounds: int) -> dict[str, Any]:
-    """Each round uses up a host, which is quicker than mending one."""
+    """How soon the servers of a killed host run again, beside doing it by hand."""
+    # Each round uses up a host, which is quicker than mending one.
     plan = Plan.new(DESTINATIONS + _CASES * rounds, fake=True)
-    lab.up(plan, _options({}))
-    try:
+    with lab.running(plan, _options({})):
         return {"seed": seed, "rounds": rounds, **_Ward(plan, seed, rounds).run()}
-    finally:
-        lab.down()
 
 
 def _options(tuning: dict[str, Any]) -> Options:

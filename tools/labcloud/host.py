@@ -21,6 +21,8 @@ SERVICE = "compute"
 INSTANCES = "/var/lib/instances"
 # Enough to make a host Unreliable at its next poll.
 BURST = 100
+#: Of Nova's fake driver.
+FAKE_VCPUS = 1000
 
 
 class Host(Node):
@@ -67,9 +69,9 @@ class Host(Node):
     def heal(self) -> None:
         Node(CONTROL).ip("link", "set", self._port(), "master", control.BRIDGE, "up")
 
-    def configure(self, options: Options) -> None:
+    def configure(self, *layers: Options) -> None:
         """Takes effect when the service starts next."""
-        write_ini(self.overrides, options)
+        write_ini(self.overrides, *layers)
 
     def start_service(self, *, stock: bool = False) -> None:
         self.values.touch()

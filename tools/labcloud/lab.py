@@ -1,10 +1,11 @@
 """Brings the lab up and down."""
 
+import contextlib
 import functools
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 from tools.labcloud import node, population
 from tools.labcloud.control import RECOVERY, Control, in_parallel
@@ -23,16 +24,33 @@ def current() -> Plan:
     return plan
 
 
-def up(plan: Plan, options: Options | None = None) -> None:
+def up(
+    plan: Plan,
+    options: Options | None = None,
+    by_host: Mapping[str, Options] | None = None,
+) -> None:
     """The options go to every service of Nova's. A failed start leaves only logs."""
     if node.running():
         raise LabError("the lab is up already; to end it: tools/lab down")
     _clear_home()
     try:
-        _start(plan, options or {}, progress())
+        _start(plan, options or {}, by_host or {})
     except BaseException:
         down()
         raise
+
+
+@contextlib.contextmanager
+def running(
+    plan: Plan,
+    options: Options | None = None,
+    by_host: Mapping[str, Options] | None = None,
+) -> Iterator[Plan]:
+    up(plan, options, by_host)
+    try:
+        yield plan
+    finally:
+        down()
 
 
 def down() -> None:
@@ -59,7 +77,8 @@ def progress() -> Callable[[str], None]:
     )
 
 
-def _start(plan: Plan, options: Options, say: Callable[[str], None]) -> None:
+def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None:
+    say = progress()
     names = "".join(f"{plan.address(name)} {name}\n" for name in (CONTROL, *plan.hosts))
     (HOME / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
     control, hosts = Control(plan), [Host(plan, name) for name in plan.hosts]
@@ -96,7 +115,7 @@ def _start(plan: Plan, options: Options, say: Callable[[str], None]) -> None:
     in_parallel(*start("conductor", "cell-conductor", "scheduler", *RECOVERY))
     say(f"starting the compute service on {len(hosts)} hosts")
     for host in hosts:
-        host.configure(options)
+        host.configure(options, by_host.get(host.name, {}))
     in_parallel(
         lambda: population.add_images_and_flavors(plan),
         *(host.start_service for host in hosts),

@@ -30,6 +30,7 @@ def serve(module: str, port: str, inherited: str) -> None:
         "--timeout=300",
         "--graceful-timeout=2",
         "--keep-alive=0",
+        "--access-logfile=-",
         # As Apache allows. Nova asks Neutron about 150 servers at once.
         "--limit-request-line=8190",
         f"tools.labcloud.wsgi:load('{module}')",

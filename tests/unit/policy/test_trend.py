@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from nova_uniserver.policy.prediction import Sample, bin_counts
 from nova_uniserver.policy.trend import Case, Trend
 
-TREND = Trend(bins=24, bin_width=3600, window=6, horizon=6, errors_per_failure=100)
+TREND = Trend(
+    bins=24, bin_width=3600, window=6, horizon=6, errors_per_failure=100, burst_errors=5
+)
 
 
 @hypothesis.given(
@@ -22,7 +24,7 @@ def test_the_line_agrees_with_scipy(counts: list[int], data: st.DataObject) -> N
     line = scipy.stats.linregress(np.arange(len(averages)), averages)
     ahead = line.intercept + line.slope * (len(averages) + np.arange(6))
 
-    fit = Trend(len(counts), 3600, window, 6, 100).fit(counts)
+    fit = Trend(len(counts), 3600, window, 6, 100, 5).fit(counts)
 
     assert fit.slope == pytest.approx(line.slope, abs=1e-6)
     assert fit.intercept == pytest.approx(line.intercept, abs=1e-6)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.simulation import cells, table
+from nova_uniserver.simulation.replay import cells, table
 
 #: All errors of one host at one time.
 Entry = tuple[float, tuple[ErrorCount, ...]]

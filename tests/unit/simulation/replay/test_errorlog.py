@@ -4,7 +4,7 @@ import pytest
 
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.simulation import errorlog, table
+from nova_uniserver.simulation.replay import errorlog, table
 
 HEADER = "host,time,severity,count\n"
 ROWS = "a,1700000000,corrected,3\nb,1700000000,deferred,1\na,1700000600,uncorrected,1\n"

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.simulation import errorlog, judges, scoring
+from nova_uniserver.simulation.replay import errorlog, judges, scoring
 
 DAY = 86400
 

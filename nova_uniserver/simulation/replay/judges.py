@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from nova_uniserver.policy import health
 from nova_uniserver.policy.errors import Component, Severity
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.errorlog import Entry
+from nova_uniserver.simulation.replay.errorlog import Entry
 
 
 class Verdict(NamedTuple):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nova_uniserver.policy.errors import Severity
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.errorlog import Entry, Log
-from nova_uniserver.simulation.judges import HostJudge, Judge
+from nova_uniserver.simulation.replay.errorlog import Entry, Log
+from nova_uniserver.simulation.replay.judges import HostJudge, Judge
 
 TICK = 600
 #: An uncorrected error at most this long after another is the same failure.

@@ -11,9 +11,9 @@ from nova_uniserver.policy import health
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.prediction import Prediction, Sample
-from nova_uniserver.simulation.errorlog import Entry, Log
-from nova_uniserver.simulation.judges import HostJudge, PlainRule, Verdict
-from nova_uniserver.simulation.scoring import Score, score
+from nova_uniserver.simulation.replay.errorlog import Entry, Log
+from nova_uniserver.simulation.replay.judges import HostJudge, PlainRule, Verdict
+from nova_uniserver.simulation.replay.scoring import Score, score
 
 HOUR, DAY = 3600, 86400
 DEFAULTS = conf.health.settings(conf.load())

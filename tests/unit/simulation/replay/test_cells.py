@@ -1,6 +1,6 @@
 import pytest
 
-from nova_uniserver.simulation import cells
+from nova_uniserver.simulation.replay import cells
 
 HALF_PAST_FIVE = 1_713_850_200  # 2024-04-23T05:30:00Z
 

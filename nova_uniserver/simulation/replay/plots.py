@@ -14,9 +14,9 @@ from nova_uniserver.policy.errors import Severity
 from nova_uniserver.policy.health import HealthSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.text import printable
-from nova_uniserver.simulation import judges, scoring
-from nova_uniserver.simulation.errorlog import Entry, Log
-from nova_uniserver.simulation.scoring import Score
+from nova_uniserver.simulation.replay import judges, scoring
+from nova_uniserver.simulation.replay.errorlog import Entry, Log
+from nova_uniserver.simulation.replay.scoring import Score
 
 #: By which the errors that reach unreliable_threshold are multiplied.
 FACTORS = (1 / 16, 1 / 4, 1 / 2, 1, 2, 8, 64)

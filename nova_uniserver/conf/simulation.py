@@ -1,0 +1,153 @@
+"""The assumptions of nova-uniserver simulate. No service reads them."""
+
+import dataclasses
+
+from oslo_config import cfg
+
+from nova_uniserver.conf import types
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.margins import EXTENDED_MTTF
+
+_HOUR, _DAY = 3600, 86400
+
+GROUP = "uniserver_simulation"
+OPTS = [
+    types.number("extended_share", 0.5, 0, 1, "Share of hosts at extended margins."),
+    types.number(
+        "migration_time", 5, 0, _HOUR, "Seconds that a live migration takes per GB."
+    ),
+    types.number(
+        "switch_interval",
+        1800,
+        0,
+        366 * _DAY,
+        "Seconds between two switches of a host to nominal margins, in nosm+nomig.",
+    ),
+    types.number(
+        "nominal_voltage", 1147, 1, 10_000, "Millivolts of a CPU at nominal margins."
+    ),
+    types.number("extended_voltage", 929, 1, 10_000, "Millivolts at extended margins."),
+    types.number(
+        "weibull_shape", 1.5, 0.01, 100, "In report, shape of the injector's values."
+    ),
+    types.number("weibull_scale", 0.4, 0.001, 1000, "In report, their scale."),
+    types.number(
+        "duration",
+        30 * _DAY,
+        _HOUR,
+        366 * _DAY,
+        "Seconds that are simulated. This and all that follow are for fleet.",
+    ),
+    types.number("load", 0.7, 0.01, 2, "Share of all cores that servers ask for."),
+    types.number(
+        "lifetime", 7 * _DAY, _HOUR, 1e9, "Seconds that a server lives, on average."
+    ),
+    types.whole("rack_size", 20, 1, 200, "Hosts in a rack."),
+    types.number(
+        "extended_mttf",
+        EXTENDED_MTTF,
+        _HOUR,
+        1e15,
+        "Mean seconds from a repair to the next failure at extended margins, in a "
+        "rack without other failures.",
+    ),
+    types.number(
+        "nominal_mttf", 100 * EXTENDED_MTTF, _HOUR, 1e15, "The same at nominal margins."
+    ),
+    types.number(
+        "failure_shape", 0.6, 0.3, 10, "Weibull shape of the gaps between failures."
+    ),
+    types.number(
+        "rack_hazard", 3, 1, 100, "Factor on the hazard in a rack after a failure."
+    ),
+    types.number("rack_hazard_time", _DAY, 0, 30 * _DAY, "Seconds for which it holds."),
+    types.number(
+        "announced_share", 0.5, 0, 1, "Share of the failures that errors announce."
+    ),
+    types.number(
+        "min_warning",
+        600,
+        1,
+        7 * _DAY,
+        "Least seconds from the start of an announcement to its failure.",
+    ),
+    types.number(
+        "max_warning", _DAY, 1, 7 * _DAY, "The most. They are drawn log-uniformly."
+    ),
+    types.number(
+        "first_error_rate",
+        1,
+        0.001,
+        10_000,
+        "Errors per hour at that start.",
+    ),
+    types.number(
+        "last_error_rate",
+        600,
+        0.001,
+        10_000,
+        "Errors per hour at the failure. The rate rises exponentially.",
+    ),
+    types.number(
+        "bursts",
+        1,
+        0,
+        100,
+        "Harmless bursts of errors for each announced failure, on any host.",
+    ),
+    types.whole(
+        "burst_errors", 50, 1, 10_000, "Most errors in one, drawn log-uniformly from 1."
+    ),
+    types.number("burst_time", _HOUR, 0, _DAY, "Seconds over which they are spread."),
+    types.number(
+        "detection_time", 60, 0, _DAY, "Seconds from a failure to the confirmed fence."
+    ),
+    types.number("evacuation_time", 30, 0, _DAY, "Seconds that an evacuation takes."),
+    types.number(
+        "repair_time",
+        4 * _HOUR,
+        60,
+        30 * _DAY,
+        "Seconds from a failure until its host is back.",
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Assumptions:
+    extended_share: float
+    migration_time: float
+    switch_interval: float
+    nominal_voltage: float
+    extended_voltage: float
+    weibull_shape: float
+    weibull_scale: float
+    duration: float
+    load: float
+    lifetime: float
+    rack_size: int
+    extended_mttf: float
+    nominal_mttf: float
+    failure_shape: float
+    rack_hazard: float
+    rack_hazard_time: float
+    announced_share: float
+    min_warning: float
+    max_warning: float
+    first_error_rate: float
+    last_error_rate: float
+    bursts: float
+    burst_errors: int
+    burst_time: float
+    detection_time: float
+    evacuation_time: float
+    repair_time: float
+
+
+def settings(conf: cfg.ConfigOpts) -> Assumptions:
+    group = conf[GROUP]
+    if group.max_warning < group.min_warning:
+        raise BadInput(f"[{GROUP}] max_warning: is below min_warning")
+    if group.last_error_rate <= group.first_error_rate:
+        raise BadInput(f"[{GROUP}] last_error_rate: must be above first_error_rate")
+    return Assumptions(**{opt.dest: group[opt.dest] for opt in OPTS})

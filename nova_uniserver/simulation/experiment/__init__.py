@@ -1,0 +1,1 @@
+"""A simulated cloud, in which the policies compete."""

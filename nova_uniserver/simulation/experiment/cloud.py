@@ -1,0 +1,108 @@
+"""Keeps the books of a simulated cloud: which server is where, and who was harmed."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import simpy
+
+from nova_uniserver.policy import aftercare, preemption
+from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.placement import Purpose
+from nova_uniserver.policy.preemption import EvictionAction
+from nova_uniserver.simulation.experiment.model import Host, Journey, Server
+from nova_uniserver.simulation.experiment.scheduler import Scheduler
+from nova_uniserver.simulation.experiment.settings import Settings
+
+
+class Cloud:
+    #: Told of each server that has been shelved, and of each host that has changed.
+    on_shelve: Callable[[Server], None]
+    on_change: Callable[[Host], None]
+
+    def __init__(self, margins: Sequence[Margins], settings: Settings) -> None:
+        self.env, self.settings = simpy.Environment(), settings
+        self.hosts = [Host(number, each) for number, each in enumerate(margins)]
+        self.scheduler = Scheduler(self.hosts, settings)
+        self.migrations = 0
+        self.high_downtime = 0.0
+        self._evictions = collections.deque[float]()
+
+    def later(self, delay: float, job: Callable[..., None], *arguments: Any) -> None:
+        if delay < math.inf:
+            self.env.timeout(delay).callbacks.append(lambda _: job(*arguments))
+
+    def changed(self, host: Host) -> None:
+        self.scheduler.note(host)
+        self.on_change(host)
+
+    def room_for(self, server: Server, purpose: Purpose) -> Host | None:
+        """Evicts if it must and may, which takes no time."""
+        priority, now = server.rank.priority, self.env.now
+        if host := self.scheduler.find(priority, purpose):
+            return host
+        recent = self._evictions
+        while recent and recent[0] <= now - preemption.CAP_WINDOW:
+            recent.popleft()
+        allowed = self.settings.preemption.max_per_hour - len(recent)
+        plan = self.scheduler.plan(priority, purpose) if allowed else None
+        if not plan or len(plan[1]) > allowed:
+            return None
+        host, victims = plan
+        for victim in victims:
+            recent.append(now)
+            self.evict(victim, self.settings.preemption.action)
+        return host
+
+    def evict(self, server: Server, action: EvictionAction) -> None:
+        entry = aftercare.Action("shelve", aftercare.By.US, self.env.now)
+        server.evictions = (entry, *server.evictions)
+        self.stop(server)
+        self.remove(server)
+        if action is EvictionAction.SHELVE:
+            self.on_shelve(server)
+
+    def put(self, server: Server, host: Host) -> None:
+        """It runs there from now on, and holds no other room."""
+        self.remove(server)
+        self.end_downtime(server)
+        server.host, host.servers[server.id] = host, server
+        host.free -= server.size
+        self.changed(host)
+
+    def remove(self, server: Server) -> None:
+        self.call_off(server)
+        if host := server.host:
+            server.host = None
+            del host.servers[server.id]
+            host.tries.pop(server.id, None)
+            host.free += server.size
+            self.changed(host)
+
+    def send(self, server: Server, destination: Host) -> Journey:
+        server.journey = Journey(destination, self.env.now)
+        destination.incoming[server.id] = server
+        destination.free -= server.size
+        self._note_ends(server, destination)
+        return server.journey
+
+    def call_off(self, server: Server) -> None:
+        if journey := server.journey:
+            server.journey = None
+            del journey.destination.incoming[server.id]
+            journey.destination.free += server.size
+            self._note_ends(server, journey.destination)
+
+    def stop(self, server: Server) -> None:
+        server.down_since = self.env.now
+
+    def end_downtime(self, server: Server) -> None:
+        if server.down_since is not None and server.rank.high:
+            self.high_downtime += self.env.now - server.down_since
+        server.down_since = None
+
+    def _note_ends(self, server: Server, destination: Host) -> None:
+        self.changed(destination)
+        if server.host:
+            self.scheduler.note(server.host)

@@ -1,0 +1,55 @@
+"""Takes one host through its errors and failures, by the services' own lifecycle."""
+
+import bisect
+import math
+from collections.abc import Generator, Iterator, Sequence
+
+from nova_uniserver.policy import health, injection
+from nova_uniserver.policy.health import Health
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.simulation.experiment.draws import Change
+from nova_uniserver.simulation.experiment.settings import Settings
+
+# A host that is not Reliable has raised its alarm, and most errors come after that.
+# To save time it takes them in only so often in a bin, and without any looks once.
+_POLLS_PER_BIN = 6
+
+
+def follow(
+    errors: Sequence[float], failures: Sequence[float], end: float, settings: Settings
+) -> Iterator[Change]:
+    """Both are sorted times, one for each corrected error and each failure."""
+    now, current = 0.0, health.start(None, 0.0, settings.health)
+    for failure in failures:
+        if failure >= end:
+            break
+        current = yield from _live(current, errors, now, failure, settings)
+        yield Change(failure, None)
+        now = failure + settings.assumed.repair_time
+        current = health.start(
+            current, now, settings.health, rebooted=True, stopped_cleanly=False
+        )
+        yield Change(now, current.state)
+    yield from _live(current, errors, now, end, settings)
+
+
+def _live(
+    current: Health, errors: Sequence[float], now: float, end: float, settings: Settings
+) -> Generator[Change, None, Health]:
+    rules, seen = settings.health, bisect.bisect_left(errors, now)
+    while True:
+        step, due = settings.poll_interval, math.inf
+        if current.state is not State.RELIABLE:
+            step = max(step, rules.bin_width / _POLLS_PER_BIN)
+            idle = max(health.settled_until(current, now, rules), now + rules.bin_width)
+            due = min(idle, current.probation_ends)
+        if seen < len(errors):
+            due = min(due, max(math.ceil(errors[seen] / step) * step, errors[seen]))
+        if (now := due) >= end:
+            return current
+        before, state = seen, current.state
+        seen = bisect.bisect_right(errors, now, seen)
+        news = [injection.as_errors(seen - before)]
+        current = health.observe(current, news, now, rules)
+        if current.state is not state:
+            yield Change(now, current.state)

@@ -1,0 +1,60 @@
+"""What chance has in store for one seed. Every policy meets the same."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.margins import Margins
+from nova_uniserver.simulation.experiment.policies import Insight
+
+#: Of a host. Its 40 GB never run out before them.
+CORES = 12
+#: By priority: a server's cores, which are also its GB, and its share of the requests.
+SIZES = (1, 2, 4, 8)
+SHARES = (0.4, 0.3, 0.2, 0.1)
+PRIORITIES = range(len(SIZES))
+
+
+class Request(NamedTuple):
+    time: float
+    priority: int
+    lifetime: float
+
+
+class Change(NamedTuple):
+    time: float
+    #: None when the host dies.
+    state: State | None
+
+
+#: The life of a host, which starts Reliable.
+Course = Sequence[Change]
+
+
+class Draws(Protocol):
+    @property
+    def duration(self) -> float: ...
+
+    @property
+    def margins(self) -> Sequence[Margins]:
+        """With which each host starts."""
+
+    @property
+    def requests(self) -> Sequence[Request]:
+        """Oldest first."""
+
+    def course(self, host: int, insight: Insight) -> Course: ...
+
+
+def spread_margins(hosts: int, extended_share: float) -> list[Margins]:
+    """Evenly, so that all racks are alike."""
+    counts = [math.floor(n * extended_share + 1e-9) for n in range(hosts + 1)]
+    return [
+        Margins.EXTENDED if counts[n + 1] > counts[n] else Margins.NOMINAL
+        for n in range(hosts)
+    ]
+
+
+def without_states(course: Course) -> Course:
+    return [Change(time, state and State.RELIABLE) for time, state in course]

@@ -1,0 +1,53 @@
+"""The hosts and servers of a simulated cloud."""
+
+import dataclasses
+
+from nova_uniserver.policy.aftercare import Action
+from nova_uniserver.policy.drain import Tries
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.priority import Rank
+from nova_uniserver.simulation.experiment.draws import CORES, SIZES
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Server:
+    id: str
+    rank: Rank
+    host: "Host | None" = None
+    journey: "Journey | None" = None
+    #: When it stopped running, if its owner still wants it.
+    down_since: float | None = None
+    ended: bool = False
+    rejected: bool = False
+    kills: int = 0
+    #: Newest first.
+    evictions: tuple[Action, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return SIZES[self.rank.priority]
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Journey:
+    """A migration or an evacuation, which holds room at both ends."""
+
+    destination: "Host"
+    started: float
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Host:
+    number: int
+    margins: Margins
+    #: Its last word, if it is dead.
+    state: State = State.RELIABLE
+    up: bool = True
+    quarantined: bool = False
+    retreated: bool = False
+    free: int = CORES
+    servers: dict[str, Server] = dataclasses.field(default_factory=dict)
+    incoming: dict[str, Server] = dataclasses.field(default_factory=dict)
+    #: The memory of its drain.
+    tries: dict[str, Tries] = dataclasses.field(default_factory=dict)

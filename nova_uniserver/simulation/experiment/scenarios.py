@@ -1,0 +1,68 @@
+"""The two scenarios, and what it takes to run one seed of either."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+from oslo_config import cfg
+
+from nova_uniserver.simulation.experiment import fleet, policies, report
+from nova_uniserver.simulation.experiment.draws import Course, Draws
+from nova_uniserver.simulation.experiment.outcome import Outcome
+from nova_uniserver.simulation.experiment.policies import Insight, Policy
+from nova_uniserver.simulation.experiment.settings import Settings
+from nova_uniserver.simulation.experiment.trial import Trial
+
+#: Values by group and option.
+Options = Mapping[str, Mapping[str, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    #: Takes the number of hosts and the seed.
+    draw: Callable[[int, int, Settings], Draws]
+    policies: Sequence[Policy]
+    hosts: int
+    seeds: int
+    #: In place of the services' own.
+    defaults: Options
+    switch_cures: bool
+
+    def settings(self, options: cfg.ConfigOpts) -> Settings:
+        for group, values in self.defaults.items():
+            for name, value in values.items():
+                options.set_default(name, value, group)
+        return Settings.read(options)
+
+    def play(
+        self, chosen: Sequence[Policy], hosts: int, settings: Settings, seed: int
+    ) -> list[Outcome]:
+        draws = self.draw(hosts, seed, settings)
+        courses: dict[Insight, list[Course]] = {
+            insight: [draws.course(host, insight) for host in range(hosts)]
+            for insight in {each.insight for each in chosen}
+        }
+        return [
+            Trial(draws, policy, settings, switch_cures=self.switch_cures).run(
+                courses[policy.insight]
+            )
+            for policy in chosen
+        ]
+
+
+REPORT = Scenario(
+    report.Report,
+    policies.OF_THE_REPORT,
+    report.HOSTS,
+    seeds=20,
+    defaults=report.DEFAULTS,
+    switch_cures=True,
+)
+FLEET = Scenario(
+    fleet.Fleet,
+    policies.OF_THE_REPORT + policies.OURS,
+    fleet.HOSTS,
+    seeds=10,
+    defaults={},
+    switch_cures=False,
+)
+BY_NAME = {"report": REPORT, "fleet": FLEET}

@@ -1,0 +1,55 @@
+"""All that a simulation takes from nova.conf."""
+
+import dataclasses
+from typing import Self
+
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.conf.simulation import Assumptions
+from nova_uniserver.policy.aftercare import RecoverySettings
+from nova_uniserver.policy.drain import DrainSettings
+from nova_uniserver.policy.health import HealthSettings
+from nova_uniserver.policy.injection import InjectionRule
+from nova_uniserver.policy.placement import PlacementSettings
+from nova_uniserver.policy.preemption import PreemptionSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    assumed: Assumptions
+    health: HealthSettings
+    poll_interval: float
+    injection: InjectionRule
+    injection_interval: float
+    high_threshold: int
+    placement: PlacementSettings
+    weight_multiplier: float
+    preemption: PreemptionSettings
+    drain: DrainSettings
+    recovery: RecoverySettings
+    concurrent_evacuations: int
+    quarantine_time: float
+    #: Whether hosts can switch their margins, and whether they switch back.
+    retreat: bool
+    return_to_extended: bool
+
+    @classmethod
+    def read(cls, options: cfg.ConfigOpts) -> Self:
+        return cls(
+            assumed=conf.simulation.settings(options),
+            health=conf.health.settings(options),
+            poll_interval=options.uniserver.poll_interval,
+            injection=conf.injector.rule(options),
+            injection_interval=options.uniserver_injector.interval,
+            high_threshold=options.uniserver.high_priority_threshold,
+            placement=conf.placement.settings(options),
+            weight_multiplier=options.uniserver.weight_multiplier,
+            preemption=conf.preemption.settings(options),
+            drain=conf.drain.settings(options),
+            recovery=conf.recovery.settings(options),
+            concurrent_evacuations=options.uniserver_evacuation.max_concurrent,
+            quarantine_time=options.uniserver_fencing.quarantine_time,
+            retreat=options.uniserver_margins.driver != "static",
+            return_to_extended=options.uniserver_margins.return_to_extended,
+        )

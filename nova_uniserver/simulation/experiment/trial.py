@@ -1,0 +1,135 @@
+"""Plays one seed's requests and hosts' lives against one policy."""
+
+import math
+from collections.abc import Generator, Sequence
+
+import simpy
+
+from nova_uniserver.policy import margins
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.margins import Margins, MarginSettings
+from nova_uniserver.policy.placement import Purpose
+from nova_uniserver.simulation.experiment.cloud import Cloud
+from nova_uniserver.simulation.experiment.drains import Drains
+from nova_uniserver.simulation.experiment.draws import Course, Draws, Request
+from nova_uniserver.simulation.experiment.model import Host, Server
+from nova_uniserver.simulation.experiment.outcome import Outcome, Snapshot
+from nova_uniserver.simulation.experiment.policies import Policy
+from nova_uniserver.simulation.experiment.recovery import Recovery
+from nova_uniserver.simulation.experiment.settings import Settings
+
+SNAPSHOTS = 128
+_Process = Generator[simpy.Event, None, None]
+
+
+class Trial:
+    def __init__(
+        self, draws: Draws, policy: Policy, settings: Settings, *, switch_cures: bool
+    ) -> None:
+        """With switch_cures, a host that is switched to nominal fails no more."""
+        self._draws, self._policy, self._switch_cures = draws, policy, switch_cures
+        self.cloud = cloud = Cloud(draws.margins, policy.adapt(settings))
+        self._drains, self._recovery = Drains(cloud), Recovery(cloud)
+        cloud.on_change, cloud.on_shelve = self._changed, self._recovery.shelved
+        self.servers: list[Server] = []
+        self._snapshots: list[Snapshot] = []
+        self._next_switch = -math.inf
+
+    def run(self, courses: Sequence[Course]) -> Outcome:
+        cloud = self.cloud
+        cloud.env.process(self._ask())
+        cloud.env.process(self._observe())
+        for host, course in zip(cloud.hosts, courses, strict=True):
+            cloud.env.process(self._live(host, course))
+        cloud.env.run(self._draws.duration)
+        for server in self.servers:
+            cloud.end_downtime(server)
+        return Outcome.of(cloud, self.servers, self._snapshots)
+
+    def _until(self, time: float) -> simpy.Event:
+        return self.cloud.env.timeout(max(time - self.cloud.env.now, 0))
+
+    def _observe(self) -> _Process:
+        for number in range(SNAPSHOTS):
+            yield self._until((number + 0.5) * self._draws.duration / SNAPSHOTS)
+            self._snapshots.append(Snapshot.of(self.cloud))
+
+    def _ask(self) -> _Process:
+        for request in self._draws.requests:
+            yield self._until(request.time)
+            self._boot(request)
+
+    def _boot(self, request: Request) -> None:
+        cloud = self.cloud
+        server = Server(str(len(self.servers)), cloud.scheduler.ranks[request.priority])
+        self.servers.append(server)
+        if self._policy.switches and server.rank.high:
+            self._switch_for(server)
+        if host := cloud.room_for(server, Purpose.BOOT):
+            cloud.put(server, host)
+            cloud.later(request.lifetime, self._delete, server)
+        else:
+            server.rejected = True
+
+    def _switch_for(self, server: Server) -> None:
+        cloud, now = self.cloud, self.cloud.env.now
+        priority = server.rank.priority
+        if now < self._next_switch or cloud.scheduler.find(priority, Purpose.BOOT):
+            return
+        extended = [h for h in cloud.hosts if h.up and h.margins is Margins.EXTENDED]
+        if host := max(extended, key=lambda each: each.free, default=None):
+            self._next_switch = now + cloud.settings.assumed.switch_interval
+            host.margins = Margins.NOMINAL
+            cloud.changed(host)
+
+    def _delete(self, server: Server) -> None:
+        server.ended = True
+        self._recovery.forget(server)
+        self.cloud.remove(server)
+        self.cloud.end_downtime(server)
+
+    def _live(self, host: Host, course: Course) -> _Process:
+        for time, state in course:
+            yield self._until(time)
+            if self._switch_cures and host.margins is Margins.NOMINAL:
+                return
+            if state is not None:
+                self._enter(host, state)
+            elif host.up:
+                self._die(host)
+
+    def _enter(self, host: Host, state: State) -> None:
+        settings = self.cloud.settings
+        if not host.up:
+            self._recovery.returned(host)
+        host.up, host.state = True, state
+        if state is State.RELIABLE:
+            host.tries.clear()
+        if settings.retreat:
+            mode = self._draws.margins[host.number]
+            wish = MarginSettings(mode, settings.return_to_extended)
+            host.margins = margins.wanted(host.margins, state, host.retreated, wish)
+            host.retreated = host.margins is not mode
+        self.cloud.changed(host)
+
+    def _die(self, host: Host) -> None:
+        cloud = self.cloud
+        host.up = False
+        host.tries.clear()
+        cloud.changed(host)
+        for server in list(host.incoming.values()):
+            cloud.call_off(server)
+        for server in list(host.servers.values()):
+            if server.down_since is None:
+                server.kills += 1
+                cloud.stop(server)
+                cloud.call_off(server)
+            if not self._policy.recovers:
+                cloud.remove(server)
+        if self._policy.recovers:
+            self._recovery.died(host)
+
+    def _changed(self, host: Host) -> None:
+        if self._policy.drains:
+            self._drains.wake(host)
+        self._recovery.wake()

@@ -1,0 +1,1 @@
+"""Scores the predictors on a log of errors."""

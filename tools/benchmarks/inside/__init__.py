@@ -1,0 +1,1 @@
+"""The parts of benchmarks that run on the lab's control node."""

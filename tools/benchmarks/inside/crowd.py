@@ -1,0 +1,99 @@
+"""Copies the lab's hosts, with their servers, in Nova's and placement's tables."""
+
+import sqlalchemy
+
+from nova_uniserver.cloud import marks
+from tools.benchmarks.crowded import MIXES
+from tools.labcloud import configs
+
+# Above every id of the rows that are copied.
+_STRIDE = 10_000
+_NUMBER = f"{{0}} + {_STRIDE} * copy"
+_UUID = "CONCAT(LPAD(HEX(copy), 8, '0'), SUBSTR({0}, 9))"
+_NAME = "CONCAT({0}, '-', copy)"
+_ID, _BOTH = {"id": _NUMBER}, {"id": _NUMBER, "uuid": _UUID}
+_PROVIDER = {"resource_provider_id": _NUMBER}
+#: By table, how each column changes that must differ between copies.
+_TABLES = {
+    "cell1.services": _BOTH | {"host": _NAME},
+    "cell1.compute_nodes": _BOTH
+    | {"host": _NAME, "hypervisor_hostname": _NAME, "service_id": _NUMBER},
+    "cell1.instances": _BOTH | {"host": _NAME, "node": _NAME, "compute_id": _NUMBER},
+    "cell1.instance_extra": _ID | {"instance_uuid": _UUID},
+    "cell1.instance_system_metadata": _ID | {"instance_uuid": _UUID},
+    "nova_api.host_mappings": _ID | {"host": _NAME},
+    "placement.resource_providers": _BOTH
+    | {"name": _NAME, "root_provider_id": _NUMBER},
+    "placement.inventories": _ID | _PROVIDER,
+    "placement.resource_provider_traits": _PROVIDER,
+    "placement.consumers": _BOTH,
+    "placement.allocations": _ID | _PROVIDER | {"consumer_id": _UUID},
+}
+#: One host in so many is Unreliable.
+UNRELIABLE = 20
+
+
+class Crowd:
+    def __init__(self, *, servers: bool = True) -> None:
+        self._engine = sqlalchemy.create_engine(configs.database("cell1"))
+        self._tables = [t for t in _TABLES if servers or t == "cell1.services"]
+        self._copies = 1
+
+    def grow_to(self, hosts: int) -> None:
+        copies = hosts // len(MIXES)
+        for table in self._tables:
+            self._copy(table, f"seq_{self._copies}_to_{copies - 1}")
+        self._copies = copies
+        self._run(
+            "UPDATE compute_nodes SET stats = JSON_SET(stats, '$.uniserver_state', "
+            f"'unreliable') WHERE MOD(id DIV {_STRIDE}, {UNRELIABLE}) = 1",
+            "DROP TABLE IF EXISTS our_nodes, our_traits",
+            "CREATE TABLE our_nodes (PRIMARY KEY (id)) "
+            "SELECT id, stats, cpu_info FROM compute_nodes",
+            "CREATE TABLE our_traits SELECT r.* FROM placement.resource_provider_traits"
+            " r JOIN placement.traits t ON t.id = r.trait_id "
+            f"WHERE INSTR(t.name, '{marks.PREFIX}')",
+            f"ANALYZE TABLE {', '.join(self._tables)}",
+        )
+
+    def mark(self, *, ours: bool) -> None:
+        """Give the hosts what our service publishes, or only what Nova's does."""
+        stats, cpu_info = "o.stats", "o.cpu_info"
+        traits = "placement.resource_provider_traits"
+        change = f"INSERT IGNORE INTO {traits} SELECT * FROM our_traits"
+        if not ours:
+            keys = ", ".join(f"'$.{key}'" for key in marks.stats(marks.status(None)))
+            stats = f"JSON_REMOVE({stats}, {keys})"
+            cpu_info = f"JSON_REMOVE({cpu_info}, '$.uniserver')"
+            which = "SELECT DISTINCT trait_id FROM our_traits"
+            change = f"DELETE r FROM {traits} r WHERE trait_id IN ({which})"
+        self._run(
+            "UPDATE compute_nodes c JOIN our_nodes o USING (id) "
+            f"SET c.stats = {stats}, c.cpu_info = {cpu_info}",
+            change,
+        )
+
+    def beat(self) -> None:
+        later = "last_seen_up + INTERVAL 1 SECOND"
+        for table in ("services", "cell0.services"):
+            self._run(f"UPDATE {table} SET last_seen_up = {later}")
+
+    def _copy(self, table: str, numbers: str) -> None:
+        changes = _TABLES[table]
+        columns = [row[0] for row in self._run(f"SHOW COLUMNS FROM {table}")]
+        values = ", ".join(changes.get(c, "{0}").format(f"`{c}`") for c in columns)
+        original = f"{next(iter(changes))} < {_STRIDE}"
+        if table == "cell1.services":
+            original += " AND topic = 'compute'"
+        self._run(
+            "SET foreign_key_checks = 0",
+            f"INSERT INTO {table} SELECT {values} FROM (SELECT seq AS copy FROM "
+            f"{numbers}) AS copies STRAIGHT_JOIN {table} WHERE {original}",
+        )
+
+    def _run(self, *statements: str) -> list[sqlalchemy.Row[tuple[str]]]:
+        """Returns the last one's rows."""
+        with self._engine.begin() as connection:
+            for statement in statements:
+                result = connection.exec_driver_sql(statement)
+            return list(result) if result.returns_rows else []
