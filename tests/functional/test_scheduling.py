@@ -31,6 +31,12 @@ def test_low_priority_goes_to_extended_hosts_first_and_high_may_too(open_site):
     site.boot(3, host="b")
 
 
+def test_high_priority_prefers_nominal_margins_to_an_emptier_host(open_site):
+    site = open_site(hosts=1)
+    site.add("b", EXTENDED, vcpus=64)
+    assert [site.host(site.boot(3, vcpus=8)) for _ in range(2)] == ["a", "b"]
+
+
 def test_the_nominal_rule_keeps_high_priority_off_extended_hosts(open_site):
     site = open_site(hosts=1, options={"uniserver": {"high_priority_hosts": "nominal"}})
     site.add("b", EXTENDED, vcpus=64)

@@ -1,9 +1,12 @@
 """Who is evicted, and for whom."""
 
 import pytest
+from nova import context, objects
 
 from nova_uniserver.demo.client import HOST
+from nova_uniserver.demo.front import SERVICE_USER
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.scheduler import prospects, search
 
 
 def test_the_host_whose_victims_matter_least_is_chosen(small):
@@ -15,6 +18,36 @@ def test_the_host_whose_victims_matter_least_is_chosen(small):
     assert site.evicted() == set(two)
     assert {site.status(each) for each in two} == {"SHELVED_OFFLOADED"}
     site.await_true_books()
+
+
+def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
+    monkeypatch.setattr(prospects, "FEW", 0)
+    monkeypatch.setattr(search, "FIRST_BATCH", 1)
+    site = small(3)
+    site.fill("a", 1, vcpus=4)
+    site.fill("b", 0, 0, 0, vcpus=1)
+    two = site.fill("c", 0, 0)
+    before = len(site.front.requests)
+    assert site.host(site.boot(3, vcpus=4)) == "c"
+    assert site.evicted() == set(two)
+    read = {
+        path
+        for user, _, _, path in site.front.requests[before:]
+        if user == SERVICE_USER and path.endswith("/inventories")
+    }
+    assert len(read) == 1
+    assert site.refuses(3, vcpus=4, extra_specs={"resources:DISK_GB": "99999999"})
+    assert site.host(site.boot(3, vcpus=4)) == "b"
+
+
+def test_a_server_whose_image_asks_for_a_vtpm_is_not_shelved(small):
+    site = small()
+    with_vtpm, plain = site.boot(0, 2), site.boot(1, 2)
+    server = objects.Instance.get_by_uuid(context.get_admin_context(), with_vtpm)
+    server.system_metadata["image_hw_tpm_version"] = "2.0"
+    server.save()
+    site.boot(3, vcpus=2)
+    assert site.evicted() == {plain}
 
 
 def test_free_room_counts_and_no_more_are_taken_than_needed(small):

@@ -92,3 +92,13 @@ def test_stats_of_format_1_stay_readable():
 
 def test_an_unknown_state_does_not_pass_for_health():
     assert marks.status({"uniserver_state": "dozing"}).state is State.UNRELIABLE
+
+
+def test_high_priority_takes_any_nominal_host_before_an_extended_one():
+    weights = [
+        placement.weight(HostStatus(margins=margins, blind=blind), HIGH, RULE, rack)
+        for margins in (Margins.NOMINAL, Margins.EXTENDED)
+        for blind, rack in ((False, False), (False, True), (True, True))
+    ]
+    assert weights == sorted(set(weights), reverse=True)
+    assert weights[-1] > 0

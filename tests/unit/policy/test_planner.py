@@ -168,3 +168,21 @@ def test_a_host_with_hundreds_of_unlike_servers():
     hosts = [Host("a", {n: Inventory(used[n]) for n in CLASSES}, used, victims)]
     request = Request(dict.fromkeys(CLASSES, 2000))
     assert_sound(planner.plan(hosts, request), hosts, request)
+
+
+@settings(max_examples=500)
+@given(st.integers(0, 2**32))
+def test_no_plan_beats_the_quick_bound(seed):
+    (host, *_), request = cloud(seed)
+    request = Request(request.resources)
+    free = {n: each.capacity - host.used[n] for n, each in host.inventories.items()}
+    best, lack = brute_force([host], request), planner.excess(request.resources, free)
+    if best and lack:
+        assert planner.least_harm(host.victims, lack) <= best[:2]
+
+
+def test_the_quick_bound_counts_the_largest_of_the_lowest_priority_that_suffices():
+    sizes = ((0, 1), (0, 2), (0, 1), (1, 5))
+    victims = [Victim("", priority, {"VCPU": size}) for priority, size in sizes]
+    bounds = [planner.least_harm(victims, {"VCPU": lack}) for lack in (2, 4, 5, 10)]
+    assert bounds == [(0, 1), (0, 3), (1, 1), None]

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import hypothesis
@@ -61,3 +62,28 @@ def test_a_bin_holds_its_end_and_not_its_start() -> None:
 
 def test_a_sample_ahead_of_the_clock_counts_as_new() -> None:
     assert bin_counts([Sample(500, 1)], now=100, width=10, bins=3) == [0, 0, 1]
+
+
+def trickle(hour: float, errors: int = 4) -> list[Sample]:
+    return [Sample(hour * 3600 + minute * 60, errors) for minute in range(59)]
+
+
+def test_two_mild_bursts_carry_no_risk_and_a_third_does() -> None:
+    two, now = trickle(0) + trickle(5), 7 * 3600
+    assert TREND.predict(two, now).risk == 0
+    assert TREND.predict(two, now).case is Case.OCCASIONAL
+    assert TREND.predict([*two, Sample(now, 1)], now).risk > 0.5
+
+
+def test_one_intense_minute_makes_a_burst_count() -> None:
+    assert TREND.predict([*trickle(0), Sample(3590, 5)], 3600).risk > 0.4
+
+
+def test_a_burst_that_is_forgotten_does_not_count() -> None:
+    samples = [Sample(0, 100), *trickle(30), *trickle(35)]
+    assert TREND.predict(samples, 36 * 3600).risk == 0
+
+
+def test_with_burst_errors_at_0_every_burst_counts() -> None:
+    strict = dataclasses.replace(TREND, burst_errors=0)
+    assert strict.predict(trickle(0), 3600).risk > 0.4
