@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tools.benchmarks import figures
 from tools.labcloud import lab, population
 from tools.labcloud.client import Client
-from tools.labcloud.control import RECOVERY, Control, in_parallel
+from tools.labcloud.control import Control, in_parallel
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.plan import APIS, HOME, LabError, Options, Plan
 
@@ -72,6 +72,7 @@ def run() -> dict[str, Any]:
 
 def _prepare(plan: Plan) -> list[Host]:
     """Every other host runs stock Nova, and all are equally old."""
+    Control(plan).stop_recovery()
     _write_edac_tree()
     admin, hosts = Client(plan), [Host(plan, name) for name in plan.hosts]
     image = population.image_ids(admin)[0]
@@ -79,8 +80,6 @@ def _prepare(plan: Plan) -> list[Host]:
         for _ in range(SERVERS):
             admin.settled(admin.boot("small", image, host=host.name))
         host.stop(SERVICE, cleanly=False)
-    for service in RECOVERY:
-        Control(plan).stop(service)
     in_parallel(
         *(
             functools.partial(host.start_service, stock=not number % 2)

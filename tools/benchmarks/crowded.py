@@ -6,7 +6,7 @@ from typing import Any
 
 from tools.labcloud import lab, population
 from tools.labcloud.client import Client
-from tools.labcloud.control import RECOVERY, Control
+from tools.labcloud.control import Control
 from tools.labcloud.host import FAKE_VCPUS, Host
 from tools.labcloud.plan import HOME, LabError, Options, Plan
 
@@ -31,7 +31,7 @@ _OPTIONS: Options = {
     "quota": {"instances": -1, "cores": -1, "ram": -1},
     "uniserver_reporting": {"notifications": False, "metrics": False},
 }
-_IDLE = ("scheduler", "conductor", "cell-conductor", "glance", "neutron", *RECOVERY)
+_IDLE = ("scheduler", "conductor", "cell-conductor", "glance", "neutron")
 
 
 def scheduler() -> Any:
@@ -66,6 +66,7 @@ def _measure(name: str) -> Any:
 
 def prepare(plan: Plan) -> None:
     """Fill the hosts that are copied, and stop all that would only disturb."""
+    Control(plan).stop_recovery()
     admin = Client(plan)
     image = population.image_ids(admin)[0]
     for size in {FITS, EVICTS}.union(*MIXES):

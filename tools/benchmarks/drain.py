@@ -8,7 +8,7 @@ from typing import Any
 from tools.benchmarks import figures
 from tools.labcloud import lab, population
 from tools.labcloud.client import Client
-from tools.labcloud.control import RECOVERY, Control
+from tools.labcloud.control import Control
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.plan import LabError, Plan
 from tools.labcloud.waiting import until
@@ -50,8 +50,7 @@ class _Pair:
     def __init__(self, plan: Plan) -> None:
         self._admin = admin = Client(plan)
         self._full, self._empty = (Host(plan, name) for name in plan.hosts)
-        for service in RECOVERY:
-            Control(plan).stop(service)
+        Control(plan).stop_recovery()
         image, host = population.image_ids(admin)[0], self._full.name
         self._servers = [
             admin.settled(admin.boot(f"priority-{n}", image, host=host))["id"]

@@ -15,7 +15,7 @@ from nova_uniserver.simulation.experiment.report import Report
 from nova_uniserver.simulation.experiment.settings import Settings
 from tools.labcloud import lab, population
 from tools.labcloud.client import TASK, Client
-from tools.labcloud.control import RECOVERY, Control
+from tools.labcloud.control import Control
 from tools.labcloud.host import FAKE_VCPUS, Host
 from tools.labcloud.plan import Options, Plan
 
@@ -36,8 +36,7 @@ def run(seed: int, speed: float) -> dict[str, Any]:
         for host, mode in zip(plan.hosts, drawn.margins, strict=True)
     }
     with lab.running(plan, _options(policies.SM_R.adapt(settings), speed), margins):
-        for service in RECOVERY:
-            Control(plan).stop(service)
+        Control(plan).stop_recovery()
         measured = _Run(plan, drawn, speed).figures()
     names = [f"unserved_{each}" for each in draws.PRIORITIES]
     gap = max(abs(measured[name] - simulated.figures[name]) for name in names)

@@ -11,7 +11,7 @@ from typing import Any
 from tools.benchmarks.race_audit import Race, Request, Resident, audit
 from tools.labcloud import configs, lab, population
 from tools.labcloud.client import HOST, TASK, Client
-from tools.labcloud.control import RECOVERY, Control
+from tools.labcloud.control import Control
 from tools.labcloud.host import FAKE_VCPUS, Host
 from tools.labcloud.plan import LabError, Options, Plan
 from tools.labcloud.waiting import until
@@ -38,8 +38,7 @@ def run(seed: int) -> dict[str, int]:
     plan = Plan.new(SOUND_HOSTS + FAILING_HOSTS, fake=True)
     with lab.running(plan, _OPTIONS):
         # They would mend leaks before the audit could see them.
-        for service in RECOVERY:
-            Control(plan).stop(service)
+        Control(plan).stop_recovery()
         race = _Racetrack(plan).run(random.Random(seed))
     return {"seed": seed, "scheduler_workers": configs.SCHEDULER_WORKERS, **audit(race)}
 

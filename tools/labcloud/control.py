@@ -77,6 +77,10 @@ class Control(Node):
                 *(functools.partial(self.start, s) for s in ("scheduler", *RECOVERY))
             )
 
+    def stop_recovery(self) -> None:
+        for service in RECOVERY:
+            self.stop(service)
+
     def start_database(self) -> None:
         self.run(["mariadb-install-db", *_MARIADB, "--skip-test-db"], "mariadb")
         self.start("mariadb")
