@@ -111,7 +111,9 @@ def _read(host: Host, control: Control) -> _Reading:
         sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"),
         int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20,
         served.count(f"\n{host.address} - "),
-        len(re.findall(r"\] (CALL|CAST) ", host.log(SERVICE).read_text())),
+        len(
+            re.findall(r"\] (Call|Cast)ing RPC method ", host.log(SERVICE).read_text())
+        ),
     )
 
 
