@@ -4,6 +4,7 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks.node import COMPUTE, RECOVERY, Node, verdict
+from nova_uniserver.recovery.databases import Databases
 from nova_uniserver.recovery.leadership import Leadership
 from nova_uniserver.reporting import outlets
 from nova_uniserver.sources.injector import InjectorSource
@@ -22,6 +23,8 @@ def check(node: Node) -> Result:
     if RECOVERY in node.roles:
         conf.recovery.settings(options)
         conf.evacuation.settings(options)
+        if urls := list(filter(None, options.uniserver_fencing.heartbeat_database)):
+            Databases(urls, node.compute).services()
         Leadership(options.uniserver_recovery.coordination_url)
     dry = ", in a dry run" if options.uniserver.dry_run else ""
     return verdict((), f"Valid for {' and '.join(node.roles)}{dry}")

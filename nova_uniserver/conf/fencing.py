@@ -25,6 +25,14 @@ OPTS = [
     types.number(
         "watch_interval", 2, 0.01, 600, "Seconds between two looks at the heartbeats."
     ),
+    cfg.MultiStrOpt(
+        "heartbeat_database",
+        default=[],
+        secret=True,
+        help="The URL of a cell's database, from which heartbeats are read instead of "
+        "the compute API. For thousands of hosts. Repeat it for every cell, cell0 too. "
+        "It needs SQLAlchemy, and the right to read the table services.",
+    ),
     types.number(
         "silence",
         30,
@@ -107,6 +115,7 @@ class FencingSettings:
     guards: GuardSettings
     devices_file: Path | None
     watch_interval: float
+    databases: Sequence[str]
     probe_command: Sequence[str]
     probe_timeout: float
     agent_timeout: float
@@ -128,6 +137,7 @@ def settings(conf: cfg.ConfigOpts) -> FencingSettings:
         ),
         devices_file=Path(group.devices_file) if group.devices_file else None,
         watch_interval=group.watch_interval,
+        databases=[url for url in group.heartbeat_database if url],
         probe_command=_probe_command(conf),
         probe_timeout=group.probe_timeout,
         agent_timeout=group.agent_timeout,

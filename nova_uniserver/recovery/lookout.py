@@ -6,10 +6,9 @@ A standby does so too, and therefore knows at once who is silent when it takes o
 import dataclasses
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from nova_uniserver.cloud.board import Board, Marks, Stage
-from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.policy import guards, heartbeats
 from nova_uniserver.policy.guards import GuardSettings, Trouble, Watched
@@ -34,8 +33,13 @@ class Sight:
 
 
 class Lookout:
-    def __init__(self, api: ComputeApi, board: Board, settings: GuardSettings) -> None:
-        self._api, self._board, self._settings = api, board, settings
+    def __init__(
+        self,
+        services: Callable[[], list[Service]],
+        board: Board,
+        settings: GuardSettings,
+    ) -> None:
+        self._services, self._board, self._settings = services, board, settings
         self._known: dict[str, tuple[Service, Pulse]] = {}
         self._marks_read = self._troubled = -math.inf
         self.sight: Sight | None = None
@@ -44,7 +48,7 @@ class Lookout:
         settings, last = self._settings, self.sight
         # Silence is counted from after one answer until before another is asked for.
         now = time.monotonic()
-        vanished = self._follow(self._api.services())
+        vanished = self._follow(self._services())
         hosts = {s.host: (s, p) for s, p in self._known.values() if s.binary == COMPUTE}
         pulses = {name: pulse for name, (_, pulse) in hosts.items()}
         marks = self._marks(now, pulses)

@@ -14,6 +14,7 @@ from nova_uniserver.exception import BadInput, Deposed
 from nova_uniserver.recovery.absence import Absence
 from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.casualties import Casualties
+from nova_uniserver.recovery.databases import Databases
 from nova_uniserver.recovery.devices import Devices
 from nova_uniserver.recovery.evacuating import Evacuating
 from nova_uniserver.recovery.fence import Fence
@@ -80,7 +81,8 @@ class Recovery:
         def wake() -> None:
             self._loops["evacuate"].wake()
 
-        self.lookout = lookout = Lookout(compute, board, fencing.guards)
+        source = Databases(fencing.databases, compute) if fencing.databases else compute
+        self.lookout = lookout = Lookout(source.services, board, fencing.guards)
         absence = Absence(lookout, devices, fencing, wake)
         fence = Fence(compute, board, lookout, devices, absence, voice, fencing)
         fences = Fences(fence.run, fencing.retry_interval, wake)

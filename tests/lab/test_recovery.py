@@ -1,10 +1,17 @@
 """Hosts die, and real fence agents and hypervisors have the word."""
 
+import dataclasses
 import json
 import subprocess
 import sys
 from concurrent import futures
 
+import pytest
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.conf.auth import Access
+from nova_uniserver.exception import Unreachable
+from nova_uniserver.recovery.databases import Databases
 from tools.labcloud.client import HOST
 from tools.labcloud.control import RECOVERY
 from tools.labcloud.host import SERVICE
@@ -85,3 +92,20 @@ def test_a_crash_kernel_is_heard_and_its_silence_is_no_fence(site):
         heard = pool.submit(listen, 60)
         until(lambda: site.hosts["host3"].run(send) or heard.done(), "the agent")
     assert heard.result() is not None
+
+
+def test_the_databases_give_the_heartbeats_as_the_api_does(site):
+    socket = f"/proc/{site.control.pid}/root/run/mariadb.sock"
+    urls = [f"mysql+pymysql://root@/cell{n}?unix_socket={socket}" for n in (0, 1)]
+    api = ComputeApi(Access(site.admin.session))
+    databases = Databases(urls, api)
+
+    def agree():
+        listed = {dataclasses.replace(s, up=True, zone=None) for s in api.services()}
+        return set(databases.services()) == listed
+
+    until(agree, "two readings without a heartbeat between them", timeout=60)
+    with pytest.raises(Unreachable, match=r"lacks the database of .*host1"):
+        Databases(urls[:1], api).services()
+    with pytest.raises(Unreachable, match=r"the database celX1: .*Unknown database"):
+        Databases([urls[1].replace("cell1", "celX1")], api).services()

@@ -74,9 +74,8 @@ class Crowd:
         )
 
     def beat(self) -> None:
-        later = "last_seen_up + INTERVAL 1 SECOND"
         for table in ("services", "cell0.services"):
-            self._run(f"UPDATE {table} SET last_seen_up = {later}")
+            self._run(f"UPDATE {table} SET updated_at = updated_at + INTERVAL 1 SECOND")
 
     def _copy(self, table: str, numbers: str) -> None:
         changes = _TABLES[table]

@@ -1,4 +1,4 @@
-"""Times the recovery service's watch, on the real compute API."""
+"""Times the recovery service's watch, on the real compute API and databases."""
 
 import time
 from typing import Any
@@ -6,40 +6,37 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud.compute import MICROVERSION
 from nova_uniserver.recovery.service import Recovery
 from tools.benchmarks import figures
 from tools.benchmarks.inside.crowd import Crowd
+from tools.labcloud import configs
 from tools.labcloud.plan import LabError
 
-HOSTS, ROUNDS = 10_000, 15
+HOSTS, ROUNDS = 10_000, 7
 
 
 def watch() -> dict[str, Any]:
     crowd = Crowd(servers=False)
     crowd.grow_to(HOSTS)
     conf.checked(cfg.CONF).set_override("coordination_url", None, "uniserver_recovery")
-    service, session = Recovery(cfg.CONF), conf.auth.access(cfg.CONF).session
-    service.leadership.campaign()
-    lists, passes = [], []
+    through_api = Recovery(cfg.CONF)
+    urls = [configs.database(cell) for cell in ("cell0", "cell1")]
+    cfg.CONF.set_override("heartbeat_database", urls, "uniserver_fencing")
+    direct = Recovery(cfg.CONF)
+    times: dict[Recovery, list[float]] = {through_api: [], direct: []}
     for _ in range(ROUNDS + 1):
         crowd.beat()
-        began = time.perf_counter()
-        session.get(
-            "/os-services",
-            endpoint_filter={"service_type": "compute", "interface": "internal"},
-            headers={"OpenStack-API-Version": f"compute {MICROVERSION}"},
-        )
-        listed = time.perf_counter()
-        service.watch()
-        lists.append(listed - began)
-        passes.append(time.perf_counter() - listed)
-        print(f"{lists[-1]:.3f} {passes[-1]:.3f}", flush=True)
-    sight = service.lookout.sight
-    if not sight or sum(map(service.lookout.beating, sight.hosts)) != HOSTS:
-        raise LabError("the watch has not seen every heartbeat")
+        for service, passes in times.items():
+            began = time.perf_counter()
+            service.watch()
+            passes.append(time.perf_counter() - began)
+        print(*(f"{each[-1]:.3f}" for each in times.values()), flush=True)
+    for service in times:
+        sight = service.lookout.sight
+        if not sight or sum(p.changes > 0 for p in sight.pulses.values()) != HOSTS:
+            raise LabError("the watch has not seen every heartbeat")
     return {
         "hosts": HOSTS,
-        "pass_s": figures.spread(passes[1:]),
-        "nova_list_s": figures.spread(lists[1:]),
+        "pass_s": figures.spread(times[direct][1:]),
+        "pass_through_api_s": figures.spread(times[through_api][1:]),
     }
