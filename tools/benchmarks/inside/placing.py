@@ -108,6 +108,7 @@ class _Scheduler:
     def _time(self, server: str, size: tuple[int, int]) -> float:
         spec = self._spec.obj_clone()
         spec.instance_uuid, spec.requested_destination = server, None
+        spec.requested_resources = []
         spec.flavor = objects.Flavor.get_by_name(self._admin, crowded.flavor(size))
         tenant = context.RequestContext(spec.user_id, spec.project_id)
         # Or one would pay for the other's garbage.
