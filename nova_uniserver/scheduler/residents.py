@@ -7,6 +7,7 @@ import collections
 import functools
 import json
 import math
+import operator
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ def read(
     for cell, wanted in names.items():
         with nova_context.target_cell(admin, cells[cell]) as context:
             rows = _rows(context, wanted)
-        for host, uuid, name, project, state, task, power, lock, text, vtpm in rows:
+        for _, host, uuid, name, project, state, task, power, lock, text, vtpm in rows:
             flavor = flavor_of(text)
             resident = Resident(
                 uuid,
@@ -96,8 +97,9 @@ def _rows(context: Any, hosts: list[str]) -> list[Any]:
         & (fact.key == "image_hw_tpm_version")
         & (fact.deleted == 0)
     )
-    return list(
+    query = (
         context.session.query(
+            server.id,
             server.host,
             server.uuid,
             server.display_name,
@@ -117,5 +119,6 @@ def _rows(context: Any, hosts: list[str]) -> list[Any]:
             server.vm_state.in_(("active", "shelved")),
             server.deleted == 0,
         )
-        .order_by(server.id.desc())
     )
+    # Newest first. The database would sort the flavors too, on its disk.
+    return sorted(query, key=operator.itemgetter(0), reverse=True)

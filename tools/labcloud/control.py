@@ -115,6 +115,8 @@ class Control(Node):
             "--socket=/run/mariadb.sock",
             "--max-connections=1000",
             "--character-set-server=utf8mb3",
+            # The tables of 10,000 hosts fit. It is taken only as it is needed.
+            "--innodb-buffer-pool-size=2G",
             "--innodb-flush-log-at-trx-commit=0",
         ]
         self.spawn("mariadb", ["mariadbd", *_MARIADB, *tuning])
