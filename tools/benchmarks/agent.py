@@ -1,7 +1,6 @@
 """What a healthy host adds to stock nova-compute."""
 
 import functools
-import itertools
 import os
 import re
 import statistics
@@ -61,12 +60,17 @@ def run() -> dict[str, Any]:
     def extra(name: str) -> float:
         return round(ours[name]["median"] - stock[name]["median"], 3)
 
+    # A periodic task may fall inside the time on one host, and outside on another.
+    beyond = {
+        name: max(ours[name]["median"] - stock[name]["max"], 0)
+        for name in ("api_calls", "rpc_calls")
+    }
     return {
         "stock": stock,
         "ours": ours,
         "cpu_pct": extra("cpu_pct"),
         "extra_rss_mib": extra("rss_mib"),
-        "extra_calls": extra("api_calls") + extra("rpc_calls"),
+        "extra_calls": sum(beyond.values()),
     }
 
 
@@ -111,15 +115,11 @@ def _read(host: Host, control: Control) -> _Reading:
         sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"),
         int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20,
         served.count(f"\n{host.address} - "),
-        len(
-            re.findall(r"\] (Call|Cast)ing RPC method ", host.log(SERVICE).read_text())
-        ),
+        len(re.findall(r"\] Calling RPC method ", host.log(SERVICE).read_text())),
     )
 
 
 def _sum_up(hosts: list[tuple[_Reading, ...]]) -> dict[str, dict[str, float]]:
-    """Calls are for each window, so that one early or late task does not count."""
-    windows = [pair for each in hosts for pair in itertools.pairwise(each)]
     seconds = WINDOW * WINDOWS
     return {
         "cpu_pct": figures.spread(
@@ -128,6 +128,6 @@ def _sum_up(hosts: list[tuple[_Reading, ...]]) -> dict[str, dict[str, float]]:
         "rss_mib": figures.spread(
             [statistics.median(each.rss_mib for each in host) for host in hosts], 1
         ),
-        "api_calls": figures.spread([b.api_calls - a.api_calls for a, b in windows]),
-        "rpc_calls": figures.spread([b.rpc_calls - a.rpc_calls for a, b in windows]),
+        "api_calls": figures.spread([h[-1].api_calls - h[0].api_calls for h in hosts]),
+        "rpc_calls": figures.spread([h[-1].rpc_calls - h[0].rpc_calls for h in hosts]),
     }

@@ -73,7 +73,7 @@ def prepare(plan: Plan) -> None:
         admin.add_flavor(flavor(size), size[0], size[1], 1024 * size[1])
 
     def fill(host: str, mix: list[tuple[int | None, int]]) -> None:
-        for server in [admin.boot(flavor(size), image, host=host) for size in mix]:
+        for server in (admin.boot(flavor(size), image, host=host) for size in mix):
             if admin.settled(server)["status"] != "ACTIVE":
                 raise LabError(f"{host} did not take server {server}")
         Host(plan, host).kill()

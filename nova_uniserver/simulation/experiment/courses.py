@@ -10,8 +10,8 @@ from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.experiment.draws import Change
 from nova_uniserver.simulation.experiment.settings import Settings
 
-# A host that is not Reliable has raised its alarm, and most errors come after that.
-# To save time it takes them in only so often in a bin, and without any looks once.
+# Most errors come when a host's risk is high already. To save time it then takes them
+# in only so often in a bin. Without any, a host that is not Reliable looks once.
 _POLLS_PER_BIN = 6
 
 
@@ -40,7 +40,8 @@ def _live(
     while True:
         step, due = settings.poll_interval, math.inf
         if current.state is not State.RELIABLE:
-            step = max(step, rules.bin_width / _POLLS_PER_BIN)
+            if current.histories and current.probation_ends >= now + rules.probation:
+                step = max(step, rules.bin_width / _POLLS_PER_BIN)
             idle = max(health.settled_until(current, now, rules), now + rules.bin_width)
             due = min(idle, current.probation_ends)
         if seen < len(errors):

@@ -20,6 +20,7 @@ class Recovery:
         self._slots = cloud.settings.concurrent_evacuations
         self._deaths = collections.Counter[Host]()
         self._fences = collections.Counter[int]()
+        self._fenced: set[Host] = set()
         self._woken = False
 
     def died(self, host: Host) -> None:
@@ -29,6 +30,7 @@ class Recovery:
 
     def returned(self, host: Host) -> None:
         """It starts the servers that it still has."""
+        self._fenced.discard(host)
         for server in list(host.servers.values()):
             self.forget(server)
             if not server.journey:
@@ -57,6 +59,7 @@ class Recovery:
     def _fence(self, host: Host, death: int) -> None:
         if host.up or death != self._deaths[host]:
             return
+        self._fenced.add(host)
         if self._settings.quarantine_time:
             self._quarantine(host.number // self._settings.assumed.rack_size, 1)
         for server in host.servers.values():
@@ -97,10 +100,11 @@ class Recovery:
         self._slots += 1
         if server.journey is journey:
             self._cloud.put(server, journey.destination)
-        elif server.host and server.host.up:
-            self._cloud.end_downtime(server)
-        elif server.host:
-            self._dead[server.rank.priority][server.id] = server
+        elif server.host and not server.journey:
+            if server.host.up:
+                self._cloud.end_downtime(server)
+            elif server.host in self._fenced:
+                self._dead[server.rank.priority][server.id] = server
         self._evacuate()
 
     def _may_restore(self, server: Server) -> None:

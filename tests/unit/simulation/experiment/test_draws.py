@@ -13,11 +13,12 @@ from nova_uniserver.conf.injector import InjectorSettings
 from nova_uniserver.policy import health, injection
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.margins import Margins
-from nova_uniserver.simulation.experiment import courses, failures, scenarios
+from nova_uniserver.simulation.experiment import courses, failures, policies, scenarios
 from nova_uniserver.simulation.experiment.draws import SIZES, Change
 from nova_uniserver.simulation.experiment.fleet import Fleet
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.report import Report
+from nova_uniserver.simulation.experiment.trial import Trial
 from nova_uniserver.sources.injector import InjectorSource
 from tests.unit.simulation.experiment.staged import DAY, DEFAULTS, assuming
 
@@ -159,3 +160,22 @@ def test_a_report_host_turns_unreliable_when_a_real_injector_would_make_it(tmp_p
 
     assert report.course(1, Insight.ERRORS)[0] == (now, State.UNRELIABLE)
     assert report.course(0, Insight.ERRORS) == []
+
+
+def test_a_mild_burst_does_not_lengthen_a_probation():
+    errors = [23 * 3600 + 72 * n for n in range(50)]
+    course = list(courses.follow(errors, [1], 9 * DAY, DEFAULTS))
+    assert course[-1] == (1 + REPAIR + DAY, State.RELIABLE)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_books_balance_when_hosts_die_faster_than_servers_move(seed):
+    hectic = {"evacuation_time": 3600, "repair_time": 60, "extended_mttf": 7200}
+    settings = assuming(duration=2 * DAY, **hectic)
+    fleet = Fleet(10, seed, settings)
+    trial = Trial(fleet, policies.REACTIVE, settings, switch_cures=False)
+    trial.run([fleet.course(host, Insight.CRASHES) for host in range(10)])
+    for host in trial.cloud.hosts:
+        held = [*host.servers.values(), *host.incoming.values()]
+        assert 0 <= host.free == 12 - sum(each.size for each in held)
+        assert all(each.journey.destination is host for each in host.incoming.values())
