@@ -24,7 +24,7 @@ def check(node: Node) -> Result:
         conf.recovery.settings(options)
         conf.evacuation.settings(options)
         if urls := list(filter(None, options.uniserver_fencing.heartbeat_database)):
-            Databases(urls, node.compute).services()
+            Databases(urls, node.compute).compare()
         Leadership(options.uniserver_recovery.coordination_url)
     dry = ", in a dry run" if options.uniserver.dry_run else ""
     return verdict((), f"Valid for {' and '.join(node.roles)}{dry}")

@@ -27,6 +27,12 @@ class Claim:
         return dataclasses.replace(self, resources={})
 
 
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    used: Resources
+    free: Resources
+
+
 class PlacementApi(Api):
     def __init__(self, access: Access) -> None:
         super().__init__(access, "placement", access.placement_endpoint, MICROVERSION)
@@ -51,15 +57,16 @@ class PlacementApi(Api):
         answer = self.call("GET", f"/resource_providers/{provider}/inventories")
         return {name: Inventory(**each) for name, each in answer["inventories"].items()}
 
-    def free(self, resource: str) -> dict[str, Resources]:
-        """All that is left on each provider that has any of this class left."""
+    def usages(self, resource: str) -> dict[str, Usage]:
+        """Of each provider that has any of this class left."""
         answer = self.call("GET", f"/allocation_candidates?resources={resource}:1")
         return {
-            provider: {
-                name: each["capacity"] - each["used"]
-                for name, each in summary["resources"].items()
-            }
+            provider: Usage(
+                {name: each["used"] for name, each in classes},
+                {name: each["capacity"] - each["used"] for name, each in classes},
+            )
             for provider, summary in answer["provider_summaries"].items()
+            for classes in [summary["resources"].items()]
         }
 
     def consumers(self, provider: str) -> dict[str, Resources]:

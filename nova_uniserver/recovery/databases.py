@@ -13,19 +13,18 @@ from nova_uniserver.exception import BadInput, Unreachable
 from nova_uniserver.reporting.text import some
 
 _OPTION = f"[{fencing.GROUP}] heartbeat_database"
+# Seconds between two comparisons with the API, and for a database's answer.
+_COMPARE_INTERVAL, _TIMEOUT = 600.0, "10"
 
 
 class Databases:
     def __init__(self, urls: Sequence[str], api: ComputeApi) -> None:
-        self._api, self._complete = api, False
+        self._api = api
         try:
             import sqlalchemy as sql
-
-            self._engines = [sql.create_engine(url, pool_pre_ping=True) for url in urls]
-        except Exception as error:
-            # Its text may hold the URL, and with it a password.
-            cause = error if isinstance(error, ImportError) else type(error).__name__
-            raise BadInput(f"{_OPTION}: cannot be used: {cause}") from None
+        except ImportError:
+            raise BadInput(f"{_OPTION}: needs the package SQLAlchemy") from None
+        self._engines = [_engine(url, number) for number, url in enumerate(urls, 1)]
         names = ("uuid", "host", "binary", "disabled", "forced_down")
         self._query = (
             sql.select(*map(sql.column, names), sql.column("updated_at", sql.DateTime))
@@ -35,16 +34,15 @@ class Databases:
         )
 
     def services(self) -> list[Service]:
-        """They must match the API's list once, lest a cell has been left out."""
-        listed = [] if self._complete else self._api.services()
-        found = [
-            _service(*row) for engine in self._engines for row in self._rows(engine)
-        ]
-        known = {each.id for each in found}
+        return [_service(*row) for each in self._engines for row in self._rows(each)]
+
+    def compare(self) -> float:
+        """Raises if a cell has been left out. Returns the seconds until the next."""
+        listed = self._api.services()
+        known = {each.id for each in self.services()}
         if missing := sorted({each.host for each in listed if each.id not in known}):
             raise Unreachable(f"{_OPTION} lacks the database of {some(missing)}")
-        self._complete = True
-        return found
+        return _COMPARE_INTERVAL
 
     def _rows(self, engine: Any) -> list[Any]:
         try:
@@ -53,6 +51,24 @@ class Databases:
         except Exception as error:
             cause = getattr(error, "orig", error)
             raise Unreachable(f"the database {engine.url.database}: {cause}") from None
+
+
+def _engine(text: str, number: int) -> Any:
+    import sqlalchemy as sql
+
+    place = f"{_OPTION}: URL {number}"
+    # The rest of its password would pass for a host, and be shown in errors.
+    if text.count("@") > 1:
+        raise BadInput(f"{place} has more than one @; in a password, write %40")
+    try:
+        url = sql.make_url(text)
+        if url.get_driver_name() == "pymysql":
+            url = url.set(query={"read_timeout": _TIMEOUT, **url.query})
+        return sql.create_engine(url, pool_pre_ping=True)
+    except Exception as error:
+        # Its text may hold the URL.
+        cause = error if isinstance(error, ImportError) else type(error).__name__
+        raise BadInput(f"{place} cannot be used: {cause}") from None
 
 
 def _service(

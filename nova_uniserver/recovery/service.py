@@ -34,6 +34,7 @@ from nova_uniserver.reporting.outage import Outage
 
 # Seconds that a stopping service waits for each loop to finish its round.
 STOP_TIMEOUT = 5.0
+_COMPARE_RETRY = 60.0
 
 
 class Recovery:
@@ -81,8 +82,12 @@ class Recovery:
         def wake() -> None:
             self._loops["evacuate"].wake()
 
-        source = Databases(fencing.databases, compute) if fencing.databases else compute
-        self.lookout = lookout = Lookout(source.services, board, fencing.guards)
+        services = compute.services
+        if fencing.databases:
+            databases = Databases(fencing.databases, compute)
+            self._add("cells", databases.compare, "watch every cell", _COMPARE_RETRY)
+            services = databases.services
+        self.lookout = lookout = Lookout(services, board, fencing.guards)
         absence = Absence(lookout, devices, fencing, wake)
         fence = Fence(compute, board, lookout, devices, absence, voice, fencing)
         fences = Fences(fence.run, fencing.retry_interval, wake)

@@ -12,7 +12,7 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.placement import MICROVERSION
 from nova_uniserver.policy import preemption
-from nova_uniserver.policy.planner import Plan, Victim
+from nova_uniserver.policy.planner import Plan, Resources, Victim, total
 from nova_uniserver.policy.preemption import Resident
 from nova_uniserver.scheduler import residents
 from nova_uniserver.scheduler.newcomer import Declined, Newcomer
@@ -29,6 +29,8 @@ class Candidate:
     victims: Mapping[str, Resident]
     #: The same, with the most that their flavors say that they can hold.
     sized: Sequence[Victim]
+    #: The same for all of its servers together.
+    recorded: Resources
     #: A server is being shelved or deleted here, perhaps for another request.
     clearing: bool
 
@@ -55,10 +57,12 @@ class Candidates:
         providers = tools.placement.find(newcomer.query)
         states = self._states(providers)
         victims: dict[str, list[Entry]] = {s.host: [] for s in states.values()}
+        sizes: dict[str, list[Resources]] = {host: [] for host in victims}
         kept, clearing = {*spared, *newcomer.peers}, set()
         paused = set(filter(pauses.paused, pauses.pauses))
         for entry in residents.read(tools.cells, states.values(), tools.priorities):
             each = entry.resident
+            sizes[entry.host].append(entry.most)
             spare = each.id in kept or entry.host in paused
             if not spare and preemption.evictable(each, newcomer.rank, tools.settings):
                 victims[entry.host].append(entry)
@@ -74,6 +78,7 @@ class Candidates:
                 self._tier(state) or 0,
                 {each.resident.id: each.resident for each in victims[state.host]},
                 [each.as_victim() for each in victims[state.host]],
+                total(sizes[state.host]),
                 state.host in clearing,
             )
             for state in (each.obj for each in hosts.get_weighed_hosts(passed, spec))

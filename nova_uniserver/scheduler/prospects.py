@@ -5,14 +5,15 @@ import functools
 import sys
 from collections.abc import Collection
 
-from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.placement import PlacementApi, Usage
 from nova_uniserver.policy import planner
-from nova_uniserver.policy.planner import Harm, Resources
+from nova_uniserver.policy.planner import Harm
 from nova_uniserver.scheduler import residents
 from nova_uniserver.scheduler.candidates import Candidate
 
-#: So many hosts are simply all read.
-FEW = 8
+#: Hosts that are read at first. Each costs two calls, so more are read only while one
+#: of them might offer a better plan.
+FIRST_BATCH = 4
 #: Below and above the harm of any plan.
 UNKNOWN, HOPELESS = Harm(-sys.maxsize, 0), Harm(sys.maxsize, 0)
 
@@ -29,25 +30,27 @@ class Prospects:
         """No plan with this host does less harm."""
         provider = host.state.uuid
         plain = self.request.count == 1 and provider not in self.held
-        if len(self.providers) <= FEW or host.clearing or not plain:
+        if len(self.providers) <= FIRST_BATCH or host.clearing or not plain:
             return UNKNOWN
-        free = self._free.get(provider, dict.fromkeys(residents.SIZED, 0))
-        need = {
-            name: amount
-            for name, amount in self.request.resources.items()
-            if name in residents.SIZED and name in free
-        }
-        lack = planner.excess(need, free)
-        if not lack and need == self.request.resources:
+        usage = self._usages.get(provider)
+        # What its servers do not account for may be a hold, which may leave room.
+        if usage is None or any(
+            usage.used.get(name, 0) > host.recorded.get(name, 0)
+            for name in residents.SIZED
+        ):
+            return UNKNOWN
+        lack = planner.excess(self.request.resources, usage.free)
+        if not lack:
             # Room has appeared since Nova looked.
             return UNKNOWN
-        return planner.least_harm(host.sized, lack) or HOPELESS
+        # Of any other class, a single victim may hold enough.
+        sized = {name: lack[name] for name in residents.SIZED if name in lack}
+        return planner.least_harm(host.sized, sized) or HOPELESS
 
     @functools.cached_property
-    def _free(self) -> dict[str, Resources]:
-        """A provider that is missing has none of these classes left."""
-        free: dict[str, Resources] = {}
+    def _usages(self) -> dict[str, Usage]:
+        usages: dict[str, Usage] = {}
         for name in residents.SIZED:
-            if any(provider not in free for provider in self.providers):
-                free |= self.placement.free(name)
-        return free
+            if any(provider not in usages for provider in self.providers):
+                usages |= self.placement.usages(name)
+        return usages

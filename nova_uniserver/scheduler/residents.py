@@ -47,7 +47,6 @@ class _Flavor(NamedTuple):
 def read(
     cells: dict[str, Any], hosts: Iterable[Any], settings: priority.PrioritySettings
 ) -> Iterator[Entry]:
-    """Each server that is active, or being shelved."""
     names = collections.defaultdict(list)
     for host in hosts:
         names[host.cell_uuid].append(host.host)
@@ -73,7 +72,7 @@ def read(
                 locked=bool(lock),
                 unshelvable=bool(flavor.unshelvable or vtpm),
             )
-            leaving = state != "active" or (task or "").startswith(("shelv", "delet"))
+            leaving = state == "shelved" or (task or "").startswith(("shelv", "delet"))
             yield Entry(host, resident, flavor.most, leaving)
 
 
@@ -116,7 +115,6 @@ def _rows(context: Any, hosts: list[str]) -> list[Any]:
         .outerjoin(fact, vtpm)
         .filter(
             server.host.in_(hosts),
-            server.vm_state.in_(("active", "shelved")),
             server.deleted == 0,
         )
     )

@@ -14,10 +14,6 @@ from nova_uniserver.scheduler import anti_affinity, prospects
 from nova_uniserver.scheduler.candidates import Candidate, Candidates, Misfit
 from nova_uniserver.scheduler.newcomer import Declined
 
-# Hosts that are read from placement at first. Each costs two calls, so more are
-# read only while one of them might offer a better plan.
-FIRST_BATCH = 4
-
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
@@ -98,7 +94,9 @@ class Search:
     def _within(self, hosts: Sequence[Candidate]) -> Choice | Wait | NoPlan:
         bounds = {each.state.uuid: self._prospects.bound(each) for each in hosts}
         hosts = sorted(hosts, key=lambda each: bounds[each.state.uuid])
-        count = max(FIRST_BATCH, list(bounds.values()).count(prospects.UNKNOWN))
+        count = max(
+            prospects.FIRST_BATCH, list(bounds.values()).count(prospects.UNKNOWN)
+        )
         while True:
             books = [self._read(each) for each in hosts[:count]]
             plan = self._verified(books)

@@ -40,6 +40,10 @@ class Site(Cloud):
             for _, _, method, path in self.front.requests
         )
 
+    def await_looks_at_holds(self, looks):
+        goal = self.looks_at_holds() + looks
+        wait_until(lambda: self.looks_at_holds() >= goal, "somebody to look at a hold")
+
     def restart(self, name, options=None, *, cleanly=True, reboot=False):
         machine = self.machines[name]
         self.stop(machine, cleanly=cleanly)

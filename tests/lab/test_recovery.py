@@ -105,7 +105,8 @@ def test_the_databases_give_the_heartbeats_as_the_api_does(site):
         return set(databases.services()) == listed
 
     until(agree, "two readings without a heartbeat between them", timeout=60)
+    databases.compare()
     with pytest.raises(Unreachable, match=r"lacks the database of .*host1"):
-        Databases(urls[:1], api).services()
+        Databases(urls[:1], api).compare()
     with pytest.raises(Unreachable, match=r"the database celX1: .*Unknown database"):
         Databases([urls[1].replace("cell1", "celX1")], api).services()

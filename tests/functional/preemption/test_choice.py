@@ -3,10 +3,11 @@
 import pytest
 from nova import context, objects
 
+from nova_uniserver.cloud.holds import Hold
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.front import SERVICE_USER
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler import prospects, search
+from nova_uniserver.scheduler import prospects
 
 
 def test_the_host_whose_victims_matter_least_is_chosen(small):
@@ -21,8 +22,7 @@ def test_the_host_whose_victims_matter_least_is_chosen(small):
 
 
 def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
-    monkeypatch.setattr(prospects, "FEW", 0)
-    monkeypatch.setattr(search, "FIRST_BATCH", 1)
+    monkeypatch.setattr(prospects, "FIRST_BATCH", 1)
     site = small(3)
     site.fill("a", 1, vcpus=4)
     site.fill("b", 0, 0, 0, vcpus=1)
@@ -38,6 +38,24 @@ def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
     assert len(read) == 1
     assert site.refuses(3, vcpus=4, extra_specs={"resources:DISK_GB": "99999999"})
     assert site.host(site.boot(3, vcpus=4)) == "b"
+
+
+def test_among_many_hosts_a_hold_whose_victim_has_gone_is_found(small, monkeypatch):
+    monkeypatch.setattr(prospects, "FIRST_BATCH", 1)
+    site = small(2)
+    (victim,), _ = site.fill("a", 0, vcpus=4), site.fill("b", 1, 1)
+    hand_over, second = Hold.hand_over, []
+
+    def ask_again_then_hand_over(*args):
+        if not second:
+            second.append(site.admin.request("second", site.admin.flavor(3, 2)))
+            site.await_looks_at_holds(3)
+        hand_over(*args)
+
+    monkeypatch.setattr(Hold, "hand_over", ask_again_then_hand_over)
+    site.boot(3, vcpus=2)
+    assert site.admin.settled(second[0])[HOST] == "a"
+    assert site.evicted() == {victim}
 
 
 def test_a_server_whose_image_asks_for_a_vtpm_is_not_shelved(small):
