@@ -5,6 +5,8 @@ from typing import Any
 
 from keystoneauth1 import exceptions
 
+from nova_uniserver.compat import libraries
+from nova_uniserver.compat.old_compute import Send
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused, Unreachable
 
@@ -16,6 +18,9 @@ class Api:
         self.access, self._service = access, service
         self._endpoint, self._version = endpoint, version
         self._user: str | None = None
+        self._translator: Send | None = None
+        #: The way that a call takes.
+        self.route: Send = self._direct
 
     def user(self) -> str:
         """The ID under which Nova records what we ask for."""
@@ -32,6 +37,24 @@ class Api:
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
         """The answer's JSON, if it has any."""
+        return self.route(method, path, body)
+
+    def translator(self) -> Send | None:
+        """What answers in the place of an API that lacks our microversion."""
+        return None
+
+    def _direct(self, method: str, path: str, body: Any = None) -> Any:
+        if self._translator is None:
+            try:
+                return self.send(self._version, method, path, body)
+            except Refused as error:
+                too_old = error.status == HTTPStatus.NOT_ACCEPTABLE
+                if not (translator := self.translator() if too_old else None):
+                    raise
+                self._translator = translator
+        return self._translator(method, path, body)
+
+    def send(self, version: str, method: str, path: str, body: Any = None) -> Any:
         try:
             response = self.access.session.request(
                 path,
@@ -39,12 +62,12 @@ class Api:
                 json=body,
                 headers={
                     "Accept": "application/json",
-                    "OpenStack-API-Version": f"{self._service} {self._version}",
+                    "OpenStack-API-Version": f"{self._service} {version}",
                 },
                 endpoint_override=self._endpoint,
                 endpoint_filter={
                     "service_type": self._service,
-                    "interface": [self.access.interface, "public"],
+                    "interface": libraries.interfaces(self.access.interface),
                     "region_name": self.access.region,
                 },
                 raise_exc=False,

@@ -40,3 +40,9 @@ def read(cpu_info: Mapping[str, Any] | None) -> Bulletin | None:
     known = {each.name: fields[each.name] for each in dataclasses.fields(Bulletin)}
     known["status"] = marks.status(fields["status"])
     return Bulletin(**known)
+
+
+def traits(cpu_info: Mapping[str, Any] | None) -> set[str]:
+    """Those that the host has, where placement has traits."""
+    told = read(cpu_info)
+    return marks.traits(told.status) if told else set()

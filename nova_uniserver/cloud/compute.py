@@ -1,13 +1,16 @@
 """What we ask of the compute API."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 from urllib import parse
 
 from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.cloud.service import Service
+from nova_uniserver.compat import old_compute
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused
 
@@ -17,8 +20,12 @@ MICROVERSION = "2.65"
 
 
 class ComputeApi(Api):
-    def __init__(self, access: Access) -> None:
-        super().__init__(access, "compute", access.compute_endpoint, MICROVERSION)
+    def __init__(self, access: Access, version: str = MICROVERSION) -> None:
+        super().__init__(access, "compute", access.compute_endpoint, version)
+
+    def translator(self) -> old_compute.Send:
+        send = functools.partial(self.send, old_compute.MICROVERSION)
+        return old_compute.OldCompute(send, PlacementApi(self.access).providers)
 
     def server(self, server: str) -> Server | None:
         try:

@@ -1,10 +1,13 @@
 """What we ask of the placement API."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from urllib import parse
 
+from nova_uniserver.cloud import bulletin
 from nova_uniserver.cloud.api import Api
+from nova_uniserver.compat import old_compute, old_placement
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.policy.planner import Inventory, Resources
 
@@ -30,6 +33,14 @@ class Claim:
 class PlacementApi(Api):
     def __init__(self, access: Access) -> None:
         super().__init__(access, "placement", access.placement_endpoint, MICROVERSION)
+
+    def translator(self) -> old_compute.Send:
+        endpoint = self.access.compute_endpoint
+        return old_placement.OldPlacement(
+            functools.partial(self.send, old_placement.MICROVERSION),
+            Api(self.access, "compute", endpoint, old_compute.MICROVERSION).call,
+            bulletin.traits,
+        )
 
     def traits(self, prefix: str) -> set[str]:
         return set(self.call("GET", f"/traits?name=startswith:{prefix}")["traits"])

@@ -4,6 +4,8 @@ from typing import Any
 
 from nova import exception, objects
 
+from nova_uniserver.compat import records as compat
+
 #: The statuses of a migration that has ended without moving its server.
 FAILED = ("error", "failed", "cancelled", "reverted")
 #: In post-copy the guest runs on the destination already.
@@ -12,11 +14,15 @@ POST_COPY = "running (post-copy)"
 
 def migrations(context: Any, limit: int | None = None, **filters: Any) -> list[Any]:
     """Newest first."""
-    return list(
-        objects.MigrationList.get_by_filters(
-            context, filters, sort_keys=["id"], sort_dirs=["desc"], limit=limit
-        )
-    )
+    return compat.migrations(context, filters, limit)
+
+
+def migration(context: Any, number: int) -> Any:
+    """None if its server has been deleted."""
+    try:
+        return objects.Migration.get_by_id(context, number)
+    except exception.MigrationNotFound:
+        return None
 
 
 def newest_migration(context: Any, server: str, **filters: Any) -> Any:
@@ -30,6 +36,11 @@ def instance(context: Any, server: str, *details: str) -> Any:
         return objects.Instance.get_by_uuid(context, server, list(details))
     except exception.InstanceNotFound:
         return None
+
+
+def service(context: Any, host: str) -> Any:
+    """None before the host's first start."""
+    return objects.Service.get_by_host_and_binary(context, host, "nova-compute")
 
 
 def forced_down(context: Any, host: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from nova import objects
 
 from nova_uniserver.cloud import records
+from nova_uniserver.compat import records as compat
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -17,15 +18,16 @@ _AT_WORK = ("rebuild_block_device_mapping", "rebuild_spawning")
 class Arrivals:
     manager: Any
     context: Any
-    #: The UUIDs of those that have failed here, until they are settled.
-    broken: set[str] = dataclasses.field(default_factory=set)
+    #: The ids of those that have failed here, until they are settled.
+    broken: set[int] = dataclasses.field(default_factory=set)
 
     def awaited(self, migration: Any) -> bool:
         """A request can lie in the queue of a dead host until long after its retry."""
-        now = objects.Migration.get_by_uuid(self.context, migration.uuid)
+        now = records.migration(self.context, migration.id)
         instance = self._instance(migration.instance_uuid)
         return bool(
-            now.status == "accepted"
+            now
+            and now.status == "accepted"
             and instance
             and (instance.host, instance.task_state)
             == (now.source_compute, "rebuilding")
@@ -51,12 +53,12 @@ class Arrivals:
 
     def settle(self) -> None:
         """Nova tries to record a failure only once, and the outage may be its cause."""
-        for uuid in list(self.broken):
-            for move in records.migrations(self.context, uuid=uuid):
+        for number in list(self.broken):
+            if move := records.migration(self.context, number):
                 last = records.newest_migration(self.context, move.instance_uuid)
                 if last.id == move.id and move.status in ("pre-migrating", "failed"):
                     self._undo(move)
-            self.broken.discard(uuid)
+            self.broken.discard(number)
 
     def _undo(self, move: Any) -> None:
         if move.dest_compute != self.manager.host:
@@ -83,7 +85,7 @@ class Arrivals:
             return
         if manager.driver.instance_exists(instance):
             manager.driver.destroy(
-                self.context, instance, instance.get_network_info(), None, False
+                self.context, instance, compat.network_info(instance), None, False
             )
             events.emit(
                 Kind.REPAIRED,

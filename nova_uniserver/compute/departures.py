@@ -27,9 +27,9 @@ class DeparturesManager(EvacuationsManager):
         #: Our migrations that Nova is working on, and how each seems to end.
         self._underway: dict[int, Ending | None] = {}
 
-    def init_host(self, service_ref: Any) -> None:
+    def init_host(self, *service: Any) -> None:
         self._interrupted = Interrupted(self, self._admin)
-        super().init_host(service_ref)
+        super().init_host(*service)
 
     def live_migration(
         self, context: Any, instance: Any, migration: Any, **more: Any
@@ -70,8 +70,8 @@ class DeparturesManager(EvacuationsManager):
         if migration.id in self._given_up:
             return False
         # A predecessor may have given it up.
-        now = records.migrations(self._admin, uuid=migration.uuid)
-        return bool(now) and now[0].status not in records.FAILED
+        now = records.migration(self._admin, migration.id)
+        return now is not None and now.status not in records.FAILED
 
     def _do_live_migration(
         self,
@@ -118,23 +118,21 @@ class DeparturesManager(EvacuationsManager):
             if self._watches(migration):
                 self._underway[migration.id] = Ending.ROLLBACK
 
-    def _post_live_migration_update_host(
+    def _post_live_migration(
         self,
         context: Any,
         instance: Any,
         dest: str,
         block_migration: bool = False,
         migrate_data: Any = None,
+        *args: Any,
         **kwargs: Any,
     ) -> None:
-        arguments = (context, instance, dest, block_migration, migrate_data)
-        migration = _record(migrate_data)
-        if not self._watches(migration):
-            super()._post_live_migration_update_host(*arguments, **kwargs)
-            return
         # Nova would put the server into ERROR, with its ports on this host.
-        with self._noting(migration, Ending.ARRIVAL):
-            self._post_live_migration(*arguments, **kwargs)
+        with self._noting(_record(migrate_data), Ending.ARRIVAL):
+            super()._post_live_migration(
+                context, instance, dest, block_migration, migrate_data, *args, **kwargs
+            )
 
     @contextlib.contextmanager
     def _noting(self, migration: Any, ending: Ending) -> Iterator[None]:

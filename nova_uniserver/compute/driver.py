@@ -11,6 +11,7 @@ from typing import Any
 from nova.virt import driver as nova_driver
 
 from nova_uniserver.cloud import bulletin, marks
+from nova_uniserver.compat import compute
 from nova_uniserver.exception import BadInput
 from nova_uniserver.sources.reader import Harvest, Reader
 
@@ -80,7 +81,7 @@ class UniServerDriver(nova_driver.ComputeDriver):
 
 
 def extend(driver: Any) -> UniServerDriver:
-    if driver.rebalances_nodes:
+    if compute.manages_other_machines(driver):
         raise BadInput(
             f"[DEFAULT] compute_driver: {type(driver).__name__} manages other "
             "machines than this one, whose errors we cannot see; run nova-compute"

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from nova import context as nova_context
-from nova.compute import manager, power_state
+from nova import objects
+from nova.compute import power_state
 
 from nova_uniserver.cloud import records
+from nova_uniserver.compat import records as compat
+from nova_uniserver.compat.compute import ComputeManager
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.arrivals import Arrivals
 from nova_uniserver.compute.comeback import Comeback
@@ -22,13 +25,13 @@ def _only_at_home(name: str) -> Callable[..., Any]:
     def guarded(self: Any, context: Any, instance: Any, *args: Any, **more: Any) -> Any:
         if self._has_left(instance):
             return self._drop(name, instance)
-        nova = getattr(manager.ComputeManager, name)
+        nova = getattr(ComputeManager, name)
         return nova(self, context, instance, *args, **more)
 
     return guarded
 
 
-class EvacuationsManager(manager.ComputeManager):
+class EvacuationsManager(ComputeManager):
     _settings: HostSettings
     agent: Agent | None = None
 
@@ -68,7 +71,7 @@ class EvacuationsManager(manager.ComputeManager):
             super().rebuild_instance(context, instance, **more)
         except Exception:
             if migration and not self._settings.dry_run:
-                self._arrivals.broken.add(migration.uuid)
+                self._arrivals.broken.add(migration.id)
             raise
         finally:
             self._wake("settle")
@@ -93,34 +96,37 @@ class EvacuationsManager(manager.ComputeManager):
             events.LOG.exception("Cannot set the old migration of %s aside.", server)
         return own
 
-    def _do_rebuild_instance_with_claim(
-        self, context: Any, instance: Any, *args: Any, **more: Any
-    ) -> None:
+    def _do_rebuild_instance_with_claim(self, *args: Any, **more: Any) -> None:
+        instance = next(each for each in args if isinstance(each, objects.Instance))
         try:
-            super()._do_rebuild_instance_with_claim(context, instance, *args, **more)
+            super()._do_rebuild_instance_with_claim(*args, **more)
         except Exception:
             # Before Nova marks it as failed, which invites the next try.
             if not self._settings.dry_run:
                 self._arrivals.remove_copy(instance.uuid)
             raise
 
-    def init_host(self, service_ref: Any) -> None:
+    def init_host(self, *service: Any) -> None:
         if not self._settings.dry_run:
-            self.comeback.begin(service_ref)
-        super().init_host(service_ref)
+            self.comeback.begin(records.service(self._admin, self.host))
+        super().init_host(*service)
 
     def set_shutdown_in_progress(self) -> None:
         self.comeback.abandoned.set()
         super().set_shutdown_in_progress()
 
-    def _destroy_evacuated_instances(self, context: Any, nodes: Any) -> Any:
+    def cleanup_host(self) -> None:
+        self.comeback.abandoned.set()
+        super().cleanup_host()
+
+    def _destroy_evacuated_instances(self, *args: Any) -> Any:
         """Nova calls it once its driver is ready, and before it touches a server."""
         clean_up = super()._destroy_evacuated_instances
         if not self._settings.dry_run:
             self._arrivals.undo_interrupted()
         if not self.comeback.held:
-            return clean_up(context, nodes)
-        return self.comeback.wait(lambda: clean_up(context, nodes))
+            return clean_up(*args)
+        return self.comeback.wait(lambda: clean_up(*args))
 
     def _is_instance_storage_shared(self, *args: Any, **more: Any) -> bool:
         """On a wrong no from the other host, Nova would delete the disks in use."""
@@ -135,7 +141,7 @@ class EvacuationsManager(manager.ComputeManager):
         if not (self.comeback.held and ran and idle and instance.host == self.host):
             return
         if self._get_power_state(instance) != power_state.RUNNING:
-            self._resume_guests_state(context, instance, instance.get_network_info())
+            self._resume_guests_state(context, instance, compat.network_info(instance))
             # Nova's own heartbeat begins only once all have started.
             self.comeback.beat()
 

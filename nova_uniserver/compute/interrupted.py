@@ -19,6 +19,8 @@ from nova.compute import power_state
 from oslo_config import cfg
 
 from nova_uniserver.cloud import records
+from nova_uniserver.compat import libraries
+from nova_uniserver.compat import records as compat
 from nova_uniserver.compute import allocations
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -51,10 +53,11 @@ class Interrupted:
         self.open: dict[str, Any] = {}
         #: The servers whose migration has not reached this host, and may still do so.
         self.accepted: set[str] = set()
+        patience = libraries.rpc_timeout(cfg.CONF)
         for each in filter(self._is_last, unfinished):
             if each.status != "accepted":
                 self.open[each.instance_uuid] = each
-            elif time.time() - each.created_at.timestamp() < cfg.CONF.long_rpc_timeout:
+            elif time.time() - each.created_at.timestamp() < patience:
                 self.accepted.add(each.instance_uuid)
         #: Those of them that Nova has yet to initialise.
         self.inherited = set(self.open)
@@ -108,7 +111,10 @@ class Interrupted:
         instance = records.instance(self._context, server, "flavor", "info_cache")
         if instance is None:
             self._manager.reportclient.delete_allocation_for_instance(
-                self._context, migration.uuid, consumer_type="migration", force=False
+                self._context,
+                compat.holder(migration),
+                consumer_type="migration",
+                force=False,
             )
             return None
         if instance.host == migration.dest_compute:

@@ -7,6 +7,7 @@ from typing import Any
 from nova import exception
 from oslo_config import cfg
 
+from nova_uniserver.cloud import records
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compute import driver, settings, victims
@@ -33,21 +34,21 @@ class UniServerComputeManager(DeparturesManager):
     def boot_id(self) -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
-    def init_host(self, service_ref: Any) -> None:
+    def init_host(self, *service: Any) -> None:
         self._outlets = outlets.connect(cfg.CONF, "compute", self.host)
-        super().init_host(service_ref)
+        super().init_host(*service)
 
-    def pre_start_hook(self, service_ref: Any) -> None:
+    def pre_start_hook(self, *service: Any) -> None:
         self.agent = Agent(
             self.host,
             self._settings,
             self._shim,
             self.now,
             self.boot_id(),
-            fenced=self.comeback.held or bool(service_ref.forced_down),
+            fenced=self.comeback.held or records.forced_down(self._admin, self.host),
         )
         self.comeback.end()
-        super().pre_start_hook(service_ref)
+        super().pre_start_hook(*service)
 
     def post_start_hook(self) -> None:
         super().post_start_hook()
@@ -109,9 +110,9 @@ class UniServerComputeManager(DeparturesManager):
                 return
         super()._init_instance(context, instance)
 
-    def _get_power_off_values(self, instance: Any, clean_shutdown: bool) -> Any:
-        timeout, interval = super()._get_power_off_values(instance, clean_shutdown)
-        most = self._settings.victim_shutdown
+    def _get_power_off_values(self, *args: Any) -> Any:
+        timeout, interval = super()._get_power_off_values(*args)
+        instance, most = args[-2], self._settings.victim_shutdown
         # Or a tenant's image could keep the newcomer waiting until it gives up.
         too_long = timeout > most and not self._settings.dry_run
         if too_long and victims.eviction(self._admin, instance):

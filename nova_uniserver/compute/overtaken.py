@@ -12,6 +12,7 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_uniserver.cloud import records
+from nova_uniserver.compat import libraries
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -37,11 +38,13 @@ class Overtaken:
         ):
             return
         held = client.get_allocations_for_consumer(self._context, server) or {}
+        if not held:
+            return
         provider = self._manager.rt.get_node_by_name(node).uuid
         tree = client.get_provider_tree_and_ensure_root(self._context, provider)
         own = {p: {"resources": held[p]["resources"]} for p in held if tree.exists(p)}
         if own:
-            until = time.monotonic() + cfg.CONF.long_rpc_timeout
+            until = time.monotonic() + libraries.rpc_timeout(cfg.CONF)
             self._guarded[server] = _Arrival(evacuation.id, own, until)
 
     def check(self) -> bool:

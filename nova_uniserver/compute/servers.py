@@ -7,9 +7,9 @@ from typing import Any
 
 from nova import exception, objects
 from nova.compute import power_state
-from nova.virt import hardware
 
 from nova_uniserver.cloud import records
+from nova_uniserver.compat import records as compat
 from nova_uniserver.compute import allocations
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.drain import GONE, PASSING, Move, Server, Stage
@@ -132,7 +132,7 @@ class Servers:
         return records.newest_migration(self.context, server, source_compute=self.host)
 
     def _ours(self, migration: Any) -> bool:
-        return bool(migration.user_id == self.our_user())
+        return bool(compat.requester(migration) == self.our_user())
 
     def _server(self, instance: Any, stirring: bool) -> Server:
         flavor = instance.flavor
@@ -173,12 +173,11 @@ def _live_obstacle(instance: Any) -> str | None:
             spec.get("live_migratable") != "true" for spec in request.spec or [{}]
         ):
             return "it has a passthrough device"
-    flavor, image = instance.flavor, instance.image_meta
     try:
-        if hardware.get_mem_encryption_constraint(flavor, image):
+        if compat.demands(instance, "mem_encryption"):
             return "its memory is encrypted"
-        movable = flavor.extra_specs.get("hw:tpm_secret_security") == "host"
-        if hardware.get_vtpm_constraint(flavor, image) and not movable:
+        movable = instance.flavor.extra_specs.get("hw:tpm_secret_security") == "host"
+        if compat.demands(instance, "vtpm") and not movable:
             return "it has a vTPM"
     except exception.NovaException as error:
         return f"Nova rejects its flavor or image ({error})"

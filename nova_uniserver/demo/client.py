@@ -4,12 +4,10 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from keystoneauth1 import session
-from keystoneauth1.identity import v3
-
 from nova_uniserver.cloud import marks
-from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.compat import embedded
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.demo import front
 from nova_uniserver.demo.waiting import wait_until
@@ -20,14 +18,11 @@ IMAGE = "155d900f-4e14-4e4c-a73d-069cbf4541e6"
 HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
 
 
-class Client(Api):
+class Client:
     def __init__(self, user: str, project: str | None = None) -> None:
-        auth = v3.Password(
-            front.KEYSTONE, user_id=user, password="none", project_id=project or user
-        )
-        access = Access(session.Session(auth))
+        access = Access(front.login(user, project))
         # From 2.95 an evacuation leaves the server stopped.
-        super().__init__(access, "compute", None, "2.94")
+        self.access, self.call = access, ComputeApi(access, "2.94").call
         self.placement = PlacementApi(access)
 
     def flavor(
@@ -72,9 +67,15 @@ class Client(Api):
         answer = self.call(
             "POST",
             "/servers",
-            {"server": body | more, "os:scheduler_hints": hints or {}},
+            embedded.creation(
+                {"server": body | more, "os:scheduler_hints": hints or {}}
+            ),
         )
         return str(answer["server"]["id"])
+
+    def group(self, policy: str) -> str:
+        body = embedded.creation({"server_group": {"name": "group", "policy": policy}})
+        return str(self.call("POST", "/os-server-groups", body)["server_group"]["id"])
 
     def server(self, server: str) -> dict[str, Any]:
         return dict(self.call("GET", f"/servers/{server}")["server"])

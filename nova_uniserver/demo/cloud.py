@@ -47,7 +47,6 @@ _DEFAULTS: Options = {
         # Periodic tasks are off, but heartbeats are not.
         "service_down_time": 3600,
     },
-    "api": {"response_validation": "ignore"},
     "quota": {"instances": -1, "cores": -1, "ram": -1},
     "uniserver": {"poll_interval": 0.05, "fleet_cache_time": 1},
     "uniserver_drain": {"retry_interval": 0.3, "max_retry_interval": 2},

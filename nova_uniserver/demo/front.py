@@ -11,6 +11,8 @@ from typing import Any
 import webob
 import webob.dec
 import webob.exc
+from keystoneauth1 import session
+from keystoneauth1.identity import v3
 from wsgi_intercept import interceptor
 
 KEYSTONE = "http://keystone.invalid:80/v3"
@@ -18,10 +20,18 @@ ENDPOINTS = {
     "compute": "http://compute.invalid:80/v2.1",
     "placement": "http://placement.invalid:80",
 }
-#: The user of our services. All users but these two are plain members.
-SERVICE_USER, ADMIN = "uniserver", "admin"
+#: The user of our services. All users but these three are plain members.
+SERVICE_USER, ADMIN, NOVA = "uniserver", "admin", "nova"
+
+_PUBLIC = {"interface": "public", "region": "RegionOne"}
 
 App = Callable[..., Any]
+
+
+def login(user: str, project: str | None = None) -> session.Session:
+    return session.Session(
+        v3.Password(KEYSTONE, user_id=user, password="none", project_id=project or user)
+    )
 
 
 class Front:
@@ -55,7 +65,7 @@ class Front:
         if user == SERVICE_USER and "keystone" in self.down:
             return webob.exc.HTTPServiceUnavailable()
         catalog = [
-            {"type": service, "endpoints": [{"interface": "public", "url": url}]}
+            {"type": service, "endpoints": [{**_PUBLIC, "url": url}]}
             for service, url in ENDPOINTS.items()
         ]
         token = {
@@ -75,7 +85,7 @@ class Front:
             self.requests.append((user, service, request.method, request.path))
             if user == SERVICE_USER and self.down & {service, "keystone"}:
                 return webob.exc.HTTPServiceUnavailable()
-            admin = "admin,service," if user in (SERVICE_USER, ADMIN) else ""
+            admin = "admin,service," if user in (SERVICE_USER, ADMIN, NOVA) else ""
             request.headers.update(
                 {
                     "X-Identity-Status": "Confirmed",

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nova.compute import power_state
-from nova.virt import fake
 
+from nova_uniserver.compat import embedded
 from nova_uniserver.compute.manager import UniServerComputeManager
 from nova_uniserver.demo.panel import Panel
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
@@ -109,7 +109,7 @@ class Machine:
             self._changed.notify_all()
 
 
-class MachineDriver(fake.FakeDriver):
+class MachineDriver(embedded.FakeDriver):
     """Nova's fake driver, but a guest that migrates really leaves."""
 
     def __init__(self, virtapi: Any, machine: Machine) -> None:
@@ -118,7 +118,7 @@ class MachineDriver(fake.FakeDriver):
         self.machine, self.instances = machine, machine.guests
 
     def init_host(self, host: str) -> None:
-        self._set_nodes([host])
+        self.name_node(host)
         self._host = self.machine
 
     def spawn(self, *args: Any, **kwargs: Any) -> None:

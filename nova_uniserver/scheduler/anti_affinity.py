@@ -13,8 +13,8 @@ from nova import exception
 from nova.scheduler import utils
 from oslo_concurrency import lockutils
 
+from nova_uniserver.compat import cells, scheduler
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler import request
 
 _OUTAGE = Outage("The scheduler", "check a move against its server group")
 
@@ -24,7 +24,7 @@ def applies(spec: Any) -> bool:
     # A rebuild claims nothing, so there would be nothing but its own to give back.
     if utils.request_is_rebuild(spec):
         return False
-    return bool(group and group.policy == "anti-affinity" and request.cell(spec))
+    return bool(scheduler.policy(group) == "anti-affinity" and cells.of(spec))
 
 
 def select_apart(
@@ -63,10 +63,10 @@ def give_way(placement: Any, context: Any, spec: Any, provider: str) -> bool:
 def slots(spec: Any, present: Iterable[str]) -> float:
     """How many members of its group may join these servers on one host."""
     group = spec.instance_group if "instance_group" in spec else None
-    if not (group and group.policy == "anti-affinity"):
+    if not group or scheduler.policy(group) != "anti-affinity":
         return math.inf
     peers = set(present) & set(group.members) - {spec.instance_uuid}
-    return max(0, int((group.rules or {}).get("max_server_per_host", 1)) - len(peers))
+    return max(0, scheduler.most_per_host(group) - len(peers))
 
 
 def _crowded(placement: Any, context: Any, spec: Any, provider: str) -> bool:

@@ -1,12 +1,12 @@
 """The hosts that would pass all of Nova's checks once their victims are gone."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nova import exception, objects
-from nova.scheduler import utils
+from nova import exception
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Board
@@ -65,7 +65,7 @@ class Candidates:
             elif entry.leaving:
                 clearing.add(entry.host)
         for state in states.values():
-            state.num_instances -= len(victims[state.host])
+            tools.nova.vacate(state, [each.most for each in victims[state.host]])
         spec, hosts = newcomer.spec.obj_clone(), tools.nova.host_manager
         passed = list(hosts.get_filtered_hosts(list(states.values()), spec) or ())
         return [
@@ -92,34 +92,25 @@ class Candidates:
                 raise Misfit(share.host, 0)
             # The scheduler shares this between requests, and we add to it.
             state.instances = copy.copy(state.instances)
-            state.num_instances -= 0 if gone else len(share.victims)
+            nova.vacate(state, [] if gone else [v.resources for v in share.victims])
             for placed in range(share.servers):
-                spec.instance_uuid = server = next(servers)
+                spec.instance_uuid = next(servers)
                 if not nova.host_manager.get_filtered_hosts([state], spec, placed):
                     raise Misfit(share.host, placed)
-                nova._consume_selected_host(state, spec, instance_uuid=server)
                 wanted = self.newcomer.allocation_request(share.host)
-                selections.append(
-                    objects.Selection.from_host_state(state, wanted, MICROVERSION)
-                )
+                selections.append(nova.choose(state, spec, wanted, MICROVERSION))
         return selections
 
     def _spec(self) -> Any:
         """With its server group as it is now, since an eviction takes long."""
         spec = self.newcomer.spec.obj_clone()
-        if group := spec.instance_group:
-            try:
-                fresh = objects.InstanceGroup.get_by_uuid(self.context, group.uuid)
-            except exception.InstanceGroupNotFound:
-                return spec
-            spec.instance_group = fresh
-            utils.setup_instance_group(self.context, spec)
+        if spec.instance_group:
+            with contextlib.suppress(exception.InstanceGroupNotFound):
+                self.tools.nova.refresh_group(self.context, spec)
         return spec
 
     def _states(self, providers: Collection[str]) -> dict[str, Any]:
-        found = self.tools.nova.host_manager.get_host_states_by_uuids(
-            self.context, list(providers), self.newcomer.spec
-        )
+        found = self.tools.nova.host_states(self.context, providers, self.newcomer.spec)
         states = {
             state.uuid: state
             for state in found

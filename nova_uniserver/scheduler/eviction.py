@@ -8,11 +8,12 @@ from typing import Any
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.holds import Hold
 from nova_uniserver.cloud.placement import Claim
+from nova_uniserver.compat import cells
 from nova_uniserver.exception import Conflict
 from nova_uniserver.policy.preemption import Resident
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler import anti_affinity, departure, ledger, request
+from nova_uniserver.scheduler import anti_affinity, departure, ledger
 from nova_uniserver.scheduler.candidates import Candidates, Misfit
 from nova_uniserver.scheduler.departure import Departure
 from nova_uniserver.scheduler.search import Choice
@@ -130,7 +131,7 @@ class Eviction:
     def charge_newcomer(self) -> None:
         """Until it arrives somewhere, this entry keeps it from evicting again soon."""
         spec = self._newcomer.spec
-        if cell := request.cell(spec):
+        if cell := cells.of(spec):
             host, _ = next(self._victims())
             ledger.Entry(
                 self._tools.compute, cell, spec.instance_uuid, marks.MAKE_ROOM_ACTION

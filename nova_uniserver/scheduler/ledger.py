@@ -9,12 +9,13 @@ from typing import Any
 
 from nova import context as nova_context
 from nova import objects
-from nova.db.main import api as db
-from nova.db.main import models
 from oslo_utils import timeutils
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.api import Api
+from nova_uniserver.compat import cells
+from nova_uniserver.compat import records as compat
+from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy.preemption import CAP_WINDOW
 
 _ARRIVED = ("completed", "done", "finished", "confirmed")
@@ -34,14 +35,12 @@ class Entry:
         self._context = nova_context.RequestContext(
             api.user(), api.project(), request_id=marks.request_id(), overwrite=False
         )
-        nova_context.set_target_cell(self._context, cell)
+        cells.aim(self._context, cell)
         self._server, self._action = server, action
         objects.InstanceAction.action_start(self._context, server, action)
 
     def name_host(self, host: str) -> None:
-        about = self._context, self._server, self._action
-        objects.InstanceActionEvent.event_start(*about, host=host)
-        objects.InstanceActionEvent.event_finish(*about)
+        compat.note_host(self._context, self._server, self._action, host)
 
     def fail(self) -> None:
         _mark_failed(self._context)
@@ -53,12 +52,7 @@ class Entry:
 
 def recent() -> Recent:
     since = timeutils.utcnow() - datetime.timedelta(seconds=CAP_WINDOW)
-    answers = nova_context.scatter_gather_skip_cell0(
-        nova_context.get_admin_context(), _evictions_since, since
-    ).values()
-    found = [
-        rows for rows in answers if not nova_context.is_cell_failure_sentinel(rows)
-    ]
+    found = cells.ask_all(_evictions_since, since)
     if not found:
         raise ConnectionError("no cell's database says how many servers were evicted")
     rows = [row for rows in found for row in rows]
@@ -67,7 +61,7 @@ def recent() -> Recent:
 
 def in_vain(cell: Any, server: str) -> list[tuple[float, str]]:
     """When and where room was made for the server since it last arrived anywhere."""
-    with nova_context.target_cell(nova_context.get_admin_context(), cell) as context:
+    with cells.as_admin(cell) as context:
         actions = objects.InstanceActionList.get_by_instance_uuid(context, server)
         made = [each for each in actions if each.action == marks.MAKE_ROOM_ACTION]
         if not made:
@@ -78,7 +72,7 @@ def in_vain(cell: Any, server: str) -> list[tuple[float, str]]:
         launched = objects.Instance.get_by_uuid(context, server, []).launched_at
         arrivals = [launched, *(each.updated_at for each in moves)]
         return [
-            (action.start_time.timestamp(), event.host)
+            (action.start_time.timestamp(), compat.noted_host(event))
             for action in made
             if all(action.start_time > arrival for arrival in arrivals if arrival)
             for event in objects.InstanceActionEventList.get_by_action(

@@ -1,12 +1,11 @@
 """Nova's scheduler manager, with our filter, weigher and preemption in place."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import oslo_messaging
-from nova import exception
-from nova.scheduler import manager
 from oslo_config import cfg
 
+from nova_uniserver.compat.scheduler import SchedulerManager, Select
 from nova_uniserver.reporting import outlets
 from nova_uniserver.scheduler import anti_affinity
 from nova_uniserver.scheduler.filter import UniServerFilter
@@ -14,7 +13,7 @@ from nova_uniserver.scheduler.preemptor import Preemptor
 from nova_uniserver.scheduler.weigher import UniServerWeigher
 
 
-class UniServerSchedulerManager(manager.SchedulerManager):
+class UniServerSchedulerManager(SchedulerManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._filter = _ensure(self.host_manager.enabled_filters, UniServerFilter)
@@ -22,40 +21,28 @@ class UniServerSchedulerManager(manager.SchedulerManager):
         self._dry_run = cfg.CONF.uniserver.dry_run
         self.preemptor = Preemptor(self, self._filter.fleet)
 
-    def init_host(self, service_ref: Any) -> None:
+    def init_host(self, *service: Any) -> None:
         # Only this runs in the worker's own process.
         self._outlets = outlets.connect(cfg.CONF, "scheduler", self.host)
-        super().init_host(service_ref)
+        super().init_host(*service)
 
     def cleanup_host(self) -> None:
         super().cleanup_host()
         self._outlets.close()
 
-    @oslo_messaging.expected_exceptions(exception.NoValidHost)
-    def select_destinations(
-        self, context: Any, spec_obj: Any = None, **arguments: Any
+    def place(
+        self, select: Select, context: Any, spec: Any, servers: Sequence[str]
     ) -> Any:
-        parent = super().select_destinations
-        if spec_obj is None:
-            return parent(context, **arguments)
-
-        def select(spec: Any) -> Any:
-            return parent(context, spec_obj=spec, **arguments)
-
-        servers = arguments.get("instance_uuids")
-        if not (servers and arguments.get("return_objects")):
-            return select(spec_obj)
-
-        def place() -> Any:
+        def plainly() -> Any:
             # Nova writes into the spec, which preemption needs as it came.
-            spec = spec_obj.obj_clone()
-            if self._dry_run or not anti_affinity.applies(spec):
-                return select(spec)
+            own = spec.obj_clone()
+            if self._dry_run or not anti_affinity.applies(own):
+                return select(own)
             return anti_affinity.select_apart(
-                select, self.placement_client, context.elevated(), spec
+                select, self.placement_client, context.elevated(), own
             )
 
-        return self.preemptor.place(place, context, spec_obj, servers)
+        return self.preemptor.place(plainly, context, spec, servers)
 
     def _get_sorted_hosts(self, spec_obj: Any, host_states: Any, index: int) -> Any:
         hosts = super()._get_sorted_hosts(spec_obj, host_states, index)

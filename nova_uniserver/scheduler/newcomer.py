@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 from urllib import parse
 
-from nova.scheduler import request_filter, utils
-
+from nova_uniserver.compat import scheduler
 from nova_uniserver.policy import planner
 from nova_uniserver.policy.placement import Purpose
 from nova_uniserver.policy.priority import Rank
@@ -36,7 +35,7 @@ class Newcomer:
     def read(
         cls,
         context: Any,
-        host_manager: Any,
+        nova: Any,
         spec: Any,
         servers: Sequence[str],
         rank: Rank,
@@ -45,10 +44,9 @@ class Newcomer:
         spec = spec.obj_clone()
         if spec.numa_topology or (spec.pci_requests and spec.pci_requests.requests):
             raise Declined("NUMA cells and PCI devices cannot be held for it")
-        request_filter.process_reqspec(context, spec)
-        wanted = utils.resources_from_request_spec(context, spec, host_manager)
+        question, resources = nova.needs(context, spec)
         query, traits = [], []
-        for name, value in parse.parse_qsl(wanted.to_querystring()):
+        for name, value in parse.parse_qsl(question):
             if name in _CONSTRAINTS:
                 query.append((name, value))
             elif name in _TRAITS:
@@ -57,9 +55,8 @@ class Newcomer:
                 raise Declined("it asks for resources in groups")
         if traits:
             query.append(("required", ",".join(traits)))
-        group = spec.instance_group
-        together = bool(group and group.policy == "affinity")
-        request = planner.Request(wanted.merged_resources(), len(servers), together)
+        together = scheduler.policy(spec.instance_group) == "affinity"
+        request = planner.Request(resources, len(servers), together)
         return cls(spec, servers, rank, purpose, request, query)
 
     @property

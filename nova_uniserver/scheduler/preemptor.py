@@ -13,6 +13,7 @@ from oslo_config import cfg
 
 from nova_uniserver import conf
 from nova_uniserver.cloud.fleet import Fleet
+from nova_uniserver.compat import cells, libraries, scheduler
 from nova_uniserver.exception import Conflict
 from nova_uniserver.policy import preemption
 from nova_uniserver.policy.placement import Purpose
@@ -82,7 +83,7 @@ class Preemptor:
                 f"because {reason}",
                 server=servers[0],
             )
-        except (exception.RequestFilterFailed, *_REFUSALS):
+        except (scheduler.IMPOSSIBLE, *_REFUSALS):
             pass
         except Exception as error:
             self._outage.failed(error)
@@ -99,15 +100,13 @@ class Preemptor:
         restore = purpose is Purpose.BOOT and context.user_id == tools.compute.user()
         if restore or not preemption.may_preempt(rank, purpose, settings):
             return None
-        cell = request.cell(spec)
+        cell = cells.of(spec)
         in_vain = ledger.in_vain(cell, spec.instance_uuid) if cell else []
         if started < preemption.not_before([when for when, _ in in_vain], settings):
             raise Declined("it failed to reach the room that was last made for it")
         admin = context.elevated()
-        newcomer = Newcomer.read(
-            admin, tools.nova.host_manager, spec, servers, rank, purpose
-        )
-        patience, whole = preemption.patience(cfg.CONF.long_rpc_timeout, settings)
+        newcomer = Newcomer.read(admin, tools.nova, spec, servers, rank, purpose)
+        patience, whole = preemption.patience(libraries.rpc_timeout(cfg.CONF), settings)
         return _Job(
             Candidates(tools, admin, newcomer),
             request.ticket(spec, servers),
@@ -201,6 +200,8 @@ class Preemptor:
         return eviction.hand_over()
 
     def _check_allowed(self, job: _Job) -> None:
+        if bar := self.tools.nova.bar_to_evictions():
+            raise Declined(bar)
         # The last plan has a little less time, since planning takes some too.
         if time.time() + job.patience / 2 > job.deadline:
             raise Declined("the caller would not wait for another eviction")

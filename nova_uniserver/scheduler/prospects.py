@@ -24,11 +24,13 @@ class Prospects:
     providers: Collection[str]
     #: Where our own hold makes the free room look smaller than it is.
     held: Collection[str]
+    #: False if placement cannot tell what is free everywhere.
+    possible: bool
 
     def bound(self, host: Candidate) -> Harm:
         """No plan with this host does less harm."""
         provider = host.state.uuid
-        plain = self.request.count == 1 and provider not in self.held
+        plain = self.possible and self.request.count == 1 and provider not in self.held
         if len(self.providers) <= FEW or host.clearing or not plain:
             return UNKNOWN
         free = self._free.get(provider, dict.fromkeys(residents.SIZED, 0))

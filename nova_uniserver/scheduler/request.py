@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nova import context as nova_context
-from nova import exception, objects
+from nova import objects
 from nova.scheduler import utils
 
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.api import Api
+from nova_uniserver.compat import cells
+from nova_uniserver.compat import records as compat
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.placement import Purpose
 
@@ -31,14 +32,6 @@ def is_rebuild(spec: Any) -> bool:
     return bool(utils.request_is_rebuild(spec) and spec.force_hosts)
 
 
-def cell(spec: Any) -> Any:
-    """The cell of a server that exists already. A new one has none."""
-    if "requested_destination" not in spec or spec.requested_destination is None:
-        return None
-    destination = spec.requested_destination
-    return destination.cell if "cell" in destination else None
-
-
 def purpose(spec: Any, api: Api) -> Purpose:
     """Told by the migration record, because a tenant can forge hints."""
     migration = _newest_migration(spec)
@@ -48,7 +41,7 @@ def purpose(spec: Any, api: Api) -> Purpose:
         return Purpose.EVACUATION
     if migration.migration_type == "resize":
         return Purpose.BOOT
-    return Purpose.DRAIN if migration.user_id == api.user() else Purpose.MOVE
+    return Purpose.DRAIN if compat.requester(migration) == api.user() else Purpose.MOVE
 
 
 def store(spec: Any, api: Api) -> str | None:
@@ -59,10 +52,12 @@ def store(spec: Any, api: Api) -> str | None:
     migration = _newest_migration(spec)
     if not migration or migration.migration_type != "evacuation":
         return None
-    if migration.status not in _BEING_SCHEDULED or migration.user_id != api.user():
+    if (
+        migration.status not in _BEING_SCHEDULED
+        or compat.requester(migration) != api.user()
+    ):
         return None
-    admin = nova_context.get_admin_context()
-    with nova_context.target_cell(admin, cell(spec)) as context:
+    with cells.as_admin(cells.of(spec)) as context:
         source = objects.ComputeNode.get_by_host_and_nodename(
             context, migration.source_compute, migration.source_node
         )
@@ -71,11 +66,10 @@ def store(spec: Any, api: Api) -> str | None:
 
 def ticket(spec: Any, servers: Sequence[str]) -> object:
     """A value that changes once Nova no longer waits for the answer to this request."""
-    admin = nova_context.get_admin_context()
-    mapping = cell(spec)
+    mapping = cells.of(spec)
     if mapping is None:
-        return any(_awaits_its_build(admin, server) for server in servers)
-    with nova_context.target_cell(admin, mapping) as context:
+        return any(map(cells.awaits_its_build, servers))
+    with cells.as_admin(mapping) as context:
         instance = records.instance(context, spec.instance_uuid)
     if instance is None:
         return None
@@ -85,17 +79,9 @@ def ticket(spec: Any, servers: Sequence[str]) -> object:
     return instance.task_state
 
 
-def _awaits_its_build(context: Any, server: str) -> bool:
-    try:
-        objects.BuildRequest.get_by_instance_uuid(context, server)
-    except exception.BuildRequestNotFound:
-        return False
-    return True
-
-
 def _newest_migration(spec: Any) -> Any:
-    mapping = cell(spec)
+    mapping = cells.of(spec)
     if mapping is None:
         return None
-    with nova_context.target_cell(nova_context.get_admin_context(), mapping) as context:
+    with cells.as_admin(mapping) as context:
         return records.newest_migration(context, spec.instance_uuid)

@@ -11,12 +11,11 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nova import context as nova_context
 from nova import objects
 from nova.compute import power_state
-from nova.db.main import api as db
-from nova.db.main import models
 
+from nova_uniserver.compat import cells
+from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.planner import Resources, Victim
 from nova_uniserver.policy.preemption import Resident
@@ -44,7 +43,7 @@ class _Flavor(NamedTuple):
 
 
 def read(
-    cells: dict[str, Any], hosts: Iterable[Any], settings: priority.PrioritySettings
+    mappings: dict[str, Any], hosts: Iterable[Any], settings: priority.PrioritySettings
 ) -> Iterator[Entry]:
     """Each server that is active, or being shelved."""
     names = collections.defaultdict(list)
@@ -57,9 +56,8 @@ def read(
         flavor = flavor_of(text)
         return priority.rank(flavor.name, flavor.extra_specs, project, settings)
 
-    admin = nova_context.get_admin_context()
     for cell, wanted in names.items():
-        with nova_context.target_cell(admin, cells[cell]) as context:
+        with cells.as_admin(mappings[cell]) as context:
             rows = _rows(context, wanted)
         for host, uuid, name, project, state, task, power, lock, text, vtpm in rows:
             flavor = flavor_of(text)

@@ -73,7 +73,11 @@ class Search:
         found = sorted(self._candidates.find(self._spared), key=tier)
         self._found = {each.state.uuid: each for each in found}
         self._prospects = prospects.Prospects(
-            self._placement, self._newcomer.request, self._found.keys(), self._held
+            self._placement,
+            self._newcomer.request,
+            self._found.keys(),
+            self._held,
+            self._candidates.tools.nova.sums_up,
         )
         result: Choice | Wait | NoPlan = NoPlan("no host passes Nova's checks")
         for _, hosts in itertools.groupby(found, tier):

@@ -6,8 +6,10 @@ from typing import Any, Self
 from oslo_config import cfg
 
 from nova_uniserver import conf
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.compat import cells
 from nova_uniserver.policy.placement import PlacementSettings
 from nova_uniserver.policy.preemption import PreemptionSettings
 from nova_uniserver.policy.priority import PrioritySettings
@@ -15,7 +17,7 @@ from nova_uniserver.policy.priority import PrioritySettings
 
 @dataclasses.dataclass(frozen=True)
 class Tools:
-    #: Nova's scheduler manager.
+    #: Nova's scheduler manager, as compat has it.
     nova: Any
     #: Both log in as our own user, never as the one who asks for room.
     compute: ComputeApi
@@ -28,10 +30,12 @@ class Tools:
     @classmethod
     def read(cls, nova: Any, options: cfg.ConfigOpts) -> Self:
         access = conf.auth.access(options)
+        placement = PlacementApi(access)
+        placement.route = nova.keeping_holds(placement.route, marks.looks_ours)
         return cls(
             nova,
             ComputeApi(access),
-            PlacementApi(access),
+            placement,
             conf.priority.settings(options),
             conf.placement.settings(options),
             conf.preemption.settings(options),
@@ -40,4 +44,4 @@ class Tools:
 
     @property
     def cells(self) -> dict[str, Any]:
-        return dict(self.nova.host_manager.cells)
+        return cells.by_uuid(self.nova.host_manager)

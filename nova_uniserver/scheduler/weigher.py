@@ -24,7 +24,7 @@ class UniServerWeigher(weights.BaseHostWeigher):
         self._priorities = conf.priority.settings(options)
         self._rule = conf.placement.settings(options)
 
-    def weight_multiplier(self, host_state: Any) -> float:
+    def weight_multiplier(self, *host_state: Any) -> float:
         return self._multiplier
 
     def weigh_objects(self, weighed: Sequence[Any], spec: Any) -> list[float]:

@@ -26,6 +26,7 @@ class AerSource:
     name = "aer"
     survives_reboot = False
     overlaps = True
+    reads_files = True
 
     def __init__(self, settings: SourceSettings) -> None:
         self._root = settings.sysfs_root / "bus/pci/devices"

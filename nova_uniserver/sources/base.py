@@ -32,6 +32,8 @@ class Source(Protocol):
     """It may also have `timeout`, in place of the configured seconds, and `overlaps`.
 
     What two sources with a true `overlaps` report at about one time counts once.
+    Under eventlet, one with a true `reads_files` runs in a real thread, and so must
+    neither start a program nor open a socket.
     """
 
     #: The key of its cursor in the state file, and its name in messages.

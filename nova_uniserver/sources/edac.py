@@ -52,6 +52,7 @@ class EdacSource:
     name = "edac"
     survives_reboot = False
     overlaps = True
+    reads_files = True
 
     def __init__(self, settings: SourceSettings) -> None:
         self._root = settings.sysfs_root / "devices/system/edac"

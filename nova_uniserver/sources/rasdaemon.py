@@ -38,6 +38,7 @@ class RasdaemonSource:
     name = "rasdaemon"
     survives_reboot = True
     overlaps = True
+    reads_files = True
 
     def __init__(self, settings: SourceSettings) -> None:
         self._path, self._process = settings.rasdaemon_db, settings.rasdaemon_process

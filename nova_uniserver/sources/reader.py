@@ -1,12 +1,14 @@
 """Reads all of a host's sources at once, and outlives their faults."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import threading
 import time
 from collections.abc import Mapping, Sequence
 
+from nova_uniserver.compat import threads
 from nova_uniserver.conf import plugins
 from nova_uniserver.conf.sources import GROUP, SOURCES, SourceSettings
 from nova_uniserver.policy.errors import ErrorCount
@@ -159,9 +161,14 @@ class _Call:
         except RuntimeError as error:
             self.answer = str(error)
 
+    def _read(self, source: Source, cursor: Cursor | None, now: float) -> Reading:
+        read = functools.partial(source.read, cursor, now)
+        blocks = getattr(source, "reads_files", False)
+        return threads.in_a_real_thread(read) if blocks else read()
+
     def _run(self, source: Source, cursor: Cursor | None, now: float) -> None:
         try:
-            self.answer = _checked(source.read(cursor, now))
+            self.answer = _checked(self._read(source, cursor, now))
         except SourceError as error:
             self.answer = str(error)
         except BaseException as error:  # eventlet's Timeout is no Exception.

@@ -20,6 +20,9 @@ class Statements(dict):
 @pytest.fixture(autouse=True, scope="session")
 def _compile_each_statement_once():
     """That is a sixth of a short test's work."""
+    if not hasattr(sqlalchemy, "Engine"):
+        # Before 2.0 its keys are not made to be shared.
+        return
     statements = Statements()
     sqlalchemy.event.listen(
         sqlalchemy.Engine,

@@ -57,8 +57,7 @@ class Site(Cloud):
         return server["id"]
 
     def group(self, policy):
-        body = {"server_group": {"name": "group", "policy": policy}}
-        return self.admin.call("POST", "/os-server-groups", body)["server_group"]["id"]
+        return self.admin.group(policy)
 
     def host(self, server):
         return self.admin.server(server)[HOST]

@@ -218,7 +218,7 @@ def test_a_drain_whose_victims_were_too_slow_does_not_go_on_evicting(small):
 
 def test_an_image_cannot_stretch_its_shutdown_beyond_an_eviction(small, monkeypatch):
     site = small()
-    site._nova.glance.images[IMAGE]["properties"]["os_shutdown_timeout"] = "86400"
+    site._nova.images[IMAGE]["properties"]["os_shutdown_timeout"] = "86400"
     own, victim = site.fill("a", 2, 0)
     power_off, timeouts = MachineDriver.power_off, {}
 

@@ -100,7 +100,7 @@ def test_room_that_will_not_do_for_one_victim_goes_to_the_next(small):
 def test_a_victim_whose_snapshot_is_gone_raises_an_alert(small):
     site = small()
     (victim,) = site.fill("a", 0, vcpus=4)
-    images = site._nova.glance.images
+    images = site._nova.images
     before = set(images)
     site.delete(site.boot(3))
     (snapshot,) = set(images) - before

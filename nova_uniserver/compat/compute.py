@@ -1,0 +1,110 @@
+"""Nova's compute manager, with those members of the newest that a release lacks."""
+
+from typing import Any
+
+from nova import exception
+from nova.compute import manager
+from oslo_config import cfg
+
+from nova_uniserver.compat import abilities
+from nova_uniserver.exception import BadInput
+
+
+def manages_other_machines(driver: Any) -> bool:
+    return bool(getattr(driver, "rebalances_nodes", "Ironic" in type(driver).__name__))
+
+
+class _Claiming(manager.ComputeManager):
+    def set_shutdown_in_progress(self) -> None:
+        getattr(super(), "set_shutdown_in_progress", lambda: None)()
+
+    def graceful_shutdown(self, *args: Any, **more: Any) -> None:
+        """Some releases wait here without having called the method above."""
+        if not hasattr(manager.ComputeManager, "set_shutdown_in_progress"):
+            self.set_shutdown_in_progress()
+        super().graceful_shutdown(*args, **more)
+
+
+class _NoClaims:
+    """In the place of Nova's client. Each host writes its own allocations, and no
+    move holds any that would need mending.
+    """
+
+    def get_allocs_for_consumer(self, *_: Any) -> dict[str, Any]:
+        return {"allocations": {}}
+
+    def get_allocations_for_consumer(self, *_: Any) -> dict[str, Any]:
+        return {}
+
+    def delete_allocation_for_instance(self, *_: Any, **more: Any) -> None:
+        pass
+
+    def remove_provider_tree_from_instance_allocation(self, *_: Any) -> None:
+        pass
+
+
+class _Old(manager.ComputeManager):
+    reportclient = _NoClaims()
+
+    def __init__(self, *args: Any, **more: Any) -> None:
+        if cfg.CONF.uniserver_drain.cold_migration:
+            raise BadInput(
+                "[uniserver_drain] cold_migration: this Nova records a cold migration "
+                "only after it is scheduled, so it could go to an Unreliable host"
+            )
+        super().__init__(*args, **more)
+
+    @property
+    def rt(self) -> Any:
+        return self._get_resource_tracker()
+
+    def set_shutdown_in_progress(self) -> None:
+        pass
+
+    def _delete_allocation_after_move(self, *_: Any) -> None:
+        pass
+
+    def _get_power_state(self, *args: Any) -> Any:
+        return super()._get_power_state(None, args[-1])
+
+    def _destroy_evacuated_instances(self, context: Any) -> dict[str, Any]:
+        super()._destroy_evacuated_instances(context)
+        return {}
+
+    def _init_instance(self, context: Any, instance: Any) -> None:
+        if instance.task_state == "migrating":
+            self._reset_live_migration(context, instance)
+        else:
+            super()._init_instance(context, instance)
+
+    def _reset_live_migration(self, context: Any, instance: Any) -> None:
+        super()._init_instance(context, instance)
+
+    def _resume_guests_state(self, context: Any, instance: Any, network: Any) -> None:
+        disks = self._get_instance_block_device_info(context, instance)
+        try:
+            self.driver.resume_state_on_host_boot(context, instance, network, disks)
+        except Exception:
+            manager.LOG.exception("Failed to resume instance", instance=instance)
+            self._set_instance_obj_error_state(context, instance)
+
+    def _post_live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        block_migration: bool = False,
+        migrate_data: Any = None,
+    ) -> None:
+        """Nova calls a migration completed even if the destination never heard so."""
+        super()._post_live_migration(
+            context, instance, dest, block_migration, migrate_data
+        )
+        instance.refresh()
+        if instance.host == self.host and instance.task_state == "migrating":
+            if migrate_data and "migration" in migrate_data:
+                self._set_migration_status(migrate_data.migration, "running")
+            raise exception.MigrationError(reason=f"{dest} has not taken it over")
+
+
+ComputeManager: Any = _Claiming if abilities.CLAIMS else _Old

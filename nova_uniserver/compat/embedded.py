@@ -1,0 +1,62 @@
+"""The fixtures of the embedded cloud, as they are in the newer releases."""
+
+import importlib.metadata
+from collections.abc import Mapping
+from typing import Any
+
+import fixtures
+from nova import test
+from nova.tests import fixtures as nova_fixtures
+from nova.virt import fake
+from oslo_config import cfg
+
+from nova_uniserver.compat import abilities
+
+
+class _ControlPlane(test.TestCase):
+    def setUp(self) -> None:
+        files = importlib.metadata.files("nova") or ()
+        paste = next(str(f.locate()) for f in files if f.name == "api-paste.ini")
+        self.flags(api_paste_config=paste, group="wsgi")
+        super().setUp()
+        if "response_validation" in cfg.CONF.api:
+            self.flags(response_validation="ignore", group="api")
+
+    def load_apis(self, session: Any) -> tuple[Any, Any]:
+        """Compute and placement, as WSGI applications that trust their callers."""
+        from nova.api.openstack import wsgi_app
+        from nova.tests.functional.fixtures import PlacementFixture
+        from placement import deploy
+
+        self.useFixture(nova_fixtures.RealPolicyFixture())
+        self.images = self.useFixture(nova_fixtures.GlanceFixture(self)).images
+        self.useFixture(nova_fixtures.CinderFixture(self))
+        placement = self.useFixture(PlacementFixture())
+        with fixtures.MonkeyPatch(
+            "keystonemiddleware.auth_token.filter_factory",
+            lambda *args, **kwargs: lambda app: app,
+        ):
+            paste = f"config:{cfg.CONF.wsgi.api_paste_config}"
+            compute = wsgi_app.deploy.loadapp(paste, name="osapi_compute")
+        wsgi_app._setup_service(cfg.CONF.host, "osapi_compute")
+        return compute, deploy.loadapp(placement.conf_fixture.conf)
+
+
+class _FakeDriver(fake.FakeDriver):
+    def name_node(self, name: str) -> None:
+        self._set_nodes([name])
+
+
+def _as_it_is(body: Mapping[str, Any]) -> Mapping[str, Any]:
+    return body
+
+
+ControlPlane: Any
+FakeDriver: Any
+if abilities.CLAIMS:
+    ControlPlane, FakeDriver, creation = _ControlPlane, _FakeDriver, _as_it_is
+else:
+    from nova_uniserver.compat import old_embedded
+
+    ControlPlane, FakeDriver = old_embedded.ControlPlane, old_embedded.FakeDriver
+    creation = old_embedded.creation

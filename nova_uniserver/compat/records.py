@@ -1,0 +1,66 @@
+"""What differs in Nova's records of servers, migrations and actions."""
+
+import datetime
+from typing import Any
+
+from nova import objects
+from nova.compute import utils
+from nova.virt import hardware
+
+from nova_uniserver.compat import abilities
+
+_ACTIONS = {"evacuation": "evacuate", "migration": "migrate"}
+# The database may round either time to a whole second.
+_ROUNDING = datetime.timedelta(seconds=1)
+
+
+def migrations(context: Any, filters: dict[str, Any], limit: int | None) -> list[Any]:
+    """Newest first."""
+    find = objects.MigrationList.get_by_filters
+    if abilities.CELLS:
+        order = {"sort_keys": ["id"], "sort_dirs": ["desc"]}
+        return list(find(context, filters, limit=limit, **order))
+    return sorted(find(context, filters), key=lambda each: -each.id)[:limit]
+
+
+def requester(migration: Any) -> str | None:
+    """The user who asked for it."""
+    if abilities.MIGRATION_USERS:
+        user: str | None = migration.user_id
+        return user
+    name = _ACTIONS.get(migration.migration_type, migration.migration_type)
+    actions = objects.InstanceActionList.get_by_instance_uuid(
+        migration.obj_context, migration.instance_uuid
+    )
+    latest = migration.created_at + _ROUNDING
+    found = (a for a in actions if a.action == name and a.start_time <= latest)
+    return next((action.user_id for action in found), None)
+
+
+def holder(migration: Any) -> str:
+    """The consumer in placement that keeps the server's room on its source."""
+    return str(migration.uuid if abilities.CLAIMS else migration.id)
+
+
+def note_host(context: Any, server: str, action: str, host: str) -> None:
+    """Adds a step to an action. Where a step has no host, that is its name."""
+    step = objects.InstanceActionEvent
+    name, more = (action, {"host": host}) if "host" in step.fields else (host, {})
+    step.event_start(context, server, name, **more)
+    step.event_finish(context, server, name)
+
+
+def noted_host(step: Any) -> str:
+    return str(step.host if "host" in step.fields else step.event)
+
+
+def network_info(instance: Any) -> Any:
+    if hasattr(instance, "get_network_info"):
+        return instance.get_network_info()
+    return utils.get_nw_info_for_instance(instance)
+
+
+def demands(instance: Any, feature: str) -> bool:
+    """Whether its flavor or image asks for a vtpm, or for mem_encryption."""
+    constraint = getattr(hardware, f"get_{feature}_constraint", None)
+    return bool(constraint and constraint(instance.flavor, instance.image_meta))

@@ -1,0 +1,38 @@
+"""Older releases run on eventlet, the newest on threads, and one between on either."""
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def prefer_threads() -> None:
+    """Call it before Nova is imported. A release without a choice picks as it loads."""
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module("nova.monkey_patch")
+    os.environ.setdefault("OS_NOVA_DISABLE_EVENTLET_PATCHING", "true")
+
+
+def in_a_real_thread(job: Callable[[], T]) -> T:
+    """Under eventlet, a call that hangs in the kernel would stop the whole service."""
+    patcher = sys.modules.get("eventlet.patcher")
+    if not (patcher and patcher.is_monkey_patched("thread")):
+        return job()
+    from eventlet import tpool
+
+    def outcome() -> tuple[Any, Exception | None]:
+        # Or the pool would print each traceback.
+        try:
+            return job(), None
+        except Exception as error:
+            return None, error
+
+    result: T
+    result, error = tpool.execute(outcome)
+    if error:
+        raise error
+    return result
