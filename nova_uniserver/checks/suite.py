@@ -10,6 +10,7 @@ from nova_uniserver import conf
 from nova_uniserver.checks import (
     credentials,
     fence_agents,
+    hooks,
     launchers,
     margins,
     options,
@@ -30,6 +31,7 @@ Check = Callable[[Node], Result | None]
 _CHECKS: dict[str, Check] = {
     "options": options.check,
     "launchers": launchers.check,
+    "hooks": hooks.check,
     "filter": scheduler_filter.check,
     "sources": sources.check,
     "margins": margins.check,

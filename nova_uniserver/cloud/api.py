@@ -55,8 +55,9 @@ class Api:
         return self._translator(method, path, body)
 
     def send(self, version: str, method: str, path: str, body: Any = None) -> Any:
+        access = self.access
         try:
-            response = self.access.session.request(
+            response = access.session.request(
                 path,
                 method,
                 json=body,
@@ -67,8 +68,10 @@ class Api:
                 endpoint_override=self._endpoint,
                 endpoint_filter={
                     "service_type": self._service,
-                    "interface": libraries.interfaces(self.access.interface),
-                    "region_name": self.access.region,
+                    "interface": libraries.interfaces(
+                        access.session, self._service, access.region, access.interface
+                    ),
+                    "region_name": access.region,
                 },
                 raise_exc=False,
             )

@@ -9,8 +9,9 @@ from nova import service
 from oslo_config import cfg
 
 from nova_uniserver import conf
+from nova_uniserver.compat import contract
 from nova_uniserver.exception import BadInput
-from nova_uniserver.reporting import outlets
+from nova_uniserver.reporting import events, outlets
 
 
 def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
@@ -25,6 +26,7 @@ def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
         # Nova waits for its conductor before it builds a manager. A typing mistake
         # should not take that long to show.
         outlets.check(conf.checked(cfg.CONF))
+        _check_nova(binary.removeprefix("nova-"))
         return create(*args, **kwargs)
 
     service.Service.create = check_then_create
@@ -32,3 +34,16 @@ def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
         nova_main()
     except BadInput as error:
         sys.exit(f"Cannot start: {error}")
+
+
+def _check_nova(role: str) -> None:
+    if breaches := contract.breaches(role):
+        raise BadInput(
+            f"this Nova differs from those that we know: {'; '.join(breaches)}"
+        )
+    if version := contract.untested():
+        events.LOG.warning(
+            "Nova %s is newer than the last that nova-uniserver was tested with (%d).",
+            version,
+            contract.TESTED,
+        )

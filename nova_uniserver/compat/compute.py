@@ -5,9 +5,12 @@ from typing import Any
 from nova import exception
 from nova.compute import manager
 from oslo_config import cfg
+from oslo_log import log
 
 from nova_uniserver.compat import abilities
 from nova_uniserver.exception import BadInput
+
+LOG = log.getLogger(__name__)
 
 
 def manages_other_machines(driver: Any) -> bool:
@@ -85,7 +88,7 @@ class _Old(manager.ComputeManager):
         try:
             self.driver.resume_state_on_host_boot(context, instance, network, disks)
         except Exception:
-            manager.LOG.exception("Failed to resume instance", instance=instance)
+            LOG.exception("Failed to resume instance", instance=instance)
             self._set_instance_obj_error_state(context, instance)
 
     def _post_live_migration(

@@ -2,12 +2,18 @@
 
 from typing import Any
 
-from keystoneauth1 import discover
+from keystoneauth1 import discover, exceptions
 
 
-def interfaces(wanted: str) -> Any:
-    """With the public one to fall back on, if keystoneauth can take several."""
-    return [wanted, "public"] if hasattr(discover, "EndpointData") else wanted
+def interfaces(session: Any, service: str, region: str | None, wanted: str) -> Any:
+    """The wanted one, or else the public one. An old keystoneauth takes only one."""
+    if hasattr(discover, "EndpointData"):
+        return [wanted, "public"]
+    try:
+        session.get_endpoint(service_type=service, region_name=region, interface=wanted)
+    except exceptions.EndpointNotFound:
+        return "public"
+    return wanted
 
 
 def rpc_timeout(options: Any) -> float:

@@ -1,5 +1,6 @@
 """The fixtures of the embedded cloud, for a Nova that has placement inside it."""
 
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from nova.api.openstack import FaultWrapper, urlmap
 from nova.api.openstack.compute import APIRouterV21
 from nova.api.openstack.placement import deploy
 from nova.compute import power_state
-from nova.scheduler import filters, host_manager
+from nova.scheduler import host_manager
 from nova.tests.unit import policy_fixture
 from nova.tests.unit.image import fake as fake_images
 from nova.virt import fake
@@ -32,12 +33,6 @@ def creation(body: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"server": server, "os:scheduler_hints": hints}
 
 
-class _FirstHostFilter(filters.BaseHostFilter):
-    def host_passes(self, state: Any, spec: Any) -> bool:
-        wanted = spec.get_scheduler_hint(_HINT, state.host)
-        return bool(wanted == state.host or cells.of(spec))
-
-
 class ControlPlane(test.TestCase):
     def load_apis(self, session: Any) -> tuple[Any, Any]:
         """Nova reaches placement with this session."""
@@ -47,10 +42,11 @@ class ControlPlane(test.TestCase):
         self.addCleanup(fake.restore_nodes)
         self.flags(auth_strategy="keystone", group="api")
         self.flags(os_interface="public", group="placement")
-        self.stub_out(
-            "nova.scheduler.client.report.keystone.load_session_from_conf_options",
-            lambda *args, **more: session,
+        loading = types.SimpleNamespace(
+            load_auth_from_conf_options=lambda *args: None,
+            load_session_from_conf_options=lambda *args, **more: session,
         )
+        self.stub_out("nova.scheduler.client.report.keystone", loading)
         self._add_filter()
         with fixtures.MonkeyPatch(
             "keystonemiddleware.auth_token.filter_factory",
@@ -75,15 +71,21 @@ class ControlPlane(test.TestCase):
                 cell_mapping=self.cell_mappings[cell],
             )
             self.host_mappings[host].create()
+            # A migration's check takes this for the name of a host.
+            self.flags(host=host)
         return started
 
     def _add_filter(self) -> None:
-        choose = host_manager.HostManager._choose_host_filters
-        self.patch(
-            host_manager.HostManager,
-            "_choose_host_filters",
-            lambda *args: [_FirstHostFilter(), *choose(*args)],
-        )
+        """Beside those that are configured."""
+        stock = host_manager.HostManager.get_filtered_hosts
+
+        def first_host(hosts: Any, states: Any, spec: Any, index: int = 0) -> Any:
+            wanted = spec.get_scheduler_hint(_HINT)
+            if wanted and not cells.of(spec):
+                states = [each for each in states if each.host == wanted]
+            return stock(hosts, states, spec, index)
+
+        self.patch(host_manager.HostManager, "get_filtered_hosts", first_host)
 
 
 class FakeDriver(fake.FakeDriver):

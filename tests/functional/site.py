@@ -3,16 +3,19 @@
 import contextlib
 import itertools
 import types
+from unittest import mock
 
 from nova import context, objects
 from nova.compute import power_state
 
 from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.demo.client import HOST, TASK
 from nova_uniserver.demo.cloud import Cloud
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.planner import total
 from nova_uniserver.reporting.events import Kind
 
 UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
@@ -34,11 +37,15 @@ class Site(Cloud):
     def ask_each_worker(self, flavor):
         return [self.admin.request("newcomer", flavor) for _ in range(2)]
 
-    def looks_at_holds(self):
-        return sum(
-            method == "GET" and marks.looks_ours(path.removeprefix("/allocations/"))
-            for _, _, method, path in self.front.requests
-        )
+    def await_looks_at_holds(self, looks):
+        seen, claim = [], PlacementApi.claim
+
+        def counted(api, consumer):
+            seen.append(marks.looks_ours(consumer))
+            return claim(api, consumer)
+
+        with mock.patch.object(PlacementApi, "claim", counted):
+            wait_until(lambda: sum(seen) >= looks, "somebody to look at a hold")
 
     def restart(self, name, options=None, *, cleanly=True, reboot=False):
         machine = self.machines[name]
@@ -65,22 +72,20 @@ class Site(Cloud):
     def running_on(self, server):
         return [name for name, each in self.machines.items() if server in each.guests]
 
+    def books(self):
+        """Each host's consumers, as the scheduler finds them."""
+        api = PlacementApi(self.admin.access)
+        api.route = self.scheduler.keeping_holds(api.route, marks.looks_ours)
+        hosts = api.providers("COMPUTE_NODE")
+        return {name: api.consumers(uuid) for uuid, name in hosts.items()}
+
     def used_vcpus(self):
-        """What placement has allocated, on the hosts where that is anything."""
-        placement = self.admin.placement
-        usages = {
-            name: placement.call("GET", f"/resource_providers/{uuid}/usages")["usages"]
-            for uuid, name in placement.providers("COMPUTE_NODE").items()
-        }
-        return {name: used["VCPU"] for name, used in usages.items() if used["VCPU"]}
+        """What is allocated, on the hosts where that is anything."""
+        used = {name: total(each.values()) for name, each in self.books().items()}
+        return {name: each["VCPU"] for name, each in used.items() if "VCPU" in each}
 
     def allocations(self):
-        """The consumers of each host."""
-        placement = self.admin.placement
-        return {
-            name: set(placement.consumers(uuid))
-            for uuid, name in placement.providers("COMPUTE_NODE").items()
-        }
+        return {name: set(consumers) for name, consumers in self.books().items()}
 
     def await_true_books(self):
         """Each server has its allocation on its host, and there is no other."""

@@ -13,6 +13,7 @@ from nova_uniserver.demo.client import HOST, Client
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 from tests.functional.site import UNCORRECTED
 
 PATIENT = {"retry_interval": 3600, "max_retry_interval": 3600}
@@ -98,6 +99,7 @@ def test_servers_that_cannot_be_live_migrated_hold_up_nobody(site):
     site.await_move(busy)
 
 
+@releases.COLD_MIGRATION
 def test_cold_migration_moves_a_stopped_server_and_leaves_it_stopped(open_site):
     site = open_site(options={"uniserver_drain": {"cold_migration": True}})
     server, locked = site.boot(3, host="a"), site.boot(3, host="a")
@@ -307,10 +309,8 @@ def test_killed_during_a_migration_and_the_guest_is_found_late(site, interrupted
 
 def test_the_service_restarts_while_its_request_is_being_scheduled(site, monkeypatch):
     server = site.boot(3, host="a")
-    go, select = threading.Event(), site.scheduler._select_destinations
-    monkeypatch.setattr(
-        site.scheduler, "_select_destinations", lambda *a: go.wait(60) and select(*a)
-    )
+    go, select = threading.Event(), site.scheduler.place
+    monkeypatch.setattr(site.scheduler, "place", lambda *a: go.wait(60) and select(*a))
     site.make_unreliable("a")
     site.await_status(server, "accepted")
     site.restart("a")
@@ -334,6 +334,7 @@ def test_the_scheduler_does_not_answer(site, monkeypatch):
 
 
 @pytest.mark.parametrize("restart", [False, True])
+@releases.CLAIMS
 def test_nova_cannot_roll_a_failed_migration_back(site, monkeypatch, restart):
     server, fail = site.boot(3, host="a"), threading.Event()
     with monkeypatch.context() as patch:
@@ -398,6 +399,7 @@ def test_a_deletion_that_access_rules_forbid_holds_up_nobody(open_site, monkeypa
         site.await_event(Kind.STRANDED, "HTTP 401", server=server)
 
 
+@releases.SHARES
 def test_a_server_that_the_api_refuses_holds_up_nobody(open_site, monkeypatch):
     site = open_site(options={"uniserver_drain": PATIENT})
     with_share, ordinary = site.boot(3, host="a"), site.boot(2, host="a")

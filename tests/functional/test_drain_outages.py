@@ -4,22 +4,27 @@ import threading
 
 import pytest
 from nova.compute.manager import ComputeManager
-from nova.network import neutron
 from nova.scheduler.client.report import SchedulerReportClient
 
 from nova_uniserver.compute import allocations
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 from tests.functional.faults import fail_while
 
 
 @pytest.mark.parametrize(
     ("begins_with", "owner", "call"),
     [
-        ("_do_live_migration", neutron.API, "setup_networks_on_host"),
-        ("_post_live_migration", neutron.API, "setup_networks_on_host"),
-        ("_post_live_migration", neutron.API, "migrate_instance_start"),
-        ("_delete_allocation_after_move", SchedulerReportClient, "get"),
+        ("_do_live_migration", releases.NETWORK_API, "setup_networks_on_host"),
+        ("_post_live_migration", releases.NETWORK_API, "setup_networks_on_host"),
+        ("_post_live_migration", releases.NETWORK_API, "migrate_instance_start"),
+        pytest.param(
+            "_delete_allocation_after_move",
+            SchedulerReportClient,
+            "get",
+            marks=releases.CLAIMS,
+        ),
     ],
 )
 def test_the_server_moves_once_when_it_returns(
@@ -48,6 +53,7 @@ def test_the_server_moves_once_when_it_returns(
 
 
 @pytest.mark.parametrize("deleted", [False, True])
+@releases.CLAIMS
 def test_a_rollback_that_placement_missed_is_made_up_for(
     open_site, monkeypatch, deleted
 ):

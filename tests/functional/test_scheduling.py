@@ -1,10 +1,12 @@
 import pytest
+from oslo_config import cfg
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.exception import Refused
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 
 OTHER_IMAGE = "76fa36fc-c930-4bf3-8c8a-ea2a2420deb6"
 EXTENDED = {"uniserver_margins": {"mode": "extended"}}
@@ -134,7 +136,8 @@ def test_a_rebuild_beside_an_anti_affinity_peer_keeps_its_allocation(open_site):
     site = open_site(hosts=2)
     hints = {"group": site.group("anti-affinity")}
     first, second = (site.boot(3, host=host, hints=hints) for host in "ab")
-    site._nova.flags(disable_group_policy_check_upcall=True, group="workarounds")
+    if "disable_group_policy_check_upcall" in cfg.CONF.workarounds:
+        site._nova.flags(disable_group_policy_check_upcall=True, group="workarounds")
     forced = {"os-migrateLive": {"host": "b", "block_migration": "auto", "force": True}}
     ComputeApi(site.admin.access).call("POST", f"/servers/{first}/action", forced)
     site.await_status(first, "completed")
@@ -168,6 +171,7 @@ def test_a_configured_filter_and_weigher_are_not_added_again(open_site):
     assert site.host(site.boot(0)) == "b"
 
 
+@releases.VALIDATORS
 def test_the_api_refuses_a_bad_or_misspelt_priority(open_site):
     site = open_site(hosts=0)
     bad = [("uniserver:priority", v) for v in ("4", "-1", "high", "2.5", "")]

@@ -1,16 +1,22 @@
 """check finds each fault that it names, and nothing in a sound cloud."""
 
+import importlib
 import subprocess
 import sys
 from unittest import mock
 
-from nova_uniserver.checks import launchers
+import pytest
+
+from nova_uniserver.compat import contract
 from nova_uniserver.demo import front, panel
 from nova_uniserver.demo.cloud import merged
 from nova_uniserver.demo.waiting import wait_until
 from tests import command
 from tests.unit.sources.sysfs import Sysfs
 from tools.labcloud.plan import write_ini
+
+pytest.importorskip("oslo_upgradecheck", reason="this release lacks oslo.upgradecheck")
+launchers = importlib.import_module("nova_uniserver.checks.launchers")
 
 OURS = [f"nova-uniserver-{each}" for each in ("compute", "scheduler", "recovery")]
 
@@ -72,6 +78,8 @@ def test_each_fault_when_it_is_planted(open_ward):
         "/none is not installed",
         uniserver_margins={"driver": "command", **margins},
     )
+    with mock.patch.object(contract, "TESTED", 1):
+        finds("hooks", "has not been tested")
     finds("room", "it is exempt", uniserver={"exempt_projects": front.ADMIN})
     finds("launchers", "recovery does not run", programs=OURS[:2])
     finds(

@@ -7,6 +7,7 @@ from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.front import SERVICE_USER
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler import prospects, search
+from tests.functional import releases
 
 
 def test_the_host_whose_victims_matter_least_is_chosen(small):
@@ -20,6 +21,7 @@ def test_the_host_whose_victims_matter_least_is_chosen(small):
     site.await_true_books()
 
 
+@releases.CLAIMS
 def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
     monkeypatch.setattr(prospects, "FEW", 0)
     monkeypatch.setattr(search, "FIRST_BATCH", 1)

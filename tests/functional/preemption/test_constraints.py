@@ -6,6 +6,7 @@ In each test, host a has the victim that matters least.
 import pytest
 
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 
 
 @pytest.fixture
@@ -47,6 +48,7 @@ def test_an_availability_zone(small):
 
 
 @pytest.mark.parametrize(("host", "rule"), [("b", "required"), ("a", "forbidden")])
+@releases.TRAITS
 def test_a_trait(full, host, rule):
     site, victim = full()
     site.admin.placement.call("PUT", "/traits/CUSTOM_FAST")
@@ -117,6 +119,7 @@ def test_several_servers_of_a_group(small, policy, hosts):
     assert len(site.evicted()) == 2
 
 
+@releases.CELLS
 def test_a_cell(open_site):
     site = open_site(hosts=0, cells=2)
     for name, cell in (("a", "cell2"), ("b", "cell1"), ("c", "cell1")):
@@ -131,6 +134,7 @@ def test_a_cell(open_site):
     assert site.evicted() == {victim, elsewhere}
 
 
+@releases.RESOURCE_SPECS
 def test_any_resource_class_with_its_ratio_and_reserve(small):
     site = small()
     site.admin.placement.call("PUT", "/resource_classes/CUSTOM_SEAT")
@@ -149,7 +153,9 @@ def test_any_resource_class_with_its_ratio_and_reserve(small):
     [
         ({"hw:numa_nodes": "1"}, "NUMA"),
         ({"pci_passthrough:alias": "card:1"}, "PCI"),
-        ({"resources1:VCPU": "1"}, "in groups"),
+        pytest.param(
+            {"resources1:VCPU": "1"}, "in groups", marks=releases.RESOURCE_SPECS
+        ),
     ],
 )
 def test_what_a_hold_cannot_cover_evicts_nobody(small, extra_specs, reason):

@@ -15,6 +15,7 @@ from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler.eviction import Eviction
+from tests.functional import releases
 
 
 def begin_slowly(site, victim, vcpus, **more):
@@ -44,6 +45,7 @@ def test_low_priority_boots_compete_for_the_freed_room(small, monkeypatch):
 
 
 @pytest.mark.parametrize(("vcpus", "victims"), [(2, 2), (1, 1)])
+@releases.WORKERS
 def test_two_scheduler_workers_preempt_at_once(small, monkeypatch, vcpus, victims):
     site = small()
     site.fill("a", 0, 0)
@@ -66,6 +68,7 @@ def test_two_scheduler_workers_preempt_at_once(small, monkeypatch, vcpus, victim
     site.await_true_books()
 
 
+@releases.WORKERS
 def test_two_workers_that_choose_other_victims_do_not_pass_the_cap(small, monkeypatch):
     site = small(max_evictions_per_hour=1)
     site.fill("a", 0, 0)
@@ -98,9 +101,8 @@ def test_a_request_waits_for_what_another_eviction_leaves_over(small):
     site = small()
     victim, spared = site.fill("a", 0, 1)
     first = begin_slowly(site, victim, 1)
-    looks = site.looks_at_holds()
     second = site.admin.request("second", site.admin.flavor(3))
-    wait_until(lambda: site.looks_at_holds() > looks + 2, "the second to wait")
+    site.await_looks_at_holds(3)
     site.machines["a"].calm_down()
     for server in (first, second):
         site.await_server(server, "ACTIVE")
@@ -234,7 +236,7 @@ def test_an_image_cannot_stretch_its_shutdown_beyond_an_eviction(small, monkeypa
 
 
 def test_slow_evictions_end_within_the_callers_timeout(small):
-    site = small(options={"DEFAULT": {"long_rpc_timeout": 40}})
+    site = small(options={"DEFAULT": {releases.RPC_TIMEOUT: 40}})
     victims = site.fill("a", 0, 0, 0, 0, vcpus=1)
     site.machines["a"].slow_disks.update(victims)
     assert site.refuses(3)

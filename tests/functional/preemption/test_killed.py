@@ -8,12 +8,14 @@ from nova.compute import utils
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler import departure
 from nova_uniserver.scheduler.eviction import Eviction
 from nova_uniserver.scheduler.preemptor import Preemptor
+from tests.functional import releases
 
 # The owner and the name of each step, and which of its calls is meant.
 STEPS = {
@@ -30,7 +32,7 @@ STEPS = {
 def options(step):
     """A hold must expire soon, but not before a slow machine has reached the step."""
     seconds = {"offload": 40, "wait": 40, "hand-over": 600}.get(step, 15)
-    return {"DEFAULT": {"long_rpc_timeout": seconds, "shelved_offload_time": -1}}
+    return {"DEFAULT": {releases.RPC_TIMEOUT: seconds, "shelved_offload_time": -1}}
 
 
 class Killed(BaseException):
@@ -45,6 +47,10 @@ def kill_after(monkeypatch):
         try:
             return place(*args)
         except Killed:
+            if not abilities.CLAIMS:
+                # Its holds were in its memory.
+                claims = args[0].tools.nova.placement_client
+                claims.__init__(claims._client)
             # It is what the conductor gets from the queue when its callee has died.
             raise oslo_messaging.MessagingTimeout("No reply") from None
 
@@ -117,6 +123,7 @@ def test_a_drain_whose_room_has_gone_back_to_the_victim(small, kill_after):
     assert site.await_move(server) == "b"
 
 
+@releases.CLAIMS
 def test_during_an_evacuation(small, kill_after):
     site = small(2, options("hand-over"))
     (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
@@ -155,15 +162,15 @@ def test_the_victims_compute_service_is_killed(small, monkeypatch, step, sequel)
     assert site.actions(victim)[-1] == sequel
 
 
+@releases.CLAIMS
 def test_a_hold_that_has_not_expired_is_left_alone(small):
     site = small()
     (victim,) = site.fill("a", 0, vcpus=4)
     site.machines["a"].slow_disks.add(victim)
     server = site.admin.request("newcomer", site.admin.flavor(3, 4))
     site.await_event(Kind.EVICTING)
-    looks = site.looks_at_holds()
     site.start_recovery()
-    wait_until(lambda: site.looks_at_holds() > looks, "the service to find the hold")
+    site.await_looks_at_holds(1)
     site.machines["a"].calm_down()
     site.await_server(server, "ACTIVE")
     assert not site.told(Kind.REPAIRED)

@@ -7,7 +7,6 @@ import pytest
 from nova import exception, objects
 from nova.compute import power_state, rpcapi, utils
 from nova.compute.manager import ComputeManager
-from nova.network import neutron
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
@@ -16,6 +15,7 @@ from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 from tests.functional.faults import fail_while
 from tests.functional.recovery.ward import SOON_DOWN
 
@@ -205,6 +205,7 @@ def test_one_evacuation_fails_and_the_others_go_on(open_ward, monkeypatch):
     ward.await_true_books()
 
 
+@releases.BUSY_EVACUATION
 def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch):
     ward = open_ward(2)
     server = ward.boot(3, host="a")
@@ -232,6 +233,7 @@ def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch)
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
 
 
+@releases.BUSY_EVACUATION
 def test_a_late_request_arrives_while_its_retry_is_on_its_way(open_ward, monkeypatch):
     ward = open_ward(3, {"uniserver_evacuation": {"timeout": 15}})
     server = ward.boot(3, host="a")
@@ -254,6 +256,7 @@ def test_a_late_request_arrives_while_its_retry_is_on_its_way(open_ward, monkeyp
     assert ward.await_rescue(server) == "c"
 
 
+@releases.BUSY_EVACUATION
 def test_the_destination_dies_as_the_guest_starts(open_ward, monkeypatch):
     ward = open_ward(2)
     server = ward.boot(3, host="a")
@@ -341,12 +344,13 @@ def test_the_database_goes_away_just_as_the_guest_has_started(
     ward.await_true_books()
 
 
+@releases.PORT_RESOURCES
 def test_an_outage_of_neutron_uses_up_no_attempt(open_ward, monkeypatch):
     ward = open_ward(2, {"uniserver_evacuation": {"max_attempts": 1}})
     server = ward.boot(3, host="a")
     ward.watch()
     with monkeypatch.context() as patch:
-        patch.setattr(neutron.API, "get_requested_resource_for_instance", None)
+        patch.setattr(releases.NETWORK_API, "get_requested_resource_for_instance", None)
         ward.die("a")
         wait_until(lambda: ward.evacuations(server) > 1, "a second try")
     ward.await_rescue(server)
@@ -395,6 +399,7 @@ def test_a_draining_host_dies_just_after_a_switchover(ward):
     assert ward.copies(server) == [destination.name]
 
 
+@releases.BUSY_EVACUATION
 def test_a_draining_host_dies_before_a_switchover(ward):
     server, destination = start_a_migration(ward)
     destination.panel.stop_answering()
@@ -407,6 +412,7 @@ def test_a_draining_host_dies_before_a_switchover(ward):
     ward.await_true_books()
 
 
+@releases.BUSY_EVACUATION
 def test_a_draining_host_dies_while_the_conductor_checks_a_destination(
     ward, monkeypatch
 ):

@@ -5,6 +5,7 @@ import threading
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 from tests.functional.recovery.ward import SOON_DOWN
 
 RESUMING = {"DEFAULT": {"resume_guests_state_on_host_boot": True}}
@@ -74,6 +75,7 @@ def test_it_comes_back_in_mid_recovery(open_ward, monkeypatch):
     ward.await_true_books()
 
 
+@releases.BUSY_EVACUATION
 def test_a_request_that_waited_for_it_starts_no_second_copy(ward):
     server = ward.boot(3, host="a")
     ward.watch()
