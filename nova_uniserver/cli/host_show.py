@@ -20,4 +20,6 @@ class HostShow(fleet.Command, output.Card):
         survey = Survey(self.connect(parsed_args), parsed_args.config_file)
         host = survey.host(parsed_args.host)
         departures = survey.roll.departures([host])[host.name]
-        return output.fields(survey.describe(host, survey.servers_on(host), departures))
+        return output.fields(
+            survey.describe(host, survey.api.servers_on(host.name), departures)
+        )

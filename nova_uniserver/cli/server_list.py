@@ -29,7 +29,7 @@ class ServerList(fleet.Command, output.Table):
         departures = roll.departures(hosts)
         for host in hosts:
             if host.draining:
-                servers = survey.servers_on(host)
+                servers = survey.api.servers_on(host.name)
                 entries += roll.on_draining(host, servers, departures[host.name])
             elif not host.alive:
                 entries += roll.on_dead(host)

@@ -31,10 +31,6 @@ class Survey:
         arguments.check_known(name, self.hosts, fleet.NO_SUCH_HOST)
         return self.hosts[name]
 
-    def servers_on(self, host: Host) -> list[Server]:
-        # Nova takes the filter for a pattern.
-        return [s for s in self.api.servers({"host": host.name}) if s.host == host.name]
-
     def describe(
         self, host: Host, servers: Sequence[Server], departures: Sequence[Migration]
     ) -> dict[str, Any]:

@@ -41,6 +41,10 @@ class ComputeApi(Api):
         views = self._pages("/servers/detail", query, "servers", "servers_links", "id")
         return map(Server.from_view, views)
 
+    def servers_on(self, host: str) -> list[Server]:
+        # Nova takes the filter for a pattern.
+        return [each for each in self.servers({"host": host}) if each.host == host]
+
     def actions(self, server: str) -> Iterator[dict[str, Any]]:
         """Newest first."""
         path = f"/servers/{server}/os-instance-actions"

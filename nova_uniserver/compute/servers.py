@@ -12,7 +12,7 @@ from nova_uniserver.cloud import records
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compute import allocations
 from nova_uniserver.policy import priority
-from nova_uniserver.policy.drain import GONE, PASSING, Move, Server, Stage
+from nova_uniserver.policy.drain import GONE, PASSING, Move, Server, Stage, obstacle
 
 _STAGES = {
     "accepted": Stage.SENT,
@@ -136,6 +136,7 @@ class Servers:
 
     def _server(self, instance: Any, stirring: bool) -> Server:
         flavor = instance.flavor
+        state, specs = instance.vm_state, flavor.extra_specs
         move, copied = None, 0
         moving = instance.task_state in _MOVING_TASKS
         migration = self._newest(instance.uuid) if moving or stirring else None
@@ -149,25 +150,19 @@ class Servers:
         return Server(
             id=instance.uuid,
             name=instance.display_name or "",
-            rank=priority.rank(
-                flavor.name, flavor.extra_specs, instance.project_id, self.settings
-            ),
+            rank=priority.rank(flavor.name, specs, instance.project_id, self.settings),
             gib=flavor.memory_mb / 1024 + copied / _GIB,
             locked=instance.locked,
-            task=instance.task_state or PASSING.get(instance.vm_state) or settling,
-            live_obstacle=_live_obstacle(instance),
-            cold_obstacle=_cold_obstacle(instance),
+            task=instance.task_state or PASSING.get(state) or settling,
+            live_obstacle=obstacle(state, specs, live=True) or _device(instance),
+            cold_obstacle=obstacle(state, specs, live=False),
             move=move,
             spoiled=self._spoiled(instance),
         )
 
 
-def _live_obstacle(instance: Any) -> str | None:
-    """What Nova's API or conductor would refuse a live migration for."""
-    if instance.vm_state not in ("active", "paused"):
-        return f"it is in the state {instance.vm_state}"
-    if "accel:device_profile" in instance.flavor.extra_specs:
-        return "it has an accelerator"
+def _device(instance: Any) -> str | None:
+    """One for which Nova's API or conductor would refuse a live migration."""
     for request in instance.pci_requests.requests if instance.pci_requests else ():
         if request.alias_name and any(
             spec.get("live_migratable") != "true" for spec in request.spec or [{}]
@@ -181,12 +176,4 @@ def _live_obstacle(instance: Any) -> str | None:
             return "it has a vTPM"
     except exception.NovaException as error:
         return f"Nova rejects its flavor or image ({error})"
-    return None
-
-
-def _cold_obstacle(instance: Any) -> str | None:
-    if instance.vm_state not in ("active", "stopped"):
-        return f"it is in the state {instance.vm_state}"
-    if "accel:device_profile" in instance.flavor.extra_specs:
-        return "it has an accelerator"
     return None

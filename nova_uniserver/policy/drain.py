@@ -127,6 +127,13 @@ def must_leave(rank: Rank, state: State) -> bool:
     return state is State.UNAVAILABLE or (state is State.UNRELIABLE and rank.high)
 
 
+def obstacle(state: str, extra_specs: Mapping[str, str], *, live: bool) -> str | None:
+    """Why Nova would refuse to migrate a server, as far as these two tell."""
+    if state not in ("active", "paused" if live else "stopped"):
+        return f"it is in the state {state}"
+    return "it has an accelerator" if "accel:device_profile" in extra_specs else None
+
+
 def deadline(server: Server, settings: DrainSettings) -> float:
     """The seconds that a migration of this server may take."""
     return settings.deadline + settings.deadline_per_gib * server.gib

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nova_uniserver.policy import placement
 from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
@@ -46,6 +46,12 @@ class Resident:
     locked: bool = False
     #: Shelving would lose a disk of it, or is refused by Nova.
     unshelvable: bool = False
+
+
+def unshelvable(ephemeral_gb: int, extra_specs: Mapping[str, str]) -> bool:
+    """By its flavor."""
+    devices = ("accel:device_profile", "hw:pmem", "hw:tpm_version")
+    return bool(ephemeral_gb or extra_specs.keys() & devices)
 
 
 def may_preempt(rank: Rank, purpose: Purpose, settings: PreemptionSettings) -> bool:

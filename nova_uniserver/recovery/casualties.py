@@ -56,7 +56,7 @@ class Casualties:
         return self.of(host, Record("", time.time()))
 
     def of(self, host: str, record: Record) -> list[Casualty]:
-        servers = [s for s in self.compute.servers({"host": host}) if s.host == host]
+        servers = self.compute.servers_on(host)
         known, found = self._known.get(host, {}), {}
         shared = self._shared() if any(s.id not in known for s in servers) else set()
         for server in servers:

@@ -19,15 +19,14 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy import evacuation, planner, rehearsal
 from nova_uniserver.policy.evacuation import Need
-from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.policy.preemption import Resident, unshelvable
 from nova_uniserver.policy.rehearsal import Fate, Group, Mover, Refuge
 from nova_uniserver.recovery.casualties import Casualties, Casualty
 
 _READERS = 8
 # The first microversion that tells whether a server is bound to its zone.
 _PINNED_ZONE = "2.96"
-# Extra specs with which a server cannot be shelved, and with which it evicts nobody.
-_UNSHELVABLE = ("accel:device_profile", "hw:pmem", "hw:tpm_version")
+# Extra specs with which a server evicts nobody.
 _NOT_PLAIN = ("hw:numa_", "hw:mem_page_size", "pci_passthrough:", "accel:", "hw:pmem")
 
 
@@ -186,9 +185,7 @@ class Forecast:
             running=server.state == "active" and server.running,
             busy=server.task is not None,
             locked=server.locked,
-            unshelvable=bool(
-                server.flavor["ephemeral"] or server.extra_specs.keys() & _UNSHELVABLE
-            ),
+            unshelvable=unshelvable(server.flavor["ephemeral"], server.extra_specs),
         )
 
 

@@ -159,8 +159,7 @@ class Roll:
         return Plight.WAITING, "its turn to move has not come"
 
     def _as_drained(self, server: Server) -> drain.Server:
-        specs, in_state = server.extra_specs, f"it is in the state {server.state}"
-        stuck = "it has an accelerator" if "accel:device_profile" in specs else None
+        specs = server.extra_specs
         return drain.Server(
             server.id,
             server.name,
@@ -168,12 +167,9 @@ class Roll:
             server.flavor["ram"] / 1024,
             locked=server.locked,
             task=server.task or drain.PASSING.get(server.state),
-            live_obstacle=in_state
-            if server.state not in ("active", "paused")
-            else stuck or _device(specs),
-            cold_obstacle=in_state
-            if server.state not in ("active", "stopped")
-            else stuck,
+            live_obstacle=drain.obstacle(server.state, specs, live=True)
+            or _device(specs),
+            cold_obstacle=drain.obstacle(server.state, specs, live=False),
         )
 
     def _entry(self, server: Server, plight: Plight, reason: str) -> Entry:

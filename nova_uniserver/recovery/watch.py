@@ -130,7 +130,7 @@ class Watch:
 
     def _leave_alone(self, host: str, why: str) -> None:
         if host not in self._occupied:
-            servers = self.compute.servers({"host": host})
+            servers = self.compute.servers_on(host)
             self._occupied[host] = any(server.running for server in servers)
         if self._occupied[host]:
             predicate = f"does not fence host {host}, where servers ran, because {why}"

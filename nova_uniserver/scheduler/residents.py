@@ -19,11 +19,10 @@ from nova_uniserver.compat import cells
 from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.planner import Resources, Victim
-from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.policy.preemption import Resident, unshelvable
 
 #: The resource classes of which a flavor tells the most that a server can hold.
 SIZED = ("MEMORY_MB", "VCPU", "DISK_GB")
-_UNSHELVABLE = {"accel:device_profile", "hw:pmem", "hw:tpm_version"}
 
 
 class Entry(NamedTuple):
@@ -82,8 +81,7 @@ def _flavor(text: str) -> _Flavor:
     most = dict(zip(SIZED, (flavor.memory_mb, flavor.vcpus, disk), strict=True))
     if any(key.startswith("resources") for key in specs):
         most = dict.fromkeys(SIZED, sys.maxsize)
-    unshelvable = flavor.ephemeral_gb or _UNSHELVABLE & specs.keys()
-    return _Flavor(flavor.name, specs, most, bool(unshelvable))
+    return _Flavor(flavor.name, specs, most, unshelvable(flavor.ephemeral_gb, specs))
 
 
 @db.pick_context_manager_reader

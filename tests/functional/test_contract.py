@@ -36,10 +36,12 @@ compute.main()
 
 
 @pytest.mark.parametrize("service", ["compute", "scheduler"])
+@pytest.mark.core
 def test_this_release_keeps_the_contract(service):
     assert contract.breaches(service) == []
 
 
+@pytest.mark.core
 def test_each_method_that_we_override_is_listed():
     missing = set()
     for name in OURS:

@@ -28,6 +28,7 @@ def moved(site):
     return [m["instance_uuid"] for m in site.migrations() if m["status"] == "completed"]
 
 
+@pytest.mark.core
 def test_unreliable_host_drains_high_priority_in_order_and_unavailable_the_rest(site):
     servers = {p: site.boot(p, host="a") for p in (0, 2, 1, 3)}
     site.make_unreliable("a")

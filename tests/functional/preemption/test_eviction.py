@@ -26,6 +26,7 @@ def begin_slowly(site, victim, vcpus, **more):
     return server
 
 
+@pytest.mark.core
 def test_low_priority_boots_compete_for_the_freed_room(small, monkeypatch):
     site = small()
     (victim,) = site.fill("a", 0)

@@ -30,6 +30,7 @@ def order_of(ward):
     return [event.server for event in ward.told(Kind.EVACUATING)]
 
 
+@pytest.mark.core
 def test_a_host_that_is_cut_off_is_fenced_and_leaves_no_allocation(ward):
     servers = [ward.boot(priority, host="a") for priority in (0, None, 3, 1)]
     ward.watch()

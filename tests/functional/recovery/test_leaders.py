@@ -10,6 +10,7 @@ from nova_uniserver.recovery import agents
 from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.fence import Fence
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 from tests.functional.recovery.ward import SOON_DOWN
 
 # The owner and the name of each step. The writes mark it as off, and as returning.
@@ -41,6 +42,7 @@ def recover_and_return(ward, servers):
     ward.await_true_books()
 
 
+@releases.TOOZ
 def test_two_services_see_one_death(open_ward, tmp_path):
     ward = open_ward(2)
     servers = ward.fill("a", 3, 0)
@@ -83,6 +85,7 @@ def kill_leaders(ward, directory, monkeypatch, steps):
     return left
 
 
+@releases.TOOZ
 def test_the_leader_is_killed_after_each_step_in_turn(open_ward, tmp_path, monkeypatch):
     ward = open_ward(2)
     ward.rack("r1", "a")
@@ -92,6 +95,7 @@ def test_the_leader_is_killed_after_each_step_in_turn(open_ward, tmp_path, monke
     assert not left
 
 
+@releases.TOOZ
 def test_likewise_on_an_operators_word_and_without_room(
     open_ward, tmp_path, monkeypatch
 ):
@@ -110,6 +114,7 @@ def test_likewise_on_an_operators_word_and_without_room(
     assert not (left or ward.fences() or ward.marks().orders)
 
 
+@releases.TOOZ
 def test_a_leader_that_has_lost_its_lock_unawares_does_nothing(
     open_ward, tmp_path, monkeypatch
 ):
