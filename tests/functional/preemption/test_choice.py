@@ -4,6 +4,7 @@ import pytest
 from nova import context, objects
 
 from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.front import SERVICE_USER
 from nova_uniserver.reporting.events import Kind
@@ -137,7 +138,6 @@ def test_a_drain_evicts_even_for_an_unmarked_server(small):
     site.await_true_books()
 
 
-@releases.CLAIMS
 def test_an_evacuation_evicts_and_keeps_its_old_allocation(small):
     site = small(3, {"uniserver": {"max_unreliable_share": 1}})
     servers = site.fill("a", 3, 3)
@@ -150,7 +150,8 @@ def test_an_evacuation_evicts_and_keeps_its_old_allocation(small):
         site.await_status(server, "done")
     assert [site.host(each) for each in servers] == ["b", "c"]
     assert site.evicted() == {on_reliable, on_unreliable}
-    assert site.used_vcpus() == {"a": 4, "b": 4, "c": 4}
+    kept = {"a": 4} if abilities.CLAIMS else {}
+    assert site.used_vcpus() == kept | {"b": 4, "c": 4}
 
 
 @pytest.mark.parametrize("by_choice", [False, True])
@@ -208,6 +209,7 @@ def test_a_dry_run_only_reports(small):
     site.await_true_books()
 
 
+@releases.WORKERS
 def test_the_cap_counts_for_all_workers(small):
     site = small(max_evictions_per_hour=2)
     site.fill("a", 0, 0, 0, 0, vcpus=1)
