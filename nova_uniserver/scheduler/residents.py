@@ -12,19 +12,17 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nova import context as nova_context
 from nova import objects
 from nova.compute import power_state
-from nova.db.main import api as db
-from nova.db.main import models
 
+from nova_uniserver.compat import cells
+from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.planner import Resources, Victim
-from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.policy.preemption import Resident, unshelvable
 
 #: The resource classes of which a flavor tells the most that a server can hold.
 SIZED = ("MEMORY_MB", "VCPU", "DISK_GB")
-_UNSHELVABLE = {"accel:device_profile", "hw:pmem", "hw:tpm_version"}
 
 
 class Entry(NamedTuple):
@@ -45,7 +43,7 @@ class _Flavor(NamedTuple):
 
 
 def read(
-    cells: dict[str, Any], hosts: Iterable[Any], settings: priority.PrioritySettings
+    mappings: dict[str, Any], hosts: Iterable[Any], settings: priority.PrioritySettings
 ) -> Iterator[Entry]:
     names = collections.defaultdict(list)
     for host in hosts:
@@ -57,9 +55,8 @@ def read(
         flavor = flavor_of(text)
         return priority.rank(flavor.name, flavor.extra_specs, project, settings)
 
-    admin = nova_context.get_admin_context()
     for cell, wanted in names.items():
-        with nova_context.target_cell(admin, cells[cell]) as context:
+        with cells.as_admin(mappings[cell]) as context:
             rows = _rows(context, wanted)
         for _, host, uuid, name, project, state, task, power, lock, text, vtpm in rows:
             flavor = flavor_of(text)
@@ -83,8 +80,7 @@ def _flavor(text: str) -> _Flavor:
     most = dict(zip(SIZED, (flavor.memory_mb, flavor.vcpus, disk), strict=True))
     if any(key.startswith("resources") for key in specs):
         most = dict.fromkeys(SIZED, sys.maxsize)
-    unshelvable = flavor.ephemeral_gb or _UNSHELVABLE & specs.keys()
-    return _Flavor(flavor.name, specs, most, bool(unshelvable))
+    return _Flavor(flavor.name, specs, most, unshelvable(flavor.ephemeral_gb, specs))
 
 
 @db.pick_context_manager_reader

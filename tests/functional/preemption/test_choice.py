@@ -4,10 +4,12 @@ import pytest
 from nova import context, objects
 
 from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.front import SERVICE_USER
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler import prospects
+from tests.functional import releases
 
 
 def test_the_host_whose_victims_matter_least_is_chosen(small):
@@ -21,6 +23,7 @@ def test_the_host_whose_victims_matter_least_is_chosen(small):
     site.await_true_books()
 
 
+@releases.CLAIMS
 def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
     monkeypatch.setattr(prospects, "FIRST_BATCH", 1)
     site = small(3)
@@ -147,7 +150,8 @@ def test_an_evacuation_evicts_and_keeps_its_old_allocation(small):
         site.await_status(server, "done")
     assert [site.host(each) for each in servers] == ["b", "c"]
     assert site.evicted() == {on_reliable, on_unreliable}
-    assert site.used_vcpus() == {"a": 4, "b": 4, "c": 4}
+    kept = {"a": 4} if abilities.CLAIMS else {}
+    assert site.used_vcpus() == kept | {"b": 4, "c": 4}
 
 
 @pytest.mark.parametrize("by_choice", [False, True])
@@ -205,6 +209,7 @@ def test_a_dry_run_only_reports(small):
     site.await_true_books()
 
 
+@releases.WORKERS
 def test_the_cap_counts_for_all_workers(small):
     site = small(max_evictions_per_hour=2)
     site.fill("a", 0, 0, 0, 0, vcpus=1)
