@@ -20,9 +20,10 @@ def migrations(context: Any, limit: int | None = None, **filters: Any) -> list[A
 def migration(context: Any, number: int) -> Any:
     """None if its server has been deleted."""
     try:
-        return objects.Migration.get_by_id(context, number)
+        found = objects.Migration.get_by_id(context, number)
     except exception.MigrationNotFound:
         return None
+    return None if found.deleted else found
 
 
 def newest_migration(context: Any, server: str, **filters: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Nova's compute manager, with those members of the newest that a release lacks."""
+"""Nova's compute manager and driver, with what a release lacks of the newest."""
 
 from typing import Any
 
 from nova import exception
 from nova.compute import manager
+from nova.virt import driver as nova_driver
 from oslo_config import cfg
 from oslo_log import log
 
@@ -91,6 +92,10 @@ class _Old(manager.ComputeManager):
             LOG.exception("Failed to resume instance", instance=instance)
             self._set_instance_obj_error_state(context, instance)
 
+    def _watches(self, migration: Any) -> bool:
+        """Whether we settle its failure. Nova's way of doing so frees the server."""
+        raise NotImplementedError
+
     def _post_live_migration(
         self,
         context: Any,
@@ -103,11 +108,36 @@ class _Old(manager.ComputeManager):
         super()._post_live_migration(
             context, instance, dest, block_migration, migrate_data
         )
+        recorded = migrate_data is not None and "migration" in migrate_data
+        if not (recorded and self._watches(migrate_data.migration)):
+            return
         instance.refresh()
         if instance.host == self.host and instance.task_state == "migrating":
-            if migrate_data and "migration" in migrate_data:
-                self._set_migration_status(migrate_data.migration, "running")
+            self._set_migration_status(migrate_data.migration, "running")
             raise exception.MigrationError(reason=f"{dest} has not taken it over")
 
 
+class _OldDriver(nova_driver.ComputeDriver):
+    def _cleanup_failed_start(
+        self,
+        context: Any,
+        instance: Any,
+        network_info: Any,
+        block_device_info: Any,
+        guest: Any,
+        destroy_disks: bool,
+    ) -> None:
+        """The libvirt driver would delete the shared disks of an evacuated server."""
+        own = instance.host == cfg.CONF.host
+        super()._cleanup_failed_start(
+            context,
+            instance,
+            network_info,
+            block_device_info,
+            guest,
+            destroy_disks and own,
+        )
+
+
 ComputeManager: Any = _Claiming if abilities.CLAIMS else _Old
+ComputeDriver: Any = nova_driver.ComputeDriver if abilities.CLAIMS else _OldDriver

@@ -62,10 +62,8 @@ class OldSchedulerManager(manager.SchedulerManager):
             spec_obj = objects.RequestSpec.from_primitives(
                 ctxt, request_spec, filter_properties
             )
-        # For a move, Nova passes the group as it was when the server was booted.
-        if spec_obj.instance_group and not cfg.CONF.uniserver.dry_run:
-            with contextlib.suppress(exception.InstanceGroupNotFound):
-                self.refresh_group(self._admin, spec_obj)
+        if not cfg.CONF.uniserver.dry_run:
+            self._bring_up_to_date(spec_obj)
 
         def select(spec: Any) -> list[list[Selection]]:
             return [
@@ -115,6 +113,7 @@ class OldSchedulerManager(manager.SchedulerManager):
                     hosts._get_instance_info(context, node),
                 )
                 state.uuid, state.cell_uuid = node.uuid, cells.ONLY
+                state.measured_disk_gb = node.disk_available_least
                 yield state
 
     def vacate(self, state: Any, servers: Sequence[Resources]) -> None:
@@ -124,6 +123,9 @@ class OldSchedulerManager(manager.SchedulerManager):
         state.vcpus_used -= freed.get("VCPU", 0)
         state.free_ram_mb += freed.get("MEMORY_MB", 0)
         state.free_disk_mb += 1024 * freed.get("DISK_GB", 0)
+        # The host measures anew only with its next periodic report.
+        if state.measured_disk_gb is not None:
+            state.free_disk_mb = min(state.free_disk_mb, 1024 * state.measured_disk_gb)
 
     def refresh_group(self, context: Any, spec: Any) -> None:
         group = objects.InstanceGroup.get_by_instance_uuid(context, spec.instance_uuid)
@@ -133,6 +135,14 @@ class OldSchedulerManager(manager.SchedulerManager):
     def choose(self, state: Any, spec: Any, *_: Any) -> Selection:
         _count(state, spec)
         return Selection(state.uuid, state.host, state.nodename, state.limits)
+
+    def _bring_up_to_date(self, spec: Any) -> None:
+        """For a move, Nova passes the request as it was when the server was booted."""
+        if spec.num_instances > 1 and cells.of(spec):
+            spec.num_instances = 1
+        if spec.instance_group:
+            with contextlib.suppress(exception.InstanceGroupNotFound):
+                self.refresh_group(self._admin, spec)
 
     def _get_sorted_hosts(self, spec: Any, states: Any, index: int) -> list[Any]:
         passed = self.host_manager.get_filtered_hosts(states, spec, index)
@@ -146,13 +156,13 @@ class OldSchedulerManager(manager.SchedulerManager):
         hosts = self.driver._get_all_host_states(context.elevated(), spec)
         claims, servers = self.placement_client, self._servers(spec)
         (_, size), chosen = self.needs(context, spec), []
+        # A tenant can forge the hint of a rebuild, but not force a host.
+        stays = utils.request_is_rebuild(spec) and spec.force_hosts
         for index, server in enumerate(servers):
             hosts = self._get_sorted_hosts(spec, hosts, index)
             for host in hosts:
                 provider = self._provider(host.host, host.nodename)
-                if utils.request_is_rebuild(spec) or claims.take(
-                    server, provider, size
-                ):
+                if stays or claims.take(server, provider, size):
                     _count(host, spec)
                     chosen.append(weights.WeighedHost(host, 0))
                     break

@@ -37,6 +37,17 @@ def requester(migration: Any) -> str | None:
     return next((action.user_id for action in found), None)
 
 
+def moves_unrecorded(context: Any, server: str) -> bool:
+    """Whether a cold migration of it is being scheduled, and has no record yet."""
+    if abilities.CLAIMS:
+        return False
+    if objects.Instance.get_by_uuid(context, server, []).task_state != "resize_prep":
+        return False
+    actions = objects.InstanceActionList.get_by_instance_uuid(context, server)
+    names = (each.action for each in actions if each.action in ("migrate", "resize"))
+    return next(names, None) == "migrate"
+
+
 def holder(migration: Any) -> str:
     """The consumer in placement that keeps the server's room on its source."""
     return str(migration.uuid if abilities.CLAIMS else migration.id)

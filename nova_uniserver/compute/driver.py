@@ -8,8 +8,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from nova.virt import driver as nova_driver
-
 from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.compat import compute
 from nova_uniserver.exception import BadInput
@@ -19,7 +17,7 @@ from nova_uniserver.sources.reader import Harvest, Reader
 _NO_SUPPORT = 3
 
 
-class UniServerDriver(nova_driver.ComputeDriver):
+class UniServerDriver(compute.ComputeDriver):
     uniserver_reader: Reader
     uniserver_bulletin: Callable[[], bulletin.Bulletin]
     uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[None]]

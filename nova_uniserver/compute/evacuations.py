@@ -108,7 +108,9 @@ class EvacuationsManager(ComputeManager):
 
     def init_host(self, *service: Any) -> None:
         if not self._settings.dry_run:
-            self.comeback.begin(records.service(self._admin, self.host))
+            # Nova goes on with its own record, whose count of heartbeats must be right.
+            own = service[0] if service else records.service(self._admin, self.host)
+            self.comeback.begin(own)
         super().init_host(*service)
 
     def set_shutdown_in_progress(self) -> None:

@@ -5,15 +5,20 @@ from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
+_SLOWEST_LOOK = 0.12
 
 
 def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 60) -> T:
     deadline = time.monotonic() + timeout
-    pause = 0.02
-    while not (result := condition()):
-        if time.monotonic() > deadline:
+    pause, quickest = 0.02, _SLOWEST_LOOK
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        now = time.monotonic()
+        if now > deadline:
             raise TimeoutError(f"waited {timeout:g} s in vain for {what}")
-        time.sleep(pause)
         # Looking takes the processor from those whom we wait for.
+        quickest = min(quickest, now - began)
+        time.sleep(max(pause, 5 * quickest))
         pause = min(pause * 2, 0.25)
-    return result

@@ -34,7 +34,13 @@ def is_rebuild(spec: Any) -> bool:
 
 def purpose(spec: Any, api: Api) -> Purpose:
     """Told by the migration record, because a tenant can forge hints."""
-    migration = _newest_migration(spec)
+    mapping = cells.of(spec)
+    if mapping is None:
+        return Purpose.BOOT
+    with cells.as_admin(mapping) as context:
+        if compat.moves_unrecorded(context, spec.instance_uuid):
+            return Purpose.MOVE
+        migration = records.newest_migration(context, spec.instance_uuid)
     if migration is None or migration.status not in _BEING_SCHEDULED:
         return Purpose.BOOT
     if migration.migration_type == "evacuation":

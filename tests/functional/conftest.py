@@ -1,10 +1,14 @@
 import contextlib
+import re
 
 import pytest
 import sqlalchemy
 
 import nova_uniserver.demo  # noqa: F401 (before anything else imports Nova)
 from tests.functional.site import Site
+
+# Each cloud's API compiles the same routes, which are more than Python keeps.
+re._MAXCACHE = 10_000
 
 
 class Statements(dict):

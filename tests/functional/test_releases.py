@@ -1,23 +1,30 @@
 """What must hold on every release, although each needs another way to it."""
 
+import contextlib
 import json
 import os
+import threading
 from pathlib import Path
 
 import pytest
-from nova import service
+from nova import context, objects, service
+from nova.compute import rpcapi
+from nova.virt import driver as nova_driver
+from oslo_config import cfg
 
+from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
-from nova_uniserver.compute import state_file
+from nova_uniserver.compute import driver, state_file
+from nova_uniserver.demo.client import TASK
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.exception import BadInput
+from nova_uniserver.exception import BadInput, Refused
 from nova_uniserver.reporting.events import Kind
 from tests.unit.sources.sysfs import Sysfs
 
 STATE = Path(__file__).with_name("state-as-written.json")
 without_claims = pytest.mark.skipif(
-    abilities.CLAIMS, reason="this release lacks the need: its scheduler claims"
+    abilities.CLAIMS, reason="this release lacks the fault of Ocata that is made up for"
 )
 
 
@@ -66,6 +73,104 @@ def test_a_read_that_hangs_in_the_kernel_stops_nothing_else(open_site):
     finally:
         (sysfs.edac / "mc/mc0/ce_count").unlink()
         os.close(writer)
+
+
+def test_servers_that_were_booted_together_are_drained_one_by_one(open_site):
+    site = open_site(1)
+    site.boot(3, min_count=2, max_count=2)
+    servers = [site.admin.settled(each["id"])["id"] for each in site.admin.servers()]
+    site.add("b")
+    site.make_unreliable("a")
+    assert [site.await_move(server) for server in servers] == ["b", "b"]
+
+
+def test_an_operators_cold_migration_evicts_nobody(open_site):
+    site = open_site(2, vcpus=4)
+    (server,), _ = site.fill("a", 3), site.fill("b", 0, 1)
+    with contextlib.suppress(Refused):
+        site.admin.act(server, "migrate")
+    assert (site.admin.settled(server)["status"], site.host(server)) == ("ACTIVE", "a")
+    assert site.evicted() == set()
+
+
+def test_the_migration_of_a_deleted_server_is_gone(open_site):
+    site, admin = open_site(2), context.get_admin_context()
+    server = site.boot(3, host="a")
+    site.make_unreliable("a")
+    site.await_move(server)
+    (move,) = site.migrations(server)
+    assert records.migration(admin, move["id"]).instance_uuid == server
+    site.delete(server)
+    assert records.migration(admin, move["id"]) is None
+
+
+@without_claims
+def test_the_hint_of_a_rebuild_gets_no_room_that_is_promised(open_site):
+    site = open_site(2, vcpus=4)
+    server = site.boot(3, vcpus=4, host="a")
+    site.machines["a"].restless.add(server)
+    site.make_unreliable("a")
+    site.await_status(server, "running")
+    assert site.refuses(2, host="b", hints={"_nova_check_type": "rebuild"})
+
+
+@without_claims
+def test_nobody_is_evicted_for_disk_that_the_host_will_not_show(open_site):
+    site = open_site(1, vcpus=4)
+    site.fill("a", 0, vcpus=4)
+    manager = site.machines["a"].manager
+    manager.driver.host_status_base["disk_available_least"] = 0
+    manager.update_available_resource(context.get_admin_context())
+    assert site.refuses(3)
+    assert site.evicted() == set()
+
+
+@without_claims
+def test_an_operators_migration_that_is_not_taken_over_stays_locked(
+    open_site, monkeypatch
+):
+    """In ERROR its owner could reboot it here, while its guest runs over there."""
+    site = open_site(2)
+    server, manager = site.boot(3, host="a"), site.machines["a"].manager
+    ended, migrate = threading.Event(), manager._do_live_migration
+
+    def noting_the_end(*args):
+        try:
+            migrate(*args)
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(manager, "_do_live_migration", noting_the_end)
+    monkeypatch.setattr(
+        rpcapi.ComputeAPI, "post_live_migration_at_destination", lambda *args: None
+    )
+    site.live_migrate(server)
+    wait_until(ended.is_set, "the source to finish")
+    assert site.admin.server(server)[TASK] == "migrating"
+
+
+@without_claims
+@pytest.mark.parametrize(("host", "kept"), [("a", False), ("elsewhere", True)])
+def test_a_guest_that_fails_to_start_keeps_its_disks_in_an_evacuation(
+    open_site, host, kept
+):
+    site, admin = open_site(1), context.get_admin_context()
+    instance = objects.Instance.get_by_uuid(admin, site.boot(3))
+    disk = site.directory / instance.uuid / "disk"
+    disk.parent.mkdir()
+    disk.touch()
+    cfg.CONF.set_override("host", host)
+    cfg.CONF.set_override("instances_path", str(site.directory))
+    cfg.CONF.set_override("connection_uri", "test:///default", "libvirt")
+    virtapi = site.machines["a"].manager.virtapi
+    shim = driver.extend(
+        nova_driver.load_compute_driver(virtapi, "libvirt.LibvirtDriver")
+    )
+    with pytest.raises(Exception, match="XML error"):
+        shim._create_domain_and_network(
+            admin, "<nonsense/>", instance, [], None, destroy_disks_on_failure=True
+        )
+    assert disk.exists() == kept
 
 
 @without_claims
