@@ -10,6 +10,7 @@ from nova.compute.manager import ComputeManager
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT
@@ -97,8 +98,10 @@ def test_each_kind_of_server_has_its_end(open_ward):
     flavor = ward.admin.flavor(3, name="amphora")
     servers["exempt"] = ward.admin.request("exempt", flavor, host="a")
     servers["resized"] = ward.boot(3, name="resized", host="b")
-    ward.admin.act(servers["resized"], "migrate", {"host": "a"})
+    ward.set_service("c", status="disabled")
+    ward.admin.act(servers["resized"], "migrate")
     ward.await_server(servers["resized"], "VERIFY_RESIZE")
+    ward.set_service("c", status="enabled")
     for name, action in (("stopped", "os-stop"), ("paused", "pause")):
         ward.admin.act(servers[name], action)
     ward.admin.act(servers["suspended"], "suspend")
@@ -112,12 +115,16 @@ def test_each_kind_of_server_has_its_end(open_ward):
     ward.die("a")
 
     ran = {"broken", "rebooting", "resized"}
+    stranded = {name: f"it is {name}" for name in ("paused", "suspended", "exempt")}
+    if not abilities.CLAIMS:
+        ran.remove("rebooting")
+        stranded["rebooting"] = "Nova refuses"
     ward.await_rescue(*(servers[name] for name in ran))
-    for name in ("paused", "suspended", "exempt"):
-        ward.await_event(Kind.STRANDED, f"it is {name}", server=servers[name])
+    for name, reason in stranded.items():
+        ward.await_event(Kind.STRANDED, reason, server=servers[name])
     ward.await_true_books()
     assert {name for name, each in servers.items() if ward.evacuations(each)} == ran
-    assert len(ward.told(Kind.STRANDED)) == 3
+    assert len(ward.told(Kind.STRANDED)) == len(stranded)
 
 
 def test_a_stopped_server_is_moved_by_choice_and_stays_off(open_ward):
@@ -175,7 +182,8 @@ def test_in_a_full_cloud_it_evicts_and_the_rest_wait_by_priority(open_ward):
     # The room that has come free on the dead host is none.
     ward.await_event(Kind.EVACUATED, server=top)
     ward.await_looks(3)
-    assert not ward.told(Kind.RESTORING)
+    # Without claims, placement shows the victim's room as free for a while.
+    assert not (abilities.CLAIMS and ward.told(Kind.RESTORING))
 
     ward.delete(other)
     assert ward.await_rescue(low) == "b"
