@@ -1,7 +1,9 @@
 """The fixtures of the embedded cloud, as they are in the newer releases."""
 
+import contextlib
 import importlib.metadata
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fixtures
@@ -9,8 +11,9 @@ from nova import test
 from nova.tests import fixtures as nova_fixtures
 from nova.virt import fake
 from oslo_config import cfg
+from oslo_db.sqlalchemy import enginefacade
 
-from nova_uniserver.compat import abilities
+from nova_uniserver.compat import abilities, threads
 
 
 class _ControlPlane(test.TestCase):
@@ -19,8 +22,26 @@ class _ControlPlane(test.TestCase):
         paste = next(str(f.locate()) for f in files if f.name == "api-paste.ini")
         self.flags(api_paste_config=paste, group="wsgi")
         super().setUp()
+        if not (threads.green() or hasattr(nova_fixtures.nova, "DatabaseWriteLock")):
+            self._take_turns_at_each_database()
         if "response_validation" in cfg.CONF.api:
             self.flags(response_validation="ignore", group="api")
+
+    def _take_turns_at_each_database(self) -> None:
+        """Fixtures that were made for eventlet give all threads one connection."""
+        managers = enginefacade._TransactionContextManager
+        transaction = managers._transaction_scope
+        locks: dict[Any, Any] = {}
+
+        @contextlib.contextmanager
+        def in_turn(manager: Any, context: Any) -> Iterator[Any]:
+            with (
+                locks.setdefault(manager._factory, threading.RLock()),
+                transaction(manager, context) as session,
+            ):
+                yield session
+
+        self.patch(managers, "_transaction_scope", in_turn)
 
     def load_apis(self, session: Any) -> tuple[Any, Any]:
         """Compute and placement, as WSGI applications that trust their callers."""

@@ -17,10 +17,15 @@ def prefer_threads() -> None:
     os.environ.setdefault("OS_NOVA_DISABLE_EVENTLET_PATCHING", "true")
 
 
+def green() -> bool:
+    """Whether eventlet has replaced the threads."""
+    patcher = sys.modules.get("eventlet.patcher")
+    return bool(patcher and patcher.is_monkey_patched("thread"))
+
+
 def in_a_real_thread(job: Callable[[], T]) -> T:
     """Under eventlet, a call that hangs in the kernel would stop the whole service."""
-    patcher = sys.modules.get("eventlet.patcher")
-    if not (patcher and patcher.is_monkey_patched("thread")):
+    if not green():
         return job()
     from eventlet import tpool
 
