@@ -13,7 +13,7 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import MachineDriver
-from nova_uniserver.demo.panel import AGENT
+from nova_uniserver.demo.panel import AGENT, Panel
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
@@ -81,9 +81,11 @@ def test_a_rack_loses_power_with_its_bmcs(open_ward):
 def test_a_fallback_device_fences(ward):
     server = ward.boot(3, host="a")
     panel = ward.machines["a"].panel
-    devices = ward.directory / "two"
+    devices, broken = ward.directory / "two", Panel(ward.directory, "broken")
+    broken.break_bmc()
     devices.write_text(
-        f"[a bmc]\nagent = false\n[a pdu]\nagent = {AGENT}\npanel = {panel.path}\n"
+        f"[a bmc]\nagent = {AGENT}\npanel = {broken.path}\n"
+        f"[a pdu]\nagent = {AGENT}\npanel = {panel.path}\n"
     )
     ward.watch({"uniserver_fencing": {"devices_file": str(devices)}})
     ward.die("a", cut=True)
