@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import sched
+import time
 from concurrent import futures
 from typing import Any
 
@@ -13,6 +14,7 @@ from nova_uniserver.policy.margins import Margins
 from nova_uniserver.simulation.experiment import draws, policies, report, scenarios
 from nova_uniserver.simulation.experiment.report import Report
 from nova_uniserver.simulation.experiment.settings import Settings
+from tools.benchmarks import figures
 from tools.labcloud import lab, population
 from tools.labcloud.client import TASK, Client
 from tools.labcloud.control import Control
@@ -20,7 +22,7 @@ from tools.labcloud.host import FAKE_VCPUS, Host
 from tools.labcloud.plan import Options, Plan
 
 # Seconds between two looks for Unavailable hosts.
-_LOOK = 0.5
+_LOOK = 1.0
 
 
 def run(seed: int, speed: float) -> dict[str, Any]:
@@ -37,12 +39,14 @@ def run(seed: int, speed: float) -> dict[str, Any]:
     }
     with lab.running(plan, _options(policies.SM_R.adapt(settings), speed), margins):
         Control(plan).stop_recovery()
-        measured = _Run(plan, drawn, speed).figures()
+        played = _Run(plan, drawn, speed)
+        measured = played.figures()
     names = [f"unserved_{each}" for each in draws.PRIORITIES]
     gap = max(abs(measured[name] - simulated.figures[name]) for name in names)
     return {
         "seed": seed,
         "speed": speed,
+        "boot_lag_s": figures.spread(played.lags, 1),
         "lab": {name: round(value, 4) for name, value in measured.items()},
         "simulator": {name: round(simulated.figures[name], 4) for name in measured},
         "largest_gap_points": round(100 * gap, 1),
@@ -55,8 +59,12 @@ def _options(settings: Settings, speed: float) -> Options:
         "DEFAULT": {
             "reserved_host_cpus": FAKE_VCPUS - draws.CORES,
             "cpu_allocation_ratio": 1,
-            "report_interval": 10,
+            # Twenty hosts' housekeeping would take the processors from the requests.
+            "periodic_enable": False,
+            "report_interval": 60,
+            "service_down_time": 600,
         },
+        "keystone_authtoken": {"token_cache_time": 300},
         "quota": {"instances": -1, "cores": -1, "ram": -1},
         "uniserver": {
             **report.DEFAULTS["uniserver"],
@@ -92,6 +100,8 @@ class _Run:
         self._served: set[int] = set()
         self._killed: set[str] = set()
         self._dead: set[str] = set()
+        #: By how many seconds each request was accepted after its time.
+        self.lags: list[float] = []
 
     def figures(self) -> dict[str, float]:
         self._play()
@@ -118,6 +128,7 @@ class _Run:
                 text = "".join(f"{value!r}\n" for value in drawn.values(number))
                 Host(self._plan, name).values.write_text(text)
         ends: list[futures.Future[None]] = []
+        self._began = time.monotonic()
         with futures.ThreadPoolExecutor(8) as pool:
 
             def boot(number: int) -> None:
@@ -139,8 +150,10 @@ class _Run:
     def _boot(self, number: int) -> str:
         if not number % 32:
             self._say(f"request {number + 1} of {len(self._drawn.requests)}")
-        priority = self._drawn.requests[number].priority
-        return self._admin.boot(f"report-{priority}", self._image)
+        request = self._drawn.requests[number]
+        server = self._admin.boot(f"report-{request.priority}", self._image)
+        self.lags.append(time.monotonic() - self._began - request.time / self._speed)
+        return server
 
     def _end(self, number: int) -> None:
         """It is served if it has been started, and nobody has deleted it since."""
