@@ -34,6 +34,8 @@ from nova_uniserver.sources.reader import Reader
 
 # Seconds that a stopping service waits for each loop to finish its round.
 STOP_TIMEOUT = 2.0
+# Seconds for which a state that is not published yet holds up the drain.
+PUBLISH_TIMEOUT = 30.0
 
 
 class Agent:
@@ -59,6 +61,7 @@ class Agent:
         self._save_lock = threading.Lock()
         self._poll_lock, self._memory_lock = threading.Lock(), threading.Lock()
         self._stopped = False
+        self._published = threading.Event()
 
         previous, lost = _recall(host, settings.state_file, clock())
         rebooted = previous is not None and previous.boot_id != boot_id
@@ -143,17 +146,20 @@ class Agent:
         with contextlib.suppress(OSError):
             self._line.open()
 
-        def publish_then_drain() -> None:
+        def publish_and_tell() -> None:
+            told = self._told
             try:
                 publish()
             finally:
-                self.wake("drain")
+                with self._memory_lock:
+                    if self._told == told:
+                        self._published.set()
 
         poll, retry = self._settings.poll_interval, self._settings.drain.retry_interval
         jobs = [
             ("poll", self._poll, "judge its errors", Kind.FAULT, poll),
             ("save", self._save, "write its state file", Kind.STATE_UNSAVED, poll),
-            ("publish", publish_then_drain, "publish its state", Kind.FAULT, retry),
+            ("publish", publish_and_tell, "publish its state", Kind.FAULT, retry),
             ("drain", drain, "drain", Kind.FAULT, retry),
             ("settle", settle, "settle old migrations", Kind.FAULT, retry),
             ("margins", self._regulate, "set its margins", Kind.FAULT, retry),
@@ -165,9 +171,15 @@ class Agent:
         for loop in self._loops.values():
             loop.start()
 
+    def await_publication(self) -> bool:
+        """Until it has been tried. False if the service is stopping."""
+        self._published.wait(PUBLISH_TIMEOUT)
+        return not self._stopped
+
     def halt(self) -> None:
         """End the loops, and leave the state file as it is."""
         self._stopped = True
+        self._published.set()
         for loop in self._loops.values():
             loop.stop()
         if self._line:
@@ -220,8 +232,11 @@ class Agent:
             before, self._told = self._told, told
             changed, self._real = real is not self._real, real
             herald.report(self._host, before, told)
+            if told != before:
+                self._published.clear()
         if told != before:
             self.wake("publish")
+            self.wake("drain")
         if changed:
             self.wake("margins")
 

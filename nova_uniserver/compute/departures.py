@@ -26,6 +26,8 @@ class DeparturesManager(EvacuationsManager):
         self._given_up: set[int] = set()
         #: Our migrations that Nova is working on, and how each seems to end.
         self._underway: dict[int, Ending | None] = {}
+        #: Those of them whose guest has left.
+        self._finishing: set[int] = set()
 
     def init_host(self, *service: Any) -> None:
         self._interrupted = Interrupted(self, self._admin)
@@ -92,6 +94,7 @@ class DeparturesManager(EvacuationsManager):
             self._underway[migration.id] = None
         with self._noting(migration, Ending.BROKEN):
             super()._do_live_migration(*arguments)
+        self._finishing.discard(migration.id)
         if ending := self._underway.pop(migration.id):
             self._adopt(migration, ending)
         self._wake("drain")
@@ -128,8 +131,12 @@ class DeparturesManager(EvacuationsManager):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        migration = _record(migrate_data)
+        if self._watches(migration):
+            self._finishing.add(migration.id)
+            self._wake("drain")
         # Nova would put the server into ERROR, with its ports on this host.
-        with self._noting(_record(migrate_data), Ending.ARRIVAL):
+        with self._noting(migration, Ending.ARRIVAL):
             super()._post_live_migration(
                 context, instance, dest, block_migration, migrate_data, *args, **kwargs
             )

@@ -46,6 +46,7 @@ class Drain:
     dry_run: bool
     #: Takes a server and its migration. False if that has begun after all.
     give_up: Callable[[str, int], bool]
+    await_publication: Callable[[], bool]
 
     def __post_init__(self) -> None:
         self._tries: dict[str, Tries] = {}
@@ -99,7 +100,11 @@ class Drain:
 
         # Placement is asked only about what a plan depends on.
         actions = {step.action for step in plan()}
-        if actions & policy.DEPARTURES and self._paused():
+        paused = actions & policy.DEPARTURES and self._paused()
+        # Our count of the fleet and the scheduler's should include this host.
+        if not self.await_publication():
+            return []
+        if paused:
             return list(plan(paused=True))
         trouble = (
             Action.DELETE in actions and self.fleet.in_trouble(fresh=True) is not False

@@ -70,6 +70,7 @@ class UniServerComputeManager(DeparturesManager):
                 api.user,
                 self.reportclient,
                 self._interrupted.open,
+                self._finishing,
             ),
             api,
             Fleet(
@@ -81,6 +82,7 @@ class UniServerComputeManager(DeparturesManager):
             ours.drain,
             ours.dry_run,
             self.give_up,
+            agent.await_publication,
         )
         agent.start(
             lambda: self._publish(context),
@@ -125,5 +127,6 @@ class UniServerComputeManager(DeparturesManager):
 
     def _publish(self, context: Any) -> None:
         # The manager's own method hides failures, and ours must be tried again.
-        for node in self.driver.get_available_nodes():
-            self.rt.update_available_resource(context, node)
+        with self._shim.uniserver_without_measuring():
+            for node in self.driver.get_available_nodes():
+                self.rt.update_available_resource(context, node)

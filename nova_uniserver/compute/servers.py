@@ -61,6 +61,8 @@ class Servers:
     placement: Any
     #: The servers whose last migration this host has yet to settle.
     unsettled: Container[str]
+    #: The migrations whose guest has left, and which Nova is finishing.
+    finishing: Container[int]
 
     def survey(self) -> Survey:
         instances = objects.InstanceList.get_by_host(
@@ -144,7 +146,8 @@ class Servers:
             stage = stage if migration.dest_compute else Stage.SCHEDULING
             stage = stage if moving else Stage.UNDERWAY
             started = migration.created_at.timestamp()
-            move = Move(migration.id, started, stage, self._ours(migration))
+            ours, left = self._ours(migration), migration.id in self.finishing
+            move = Move(migration.id, started, stage, ours, left)
             copied = migration.disk_total or 0
         settling = _SETTLING if instance.uuid in self.unsettled else None
         return Server(

@@ -62,6 +62,8 @@ class Move:
     started: float
     stage: Stage
     ours: bool
+    #: Its guest has left, and the two hosts are tidying up.
+    copied: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -208,10 +210,14 @@ def _just_asked(tries: Tries, now: float) -> bool:
 def _holds_a_slot(
     server: Server, tries: Tries, now: float, settings: DrainSettings
 ) -> bool:
-    """Anybody's migration does, since Nova would only queue ours behind it."""
+    """Anybody's migration does, since Nova would only queue ours behind it.
+
+    While one is being tidied up, the next can already look for its host.
+    """
     if server.move is None:
         return _just_asked(tries, now)
-    return _age(server.move, tries, now) < deadline(server, settings)
+    in_time = _age(server.move, tries, now) < deadline(server, settings)
+    return in_time and not server.move.copied
 
 
 def _age(move: Move, tries: Tries, now: float) -> float:

@@ -60,6 +60,12 @@ def test_the_deadline_grows_with_size_and_frees_the_slot(stage, on_deadline, act
     assert [each for each, _ in late] == [*action, Action.LIVE_MIGRATE]
 
 
+def test_the_next_is_asked_for_once_a_guest_has_left():
+    leaving = server("a", move=Move(1, 0, Stage.RUNNING, ours=True, copied=True))
+    servers = [leaving, server("b"), server("c")]
+    assert plan(servers, now=1) == [(Action.LIVE_MIGRATE, "b")]
+
+
 def test_a_migration_that_waits_for_an_eviction_is_not_aborted():
     servers = [server("a", move=Move(1, 0, Stage.SCHEDULING, ours=True)), server("b")]
     assert plan(servers, now=139) == []
