@@ -55,6 +55,9 @@ def test_an_operators_settings_reach_the_policies_and_beat_the_reports(tmp_path)
 def test_each_sweep_changes_the_result_and_is_drawn(name, tmp_path):
     scenario = "report" if name == "unstated" else "fleet"
     short = "[uniserver_simulation]\nduration = 400000\nrack_size = 4\n"
+    if name == "announced":
+        # Or high priority would never run on a host that fails.
+        short += "extended_share = 0.75\n"
     size = ("--hosts", "4" if name == "unstated" else "16", "--seeds", "1")
     plot = ("--plot", tmp_path / "new")
     rows = run(
