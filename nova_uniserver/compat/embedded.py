@@ -22,7 +22,7 @@ class _ControlPlane(test.TestCase):
         paste = next(str(f.locate()) for f in files if f.name == "api-paste.ini")
         self.flags(api_paste_config=paste, group="wsgi")
         super().setUp()
-        if not (threads.green() or hasattr(nova_fixtures.nova, "DatabaseWriteLock")):
+        if not (threads.green() or hasattr(nova_fixtures, "DatabaseWriteLock")):
             self._take_turns_at_each_database()
         if "response_validation" in cfg.CONF.api:
             self.flags(response_validation="ignore", group="api")

@@ -25,6 +25,7 @@ Options = Mapping[str, Mapping[str, Any]]
 
 _COMPUTE = "nova_uniserver.demo.machine.MachineManager"
 _SCHEDULER = "nova_uniserver.scheduler.manager.UniServerSchedulerManager"
+_IDLE_TIME = "futurist._thread.ThreadWorker.MAX_IDLE_FOR"
 _STOCK_COMPUTE = service.SERVICE_MANAGERS["nova-compute"]
 #: For a cloud in which hosts die, and that notices within seconds.
 WATCHFUL: Options = {
@@ -72,6 +73,8 @@ class Cloud:
             self._nova = ControlPlane(self.front, self._cells, defaults)
             stack.callback(self._nova.doCleanups)
             self._nova.setUp()
+            # Nova's fixtures wake each idle thread a hundred times a second.
+            stack.enter_context(mock.patch(_IDLE_TIME, 0.25))
             stack.callback(self._let_work_finish)
             self._configure()
             with mock.patch.dict(
