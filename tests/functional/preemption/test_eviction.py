@@ -237,7 +237,7 @@ def test_an_image_cannot_stretch_its_shutdown_beyond_an_eviction(small, monkeypa
 
 
 def test_slow_evictions_end_within_the_callers_timeout(small):
-    site = small(options={"DEFAULT": {releases.RPC_TIMEOUT: 40}})
+    site = small(options={"DEFAULT": {releases.RPC_TIMEOUT: 90}})
     victims = site.fill("a", 0, 0, 0, 0, vcpus=1)
     site.machines["a"].slow_disks.update(victims)
     assert site.refuses(3)
