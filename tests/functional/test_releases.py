@@ -1,6 +1,7 @@
 """What must hold on every release, although each needs another way to it."""
 
 import contextlib
+import ctypes
 import json
 import os
 import threading
@@ -20,6 +21,7 @@ from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import BadInput, Refused
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.sources.edac import EdacSource
 from tests.unit.sources.sysfs import Sysfs
 
 STATE = Path(__file__).with_name("state-as-written.json")
@@ -56,23 +58,26 @@ def test_two_drains_do_not_take_the_same_room(open_site):
     assert set(site.machines["c"].guests) == {server}
 
 
-def test_a_read_that_hangs_in_the_kernel_stops_nothing_else(open_site):
+def test_a_read_that_hangs_in_the_kernel_stops_nothing_else(open_site, monkeypatch):
     site, machine = open_site(0), Machine("a")
     machine.has_error_call = False
-    sysfs = Sysfs(site.directory / "sys")
-    sysfs.controller()
+    Sysfs(site.directory / "sys").controller()
     site.start(machine, {"uniserver_sources": {"timeout": 0.5}})
-    pipe = site.directory / "pipe"
-    os.mkfifo(pipe)
-    # While it is open and empty, each read of it waits.
-    writer = os.open(pipe, os.O_RDWR)
+    (reader, writer), read = os.pipe(), EdacSource.read
+
+    def hang(*args):
+        # eventlet would make Python's own read yield.
+        ctypes.CDLL(None).read(reader, ctypes.create_string_buffer(1), 1)
+        return read(*args)
+
+    monkeypatch.setattr(EdacSource, "read", hang)
     try:
-        pipe.replace(sysfs.edac / "mc/mc0/ce_count")
         site.await_event(Kind.BLIND, "no answer within")
         assert site.host(site.boot(0)) == "a"
     finally:
-        (sysfs.edac / "mc/mc0/ce_count").unlink()
+        monkeypatch.undo()
         os.close(writer)
+        os.close(reader)
 
 
 def test_servers_that_were_booted_together_are_drained_one_by_one(open_site):
