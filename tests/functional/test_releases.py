@@ -165,6 +165,7 @@ def test_a_guest_that_fails_to_start_keeps_its_disks_in_an_evacuation(
     disk.parent.mkdir()
     disk.touch()
     cfg.CONF.set_override("host", host)
+    cfg.CONF.set_override("firewall_driver", "nova.virt.firewall.NoopFirewallDriver")
     cfg.CONF.set_override("instances_path", str(site.directory))
     cfg.CONF.set_override("connection_uri", "test:///default", "libvirt")
     virtapi = site.machines["a"].manager.virtapi

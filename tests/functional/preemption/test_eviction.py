@@ -240,7 +240,9 @@ def test_slow_evictions_end_within_the_callers_timeout(small):
     site = small(options={"DEFAULT": {releases.RPC_TIMEOUT: 90}})
     victims = site.fill("a", 0, 0, 0, 0, vcpus=1)
     site.machines["a"].slow_disks.update(victims)
-    assert site.refuses(3)
+    server = site.admin.request("newcomer", site.admin.flavor(3))
+    fault = wait_until(lambda: site.admin.server(server).get("fault"), "a refusal", 150)
+    assert "No valid host" in fault["message"]
     assert len(site.evicted()) == 3
     site.await_true_books()
 
