@@ -12,13 +12,15 @@ from tools.benchmarks.inside.crowd import Crowd
 from tools.labcloud import configs
 from tools.labcloud.plan import LabError
 
-HOSTS, ROUNDS = 10_000, 7
+HOSTS, ROUNDS = 10_000, 5
 
 
 def watch() -> dict[str, Any]:
     crowd = Crowd(servers=False)
     crowd.grow_to(HOSTS)
     conf.checked(cfg.CONF).set_override("coordination_url", None, "uniserver_recovery")
+    # The API's list of so many hosts can outlast the default.
+    cfg.CONF.set_override("timeout", 300, conf.auth.GROUP)
     through_api = Recovery(cfg.CONF)
     urls = [configs.database(cell) for cell in ("cell0", "cell1")]
     cfg.CONF.set_override("heartbeat_database", urls, "uniserver_fencing")
