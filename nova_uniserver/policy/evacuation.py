@@ -226,6 +226,12 @@ def found_no_room(case: Case) -> bool:
     return not tries or any(move.status == "error" for move in moves[: len(tries)])
 
 
+def turned_away(case: Case) -> bool:
+    """Whether our last try has ended before any host worked on it."""
+    tries, last = _our_tries(case), next(iter(open_moves(case)), None)
+    return bool(tries and tries[0].failed and last and last.status != "failed")
+
+
 def due(
     case: Case, room: bool, new_room: bool, now: float, settings: EvacuationSettings
 ) -> bool:
@@ -235,8 +241,7 @@ def due(
         # Only the scheduler knows for sure, and it may evict. But one that was off
         # would get no second try.
         return room or ran(case)
-    last = next(iter(open_moves(case)), None)
-    refused = tries[0].failed and last is not None and last.status != "failed"
+    refused = turned_away(case)
     if refused and new_room:
         return True
     delay = settings.retry_interval * 2.0 ** min(len(tries) - 1, 32)

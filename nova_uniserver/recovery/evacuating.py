@@ -138,18 +138,19 @@ class Evacuating:
         server, hosts = each.server.id, room.hosts(each.server)
         # A successor does not know what was tried, so to it all room is new.
         tried = self._tried[server] = self._tried.get(server, frozenset()) & hosts
-        if evacuation.due(
-            each.case, bool(hosts), hosts != tried, time.time(), self.settings
-        ):
+        case, new_room = each.case, hosts != tried
+        due = evacuation.due(case, bool(hosts), new_room, time.time(), self.settings)
+        # In a busy cloud the next try is due by the time that the last has ended.
+        if due and (new_room or not evacuation.turned_away(case)):
             return True
-        if evacuation.found_no_room(each.case):
+        if evacuation.found_no_room(case):
             self._strand(each, "no host has room for it and passes Nova's checks yet")
-        elif not evacuation.failures(each.case):
+        elif not evacuation.failures(case):
             predicate = (
                 f"will try {each.label} again, as its evacuation reached no host"
             )
             self._say(Kind.EVACUATION_FAILED, each, predicate)
-        return False
+        return due
 
     def _on_hosts_that_are_off(
         self, servers: list[Casualty], dead: Mapping[str, Record]

@@ -30,9 +30,13 @@ class Fences:
 
     def due(self, host: str, seen: float, *, ordered: bool) -> bool:
         """Never on a look that is older than the last try's end."""
-        job = self._jobs.get(host)
-        new_order = ordered and job is not None and job.suspect.order is None
+        job, new_order = self._jobs.get(host), ordered and not self.on_order(host)
         return not job or seen - job.ended > (0 if new_order else self.retry_interval)
+
+    def on_order(self, host: str) -> bool:
+        """Whether its last try began with an operator's order."""
+        job = self._jobs.get(host)
+        return job is not None and job.suspect.order is not None
 
     def since(self, host: str, seen: float) -> bool:
         """Whether a fence may have changed its marks since that look."""

@@ -38,9 +38,13 @@ class Watch:
         self._records: Mapping[str, Record] = {}
         #: For hosts that are off limits, whether any server ran there.
         self._occupied: dict[str, bool] = {}
+        #: By host, when its order was first seen.
+        self._orders: dict[str, float] = {}
 
     def act(self, sight: Sight) -> None:
         self._report_trouble(sight)
+        now = time.monotonic()
+        self._orders = {h: self._orders.get(h, now) for h in sight.marks.orders}
         suspects: list[Suspect] = []
         for host in sight.hosts.values():
             with self.voice.about(host.name):
@@ -62,6 +66,12 @@ class Watch:
         Its servers belong in the same order, and Nova would still send others to it.
         """
         sight, silence = self.lookout.sight, self.settings.silence
+        # An order has to wait for the end of a try that is under way.
+        if any(
+            time.monotonic() - seen < silence and not self.fences.on_order(host)
+            for host, seen in self._orders.items()
+        ):
+            return True
         return self.fences.fresh(silence) or any(
             heartbeats.late(host.quiet, silence)
             and host.name not in self._silent

@@ -15,6 +15,7 @@ from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT, Panel
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.recovery import agents
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.faults import fail_while
@@ -76,6 +77,31 @@ def test_a_rack_loses_power_with_its_bmcs(open_ward):
     assert {ward.host(top), ward.host(middle)} <= {"d", "e"}
     assert ward.host(ward.boot(3)) != "c"
     assert ward.boot(3, host="c")
+
+
+def test_an_order_for_two_hosts_meets_a_try_on_one_of_them(open_ward, monkeypatch):
+    ward = open_ward(options=SOON_DOWN | {"uniserver_fencing": {"silence": 15}})
+    low, top = ward.boot(0, host="a"), ward.boot(3, host="b")
+    tries, go_on = [], threading.Event()
+
+    def fail(device, timeout):
+        if device.settings["panel"] == str(ward.machines["b"].panel.path):
+            tries.append(device)
+            if len(tries) > 1:
+                go_on.wait(60)
+        raise agents.Failed("no answer")
+
+    monkeypatch.setattr(agents, "switch_off", fail)
+    ward.watch({"uniserver_fencing": {"max_silent": 2, "max_silent_share": 1}})
+    ward.die("a", "b")
+    wait_until(lambda: len(tries) > 1, "a retry")
+    ward.order("a", "b", "--confirm-off")
+    ward.await_event(Kind.FENCED, host="a")
+    ward.await_looks(3)
+    go_on.set()
+    ward.await_rescue(low)
+    ward.await_rescue(top, source="b")
+    assert order_of(ward) == [top, low]
 
 
 def test_a_fallback_device_fences(ward):
@@ -159,9 +185,12 @@ def test_a_server_goes_only_where_its_disk_is(open_ward):
     ward.add("local", LOCAL)
     ward.add("other", {"uniserver": {"disk_store": "other"}})
     server = ward.boot(3, host="a")
-    ward.watch()
+    # Each try outlasts this pause.
+    ward.watch({"uniserver_evacuation": {"retry_interval": 0.1}})
     ward.die("a")
-    ward.await_event(Kind.STRANDED, "no host has room", server=server)
+    alert = ward.await_event(Kind.STRANDED, "no host has room", server=server)
+    before = ward.events[: ward.events.index(alert)]
+    assert [each.kind for each in before].count(Kind.EVACUATING) == 1
     assert ward.host(server) == "a"
 
     ward.add("b")
