@@ -107,7 +107,10 @@ use_venv() {
 }
 
 _base_python() {
-    local python=${PYTHON:-$(command -v python3.11 || echo python3)}
+    # Distributions optimise theirs with a profile, which pyenv does not by default.
+    local python=/usr/bin/python3.11
+    _can_get_pip "$python" || python=$(command -v python3.11 || echo python3)
+    python=${PYTHON:-$python}
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
         die "$python is not Python 3.11 or later; set PYTHON to one that is"
     echo "$python"
