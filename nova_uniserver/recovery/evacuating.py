@@ -141,7 +141,7 @@ class Evacuating:
         case, new_room = each.case, hosts != tried
         due = evacuation.due(case, bool(hosts), new_room, time.time(), self.settings)
         # In a busy cloud the next try is due by the time that the last has ended.
-        if due and (new_room or not evacuation.turned_away(case)):
+        if due and not evacuation.turned_away(case):
             return True
         if evacuation.found_no_room(case):
             self._strand(each, "no host has room for it and passes Nova's checks yet")

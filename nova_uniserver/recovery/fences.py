@@ -28,15 +28,15 @@ class Fences:
     on_end: Callable[[], None]
     _jobs: dict[str, _Job] = dataclasses.field(default_factory=dict)
 
-    def due(self, host: str, seen: float, *, ordered: bool) -> bool:
+    def due(self, host: str, seen: float, *, new_order: bool) -> bool:
         """Never on a look that is older than the last try's end."""
-        job, new_order = self._jobs.get(host), ordered and not self.on_order(host)
+        job = self._jobs.get(host)
         return not job or seen - job.ended > (0 if new_order else self.retry_interval)
 
-    def on_order(self, host: str) -> bool:
-        """Whether its last try began with an operator's order."""
+    def on_order(self, host: str, given: float) -> bool:
+        """Whether its last try began with the order that was first seen then."""
         job = self._jobs.get(host)
-        return job is not None and job.suspect.order is not None
+        return bool(job and job.suspect.order and job.began >= given)
 
     def since(self, host: str, seen: float) -> bool:
         """Whether a fence may have changed its marks since that look."""

@@ -38,13 +38,13 @@ class Watch:
         self._records: Mapping[str, Record] = {}
         #: For hosts that are off limits, whether any server ran there.
         self._occupied: dict[str, bool] = {}
-        #: By host, when its order was first seen.
-        self._orders: dict[str, float] = {}
+        #: When each order was first seen, with its host.
+        self._orders: dict[tuple[str, Order], float] = {}
 
     def act(self, sight: Sight) -> None:
         self._report_trouble(sight)
-        now = time.monotonic()
-        self._orders = {h: self._orders.get(h, now) for h in sight.marks.orders}
+        now, orders = time.monotonic(), sight.marks.orders.items()
+        self._orders = {each: self._orders.get(each, now) for each in orders}
         suspects: list[Suspect] = []
         for host in sight.hosts.values():
             with self.voice.about(host.name):
@@ -68,8 +68,8 @@ class Watch:
         sight, silence = self.lookout.sight, self.settings.silence
         # An order has to wait for the end of a try that is under way.
         if any(
-            time.monotonic() - seen < silence and not self.fences.on_order(host)
-            for host, seen in self._orders.items()
+            time.monotonic() - seen < silence and not self.fences.on_order(host, seen)
+            for (host, _), seen in self._orders.items()
         ):
             return True
         return self.fences.fresh(silence) or any(
@@ -93,7 +93,8 @@ class Watch:
             self.voice.once(
                 Kind.SILENT, f"suspects host {name}, because {why}", host=name
             )
-        if not self.fences.due(name, sight.taken, ordered=bool(order)):
+        new = order and not self.fences.on_order(name, self._orders[name, order])
+        if not self.fences.due(name, sight.taken, new_order=bool(new)):
             return None
         # An operator who has switched it off asks for no fence.
         vouched = order and order.confirm_off and not host.paused

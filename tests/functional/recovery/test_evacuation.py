@@ -1,5 +1,6 @@
 """What becomes of the servers of a host that has been fenced."""
 
+import itertools
 import threading
 
 import oslo_messaging
@@ -16,6 +17,7 @@ from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT, Panel
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery import agents
+from nova_uniserver.recovery.room import Room
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.faults import fail_while
@@ -104,6 +106,19 @@ def test_an_order_for_two_hosts_meets_a_try_on_one_of_them(open_ward, monkeypatc
     assert order_of(ward) == [top, low]
 
 
+def test_a_second_order_is_taken_up_at_once_too(open_ward):
+    ward = open_ward(2, SOON_DOWN | {"uniserver_fencing": {"retry_interval": 600}})
+    server = ward.boot(3, host="a")
+    ward.watch()
+    ward.machines["a"].panel.break_bmc()
+    ward.die("a")
+    ward.await_event(Kind.FENCE_FAILED, host="a")
+    ward.order("a")
+    wait_until(lambda: not ward.marks().orders, "the first order to be taken up")
+    ward.order("a", "--confirm-off")
+    ward.await_rescue(server)
+
+
 def test_a_fallback_device_fences(ward):
     server = ward.boot(3, host="a")
     panel = ward.machines["a"].panel
@@ -180,7 +195,13 @@ def test_a_local_disk_is_given_up_only_by_choice(open_ward):
     assert ward.told(Kind.EVACUATING, "with a new disk")
 
 
-def test_a_server_goes_only_where_its_disk_is(open_ward):
+@pytest.mark.parametrize("churn", [False, True])
+def test_a_server_goes_only_where_its_disk_is(open_ward, monkeypatch, churn):
+    if churn:
+        hosts, numbers = Room.hosts, itertools.count()
+        monkeypatch.setattr(
+            Room, "hosts", lambda *args: hosts(*args) | {f"freed-{next(numbers)}"}
+        )
     ward = open_ward(1)
     ward.add("local", LOCAL)
     ward.add("other", {"uniserver": {"disk_store": "other"}})
