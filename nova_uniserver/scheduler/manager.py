@@ -1,5 +1,6 @@
 """Nova's scheduler manager, with our filter, weigher and preemption in place."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,14 @@ from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.preemptor import Preemptor
 from nova_uniserver.scheduler.weigher import UniServerWeigher
 
+# With Python's 700, a search of a large cloud walks the whole heap many times over.
+_OBJECTS_PER_COLLECTION = 50_000
+
 
 class UniServerSchedulerManager(SchedulerManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._filter = _ensure(self.host_manager.enabled_filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
         self._dry_run = cfg.CONF.uniserver.dry_run
