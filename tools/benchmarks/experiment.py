@@ -72,6 +72,7 @@ def _options(settings: Settings, speed: float) -> Options:
             "bin_width": health.bin_width / speed,
             "probation": health.probation / speed,
         },
+        "uniserver_fencing": {"silence": 600},
         "uniserver_injector": {
             **report.DEFAULTS["uniserver_injector"],
             "interval": settings.injection_interval / speed,
