@@ -52,6 +52,15 @@ class Health:
     #: The part whose errors keep it from being Reliable, if the source named it.
     part: str = ""
 
+    # Most polls make both changes, and dataclasses.replace takes three times as long.
+    def remembering(self, histories: Mapping[Component, History]) -> "Health":
+        told = self.state, self.since, self.cause, self.reason
+        return Health(*told, self.probation_ends, histories, self.part)
+
+    def until(self, probation_ends: float) -> "Health":
+        told = self.state, self.since, self.cause, self.reason
+        return Health(*told, probation_ends, self.histories, self.part)
+
 
 class _Finding(NamedTuple):
     evidence: str
@@ -98,7 +107,7 @@ def postpone(health: Health, seconds: float) -> Health:
     """Account for time in which nobody could look: it is no proof of health."""
     if health.state is State.RELIABLE:
         return health
-    return dataclasses.replace(health, probation_ends=health.probation_ends + seconds)
+    return health.until(health.probation_ends + seconds)
 
 
 def observe(
@@ -184,7 +193,7 @@ def _serve_probation(
     if Cause.UNCORRECTED in findings:
         ends = max(ends, now + settings.uncorrected_probation)
     if now < ends:
-        return dataclasses.replace(health, probation_ends=ends)
+        return health if ends == health.probation_ends else health.until(ends)
     row = lifecycle.transition(health.state, Cause.PROBATION)
     assert row is not None
     return _enter(health, row, now, settings)
@@ -194,7 +203,7 @@ def _rewind(health: Health, now: float, settings: HealthSettings) -> Health:
     """Pull times that lie ahead back to now, after the clock was set back."""
     longest = max(settings.probation, settings.uncorrected_probation)
     if health.probation_ends > now + longest:
-        health = dataclasses.replace(health, probation_ends=now + longest)
+        health = health.until(now + longest)
     for component, history in health.histories.items():
         samples, first = history.samples, history.first_uncorrected
         if samples and (ahead := samples[-1].time - now) > 0:
@@ -203,8 +212,7 @@ def _rewind(health: Health, now: float, settings: HealthSettings) -> Health:
             first = min(first, now)
         if samples is not history.samples or first != history.first_uncorrected:
             moved = History(samples, first, history.parts)
-            histories = {**health.histories, component: moved}
-            health = dataclasses.replace(health, histories=histories)
+            health = health.remembering({**health.histories, component: moved})
     return health
 
 
@@ -213,10 +221,9 @@ def _forget(health: Health, now: float, settings: HealthSettings) -> Health:
     memory = max(settings.predictor.memory, settings.storm_bins * settings.bin_width)
     for component, history in health.histories.items():
         if history.samples and now - history.samples[0].time >= memory:
-            kept = tuple(each for each in history.samples if now - each.time < memory)
-            shorter = dataclasses.replace(history, samples=kept)
-            histories = {**health.histories, component: shorter}
-            health = dataclasses.replace(health, histories=histories)
+            kept = tuple([each for each in history.samples if now - each.time < memory])
+            shorter = History(kept, history.first_uncorrected, history.parts)
+            health = health.remembering({**health.histories, component: shorter})
     return health
 
 
@@ -237,9 +244,10 @@ def _record(
             samples = _add(
                 samples, error.count, now, settings.bin_width / SAMPLES_PER_BIN
             )
-            parts = _by_part(history, error, now, settings)
+            if parts or error.part:
+                parts = _by_part(history, error, now, settings)
         histories[error.component] = History(samples, first, parts)
-    return dataclasses.replace(health, histories=histories)
+    return health.remembering(histories)
 
 
 def _add(

@@ -40,10 +40,13 @@ def bin_counts(
 ) -> list[float]:
     """Errors per bin, oldest first. The newest bin is (now - width, now]."""
     counts: list[float] = [0] * bins
+    # The newest also takes samples that lie ahead, after the clock was set back.
+    index, oldest = bins - 1, width
     for time, errors in reversed(samples):
-        # A sample can lie ahead after the clock was set back.
-        age = max(0, int((now - time) // width))
-        if age >= bins:
-            break
-        counts[bins - 1 - age] += errors
+        if now - time >= oldest:
+            age = int((now - time) // width)
+            if age >= bins:
+                break
+            index, oldest = bins - 1 - age, (age + 1) * width
+        counts[index] += errors
     return counts

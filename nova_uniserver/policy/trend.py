@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import itertools
 import math
-import statistics
+import operator
 from collections.abc import Sequence
 
 from nova_uniserver.policy import prediction
@@ -60,19 +60,18 @@ class Trend:
         sums = [0, *itertools.accumulate(counts)]
         if not sums[-1]:
             return Fit(0.0, 0.0, 0.0, Case.NONE)
-        averages = [
-            (sums[end] - sums[end - self.window]) / self.window
-            for end in range(self.window, len(sums))
-        ]
-        points = len(averages)
-        slope, intercept = statistics.linear_regression(range(points), averages)
-        expected = sum(
-            max(0.0, intercept + slope * x)
-            for x in range(points, points + self.horizon)
-        )
-        if abs(slope) * (points - 1) > FLAT_SHARE * statistics.fmean(averages):
+        totals = list(map(operator.sub, sums[self.window :], sums))
+        points, total = len(totals), sum(totals)
+        # Least squares through the averages. Even steps make it this short, and quick.
+        moment = sum(map(operator.mul, range(1 - points, points, 2), totals))
+        slope = 6 * moment / (points * (points**2 - 1) * self.window)
+        mean = total / (points * self.window)
+        intercept = mean - slope * (points - 1) / 2
+        ahead = [intercept + slope * x for x in range(points, points + self.horizon)]
+        expected = sum([each for each in ahead if each > 0], 0.0)
+        if abs(slope) * (points - 1) > FLAT_SHARE * mean:
             case = Case.RISING if slope > 0 else Case.FALLING
-        elif min(averages) > 0:
+        elif min(totals) > 0:
             # The cumulative sum grows in every window.
             case = Case.STEADY
         else:
@@ -82,9 +81,9 @@ class Trend:
     def _only_mild_bursts(
         self, samples: Sequence[prediction.Sample], now: float
     ) -> bool:
-        bursts, end = 0, -math.inf
+        bursts, end, memory = 0, -math.inf, self.memory
         for time, errors in samples:
-            if now - time >= self.memory:
+            if now - time >= memory:
                 continue
             if time >= end:
                 bursts, end = bursts + 1, time + self.bin_width
