@@ -55,8 +55,8 @@ def main() -> int:
         type=int,
         choices=range(1, 31),
         metavar="N",
-        default=7,
-        help="run N times faster than the report, from 1 to 30 (default: 7)",
+        default=5,
+        help="run N times faster than the report, from 1 to 30 (default: 5)",
     )
     given = vars(parser.parse_args())
     print(json.dumps(BENCHMARKS[given.pop("benchmark")](**given)))
