@@ -54,9 +54,10 @@ def gather(
     """progress is told how many seeds are done."""
     play = functools.partial(scenario.play, policies, hosts, settings)
     played = []
-    workers = min(seeds, len(os.sched_getaffinity(0)))
-    with multiprocessing.Pool(workers) as pool:
-        for outcomes in pool.imap(play, range(1, seeds + 1)):
+    with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
+        # One seed would leave all processors but one idle, so they share its hosts.
+        alone = [play(1, pool.starmap)] if seeds == 1 else []
+        for outcomes in alone or pool.imap(play, range(1, seeds + 1)):
             played.append(outcomes)
             progress(len(played))
     return [

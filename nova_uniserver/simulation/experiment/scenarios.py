@@ -1,7 +1,8 @@
 """The two scenarios, and what it takes to run one seed of either."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from oslo_config import cfg
 
@@ -34,11 +35,17 @@ class Scenario:
         return Settings.read(options)
 
     def play(
-        self, chosen: Sequence[Policy], hosts: int, settings: Settings, seed: int
+        self,
+        chosen: Sequence[Policy],
+        hosts: int,
+        settings: Settings,
+        seed: int,
+        starmap: Callable[..., Iterable[Course]] = itertools.starmap,
     ) -> list[Outcome]:
+        """No host's course depends on another's, so a pool's starmap will do."""
         draws = self.draw(hosts, seed, settings)
         courses: dict[Insight, list[Course]] = {
-            insight: [draws.course(host, insight) for host in range(hosts)]
+            insight: list(starmap(draws.course, [(n, insight) for n in range(hosts)]))
             for insight in {each.insight for each in chosen}
         }
         return [

@@ -1,7 +1,8 @@
 import pytest
 
+from nova_uniserver import conf
 from nova_uniserver.cli import simulate
-from nova_uniserver.simulation.experiment import scenarios, sweeps
+from nova_uniserver.simulation.experiment import results, scenarios, sweeps
 from tests import command
 
 SMALL = ("--scenario", "fleet", "--hosts", "6", "--seeds", "2")
@@ -35,6 +36,15 @@ def test_the_same_seeds_give_the_same_result_and_they_differ_from_each_other():
     assert first.stdout == run(*SMALL).stdout
     assert by_policy(first, "migrations_ci")["full"] > 0
     assert run(*SMALL, "--policy", "Full").result == [first.result[4]]
+
+
+@pytest.mark.parametrize("name", scenarios.BY_NAME)
+def test_a_seed_whose_hosts_are_shared_out_gives_the_same_result(name):
+    scenario = scenarios.BY_NAME[name]
+    policies, settings = scenario.policies, scenario.settings(conf.load())
+    found = results.gather(scenario, policies, 6, 1, settings, lambda done: None)
+    expected = scenario.play(policies, 6, settings, 1)
+    assert [each.outcomes for each in found] == [[each] for each in expected]
 
 
 def test_without_errors_prediction_and_the_oracle_add_nothing(tmp_path):
