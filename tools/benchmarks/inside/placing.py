@@ -26,10 +26,14 @@ PLACEMENTS, CHOICES, CHOICES_AMONG_MANY = 60, 15, 5
 def scheduler() -> dict[str, Any]:
     crowd = Crowd()
     crowd.grow_to(HOSTS)
+    usual = gc.get_threshold()
     stock, ours = _Scheduler(SchedulerManager), _Scheduler(UniServerSchedulerManager)
+    # Each collects garbage as it would in a process of its own.
+    thresholds = {stock: usual, ours: gc.get_threshold()}
 
     def place(which: _Scheduler) -> float:
         crowd.mark(ours=which is ours)
+        gc.set_threshold(*thresholds[which])
         return which.place()
 
     theirs, own = _in_turns(PLACEMENTS, lambda: place(stock), lambda: place(ours))
