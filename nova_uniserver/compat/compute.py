@@ -1,9 +1,10 @@
 """Nova's compute manager and driver, with what a release lacks of the newest."""
 
+from collections.abc import Callable
 from typing import Any
 
-from nova import exception
-from nova.compute import manager
+from nova import exception, utils
+from nova.compute import manager, resource_tracker
 from nova.virt import driver as nova_driver
 from oslo_config import cfg
 from oslo_log import log
@@ -12,6 +13,15 @@ from nova_uniserver.compat import abilities
 from nova_uniserver.exception import BadInput
 
 LOG = log.getLogger(__name__)
+#: A host's provider in placement has traits.
+TRAITS = abilities.CLAIMS
+#: A decorator. A fair lock is another one than the plain lock of the same name.
+with_the_trackers_lock: Callable[[Callable[[], None]], Callable[[], None]] = (
+    utils.synchronized(
+        resource_tracker.COMPUTE_RESOURCE_SEMAPHORE,
+        **({"fair": True} if abilities.CLAIMS else {}),
+    )
+)
 
 
 def manages_other_machines(driver: Any) -> bool:

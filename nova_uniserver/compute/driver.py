@@ -5,8 +5,7 @@ as it is, which matters because Nova and its tools compare that option's value.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from nova_uniserver.cloud import bulletin, marks
@@ -22,9 +21,6 @@ class UniServerDriver(compute.ComputeDriver):
     uniserver_reader: Reader
     uniserver_bulletin: Callable[[], bulletin.Bulletin]
     uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[None]]
-    #: The last answers of Nova's driver, by node, and a thread that they will do for.
-    _uniserver_measured: dict[str, Any]
-    _uniserver_hurried: int | None = None
 
     def getErrorsUniserver(self, now: float) -> Harvest:
         """The one door to error counts: those that are new since the last call."""
@@ -63,20 +59,9 @@ class UniServerDriver(compute.ComputeDriver):
         with self.uniserver_copying(migrate_data):
             super().live_migration(context, instance, dest, *rest)
 
-    @contextlib.contextmanager
-    def uniserver_without_measuring(self) -> Iterator[None]:
-        """To measure, Nova runs a program for each disk, which takes seconds."""
-        self._uniserver_hurried = threading.get_ident()
-        try:
-            yield
-        finally:
-            self._uniserver_hurried = None
-
     def get_available_resource(self, nodename: str) -> Any:
-        measured = self._uniserver_measured
-        if nodename not in measured or self._uniserver_hurried != threading.get_ident():
-            measured[nodename] = super().get_available_resource(nodename)
-        resources, told = measured[nodename], self.uniserver_bulletin()
+        resources = super().get_available_resource(nodename)
+        told = self.uniserver_bulletin()
         return {
             **resources,
             "stats": {**(resources.get("stats") or {}), **marks.stats(told.status)},
@@ -102,6 +87,5 @@ def extend(driver: Any) -> UniServerDriver:
     if not isinstance(driver, UniServerDriver):
         stock = type(driver)
         driver.__class__ = type(stock.__name__, (UniServerDriver, stock), {})
-        driver._uniserver_measured = {}
     assert isinstance(driver, UniServerDriver)
     return driver

@@ -10,7 +10,7 @@ from oslo_config import cfg
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compute import driver, settings, victims
+from nova_uniserver.compute import driver, publication, settings, victims
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.departures import DeparturesManager
 from nova_uniserver.compute.desk import Desk
@@ -126,7 +126,5 @@ class UniServerComputeManager(DeparturesManager):
             self.agent.stop()
 
     def _publish(self, context: Any) -> None:
-        # The manager's own method hides failures, and ours must be tried again.
-        with self._shim.uniserver_without_measuring():
-            for node in self.driver.get_available_nodes():
-                self.rt.update_available_resource(context, node)
+        for node in self.driver.get_available_nodes():
+            publication.publish(self.rt, context, node, self._shim.uniserver_bulletin)

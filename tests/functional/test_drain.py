@@ -208,9 +208,9 @@ def test_an_api_is_down(site, service):
 def test_the_queue_is_down_and_calls_to_the_conductor_time_out(site, monkeypatch):
     server = site.boot(3, host="a")
     with monkeypatch.context() as patch:
-        # Here hosts read the database themselves. In a cloud this is such a call.
-        for call in ("get_by_host", "get_by_host_and_node"):
-            patch.setattr(objects.InstanceList, call, time_out)
+        # Here hosts use the database themselves. In a cloud these are such calls.
+        patch.setattr(objects.InstanceList, "get_by_host", time_out)
+        patch.setattr(objects.ComputeNode, "save", time_out)
         site.machines["a"].suffer(UNCORRECTED)
         site.await_event(Kind.FAULT, "cannot publish", host="a")
         site.await_event(Kind.FAULT, "cannot drain", host="a")

@@ -4,6 +4,7 @@ import os
 from concurrent import futures
 
 import pytest
+from nova import context
 
 from nova_uniserver.compute import state_file
 from nova_uniserver.demo.machine import Machine
@@ -12,6 +13,7 @@ from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.trend import Trend
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 from tests.functional.site import UNCORRECTED
 
 DAY = 86400
@@ -218,7 +220,7 @@ def test_the_injector_replaces_the_hypervisors_counts(open_site):
     site.await_event(Kind.STATE, "is Unreliable, because its risk")
 
 
-def test_other_traits_are_left_alone(site):
+def add_a_trait(site):
     placement = site.admin.placement
     (provider,) = placement.providers("COMPUTE_NODE")
     path = f"/resource_providers/{provider}/traits"
@@ -227,8 +229,48 @@ def test_other_traits_are_left_alone(site):
     placement.call(
         "PUT", path, body | {"traits": [*body["traits"], "CUSTOM_UNISERVER_OTHER"]}
     )
+
+
+@releases.TRAITS
+def test_other_traits_are_left_alone(site):
+    add_a_trait(site)
     site.make_unreliable("a")
     assert site.admin.marks("a") == {"UNRELIABLE", "OTHER"}
+
+
+@releases.TRAITS
+def test_a_publication_that_loses_a_race_in_placement_is_repeated_at_once(
+    site, monkeypatch
+):
+    client = site.machines["a"].manager.rt.reportclient
+    write, rivals = client.set_traits_for_provider, [add_a_trait]
+
+    def write_too_late(context, provider, traits, generation):
+        if "CUSTOM_UNISERVER_UNRELIABLE" in traits and rivals:
+            rivals.pop()(site)
+        write(context, provider, traits, generation)
+
+    monkeypatch.setattr(client, "set_traits_for_provider", write_too_late)
+    site.make_unreliable("a")
+    assert site.admin.marks("a") == {"UNRELIABLE", "OTHER"}
+    assert not site.told(Kind.FAULT)
+
+
+@pytest.mark.core
+def test_a_published_state_outlasts_a_boot_and_novas_next_report(site):
+    site.make_unreliable("a")
+    site.boot(0)
+    assert site.stats("a")["uniserver_state"] == "unreliable"
+    site.machines["a"].manager.update_available_resource(context.get_admin_context())
+    assert site.stats("a")["uniserver_state"] == "unreliable"
+    assert site.stats("a")["num_instances"] == "1"
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+
+def test_a_node_that_nova_has_forgotten_is_published_all_the_same(site):
+    site.machines["a"].manager.rt.compute_nodes.clear()
+    site.make_unreliable("a")
+    assert not site.told(Kind.FAULT)
 
 
 def test_a_bad_option_refuses_the_start(open_site):
