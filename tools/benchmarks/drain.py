@@ -62,9 +62,16 @@ class _Pair:
         host = self._full
         start = len(host.log(SERVICE).read_text())
         host.inject()
+
+        def first(kind: str) -> float:
+            return until(
+                lambda: _first(host.log(SERVICE).read_text()[start:], kind),
+                f"{host.name} to log the event {kind}",
+            )
+
+        # Before the API is polled, as by hand: that takes much of a small machine.
+        seen, asked = first("state"), first("migrating")
         ended = self._await_empty()
-        log = host.log(SERVICE).read_text()[start:]
-        seen, asked = (_first(log, kind) for kind in ("state", "migrating"))
         host.run(["nova-uniserver", "reset", f"--config-file={host.home}/nova.conf"])
         until(
             lambda: "CUSTOM_UNISERVER_RELIABLE" in self._admin.traits(host.name),
@@ -103,8 +110,6 @@ class _Pair:
         return ended
 
 
-def _first(log: str, kind: str) -> float:
+def _first(log: str, kind: str) -> float | None:
     found = re.search(rf"(?m)^(\S+ \S+) .* (EVENT|ALERT) {kind}: ", log)
-    if not found:
-        raise LabError(f"the host has logged no event {kind}")
-    return datetime.datetime.fromisoformat(found[1]).timestamp()
+    return datetime.datetime.fromisoformat(found[1]).timestamp() if found else None
