@@ -4,13 +4,15 @@ Such a report would do, but it measures each disk and reads each server, and the
 would wait seconds for it.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from nova import exception
+from nova import exception, objects
 
 from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.compat import compute
+from nova_uniserver.exception import Unreachable
 
 # Each allocation on the host changes its provider's generation. Nova tries as often.
 _ATTEMPTS = 4
@@ -19,7 +21,7 @@ _ATTEMPTS = 4
 def publish(
     tracker: Any, context: Any, node: str, latest: Callable[[], bulletin.Bulletin]
 ) -> None:
-    """The tracker is Nova's, and what it remembers is kept in step."""
+    """The tracker is Nova's resource tracker."""
     if node not in tracker.compute_nodes:
         # The manager's own method hides failures, and ours must be tried again.
         tracker.update_available_resource(context, node)
@@ -27,33 +29,45 @@ def publish(
 
     @compute.with_the_trackers_lock
     def write() -> None:
-        record, told = tracker.compute_nodes[node], latest()
+        tracked, told = tracker.compute_nodes[node], latest()
+        # Or Nova's next claim would bring the old state back.
         tracker.stats[node].update(marks.stats(told.status))
-        record.stats = tracker.stats[node]
-        record.cpu_info = bulletin.attach(record.cpu_info, told)
-        if compute.TRAITS:
-            _set_traits(tracker.reportclient, context, record, told)
-        record.save()
+        _mark(tracked, told)
+        try:
+            if compute.TRAITS:
+                _set_traits(tracker.reportclient, context, tracked, told)
+        finally:
+            # After a report that broke off, the tracker's copy shows an empty host.
+            stored = objects.ComputeNode.get_by_id(context, tracked.id)
+            _mark(stored, told)
+            stored.save()
 
     write()
+
+
+def _mark(record: Any, told: bulletin.Bulletin) -> None:
+    record.stats = {**(record.stats or {}), **marks.stats(told.status)}
+    record.cpu_info = bulletin.attach(record.cpu_info, told)
 
 
 def _set_traits(
     placement: Any, context: Any, record: Any, told: bulletin.Bulletin
 ) -> None:
-    # The client sets traits only for a provider that it has cached.
-    placement.get_provider_tree_and_ensure_root(
-        context, record.uuid, name=record.hypervisor_hostname
-    )
-    for attempt in range(1, _ATTEMPTS + 1):
-        found = placement.get_provider_traits(context, record.uuid)
-        wanted = (found.traits - marks.HOST_TRAITS) | marks.traits(told.status)
-        try:
+    ours, provider = marks.traits(told.status), record.uuid
+    for _ in range(_ATTEMPTS):
+        # The client sets traits only for a provider that it has cached.
+        placement.get_provider_tree_and_ensure_root(
+            context, provider, name=record.hypervisor_hostname
+        )
+        found = placement.get_provider_traits(context, provider)
+        wanted = (found.traits - marks.HOST_TRAITS) | ours
+        with contextlib.suppress(exception.ResourceProviderUpdateConflict):
             placement.set_traits_for_provider(
-                context, record.uuid, wanted, generation=found.generation
+                context, provider, wanted, generation=found.generation
             )
-        except exception.ResourceProviderUpdateConflict:
-            if attempt == _ATTEMPTS:
-                raise
-        else:
+        # It hides a broken connection, and sends nothing that its cache has already.
+        written = placement.get_provider_traits(context, provider)
+        if written.traits & marks.HOST_TRAITS == ours:
             return
+        placement.invalidate_resource_provider(provider)
+    raise Unreachable(f"placement has not taken its traits in {_ATTEMPTS} tries")

@@ -3,8 +3,9 @@ import json
 import os
 from concurrent import futures
 
+import keystoneauth1.exceptions
 import pytest
-from nova import context
+from nova import context, objects
 
 from nova_uniserver.compute import state_file
 from nova_uniserver.demo.machine import Machine
@@ -37,6 +38,10 @@ def skip_time(site, seconds):
 
 def state_path(site):
     return state_file.location(site.directory, "a")
+
+
+def report(site):
+    site.machines["a"].manager.update_available_resource(context.get_admin_context())
 
 
 def await_saved(site, state):
@@ -256,12 +261,47 @@ def test_a_publication_that_loses_a_race_in_placement_is_repeated_at_once(
     assert not site.told(Kind.FAULT)
 
 
+@releases.TRAITS
+def test_traits_that_never_reach_placement_are_a_fault_and_are_sent_again(
+    site, monkeypatch
+):
+    def break_off(*_, **more):
+        raise keystoneauth1.exceptions.ConnectFailure
+
+    with monkeypatch.context() as patch:
+        patch.setattr(site.machines["a"].manager.rt.reportclient, "put", break_off)
+        site.make_unreliable("a")
+        site.await_event(Kind.FAULT, "cannot publish")
+        assert site.admin.marks("a") == {"RELIABLE"}
+    site.await_event(Kind.RECOVERED, "can publish")
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+
+@releases.TRAITS
+def test_traits_are_sent_although_novas_cache_has_them_already(site):
+    tracker = site.machines["a"].manager.rt
+    cache = tracker.reportclient._provider_tree
+    cache.remove_traits("a", "CUSTOM_UNISERVER_RELIABLE")
+    cache.add_traits("a", "CUSTOM_UNISERVER_UNRELIABLE")
+    site.make_unreliable("a")
+    assert site.admin.marks("a") == {"UNRELIABLE"}
+
+
+def test_a_report_that_broke_off_is_not_published_with_the_state(site, monkeypatch):
+    site.boot(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(objects.InstanceList, "get_by_host_and_node", None)
+        report(site)
+    site.make_unreliable("a")
+    assert site.stats("a")["num_instances"] == "1"
+
+
 @pytest.mark.core
 def test_a_published_state_outlasts_a_boot_and_novas_next_report(site):
     site.make_unreliable("a")
     site.boot(0)
     assert site.stats("a")["uniserver_state"] == "unreliable"
-    site.machines["a"].manager.update_available_resource(context.get_admin_context())
+    report(site)
     assert site.stats("a")["uniserver_state"] == "unreliable"
     assert site.stats("a")["num_instances"] == "1"
     assert site.admin.marks("a") == {"UNRELIABLE"}
