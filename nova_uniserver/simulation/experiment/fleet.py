@@ -1,6 +1,7 @@
 """The fair experiment: failures are drawn first, and only some announce themselves."""
 
 import bisect
+import functools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,6 @@ class Fleet:
         self._assumed = assumed = settings.assumed
         self.duration = assumed.duration
         self.margins = draws.spread_margins(hosts, assumed.extended_share)
-        self.requests = _requests(hosts, assumed, self._chance("requests"))
         # A failure after the end may announce itself before it.
         end, size = self.duration + assumed.max_warning, assumed.rack_size
         self.failures = [
@@ -49,6 +49,11 @@ class Fleet:
         self.bursts: list[list[float]] = [[] for _ in range(hosts)]
         for _ in range(round(assumed.bursts * sum(map(len, self.announced)))):
             self.bursts[chance.randrange(hosts)].append(chance.uniform(0, end))
+
+    @functools.cached_property
+    def requests(self) -> list[Request]:
+        """Drawn late, so that they are not sent to each process that draws courses."""
+        return _requests(len(self.margins), self._assumed, self._chance("requests"))
 
     def course(self, host: int, insight: Insight) -> Course:
         groups: list[list[float]] = []

@@ -54,8 +54,9 @@ def gather(
     """progress is told how many seeds are done."""
     play = functools.partial(scenario.play, policies, hosts, settings)
     played = []
-    with multiprocessing.Pool(len(os.sched_getaffinity(0))) as pool:
-        # One seed would leave all processors but one idle, so they share its hosts.
+    # One seed would leave all processors but one idle, so they share its hosts.
+    workers = min(hosts if seeds == 1 else seeds, len(os.sched_getaffinity(0)))
+    with multiprocessing.Pool(workers) as pool:
         alone = [play(1, pool.starmap)] if seeds == 1 else []
         for outcomes in alone or pool.imap(play, range(1, seeds + 1)):
             played.append(outcomes)
