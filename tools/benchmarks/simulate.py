@@ -1,5 +1,6 @@
 """How long the simulator takes."""
 
+import os
 import subprocess
 import time
 from typing import Any
@@ -12,12 +13,20 @@ HOSTS = 1000
 
 def run() -> dict[str, Any]:
     """One policy and seed of fleet at 1,000 hosts, and at ten times as many."""
-    small, large, again = _time(HOSTS), _time(10 * HOSTS), _time(HOSTS)
+    before, small = _processor_time(), _time(HOSTS)
+    used = _processor_time() - before
+    large, again = _time(10 * HOSTS), _time(HOSTS)
     return {
         "seconds": figures.spread([small, again], 1),
+        "processor_seconds": round(used, 1),
         "seconds_at_10000": round(large, 1),
         "growth": figures.ratio([large], [small, again]),
     }
+
+
+def _processor_time() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _time(hosts: int) -> float:

@@ -28,20 +28,26 @@ def scheduler() -> dict[str, Any]:
     crowd.grow_to(HOSTS)
     usual = gc.get_threshold()
     stock, ours = _Scheduler(SchedulerManager), _Scheduler(UniServerSchedulerManager)
-    # Each collects garbage as it would in a process of its own.
-    thresholds = {stock: usual, ours: gc.get_threshold()}
+    raised = gc.get_threshold()
 
-    def place(which: _Scheduler) -> float:
+    def place(which: _Scheduler, threshold: tuple[int, int, int]) -> float:
         crowd.mark(ours=which is ours)
-        gc.set_threshold(*thresholds[which])
+        gc.set_threshold(*threshold)
         return which.place()
 
-    theirs, own = _in_turns(PLACEMENTS, lambda: place(stock), lambda: place(ours))
+    theirs, own, tuned = _in_turns(
+        PLACEMENTS,
+        lambda: place(stock, usual),
+        lambda: place(ours, raised),
+        lambda: place(stock, raised),
+    )
     return {
         "hosts": HOSTS,
         "stock_s": figures.spread(theirs),
         "ours_s": figures.spread(own),
+        "tuned_s": figures.spread(tuned),
         "ratio": figures.ratio(own, theirs),
+        "ratio_to_tuned": figures.ratio(own, tuned),
     }
 
 
