@@ -86,9 +86,10 @@ def need(case: Case, now: float, settings: RecoverySettings) -> Need:
         return Need.INQUIRY if late and shelving else Need.PATIENCE
     if not shelve.failed:
         # A request that we took for lost may yet arrive, stop the guest and fail.
-        return (
-            Need.PATIENCE if resets and now - resets[0].time < STUCK else Need.NOTHING
-        )
+        # Not every release records the reset.
+        reset = resets[0].time if resets else shelve.time + settings.lost_after
+        given_up = bool(resets) or now >= reset
+        return Need.PATIENCE if given_up and now - reset < STUCK else Need.NOTHING
     if case.state not in ("active", "stopped", "error"):
         return Need.NOTHING
     return Need.PATIENCE if case.locked else Need.RESTART

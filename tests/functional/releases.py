@@ -40,3 +40,6 @@ NETWORK_API = importlib.import_module(
     if _has("nova.network.neutron")
     else "nova.network.neutronv2.api"
 ).API
+IMAGE_API = importlib.import_module(
+    "nova.image.api" if _has("nova.image.api") else "nova.image.glance"
+).API

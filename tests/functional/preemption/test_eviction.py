@@ -169,7 +169,7 @@ def test_glance_is_down_as_the_shelve_is_asked_for(small, monkeypatch):
     def unreachable(*args, **kwargs):
         raise exception.GlanceConnectionFailed(server="glance", reason="down")
 
-    monkeypatch.setattr("nova.compute.utils.create_image", unreachable)
+    monkeypatch.setattr(releases.IMAGE_API, "create", unreachable)
     site.start_recovery()
     assert site.refuses(3)
     site.await_event(Kind.RESET, server=victim)

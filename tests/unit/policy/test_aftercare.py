@@ -53,6 +53,12 @@ def test_need(case, need):
     assert aftercare.need(case, 1200, SETTINGS) is need
 
 
+def test_a_lost_shelve_is_awaited_for_an_hour_though_no_reset_is_recorded():
+    case = Case("active", None, [OURS])
+    needs = [aftercare.need(case, now, SETTINGS) for now in (1480, 5079, 5080)]
+    assert needs == [Need.PATIENCE, Need.PATIENCE, Need.NOTHING]
+
+
 def test_a_task_is_stuck_after_an_hour_whatever_is_locked_meanwhile():
     case = Case("shelved", "shelving_offloading", [later("lock", By.SOMEONE), OURS])
     assert [aftercare.stuck(case, now) for now in (4599, 4600)] == [False, True]
