@@ -8,10 +8,11 @@ If that is killed its holds end with it, and its victims are restored.
 
 import math
 import threading
+import time
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from urllib import parse
 
 from nova import context as nova_context
@@ -24,6 +25,19 @@ from nova_uniserver.policy import planner
 from nova_uniserver.policy.planner import Inventory, Resources
 
 _LEFT = ("shelved_offloaded", "deleted")
+
+
+class HoldMarks(Protocol):
+    def looks_ours(self, consumer: str) -> bool: ...
+
+    def hold_note(self, project: str, user: str) -> Any: ...
+
+
+class _Part(NamedTuple):
+    claim: Any
+    #: Of the whole hold.
+    victims: set[str]
+    expires: float
 
 
 class _Pending(NamedTuple):
@@ -39,9 +53,7 @@ class Claims:
         self._client, self._admin = client, nova_context.get_admin_context()
         self._lock = threading.RLock()
         self._pending: dict[str, _Pending] = {}
-        #: Both by the parts of holds: each one's claim, and the victims of its hold.
-        self._holds: dict[str, Any] = {}
-        self._victims: dict[str, set[str]] = {}
+        self._parts: dict[str, _Part] = {}
 
     def take(self, server: str, provider: str, resources: Resources) -> bool:
         """Claim room for a server, in the place of any that it has claimed before."""
@@ -52,16 +64,16 @@ class Claims:
             self._send_to(server, provider, resources)
             return True
 
-    def before(self, placement: Send, is_hold: Callable[[str], bool]) -> Send:
+    def before(self, placement: Send, marks: HoldMarks) -> Send:
         def answer(method: str, path: str, body: Any = None) -> Any:
             with self._lock:
                 match method, parse.urlsplit(path).path.split("/")[1:]:
                     case "GET", ["resource_providers", provider, "allocations"]:
                         return {"allocations": _wrapped(self._consumers(provider))}
                     case "GET", ["allocations", consumer]:
-                        return self._claim(consumer, is_hold(consumer))
+                        return self._claim(consumer, marks.looks_ours(consumer))
                     case "POST", ["allocations"]:
-                        return self._write(body, is_hold)
+                        return self._write(body, marks)
             return placement(method, path, body)
 
         return answer
@@ -105,11 +117,18 @@ class Claims:
                 found[server] = planner.total([found.get(server, {}), claim.resources])
             else:
                 found.setdefault(server, claim.resources)
-        for part, claim in self._holds.items():
-            if provider in claim["allocations"]:
-                found[part] = claim["allocations"][provider]["resources"]
-        lent = set[str]().union(*self._victims.values())
+        lent: set[str] = set()
+        for consumer, part in self._in_force().items():
+            lent |= part.victims
+            if provider in part.claim["allocations"]:
+                found[consumer] = part.claim["allocations"][provider]["resources"]
         return {key: value for key, value in found.items() if key not in lent}
+
+    def _in_force(self) -> dict[str, _Part]:
+        """The recovery service cannot see these holds, so they end by themselves."""
+        now = time.time()
+        self._parts = {key: p for key, p in self._parts.items() if p.expires > now}
+        return self._parts
 
     def _recorded(self, provider: str) -> dict[str, Resources]:
         """The servers on it, and those that a move has at both of its ends."""
@@ -159,30 +178,34 @@ class Claims:
         return {node.uuid: _size(server, server.flavor)}
 
     def _claim(self, consumer: str, is_hold: bool) -> Any:
-        lent = any(consumer in each for each in self._victims.values())
-        held = {} if is_hold or lent else self._held_by(consumer)
-        claim = {"allocations": _wrapped(held), "project_id": "", "user_id": ""}
-        return self._holds.get(consumer, claim) | {"consumer_generation": None}
+        parts = self._in_force()
+        if consumer in parts:
+            claim = parts[consumer].claim
+        else:
+            lent = any(consumer in each.victims for each in parts.values())
+            held = {} if is_hold or lent else self._held_by(consumer)
+            claim = {"allocations": _wrapped(held), "project_id": "", "user_id": ""}
+        return claim | {"consumer_generation": None}
 
-    def _write(self, claims: Mapping[str, Any], is_hold: Callable[[str], bool]) -> None:
+    def _write(self, claims: Mapping[str, Any], marks: HoldMarks) -> None:
         """All of them or none, as in placement."""
-        before = dict(self._pending), dict(self._holds), dict(self._victims)
+        before = dict(self._pending), dict(self._parts)
         try:
-            if not self._apply(claims, is_hold):
+            if not self._apply(claims, marks):
                 raise Refused(HTTPStatus.CONFLICT, "a host has too little room")
         except Exception:
-            self._pending, self._holds, self._victims = before
+            self._pending, self._parts = before
             raise
 
-    def _apply(self, claims: Mapping[str, Any], is_hold: Callable[[str], bool]) -> bool:
+    def _apply(self, claims: Mapping[str, Any], marks: HoldMarks) -> bool:
         emptied = {key for key, claim in claims.items() if not claim["allocations"]}
         taken = set()
         for consumer, claim in claims.items():
-            if is_hold(consumer) and consumer in emptied:
-                self._holds.pop(consumer, None)
-                self._victims.pop(consumer, None)
-            elif is_hold(consumer):
-                self._holds[consumer], self._victims[consumer] = claim, emptied
+            if marks.looks_ours(consumer) and consumer in emptied:
+                self._parts.pop(consumer, None)
+            elif marks.looks_ours(consumer):
+                note = marks.hold_note(claim["project_id"], claim["user_id"])
+                self._parts[consumer] = _Part(claim, emptied, note.expires)
                 taken |= claim["allocations"].keys()
             else:
                 for provider in claim["allocations"].keys() - self._held_by(consumer):

@@ -5,7 +5,7 @@ Its methods are those of the newest, in the module scheduler.
 
 import contextlib
 import random
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import oslo_messaging
@@ -16,7 +16,7 @@ from oslo_config import cfg
 from oslo_serialization import jsonutils
 
 from nova_uniserver.compat import cells
-from nova_uniserver.compat.claims import Claims
+from nova_uniserver.compat.claims import Claims, HoldMarks
 from nova_uniserver.compat.old_compute import Send
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy import planner
@@ -80,8 +80,8 @@ class OldSchedulerManager(manager.SchedulerManager):
             ]
         )
 
-    def keeping_holds(self, placement: Send, is_hold: Callable[[str], bool]) -> Send:
-        return self.placement_client.before(placement, is_hold)
+    def keeping_holds(self, placement: Send, marks: HoldMarks) -> Send:
+        return self.placement_client.before(placement, marks)
 
     def bar_to_evictions(self) -> str | None:
         found = objects.ServiceList.get_by_binary(self._admin, "nova-scheduler")

@@ -8,6 +8,7 @@ from nova import exception, objects
 from nova.scheduler import manager, utils
 
 from nova_uniserver.compat import abilities
+from nova_uniserver.compat.claims import HoldMarks
 from nova_uniserver.compat.old_compute import Send
 from nova_uniserver.policy.planner import Resources
 
@@ -53,7 +54,7 @@ class _Claiming(manager.SchedulerManager):
             return select(spec_obj)
         return self.place(select, context, spec_obj, servers)
 
-    def keeping_holds(self, placement: Send, is_hold: Callable[[str], bool]) -> Send:
+    def keeping_holds(self, placement: Send, marks: HoldMarks) -> Send:
         """A way to placement on which holds are safe."""
         return placement
 

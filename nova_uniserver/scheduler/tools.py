@@ -31,7 +31,7 @@ class Tools:
     def read(cls, nova: Any, options: cfg.ConfigOpts) -> Self:
         access = conf.auth.access(options)
         placement = PlacementApi(access)
-        placement.route = nova.keeping_holds(placement.route, marks.looks_ours)
+        placement.route = nova.keeping_holds(placement.route, marks)
         return cls(
             nova,
             ComputeApi(access),

@@ -75,7 +75,7 @@ class Site(Cloud):
     def books(self):
         """Each host's consumers, as the scheduler finds them."""
         api = PlacementApi(self.admin.access)
-        api.route = self.scheduler.keeping_holds(api.route, marks.looks_ours)
+        api.route = self.scheduler.keeping_holds(api.route, marks)
         hosts = api.providers("COMPUTE_NODE")
         return {name: api.consumers(uuid) for uuid, name in hosts.items()}
 

@@ -9,6 +9,7 @@ from nova.compute import rpcapi
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST, IMAGE, Client
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
@@ -362,9 +363,10 @@ def test_the_compute_api_goes_down_once_the_hold_is_taken(small, monkeypatch):
     assert site.used_vcpus() == {"a": 4}
     site.front.down.clear()
     site.start_recovery()
-    site.await_event(Kind.REPAIRED, server=victim)
-    assert site.runs(victim)
+    if abilities.CLAIMS:
+        site.await_event(Kind.REPAIRED, server=victim)
     site.await_true_books()
+    assert site.runs(victim)
 
 
 def test_the_preemptor_and_the_victim_belong_to_different_projects(small):

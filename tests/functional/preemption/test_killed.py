@@ -89,8 +89,15 @@ def test_during_a_boot(small, kill_after, step):
     killed = kill_after(step)
     server = site.admin.request("newcomer", site.admin.flavor(3, 4))
     assert killed.wait(60)
-    site.start_recovery()
-    site.await_server(server, "ERROR")
+    if abilities.CLAIMS:
+        site.start_recovery()
+        site.await_server(server, "ERROR")
+    else:
+        # The conductor asks again, and may find the room that has been made.
+        status = site.admin.settled(server)["status"]
+        assert status == "ACTIVE" or step not in ("wait", "hand-over")
+        site.delete(server)
+        site.start_recovery()
     assert_all_is_well(site, victims)
 
 
