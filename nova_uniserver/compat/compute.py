@@ -28,7 +28,37 @@ def manages_other_machines(driver: Any) -> bool:
     return bool(getattr(driver, "rebalances_nodes", "Ironic" in type(driver).__name__))
 
 
-class _Claiming(manager.ComputeManager):
+class _Manager(manager.ComputeManager):
+    def _watches(self, migration: Any) -> bool:
+        """Whether we settle its failure. Nova's way of doing so frees the server."""
+        raise NotImplementedError
+
+    def _post_live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        dest: str,
+        block_migration: bool = False,
+        migrate_data: Any = None,
+        *args: Any,
+        **more: Any,
+    ) -> None:
+        """Some call a migration completed even if the destination never heard so."""
+        super()._post_live_migration(
+            context, instance, dest, block_migration, migrate_data, *args, **more
+        )
+        recorded = migrate_data is not None and "migration" in migrate_data
+        if not (recorded and self._watches(migrate_data.migration)):
+            return
+        now = instance.obj_clone()
+        now.refresh()
+        if now.host == self.host and now.task_state == "migrating":
+            migrate_data.migration.status = "running"
+            migrate_data.migration.save()
+            raise exception.MigrationError(reason=f"{dest} has not taken it over")
+
+
+class _Claiming(_Manager):
     def set_shutdown_in_progress(self) -> None:
         getattr(super(), "set_shutdown_in_progress", lambda: None)()
 
@@ -57,7 +87,7 @@ class _NoClaims:
         pass
 
 
-class _Old(manager.ComputeManager):
+class _Old(_Manager):
     reportclient = _NoClaims()
 
     def __init__(self, *args: Any, **more: Any) -> None:
@@ -101,30 +131,6 @@ class _Old(manager.ComputeManager):
         except Exception:
             LOG.exception("Failed to resume instance", instance=instance)
             self._set_instance_obj_error_state(context, instance)
-
-    def _watches(self, migration: Any) -> bool:
-        """Whether we settle its failure. Nova's way of doing so frees the server."""
-        raise NotImplementedError
-
-    def _post_live_migration(
-        self,
-        context: Any,
-        instance: Any,
-        dest: str,
-        block_migration: bool = False,
-        migrate_data: Any = None,
-    ) -> None:
-        """Nova calls a migration completed even if the destination never heard so."""
-        super()._post_live_migration(
-            context, instance, dest, block_migration, migrate_data
-        )
-        recorded = migrate_data is not None and "migration" in migrate_data
-        if not (recorded and self._watches(migrate_data.migration)):
-            return
-        instance.refresh()
-        if instance.host == self.host and instance.task_state == "migrating":
-            self._set_migration_status(migrate_data.migration, "running")
-            raise exception.MigrationError(reason=f"{dest} has not taken it over")
 
 
 class _OldDriver(nova_driver.ComputeDriver):

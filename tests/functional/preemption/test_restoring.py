@@ -6,6 +6,7 @@ from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 
 
 def await_rounds(site, rounds=4):
@@ -127,6 +128,7 @@ def test_a_restore_that_fails_on_the_host_is_an_alert_and_is_retried(
     site.await_true_books()
 
 
+@releases.TRAITS
 def test_a_failed_evacuation_keeps_its_share_of_a_pool(small):
     site = small()
     (server,) = site.fill("a", 2)

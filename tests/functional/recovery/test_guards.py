@@ -63,6 +63,7 @@ def test_the_queue_is_down_and_then_hosts_return_one_by_one(open_ward):
     ward.watch(fencing(settle_time=8))
     wait_until(lambda: not ward.recovery.lookout.sight.unsettled, "it to settle")
     # To the service, the hosts behind a queue that is down are silent.
+    ward.silence(*"abcd")
     for name in "abcd":
         ward.stop(ward.machines[name], cleanly=False)
     ward.await_event(Kind.FENCING_STOPPED, "too many hosts are silent")

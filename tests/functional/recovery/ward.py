@@ -40,7 +40,13 @@ class Ward(Site):
         )
         return self.recovery
 
+    def silence(self, *names):
+        """At one moment, since a service on eventlet takes seconds to stop."""
+        for name in names:
+            self._services[name].tg.stop_timers()
+
     def die(self, *names, cut=False):
+        self.silence(*names)
         for name in names:
             (self.cut if cut else self.crash)(self.machines[name])
 
@@ -144,6 +150,6 @@ class Ward(Site):
         self.await_looks()
 
     def assert_untouched(self, *servers):
-        assert not self.fences()
+        assert not self.fences(), self.story()
         assert not any(self.service(name)["forced_down"] for name in self.machines)
         assert not any(map(self.evacuations, servers))
