@@ -14,7 +14,9 @@ def prefer_threads() -> None:
     """Call it before Nova is imported. A release without a choice picks as it loads."""
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module("nova.monkey_patch")
-    os.environ.setdefault("OS_NOVA_DISABLE_EVENTLET_PATCHING", "true")
+    # A child would inherit it, and such a release hangs without eventlet.
+    if not green():
+        os.environ.setdefault("OS_NOVA_DISABLE_EVENTLET_PATCHING", "true")
 
 
 def green() -> bool:

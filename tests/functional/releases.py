@@ -31,6 +31,7 @@ COLD_MIGRATION = _needs(
 BUSY_EVACUATION = _needs(abilities.CLAIMS, "the evacuation of a server that has a task")
 SHARES = _needs(hasattr(api, "instance_has_share"), "shares")
 PORT_RESOURCES = _needs(_has("nova.network.neutron"), "ports that ask for resources")
+PLACEMENT = _needs(_has("placement"), "the package placement, which the demo needs")
 TOOZ = _needs(_has("tooz"), "libraries beside which tooz can be installed")
 
 #: The option that limits the scheduler's time.

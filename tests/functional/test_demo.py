@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.functional import releases
+
 PROGRAM = Path(sys.executable).with_name("nova-uniserver")
 
 
@@ -47,10 +49,12 @@ def assert_rescued(result, failing):
     assert sorted(story, key=result.stderr.index) == story
 
 
+@releases.PLACEMENT
 def test_the_injector_fails_a_host(tmp_path):
     assert_rescued(demo(tmp_path), "compute-1")
 
 
+@releases.PLACEMENT
 def test_a_log_fails_a_host(tmp_path):
     (tmp_path / "log.csv").write_text(
         "host,time,severity,count\n"
