@@ -29,6 +29,7 @@ COLD_MIGRATION = _needs(
     abilities.CLAIMS, "a record of a cold migration before its host"
 )
 BUSY_EVACUATION = _needs(abilities.CLAIMS, "the evacuation of a server that has a task")
+WHOLE_REPORTS = _needs(abilities.CLAIMS, "a report that is saved only once it is whole")
 SHARES = _needs(hasattr(api, "instance_has_share"), "shares")
 PORT_RESOURCES = _needs(_has("nova.network.neutron"), "ports that ask for resources")
 PLACEMENT = _needs(_has("placement"), "the package placement, which the demo needs")

@@ -287,6 +287,7 @@ def test_traits_are_sent_although_novas_cache_has_them_already(site):
     assert site.admin.marks("a") == {"UNRELIABLE"}
 
 
+@releases.WHOLE_REPORTS
 def test_a_report_that_broke_off_is_not_published_with_the_state(site, monkeypatch):
     site.boot(0)
     with monkeypatch.context() as patch:
