@@ -44,18 +44,25 @@ class _Manager(manager.ComputeManager):
         **more: Any,
     ) -> None:
         """Some call a migration completed even if the destination never heard so."""
-        super()._post_live_migration(
-            context, instance, dest, block_migration, migrate_data, *args, **more
-        )
-        recorded = migrate_data is not None and "migration" in migrate_data
-        if not (recorded and self._watches(migrate_data.migration)):
+        try:
+            super()._post_live_migration(
+                context, instance, dest, block_migration, migrate_data, *args, **more
+            )
+        finally:
+            recorded = migrate_data is not None and "migration" in migrate_data
+            if recorded and self._watches(migrate_data.migration):
+                self._check_taken_over(instance.obj_clone(), migrate_data.migration)
+
+    def _check_taken_over(self, instance: Any, migration: Any) -> None:
+        if migration.status != "completed":
             return
-        now = instance.obj_clone()
-        now.refresh()
-        if now.host == self.host and now.task_state == "migrating":
-            migrate_data.migration.status = "running"
-            migrate_data.migration.save()
-            raise exception.MigrationError(reason=f"{dest} has not taken it over")
+        instance.refresh()
+        # Without a task, somebody has reset it on the way.
+        if instance.host == self.host and instance.task_state in ("migrating", None):
+            migration.status = "running"
+            migration.save()
+            reason = f"{migration.dest_compute} has not taken it over"
+            raise exception.MigrationError(reason=reason)
 
 
 class _Claiming(_Manager):

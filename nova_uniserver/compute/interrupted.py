@@ -70,14 +70,20 @@ class Interrupted:
         self.open[migration.instance_uuid] = migration
 
     def inherit(self, instance: Any) -> None:
-        """At the start: one whose rollback a predecessor has not finished."""
+        """At the start: one whose rollback or last step a predecessor has left."""
         if instance.task_state != "migrating" or instance.uuid in self.open:
             return
         last = records.newest_migration(self._context, instance.uuid)
-        failed = last and last.status in records.FAILED
-        if failed and last.source_compute == instance.host:
-            self.adopt(last, Ending.BROKEN)
-            self.inherited.add(instance.uuid)
+        if not last or last.source_compute != instance.host:
+            return
+        if last.status == "completed" and self._has_left(instance):
+            # Nova has closed it, although the destination never took the server over.
+            last.status = "running"
+            last.save()
+        elif last.status not in records.FAILED:
+            return
+        self.adopt(last, Ending.BROKEN)
+        self.inherited.add(instance.uuid)
 
     def settle(self, server: str) -> Any:
         """Returns the server if it has stayed. One that fails remains open."""
@@ -104,6 +110,9 @@ class Interrupted:
     def _is_last(self, migration: Any) -> bool:
         last = records.newest_migration(self._context, migration.instance_uuid)
         return bool(last.id == migration.id)
+
+    def _has_left(self, instance: Any) -> bool:
+        return bool(self._manager._get_power_state(instance) == power_state.NOSTATE)
 
     def _settle(self, migration: Any) -> Any:
         here = self._manager.host

@@ -47,7 +47,8 @@ class Case:
     #: Newest first.
     actions: Sequence[Action]
     locked: bool = False
-    #: When it left its host, which can be long after its shelve began.
+    #: When it left its host, which can be long after its shelve began. For one that
+    #: is still there, when it last changed.
     left: float = 0.0
 
 
@@ -87,8 +88,9 @@ def need(case: Case, now: float, settings: RecoverySettings) -> Need:
     if not shelve.failed:
         # A request that we took for lost may yet arrive, stop the guest and fail.
         # Not every release records the reset.
-        reset = resets[0].time if resets else shelve.time + settings.lost_after
-        given_up = bool(resets) or now >= reset
+        due = shelve.time + settings.lost_after
+        reset = resets[0].time if resets else max(due, case.left)
+        given_up = bool(resets) or now >= due
         return Need.PATIENCE if given_up and now - reset < STUCK else Need.NOTHING
     if case.state not in ("active", "stopped", "error"):
         return Need.NOTHING

@@ -2,10 +2,14 @@
 
 import threading
 
+import oslo_messaging
 import pytest
+from nova import context
+from nova.compute import rpcapi
 from nova.compute.manager import ComputeManager
 from nova.scheduler.client.report import SchedulerReportClient
 
+from nova_uniserver.cloud import records
 from nova_uniserver.compute import allocations
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -48,6 +52,45 @@ def test_the_server_moves_once_when_it_returns(
     wait_until(lambda: site.statuses(server)[-1] == "completed", "the migration")
     site.await_server(server, "ACTIVE")
     assert site.statuses(server).count("completed") == 1
+    assert site.running_on(server) == ["b"]
+    site.await_true_books()
+
+
+@pytest.mark.parametrize("meanwhile", ["reset", "killed"])
+def test_a_destination_that_has_not_heard_is_told_later(
+    open_site, monkeypatch, meanwhile
+):
+    site = open_site(2)
+    server = site.boot(3, host="a")
+    tell, calls = rpcapi.ComputeAPI.post_live_migration_at_destination, []
+    reachable, guest = threading.Event(), site.machines["a"].guests[server]
+
+    def time_out(*args):
+        if reachable.is_set():
+            return tell(*args)
+        if meanwhile == "reset" and not calls:
+            calls.append(site.admin.act(server, "os-resetState", {"state": "active"}))
+        raise oslo_messaging.MessagingTimeout("no reply")
+
+    monkeypatch.setattr(
+        rpcapi.ComputeAPI, "post_live_migration_at_destination", time_out
+    )
+    site.make_unreliable("a")
+    site.await_event(Kind.STRANDED, "cannot settle", server=server)
+    if meanwhile == "killed":
+        site.stop(site.machines["a"], cleanly=False)
+        # The fake driver would start it only once it is told.
+        site.machines["b"].guests[server] = guest
+        # As some releases leave it for a moment.
+        migration = records.newest_migration(context.get_admin_context(), server)
+        migration.status = "completed"
+        migration.save()
+        site.start(site.machines["a"])
+    reachable.set()
+
+    site.await_event(Kind.LEFTOVERS, "finished", server=server)
+    site.await_server(server, "ACTIVE")
+    wait_until(lambda: site.statuses(server) == ["completed"], "the migration")
     assert site.running_on(server) == ["b"]
     site.await_true_books()
 

@@ -95,7 +95,10 @@ def test_during_a_boot(small, kill_after, step):
     else:
         # The conductor asks again, and may find the room that has been made.
         status = site.admin.settled(server)["status"]
-        assert status == "ACTIVE" or step not in ("wait", "hand-over")
+        room = step in ("wait", "hand-over")
+        assert status in (("ACTIVE",) if room else ("ACTIVE", "ERROR"))
+        assert (status == "ACTIVE") == site.runs(server)
+        assert not (site.runs(server) and any(map(site.runs, victims)))
         site.delete(server)
         site.start_recovery()
     assert_all_is_well(site, victims)

@@ -57,6 +57,8 @@ def test_a_lost_shelve_is_awaited_for_an_hour_though_no_reset_is_recorded():
     case = Case("active", None, [OURS])
     needs = [aftercare.need(case, now, SETTINGS) for now in (1480, 5079, 5080)]
     assert needs == [Need.PATIENCE, Need.PATIENCE, Need.NOTHING]
+    reset_late = Case("active", None, [OURS], left=9000)
+    assert aftercare.need(reset_late, 12_599, SETTINGS) is Need.PATIENCE
 
 
 def test_a_task_is_stuck_after_an_hour_whatever_is_locked_meanwhile():
