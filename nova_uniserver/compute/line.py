@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ class Line:
     def __init__(self, path: Path, answer: Callable[[Message], Message]) -> None:
         self._path, self._answer = path, answer
         self._listener: socket.socket | None = None
+        self._not_waiting = threading.Event()
+        self._not_waiting.set()
 
     def open(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,12 +50,15 @@ class Line:
         if self._listener is None:
             self.open()
         assert self._listener is not None
+        self._not_waiting.clear()
         try:
             caller, _ = self._listener.accept()
         except OSError:
             if self._listener.fileno() < 0:
                 return 0
             raise
+        finally:
+            self._not_waiting.set()
         caller.settimeout(_CALLER_TIMEOUT)
         # A caller that goes away, or says nothing, is no fault of the service.
         with caller, contextlib.suppress(OSError, json.JSONDecodeError, UnicodeError):
@@ -67,6 +73,8 @@ class Line:
         if self._listener:
             # Only a call ends a thread's wait for one.
             with contextlib.suppress(OSError), _connected(self._path):
+                # Or eventlet would go on watching the number of a closed file.
+                self._not_waiting.wait(_CALLER_TIMEOUT)
                 self._listener.close()
 
 
