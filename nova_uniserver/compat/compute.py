@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nova import exception, utils
+from nova import utils
 from nova.compute import manager, resource_tracker
 from nova.virt import driver as nova_driver
 from oslo_config import cfg
@@ -28,44 +28,7 @@ def manages_other_machines(driver: Any) -> bool:
     return bool(getattr(driver, "rebalances_nodes", "Ironic" in type(driver).__name__))
 
 
-class _Manager(manager.ComputeManager):
-    def _watches(self, migration: Any) -> bool:
-        """Whether we settle its failure. Nova's way of doing so frees the server."""
-        raise NotImplementedError
-
-    def _post_live_migration(
-        self,
-        context: Any,
-        instance: Any,
-        dest: str,
-        block_migration: bool = False,
-        migrate_data: Any = None,
-        *args: Any,
-        **more: Any,
-    ) -> None:
-        """Some call a migration completed even if the destination never heard so."""
-        try:
-            super()._post_live_migration(
-                context, instance, dest, block_migration, migrate_data, *args, **more
-            )
-        finally:
-            recorded = migrate_data is not None and "migration" in migrate_data
-            if recorded and self._watches(migrate_data.migration):
-                self._check_taken_over(instance.obj_clone(), migrate_data.migration)
-
-    def _check_taken_over(self, instance: Any, migration: Any) -> None:
-        if migration.status != "completed":
-            return
-        instance.refresh()
-        # Without a task, somebody has reset it on the way.
-        if instance.host == self.host and instance.task_state in ("migrating", None):
-            migration.status = "running"
-            migration.save()
-            reason = f"{migration.dest_compute} has not taken it over"
-            raise exception.MigrationError(reason=reason)
-
-
-class _Claiming(_Manager):
+class _Claiming(manager.ComputeManager):
     def set_shutdown_in_progress(self) -> None:
         getattr(super(), "set_shutdown_in_progress", lambda: None)()
 
@@ -94,7 +57,7 @@ class _NoClaims:
         pass
 
 
-class _Old(_Manager):
+class _Old(manager.ComputeManager):
     reportclient = _NoClaims()
 
     def __init__(self, *args: Any, **more: Any) -> None:

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from nova import exception
+
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.compute.evacuations import EvacuationsManager
@@ -137,9 +139,31 @@ class DeparturesManager(EvacuationsManager):
             self._wake("drain")
         # Nova would put the server into ERROR, with its ports on this host.
         with self._noting(migration, Ending.ARRIVAL):
-            super()._post_live_migration(
-                context, instance, dest, block_migration, migrate_data, *args, **kwargs
-            )
+            try:
+                super()._post_live_migration(
+                    context,
+                    instance,
+                    dest,
+                    block_migration,
+                    migrate_data,
+                    *args,
+                    **kwargs,
+                )
+            finally:
+                if self._watches(migration):
+                    self._check_taken_over(instance.obj_clone(), migration)
+
+    def _check_taken_over(self, instance: Any, migration: Any) -> None:
+        """Some releases call it completed even if the destination never heard so."""
+        if migration.status != "completed":
+            return
+        instance.refresh()
+        # Without a task, somebody has reset it on the way.
+        if instance.host == self.host and instance.task_state in ("migrating", None):
+            migration.status = "running"
+            migration.save()
+            reason = f"{migration.dest_compute} has not taken it over"
+            raise exception.MigrationError(reason=reason)
 
     @contextlib.contextmanager
     def _noting(self, migration: Any, ending: Ending) -> Iterator[None]:
