@@ -66,6 +66,7 @@ class _Old(manager.ComputeManager):
                 "[uniserver_drain] cold_migration: this Nova records a cold migration "
                 "only after it is scheduled, so it could go to an Unreliable host"
             )
+        self._dry_run = cfg.CONF.uniserver.dry_run
         super().__init__(*args, **more)
 
     @property
@@ -74,6 +75,16 @@ class _Old(manager.ComputeManager):
 
     def set_shutdown_in_progress(self) -> None:
         pass
+
+    def rebuild_instance(self, context: Any, instance: Any, **more: Any) -> None:
+        """Nova leaves an evacuation's allocation to its next report. Until then the
+        room looks free, and those that wait would try in no order of priority.
+        """
+        super().rebuild_instance(context, instance, **more)
+        if more.get("recreate") and instance.host == self.host and not self._dry_run:
+            node = self._get_compute_info(context, self.host)
+            placement = self.scheduler_client.reportclient
+            placement.update_instance_allocation(node, instance, 1)
 
     def _delete_allocation_after_move(self, *_: Any) -> None:
         pass

@@ -233,8 +233,12 @@ def test_in_a_full_cloud_it_evicts_and_the_rest_wait_by_priority(open_ward):
     assert ward.allocations()["a"] >= {low, lowest}
     # The room that has come free on the dead host is none.
     ward.await_event(Kind.EVACUATED, server=top)
+    # Nor is the room that it has taken, or all would try in turn until one is lucky.
+    placement = ward.admin.placement
+    (b,) = placement.find([("name", "b")])
+    wait_until(lambda: top in placement.consumers(b), "its allocation")
     ward.await_looks(3)
-    # Without claims, placement shows the victim's room as free for a while.
+    # Without claims, placement shows the victim's room as free during the move.
     assert not (abilities.CLAIMS and ward.told(Kind.RESTORING))
 
     ward.delete(other)
