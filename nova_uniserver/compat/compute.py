@@ -82,9 +82,8 @@ class _Old(manager.ComputeManager):
         """
         super().rebuild_instance(context, instance, **more)
         if more.get("recreate") and instance.host == self.host and not self._dry_run:
-            node = self._get_compute_info(context, self.host)
-            placement = self.scheduler_client.reportclient
-            placement.update_instance_allocation(node, instance, 1)
+            # A bare write would race with the tracker, and outlast the server.
+            self.rt.update_available_resource(context, instance.node)
 
     def _delete_allocation_after_move(self, *_: Any) -> None:
         pass

@@ -246,6 +246,9 @@ def test_in_a_full_cloud_it_evicts_and_the_rest_wait_by_priority(open_ward):
     assert ward.admin.server(lowest)[HOST] == "a"
     assert ward.status(victim) == "SHELVED_OFFLOADED"
 
+    ward.delete(top)
+    wait_until(lambda: top not in placement.consumers(b), "its allocation to go")
+
 
 def test_one_evacuation_fails_and_the_others_go_on(open_ward, monkeypatch):
     ward = open_ward(options={"uniserver_evacuation": {"max_attempts": 3}})
