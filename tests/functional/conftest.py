@@ -1,6 +1,9 @@
 import contextlib
+import pkgutil
 import re
+from unittest import mock
 
+import jsonschema
 import pytest
 import sqlalchemy
 
@@ -33,6 +36,30 @@ def _compile_each_statement_once():
         "engine_connect",
         lambda connection: connection.execution_options(compiled_cache=statements),
     )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _prepare_each_schema_once():
+    """For each request, Nova builds a class and placement checks the schema itself."""
+
+    def once(prepare):
+        made = {}
+
+        def remembered(schema, *args, **more):
+            key = repr((schema, args, more))
+            if key not in made:
+                made[key] = prepare(schema, *args, **more)
+            return made[key]
+
+        return remembered
+
+    draft = jsonschema.validators.validator_for({})
+    nova = "nova.api.validation.validators._SchemaValidator"
+    with (
+        mock.patch(nova, once(pkgutil.resolve_name(nova))),
+        mock.patch.object(draft, "check_schema", once(draft.check_schema)),
+    ):
+        yield
 
 
 @pytest.fixture

@@ -54,12 +54,19 @@ class Site(Cloud):
             machine.boot()
         self.start(machine, options)
 
-    def try_boot(self, priority, vcpus=1, name="server", extra_specs=None, **more):
+    def _request(self, priority, vcpus=1, name="server", extra_specs=None, **more):
         flavor = self.admin.flavor(priority, vcpus, extra_specs=extra_specs)
-        return self.admin.settled(self.admin.request(name, flavor, **more))
+        return self.admin.request(name, flavor, **more)
+
+    def try_boot(self, *args, **more):
+        return self.admin.settled(self._request(*args, **more))
 
     def boot(self, *args, **more):
-        server = self.try_boot(*args, **more)
+        asked = self._request(*args, **more)
+        # A look at the machines costs nothing, and each look at the API slows the boot.
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: self.running_on(asked), "its guest", timeout=10)
+        server = self.admin.settled(asked)
         assert server["status"] == "ACTIVE", server.get("fault")
         return server["id"]
 
