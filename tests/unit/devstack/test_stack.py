@@ -98,6 +98,17 @@ def test_fencing_and_a_standby_are_a_setting_each(node: Node, tmp_path) -> None:
     assert node.calls("install_package") == ["fence-agents libvirt-clients"]
 
 
+def test_a_password_in_the_coordination_url_arrives_whole_and_is_not_logged(
+    node: Node,
+) -> None:
+    url = "redis://:pa$word-telltale@192.0.2.1:6379?timeout=10&db=1"
+    node.env["UNISERVER_COORDINATION_URL"] = url
+    trace = node.run("stack")
+
+    assert "telltale" not in trace.stdout + trace.stderr
+    assert node.options("uniserver-recovery").uniserver_recovery.coordination_url == url
+
+
 def test_the_recovery_service_waits_for_the_apis_and_local_conf(node: Node) -> None:
     node.run("for p in pre-install install post-config; do run_phase stack $p; done")
 
