@@ -72,6 +72,6 @@ class Survey:
 
 def _service(host: Host) -> str:
     if host.recovery:
-        return _RECOVERY.get(Stage(host.recovery.stage), "returning")
+        return _RECOVERY.get(host.recovery.stage, "returning")
     life = "forced down" if host.service.forced_down else "up" if host.alive else "down"
     return f"{life}, disabled" if host.service.disabled else life

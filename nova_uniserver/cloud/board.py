@@ -6,17 +6,18 @@ Nova changes such metadata key by key, so writers of different keys do not colli
 import contextlib
 import dataclasses
 import enum
-import json
 import time
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 
+from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import FORMAT
 from nova_uniserver.exception import Refused
 
-#: The aggregate that holds all marks but a rack's. It has no hosts.
+#: The aggregate that holds all marks but a rack's, unless it has been renamed. It has
+#: no hosts.
 NAME = "uniserver"
 _PREFIX = "uniserver:"
 _QUARANTINE = f"{_PREFIX}quarantine"
@@ -37,7 +38,7 @@ class Order:
 
     #: Its last heartbeat then. Another one voids the order.
     stamp: str | None
-    confirm_off: bool
+    confirm_off: bool = False
 
 
 class Stage(enum.StrEnum):
@@ -54,7 +55,7 @@ class Record:
 
     service: str
     since: float
-    stage: str = Stage.FENCING
+    stage: Stage = Stage.FENCING
     ordered: bool = False
     #: No device can tell that it is off: an operator or its crash kernel said so.
     vouched: bool = False
@@ -67,7 +68,7 @@ class Tally:
     """One fence, for the limit per hour."""
 
     time: float
-    event: str
+    event: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,21 +79,31 @@ class Login:
 
 
 @dataclasses.dataclass(frozen=True)
+class Trust:
+    """The fence devices that have read "on" while their host had a heartbeat."""
+
+    #: Their fingerprints.
+    devices: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Rack:
     id: int
     name: str
     quarantine: Until | None
 
 
-_FOR_GOOD = Until(253402300799)
-Mark = TypeVar("Mark", Until, Order, Record, Tally, Login)
+_FOR_GOOD = Until(codec.LARGEST)
+Mark = TypeVar("Mark", Until, Order, Record, Tally, Login, Trust)
 _KINDS = {
     Until: "pause",
     Order: "order",
     Record: "recovery",
     Tally: "fence",
     Login: "login",
+    Trust: "trust",
 }
+_STARTS = tuple(f"{_PREFIX}{name}:" for name in _KINDS.values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +118,9 @@ class Marks:
     unreadable: tuple[str, ...] = ()
     #: That of the last recovery service to have been active.
     user: str | None = None
+    trust: Mapping[str, Trust] = dataclasses.field(default_factory=dict)
+    #: The names of the aggregates that hold marks.
+    aggregates: tuple[str, ...] = (NAME,)
 
     def paused(self, host: str = FLEET) -> bool:
         """A pause of the fleet covers each host."""
@@ -115,49 +129,92 @@ class Marks:
 
 
 class Board:
+    """Finds its aggregate by the marks in it, since an admin may rename it."""
+
     def __init__(self, api: ComputeApi, rack_key: str | None = None) -> None:
         self._api, self._rack_key = api, rack_key
-        self._id: int | None = None
+        #: As they were last read. The last is the one for new marks.
+        self._own: list[Any] = []
 
     def read(self) -> Marks:
-        aggregates = self._api.call("GET", "/os-aggregates")["aggregates"]
-        own: Any = next((each for each in aggregates if each["name"] == NAME), {})
-        self._id, metadata = own.get("id"), own.get("metadata", {})
         racks: dict[str, Rack] = {}
-        for each in sorted(aggregates, key=lambda each: each["id"]):
+        for each in self._list():
             if self._rack_key in each["metadata"]:
                 rack = Rack(each["id"], each["name"], _quarantine(each["metadata"]))
                 racks |= dict.fromkeys(each["hosts"], rack)
+        own = self._own
+        metadata = self._completed(
+            {
+                key: text
+                for each in own
+                for key, text in each["metadata"].items()
+                if key.startswith(_STARTS)
+            }
+        )
         bad: list[str] = []
         pauses, records = _all(Until, metadata, bad), _all(Record, metadata, bad)
         # Whatever these two may have said, it is safe to leave their host alone.
         pauses |= {key.split(":", 2)[2]: _FOR_GOOD for key in bad}
         orders, tallies = _all(Order, metadata, bad), _all(Tally, metadata, bad)
-        login = _all(Login, metadata, bad).get(FLEET)
-        user = login.user if login else None
-        return Marks(pauses, orders, records, tallies, racks, tuple(bad), user)
+        login, trust = _all(Login, metadata, bad).get(FLEET), _all(Trust, metadata, bad)
+        return Marks(
+            pauses,
+            orders,
+            records,
+            tallies,
+            racks,
+            tuple(bad),
+            login.user if login else None,
+            trust,
+            tuple(each["name"] for each in own),
+        )
 
     def write(self, *changes: tuple[type[Any], str, Any]) -> None:
         """Each is a kind of mark, its name, and the mark or None to remove it."""
-        if self._id is None:
-            self._create()
-            self.read()
-        self._set(self._id, {_key(kind, name): mark for kind, name, mark in changes})
+        self._store({key_of(kind, name): _encode(mark) for kind, name, mark in changes})
 
     def quarantine(self, rack: Rack, until: float | None) -> None:
-        self._set(rack.id, {_QUARANTINE: Until(until) if until else None})
+        self._set(rack.id, {_QUARANTINE: _encode(Until(until) if until else None)})
 
     def erase(self) -> Iterator[tuple[str, str]]:
         """Yields what has been removed, and the name of its aggregate."""
-        for each in self._api.call("GET", "/os-aggregates")["aggregates"]:
-            start = _PREFIX if each["name"] == NAME else _QUARANTINE
+        for each in self._list():
+            start = _PREFIX if each in self._own else _QUARANTINE
             ours = [key for key in each["metadata"] if key.startswith(start)]
-            if each["name"] == NAME and not each["hosts"]:
+            if each in self._own and not each["hosts"]:
                 self._api.call("DELETE", f"/os-aggregates/{each['id']}")
-                yield "aggregate", NAME
+                yield "aggregate", each["name"]
             elif ours:
                 self._set(each["id"], dict.fromkeys(ours))
                 yield "metadata", each["name"]
+
+    def _completed(self, metadata: dict[str, str]) -> dict[str, str]:
+        """Return the marks to go by, given those that Nova has."""
+        return metadata
+
+    def _list(self) -> list[Any]:
+        found = self._api.call("GET", "/os-aggregates")["aggregates"]
+        aggregates = sorted(found, key=lambda each: each["id"])
+        own = (
+            each
+            for each in aggregates
+            if each["name"] == NAME
+            or any(key.startswith(_STARTS) for key in each["metadata"])
+        )
+        self._own = sorted(own, key=lambda each: each["name"] == NAME)
+        return aggregates
+
+    def _store(self, metadata: Mapping[str, str | None]) -> None:
+        if not self._own:
+            self._list()
+        if not self._own:
+            self._create()
+            self._list()
+        *others, last = self._own
+        for each in others:
+            if held := {k: v for k, v in metadata.items() if k in each["metadata"]}:
+                self._set(each["id"], held)
+        self._set(last["id"], metadata)
 
     def _create(self) -> None:
         try:
@@ -167,8 +224,7 @@ class Board:
             if error.status != HTTPStatus.CONFLICT:
                 raise
 
-    def _set(self, aggregate: int | None, marks: Mapping[str, Any]) -> None:
-        metadata = {key: mark and _encode(mark) for key, mark in marks.items()}
+    def _set(self, aggregate: int, metadata: Mapping[str, str | None]) -> None:
         body = {"set_metadata": {"metadata": metadata}}
         self._api.call("POST", f"/os-aggregates/{aggregate}/action", body)
 
@@ -181,37 +237,27 @@ def quarantined(metadata: Mapping[str, str]) -> bool:
 
 def _quarantine(metadata: Mapping[str, str]) -> Until | None:
     # Only a preference rests on it, so a mangled one must not stop the scheduler.
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        return _decode(Until, metadata[_QUARANTINE])
+    with contextlib.suppress(KeyError, codec.Unreadable):
+        return codec.decode(Until, codec.parse(metadata[_QUARANTINE]))
     return None
 
 
-def _key(kind: type[Any], name: str) -> str:
+def key_of(kind: type[Any], name: str) -> str:
     return f"{_PREFIX}{_KINDS[kind]}:{name}"
 
 
 def _all(
     kind: type[Mark], metadata: Mapping[str, str], bad: list[str]
 ) -> dict[str, Mark]:
-    start, found = _key(kind, ""), {}
+    start, found = key_of(kind, ""), {}
     for key, text in metadata.items():
         if key.startswith(start):
             try:
-                found[key.removeprefix(start)] = _decode(kind, text)
-            except (KeyError, TypeError, ValueError):
+                found[key.removeprefix(start)] = codec.decode(kind, codec.parse(text))
+            except codec.Unreadable:
                 bad.append(key)
     return found
 
 
-def _encode(mark: Any) -> str:
-    fields = {"format": FORMAT, **dataclasses.asdict(mark)}
-    return json.dumps(fields, separators=(",", ":"))
-
-
-def _decode(kind: type[Mark], text: str) -> Mark:
-    fields = json.loads(text)
-    values: dict[str, Any] = {}
-    for each in dataclasses.fields(kind):
-        value = fields[each.name]
-        values[each.name] = float(value) if each.type is float else value
-    return kind(**values)
+def _encode(mark: Any) -> str | None:
+    return None if mark is None else codec.encode(mark, format=FORMAT)

@@ -1,4 +1,4 @@
-"""What a host tells operators about itself.
+"""What a host tells operators and the recovery service about itself.
 
 The API shows no compute node's stats, and a trait holds neither a time nor a reason.
 But a hypervisor's cpu_info is free JSON, which only an admin sees.
@@ -9,40 +9,80 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import codec, marks
 from nova_uniserver.policy.placement import HostStatus
 
-_KEY = "uniserver"
+_KEY, _GUESTS_KEY = "uniserver", "uniserver_guests"
+# A status that cannot be read must not pass for health.
+_NO_STATUS = {"uniserver_state": "unknown"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Bulletin:
     status: HostStatus
-    since: float
-    reason: str
+    since: float = 0.0
+    reason: str = ""
     #: The one whose errors led to the state.
-    part: str
+    part: str = ""
     #: The end of the drill that the state is, if it is one.
-    drill_ends: float | None
-    report_interval: int
+    drill_ends: float | None = None
+    report_interval: int = 10
+    #: Whether this release of the compute service sets the next field.
+    announces_stop: bool = False
+    #: The compute service has been stopped cleanly, as in a planned reboot.
+    stopped: bool = False
+
+    @property
+    def traits(self) -> set[str]:
+        return marks.traits(self.status) | ({marks.STOPPED} if self.stopped else set())
+
+
+@dataclasses.dataclass(frozen=True)
+class GuestList:
+    """The servers that have a guest on the host, as of Nova's last report."""
+
+    #: By the host's clock. It tells one list from the next.
+    listed: float
+    servers: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stats:
+    status: Mapping[str, str]
 
 
 def attach(cpu_info: str | None, bulletin: Bulletin) -> str:
     fields = dataclasses.asdict(bulletin) | {"status": marks.stats(bulletin.status)}
-    return json.dumps({**json.loads(cpu_info or "{}"), _KEY: fields})
+    return _with(cpu_info, _KEY, fields)
+
+
+def attach_guests(cpu_info: str | None, guests: GuestList) -> str:
+    return _with(cpu_info, _GUESTS_KEY, dataclasses.asdict(guests))
 
 
 def read(cpu_info: Mapping[str, Any] | None) -> Bulletin | None:
-    """None for a host that runs stock Nova."""
+    """Return the host's bulletin, or None for a host that runs stock Nova."""
     if not cpu_info or _KEY not in cpu_info:
         return None
     fields = cpu_info[_KEY]
-    known = {each.name: fields[each.name] for each in dataclasses.fields(Bulletin)}
-    known["status"] = marks.status(fields["status"])
-    return Bulletin(**known)
+    stats = codec.salvage(_Stats({}), fields).status
+    status = marks.status({**_NO_STATUS, **stats})
+    return dataclasses.replace(codec.salvage(Bulletin(status), fields), status=status)
+
+
+def read_guests(cpu_info: Mapping[str, Any] | None) -> GuestList | None:
+    """Return the host's list of guests, or None if it has published none."""
+    try:
+        return codec.decode(GuestList, (cpu_info or {}).get(_GUESTS_KEY))
+    except codec.Unreadable:
+        return None
 
 
 def traits(cpu_info: Mapping[str, Any] | None) -> set[str]:
-    """Those that the host has, where placement has traits."""
+    """Return the traits that the host would have, if placement had traits."""
     told = read(cpu_info)
-    return marks.traits(told.status) if told else set()
+    return told.traits if told else set()
+
+
+def _with(cpu_info: str | None, key: str, fields: Mapping[str, Any]) -> str:
+    return json.dumps({**json.loads(cpu_info or "{}"), key: fields})

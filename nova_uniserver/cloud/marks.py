@@ -2,10 +2,10 @@
 
 import dataclasses
 import functools
-import json
 import uuid
 from collections.abc import Mapping
 
+from nova_uniserver.cloud import codec
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.placement import HostStatus
@@ -19,9 +19,10 @@ EXTENDED = PREFIX + "EXTENDED"
 BLIND = PREFIX + "BLIND"
 DRY_RUN = PREFIX + "DRY_RUN"
 SHARED_DISKS = PREFIX + "SHARED_DISKS"
+STOPPED = PREFIX + "STOPPED"
 #: The traits that a host writes itself. It leaves all others alone.
 HOST_TRAITS = frozenset(
-    {*STATE_TRAITS.values(), EXTENDED, BLIND, DRY_RUN, SHARED_DISKS}
+    {*STATE_TRAITS.values(), EXTENDED, BLIND, DRY_RUN, SHARED_DISKS, STOPPED}
 )
 
 #: The owner of every hold in placement.
@@ -62,20 +63,23 @@ def looks_ours(consumer: str) -> bool:
 
 
 def hold_user(note: HoldNote) -> str:
-    times = {"taken": round(note.taken, 1), "expires": round(note.expires, 1)}
-    fields = {"format": FORMAT, **dataclasses.asdict(note), **times}
-    text = json.dumps(fields, separators=(",", ":"))
+    taken, expires = round(note.taken, 1), round(note.expires, 1)
+    rounded = dataclasses.replace(note, taken=taken, expires=expires)
+    text = codec.encode(rounded, format=FORMAT)
     # Others only save an eviction by knowing what is spare.
     short = len(text) <= _NOTE_LENGTH or not note.spare
     return text if short else hold_user(dataclasses.replace(note, spare={}))
 
 
 def hold_note(project: str, user: str) -> HoldNote | None:
+    """Return the note of a hold. One whose end cannot be read has expired."""
     if project != HOLD_PROJECT:
         return None
-    fields = json.loads(user)
-    known = (field.name for field in dataclasses.fields(HoldNote))
-    return HoldNote(**{name: fields[name] for name in known})
+    expired = HoldNote(0, 0, "")
+    try:
+        return codec.salvage(expired, codec.parse(user))
+    except codec.Unreadable:
+        return expired
 
 
 def traits(status: HostStatus) -> set[str]:

@@ -19,6 +19,7 @@ class Service:
     disabled: bool
     forced_down: bool
     zone: str | None = None
+    disabled_reason: str | None = None
 
     @classmethod
     def from_view(cls, view: Mapping[str, Any]) -> Self:
@@ -31,4 +32,10 @@ class Service:
             disabled=view["status"] == "disabled",
             forced_down=view["forced_down"],
             zone=view["zone"],
+            disabled_reason=view["disabled_reason"],
         )
+
+    @property
+    def disabled_by_operator(self) -> bool:
+        """False also if Nova has disabled it, as it does when libvirt goes away."""
+        return self.disabled and not (self.disabled_reason or "").startswith("AUTO: ")

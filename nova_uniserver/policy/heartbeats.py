@@ -4,6 +4,7 @@ Nova's timestamps are only compared with each other, so no two clocks need agree
 """
 
 import dataclasses
+import math
 
 # Any edit of a service moves its timestamp too, so one change proves nothing.
 _BEATS = 2
@@ -16,6 +17,8 @@ class Pulse:
     seen: float
     #: Changes since the last silence.
     changes: int = 0
+    #: When we first saw the value before it. The last heartbeat was sent after that.
+    after: float = -math.inf
 
     def quiet(self, now: float) -> float:
         return now - self.seen
@@ -35,7 +38,7 @@ def observe(
     if edited:
         return dataclasses.replace(pulse, stamp=stamp)
     unbroken = pulse.quiet(now) < silence
-    return Pulse(stamp, now, pulse.changes + 1 if unbroken else 1)
+    return Pulse(stamp, now, pulse.changes + 1 if unbroken else 1, pulse.seen)
 
 
 def late(quiet: float, silence: float) -> bool:

@@ -42,10 +42,17 @@ class Lookout:
         self._services, self._board, self._settings = services, board, settings
         self._known: dict[str, tuple[Service, Pulse]] = {}
         self._marks_read = self._troubled = -math.inf
-        self.sight: Sight | None = None
+        self._last: Sight | None = None
+        self._looked = -math.inf
+
+    @property
+    def sight(self) -> Sight | None:
+        """The last look, or None if it is too old to act on."""
+        fresh = time.monotonic() - self._looked < self._settings.silence
+        return self._last if fresh else None
 
     def look(self) -> Sight:
-        settings, last = self._settings, self.sight
+        settings, last = self._settings, self._last
         # Silence is counted from after one answer until before another is asked for.
         now = time.monotonic()
         vanished = self._follow(self._services())
@@ -61,7 +68,7 @@ class Lookout:
         )
         if trouble or blind or vanished or (last and self._stragglers(last, watched)):
             self._troubled = time.monotonic()
-        self.sight = Sight(
+        self._last = Sight(
             now,
             {name: service for name, (service, _) in hosts.items()},
             pulses,
@@ -71,7 +78,8 @@ class Lookout:
             bool(trouble)
             or guards.settling(time.monotonic() - self._troubled, settings),
         )
-        return self.sight
+        self._looked = time.monotonic()
+        return self._last
 
     def beating(self, host: str) -> bool:
         sight = self.sight
@@ -80,9 +88,21 @@ class Lookout:
             sight and pulse and pulse.beating(sight.taken, self._settings.silence)
         )
 
+    def beat_since(self, host: str, moment: float) -> bool:
+        """Whether the host has sent a heartbeat after this time.monotonic()."""
+        sight = self.sight
+        pulse = sight.pulses.get(host) if sight else None
+        return bool(pulse and pulse.after > moment and self.beating(host))
+
+    def late(self, host: str) -> bool:
+        return heartbeats.late(self._quiet(host), self._settings.silence)
+
     def silent(self, host: str) -> bool:
-        found = self.sight.hosts.get(host) if self.sight else None
-        return bool(found and found.quiet >= self._settings.silence)
+        return self._quiet(host) >= self._settings.silence
+
+    def _quiet(self, host: str) -> float:
+        sight = self.sight
+        return sight.hosts[host].quiet if sight and host in sight.hosts else 0.0
 
     def _follow(self, services: list[Service]) -> bool:
         """Returns whether any has vanished, as all do whose cell is down."""
@@ -101,7 +121,7 @@ class Lookout:
         return bool(vanished)
 
     def _marks(self, now: float, pulses: Mapping[str, Pulse]) -> Marks:
-        silence, last = self._settings.silence, self.sight
+        silence, last = self._settings.silence, self._last
         quiet = any(heartbeats.late(p.quiet(now), silence) for p in pulses.values())
         if (
             last

@@ -9,7 +9,7 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 WHO = "The recovery service"
-# Sentences that are remembered for one host, or for none, so that each is said once.
+# Sentences that are remembered for one subject, so that each is said once.
 _MEMORY = 100_000
 
 
@@ -47,8 +47,13 @@ class Voice:
         predicate: str,
         server: str | None = None,
         host: str | None = None,
+        topic: str | None = None,
     ) -> None:
-        said = self._said.setdefault(host, set())
+        """Report it, unless it has been reported since its subject was forgotten.
+
+        The subject is the topic, or else the host, or else the server.
+        """
+        said = self._said.setdefault(topic or host or server, set())
         if len(said) > _MEMORY:
             said.clear()
         if predicate not in said:
@@ -63,6 +68,6 @@ class Voice:
         except Refused as error:
             self.once(Kind.FAULT, f"cannot look after host {host}: {error}", host=host)
 
-    def forget(self, host: str) -> None:
-        """Its next failure is news again."""
-        self._said.pop(host, None)
+    def forget(self, subject: str) -> None:
+        """Let the alerts about this topic, host or server fire again."""
+        self._said.pop(subject, None)
