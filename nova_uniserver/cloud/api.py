@@ -43,6 +43,11 @@ class Api:
         """What answers in the place of an API that lacks our microversion."""
         return None
 
+    def timeout(self, method: str, path: str) -> float | None:
+        """Return the seconds for which to await the answer to this call."""
+        seconds: float | None = self.access.session.timeout
+        return seconds
+
     def _direct(self, method: str, path: str, body: Any = None) -> Any:
         if self._translator is None:
             try:
@@ -74,6 +79,7 @@ class Api:
                     "region_name": access.region,
                 },
                 raise_exc=False,
+                timeout=self.timeout(method, path),
             )
         except exceptions.ClientException as error:
             raise Unreachable(

@@ -1,31 +1,58 @@
-"""What we ask of the compute API."""
+"""What we ask of the compute API.
 
+If the query of a cell's database fails, Nova leaves that cell out of its lists of
+servers, migrations and services, and still answers 200. So `servers_on` and
+`migrations_of` compare their lists with evidence that cannot go missing in that way.
+Act on no other list as if it were complete.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 from urllib import parse
 
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.api import Api
-from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.placement import PlacementApi, short_name
 from nova_uniserver.cloud.server import Server
-from nova_uniserver.cloud.service import Service
+from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.compat import old_compute
 from nova_uniserver.conf.auth import Access
-from nova_uniserver.exception import Refused
+from nova_uniserver.exception import Refused, Unreachable
 
 # The first at which a queued live migration can be aborted. From 2.95 an evacuation
 # would leave the server stopped.
 MICROVERSION = "2.65"
+_EVACUATE_STOPPED = "2.95"
+# Here a service is found by its host's cell, and a list of migrations fails if any
+# cell does.
+_BEFORE_CELLS = "2.42"
+_LISTS_OF_ALL_CELLS = ("/servers/detail", "/os-migrations", "/os-services")
+# Seconds to wait for one of these lists. Nova gives up on a cell that hangs after 60.
+_CELL_TIMEOUT = 75.0
+# The actions for which Nova records a migration.
+_MOVES = ("evacuate", "live-migration", "migrate", "resize")
 
 
 class ComputeApi(Api):
     def __init__(self, access: Access, version: str = MICROVERSION) -> None:
         super().__init__(access, "compute", access.compute_endpoint, version)
+        self._placement = PlacementApi(access)
+        #: The name of each host's provider.
+        self._nodes: dict[str, str] = {}
+        #: By host, its consumers that are no servers, or have come to rest elsewhere.
+        self._elsewhere: dict[str, set[str]] = {}
+
+    def timeout(self, method: str, path: str) -> float | None:
+        usual = super().timeout(method, path)
+        slow = method == "GET" and path.startswith(_LISTS_OF_ALL_CELLS)
+        return max(usual, _CELL_TIMEOUT) if usual and slow else usual
 
     def translator(self) -> old_compute.Send:
         send = functools.partial(self.send, old_compute.MICROVERSION)
-        return old_compute.OldCompute(send, PlacementApi(self.access).providers)
+        return old_compute.OldCompute(send, self._placement.providers)
 
     def server(self, server: str) -> Server | None:
         try:
@@ -35,34 +62,100 @@ class ComputeApi(Api):
                 return None
             raise
 
+    def with_root_disk(self, server: Server) -> Server:
+        """Return the server, with boots_from_volume true if its root is a volume.
+
+        One that was booted from the snapshot of such a server has an image too.
+        """
+        if server.boots_from_volume or not server.root_device:
+            return server
+        answer = self.call("GET", f"/servers/{server.id}/os-volume_attachments")
+        devices = {
+            each.get("device", "").removeprefix("/dev/")
+            for each in answer["volumeAttachments"]
+        }
+        on_volume = server.root_device.removeprefix("/dev/") in devices
+        return dataclasses.replace(server, boots_from_volume=on_volume)
+
     def servers(self, filters: Mapping[str, str]) -> Iterator[Server]:
         """Of all projects."""
         query = {"all_tenants": "1", **filters}
-        views = self._pages("/servers/detail", query, "servers", "servers_links", "id")
+        views = self._pages("/servers/detail", query, "servers", "id")
         return map(Server.from_view, views)
 
-    def servers_on(self, host: str) -> list[Server]:
+    def servers_on(self, host: str, expected: Collection[str] = ()) -> list[Server]:
+        """Return the host's servers, including those that Nova's list leaves out.
+
+        Each that is expected or has an allocation on the host, and is not in the list,
+        is requested by its ID. That request cannot fail unnoticed.
+        """
         # Nova takes the filter for a pattern.
-        return [each for each in self.servers({"host": host}) if each.host == host]
+        found = {s.id: s for s in self.servers({"host": host}) if s.host == host}
+        self._nodes.update((host, s.node) for s in found.values() if s.node)
+        try:
+            consumers = self.consumers_on(host)
+        except Unreachable:
+            # The servers that are listed show that the host's cell has answered.
+            if not found:
+                raise
+            consumers = set()
+        elsewhere = consumers & self._elsewhere.get(host, set()) if found else set()
+        for missing in sorted((consumers - elsewhere).union(expected) - found.keys()):
+            server = self.server(missing)
+            if server and server.host == host:
+                found[missing] = server
+            elif not (server and server.task):
+                elsewhere.add(missing)
+        self._elsewhere[host] = elsewhere
+        return list(found.values())
+
+    def consumers_on(self, host: str) -> set[str]:
+        """Return the servers and migrations that have an allocation on the host."""
+        node = self._nodes.get(host) or self._node_of(host)
+        if not node:
+            return set()
+        self._nodes[host] = node
+        consumers = self._placement.consumers_on(node)
+        return {each for each in consumers if not marks.looks_ours(each)}
 
     def actions(self, server: str) -> Iterator[dict[str, Any]]:
         """Newest first."""
         path = f"/servers/{server}/os-instance-actions"
-        return self._pages(path, {}, "instanceActions", "links", "request_id")
+        return self._pages(path, {}, "instanceActions", "request_id", link="links")
 
     def steps(self, server: str, request: str) -> set[str]:
         """Those steps of an action that Nova's services have begun."""
-        path = f"/servers/{server}/os-instance-actions/{request}"
-        found = self.call("GET", path)["instanceAction"]["events"]
-        return {each["event"] for each in found}
+        return {each["event"] for each in self._events(server, request)}
 
-    def last_migration(self, server: str) -> dict[str, Any] | None:
-        return next(iter(self.migrations(instance_uuid=server)), None)
+    def finished(self, server: str, request: str) -> bool:
+        """Return whether any of Nova's services has finished a step of this action."""
+        return any(each["finish_time"] for each in self._events(server, request))
+
+    def migrations_of(
+        self, server: str, actions: Iterable[Mapping[str, Any]] | None = None
+    ) -> list[dict[str, Any]]:
+        """Return all of a server's migrations, newest first, or raise Refused.
+
+        The list must have a record for each move among the server's actions. Pass
+        these if they have just been read.
+        """
+        actions = self.actions(server) if actions is None else actions
+        expected = sum(each["action"] in _MOVES for each in actions)
+        found = self.migrations(instance_uuid=server)
+        if len(found) >= expected:
+            return found
+        # A request that got lost leaves no record either. This list tells which it is.
+        path = f"/os-migrations?instance_uuid={server}"
+        expected = len(self.send(_BEFORE_CELLS, "GET", path)["migrations"])
+        if len(found) < expected:
+            found = self.migrations(instance_uuid=server)
+        if len(found) < expected:
+            raise Refused(HTTPStatus.OK, "Nova's list of its migrations is incomplete")
+        return found
 
     def migrations(self, **filters: str) -> list[dict[str, Any]]:
         """Newest first."""
-        links = "migrations_links"
-        found = self._pages("/os-migrations", filters, "migrations", links, "uuid")
+        found = self._pages("/os-migrations", filters, "migrations", "uuid")
         return sorted(found, key=lambda each: -each["id"])
 
     def services(self) -> list[Service]:
@@ -72,8 +165,7 @@ class ComputeApi(Api):
         )
 
     def hypervisors(self) -> Iterator[dict[str, Any]]:
-        path = "/os-hypervisors/detail"
-        return self._pages(path, {}, "hypervisors", "hypervisors_links", "id")
+        return self._pages("/os-hypervisors/detail", {}, "hypervisors", "id")
 
     def server_groups(self) -> Iterator[dict[str, Any]]:
         """Of all projects."""
@@ -83,20 +175,44 @@ class ComputeApi(Api):
             seen += len(page)
 
     def force_down(self, service: str, down: bool) -> None:
+        """Set the flag by the service's ID, which fails while another cell is lost.
+
+        Only in this form does Nova refuse to clear the flag of a host that still has
+        copies of evacuated servers.
+        """
         self.call("PUT", f"/os-services/{service}", {"forced_down": down})
+
+    def force_down_by_host(self, service: Service, down: bool) -> None:
+        """Set the flag in the host's own cell, without asking any other."""
+        body = {"host": service.host, "binary": service.binary, "forced_down": down}
+        try:
+            self.send(_BEFORE_CELLS, "PUT", "/os-services/force-down", body)
+        except Refused as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            # The host has not been mapped to its cell yet.
+            self.force_down(service.id, down)
 
     def host_of(self, provider: str) -> str | None:
         """None for a provider that is no compute node."""
         try:
             found = self.call("GET", f"/os-hypervisors/{provider}")
-        except Refused as error:
-            if error.status == HTTPStatus.NOT_FOUND:
+        except (Refused, Unreachable) as error:
+            if isinstance(error, Refused) and error.status == HTTPStatus.NOT_FOUND:
                 return None
-            raise
+            # Nova searches the cells in turn, and fails at one that is lost.
+            hosts = [each.host for each in self.services() if each.binary == COMPUTE]
+            name = self._placement.find([("uuid", provider)]).get(provider, "")
+            return _namesake(name, hosts)
         return str(found["hypervisor"]["service"]["host"])
 
     def evacuate(self, server: str) -> None:
         self._act(server, "evacuate", {})
+
+    def evacuate_stopped(self, server: str) -> None:
+        """Evacuate a server that is not in ERROR, and have its new host stop it."""
+        path = f"/servers/{server}/action"
+        self.send(_EVACUATE_STOPPED, "POST", path, {"evacuate": {}})
 
     def live_migrate(self, server: str) -> None:
         self._act(server, "os-migrateLive", {"host": None, "block_migration": "auto"})
@@ -136,15 +252,46 @@ class ComputeApi(Api):
     def restart(self, server: str) -> None:
         self._act(server, "reboot", {"type": "HARD"})
 
+    def stop(self, server: str) -> None:
+        self._act(server, "os-stop")
+
+    def _node_of(self, host: str) -> str | None:
+        if self._placement.find([("name", host)]):
+            return host
+        if node := _namesake(host, list(self._placement.providers().values())):
+            return node
+        own = (each for each in self.hypervisors() if each["service"]["host"] == host)
+        return next((each["hypervisor_hostname"] for each in own), None)
+
+    def _events(self, server: str, request: str) -> list[dict[str, Any]]:
+        path = f"/servers/{server}/os-instance-actions/{request}"
+        return list(self.call("GET", path)["instanceAction"]["events"])
+
     def _pages(
-        self, path: str, query: Mapping[str, str], items: str, links: str, key: str
+        self, path: str, query: Mapping[str, str], items: str, key: str, link: str = ""
     ) -> Iterator[dict[str, Any]]:
+        """Yield a list's items, page by page, until a page has no new one.
+
+        Nova drops some items after it has applied the limit, and then omits the link
+        to the next page. Name that link only for a list from which it drops none.
+        """
+        seen: set[str] = set()
         while True:
             page = self.call("GET", f"{path}?{parse.urlencode(query)}")
-            yield from page[items]
-            if not page.get(links):
+            new = [each for each in page[items] if each[key] not in seen]
+            yield from new
+            if not new or (link and not page.get(link)):
                 return
-            query = {**query, "marker": page[items][-1][key]}
+            seen.update(each[key] for each in new)
+            query = {**query, "marker": new[-1][key]}
 
     def _act(self, server: str, action: str, arguments: Any = None) -> None:
         self.call("POST", f"/servers/{server}/action", {action: arguments})
+
+
+def _namesake(name: str, names: Sequence[str]) -> str | None:
+    """Return the one of these names that is the same, with or without a domain."""
+    if name in names:
+        return name
+    alike = [each for each in names if short_name(each) == short_name(name)]
+    return alike[0] if len(alike) == 1 else None

@@ -36,6 +36,11 @@ class Usage:
     free: Resources
 
 
+def short_name(name: str) -> str:
+    """Return the name without its domain, which a provider often adds to its host's."""
+    return name.partition(".")[0]
+
+
 class PlacementApi(Api):
     def __init__(self, access: Access) -> None:
         super().__init__(access, "placement", access.placement_endpoint, MICROVERSION)
@@ -83,6 +88,10 @@ class PlacementApi(Api):
     def consumers(self, provider: str) -> dict[str, Resources]:
         answer = self.call("GET", f"/resource_providers/{provider}/allocations")
         return {uuid: each["resources"] for uuid, each in answer["allocations"].items()}
+
+    def consumers_on(self, node: str) -> set[str]:
+        """Return all that have an allocation on the compute node of this name."""
+        return {c for root in self.find([("name", node)]) for c in self.consumers(root)}
 
     def uses_anything(self, project: str) -> bool:
         return bool(self.call("GET", f"/usages?project_id={project}")["usages"])

@@ -24,9 +24,15 @@ class Server:
     host: str | None
     power: int
     locked: bool
-    boots_from_volume: bool
+    #: For a server that has an image, only ComputeApi.with_root_disk() can tell.
+    boots_from_volume: bool = dataclasses.field(compare=False)
     flavor: Mapping[str, Any]
     updated: str
+    root_device: str | None = None
+    #: A list of servers shows no volumes if its query for them fails.
+    has_volumes: bool = dataclasses.field(default=False, compare=False)
+    #: The message of its last fault, while it is in ERROR.
+    fault: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def from_view(cls, view: Mapping[str, Any]) -> Self:
@@ -44,6 +50,9 @@ class Server:
             boots_from_volume=not view["image"],
             flavor=view["flavor"],
             updated=view["updated"],
+            root_device=view["OS-EXT-SRV-ATTR:root_device_name"],
+            has_volumes=bool(view["os-extended-volumes:volumes_attached"]),
+            fault=view.get("fault", {}).get("message", ""),
         )
 
     @property

@@ -13,6 +13,8 @@ from nova_uniserver.exception import Refused
 Send = Callable[..., Any]
 
 MICROVERSION = "2.42"
+# These are answered in one page.
+_WHOLE_LISTS = {"os-hypervisors": "hypervisors", "os-migrations": "migrations"}
 _FLAVOR_CACHE_TIME = 30.0
 # With an ephemeral disk, nothing is done to its servers that would lose one.
 _DELETED_FLAVOR = {"original_name": "", "vcpus": 1, "ram": 1, "disk": 0, "ephemeral": 1}
@@ -21,10 +23,8 @@ _DELETED_FLAVOR = {"original_name": "", "vcpus": 1, "ram": 1, "disk": 0, "epheme
 def hypervisors(send: Send) -> Iterator[dict[str, Any]]:
     path = "/os-hypervisors/detail"
     page = send("GET", path)
-    while True:
+    while page["hypervisors"]:
         yield from page["hypervisors"]
-        if not page.get("hypervisors_links"):
-            return
         page = send("GET", f"{path}?marker={page['hypervisors'][-1]['id']}")
 
 
@@ -36,6 +36,8 @@ class OldCompute:
 
     def __call__(self, method: str, path: str, body: Any = None) -> Any:
         kind, _, item = path.partition("?")[0].lstrip("/").partition("/")
+        if kind in _WHOLE_LISTS and "marker=" in path:
+            return {_WHOLE_LISTS[kind]: []}
         if kind == "os-hypervisors":
             return self._hypervisors(item)
         if (method, kind) == ("PUT", "os-services"):

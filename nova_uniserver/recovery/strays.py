@@ -50,13 +50,11 @@ class Strays:
         return dataclasses.replace(claim, resources=kept)
 
     def _evacuation_never_began(self, server: Server) -> bool:
-        last = next(
-            (a for a in self.compute.actions(server.id) if a["action"] == "evacuate"),
-            None,
-        )
+        actions = list(self.compute.actions(server.id))
+        last = next((each for each in actions if each["action"] == "evacuate"), None)
         if not (server.node and last and last["message"]):
             return False
-        move = self.compute.last_migration(server.id)
+        move = next(iter(self.compute.migrations_of(server.id, actions)), None)
         return bool(
             move and move["migration_type"] == "evacuation" and not move["dest_compute"]
         )
