@@ -12,10 +12,10 @@ import json
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-#: The last second of the year 9999. Each stored number is a time or a count, and lies
-#: between 0 and this.
+#: The last second of the year 9999. A stored number lies between 0 and this, unless its
+#: type is annotated with a larger limit.
 LARGEST = 253402300799
 
 Stored = TypeVar("Stored")
@@ -46,8 +46,9 @@ def decode(kind: type[Stored], fields: Any) -> Stored:
 
 def salvage(fallback: Stored, fields: Any) -> Stored:
     """Return the fallback, with each of these fields that can be read in its place."""
+    kind: Any = type(fallback)
     found = {}
-    for name, hint in _hints(type(fallback)).items():
+    for name, hint in _hints(kind).items():
         try:
             found[name] = _value(hint, fields[name], name)
         except (Unreadable, LookupError, TypeError):
@@ -57,13 +58,15 @@ def salvage(fallback: Stored, fields: Any) -> Stored:
 
 @functools.cache
 def _hints(kind: Any) -> Mapping[str, Any]:
-    return typing.get_type_hints(kind)
+    return typing.get_type_hints(kind, include_extras=True)
 
 
 def _value(hint: Any, value: Any, name: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return value
+    if origin is Annotated:
+        return _number(value, name, *arguments)
     if origin is types.UnionType:
         return None if value is None else _value(arguments[0], value, name)
     if origin is Mapping:
@@ -80,9 +83,13 @@ def _value(hint: Any, value: Any, name: str) -> Any:
         if value not in [each.value for each in hint]:
             raise Unreadable(f"{name} has an unknown value")
         return hint(value)
-    if hint not in (int, float):
-        return _typed(value, name, hint)
-    if not 0 <= _typed(value, name, int, hint) <= LARGEST:
+    if hint in (int, float):
+        return _number(value, name, hint, LARGEST)
+    return _typed(value, name, hint)
+
+
+def _number(value: Any, name: str, kind: type, largest: float) -> Any:
+    if not 0 <= _typed(value, name, int, kind) <= largest:
         raise Unreadable(f"{name} is out of range")
     return value
 

@@ -1,8 +1,9 @@
 """What a predictor is given, and what it answers."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 
 class Sample(NamedTuple):
@@ -10,7 +11,7 @@ class Sample(NamedTuple):
 
     time: float
     #: Only a predictor sees fractions, where a component has a tolerance.
-    errors: float
+    errors: Annotated[float, sys.float_info.max]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -51,6 +51,7 @@ def test_what_is_saved_is_loaded(tmp_path):
         ('"version": 1', '"version": 2'),
         ('"unreliable"', '"fine"'),
         ("1700604800.0", "NaN"),
+        ("1700604800.0", "1e18"),
         ("1700604800.0", '"soon"'),
         ("1700604800.0", "1" + "0" * 400),
         ("[[1699999000.0, 3]]", "[7]"),
@@ -64,3 +65,11 @@ def test_a_damaged_file_is_unreadable(tmp_path, old, new):
     path.write_text(FORMAT_1.read_text().replace(old, new))
     with pytest.raises(state_file.Unreadable, match=r"host\.json"):
         state_file.load(path)
+
+
+def test_a_field_of_a_later_release_and_a_huge_count_are_no_damage(tmp_path):
+    path = tmp_path / "host.json"
+    text = FORMAT_1.read_text().replace('"state"', '"more": 1, "state"')
+    path.write_text(text.replace("0.0, 3]]", f"0.0, {2**64}]]"))
+    (sample,) = state_file.load(path).health.histories[Component.MEMORY].samples
+    assert sample.errors == 2**64

@@ -1,0 +1,94 @@
+"""Stored records that another release wrote, or that somebody has damaged."""
+
+import json
+import types
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nova_uniserver.cli import output
+from nova_uniserver.cloud import bulletin, marks
+from nova_uniserver.cloud.board import Board, Order, Record
+from nova_uniserver.policy.lifecycle import State
+
+STATUS = {
+    "uniserver_format": "1",
+    "uniserver_state": "reliable",
+    "uniserver_margins": "nominal",
+    "uniserver_blind": "False",
+    "uniserver_dry_run": "False",
+    "uniserver_store": "rbd:vms",
+}
+BULLETIN_FORMAT_1 = {
+    "status": STATUS,
+    "since": 1800000000.5,
+    "reason": "it has started",
+    "part": "DIMM A1",
+    "drill_ends": 1800000900,
+    "report_interval": 5,
+}
+OUT_OF_RANGE = ["1e18", "NaN", "Infinity", "-1e18", "1" + "0" * 400, '"soon"', "true"]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=4,
+)
+
+
+def read(metadata):
+    own = {"id": 1, "name": "uniserver", "hosts": [], "metadata": metadata}
+    return Board(types.SimpleNamespace(call=lambda *_: {"aggregates": [own]})).read()
+
+
+def test_a_mark_may_lack_fields_and_have_others():
+    found = read(
+        {
+            "uniserver:recovery:a": '{"format":1,"service":"s","since":5,"more":[1]}',
+            "uniserver:order:a": '{"format":1,"stamp":null}',
+        }
+    )
+    assert found.records == {"a": Record("s", 5, "fencing", False, False, False)}
+    assert found.orders == {"a": Order(None, confirm_off=False)}
+    assert not (found.paused("a") or found.unreadable)
+
+
+def test_only_true_confirms_that_a_host_is_off():
+    found = read({"uniserver:order:a": '{"stamp":null,"confirm_off":"no"}'})
+    assert (found.orders, found.unreadable) == ({}, ("uniserver:order:a",))
+
+
+@pytest.mark.parametrize("until", OUT_OF_RANGE)
+def test_a_pause_out_of_range_holds_and_can_be_shown(until):
+    found = read({"uniserver:pause:a": f'{{"format":1,"until":{until}}}'})
+    assert found.paused("a")
+    assert found.unreadable == ("uniserver:pause:a",)
+    assert output.moment(found.pauses["a"].until) == "9999-12-31T23:59:59Z"
+
+
+@pytest.mark.parametrize("expires", OUT_OF_RANGE)
+def test_a_hold_out_of_range_has_expired_and_still_names_its_victim(expires):
+    text = f'{{"taken":5,"expires":{expires},"newcomer":"n","victim":"v"}}'
+    assert marks.hold_note("uniserver-hold", text) == marks.HoldNote(5, 0, "n", "v")
+
+
+def test_a_bulletin_of_format_1_opens_whole():
+    told = bulletin.read({"uniserver": BULLETIN_FORMAT_1})
+    written = json.loads(bulletin.attach(None, told))["uniserver"]
+    assert written == BULLETIN_FORMAT_1 | {"announces_stop": False, "stopped": False}
+
+
+@pytest.mark.parametrize("field", BULLETIN_FORMAT_1)
+def test_a_bulletin_may_lack_a_field_but_not_pass_for_health_without_a_status(field):
+    fields = {k: v for k, v in BULLETIN_FORMAT_1.items() if k != field}
+    told = bulletin.read({"uniserver": fields | {"more": 1}})
+    assert (told.status.state is State.RELIABLE) == (field != "status")
+
+
+@given(st.sampled_from(list(BULLETIN_FORMAT_1)), JSON)
+def test_any_value_in_a_bulletin_can_be_shown(field, value):
+    for fields in (BULLETIN_FORMAT_1 | {field: value}, value):
+        told = bulletin.read({"uniserver": fields})
+        assert output.moment(told.since) <= "9999-12-31T23:59:59Z"
+        assert output.moment(told.drill_ends or 0) >= "1970"
+        assert isinstance(told.reason + told.part + told.status.store, str)
