@@ -36,6 +36,8 @@ from nova_uniserver.sources.reader import Reader
 STOP_TIMEOUT = 2.0
 # Seconds for which a state that is not published yet holds up the drain.
 PUBLISH_TIMEOUT = 30.0
+# Seconds for which a stopping service tries to announce its stop.
+ANNOUNCE_TIMEOUT = 10.0
 
 
 class Agent:
@@ -60,7 +62,8 @@ class Agent:
         self._loops: dict[str, Loop] = {}
         self._save_lock = threading.Lock()
         self._poll_lock, self._memory_lock = threading.Lock(), threading.Lock()
-        self._stopped = False
+        self._stopped = self._stop_announced = False
+        self._publish: Callable[[], None] | None = None
         self._published = threading.Event()
 
         previous, lost = _recall(host, settings.state_file, clock())
@@ -108,12 +111,25 @@ class Agent:
             settings.dry_run,
             settings.store,
         )
-        beat = settings.report_interval
-        if drill and drill.covers(health.state):
-            status = dataclasses.replace(status, state=drill.state)
-            why = "an operator has ordered a drill"
-            return Bulletin(status, drill.began, why, "", drill.ends, beat)
-        return Bulletin(status, health.since, health.reason, health.part, None, beat)
+        told = Bulletin(
+            status,
+            health.since,
+            health.reason,
+            health.part,
+            report_interval=settings.report_interval,
+            announces_stop=True,
+            stopped=self._stop_announced,
+        )
+        if not (drill and drill.covers(health.state)) or self._stop_announced:
+            return told
+        return dataclasses.replace(
+            told,
+            status=dataclasses.replace(status, state=drill.state),
+            since=drill.began,
+            reason="an operator has ordered a drill",
+            part="",
+            drill_ends=drill.ends,
+        )
 
     def reset(self) -> None:
         """After a repair."""
@@ -141,6 +157,7 @@ class Agent:
         settle: Callable[[], float | None],
         answer: Callable[[Message], Message],
     ) -> None:
+        self._publish = publish
         self._line = Line(self._settings.state_file.with_suffix(SUFFIX), answer)
         # Its loop tries again, and reports the failure.
         with contextlib.suppress(OSError):
@@ -188,7 +205,7 @@ class Agent:
             loop.join(STOP_TIMEOUT)
 
     def stop(self) -> None:
-        """End the loops, and record that a reboot from here on is no crash."""
+        """End the loops, and record and announce that a reboot is no crash."""
         if self._stopped:
             return
         self.halt()
@@ -202,6 +219,23 @@ class Agent:
                 f"count as a crash: {error}",
                 host=self._host,
             )
+        if self._publish:
+            self._announce_stop(self._publish)
+
+    def _announce_stop(self, publish: Callable[[], None]) -> None:
+        """Tell the recovery service, so that it does not cut a reboot short."""
+        self._stop_announced, announced = True, threading.Event()
+
+        def attempt() -> None:
+            publish()
+            announced.set()
+
+        # A call through a queue that is down never returns.
+        job = f"Host {self._host}", "announce its clean stop"
+        loop = Loop("uniserver-stop", attempt, Outage(*job, host=self._host), 1.0)
+        loop.start()
+        announced.wait(ANNOUNCE_TIMEOUT)
+        loop.stop()
 
     def _poll(self) -> float:
         with self._poll_lock:

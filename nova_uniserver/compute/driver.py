@@ -5,6 +5,7 @@ as it is, which matters because Nova and its tools compare that option's value.
 """
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -62,10 +63,12 @@ class UniServerDriver(compute.ComputeDriver):
     def get_available_resource(self, nodename: str) -> Any:
         resources = super().get_available_resource(nodename)
         told = self.uniserver_bulletin()
+        guests = bulletin.GuestList(time.time(), tuple(self.list_instance_uuids()))
+        cpu_info = bulletin.attach_guests(resources.get("cpu_info"), guests)
         return {
             **resources,
             "stats": {**(resources.get("stats") or {}), **marks.stats(told.status)},
-            "cpu_info": bulletin.attach(resources.get("cpu_info"), told),
+            "cpu_info": bulletin.attach(cpu_info, told),
         }
 
     def update_provider_tree(
@@ -73,9 +76,7 @@ class UniServerDriver(compute.ComputeDriver):
     ) -> None:
         super().update_provider_tree(provider_tree, nodename, allocations=allocations)
         others = provider_tree.data(nodename).traits - marks.HOST_TRAITS
-        provider_tree.update_traits(
-            nodename, others | marks.traits(self.uniserver_bulletin().status)
-        )
+        provider_tree.update_traits(nodename, others | self.uniserver_bulletin().traits)
 
 
 def extend(driver: Any) -> UniServerDriver:

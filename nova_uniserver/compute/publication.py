@@ -53,7 +53,7 @@ def _mark(record: Any, told: bulletin.Bulletin) -> None:
 def _set_traits(
     placement: Any, context: Any, record: Any, told: bulletin.Bulletin
 ) -> None:
-    ours, provider = marks.traits(told.status), record.uuid
+    ours, provider = told.traits, record.uuid
     for _ in range(_ATTEMPTS):
         # The client sets traits only for a provider that it has cached.
         placement.get_provider_tree_and_ensure_root(
