@@ -62,7 +62,7 @@ lab_obstacle() {
 
 need_lab_daemons() {
     local packages=(iproute2 procps mariadb-server rabbitmq-server
-        fence-agents openssl redis-server prometheus
+        fence-agents snmp openssh-server openssl redis-server prometheus
         glusterfs-server glusterfs-client qemu-system-x86 qemu-utils
         libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients)
     [[ -n $(_missing "${packages[@]}") ]] || return 0

@@ -34,11 +34,6 @@ class HostRecover(fleet.Command, output.Table):
                 raise BadInput(
                     f"{each.host} is paused; first run: nova-uniserver resume"
                 )
-            if each.disabled and not vouched:
-                raise BadInput(
-                    f"{each.host} is disabled, and so is never fenced; "
-                    "switch it off yourself and add --confirm-off"
-                )
         board.write(*((Order, s.host, Order(s.stamp, vouched)) for s in services))
         order = "evacuate" if vouched else "fence and evacuate"
         return ("host", "order"), [(each.host, order) for each in services]

@@ -54,7 +54,7 @@ class ServerHistory(fleet.Command, output.Table):
         api = self.connect(parsed_args)
         server = _find(api, parsed_args.server)
         actions = list(api.actions(server))[::-1]
-        moves = api.migrations(instance_uuid=server)[::-1]
+        moves = api.migrations_of(server)[::-1]
         ours, rows = roll.our_users(Board(api).read(), actions), []
         for index, action in enumerate(actions):
             name, user = action["action"], action["user_id"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oslo_config import cfg
+from oslo_config.types import Port
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
@@ -14,6 +15,8 @@ from nova_uniserver.policy.guards import GuardSettings
 _DAY = 86400
 # Nova's, for a service that runs without Nova.
 _REPORT_INTERVAL = cfg.IntOpt("report_interval", default=10)
+
+DEFAULT_PROBE = "virsh --readonly --connect qemu+tcp://{host}/system list --uuid"
 
 GROUP = "uniserver_fencing"
 OPTS = [
@@ -49,6 +52,14 @@ OPTS = [
         "Seconds without a fence after this service starts, after an outage of the "
         "control plane, and after each host that returns from that outage.",
     ),
+    types.number(
+        "shutdown_grace",
+        900,
+        0,
+        _DAY,
+        "Seconds without a heartbeat before a host that has announced a clean shutdown "
+        "is fenced. If its power reads off earlier, it is recovered at once.",
+    ),
     types.whole(
         "max_silent",
         3,
@@ -72,10 +83,19 @@ OPTS = [
     ),
     cfg.StrOpt(
         "probe_command",
-        default="virsh --readonly --connect qemu+tcp://{host}/system list --uuid",
+        default=DEFAULT_PROBE,
         help="Asks the hypervisor of {host} for the UUIDs of its running guests, and "
         "succeeds only if it gets them. A host that answers is not fenced. No shell "
-        "runs it. Empty, there is no second opinion.",
+        "runs it. It may fail where one of probe_ports answers. Empty, hosts are not "
+        "probed at all.",
+    ),
+    cfg.ListOpt(
+        "probe_ports",
+        item_type=Port(min=1),
+        default=[16509, 16514, 22],
+        help="The TCP ports of libvirt and SSH, which are probed without a login. A "
+        "host that answers on one, or refuses the connection, is not fenced without an "
+        "order.",
     ),
     types.number(
         "probe_timeout", 5, 0.1, 600, "Seconds that a hypervisor has for its answer."
@@ -117,7 +137,9 @@ class FencingSettings:
     watch_interval: float
     databases: Sequence[str]
     probe_command: Sequence[str]
+    probe_ports: Sequence[int]
     probe_timeout: float
+    shutdown_grace: float
     agent_timeout: float
     retry_interval: float
     rack_key: str
@@ -139,7 +161,9 @@ def settings(conf: cfg.ConfigOpts) -> FencingSettings:
         watch_interval=group.watch_interval,
         databases=[url for url in group.heartbeat_database if url],
         probe_command=_probe_command(conf),
+        probe_ports=group.probe_ports,
         probe_timeout=group.probe_timeout,
+        shutdown_grace=group.shutdown_grace,
         agent_timeout=group.agent_timeout,
         retry_interval=group.retry_interval,
         rack_key=group.rack_key,

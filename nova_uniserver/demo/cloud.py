@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 from unittest import mock
@@ -12,6 +12,8 @@ from nova import service
 from oslo_config import cfg
 
 from nova_uniserver import conf
+from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo import front, panel
 from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.control_plane import ControlPlane
@@ -99,6 +101,14 @@ class Cloud:
         self._stack.callback(recovery.stop)
         return recovery
 
+    def await_trust(self, hosts: Iterable[str]) -> None:
+        """Wait until a recovery service trusts a fence device of each host."""
+        board = Board(ComputeApi(self.admin.access))
+        wait_until(
+            lambda: set(hosts) <= board.read().trust.keys(),
+            "the fence devices to be trusted",
+        )
+
     def start(
         self, machine: Machine, options: Options | None = None, *, stock: bool = False
     ) -> Machine:
@@ -150,10 +160,14 @@ class Cloud:
         # An auth plug-in's options do not exist until it loads, so only a file will do.
         cfg.CONF([], default_config_files=[str(credentials)], default_config_dirs=[])
         self._nova.addCleanup(_forget_credentials)
-        paths = {
+        paths: Options = {
             "DEFAULT": {"state_path": str(self.directory)},
             "uniserver_sources": {"sysfs_root": str(self.directory / "sys")},
-            "uniserver_fencing": {"probe_command": panel.probe_command(self.directory)},
+            "uniserver_fencing": {
+                "probe_command": panel.probe_command(self.directory),
+                # Its hosts have no addresses.
+                "probe_ports": [],
+            },
         }
         for options in (_DEFAULTS, paths, self._options):
             for group, values in options.items():

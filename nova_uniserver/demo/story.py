@@ -176,6 +176,7 @@ class Story:
         first = self._boot([(*each, DOOMED) for each in ON_DOOMED])
         self.tell("Starting the recovery service.")
         cloud.start_recovery()
+        cloud.await_trust([DOOMED])
         self.tell(f"{DOOMED} dies without warning.")
         cloud.crash(doomed)
         cloud.start(Machine(SPARE, len(ON_DOOMED)), _IDLE)

@@ -26,6 +26,7 @@ class Watched:
     #: Seconds since its last heartbeat.
     quiet: float
     rack: str | None = None
+    #: By an operator, and not known to have died with running servers.
     disabled: bool = False
     paused: bool = False
     #: Forced down, by us or by anybody else.
@@ -77,9 +78,9 @@ def trouble(
     )
 
 
-def off_limits(host: Watched) -> str | None:
-    """Not even an order lifts these."""
-    if host.disabled:
+def off_limits(host: Watched, *, ordered: bool = False) -> str | None:
+    """Return why an operator wants the host left alone, if there is a reason."""
+    if host.disabled and not ordered:
         return "an operator has disabled it"
     return "it is paused" if host.paused else None
 
@@ -99,15 +100,3 @@ def over_limit(
     if count < settings.max_fences_per_hour:
         return None
     return f"max_fences_per_hour ({settings.max_fences_per_hour}) is reached"
-
-
-def second_opinion(answers: bool, witnesses: Sequence[bool]) -> str | None:
-    """Witnesses are hosts with a heartbeat, and whether their hypervisors answer."""
-    if answers:
-        return "its hypervisor still answers, so only its compute service is gone"
-    if witnesses and not any(witnesses):
-        return (
-            "the hypervisors of sound hosts do not answer either, so this service is "
-            "cut off or probe_command is wrong"
-        )
-    return None

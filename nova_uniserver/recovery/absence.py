@@ -9,14 +9,19 @@ from concurrent import futures
 from nova_uniserver.cloud.board import Record
 from nova_uniserver.conf.fencing import FencingSettings
 from nova_uniserver.policy import evacuation
-from nova_uniserver.policy.evacuation import Case
-from nova_uniserver.recovery import agents, probe
-from nova_uniserver.recovery.devices import Devices
+from nova_uniserver.policy.evacuation import EVACUATION, Case
+from nova_uniserver.policy.probes import Reply
+from nova_uniserver.recovery import probe
+from nova_uniserver.recovery.fencing import agents, trust
+from nova_uniserver.recovery.fencing.devices import Devices
+from nova_uniserver.recovery.guest_lists import GuestLists
 from nova_uniserver.recovery.lookout import Lookout
+from nova_uniserver.reporting import events
 
 # Seconds for which a reading holds. No machine boots that fast.
 FRESH = 5.0
 PENDING = "a reading of its power is under way"
+_LEFT_THERE = "its guest is on {}, where a move has left it"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +35,7 @@ class _Reading:
 class Absence:
     lookout: Lookout
     devices: Devices
+    guest_lists: GuestLists
     settings: FencingSettings
     #: Called when a reading ends, so that a slow one is used while it is fresh.
     on_reading: Callable[[], None]
@@ -70,15 +76,37 @@ class Absence:
             for host, needs_proof in evacuation.possible_copies(case).items():
                 if host in dead and not self.doubts([host], dead):
                     continue
-                if (found := guests(host)) and server in found:
-                    return f"its guest is on {host}, where a move has left it"
-                if found is None and needs_proof:
-                    return (
-                        f"a move to {host} is unfinished, and that host cannot be asked"
-                    )
+                if (found := guests(host)) is None:
+                    if why := self._by_its_reports(host, server, case, needs_proof):
+                        return why
+                elif server in found:
+                    return _LEFT_THERE.format(host)
             return None
 
         return doubt
+
+    def _by_its_reports(
+        self, host: str, server: str, case: Case, needs_proof: bool
+    ) -> str | None:
+        """Return why a host that the probe cannot ask may run the server."""
+        moves = evacuation.open_moves(case)
+        # A host removes its copy before it lets an evacuation fail, but a migration
+        # can fail after its guest has arrived.
+        if not needs_proof and not any(
+            move.kind != EVACUATION and host in (move.source, move.destination)
+            for move in moves
+        ):
+            return None
+        report = self.guest_lists.report(host, server, moves[0].uuid)
+        if report and report.has_guest:
+            return _LEFT_THERE.format(host)
+        if report and report.current:
+            return None
+        if report and self.lookout.beating(host):
+            return f"{host} cannot be asked, and has yet to report its guests to Nova"
+        if needs_proof:
+            return f"a move to {host} is unfinished, and that host cannot be asked"
+        return None
 
     def _stale(self, host: str) -> bool:
         reading = self._readings.get(host)
@@ -92,23 +120,28 @@ class Absence:
     def _read(self, host: str, record: Record) -> _Reading:
         try:
             return _Reading(self._unseen(host) if record.vouched else self._power(host))
-        except OSError as error:
-            return _Reading(f"probe_command cannot be run: {error}")
+        except Exception as error:
+            # It concerns this host alone, and the reading is tried again.
+            events.LOG.exception("Cannot tell whether host %s is off.", host)
+            return _Reading(f"reading its power fails with {type(error).__name__}")
 
     def _unseen(self, host: str) -> str | None:
         """Its compute service would start no guest, and would say that it is back."""
-        if probe.guests(host, self.settings) is not None:
-            return "its hypervisor answers"
+        # A crash kernel refuses connections, so only an answer counts.
+        if Reply.ANSWER in probe.replies([host], self.settings)[0].values():
+            return "it answers the probe"
         return None if self.lookout.silent(host) else "it may have sent a heartbeat"
 
     def _power(self, host: str) -> str | None:
+        if not (sight := self.lookout.sight):
+            return "the heartbeats cannot be read"
         causes = []
-        for device in self.devices.of(host):
-            if device.switches_power:
+        for level in self.devices.levels(host):
+            if level.switches_power and trust.trusted(level, host, sight.marks):
                 try:
-                    agents.confirm_off(device, self.settings.agent_timeout)
+                    agents.confirm_off(level, self.settings.agent_timeout)
                 except agents.Failed as cause:
-                    causes.append(f"{device.label}: {cause}")
+                    causes.append(f"{level.label}: {cause}")
                 else:
                     return None
-        return "; ".join(causes) or "it has no fence device"
+        return "; ".join(causes) or "it has no fence device that has been seen to work"

@@ -3,6 +3,7 @@
 A fence still asks the API first, so a database that lags cannot cause one.
 """
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,15 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.conf import fencing
 from nova_uniserver.exception import BadInput, Unreachable
+from nova_uniserver.recovery.voice import WHO
+from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.reporting.text import some
 
 _OPTION = f"[{fencing.GROUP}] heartbeat_database"
 # Seconds between two comparisons with the API, and for a database's answer.
 _COMPARE_INTERVAL, _TIMEOUT = 600.0, "10"
+# Seconds for which a database that has failed is left out, since each try may be slow.
+_RETRY = 60.0
 
 
 class Databases:
@@ -25,7 +30,12 @@ class Databases:
         except ImportError:
             raise BadInput(f"{_OPTION}: needs the package SQLAlchemy") from None
         self._engines = [_engine(url, number) for number, url in enumerate(urls, 1)]
-        names = ("uuid", "host", "binary", "disabled", "forced_down")
+        self._outages = {
+            each: Outage(WHO, f"watch the hosts in the database {each.url.database}")
+            for each in self._engines
+        }
+        self._not_before: dict[Any, float] = {}
+        names = ("uuid", "host", "binary", "disabled", "disabled_reason", "forced_down")
         self._query = (
             sql.select(*map(sql.column, names), sql.column("updated_at", sql.DateTime))
             .select_from(sql.table("services"))
@@ -34,12 +44,29 @@ class Databases:
         )
 
     def services(self) -> list[Service]:
-        return [_service(*row) for each in self._engines for row in self._rows(each)]
+        """Return those of the cells that answer, and raise if none does."""
+        now, failures = time.monotonic(), {}
+        due = [each for each in self._engines if self._not_before.get(each, 0) <= now]
+        found: list[Service] = []
+        for each in due:
+            try:
+                found += [_service(*row) for row in self._rows(each)]
+            except Unreachable as error:
+                failures[each] = error
+            else:
+                self._outages[each].worked()
+        if len(failures) == len(due):
+            self._not_before.clear()
+            raise failures[due[0]]
+        for each, failure in failures.items():
+            self._outages[each].failed(failure)
+            self._not_before[each] = now + _RETRY
+        return found
 
     def compare(self) -> float:
         """Raises if a cell has been left out. Returns the seconds until the next."""
         listed = self._api.services()
-        known = {each.id for each in self.services()}
+        known = {row.uuid for each in self._engines for row in self._rows(each)}
         if missing := sorted({each.host for each in listed if each.id not in known}):
             raise Unreachable(f"{_OPTION} lacks the database of {some(missing)}")
         return _COMPARE_INTERVAL
@@ -72,8 +99,15 @@ def _engine(text: str, number: int) -> Any:
 
 
 def _service(
-    uuid: str, host: str, binary: str, disabled: Any, forced_down: Any, updated: Any
+    uuid: str,
+    host: str,
+    binary: str,
+    disabled: Any,
+    reason: str | None,
+    forced_down: Any,
+    updated: Any,
 ) -> Service:
     """With the stamp as the API writes it. The watch has its own idea of who is up."""
     stamp = updated.isoformat(timespec="microseconds") if updated else None
-    return Service(uuid, host, binary, stamp, True, bool(disabled), bool(forced_down))
+    flags = bool(disabled), bool(forced_down)
+    return Service(uuid, host, binary, stamp, True, *flags, disabled_reason=reason)

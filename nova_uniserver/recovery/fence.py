@@ -3,20 +3,24 @@
 Each step is marked before it is taken, and does no harm when a successor repeats it.
 """
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nova_uniserver.cloud.board import Board, Marks, Order, Rack, Record, Stage, Tally
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.conf.fencing import FencingSettings
 from nova_uniserver.exception import Refused
-from nova_uniserver.policy import guards
-from nova_uniserver.recovery import agents, probe
+from nova_uniserver.policy import probes
+from nova_uniserver.policy.probes import Sign
+from nova_uniserver.recovery import probe
 from nova_uniserver.recovery.absence import Absence
-from nova_uniserver.recovery.devices import Device, Devices
+from nova_uniserver.recovery.fencing import agents, trust
+from nova_uniserver.recovery.fencing.devices import Devices, Level
 from nova_uniserver.recovery.lookout import Lookout
+from nova_uniserver.recovery.nodes import Nodes, Shutdown
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting.events import Kind
 
@@ -26,6 +30,8 @@ class Suspect:
     service: Service
     #: Its rack, or itself.
     event: str
+    #: Seconds since its last heartbeat.
+    quiet: float
     record: Record | None
     #: One that has not been taken up yet.
     order: Order | None
@@ -44,69 +50,147 @@ class Fence:
     board: Board
     lookout: Lookout
     devices: Devices
+    nodes: Nodes
     absence: Absence
     voice: Voice
     settings: FencingSettings
+    #: Called when the probe reaches no sound host either.
+    on_cut_off: Callable[[], None]
 
     def run(self, suspect: Suspect) -> None:
-        host, order = suspect.service.host, suspect.order
-        vouched = bool(order and order.confirm_off)
-        if why_not := self._objection(suspect, vouched):
-            self.voice.once(
-                Kind.UNFENCED,
-                f"does not fence host {host}, because {why_not}",
-                host=host,
-            )
-            if order:
-                self.voice.quietly(lambda: self.board.write((Order, host, None)))
-        elif self.voice.dry_run:
-            self.voice.once(
-                Kind.DRY_RUN,
-                f"would fence host {host}, and then evacuate it",
-                host=host,
-            )
-        else:
-            try:
-                self._carry_out(suspect, vouched)
-            except _CalledOff:
-                return
+        with contextlib.suppress(_CalledOff):
+            if suspect.order and suspect.order.confirm_off:
+                self._take_operators_word(suspect)
+            elif self._in_grace(suspect):
+                self._await_reboot(suspect)
+            else:
+                self._fence(suspect)
 
-    def _objection(self, suspect: Suspect, vouched: bool) -> str | None:
-        host = suspect.service.host
-        if not (vouched or self.devices.of(host)):
-            return (
-                "it has no fence device; once you know that it is off, run: "
-                f"nova-uniserver host recover {host} --confirm-off"
-            )
-        if not self.settings.probe_command:
-            return None
-        answers, *witnesses = probe.answers([host, *suspect.witnesses], self.settings)
-        return guards.second_opinion(answers, witnesses)
+    def _in_grace(self, suspect: Suspect) -> bool:
+        if suspect.ordered:
+            return False
+        shutdown = self.nodes.shutdown(suspect.service.host)
+        announced = shutdown is Shutdown.ANNOUNCED
+        if announced and suspect.service.disabled_by_operator:
+            raise _CalledOff
+        return announced and suspect.quiet < self.settings.shutdown_grace
 
-    def _carry_out(self, suspect: Suspect, vouched: bool) -> None:
+    def _take_operators_word(self, suspect: Suspect) -> None:
         host = suspect.service.host
-        if vouched:
-            service, marks = self._recheck(suspect, fencing=False)
+        if sign := self._sign_of_life(suspect):
+            self._refuse(suspect, sign.value)
+        elif not self._only_reports(host):
+            service, marks = self._recheck(suspect)
             self._force_down(service, self._record(suspect), marks, None)
             self.voice.quietly(lambda: self.board.write((Order, host, None)))
+
+    def _await_reboot(self, suspect: Suspect) -> None:
+        """Switch nothing, since the host may be updating its firmware."""
+        host, grace = suspect.service.host, self.settings.shutdown_grace
+        self.voice.once(
+            Kind.WAITING,
+            f"gives host {host} {grace:g} s to return, because it was stopped cleanly",
+            host=host,
+        )
+        for level in filter(lambda each: each.switches_power, self._trusted(host)):
+            try:
+                agents.confirm_off(level, self.settings.agent_timeout)
+            except agents.Failed:
+                continue
+            if sign := self._sign_of_life(suspect):
+                self._refuse(suspect, sign.value)
+            elif not self._only_reports(host):
+                record = self._mark(suspect)
+                service, marks = self._recheck(suspect)
+                # A planned shutdown says nothing about its rack.
+                no_racks = dataclasses.replace(marks, racks={})
+                self._force_down(service, record, no_racks, level)
             return
+
+    def _fence(self, suspect: Suspect) -> None:
+        host, sign = suspect.service.host, self._sign_of_life(suspect)
+        levels = self._trusted(host)
+        if sign is Sign.HYPERVISOR or (sign and not suspect.ordered):
+            self._refuse(suspect, sign.value)
+            # A crash kernel refuses connections too, and may be waiting to be heard.
+            heard = [each for each in levels if not each.switches_power]
+            if sign is Sign.KERNEL and heard and not self.voice.dry_run:
+                self._try_levels(suspect, heard)
+        elif not levels:
+            lack = "no fence device"
+            if self.devices.levels(host):
+                lack += " that has been seen to work"
+            self._refuse(
+                suspect,
+                f"it has {lack}; once you know that it is off, run: "
+                f"nova-uniserver host recover {host} --confirm-off",
+            )
+        elif not self._only_reports(host) and (
+            causes := self._try_levels(
+                suspect, levels, alive=sign in (Sign.PROGRAM, Sign.KERNEL)
+            )
+        ):
+            predicate = f"cannot fence host {host}, and moves none of its servers"
+            self.voice.once(
+                Kind.FENCE_FAILED, f"{predicate}: {'; '.join(causes)}", host=host
+            )
+
+    def _try_levels(
+        self, suspect: Suspect, levels: Sequence[Level], *, alive: bool = False
+    ) -> list[str]:
+        """Return why each level has failed, or nothing once one has worked.
+
+        A host that was alive must also stop responding to the probe.
+        """
         record, causes = suspect.record, []
-        for device in self.devices.of(host):
+        for level in levels:
             if not record or record.stage != Stage.FENCING or suspect.order:
                 record = self._mark(suspect)
                 suspect = dataclasses.replace(suspect, order=None)
             service, marks = self._recheck(suspect)
             try:
-                agents.switch_off(device, self.settings.agent_timeout)
+                agents.switch_off(level, self.settings.agent_timeout)
+                if alive and probe.responds(suspect.service.host, self.settings):
+                    raise agents.Failed("it reads off, but the host still responds")
             except agents.Failed as cause:
-                causes.append(f"{device.label}: {cause}")
+                causes.append(f"{level.label}: {cause}")
             else:
-                self._force_down(service, record, marks, device)
-                return
-        predicate = f"cannot fence host {host}, and moves none of its servers"
-        self.voice.once(
-            Kind.FENCE_FAILED, f"{predicate}: {'; '.join(causes)}", host=host
-        )
+                self._force_down(service, record, marks, level)
+                return []
+        return causes
+
+    def _trusted(self, host: str) -> list[Level]:
+        if not (sight := self.lookout.sight):
+            raise _CalledOff
+        levels = self.devices.levels(host)
+        # A dry run stores no trust. It reports each device that would not earn it.
+        if self.voice.dry_run:
+            return levels
+        return [each for each in levels if trust.trusted(each, host, sight.marks)]
+
+    def _sign_of_life(self, suspect: Suspect) -> Sign | None:
+        if not self.settings.probe_command:
+            return None
+        hosts = [suspect.service.host, *suspect.witnesses]
+        own, *witnesses = probe.replies(hosts, self.settings)
+        sign = probes.sign_of_life(own, witnesses)
+        if sign is Sign.CUT_OFF:
+            self.on_cut_off()
+        return sign
+
+    def _refuse(self, suspect: Suspect, why: str) -> None:
+        host = suspect.service.host
+        predicate = f"does not fence host {host}, because {why}"
+        self.voice.once(Kind.UNFENCED, predicate, host=host)
+        if suspect.order:
+            self.voice.quietly(lambda: self.board.write((Order, host, None)))
+
+    def _only_reports(self, host: str) -> bool:
+        """In a dry run, say what would follow, and return True."""
+        if self.voice.dry_run:
+            predicate = f"would fence host {host}, and then evacuate it"
+            self.voice.once(Kind.DRY_RUN, predicate, host=host)
+        return self.voice.dry_run
 
     def _record(self, suspect: Suspect) -> Record:
         record = suspect.record or Record(suspect.service.id, round(time.time(), 1))
@@ -126,39 +210,35 @@ class Fence:
         )
         return record
 
-    def _recheck(
-        self, suspect: Suspect, *, fencing: bool = True
-    ) -> tuple[Service, Marks]:
+    def _recheck(self, suspect: Suspect) -> tuple[Service, Marks]:
         """Probes and devices take long. Any edit or heartbeat moves the stamp."""
-        host, sight = suspect.service.host, self.lookout.sight
-        marks = self.board.read()
+        host, marks = suspect.service.host, self.board.read()
         found = (
             each for each in self.compute.services() if each.id == suspect.service.id
         )
         service = next(found, None)
         if not service or service.stamp != suspect.service.stamp or marks.paused(host):
             raise _CalledOff
-        if fencing and (
-            service.disabled or (not suspect.ordered and sight and sight.unsettled)
-        ):
+        sight = self.lookout.sight
+        if not suspect.ordered and (not sight or sight.unsettled):
             raise _CalledOff
         self.voice.verify()
         return service, marks
 
     def _force_down(
-        self, service: Service, record: Record, marks: Marks, device: Device | None
+        self, service: Service, record: Record, marks: Marks, level: Level | None
     ) -> None:
         host, rack = service.host, marks.racks.get(service.host)
         self.absence.confirmed(host)
         record = dataclasses.replace(
             record,
             stage=Stage.OFF,
-            vouched=not (device and device.switches_power),
+            vouched=not (level and level.switches_power),
             forced=record.forced or not service.forced_down,
         )
         self.voice.once(
             Kind.FENCED,
-            f"forces host {host} down, because it is silent and {_proof(device)}",
+            f"forces host {host} down, because it is silent and {_proof(level)}",
             host=host,
         )
         if rack and self.settings.quarantine_time:
@@ -167,7 +247,7 @@ class Fence:
         self.board.write((Record, host, record))
         if not service.forced_down:
             self.voice.verify()
-            self.compute.force_down(service.id, True)
+            self.compute.force_down_by_host(service, True)
 
     def _quarantine(self, rack: Rack, host: str) -> None:
         """It comes before the evacuations, and must not stand in their way."""
@@ -184,10 +264,10 @@ class Fence:
             self.voice.once(Kind.FAULT, f"cannot quarantine {name}: {error}", host=host)
 
 
-def _proof(device: Device | None) -> str:
-    if device and not device.switches_power:
+def _proof(level: Level | None) -> str:
+    if level and not level.switches_power:
         return "it is writing a crash dump"
-    return f"{device.label if device else 'an operator'} confirms that it is off"
+    return f"{level.label if level else 'an operator'} confirms that it is off"
 
 
 def tally_name(host: str, record: Record) -> str:

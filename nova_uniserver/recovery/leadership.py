@@ -1,7 +1,9 @@
 """Makes one of several recovery services the active one, by a lock in tooz."""
 
 import contextlib
+import math
 import threading
+import time
 import uuid
 from typing import Any
 from urllib import parse
@@ -15,6 +17,8 @@ from nova_uniserver.reporting.events import Kind
 _LOCK = b"nova-uniserver-recovery"
 # Only their locks can be asked whether they are still ours, and are never evicted.
 _BACKENDS = ("redis", "zookeeper", "kazoo", "file")
+# Seconds. If all services are cut off, they must not pass the lock round all the time.
+_BETWEEN_OFFERS = 600.0
 
 
 class Leadership:
@@ -26,8 +30,15 @@ class Leadership:
         self._lock: Any = None
         self._announced = False
         self._changing = threading.Lock()
+        self._offered = self._offer_ends = -math.inf
 
-    def campaign(self) -> None:
+    def campaign(self, obstacle: str | None) -> None:
+        """Take the lock or keep it, unless an obstacle keeps this service from working.
+
+        tooz would renew the lock of a service that can do nothing.
+        """
+        if time.monotonic() < self._offer_ends:
+            obstacle = "it cannot reach the hosts"
         if self._coordinator is None:
             if not self._announced:
                 self._announced = True
@@ -35,10 +46,15 @@ class Leadership:
             return
         with self._changing:
             try:
-                self._set(self._try(self._coordinator))
+                self._set(self._try(self._coordinator, obstacle))
             except Exception as error:
                 self._set(False)
                 raise Unreachable(f"the coordination backend: {error}") from None
+
+    def offer(self, seconds: float) -> None:
+        """Leave the lock to a standby for this long, in case it reaches the hosts."""
+        if (now := time.monotonic()) - self._offered >= _BETWEEN_OFFERS:
+            self._offered, self._offer_ends = now, now + seconds
 
     def verify(self) -> None:
         """A lock can expire while its holder is frozen or cut off, so ask each time."""
@@ -56,25 +72,26 @@ class Leadership:
                 self._lock.release()
                 self._coordinator.stop()
 
-    def _try(self, coordinator: Any) -> bool:
+    def _try(self, coordinator: Any, obstacle: str | None) -> bool:
         if self._lock is None:
             coordinator.start(start_heart=True)
             self._lock = coordinator.get_lock(_LOCK)
             self._say("stands by")
         if self._lock.acquired:
-            if self._lock.is_still_owner():
+            if not obstacle and self._lock.is_still_owner():
                 return True
-            self._set(False)
+            self._set(False, obstacle)
             self._lock.release()
-        return bool(self._lock.acquire(blocking=False))
+        return not obstacle and bool(self._lock.acquire(blocking=False))
 
-    def _set(self, active: bool) -> None:
+    def _set(self, active: bool, obstacle: str | None = None) -> None:
         if active != self.active:
             self.active = active
+            why_not = obstacle or "it can no longer prove that it holds the lock"
             self._say(
                 "is now the active one, because it holds the lock"
                 if active
-                else "stands by, because it can no longer prove that it holds the lock"
+                else f"stands by, because {why_not}"
             )
 
     def _say(self, predicate: str) -> None:

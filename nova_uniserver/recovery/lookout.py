@@ -4,6 +4,7 @@ A standby does so too, and therefore knows at once who is silent when it takes o
 """
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +32,11 @@ class Sight:
     #: No host is fenced unless an operator orders it.
     unsettled: bool
 
+    @functools.cached_property
+    def names(self) -> Mapping[str, str]:
+        """The hosts' names, by their lower case."""
+        return {name.lower(): name for name in self.hosts}
+
 
 class Lookout:
     def __init__(
@@ -38,28 +44,37 @@ class Lookout:
         services: Callable[[], list[Service]],
         board: Board,
         settings: GuardSettings,
+        is_host: Callable[[str], bool],
+        left_alone: Callable[[Service], bool],
     ) -> None:
+        self._is_host, self._left_alone = is_host, left_alone
         self._services, self._board, self._settings = services, board, settings
         self._known: dict[str, tuple[Service, Pulse]] = {}
         self._marks_read = self._troubled = -math.inf
         self._last: Sight | None = None
-        self._looked = -math.inf
+        self._expires = -math.inf
 
     @property
     def sight(self) -> Sight | None:
         """The last look, or None if it is too old to act on."""
-        fresh = time.monotonic() - self._looked < self._settings.silence
-        return self._last if fresh else None
+        return self._last if time.monotonic() < self._expires else None
 
     def look(self) -> Sight:
         settings, last = self._settings, self._last
         # Silence is counted from after one answer until before another is asked for.
         now = time.monotonic()
         vanished = self._follow(self._services())
-        hosts = {s.host: (s, p) for s, p in self._known.values() if s.binary == COMPUTE}
+        hosts = {
+            service.host: (service, pulse)
+            for service, pulse in self._known.values()
+            if service.binary == COMPUTE and self._is_host(service.host)
+        }
         pulses = {name: pulse for name, (_, pulse) in hosts.items()}
         marks = self._marks(now, pulses)
-        watched = {n: _watched(s, p.quiet(now), marks) for n, (s, p) in hosts.items()}
+        watched = {
+            name: _watched(service, pulse.quiet(now), marks, self._left_alone(service))
+            for name, (service, pulse) in hosts.items()
+        }
         trouble = guards.trouble(
             list(watched.values()), self._controllers(now), settings
         )
@@ -78,8 +93,14 @@ class Lookout:
             bool(trouble)
             or guards.settling(time.monotonic() - self._troubled, settings),
         )
-        self._looked = time.monotonic()
+        # The next look will be as slow as this one, as while a cell hangs.
+        ended = time.monotonic()
+        self._expires = ended + (ended - now) + settings.silence
         return self._last
+
+    def compute_services(self) -> list[str]:
+        """Return the names of all, including those that are no hosts."""
+        return [s.host for s, _ in self._known.values() if s.binary == COMPUTE]
 
     def beating(self, host: str) -> bool:
         sight = self.sight
@@ -91,8 +112,10 @@ class Lookout:
     def beat_since(self, host: str, moment: float) -> bool:
         """Whether the host has sent a heartbeat after this time.monotonic()."""
         sight = self.sight
-        pulse = sight.pulses.get(host) if sight else None
-        return bool(pulse and pulse.after > moment and self.beating(host))
+        name = sight.names.get(host.lower()) if sight else None
+        return bool(
+            sight and name and sight.pulses[name].after > moment and self.beating(name)
+        )
 
     def late(self, host: str) -> bool:
         return heartbeats.late(self._quiet(host), self._settings.silence)
@@ -109,10 +132,7 @@ class Lookout:
         now, silence, known = time.monotonic(), self._settings.silence, {}
         for each in services:
             before, pulse = self._known.get(each.id, (each, None))
-            edited = (before.disabled, before.forced_down) != (
-                each.disabled,
-                each.forced_down,
-            )
+            edited = _flags(before) != _flags(each)
             known[each.id] = (
                 each,
                 heartbeats.observe(pulse, each.stamp, edited, now, silence),
@@ -148,7 +168,11 @@ class Lookout:
         )
 
 
-def _watched(service: Service, quiet: float, marks: Marks) -> Watched:
+def _flags(service: Service) -> object:
+    return service.disabled, service.disabled_reason, service.forced_down
+
+
+def _watched(service: Service, quiet: float, marks: Marks, disabled: bool) -> Watched:
     host = service.host
     record, rack = marks.records.get(host), marks.racks.get(host)
     # These two are forced down, and yet need a fence.
@@ -160,7 +184,7 @@ def _watched(service: Service, quiet: float, marks: Marks) -> Watched:
         host,
         quiet,
         str(rack.id) if rack else None,
-        disabled=service.disabled,
+        disabled=disabled,
         paused=marks.paused(host),
         down=service.forced_down and not again,
         ordered=bool(

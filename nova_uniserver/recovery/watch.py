@@ -35,6 +35,7 @@ class Watch:
         self._silent: set[str] = set()
         self._troubled = False
         self._tidied: Marks | None = None
+        self._unreadable: set[str] = set()
         self._records: Mapping[str, Record] = {}
         #: For hosts that are off limits, whether any server ran there.
         self._occupied: dict[str, bool] = {}
@@ -86,7 +87,10 @@ class Watch:
         order, record = self._order(name, sight), sight.marks.records.get(name)
         record = record if record and record.service == service.id else None
         if host.down and not order:
-            self._cancel(name, sight, "somebody else has forced it down")
+            why = "somebody else has forced it down"
+            self._cancel(name, sight, why)
+            if not record and not self.fences.since(name, sight.taken):
+                self._leave_alone(name, f"{why}, or its mark has been deleted")
             return None
         if name not in self._silent:
             why = f"it has sent no heartbeat for {host.quiet:.0f} s"
@@ -96,14 +100,12 @@ class Watch:
         new = order and not self.fences.on_order(name, self._orders[name, order])
         if not self.fences.due(name, sight.taken, new_order=bool(new)):
             return None
-        # An operator who has switched it off asks for no fence.
-        vouched = order and order.confirm_off and not host.paused
-        if not vouched and (why_not := guards.off_limits(host)):
-            self._leave_alone(name, why_not)
-            return None
         ordered = bool(
             order or (record and record.ordered and record.stage != Stage.RETURNING)
         )
+        if why_not := guards.off_limits(host, ordered=ordered):
+            self._leave_alone(name, why_not)
+            return None
         if not (ordered or self._allowed(host, record, sight, others)):
             return None
         sound = (
@@ -112,7 +114,9 @@ class Watch:
             if self.lookout.beating(h) and not sight.hosts[h].down
         )
         witnesses = [] if ordered else list(itertools.islice(sound, _WITNESSES))
-        return Suspect(service, host.event, record, order, ordered, witnesses)
+        return Suspect(
+            service, host.event, host.quiet, record, order, ordered, witnesses
+        )
 
     def _allowed(
         self, host: Watched, record: Record | None, sight: Sight, others: list[Suspect]
@@ -221,10 +225,12 @@ class Watch:
         if marks is self._tidied:
             return
         self._tidied = marks
+        for key in self._unreadable - set(marks.unreadable):
+            self.voice.forget(key)
+        self._unreadable = set(marks.unreadable)
         for key in marks.unreadable:
-            self.voice.once(
-                Kind.FAULT, f"cannot read {key}; unset it in aggregate {NAME}"
-            )
+            predicate = f"cannot read {key}; unset it in aggregate {NAME}"
+            self.voice.once(Kind.FAULT, predicate, topic=key)
         old: list[tuple[type, str, None]] = [
             (Tally, name, None)
             for name, tally in marks.tallies.items()

@@ -55,6 +55,7 @@ class Kind(enum.StrEnum):
     FENCED = "fenced"
     UNFENCED = "unfenced"
     FENCE_FAILED = "fence_failed"
+    FENCE_DEVICE = "fence_device"
     FENCING_STOPPED = "fencing_stopped"
     EVACUATION_FAILED = "evacuation_failed"
     UNRELEASED = "unreleased"
@@ -78,6 +79,7 @@ ALERTS = frozenset(
         Kind.FENCED,
         Kind.UNFENCED,
         Kind.FENCE_FAILED,
+        Kind.FENCE_DEVICE,
         Kind.FENCING_STOPPED,
         Kind.EVACUATION_FAILED,
         Kind.UNRELEASED,

@@ -20,10 +20,20 @@ from tools.labcloud.waiting import until
 
 HEAR_KDUMP = """
 import sys
-from nova_uniserver.recovery import agents, devices
+from nova_uniserver.recovery.fencing import agents, devices
 path = devices.Path("/run/kdump.ini")
 path.write_text("[host3 dump]\\nagent = fence_kdump\\ntimeout = %s\\n" % sys.argv[1])
-agents.switch_off(devices.Devices(path).of("host3")[0], 90)
+agents.switch_off(devices.Devices(path).levels("host3")[0], 90)
+"""
+
+PROBE = """
+import sys
+from nova_uniserver import conf
+from nova_uniserver.policy import probes
+from nova_uniserver.recovery import probe
+replies = probe.replies(sys.argv[1:], conf.fencing.settings(conf.load([])))
+sign = probes.sign_of_life(replies[0], replies[1:])
+print(sign and sign.name)
 """
 
 
@@ -80,6 +90,37 @@ def test_a_host_is_fenced_once_it_hangs_and_not_while_it_answers(site):
     connect = ["bash", "-c", f": </dev/tcp/{host.address}/16509"]
     assert site.control.output(connect) is not None
     await_recovery(site, server, host, before)
+
+
+def test_a_host_whose_services_are_killed_is_not_fenced_and_needs_no_open_libvirt(site):
+    def sign_of_life(*witnesses):
+        command = [sys.executable, "-c", PROBE, "host2", *witnesses]
+        return site.control.output(command).strip()
+
+    def alerts():
+        return log(site).count("not fence host host2, because it refuses connections")
+
+    host, before = site.use("host2", reboot=True), alerts()
+    for service in (SERVICE, "libvirtd", "virtlogd"):
+        host.stop(service, cleanly=False)
+    until(lambda: alerts() > before or not host.on, "the alert")
+    assert host.on
+
+    # As in devstack, only SSH answers.
+    key = host.home / "ssh-key"
+    key.unlink(missing_ok=True)
+    host.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
+    host.run(["mkdir", "-p", "/run/sshd"])
+    listen = f"-oListenAddress={host.address}"
+    host.spawn("sshd", ["/usr/sbin/sshd", "-De", "-f/dev/null", f"-h{key}", listen])
+    until(lambda: sign_of_life("host1") == "PROGRAM", "SSH to answer")
+    host.stop("sshd", cleanly=False)
+    assert sign_of_life("host1") == "KERNEL"
+
+    # As in kolla, libvirt demands a login.
+    host.start_libvirt(auth="sasl")
+    assert sign_of_life("host1") == "PROGRAM"
+    assert host.on
 
 
 def test_a_crash_kernel_is_heard_and_its_silence_is_no_fence(site):

@@ -121,14 +121,14 @@ class Host(Node):
             log = f"--log-file={self.log('gluster')}"
             self.run(["glusterfs", *source, *uncached, log, INSTANCES], "gluster")
 
-    def start_libvirt(self) -> None:
+    def start_libvirt(self, auth: str = "none") -> None:
         # It holds the guests' definitions, which must outlast a reboot.
         etc = self.home / "libvirt"
         etc.mkdir(exist_ok=True)
         (etc / "libvirtd.conf").write_text(
             f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n'
             f'listen_addr = "{self.address}"\n'
-            'listen_tls = 0\nlisten_tcp = 1\nauth_tcp = "none"\n'
+            f'listen_tls = 0\nlisten_tcp = 1\nauth_tcp = "{auth}"\n'
             'auth_unix_rw = "none"\nauth_unix_ro = "none"\n'
         )
         (etc / "qemu.conf").write_text(

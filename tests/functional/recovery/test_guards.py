@@ -7,8 +7,8 @@ import pytest
 from nova_uniserver.cloud.board import Stage
 from nova_uniserver.demo.cloud import merged
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.recovery import agents
 from nova_uniserver.recovery.fence import Fence
+from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.reporting.events import Kind
 from tests.functional.recovery.ward import SOON_DOWN
 
@@ -19,8 +19,8 @@ def fencing(**options):
 
 def test_a_host_is_cut_off_and_the_fence_fails(ward):
     server = ward.boot(3, host="a")
-    ward.machines["a"].panel.break_bmc()
     ward.watch()
+    ward.machines["a"].panel.break_bmc()
     ward.die("a", cut=True)
 
     ward.await_event(Kind.FENCE_FAILED, "Unable to connect to the BMC", host="a")
@@ -48,7 +48,8 @@ def test_hosts_are_rebooted_in_turn_disabled_or_paused_first(ward):
     ward.set_service("a", status="disabled")
     assert ward.command("pause", "b")[0] == 0
     for name, why in (("a", "has disabled it"), ("b", "it is paused")):
-        ward.die(name)
+        ward.stop(ward.machines[name])
+        ward.machines[name].panel.stop_answering()
         # With servers on it, an operator is told.
         ward.await_event(Kind.UNFENCED, why, host=name)
         ward.await_looks()
@@ -173,7 +174,9 @@ def test_the_limit_per_hour_outlasts_the_service(ward):
 @pytest.mark.parametrize("by", ["dry run", "somebody else's flag"])
 def test_nothing_is_done(ward, monkeypatch, by):
     server = ward.boot(3, host="a")
-    monkeypatch.setattr(agents, "_call", pytest.fail)
+    ward.watch().stop()
+    before = ward.admin.call("GET", "/os-aggregates")["aggregates"]
+    monkeypatch.setattr(agents, "switch_off", pytest.fail)
     ward.watch({"uniserver": {"dry_run": by == "dry run"}})
     ward.die("a")
     if by == "dry run":
@@ -182,6 +185,11 @@ def test_nothing_is_done(ward, monkeypatch, by):
         ward.set_service("a", forced_down=True)
     ward.await_silence("a")
     assert not (ward.fences() or ward.evacuations(server))
-    found = ward.admin.call("GET", "/os-aggregates")["aggregates"]
-    marks = [list(each["metadata"]) for each in found]
-    assert marks == ([] if by == "dry run" else [["uniserver:login:"]])
+    assert ward.admin.call("GET", "/os-aggregates")["aggregates"] == before
+
+
+def test_a_dry_run_marks_nothing_and_yet_tells_what_it_would_fence(ward):
+    ward.watch({"uniserver": {"dry_run": True}}, trusted="")
+    ward.die("a")
+    ward.await_event(Kind.DRY_RUN, "would fence host a")
+    assert not (ward.fences() or ward.admin.call("GET", "/os-aggregates")["aggregates"])

@@ -6,9 +6,9 @@ from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Deposed
-from nova_uniserver.recovery import agents
 from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.fence import Fence
+from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.recovery.ward import SOON_DOWN
@@ -19,7 +19,7 @@ STEPS = [
     (agents, "switch_off"),
     (Board, "quarantine"),
     (Board, "write"),
-    (ComputeApi, "force_down"),
+    (ComputeApi, "force_down_by_host"),
     (ComputeApi, "evacuate"),
     (ComputeApi, "evacuate"),
     (Board, "write"),
@@ -103,7 +103,8 @@ def test_likewise_on_an_operators_word_and_without_room(
     # A higher one would be drained as soon as its host is back.
     (server,), _ = ward.fill("a", 1), ward.fill("b", 3)
     write, force = (Board, "write"), (ComputeApi, "force_down")
-    steps = [write, force, (Books, "settle"), (ComputeApi, "reset_state"), force]
+    down = ComputeApi, "force_down_by_host"
+    steps = [write, down, (Books, "settle"), (ComputeApi, "reset_state"), force]
     left = kill_leaders(ward, tmp_path, monkeypatch, steps)
     ward.die("a")
     ward.order("a", "--confirm-off")

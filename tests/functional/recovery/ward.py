@@ -31,13 +31,14 @@ class Ward(Site):
             thread.join()
         super().__exit__()
 
-    def watch(self, options=None):
-        """Start a recovery service, and wait until it knows the heartbeats."""
+    def watch(self, options=None, trusted=None):
+        """Start a recovery service, and wait until it knows heartbeats and devices."""
         self.recovery = self.start_recovery(options)
         wait_until(
             lambda: all(map(self.recovery.lookout.beating, self._services)),
             "the recovery service to see the heartbeats",
         )
+        self.await_trust(list(self._services) if trusted is None else trusted)
         return self.recovery
 
     def silence(self, *names):

@@ -1,0 +1,45 @@
+"""What a silent host's replies mean, in clouds with different ways to libvirt."""
+
+import pytest
+
+from nova_uniserver.policy import probes
+from nova_uniserver.policy.probes import Reply, Sign
+
+LETTERS = {"a": Reply.ANSWER, "r": Reply.REFUSAL, "h": Reply.HANG, "-": Reply.NONE}
+# A sound host's replies to the command, and on the ports of libvirt and SSH.
+PLAIN_TCP, SASL, SSH, OWN_SCRIPT = "aar", "-aa", "rra", "arr"
+
+
+def replies(letters):
+    channels = (probes.COMMAND, "16509", "22")
+    return dict(zip(channels, map(LETTERS.get, letters), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("sound", "silent", "sign"),
+    [
+        *((sound, "h--", None) for sound in (PLAIN_TCP, SASL, SSH, OWN_SCRIPT, "rrr")),
+        (PLAIN_TCP, PLAIN_TCP, Sign.HYPERVISOR),
+        (PLAIN_TCP, "rrr", Sign.KERNEL),
+        (PLAIN_TCP, "hhr", None),
+        (SASL, SASL, Sign.PROGRAM),
+        (SASL, "rra", Sign.PROGRAM),
+        (SASL, "hha", Sign.PROGRAM),
+        (SASL, "rrh", Sign.KERNEL),
+        (SASL, "hhh", None),
+        (SSH, SSH, Sign.PROGRAM),
+        (SSH, "rrr", Sign.KERNEL),
+        (SSH, "rrh", None),
+        (OWN_SCRIPT, "-rr", Sign.KERNEL),
+        (OWN_SCRIPT, "hrr", None),
+        ("h--", "h--", Sign.CUT_OFF),
+        ("h--", "rrr", Sign.KERNEL),
+    ],
+)
+def test_a_sign_of_life(sound, silent, sign):
+    assert probes.sign_of_life(replies(silent), [replies(sound)] * 2) is sign
+
+
+def test_without_witnesses_any_refusal_counts():
+    assert probes.sign_of_life(replies("hhr"), []) is Sign.KERNEL
+    assert probes.sign_of_life(replies("h--"), []) is None
