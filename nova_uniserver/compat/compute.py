@@ -1,5 +1,6 @@
 """Nova's compute manager and driver, with what a release lacks of the newest."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -7,12 +8,10 @@ from nova import utils
 from nova.compute import manager, resource_tracker
 from nova.virt import driver as nova_driver
 from oslo_config import cfg
-from oslo_log import log
 
-from nova_uniserver.compat import abilities
+from nova_uniserver.compat import abilities, records
 from nova_uniserver.exception import BadInput
 
-LOG = log.getLogger(__name__)
 #: A host's provider in placement has traits.
 TRAITS = abilities.CLAIMS
 #: A decorator. A fair lock is another one than the plain lock of the same name.
@@ -28,7 +27,26 @@ def manages_other_machines(driver: Any) -> bool:
     return bool(getattr(driver, "rebalances_nodes", "Ironic" in type(driver).__name__))
 
 
+class _RaisingManager:
+    """A manager that raises the error for which Nova would put a server into ERROR."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def _set_instance_obj_error_state(self, *_: Any) -> None:
+        raise sys.exception() or RuntimeError("Nova gives no cause")
+
+
 class _Claiming(manager.ComputeManager):
+    def start_guest(self, context: Any, instance: Any) -> None:
+        """Start a guest as Nova does after a boot, but raise if that fails."""
+        manager.ComputeManager._resume_guests_state(
+            _RaisingManager(self), context, instance, records.network_info(instance)
+        )
+
     def set_shutdown_in_progress(self) -> None:
         getattr(super(), "set_shutdown_in_progress", lambda: None)()
 
@@ -104,13 +122,10 @@ class _Old(manager.ComputeManager):
     def _reset_live_migration(self, context: Any, instance: Any) -> None:
         super()._init_instance(context, instance)
 
-    def _resume_guests_state(self, context: Any, instance: Any, network: Any) -> None:
+    def start_guest(self, context: Any, instance: Any) -> None:
+        network = records.network_info(instance)
         disks = self._get_instance_block_device_info(context, instance)
-        try:
-            self.driver.resume_state_on_host_boot(context, instance, network, disks)
-        except Exception:
-            LOG.exception("Failed to resume instance", instance=instance)
-            self._set_instance_obj_error_state(context, instance)
+        self.driver.resume_state_on_host_boot(context, instance, network, disks)
 
 
 class _OldDriver(nova_driver.ComputeDriver):

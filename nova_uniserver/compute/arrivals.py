@@ -1,12 +1,13 @@
-"""Keeps an evacuation to this host from leaving a second copy of a guest."""
+"""Keeps an evacuation to this host from leaving a second copy, or an empty disk."""
 
 import dataclasses
 from typing import Any
 
-from nova import objects
+from nova import exception, objects
 
-from nova_uniserver.cloud import records
+from nova_uniserver.cloud import marks, records
 from nova_uniserver.compat import records as compat
+from nova_uniserver.compute.store import DiskStore
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -18,6 +19,7 @@ _AT_WORK = ("rebuild_block_device_mapping", "rebuild_spawning")
 class Arrivals:
     manager: Any
     context: Any
+    store: DiskStore
     #: The ids of those that have failed here, until they are settled.
     broken: set[int] = dataclasses.field(default_factory=set)
 
@@ -40,6 +42,43 @@ class Arrivals:
         held = client.get_allocations_for_consumer(self.context, server)
         nodes = objects.ComputeNodeList.get_all_by_host(self.context, self.manager.host)
         return not held or any(node.uuid in held for node in nodes)
+
+    def require_disks(self, instance: Any) -> None:
+        """Refuse a server whose disks are on a shared store that this host cannot see.
+
+        Nova would make new disks, without a word.
+        """
+        source = objects.ComputeNode.get_by_host_and_nodename(
+            self.context, instance.host, instance.node
+        )
+        store = marks.status(source.stats or {}).store
+        if not store:
+            return
+        host, driver = self.manager.host, self.manager.driver
+        for names in self._disks(instance):
+            if any(self.store.has_disk(driver, instance, n, store) for n in names):
+                continue
+            why = f"it does not see the server's {names[0]!r} on the store {store!r}"
+            events.emit(
+                Kind.EVACUATION_FAILED,
+                f"Host {host} refuses server {instance.uuid}, because {why}",
+                host=host,
+                server=instance.uuid,
+            )
+            # With this error Nova frees the room here, and keeps the server's state.
+            raise exception.RescheduledException(
+                instance_uuid=instance.uuid, reason=f"host {host} refuses, as {why}"
+            )
+
+    def _disks(self, instance: Any) -> list[tuple[str, ...]]:
+        """Return the possible names of the root disk and the first ephemeral one."""
+        root = objects.BlockDeviceMappingList.get_by_instance_uuid(
+            self.context, instance.uuid
+        ).root_bdm()
+        disks: list[tuple[str, ...]] = [] if root and root.is_volume else [("disk",)]
+        if instance.flavor.ephemeral_gb:
+            disks.append(("disk.eph0", "disk.local"))
+        return disks
 
     def undo_interrupted(self) -> None:
         """Nova leaves those that a killed service had begun as they are, for good."""

@@ -6,6 +6,7 @@ start a guest meanwhile.
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class Comeback:
         self._host = manager.host
         self.abandoned = threading.Event()
         self.held = False
+        self._last_beat = 0.0
 
     def begin(self, service: Any) -> None:
         self._service = service
@@ -43,8 +45,37 @@ class Comeback:
         if self.held:
             self._note.unlink(missing_ok=True)
 
-    def wait(self, clean_up: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Returns the evacuations that Nova's clean-up has dealt with, by server."""
+    def clean_up(self, nova: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Run Nova's clean-up of evacuated servers, and wait if the host is held.
+
+        Returns the evacuations that Nova has dealt with, by server.
+        """
+        self._clean_up = nova
+        return self._wait() if self.held else nova()
+
+    def check_forced_down(self) -> bool:
+        """Send a heartbeat, and return whether the host is forced down by now.
+
+        The heartbeat calls off a fence that has not begun, and makes Nova refuse to
+        evacuate from a host that is not forced down.
+        """
+        if not (self._service and self.beat().forced_down):
+            return False
+        self.begin(self._service)
+        return True
+
+    def wait_if_forced_down(self) -> None:
+        """Hold the host if a fence has been decided while its service starts."""
+        if self.check_forced_down():
+            self._wait()
+
+    def keep_beating(self) -> None:
+        """Send a heartbeat if one is due. An outage is for other steps to report."""
+        if self._service and time.monotonic() - self._last_beat >= INTERVAL:
+            with contextlib.suppress(Exception):
+                self.beat()
+
+    def _wait(self) -> dict[str, Any]:
         self._say(Kind.HELD, "starts no guest, because it is forced down")
         outage = Outage(f"Host {self._host}", "clean up", host=self._host)
         evacuated: dict[str, Any] = {}
@@ -53,7 +84,7 @@ class Comeback:
                 # Read first: an evacuation can begin until the flag is cleared.
                 released = not self.beat().forced_down
                 if settled := self._close_lost_moves():
-                    evacuated |= clean_up()
+                    evacuated |= self._clean_up()
             except Exception as error:
                 outage.failed(error)
             else:
@@ -67,6 +98,7 @@ class Comeback:
 
     def beat(self) -> Any:
         """Tells the recovery service that the host is back. Saving also rereads."""
+        self._last_beat = time.monotonic()
         self._service.report_count += 1
         self._service.save()
         return self._service

@@ -5,18 +5,25 @@ from typing import Any
 
 from nova import context as nova_context
 from nova import objects
-from nova.compute import power_state
+from nova.compute import manager as nova_manager
 
 from nova_uniserver.cloud import records
-from nova_uniserver.compat import records as compat
 from nova_uniserver.compat.compute import ComputeManager
+from nova_uniserver.compute import connections
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.arrivals import Arrivals
+from nova_uniserver.compute.boot import GuestStarter
 from nova_uniserver.compute.comeback import Comeback
 from nova_uniserver.compute.overtaken import Overtaken
 from nova_uniserver.compute.settings import HostSettings
+from nova_uniserver.policy.boot import STARTING
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.loop import Loop
+from nova_uniserver.reporting.outage import Outage
+
+# The requests that can start a guest which has been off since an evacuation failed.
+_STARTS = ("start_instance", "reboot_instance", "rescue_instance")
 
 
 def _only_at_home(name: str) -> Callable[..., Any]:
@@ -25,6 +32,8 @@ def _only_at_home(name: str) -> Callable[..., Any]:
     def guarded(self: Any, context: Any, instance: Any, *args: Any, **more: Any) -> Any:
         if self._has_left(instance):
             return self._drop(name, instance)
+        if name in _STARTS:
+            self._before_start(context, instance)
         nova = getattr(ComputeManager, name)
         return nova(self, context, instance, *args, **more)
 
@@ -38,10 +47,19 @@ class EvacuationsManager(ComputeManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._admin = nova_context.get_admin_context()
-        note = self._settings.state_file.with_suffix(".held")
-        self.comeback = Comeback(self, self._admin, note)
-        self._arrivals = Arrivals(self, self._admin)
-        self._overtaken = Overtaken(self, self._admin)
+        ours, admin = self._settings, self._admin
+        self.comeback = Comeback(self, admin, ours.state_file.with_suffix(".held"))
+        self._arrivals = Arrivals(self, admin, ours.disks)
+        self._overtaken = Overtaken(self, admin, ours.state_file.with_suffix(".guards"))
+        self._starter = GuestStarter(self, admin, ours, self.comeback)
+        #: Whether this start of the service starts guests.
+        self._booted = False
+        self._late_starts = Loop(
+            "uniserver-starts",
+            self._starter.retry,
+            Outage(f"Host {self.host}", "start its guests", host=self.host),
+            ours.drain.retry_interval,
+        )
 
     # All that start a guest or remove its disks without checking its task first.
     start_instance = _only_at_home("start_instance")
@@ -55,6 +73,14 @@ class EvacuationsManager(ComputeManager):
     shelve_offload_instance = _only_at_home("shelve_offload_instance")
     revert_resize = _only_at_home("revert_resize")
 
+    def stop_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> Any:
+        """Drop an old request. Nova also calls this for a server that is arriving."""
+        if instance.host == self.host and self._has_left(instance):
+            return self._drop("stop_instance", instance)
+        return super().stop_instance(context, instance, *args, **more)
+
     def rebuild_instance(self, context: Any, instance: Any, **more: Any) -> None:
         migration = more.get("migration") if more.get("recreate") else None
         if migration and not self._settings.dry_run:
@@ -67,6 +93,9 @@ class EvacuationsManager(ComputeManager):
         elif not more.get("recreate") and self._has_left(instance):
             self._drop("rebuild_instance", instance)
             return
+        elif not more.get("recreate"):
+            # A rebuild replaces the attachments itself.
+            self._before_start(context, instance, volumes=False)
         try:
             super().rebuild_instance(context, instance, **more)
         except Exception:
@@ -88,7 +117,7 @@ class EvacuationsManager(ComputeManager):
         if not (own and self._arrivals.awaited(own)):
             return None
         try:
-            self._overtaken.note(own, node)
+            self._overtaken.note(server, node)
             if own is not given:
                 given.status = "error"
                 given.save()
@@ -106,29 +135,67 @@ class EvacuationsManager(ComputeManager):
                 self._arrivals.remove_copy(instance.uuid)
             raise
 
+    def _do_rebuild_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        """Nova calls it after its claim, and before it touches a port or a volume."""
+        if instance.host != self.host and not self._settings.dry_run:
+            self._arrivals.require_disks(instance)
+            connections.reset_pci_slots(instance)
+        super()._do_rebuild_instance(context, instance, *args, **more)
+
+    def _before_start(self, context: Any, instance: Any, volumes: bool = True) -> None:
+        """Take back what a failed move has left elsewhere, unless the guest is up."""
+        if not self._settings.dry_run and connections.failed_moves(instance):
+            self._reconnect(context, instance, volumes)
+
+    @nova_manager.reverts_task_state
+    @nova_manager.wrap_instance_fault
+    def _reconnect(self, context: Any, instance: Any, volumes: bool) -> None:
+        if self._get_power_state(instance) in connections.DOWN:
+            connections.bring_home(self, context, instance, volumes)
+
     def init_host(self, *service: Any) -> None:
+        self._settings.disks.start()
         if not self._settings.dry_run:
             # Nova goes on with its own record, whose count of heartbeats must be right.
             own = service[0] if service else records.service(self._admin, self.host)
             self.comeback.begin(own)
         super().init_host(*service)
+        if self._booted:
+            self._starter.start_all()
+
+    def post_start_hook(self) -> None:
+        super().post_start_hook()
+        if self._starter.pending:
+            self._late_starts.start()
 
     def set_shutdown_in_progress(self) -> None:
-        self.comeback.abandoned.set()
+        self._stop_starting()
         super().set_shutdown_in_progress()
 
     def cleanup_host(self) -> None:
-        self.comeback.abandoned.set()
+        self._stop_starting()
         super().cleanup_host()
+
+    def _stop_starting(self) -> None:
+        self.comeback.abandoned.set()
+        self._late_starts.stop()
+        self._settings.disks.stop()
 
     def _destroy_evacuated_instances(self, *args: Any) -> Any:
         """Nova calls it once its driver is ready, and before it touches a server."""
         clean_up = super()._destroy_evacuated_instances
-        if not self._settings.dry_run:
-            self._arrivals.undo_interrupted()
-        if not self.comeback.held:
+        if self._settings.dry_run:
             return clean_up(*args)
-        return self.comeback.wait(lambda: clean_up(*args))
+        self._arrivals.undo_interrupted()
+        self._booted = self._starter.due()
+        if self._booted:
+            self.comeback.check_forced_down()
+        evacuated = self.comeback.clean_up(lambda: clean_up(*args))
+        if self._booted:
+            self._starter.collect(evacuated)
+        return evacuated
 
     def _is_instance_storage_shared(self, *args: Any, **more: Any) -> bool:
         """On a wrong no from the other host, Nova would delete the disks in use."""
@@ -136,16 +203,23 @@ class EvacuationsManager(ComputeManager):
         return bool(known or super()._is_instance_storage_shared(*args, **more))
 
     def _init_instance(self, context: Any, instance: Any) -> None:
-        super()._init_instance(context, instance)
-        # Nova would only find it off, and mark it as stopped.
-        ran = instance.power_state != power_state.SHUTDOWN
-        idle = (instance.vm_state, instance.task_state) == ("active", None)
-        if not (self.comeback.held and ran and idle and instance.host == self.host):
-            return
-        if self._get_power_state(instance) != power_state.RUNNING:
-            self._resume_guests_state(context, instance, compat.network_info(instance))
-            # Nova's own heartbeat begins only once all have started.
-            self.comeback.beat()
+        if self._booted and not self.agent:
+            self.comeback.keep_beating()
+        # Nova would plug its ports as they were on another host, and fail at that.
+        pending = instance.uuid in self._starter.pending
+        if not (pending and instance.task_state in (None, STARTING)):
+            super()._init_instance(context, instance)
+
+    def _resume_guests_state(self, context: Any, instance: Any, network: Any) -> None:
+        if instance.uuid not in self._starter.pending:
+            super()._resume_guests_state(context, instance, network)
+
+    def _sync_instance_power_state(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        """Nova would find the guest off before its turn, and stop the server."""
+        if instance.uuid not in self._starter.pending:
+            super()._sync_instance_power_state(context, instance, *args, **more)
 
     def _wake(self, loop: str) -> None:
         if self.agent:

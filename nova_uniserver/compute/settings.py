@@ -25,8 +25,9 @@ class HostSettings:
     poll_interval: float
     state_file: Path
     regulator: Regulator
-    #: Empty if the disks are local.
-    store: str
+    disks: store.DiskStore
+    #: Nova's option, which starts guests after a mere restart of the service too.
+    resume_guests: bool
     predictor: str
     health: HealthSettings
     #: Empty unless it is on.
@@ -41,6 +42,11 @@ class HostSettings:
     victim_shutdown: int
     report_interval: int
     access: Access
+
+    @property
+    def store(self) -> str:
+        """The name that the host publishes now. It is empty if the disks are local."""
+        return self.disks.name
 
 
 def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
@@ -58,8 +64,8 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         poll_interval=options.uniserver.poll_interval,
         state_file=state_file.location(options.state_path, host),
         regulator=regulator,
-        # A host in a dry run does not guard against a second copy.
-        store="" if options.uniserver.dry_run else store.name(options),
+        disks=store.DiskStore(options, host),
+        resume_guests=options.resume_guests_state_on_host_boot,
         predictor=options.uniserver.predictor,
         health=conf.health.settings(options),
         injector=[InjectorSource(injector, lambda: regulator.mode)] if injector else [],

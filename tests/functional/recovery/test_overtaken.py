@@ -1,0 +1,64 @@
+"""The conductor still schedules a live migration that an evacuation has overtaken."""
+
+import contextlib
+import threading
+
+import oslo_messaging
+import pytest
+from nova import exception
+from nova.compute import rpcapi
+
+from nova_uniserver.demo.machine import MachineDriver
+from nova_uniserver.demo.waiting import wait_until
+from tests.functional import releases
+
+
+@contextlib.contextmanager
+def migration_being_scheduled(ward, monkeypatch, server):
+    """At the end the conductor gives up, and takes the allocation on b away."""
+    asked, go_on = threading.Event(), threading.Event()
+
+    def time_out(*args, **more):
+        asked.set()
+        go_on.wait(150)
+        raise oslo_messaging.MessagingTimeout("the source does not answer")
+
+    def ended():
+        path = f"/servers/{server}/os-instance-actions"
+        found = ward.admin.call("GET", path)["instanceActions"]
+        return any(a["action"] == "live-migration" and a["message"] for a in found)
+
+    monkeypatch.setattr(
+        rpcapi.ComputeAPI, "check_can_live_migrate_destination", time_out
+    )
+    ward.make_unreliable("a")
+    assert asked.wait(60)
+    try:
+        yield
+    finally:
+        go_on.set()
+        wait_until(ended, "the conductor to give up")
+
+
+@releases.BUSY_EVACUATION
+@pytest.mark.parametrize("mishap", ["retry", "restart"])
+def test_the_server_keeps_its_allocation(open_ward, monkeypatch, mishap):
+    ward = open_ward(2)
+    server = ward.boot(3, host="a")
+    spawn, failures = MachineDriver.spawn, [1] if mishap == "retry" else []
+
+    def spawn_or_fail(*args, **more):
+        if failures and failures.pop():
+            raise exception.VirtualInterfaceCreateException
+        spawn(*args, **more)
+
+    monkeypatch.setattr(MachineDriver, "spawn", spawn_or_fail)
+    with migration_being_scheduled(ward, monkeypatch, server):
+        ward.watch()
+        ward.die("a")
+        assert ward.await_rescue(server) == "b"
+        ward.await_true_books()
+        ward.recovery.stop()
+        if mishap == "restart":
+            ward.restart("b", cleanly=False)
+    ward.await_true_books()
