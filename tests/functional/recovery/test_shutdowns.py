@@ -7,9 +7,11 @@ import threading
 
 import pytest
 from nova import context, objects
+from nova.compute import api
 
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
 from tests.functional.recovery.ward import SOON_DOWN
 
 
@@ -180,3 +182,23 @@ def test_a_host_is_fenced_although_no_libvirt_lets_the_probe_in(open_ward, greet
 
     greeters[first].hangs = True
     assert ward.await_rescue(server, source=first) == second
+
+
+@releases.TRAITS
+def test_a_reboot_is_told_from_a_death_while_another_cell_is_lost(
+    open_ward, monkeypatch
+):
+    ward = open_ward(4)
+    rebooting, dying = (ward.boot(3, host=name) for name in "ab")
+
+    def fail(*args, **more):
+        raise ConnectionError("an earlier cell's database does not answer")
+
+    for call in ("compute_node_get", "compute_node_get_all"):
+        monkeypatch.setattr(api.HostAPI, call, fail)
+    ward.watch()
+    shut_down(ward, "a")
+    ward.die("b")
+    ward.await_rescue(dying, source="b")
+    ward.await_event(Kind.WAITING, "stopped cleanly", host="a")
+    assert (ward.fences(), ward.evacuations(rebooting)) == ({"b": 1}, 0)
