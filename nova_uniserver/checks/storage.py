@@ -1,12 +1,13 @@
 """Would the servers' disks outlive their host?"""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks.node import COMPUTE, Node, verdict, warning
 from nova_uniserver.compute import store
+from nova_uniserver.policy.stores import Match, match
 from nova_uniserver.reporting.text import some
 
 _LOSS = "so only servers on volumes would be recovered"
@@ -31,7 +32,8 @@ def _findings(node: Node) -> Iterator[Result]:
             stores[host.status.store].append(host.name)
     if local := stores.pop("", None):
         yield warning(f"The disks of {some(local)} are local, {_LOSS}", _REMEDY)
-    if alone := [names[0] for names in stores.values() if len(names) == 1]:
+    published = {host.status.store for host in node.hosts.values()}
+    if alone := _alone(stores, published):
         yield warning(
             f"No other host shares the disks of {some(alone)}, {_LOSS}",
             "Mount the same storage on another, or give both the same disk_store",
@@ -41,3 +43,19 @@ def _findings(node: Node) -> Iterator[Result]:
             "No host has published its storage, as none does in a dry run",
             "Run nova-uniserver check on the hosts",
         )
+
+
+def _alone(
+    stores: Mapping[str, Sequence[str]], published: Collection[str]
+) -> list[str]:
+    """Return the hosts whose store matches that of no other, given hosts by store."""
+    alone: list[str] = []
+    for own, names in stores.items():
+        sharing = {
+            name
+            for other, hosts in stores.items()
+            if match(own, other, published) is not Match.NONE
+            for name in hosts
+        }
+        alone += (name for name in names if not sharing - {name})
+    return alone

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from nova import exception
+from nova import exception, objects
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
@@ -184,6 +184,22 @@ class DeparturesManager(EvacuationsManager):
         with contextlib.suppress(Unreachable):
             return not self._settings.dry_run and context.user_id == self._api.user()
         return False
+
+    def _validate_instance_group_policy(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        """Let in the first member of an affinity group that we move as a whole.
+
+        The scheduler has seen to it that the others follow.
+        """
+        try:
+            super()._validate_instance_group_policy(context, instance, *args, **more)
+        except exception.NovaException:
+            if instance.host == self.host or not self._ours(context):
+                raise
+            group = objects.InstanceGroup.get_by_instance_uuid(context, instance.uuid)
+            if group.policies != ["affinity"]:
+                raise
 
     def _adopt(self, migration: Any, ending: Ending) -> None:
         self._interrupted.adopt(migration, ending)

@@ -10,10 +10,12 @@ from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.records import FAILED
+from nova_uniserver.compute.groups import AffinityGroups
 from nova_uniserver.compute.lull import Lull
 from nova_uniserver.compute.servers import Outcome, Servers, Survey
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import drain as policy
+from nova_uniserver.policy import refusals
 from nova_uniserver.policy.drain import Action, DrainSettings, Server, Step, Tries
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting import events
@@ -54,18 +56,21 @@ class Drain:
         self._awaited: dict[str, Server] = {}
         self._said: dict[str, set[tuple[Kind, str]]] = {}
         self._lull = Lull()
+        self._groups = AffinityGroups(self.servers, self.api, dry_run=self.dry_run)
+        #: Members of an affinity group have yet to follow the others.
+        self._following = False
         # A predecessor may have left a migration unfinished.
         self._unfinished = True
 
     def run(self) -> float | None:
         """One round. Returns the seconds until the next, or None when idle."""
         state, drilling = self.state()
-        if state is State.RELIABLE and not self._unfinished:
+        if state is State.RELIABLE and not (self._unfinished or self._following):
             self._tries.clear()
             self._said.clear()
             return None
         with self._lull.reading():
-            survey = self.servers.survey()
+            survey = self._groups.mark(self.servers.survey(), state)
             self._take_stock(survey, time.time())
         if not self.dry_run:
             for server in survey.unconfirmed:
@@ -77,6 +82,7 @@ class Drain:
             if self.state() == (state, drilling)
         ]
         self._unfinished = bool(self._awaited or survey.leaving or survey.unconfirmed)
+        self._following = any(server.follows for server in survey.servers)
         # A step that came to nothing has kept the next server waiting.
         return self._interval(survey) if all(taken) else REPLAN_INTERVAL
 
@@ -178,7 +184,9 @@ class Drain:
         if server.spoiled:
             return "a part of the control plane failed or did not answer"
         if outcome.destination is None:
-            return "no Reliable host has room for it and passes Nova's checks"
+            rule = self.servers.refusal(server.id, outcome.started)
+            rule = rule or f"{refusals.NO_ROOM} for it and passes Nova's checks"
+            return rule.replace(refusals.NO_ROOM, "no Reliable host has room")
         if outcome.id == self._tries[server.id].interrupted:
             return f"its migration to {outcome.destination} missed the deadline"
         return f"its migration to {outcome.destination} failed"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from nova import exception, objects
@@ -11,7 +11,7 @@ from nova.compute import power_state
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compute import allocations
-from nova_uniserver.policy import priority
+from nova_uniserver.policy import priority, refusals
 from nova_uniserver.policy.drain import GONE, PASSING, Move, Server, Stage, obstacle
 
 _STAGES = {
@@ -25,6 +25,9 @@ _STAGES = {
     "post-migrating": Stage.UNDERWAY,
 }
 _MOVING_TASKS = ("migrating", "resize_prep", "resize_migrating", "resize_migrated")
+# The statuses that a migration can have once its server is on the destination.
+_MOVED = ("running", records.POST_COPY, "completed", "finished", "confirmed")
+_RECENT_MOVES = 200
 _SETTLING = "its last migration is being settled"
 _GIB = 2**30
 # Seconds for which an unfinished record counts although its server has no task.
@@ -39,6 +42,7 @@ class Outcome:
     id: int
     status: str
     destination: str | None
+    started: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Survey:
     unconfirmed: list[str]
     #: Whether a cold migration of ours is still on its way there.
     leaving: bool
+    #: By server.
+    projects: Mapping[str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,11 +97,34 @@ class Servers:
             ],
             [each.instance_uuid for each in cold if each.status == "finished"],
             any(each.status != "finished" for each in cold),
+            {each.uuid: each.project_id for each in instances},
         )
 
     def last_outcome(self, server: str) -> Outcome | None:
         last = self._newest(server)
-        return Outcome(last.id, last.status, last.dest_compute) if last else None
+        if not last:
+            return None
+        started = last.created_at.timestamp()
+        return Outcome(last.id, last.status, last.dest_compute, started)
+
+    def refusal(self, server: str, since: float) -> str | None:
+        """Return the rule by which the scheduler has last refused the server."""
+        fault = objects.InstanceFault.get_latest_for_instance(self.context, server)
+        fresh = fault and fault.created_at.timestamp() >= since
+        return refusals.rule_in(fault.message) if fresh else None
+
+    def drained(self, since: float) -> set[str]:
+        """Return the servers that we have migrated off this host, or are about to."""
+        moves = records.migrations(
+            self.context, _RECENT_MOVES, source_compute=self.host, status=list(_MOVED)
+        )
+        return {
+            each.instance_uuid
+            for each in moves
+            if each.migration_type != "evacuation"
+            and (each.updated_at or each.created_at).timestamp() >= since
+            and self._ours(each)
+        }
 
     def undisturbed(self, server: Server) -> bool:
         """Whether it is still here, idle and locked or not as the survey found it."""
@@ -161,6 +190,7 @@ class Servers:
             cold_obstacle=obstacle(state, specs, live=False),
             move=move,
             spoiled=self._spoiled(instance),
+            runs=instance.power_state in (power_state.RUNNING, power_state.PAUSED),
         )
 
 

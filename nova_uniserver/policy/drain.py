@@ -6,7 +6,7 @@ to be safe: a service that restarts only loses its back-off.
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
@@ -82,6 +82,11 @@ class Server:
     move: Move | None = None
     #: Our request put it into ERROR before anything was moved. Its guest runs.
     spoiled: bool = False
+    #: Its guest is running or paused.
+    runs: bool = True
+    #: Its affinity group, and whether we have moved another member off this host.
+    group: str | None = None
+    follows: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -174,16 +179,20 @@ def plan(
     slots = settings.max_concurrent - sum(
         _holds_a_slot(server, tries, now, settings) for server, tries in queue
     )
+    groups = _leaving_groups([server for server, _ in queue], state, settings)
     for server, tries in queue:
+        leaves = must_leave(server.rank, state) or server.group in groups
         if server.move:
             yield from _supervise(server, server.move, tries, now, settings)
         elif server.spoiled:
             reason = "our request for a migration put it into ERROR while it runs"
             yield Step(Action.RESET, server, reason)
-        elif must_leave(server.rank, state) and not _just_asked(tries, now):
+        elif leaves and not _just_asked(tries, now):
             step = _hindrance(server, tries, now, settings) or _way_out(
                 server, state, fleet_in_trouble, settings
             )
+            if step.action in MIGRATIONS and (bar := groups.get(server.group)):
+                step = Step(Action.STRAND, server, bar)
             if paused and step.action in DEPARTURES:
                 yield Step(Action.WAIT, server, "the host is paused")
             elif step.action not in MIGRATIONS:
@@ -195,6 +204,53 @@ def plan(
             elif slots > 0:
                 slots -= 1
                 yield step
+
+
+def _leaving_groups(
+    servers: Sequence[Server], state: State, settings: DrainSettings
+) -> dict[str | None, str | None]:
+    """Return the affinity groups that must leave, each with why it cannot.
+
+    We never part running members. Those that do not run stay behind.
+    """
+    groups: dict[str | None, str | None] = {}
+    members = [(each, _immovable(each, settings)) for each in servers if each.group]
+    for server, why in members:
+        if server.follows or (must_leave(server.rank, state) and not why):
+            groups[server.group] = None
+    for server, why in members:
+        if why and server.runs and server.group in groups and not server.follows:
+            groups[server.group] = (
+                f"server {server.id} of its affinity group cannot move, as {why}"
+            )
+    return groups
+
+
+def _immovable(server: Server, settings: DrainSettings) -> str | None:
+    """Return why the server cannot be migrated, unless that will pass."""
+    if why := _forbidden(server, settings):
+        return why
+    passing = server.task or server.spoiled
+    return None if passing else _obstacle(server, settings)
+
+
+def _forbidden(server: Server, settings: DrainSettings) -> str | None:
+    if server.rank.exempt:
+        return "it is exempt"
+    return "it is locked" if server.locked and not settings.migrate_locked else None
+
+
+def _obstacle(server: Server, settings: DrainSettings) -> str | None:
+    """Return why the server can be migrated neither live nor cold."""
+    if not server.live_obstacle:
+        return None
+    if server.cold_obstacle:
+        return server.cold_obstacle
+    if server.locked:
+        return f"{server.live_obstacle}, and it is locked"
+    if not settings.cold_migration:
+        return f"{server.live_obstacle}, and cold_migration is off"
+    return None
 
 
 def _order(entry: tuple[Server, Tries]) -> tuple[int, int, float, str]:
@@ -259,10 +315,8 @@ def _hindrance(
     server: Server, tries: Tries, now: float, settings: DrainSettings
 ) -> Step | None:
     """Why nothing is done to the server now, if there is a reason."""
-    if server.rank.exempt:
-        return Step(Action.STRAND, server, "it is exempt")
-    if server.locked and not settings.migrate_locked:
-        return Step(Action.STRAND, server, "it is locked")
+    if why := _forbidden(server, settings):
+        return Step(Action.STRAND, server, why)
     if server.task:
         since = now if tries.busy_since is None else tries.busy_since
         stuck = now - since >= deadline(server, settings)
@@ -279,15 +333,12 @@ def _way_out(
 ) -> Step:
     reason = f"it has priority {server.rank.priority} and the host is {state.title()}"
     expendable = server.rank.marked and not server.rank.high and not server.locked
-    if settings.delete_when_unavailable and expendable and not fleet_in_trouble:
+    if not must_leave(server.rank, state):
+        reason = "its affinity group leaves the host"
+    elif settings.delete_when_unavailable and expendable and not fleet_in_trouble:
         return Step(Action.DELETE, server, reason)
+    if why := _obstacle(server, settings):
+        return Step(Action.STRAND, server, why)
     if not server.live_obstacle:
         return Step(Action.LIVE_MIGRATE, server, reason)
-    if server.cold_obstacle:
-        return Step(Action.STRAND, server, server.cold_obstacle)
-    if server.locked:
-        return Step(Action.STRAND, server, f"{server.live_obstacle}, and it is locked")
-    if not settings.cold_migration:
-        why = f"{server.live_obstacle}, and cold_migration is off"
-        return Step(Action.STRAND, server, why)
     return Step(Action.COLD_MIGRATE, server, f"{reason}, but {server.live_obstacle}")

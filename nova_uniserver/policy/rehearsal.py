@@ -6,7 +6,8 @@ Among the hosts that will do, it ranks as our weigher and Nova's default ones do
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from nova_uniserver.policy import placement, planner, preemption
+from nova_uniserver.policy import affinity, placement, planner, preemption
+from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
 from nova_uniserver.policy.planner import Inventory, Resources
 from nova_uniserver.policy.preemption import PreemptionSettings, Resident
@@ -33,6 +34,7 @@ class Group:
     members: frozenset[str]
     #: Of its members on one host. None if they must all share one.
     most: int | None
+    stopped: frozenset[str] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Mover:
     group: Group | None = None
     #: False if the scheduler could not be sure that it fits, and so evicts nobody.
     plain: bool = True
+    #: Those of the hosts that are only assumed to have its storage.
+    unproven: Collection[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,20 +73,51 @@ def rehearse(
 ) -> dict[str, Fate]:
     """By server, in the order of the evacuations."""
     hosts = {each.name: each for each in refuges}
-    fates, allowance = {}, rules.preemption.max_per_hour
-    for mover in sorted(movers, key=lambda each: (-each.rank.priority, each.id)):
-        fate = fates[mover.id] = _place(mover, list(hosts.values()), rules, allowance)
+    fates: dict[str, Fate] = {}
+    allowance = rules.preemption.max_per_hour
+    queue = sorted(movers, key=lambda each: (-each.rank.priority, each.id))
+    for first in queue:
+        if first.id in fates:
+            continue
+        party = _party(first, queue, hosts.values())
+        fate = _place(party, list(hosts.values()), rules, allowance)
+        fates |= {each.id: dataclasses.replace(fate, victims=()) for each in party}
+        fates[first.id] = fate
         if fate.destination:
             host, gone = hosts[fate.destination], {each.id for each in fate.victims}
             left = {k: v for k, v in host.consumers.items() if k not in gone}
-            hosts[host.name] = dataclasses.replace(
-                host, consumers=left | {mover.id: mover.resources}
-            )
+            arrived = {each.id: each.resources for each in party}
+            hosts[host.name] = dataclasses.replace(host, consumers=left | arrived)
             allowance -= len(gone)
     return fates
 
 
-def _place(mover: Mover, hosts: list[Refuge], rules: Rules, allowance: int) -> Fate:
+def _party(first: Mover, queue: list[Mover], hosts: Iterable[Refuge]) -> list[Mover]:
+    """Return the servers that need one host together. The first of them chooses it."""
+    group = first.group
+    if group is None or group.most is not None or _anchors(group, hosts):
+        return [first]
+    return [each for each in queue if each.id in group.members]
+
+
+def _anchors(group: Group, hosts: Iterable[Refuge]) -> set[str]:
+    """Return the hosts on which an affinity group must be joined."""
+    return {
+        host.name
+        for host in hosts
+        if host.status.state is not State.UNAVAILABLE
+        and (group.members - group.stopped) & host.consumers.keys()
+    }
+
+
+def _place(
+    party: list[Mover], hosts: list[Refuge], rules: Rules, allowance: int
+) -> Fate:
+    mover = dataclasses.replace(
+        party[0],
+        resources=planner.total(each.resources for each in party),
+        hosts=set.intersection(*(set(each.hosts) for each in party)),
+    )
     tiers = {
         each.name: preemption.tier(
             each.status, mover.rank, _EVACUATION, rules.placement
@@ -99,9 +134,15 @@ def _place(mover: Mover, hosts: list[Refuge], rules: Rules, allowance: int) -> F
     ]
     if free:
         return Fate(
-            min(_ranked(mover, free, rules), key=lambda h: tiers[h.name] or 0).name
+            min(
+                _ranked(mover, free, rules),
+                key=lambda h: (h.name in mover.unproven, tiers[h.name] or 0),
+            ).name
         )
-    reason = "no host has room for it"
+    reason = "no host has room for " + (
+        "its whole affinity group" if party[1:] else "it"
+    )
+    mover = dataclasses.replace(mover, rank=affinity.lowest(m.rank for m in party))
     if mover.plain and preemption.may_preempt(
         mover.rank, _EVACUATION, rules.preemption
     ):
@@ -126,10 +167,8 @@ def _allowed(mover: Mover, hosts: list[Refuge]) -> list[Refuge]:
     peers = {each.name: len(group.members & each.consumers.keys()) for each in hosts}
     if group.most is not None:
         return [each for each in fitting if peers[each.name] < group.most]
-    # Nova counts the dead host too, for as long as another member is on it.
-    stay_behind = len(group.members) - 1 > sum(peers.values())
-    alone = len(group.members) == 1
-    return [h for h in fitting if alone or (peers[h.name] and not stay_behind)]
+    anchors = _anchors(group, hosts)
+    return [each for each in fitting if not anchors or each.name in anchors]
 
 
 def _victims(mover: Mover, host: Refuge, rules: Rules) -> list[planner.Victim]:

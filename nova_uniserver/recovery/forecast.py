@@ -17,10 +17,11 @@ from nova_uniserver.cloud.overview import Host
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
-from nova_uniserver.policy import evacuation, planner, rehearsal
+from nova_uniserver.policy import evacuation, planner, rehearsal, stores
 from nova_uniserver.policy.evacuation import Need
 from nova_uniserver.policy.preemption import Resident, unshelvable
 from nova_uniserver.policy.rehearsal import Fate, Group, Mover, Refuge
+from nova_uniserver.policy.stores import Match
 from nova_uniserver.recovery.casualties import Casualties, Casualty
 
 _READERS = 8
@@ -105,7 +106,7 @@ class Forecast:
             {
                 host.name
                 for host in self._hosts.values()
-                if store in ("", host.status.store)
+                if (not store or self._match(store, host) is not Match.NONE)
                 and zone in (None, host.service.zone)
                 and (providers is None or host.provider in providers)
             },
@@ -113,7 +114,19 @@ class Forecast:
             plain=len(held) == 1
             and specs.get("hw:cpu_policy", "shared") == "shared"
             and not any(key.startswith(_NOT_PLAIN) for key in specs),
+            unproven={
+                host.name
+                for host in self._hosts.values()
+                if store and self._match(store, host) is Match.ASSUMED
+            },
         )
+
+    def _match(self, store: str, host: Host) -> Match:
+        return stores.match(store, host.status.store, self._stores)
+
+    @functools.cached_property
+    def _stores(self) -> set[str]:
+        return {host.status.store for host in self._hosts.values()}
 
     def _zone(self, server: Server, source: Host) -> str | None:
         access = self._compute.access
@@ -145,14 +158,16 @@ class Forecast:
     @functools.cached_property
     def _groups(self) -> dict[str, Group]:
         """By member. Soft policies forbid nothing."""
-        placed = {s.id for host in self._hosts for s in self.servers.get(host, ())}
+        placed = {s.id: s for host in self._hosts for s in self.servers.get(host, ())}
         found: dict[str, Group] = {}
         for view in self._compute.server_groups():
             if view["policy"] in ("affinity", "anti-affinity"):
                 most = int(view["rules"].get("max_server_per_host", 1))
                 apart = view["policy"] == "anti-affinity"
-                members = frozenset(view["members"]) & placed
-                found |= dict.fromkeys(members, Group(members, most if apart else None))
+                members = frozenset(placed.keys() & view["members"])
+                stopped = frozenset(m for m in members if placed[m].state == "stopped")
+                group = Group(members, most if apart else None, stopped)
+                found |= dict.fromkeys(members, group)
         return found
 
     def _refuges(self, source: Host) -> list[Refuge]:
@@ -194,6 +209,8 @@ def _hindrance(host: Host, dry_run: bool) -> str:
         return "the recovery service is in a dry run"
     if host.paused_until:
         return "its host is paused"
-    return (
-        "its host is disabled, and so is never fenced" if host.service.disabled else ""
-    )
+    # Only a host that announces a clean stop can be told from one that has died.
+    announces = host.bulletin is not None and host.bulletin.announces_stop
+    if host.service.disabled_by_operator and not announces:
+        return "its host is disabled, and so is never fenced"
+    return ""

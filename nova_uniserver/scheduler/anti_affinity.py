@@ -14,7 +14,9 @@ from nova.scheduler import utils
 from oslo_concurrency import lockutils
 
 from nova_uniserver.compat import cells, scheduler
+from nova_uniserver.policy import refusals
 from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.scheduler import refusal
 
 _OUTAGE = Outage("The scheduler", "check a move against its server group")
 
@@ -41,7 +43,12 @@ def select_apart(
             # Nova's request filters write into the spec.
             attempt = spec.obj_clone()
             attempt.ignore_hosts = ignored
-            selections = select(attempt)
+            try:
+                selections = select(attempt)
+            except refusal.REFUSALS:
+                if ignored != list(spec.ignore_hosts or []):
+                    raise refusal.because(refusals.ANTI_AFFINITY) from None
+                raise
             chosen = selections[0][0]
             if not give_way(placement, context, spec, chosen.compute_node_uuid):
                 return selections

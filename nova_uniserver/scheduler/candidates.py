@@ -109,7 +109,8 @@ class Candidates:
     def _spec(self) -> Any:
         """With its server group as it is now, since an eviction takes long."""
         spec = self.newcomer.spec.obj_clone()
-        if spec.instance_group:
+        # A group that moves as a whole has been given its hosts.
+        if spec.instance_group and not self.newcomer.company:
             with contextlib.suppress(exception.InstanceGroupNotFound):
                 self.tools.nova.refresh_group(self.context, spec)
         return spec

@@ -13,7 +13,7 @@ from nova_uniserver.exception import Conflict
 from nova_uniserver.policy.preemption import Resident
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler import anti_affinity, departure, ledger
+from nova_uniserver.scheduler import anti_affinity, departure, group_holds, ledger
 from nova_uniserver.scheduler.candidates import Candidates, Misfit
 from nova_uniserver.scheduler.departure import Departure
 from nova_uniserver.scheduler.search import Choice
@@ -104,12 +104,16 @@ class Eviction:
         user = spec.user_id if "user_id" in spec and spec.user_id else context.user_id
         claims = {
             server: Claim(
-                {each.compute_node_uuid: newcomer.request.resources},
+                {each.compute_node_uuid: newcomer.size},
                 spec.project_id,
                 user,
             )
             for server, each in zip(newcomer.servers, selections, strict=True)
         }
+        if newcomer.company:
+            claims |= group_holds.claims(
+                newcomer.company.sizes, first.compute_node_uuid
+            )
         try:
             self.hold.hand_over(claims)
         except Conflict as error:

@@ -1,4 +1,4 @@
-"""Keeps servers off the hosts that their priority forbids."""
+"""Keeps servers off the hosts that their priority, or their rescue, forbids."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,14 +10,22 @@ from nova_uniserver import conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.policy import placement
+from nova_uniserver.policy import placement, refusals
+from nova_uniserver.policy.destinations import Heartbeat
 from nova_uniserver.policy.placement import Purpose
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.stores import Match
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler import request
+from nova_uniserver.scheduler import refusal, request
+from nova_uniserver.scheduler.identity import Identity
+from nova_uniserver.scheduler.move import (
+    in_affinity_group,
+    on_volumes,
+    runs_our_service,
+)
 
 _WHO = "The scheduler"
 
@@ -32,6 +40,7 @@ class UniServerFilter(filters.BaseHostFilter):
         self._priorities = conf.priority.settings(options)
         self._rule = conf.placement.settings(options)
         self._api = PlacementApi(conf.auth.access(options))
+        self.identity = Identity(self._api)
         self.fleet = Fleet(
             self._api,
             self._rule,
@@ -44,7 +53,7 @@ class UniServerFilter(filters.BaseHostFilter):
         hosts = list(hosts)
         if request.is_rebuild(spec):
             return hosts
-        hosts = self._with_its_disks(hosts, spec)
+        hosts = self._fit_for_a_rescue(hosts, spec)
         rank = request.rank(spec, self._priorities)
         # Where even a drain may use every host, the purpose need not be looked up.
         admitted = self._admitted(hosts, rank, Purpose.DRAIN)
@@ -55,6 +64,9 @@ class UniServerFilter(filters.BaseHostFilter):
         relaxed = self._admitted(hosts, rank, purpose, fleet_in_trouble=True)
         if len(relaxed) > len(admitted) and self.fleet.in_trouble(fresh=not admitted):
             admitted = relaxed
+        if not admitted:
+            drain = purpose is Purpose.DRAIN
+            refusal.blame(refusals.DRAIN_STATE if drain else refusals.STATE)
         if self._dry_run or not admitted:
             self._report(spec, rank, purpose, len(hosts), len(admitted))
         return hosts if self._dry_run else admitted
@@ -67,19 +79,57 @@ class UniServerFilter(filters.BaseHostFilter):
         if self._dry_run:
             return hosts
         rank = request.rank(spec, self._priorities)
-        return sorted(
+        hosts = sorted(
             hosts,
             key=lambda h: not placement.suits(marks.status(h.stats), rank, self._rule),
         )
-
-    def _with_its_disks(self, hosts: list[Any], spec: Any) -> list[Any]:
-        """Any other host would silently give an evacuated server a new disk."""
         try:
-            store = request.store(spec, self._api)
+            return self._surest_first(hosts, spec) if len(hosts) > 1 else hosts
         except Exception as error:
             self._outage.failed(error)
-            return []
-        return [h for h in hosts if not store or marks.status(h.stats).store == store]
+            return hosts
+
+    def _surest_first(self, hosts: list[Any], spec: Any) -> list[Any]:
+        move = request.move(spec, self.identity)
+        if not (move and (move.rescue or move.evacuation)):
+            return hosts
+        store, grouped = move.source.store, in_affinity_group(spec)
+        if not move.rescue:
+            # It may be ours after all, if no user of ours is known.
+            return sorted(hosts, key=lambda host: move.match(host, spec, store))
+        return sorted(
+            hosts,
+            key=lambda host: (
+                move.failures.setbacks[host.host],
+                move.match(host, spec, store),
+                # Stock Nova may refuse the first member of a group.
+                grouped and not runs_our_service(host),
+                move.heartbeat(host),
+            ),
+        )
+
+    def _fit_for_a_rescue(self, hosts: list[Any], spec: Any) -> list[Any]:
+        """Return the hosts that see the server's disks and are not silent.
+
+        Any other host would give it a new disk, or would keep it waiting.
+        """
+        try:
+            move = request.move(spec, self.identity)
+            if not (move and move.rescue):
+                return hosts
+            store, rule = move.source.store, refusals.STORE
+            hosts = [h for h in hosts if move.match(h, spec, store) is not Match.NONE]
+            if hosts and not self._dry_run:
+                rule = refusals.HEARTBEAT
+                hosts = [h for h in hosts if move.heartbeat(h) is not Heartbeat.OVERDUE]
+        except Exception as error:
+            self._outage.failed(error)
+            hosts, rule = hosts if on_volumes(spec) else [], refusals.UNKNOWN_MOVE
+        else:
+            self._outage.worked()
+        if not hosts:
+            refusal.blame(rule)
+        return hosts
 
     def _admitted(
         self,
@@ -98,7 +148,7 @@ class UniServerFilter(filters.BaseHostFilter):
 
     def _purpose(self, spec: Any) -> Purpose:
         try:
-            purpose = request.purpose(spec, self._api)
+            purpose = request.purpose(spec, self.identity)
         except Exception as error:
             self._outage.failed(error)
             # The strictest: raising would put a running server into ERROR.

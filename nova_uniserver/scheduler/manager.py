@@ -1,16 +1,23 @@
 """Nova's scheduler manager, with our filter, weigher and preemption in place."""
 
+import contextlib
 import gc
 from collections.abc import Sequence
 from typing import Any
 
 from oslo_config import cfg
 
+from nova_uniserver.compat import abilities
 from nova_uniserver.compat.scheduler import SchedulerManager, Select
+from nova_uniserver.policy import destinations
 from nova_uniserver.reporting import outlets
-from nova_uniserver.scheduler import anti_affinity
+from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.scheduler import anti_affinity, refusal, request
+from nova_uniserver.scheduler.affinity import GroupMove
 from nova_uniserver.scheduler.filter import UniServerFilter
+from nova_uniserver.scheduler.move import Move, in_affinity_group
 from nova_uniserver.scheduler.preemptor import Preemptor
+from nova_uniserver.scheduler.refusal import REFUSALS
 from nova_uniserver.scheduler.weigher import UniServerWeigher
 
 # With Python's 700, a search of a large cloud walks the whole heap many times over.
@@ -21,10 +28,15 @@ class UniServerSchedulerManager(SchedulerManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        self._filter = _ensure(self.host_manager.enabled_filters, UniServerFilter)
+        filters = refusal.TracedFilters(self.host_manager.enabled_filters)
+        self.host_manager.enabled_filters = filters
+        self._filter = _ensure(filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
         self._dry_run = cfg.CONF.uniserver.dry_run
-        self.preemptor = Preemptor(self, self._filter.fleet)
+        self.preemptor = Preemptor(self, self._filter.fleet, self._filter.identity)
+        self._tools = self.preemptor.tools
+        self._moves = Outage("The scheduler", "read a server's earlier moves")
+        self._groups = Outage("The scheduler", "move an affinity group")
 
     def init_host(self, *service: Any) -> None:
         # Only this runs in the worker's own process.
@@ -38,6 +50,40 @@ class UniServerSchedulerManager(SchedulerManager):
     def place(
         self, select: Select, context: Any, spec: Any, servers: Sequence[str]
     ) -> Any:
+        select = refusal.explaining(select, spec)
+        move, broken = self._our_move(spec)
+        if broken:
+            # An empty host that fails every move would otherwise prevent an eviction.
+            elsewhere = spec.obj_clone()
+            elsewhere.ignore_hosts = [*spec.ignore_hosts, broken]
+            with contextlib.suppress(*REFUSALS):
+                return self._place(select, context, elsewhere, servers, move)
+        return self._place(select, context, spec, servers, move)
+
+    def _our_move(self, spec: Any) -> tuple[Move | None, str | None]:
+        """Return our evacuation or drain, and the host on which it keeps failing."""
+        try:
+            move = None if self._dry_run else request.move(spec, self._filter.identity)
+            if not (move and move.ours):
+                return None, None
+            broken = destinations.broken_host(move.failures.faults)
+        except Exception as error:
+            self._moves.failed(error)
+            return None, None
+        self._moves.worked()
+        return move, broken
+
+    def _place(
+        self,
+        select: Select,
+        context: Any,
+        spec: Any,
+        servers: Sequence[str],
+        move: Move | None,
+    ) -> Any:
+        if move and abilities.CLAIMS and in_affinity_group(spec):
+            return self._place_with_group(select, context, spec, move)
+
         def plainly() -> Any:
             # Nova writes into the spec, which preemption needs as it came.
             own = spec.obj_clone()
@@ -49,8 +95,30 @@ class UniServerSchedulerManager(SchedulerManager):
 
         return self.preemptor.place(plainly, context, spec, servers)
 
+    def _place_with_group(
+        self, select: Select, context: Any, spec: Any, move: Move
+    ) -> Any:
+        def preempt(plainly: Any, own: Any, company: Any) -> Any:
+            servers = [spec.instance_uuid]
+            return self.preemptor.place(plainly, context, own, servers, company)
+
+        try:
+            member = GroupMove(self._tools, context.elevated(), spec, move, select)
+            selections = member.place(preempt)
+        except REFUSALS:
+            raise
+        except Exception as error:
+            # Nova's own rule still lets it join a member that has arrived.
+            self._groups.failed(error)
+            return select(spec.obj_clone())
+        self._groups.worked()
+        return selections
+
     def _get_sorted_hosts(self, spec_obj: Any, host_states: Any, index: int) -> Any:
+        host_states = list(host_states)
         hosts = super()._get_sorted_hosts(spec_obj, host_states, index)
+        if hosts or not host_states:
+            refusal.clear()
         return self._filter.last_resorts_last(hosts, spec_obj)
 
 

@@ -1,23 +1,33 @@
 """A request that found no room, and what placement would have to give it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 from urllib import parse
 
 from nova_uniserver.compat import scheduler
 from nova_uniserver.policy import planner
 from nova_uniserver.policy.placement import Purpose
+from nova_uniserver.policy.planner import Resources
 from nova_uniserver.policy.priority import Rank
 
 # The parameters of Nova's query that the list of providers understands too.
 _CONSTRAINTS = ("member_of", "in_tree")
 _TRAITS = ("required", "root_required")
-_IRRELEVANT = ("limit", "group_policy")
+_UNGROUPED = (*_CONSTRAINTS, *_TRAITS, "resources", "limit", "group_policy")
 
 
 class Declined(Exception):
     """Nobody is evicted for this request. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Company:
+    """The members of an affinity group that will follow a server to its new host."""
+
+    #: By which the server may evict for all of them.
+    rank: Rank
+    sizes: Mapping[str, Resources]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +37,14 @@ class Newcomer:
     servers: Sequence[str]
     rank: Rank
     purpose: Purpose
+    #: With the room for its company.
     request: planner.Request
     #: Finds the providers with its traits, aggregates and zone, full or not.
     query: Sequence[tuple[str, str]]
+    #: What one of the servers needs for itself.
+    size: Resources
+    #: Only for a member of an affinity group that we move as a whole.
+    company: Company | None
 
     @classmethod
     def read(
@@ -40,24 +55,19 @@ class Newcomer:
         servers: Sequence[str],
         rank: Rank,
         purpose: Purpose,
+        company: Company | None,
     ) -> Self:
         spec = spec.obj_clone()
         if spec.numa_topology or (spec.pci_requests and spec.pci_requests.requests):
             raise Declined("NUMA cells and PCI devices cannot be held for it")
         question, resources = nova.needs(context, spec)
-        query, traits = [], []
-        for name, value in parse.parse_qsl(question):
-            if name in _CONSTRAINTS:
-                query.append((name, value))
-            elif name in _TRAITS:
-                traits.append(value)
-            elif name not in ("resources", *_IRRELEVANT):
-                raise Declined("it asks for resources in groups")
-        if traits:
-            query.append(("required", ",".join(traits)))
+        if any(name not in _UNGROUPED for name, _ in parse.parse_qsl(question)):
+            raise Declined("it asks for resources in groups")
         together = scheduler.policy(spec.instance_group) == "affinity"
-        request = planner.Request(resources, len(servers), together)
-        return cls(spec, servers, rank, purpose, request, query)
+        room = planner.total([resources, *(company.sizes.values() if company else ())])
+        request = planner.Request(room, len(servers), together)
+        query = constraints(question)
+        return cls(spec, servers, rank, purpose, request, query, resources, company)
 
     @property
     def label(self) -> str:
@@ -75,6 +85,14 @@ class Newcomer:
 
     def allocation_request(self, provider: str) -> dict[str, Any]:
         return {
-            "allocations": {provider: {"resources": dict(self.request.resources)}},
+            "allocations": {provider: {"resources": dict(self.size)}},
             "mappings": {"": [provider]},
         }
+
+
+def constraints(question: str) -> list[tuple[str, str]]:
+    """Return the part of Nova's query to placement that does not depend on room."""
+    pairs = parse.parse_qsl(question)
+    query = [(name, value) for name, value in pairs if name in _CONSTRAINTS]
+    traits = [value for name, value in pairs if name in _TRAITS]
+    return [*query, ("required", ",".join(traits))] if traits else query

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import oslo_messaging
-from nova import exception
 from oslo_config import cfg
 
 from nova_uniserver import conf
@@ -24,12 +22,12 @@ from nova_uniserver.scheduler import ledger, request
 from nova_uniserver.scheduler.candidates import Candidates
 from nova_uniserver.scheduler.cap import Cap
 from nova_uniserver.scheduler.eviction import Eviction, Failed
-from nova_uniserver.scheduler.newcomer import Declined, Newcomer
+from nova_uniserver.scheduler.identity import Identity
+from nova_uniserver.scheduler.newcomer import Company, Declined, Newcomer
+from nova_uniserver.scheduler.refusal import REFUSALS
 from nova_uniserver.scheduler.search import Choice, Search, Wait
 from nova_uniserver.scheduler.tools import Tools
 
-# Nova's scheduler wraps its NoValidHost, to keep it out of the log.
-_REFUSALS = (exception.NoValidHost, oslo_messaging.ExpectedException)
 # How often a request may lose a race against others.
 _CONFLICTS = 20
 _PAUSE = 0.5
@@ -49,7 +47,8 @@ class _Job:
 
 
 class Preemptor:
-    def __init__(self, nova: Any, fleet: Fleet) -> None:
+    def __init__(self, nova: Any, fleet: Fleet, identity: Identity) -> None:
+        self._identity = identity
         self.tools, self._fleet = Tools.read(nova, conf.checked(cfg.CONF)), fleet
         self._cap = Cap(self.tools.settings.max_per_hour)
         self._seats = threading.Semaphore(self.tools.settings.max_concurrent)
@@ -63,15 +62,16 @@ class Preemptor:
         context: Any,
         spec: Any,
         servers: Sequence[str],
+        company: Company | None = None,
     ) -> Any:
         """Whatever goes wrong in making room, the caller gets Nova's own refusal."""
         started = time.time()
         try:
             return plainly()
-        except _REFUSALS as error:
+        except REFUSALS as error:
             refusal = error
         try:
-            job = self._job(context, spec, servers, started)
+            job = self._job(context, spec, servers, company, started)
             if job:
                 selections = self._make_room(job, plainly)
                 self._outage.worked()
@@ -83,20 +83,25 @@ class Preemptor:
                 f"because {reason}",
                 server=servers[0],
             )
-        except (scheduler.IMPOSSIBLE, *_REFUSALS):
+        except (scheduler.IMPOSSIBLE, *REFUSALS):
             pass
         except Exception as error:
             self._outage.failed(error)
         raise refusal
 
     def _job(
-        self, context: Any, spec: Any, servers: Sequence[str], started: float
+        self,
+        context: Any,
+        spec: Any,
+        servers: Sequence[str],
+        company: Company | None,
+        started: float,
     ) -> _Job | None:
         tools, settings = self.tools, self.tools.settings
-        rank = request.rank(spec, tools.priorities)
+        rank = company.rank if company else request.rank(spec, tools.priorities)
         if not (rank.high and settings.preempt_on) or request.is_rebuild(spec):
             return None
-        purpose = request.purpose(spec, tools.compute)
+        purpose = request.purpose(spec, self._identity)
         restore = purpose is Purpose.BOOT and context.user_id == tools.compute.user()
         if restore or not preemption.may_preempt(rank, purpose, settings):
             return None
@@ -105,7 +110,9 @@ class Preemptor:
         if started < preemption.not_before([when for when, _ in in_vain], settings):
             raise Declined("it failed to reach the room that was last made for it")
         admin = context.elevated()
-        newcomer = Newcomer.read(admin, tools.nova, spec, servers, rank, purpose)
+        newcomer = Newcomer.read(
+            admin, tools.nova, spec, servers, rank, purpose, company
+        )
         patience, whole = preemption.patience(libraries.rpc_timeout(cfg.CONF), settings)
         return _Job(
             Candidates(tools, admin, newcomer),
@@ -136,7 +143,7 @@ class Preemptor:
                 self._check_awaited(job)
                 try:
                     return plainly()
-                except _REFUSALS:
+                except REFUSALS:
                     continue
         except Exception:
             if job.begun and not any(each.charged for each in job.begun):

@@ -10,7 +10,7 @@ from nova_uniserver.cloud import holds, marks
 from nova_uniserver.cloud.marks import HoldNote
 from nova_uniserver.policy import planner, preemption
 from nova_uniserver.policy.planner import NoPlan, Plan, Resources
-from nova_uniserver.scheduler import anti_affinity, prospects
+from nova_uniserver.scheduler import anti_affinity, group_holds, prospects
 from nova_uniserver.scheduler.candidates import Candidate, Candidates, Misfit
 from nova_uniserver.scheduler.newcomer import Declined
 
@@ -37,7 +37,7 @@ class _Books:
     candidate: Candidate
     inventories: Mapping[str, planner.Inventory]
     consumers: Mapping[str, Resources]
-    #: Of the consumers that are parts of holds.
+    #: Of the consumers that are parts of an eviction's hold.
     notes: Mapping[str, HoldNote]
 
 
@@ -166,7 +166,11 @@ class Search:
                     candidate,
                     self._placement.inventories(provider),
                     consumers,
-                    {consumer: note for consumer, note in notes.items() if note},
+                    {
+                        consumer: note
+                        for consumer, note in notes.items()
+                        if note and consumer != group_holds.consumer(note.newcomer)
+                    },
                 )
         return self._books[provider]
 

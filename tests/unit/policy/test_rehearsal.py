@@ -58,7 +58,7 @@ def test_the_emptiest_host_comes_first_unless_it_is_quarantined():
     assert fates([3], [host("a", 2), host("b", 8, quarantined=True)]) == [("a",)]
 
 
-@pytest.mark.parametrize(("most", "expected"), [(1, ["a", "b"]), (None, [None, None])])
+@pytest.mark.parametrize(("most", "expected"), [(1, ["a", "b"]), (None, ["a", "a"])])
 def test_groups(most, expected):
     group = Group(frozenset({"s0", "s1"}), most)
     found = fates([3, 3], [host("a", 8), host("b", 2)], group=group)

@@ -1,0 +1,53 @@
+"""Keeps room in placement for the members of an affinity group that are yet to come.
+
+A member's hold is one consumer, whose UUID follows from the member's own. So every
+scheduler finds it, and the recovery service ends it like any hold that has expired.
+"""
+
+import time
+from collections.abc import Mapping
+
+from nova_uniserver.cloud import holds, marks
+from nova_uniserver.cloud.placement import Claim, PlacementApi
+from nova_uniserver.policy import affinity
+from nova_uniserver.policy.planner import Resources
+
+_OUR_START = marks.hold_consumer().partition("-")[0]
+
+
+def consumer(server: str) -> str:
+    return _OUR_START + server[len(_OUR_START) :]
+
+
+def claims(sizes: Mapping[str, Resources], provider: str) -> dict[str, Claim]:
+    """Return new holds on one host for these servers, by consumer."""
+    now = time.time()
+    return {
+        consumer(server): Claim(
+            {provider: size},
+            marks.HOLD_PROJECT,
+            marks.hold_user(marks.HoldNote(now, now + affinity.HOLD_TIME, server)),
+        )
+        for server, size in sizes.items()
+    }
+
+
+def take(
+    placement: PlacementApi, sizes: Mapping[str, Resources], provider: str
+) -> None:
+    """Hold room for all these servers, in place of older holds, or raise Conflict."""
+    if not sizes:
+        return
+    # A disk may come from a provider that several hosts share.
+    offered = placement.inventories(provider)
+    own = {
+        server: {name: amount for name, amount in size.items() if name in offered}
+        for server, size in sizes.items()
+    }
+    new = claims(own, provider)
+    for each, claim in new.items():
+        if old := placement.claim(each):
+            new[each] = Claim(
+                claim.resources, claim.project, claim.user, old.generation
+            )
+    holds.write(placement, new)

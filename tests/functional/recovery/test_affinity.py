@@ -1,0 +1,148 @@
+"""An affinity group leaves a dead or failing host as a whole."""
+
+from nova import exception
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.demo.machine import MachineDriver
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
+
+pytestmark = releases.CLAIMS
+
+
+def group_on_a(site, *priorities, vcpus=2):
+    hints = {"group": site.group("affinity")}
+    return [site.boot(each, vcpus, host="a", hints=hints) for each in priorities]
+
+
+def add_a_tempting_host(site):
+    """The weighers like it best for high priority, but it has room for one member."""
+    site.add("small", vcpus=2)
+    site.add("large", {"uniserver_margins": {"mode": "extended"}})
+
+
+def planned(ward):
+    _, rows = ward.command("host", "plan", "a")
+    return {row["server"]: row["destination"] for row in rows}
+
+
+def test_two_workers_evacuate_it_to_the_host_with_room_for_all(open_ward):
+    ward = open_ward(1)
+    add_a_tempting_host(ward)
+    ward.add_worker()
+    *members, stopped = group_on_a(ward, 3, 3, 0, 3)
+    ward.admin.act(stopped, "os-stop")
+    ward.await_server(stopped, "SHUTOFF")
+    assert planned(ward) == dict.fromkeys(members, "large") | {stopped: None}
+    ward.watch()
+    ward.die("a")
+    assert {ward.await_rescue(each) for each in members} == {"large"}
+    assert [ward.evacuations(each) for each in members] == [1, 1, 1]
+    ward.await_true_books()
+
+
+def test_it_waits_until_one_host_has_room_for_all(open_ward):
+    ward = open_ward(1)
+    ward.add("b", vcpus=4)
+    members = group_on_a(ward, 3, 0)
+    # A member of low priority evicts nobody, so neither does its group.
+    other = ward.boot(0, 2, host="b")
+    assert planned(ward) == dict.fromkeys(members)
+    ward.watch()
+    ward.die("a")
+    for each in members:
+        ward.await_event(Kind.STRANDED, "no host has room", server=each)
+    assert "affinity group" in ward.admin.settled(members[0])["fault"]["message"]
+    assert not ward.evicted()
+    ward.delete(other)
+    assert {ward.await_rescue(each) for each in members} == {"b"}
+
+
+def test_room_is_made_for_a_whole_group_of_high_priority(open_ward):
+    ward = open_ward(1, {"uniserver_recovery": {"restore_delay": 3600}}, vcpus=4)
+    ward.add("small", vcpus=2)
+    ward.add("large", vcpus=4)
+    ward.add_worker()
+    members = group_on_a(ward, 3, 3)
+    ward.fill("small", 0)
+    victims = ward.fill("large", 1, 1)
+    assert planned(ward) == dict.fromkeys(members, "large") | dict.fromkeys(victims)
+    ward.watch()
+    ward.die("a")
+    assert {ward.await_rescue(each) for each in members} == {"large"}
+    assert ward.evicted() == set(victims)
+    ward.await_true_books()
+
+
+def test_it_goes_elsewhere_if_its_first_member_fails(open_ward, monkeypatch):
+    ward = open_ward(2, {"uniserver_evacuation": {"max_concurrent": 1}})
+    ward.add("broken", vcpus=64)
+    members, spawn = group_on_a(ward, 3, 3), MachineDriver.spawn
+
+    def fail_there(driver, *args, **more):
+        if driver.machine.name == "broken":
+            raise exception.VirtualInterfaceCreateException
+        spawn(driver, *args, **more)
+
+    monkeypatch.setattr(MachineDriver, "spawn", fail_there)
+    ward.watch()
+    ward.die("a")
+    assert {ward.await_rescue(each) for each in members} == {"b"}
+    assert sum(map(ward.evacuations, members)) == 3
+    ward.await_true_books()
+
+
+def test_a_drain_that_is_killed_half_way_keeps_the_room_and_goes_on(open_site):
+    site = open_site(1)
+    add_a_tempting_host(site)
+    high, low = group_on_a(site, 3, 0)
+    bystander = site.boot(0, host="a")
+    machine = site.machines["a"]
+    machine.restless.add(high)
+    site.make_unreliable("a")
+    wait_until(lambda: high in machine.copying, "the first member to set out", 20)
+    machine.manager.agent.halt()
+    machine.calm_down()
+    site.await_status(high, "completed")
+
+    assert site.refuses(None, 6, host="large")
+    site.restart("a", cleanly=False)
+    assert (site.host(high), site.await_move(low)) == ("large", "large")
+    assert site.host(bystander) == "a"
+    site.await_true_books()
+
+
+def test_a_drain_without_upcalls_asks_the_api_for_the_groups(open_site):
+    site = open_site(3, {"workarounds": {"disable_group_policy_check_upcall": True}})
+    members = group_on_a(site, 3, 0)
+    site.make_unreliable("a")
+    assert len({site.await_move(each) for each in members}) == 1
+
+
+def test_the_host_must_suit_every_member(open_site):
+    site = open_site(2)
+    site.add("plain", vcpus=64)
+    placement = site.admin.placement
+    placement.call("PUT", "/traits/CUSTOM_FAST")
+    for provider, name in placement.providers().items():
+        path = f"/resource_providers/{provider}/traits"
+        found = placement.call("GET", path)
+        found["traits"] += ["CUSTOM_FAST"] if name != "plain" else []
+        placement.call("PUT", path, found)
+    hints, fast = {"group": site.group("affinity")}, {"trait:CUSTOM_FAST": "required"}
+    first = site.boot(3, host="a", hints=hints)
+    second = site.boot(0, host="a", hints=hints, extra_specs=fast)
+    site.make_unreliable("a")
+    assert [site.await_move(each) for each in (first, second)] == ["b", "b"]
+
+
+def test_an_operator_cannot_split_it(open_site):
+    site = open_site(2)
+    first, _ = group_on_a(site, 3, 3)
+    site.live_migrate(first)
+    site.await_status(first, "error")
+    forced = {"os-migrateLive": {"host": "b", "block_migration": "auto", "force": True}}
+    ComputeApi(site.admin.access).call("POST", f"/servers/{first}/action", forced)
+    wait_until(lambda: site.statuses(first) == ["error"] * 2, "the late check")
+    assert site.running_on(first) == ["a"]

@@ -1,0 +1,82 @@
+import dataclasses
+
+import pytest
+
+from nova_uniserver import conf
+from nova_uniserver.policy import affinity, drain
+from nova_uniserver.policy.affinity import Host, Member
+from nova_uniserver.policy.drain import Action, Server
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.placement import HostStatus, Purpose
+from nova_uniserver.policy.priority import Rank
+
+OPTIONS = conf.load()
+SETTINGS = affinity.GroupSettings(conf.placement.settings(OPTIONS), False, False, False)
+HIGH, LOW = Rank(3, True), Rank(0, False)
+MOVE, STRAND = Action.LIVE_MIGRATE, Action.STRAND
+STOPPED = {"live_obstacle": "it is stopped", "runs": False}
+
+
+def host(name, state=State.RELIABLE, store="nfs", dead=False):
+    return Host(name, name, HostStatus(state, store=store), dead)
+
+
+def party(member, purpose):
+    found = affinity.party([member], "a", HIGH, purpose, SETTINGS)
+    return [each.name for each in found.anchors], bool(found.companions)
+
+
+@pytest.mark.parametrize(
+    ("where", "purpose", "expected"),
+    [
+        (host("a", dead=True), Purpose.EVACUATION, ([], True)),
+        (host("a", store="", dead=True), Purpose.EVACUATION, ([], False)),
+        (host("b"), Purpose.EVACUATION, (["b"], False)),
+        (host("b", dead=True), Purpose.EVACUATION, ([], True)),
+        (host("b", State.UNRELIABLE), Purpose.EVACUATION, (["b"], False)),
+        (host("b", State.UNRELIABLE), Purpose.DRAIN, ([], True)),
+        (host("a", State.UNRELIABLE, store=""), Purpose.DRAIN, ([], True)),
+    ],
+)
+def test_a_running_member_is_joined_or_comes_along(where, purpose, expected):
+    assert party(Member("m", LOW, "active", where), purpose) == expected
+
+
+@pytest.mark.parametrize(("came_from", "anchors"), [(None, []), ("a", ["b"])])
+def test_a_stopped_member_binds_only_if_it_went_ahead(came_from, anchors):
+    member = Member("m", LOW, "stopped", host("b"), came_from)
+    assert party(member, Purpose.EVACUATION) == (anchors, False)
+
+
+def steps(first, second, state=State.UNRELIABLE, **changes):
+    settings = dataclasses.replace(
+        conf.drain.settings(OPTIONS), max_concurrent=9, **changes
+    )
+    servers = [
+        Server("high", "", HIGH, 1, group="g", **first),
+        Server("low", "", LOW, 1, group="g", **second),
+        Server("bystander", "", LOW, 1),
+    ]
+    return {s.server.id: s.action for s in drain.plan(state, servers, {}, 0, settings)}
+
+
+def test_a_member_of_low_priority_leaves_with_its_group_and_is_not_deleted():
+    assert steps({}, {}, delete_when_unavailable=True) == {"high": MOVE, "low": MOVE}
+
+
+def test_a_running_member_that_cannot_move_keeps_its_group_together():
+    assert steps({}, {"live_obstacle": "a device"}) == {"high": STRAND, "low": STRAND}
+
+
+def test_a_stopped_member_stays_behind():
+    assert steps({}, STOPPED) == {"high": MOVE, "low": STRAND}
+
+
+def test_a_member_that_stays_takes_nobody_along():
+    assert steps(STOPPED, {}) == {"high": STRAND}
+
+
+def test_a_group_that_has_set_out_leaves_even_a_host_that_has_healed():
+    stuck = {"follows": True, "live_obstacle": "a device"}
+    found = steps(stuck, {"follows": True}, State.RELIABLE)
+    assert found == {"high": STRAND, "low": MOVE}
