@@ -8,8 +8,9 @@ from oslo_upgradecheck.upgradecheck import Result
 from nova_uniserver import conf
 from nova_uniserver.checks.node import RECOVERY, Node, failure, verdict, warning
 from nova_uniserver.cloud.overview import Host
-from nova_uniserver.recovery import agents, probe
-from nova_uniserver.recovery.devices import Device, Devices
+from nova_uniserver.recovery import probe
+from nova_uniserver.recovery.fencing import readings
+from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.reporting.text import some
 
 _AT_ONCE = 16
@@ -31,20 +32,17 @@ def _findings(node: Node) -> Iterator[Result]:
         return
     devices = Devices(settings.devices_file)
     hosts = [each for each in node.hosts.values() if not each.service.disabled]
-    switches = [(h, d) for h in hosts for d in devices.of(h.name) if d.switches_power]
-    wired = {host.name for host, _ in switches}
-    if bare := [each.name for each in hosts if each.name not in wired]:
+    if bare := [each.name for each in hosts if not devices.switches(each.name)]:
         yield warning(
             f"No device can switch off {some(bare)}",
             f"Add a section for each to {settings.devices_file}",
         )
+    found = readings.read(devices, (h.name for h in hosts), settings.agent_timeout)
+    faults = (_fault(host, each) for host in hosts for each in found[host.name])
     living = [each.name for each in hosts if each.alive and settings.probe_command]
     with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
-        faults = [
-            pool.submit(_fault, h, d, settings.agent_timeout) for h, d in switches
-        ]
         answers = list(pool.map(lambda name: probe.guests(name, settings), living))
-    if broken := list(filter(None, (each.result() for each in faults))):
+    if broken := list(filter(None, faults)):
         yield failure(
             some(broken),
             f"Mend the device, or its address and login in {settings.devices_file}",
@@ -58,12 +56,10 @@ def _findings(node: Node) -> Iterator[Result]:
         )
 
 
-def _fault(host: Host, device: Device, timeout: float) -> str | None:
-    name = f"[{host.name} {device.label}]"
-    try:
-        on = agents.is_on(device, timeout)
-    except agents.Failed as error:
-        return f"{name} does not answer status ({error})"
-    if host.alive and not on:
+def _fault(host: Host, reading: readings.Reading) -> str | None:
+    name = f"[{host.name} {reading.device.label}]"
+    if reading.cause:
+        return f"{name} does not answer status ({reading.cause})"
+    if host.alive and reading.power is readings.Power.OFF:
         return f"{name} says off while the host runs, so it may be another machine's"
     return None

@@ -49,6 +49,12 @@ class Device:
     def target(self) -> targets.Target:
         return targets.target(self.agent, self.settings)
 
+    @property
+    def endpoint(self) -> object:
+        """Equal for devices to read in turn, since many PDUs take one session."""
+        target = self.target
+        return (target.address, target.port) if target.address else id(self)
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest that changes with the outlet or machine, not with the login."""

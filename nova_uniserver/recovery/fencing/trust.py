@@ -172,13 +172,12 @@ class DeviceMonitor:
         running = [each for each in self._watched if each.reading]
         recent = sum(now - each.begun < _SLOW for each in running)
         room = min(_AT_ONCE - recent, _MAX_AGENTS - len(running))
-        # Many PDUs take one session at a time.
-        in_use = {_endpoint(each) for each in running}
+        in_use = {each.device.endpoint for each in running}
         due = [each for each in self._watched if not each.reading and each.due <= now]
         for each in sorted(due, key=lambda each: (self._is_stored(each), each.due)):
-            if room > 0 and _endpoint(each) not in in_use:
+            if room > 0 and each.device.endpoint not in in_use:
                 room -= 1
-                in_use.add(_endpoint(each))
+                in_use.add(each.device.endpoint)
                 self._begin(each, now)
 
     def _begin(self, each: _Watched, now: float) -> None:
@@ -230,8 +229,3 @@ class DeviceMonitor:
             if after != before:
                 changes[host] = Trust(tuple(sorted(after))) if after else None
         return changes
-
-
-def _endpoint(each: _Watched) -> object:
-    target = each.device.target
-    return (target.address, target.port) if target.address else id(each)

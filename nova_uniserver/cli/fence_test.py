@@ -1,0 +1,85 @@
+"""nova-uniserver fence test"""
+
+import argparse
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from nova_uniserver.cli import arguments, fence_status, fleet, output
+from nova_uniserver.exception import BadInput
+
+if TYPE_CHECKING:
+    from oslo_config import cfg
+
+    from nova_uniserver.cloud.compute import ComputeApi
+
+_LONGEST_BOOT = 86400
+
+
+class FenceTest(fleet.Command, output.Table):
+    """Switch an empty host off and on with each fence level. Exits 1 if one fails."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = fence_status.add_config_files(super().get_parser(prog_name))
+        parser.add_argument("host", metavar="HOST")
+        parser.add_argument(
+            "--boot-timeout",
+            type=int,
+            default=1200,
+            metavar="SECONDS",
+            help="how long the host may take to come back (default: %(default)s)",
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        from nova_uniserver import conf
+        from nova_uniserver.cloud import overview
+        from nova_uniserver.cloud.board import Board
+        from nova_uniserver.recovery.fencing.power_test import PowerTest, Result
+
+        name, boot_timeout = parsed_args.host, parsed_args.boot_timeout
+        if not 1 <= boot_timeout <= _LONGEST_BOOT:
+            raise BadInput(f"--boot-timeout: must be from 1 to {_LONGEST_BOOT}")
+        options, devices = fence_status.load(parsed_args, [name])
+        if not devices.switches(name):
+            raise BadInput(f"{name} has no device that switches its power")
+        api = self._api(parsed_args, options)
+        hosts = overview.hosts(api, Board(api).read())
+        arguments.check_known(name, hosts, fleet.NO_SUCH_HOST)
+        settings = conf.fencing.settings(options)
+        with _deferred_signals() as interrupted:
+            test = PowerTest(api, hosts[name], settings, boot_timeout, interrupted)
+            outcomes = test.run(devices.levels(name))
+        good = (Result.PASSED, Result.SKIPPED)
+        self.status = int(any(each.result not in good for each in outcomes))
+        return ("host", "level", "result", "details"), [
+            (name, each.level.label, each.result.value, each.details)
+            for each in outcomes
+        ]
+
+    def _api(
+        self, parsed_args: argparse.Namespace, options: "cfg.ConfigOpts"
+    ) -> "ComputeApi":
+        """Log in as the admin if one is named, or else as the recovery service."""
+        from nova_uniserver.cloud.compute import ComputeApi
+        from nova_uniserver.conf import auth
+
+        named = parsed_args.os_cloud or {"OS_CLOUD", "OS_AUTH_URL"} & os.environ.keys()
+        if named or not options[auth.GROUP].auth_type:
+            return self.connect(parsed_args)
+        return ComputeApi(auth.access(options))
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """Turn Ctrl-C, a kill and a lost terminal into an event, so the power returns."""
+    interrupted = threading.Event()
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                before = signal.signal(number, lambda *_: interrupted.set())
+                stack.callback(signal.signal, number, before)
+        yield interrupted

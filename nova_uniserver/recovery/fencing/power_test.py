@@ -1,0 +1,235 @@
+"""Proves an empty host's fence devices, by switching each level off and on again."""
+
+import contextlib
+import dataclasses
+import enum
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from nova_uniserver.cloud import overview
+from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.conf.fencing import FencingSettings
+from nova_uniserver.exception import BadInput, Conflict, Refused, Unreachable
+from nova_uniserver.recovery import probe
+from nova_uniserver.recovery.fencing import agents, reservation
+from nova_uniserver.recovery.fencing.devices import Level
+
+LOG = logging.getLogger(__name__)
+_SWITCH_ON_TRIES = 3
+# Any edit of a service moves its timestamp too, so one change is no heartbeat.
+_BEATS = 2
+
+
+class Result(enum.StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    #: Only a crash could test fence_kdump.
+    SKIPPED = "skipped"
+    #: An earlier level has left the host down, or the test was interrupted.
+    NOT_TESTED = "not tested"
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    level: Level
+    result: Result
+    details: str
+
+
+class _Failed(Exception):
+    """A level has not been proven. The message says why."""
+
+
+@dataclasses.dataclass
+class PowerTest:
+    compute: ComputeApi
+    host: overview.Host
+    settings: FencingSettings
+    #: Seconds that the host has to come back.
+    boot_timeout: float
+    #: Ends the test early. A call of an agent is never cut short, since an agent that
+    #: outlived the test could switch the power off after the test has switched it on.
+    interrupted: threading.Event
+
+    def __post_init__(self) -> None:
+        self._name, self._board = self.host.name, Board(self.compute)
+        self._placement = PlacementApi(self.compute.access)
+        self._pause = reservation.Pause(self._board, self._name)
+        self._probe_works = False
+        #: From a switch-off until the host is seen to run.
+        self._may_be_down = False
+        self._left_off = False
+
+    def run(self, levels: Sequence[Level]) -> list[Outcome]:
+        """Test each level. Raise BadInput, with nothing switched, if that is unsafe."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self._check_empty()
+                self._check_running()
+                held = stack.enter_context(
+                    reservation.holding_all_room(self._placement, self.host.provider)
+                )
+            except _Failed as cause:
+                raise BadInput(f"{self._name} is not tested: {cause}") from None
+            except Conflict:
+                raise BadInput(f"{self._name} has just been given a server") from None
+            stack.callback(self._end_pause)
+            return [self._outcome(level, held) for level in levels]
+
+    def _outcome(self, level: Level, held: Collection[str]) -> Outcome:
+        if not level.switches_power:
+            return Outcome(level, Result.SKIPPED, "it switches no power")
+        if self.interrupted.is_set():
+            return Outcome(level, Result.NOT_TESTED, "the test was interrupted")
+        if self._may_be_down or self._left_off:
+            return Outcome(level, Result.NOT_TESTED, "an earlier level is not restored")
+        try:
+            self._test(level, held)
+        except (_Failed, agents.Failed, Refused, Unreachable) as cause:
+            return Outcome(level, Result.FAILED, str(cause))
+        return Outcome(level, Result.PASSED, "the host went silent, and is back")
+
+    def _test(self, level: Level, held: Collection[str]) -> None:
+        timeout = self.settings.agent_timeout
+        for device in level.devices:
+            # We switch on only what we have switched off.
+            if not agents.is_on(device, timeout):
+                raise _Failed(f"{device.label} reads off while the host runs")
+        calls = 2 * (1 + _SWITCH_ON_TRIES) * len(level.devices)
+        waits = 3 * self.settings.guards.silence + self.boot_timeout
+        self._pause.extend(calls * timeout + waits)
+        self._check_empty(held)
+        self._check_interrupted()
+        try:
+            with self._switched_off(level):
+                self._await_silence()
+        finally:
+            # A device may have cut the power, and failed to confirm it.
+            if self._may_be_down and not (self._left_off or self.interrupted.is_set()):
+                self._await_return()
+
+    @contextlib.contextmanager
+    def _switched_off(self, level: Level) -> Iterator[None]:
+        LOG.info("Switching off %s of %s.", level.label, self._name)
+        self._may_be_down = True
+        try:
+            agents.switch_off(level, self.settings.agent_timeout)
+            yield
+        finally:
+            self._switch_on(level)
+
+    def _switch_on(self, level: Level) -> None:
+        LOG.info("Switching on %s of %s.", level.label, self._name)
+        causes = {}
+        for device in level.devices:
+            for _ in range(_SWITCH_ON_TRIES):
+                try:
+                    agents.switch_on(device, self.settings.agent_timeout)
+                except agents.Failed as cause:
+                    causes[device.label] = f"switch {device.label} on by hand: {cause}"
+                else:
+                    causes.pop(device.label, None)
+                    break
+        if causes:
+            self._left_off = True
+            raise _Failed("; ".join(causes.values()))
+
+    def _check_empty(self, held: Collection[str] = ()) -> None:
+        """Ask Nova, placement and the hypervisor, since each may miss a server."""
+        if servers := self.compute.servers_on(self._name):
+            raise _Failed(f"it has servers ({len(servers)}); move them away first")
+        if others := self._placement.consumers(self.host.provider).keys() - held:
+            raise _Failed(
+                f"placement has an allocation on it for {min(others)}, "
+                "so a server may be on its way there"
+            )
+        guests = probe.guests(self._name, self.settings)
+        self._probe_works = guests is not None
+        if guests:
+            raise _Failed(f"its hypervisor runs the guest {min(guests)}")
+
+    def _check_running(self) -> None:
+        if self.host.recovery or not self.host.alive:
+            raise _Failed("it is down, or is being recovered")
+        if not self._probe_works:
+            LOG.warning("The probe gets no answer, so only the heartbeat is watched.")
+        LOG.info("Waiting for the heartbeat of %s.", self._name)
+        if not self._await_heartbeats(2 * self.settings.guards.silence, lambda: True):
+            raise _Failed("it has no heartbeat")
+
+    def _await_silence(self) -> None:
+        silence, stamp = self.settings.guards.silence, self._stamp()
+        off = last_sign = time.monotonic()
+        while time.monotonic() - last_sign < silence:
+            self._rest()
+            previous, stamp = stamp, self._stamp()
+            if stamp != previous or self._responds():
+                last_sign = time.monotonic()
+            # If this is another host's device, that host is not yet being recovered.
+            if last_sign - off > silence / 2:
+                self._may_be_down = False
+                raise _Failed(
+                    "the host still answers, so this level switches another machine "
+                    "or only a part of its power"
+                )
+
+    def _await_return(self) -> None:
+        LOG.info("Waiting for %s to come back.", self._name)
+        if not self._await_heartbeats(self.boot_timeout, self._hypervisor_is_back):
+            raise _Failed(
+                f"the power is on, but the host is not back after "
+                f"{self.boot_timeout:g} s; it may be set to stay off after a power cut"
+            )
+        self._may_be_down = False
+
+    def _await_heartbeats(self, timeout: float, ready: Callable[[], bool]) -> bool:
+        """Return whether the host sends heartbeats, and is ready, within this time."""
+        deadline, stamps = time.monotonic() + timeout, set()
+        while time.monotonic() < deadline:
+            # A boot takes long, and one failed poll says nothing about the host.
+            with contextlib.suppress(Refused, Unreachable):
+                stamps.add(self._stamp())
+                if len(stamps) > _BEATS and ready():
+                    return True
+            self._rest()
+        return False
+
+    def _stamp(self) -> str | None:
+        for each in self.compute.services():
+            if each.id == self.host.service.id:
+                return each.stamp
+        raise Unreachable(f"Nova's list of services leaves out {self._name}")
+
+    def _responds(self) -> bool:
+        return self._probe_works and probe.responds(self._name, self.settings)
+
+    def _hypervisor_is_back(self) -> bool:
+        if not self._probe_works:
+            return True
+        return probe.guests(self._name, self.settings) is not None
+
+    def _rest(self) -> None:
+        # A signal handler sets the event, and could wait for a lock that wait() holds.
+        time.sleep(self.settings.watch_interval)
+        self._check_interrupted()
+
+    def _check_interrupted(self) -> None:
+        if self.interrupted.is_set():
+            raise _Failed("the test was interrupted")
+
+    def _end_pause(self) -> None:
+        """End our pause, unless the recovery service would then cut a boot short."""
+        if not self._may_be_down:
+            with contextlib.suppress(Refused, Unreachable):
+                self._pause.end()
+                return
+        LOG.warning(
+            "%s stays paused for a time. Once it is back, run: "
+            "nova-uniserver resume %s",
+            self._name,
+            self._name,
+        )

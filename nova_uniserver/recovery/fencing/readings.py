@@ -1,0 +1,59 @@
+"""Reads many fence devices once, for the commands."""
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Iterable, Sequence
+from concurrent import futures
+
+from nova_uniserver.recovery.fencing import agents
+from nova_uniserver.recovery.fencing.devices import Device, Devices, Level
+
+_AT_ONCE = 16
+
+
+class Power(enum.StrEnum):
+    ON = "on"
+    OFF = "off"
+    UNKNOWN = "unknown"
+
+
+@dataclasses.dataclass
+class Reading:
+    device: Device
+    power: Power = Power.UNKNOWN
+    #: Why the power is unknown.
+    cause: str | None = None
+
+
+def read(
+    devices: Devices, hosts: Iterable[str], timeout: float
+) -> dict[str, list[Reading]]:
+    """Return, by host, a reading of each device that switches power."""
+    found = {host: list(map(Reading, devices.switches(host))) for host in hosts}
+    queues: dict[object, list[Reading]] = collections.defaultdict(list)
+    for readings in found.values():
+        for each in readings:
+            queues[each.device.endpoint].append(each)
+
+    def fill_in(queue: Sequence[Reading]) -> None:
+        for each in queue:
+            try:
+                on = agents.is_on(each.device, timeout)
+            except agents.Failed as cause:
+                each.cause = str(cause)
+            else:
+                each.power = Power.ON if on else Power.OFF
+
+    with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+        list(pool.map(fill_in, queues.values()))
+    return found
+
+
+def power(levels: Sequence[Level], readings: Sequence[Reading]) -> Power:
+    """Return on if any device reads on, or else off if a whole level reads off."""
+    if any(each.power is Power.ON for each in readings):
+        return Power.ON
+    off = [each.device for each in readings if each.power is Power.OFF]
+    whole = any(all(each in off for each in level.devices) for level in levels)
+    return Power.OFF if whole else Power.UNKNOWN
