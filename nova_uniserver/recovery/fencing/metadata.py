@@ -17,7 +17,12 @@ _MAX_BYTES = 2**22
 # A script that has never heard of the action "metadata" might take it for "off". So
 # we ask only one that names it, uses the agents' library, or hands over to an agent.
 _KNOWS_METADATA = re.compile(
-    rb'metadata|from fencing import|import fencing|exec \S*fence_\w+( "\$@")?\s*$', re.M
+    rb"""
+    ^[^\#\n]* (?<![\w/.-]) metadata (?![\w/.-])
+    | ^\s* (from|import) \ fencing\b
+    | exec \ \S*fence_\w+ (\ "\$@")? \s*$
+    """,
+    re.MULTILINE | re.VERBOSE,
 )
 _ISOLATES = "cuts a host off from its storage or network, and leaves its power on"
 _NO_STATUS = "cannot both switch the power off and read it"
@@ -71,6 +76,8 @@ def load(name: str) -> Agent:
     root = _metadata(program)
     if root is not None:
         names.add(root.get("name", ""))
+        if root.find(".//parameter[@name='sbd_path']") is not None:
+            names.add("fence_sbd")
     for each in sorted(names):
         _refuse_known(each)
     if root is None:

@@ -59,7 +59,8 @@ class PowerTest:
         self._name, self._board = self.host.name, Board(self.compute)
         self._placement = PlacementApi(self.compute.access)
         self._pause = reservation.Pause(self._board, self._name)
-        self._probe_works = False
+        #: Whether the probe listed guests, and got any answer, while the host ran.
+        self._lists_guests = self._responded = False
         #: From a switch-off until the host is seen to run.
         self._may_be_down = False
         self._left_off = False
@@ -148,14 +149,17 @@ class PowerTest:
                 "so a server may be on its way there"
             )
         guests = probe.guests(self._name, self.settings)
-        self._probe_works = guests is not None
+        self._lists_guests = guests is not None
+        self._responded = self._lists_guests or probe.responds(
+            self._name, self.settings
+        )
         if guests:
             raise _Failed(f"its hypervisor runs the guest {min(guests)}")
 
     def _check_running(self) -> None:
         if self.host.recovery or not self.host.alive:
             raise _Failed("it is down, or is being recovered")
-        if not self._probe_works:
+        if not self._responded:
             LOG.warning("The probe gets no answer, so only the heartbeat is watched.")
         LOG.info("Waiting for the heartbeat of %s.", self._name)
         if not self._await_heartbeats(2 * self.settings.guards.silence, lambda: True):
@@ -205,10 +209,10 @@ class PowerTest:
         raise Unreachable(f"Nova's list of services leaves out {self._name}")
 
     def _responds(self) -> bool:
-        return self._probe_works and probe.responds(self._name, self.settings)
+        return self._responded and probe.responds(self._name, self.settings)
 
     def _hypervisor_is_back(self) -> bool:
-        if not self._probe_works:
+        if not self._lists_guests:
             return True
         return probe.guests(self._name, self.settings) is not None
 

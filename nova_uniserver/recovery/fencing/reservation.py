@@ -57,7 +57,7 @@ def holding_all_room(placement: PlacementApi, provider: str) -> Iterator[set[str
     Conflict if anything else has been allocated there first.
     """
     memory = placement.inventories(provider)[_MEMORY]
-    room = int((memory.total - memory.reserved) * memory.allocation_ratio)
+    room = memory.capacity
     pieces = {}
     while room >= memory.min_unit:
         size = min(room, memory.max_unit)
