@@ -165,7 +165,7 @@ class DeviceMonitor:
             each.due = -math.inf
 
     def _alert(self, each: _Watched, predicate: str) -> None:
-        self._voice.once(Kind.FAULT, predicate, host=each.host, topic=each.name)
+        self._voice.once(Kind.FENCE_DEVICE, predicate, host=each.host, topic=each.name)
 
     def _begin_readings(self) -> None:
         now = self._clock()

@@ -199,7 +199,9 @@ def test_an_agent_that_cuts_no_power_is_refused_by_any_name(read, tmp_path, name
     if way == "link":
         own.symlink_to(stock)
     else:
-        own.write_text(stock.read_text() if way == "copy" else f"#!/bin/sh\nexec {stock}")
+        own.write_text(
+            stock.read_text() if way == "copy" else f"#!/bin/sh\nexec {stock}"
+        )
         own.chmod(0o700)
     with pytest.raises(BadInput, match="use a BMC or a PDU"):
         read(section("a x", own))
