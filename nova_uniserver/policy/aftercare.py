@@ -11,8 +11,8 @@ from collections.abc import Sequence
 MEMORY = 86400.0
 #: The seconds after which a victim's task counts as stuck, or a lost shelve as gone.
 STUCK = 3600.0
-# Actions that say nothing about whether the owner wants the guest to run.
-_NEUTRAL = frozenset({"lock", "unlock"})
+#: Actions that say nothing about whether the owner wants the guest to run.
+NEUTRAL = frozenset({"lock", "unlock"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Action:
     by: By
     time: float
     failed: bool = False
+    #: No host has carried it out. Known only for the last request to start or stop.
+    unfinished: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -50,6 +52,16 @@ class Case:
     #: When it left its host, which can be long after its shelve began. For one that
     #: is still there, when it last changed.
     left: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Demand:
+    """Where a dead host's server that waits for its evacuation could go."""
+
+    #: The hosts that have room for it now.
+    ready: frozenset[str]
+    #: If there are none, the hosts that will have room once more servers have left.
+    too_full: frozenset[str] = frozenset()
 
 
 class Need(enum.Enum):
@@ -74,7 +86,7 @@ def need(case: Case, now: float, settings: RecoverySettings) -> Need:
             return Need.PATIENCE
         # Unshelved in place, a server whose offload broke off would lose its disk.
         return Need.OFFLOAD if case.state == "shelved" else Need.RESTORE
-    since = [a for a in since if a.by is not By.NOVA and a.name not in _NEUTRAL]
+    since = [a for a in since if a.by is not By.NOVA and a.name not in NEUTRAL]
     resets = [a for a in since if a.by is By.US and a.name == "resetState"]
     if since := [a for a in since if a not in resets]:
         last = since[0]
@@ -98,7 +110,7 @@ def need(case: Case, now: float, settings: RecoverySettings) -> Need:
 
 
 def stuck(case: Case, now: float) -> bool:
-    began = next((a.time for a in case.actions if a.name not in _NEUTRAL), now)
+    began = next((a.time for a in case.actions if a.name not in NEUTRAL), now)
     return bool(case.task) and now - began >= STUCK
 
 
@@ -127,6 +139,22 @@ def try_due(case: Case, room: bool, settings: RecoverySettings) -> float:
     if not room:
         return max([evicted_at(case), *tries]) + settings.max_restore_delay
     return tries[0] + _delay(len(tries), settings) if tries else 0.0
+
+
+def takes_room_of(
+    demand: Demand, hosts: frozenset[str], roomy: frozenset[str], waiting: int
+) -> bool:
+    """Return whether a restore could take the room that a dead host's server needs.
+
+    The scheduler may put the victim on any of these hosts. Roomy are those with room
+    for the victim and for all the waiting servers together.
+    """
+    if not demand.ready:
+        return bool(demand.too_full & hosts)
+    if demand.ready & roomy or len(demand.ready) > waiting:
+        return False
+    # A victim for which placement shows no room may still find some anywhere.
+    return not hosts or bool(demand.ready & hosts)
 
 
 def _delay(times: int, settings: RecoverySettings) -> float:

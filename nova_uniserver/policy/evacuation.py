@@ -7,7 +7,8 @@ import dataclasses
 import enum
 from collections.abc import Collection, Iterable, Sequence
 
-from nova_uniserver.policy.aftercare import Action, By
+from nova_uniserver.policy import refusals
+from nova_uniserver.policy.aftercare import NEUTRAL, Action, By
 from nova_uniserver.policy.priority import Rank
 
 EVACUATION = "evacuation"
@@ -22,6 +23,8 @@ _DISKS_IN_TRANSIT = (
     "resize_reverting",
 )
 _CLOCK_SKEW = 60.0
+_COMING_ON = ("powering-on", "reboot")
+_NO_ROOM = f"{refusals.NO_ROOM} for it and passes Nova's checks yet"
 _POWER_ACTIONS = (
     "stop",
     "start",
@@ -76,6 +79,15 @@ class Case:
     #: Both newest first. An active server without a task can be judged without.
     actions: Sequence[Action] = ()
     moves: Sequence[Move] = ()
+    #: The message of its fault, if the scheduler has refused our last try.
+    fault: str = ""
+
+
+class Wish(enum.Enum):
+    """What an owner has asked of a host that will not do it."""
+
+    START = enum.auto()
+    STOP = enum.auto()
 
 
 class Need(enum.Enum):
@@ -97,14 +109,23 @@ class Verdict:
 
 
 def judge(
-    case: Case, dead: Collection[str], now: float, settings: EvacuationSettings
+    case: Case,
+    dead: Collection[str],
+    now: float,
+    settings: EvacuationSettings,
+    dropping: Collection[str] = (),
 ) -> Verdict:
-    """Dead are the hosts that have been fenced."""
+    """Return what the server needs.
+
+    Dead are the hosts that have been fenced. Dropping are silent hosts that will drop
+    a request if it has been repeated by the time that they receive it.
+    """
     if case.state in _NOTHING_TO_SAVE or (case.task or "").endswith("deleting"):
         return Verdict(Need.NOTHING)
-    if progress := under_way(case, dead, now, settings):
+    if progress := under_way(case, dead, now, settings, dropping):
         return Verdict(progress)
-    stopped = not ran(case)
+    # Nova refuses a start until the stop has ended, which only a new host can do.
+    stopped = not ran(case) and wish(case) is not Wish.STOP
     if case.state not in ("active", "stopped", "error", "resized"):
         return Verdict(Need.STRAND, f"it is {case.state}")
     if case.task in _DISKS_IN_TRANSIT:
@@ -125,7 +146,11 @@ def judge(
 
 
 def under_way(
-    case: Case, dead: Collection[str], now: float, settings: EvacuationSettings
+    case: Case,
+    dead: Collection[str],
+    now: float,
+    settings: EvacuationSettings,
+    dropping: Collection[str] = (),
 ) -> Need | None:
     """None also if the last evacuation will never end."""
     asked = next((a for a in case.actions if a.name in ("evacuate", "rebuild")), None)
@@ -165,14 +190,60 @@ def under_way(
         return None
     if case.task != "rebuilding":
         return None
-    if moves and all(move.destination in dead for move in moves):
+    if moves and all(m.destination in dead or m.destination in dropping for m in moves):
         return None
     placed = moves and all(move.destination for move in moves)
     return Need.STARTING if placed else Need.SCHEDULING
 
 
+def destinations(case: Case) -> set[str]:
+    """Return the hosts that may be working on an evacuation of the server."""
+    moves = [m for m in open_moves(case) if m.kind == EVACUATION and m.unfinished]
+    return {move.destination for move in moves if move.destination}
+
+
+def last_power_action(actions: Sequence[Action]) -> Action | None:
+    """Return the newest action that starts or stops the guest, and has not failed."""
+    return next((a for a in actions if a.name in _POWER_ACTIONS and not a.failed), None)
+
+
+def wish(case: Case) -> Wish | None:
+    """Return the request to start or stop the server that is still to be carried out.
+
+    Our reset and our evacuation overwrite the server's task, but not its actions.
+    """
+    if (case.task or "").startswith(_COMING_ON):
+        return Wish.START
+    last = last_power_action(case.actions)
+    if not (last and last.unfinished):
+        return None
+    if last.name == "stop" and case.task == "powering-off":
+        return Wish.STOP
+    since = case.actions[: case.actions.index(last)]
+    evacuations = sum(each.name == "evacuate" for each in since)
+    if evacuations > sum(move.kind == EVACUATION for move in open_moves(case)):
+        # One of them has carried it out.
+        return None
+    if any(each.by is not By.US and each.name not in NEUTRAL for each in since):
+        return None
+    if last.name != "stop":
+        return Wish.START
+    # Some releases do not record that an operator has reset the server.
+    return Wish.STOP if any(each.by is By.US for each in since) else None
+
+
+def needs_reset(case: Case) -> bool:
+    """Return whether Nova, given this state, would end an evacuation against the wish.
+
+    It stops a server that was stopped, and starts one that was in ERROR.
+    """
+    return (wish(case), case.state) in ((Wish.START, "stopped"), (Wish.STOP, "error"))
+
+
 def ran(case: Case) -> bool:
-    """Whether it was running, and its owner meant it to."""
+    """Return whether its owner wants it to run."""
+    if wanted := wish(case):
+        return wanted is Wish.START
     if (case.task or "").startswith(_GOING_OFF):
         shelve = next((a for a in case.actions if a.name == "shelve"), None)
         victim = shelve is not None and shelve.by is By.US
@@ -180,10 +251,8 @@ def ran(case: Case) -> bool:
     if case.state != "error":
         return case.state != "stopped" and not case.off
     # A failed evacuation overwrites what the host last said.
-    last = next(
-        (a for a in case.actions if a.name in _POWER_ACTIONS and not a.failed), None
-    )
-    stopped = last is not None and last.name == "stop"
+    last = last_power_action(case.actions)
+    stopped = last is not None and last.name == "stop" and not _called_off(last, case)
     return not stopped if _our_tries(case) else not case.off
 
 
@@ -224,6 +293,16 @@ def failures(case: Case) -> int:
 def found_no_room(case: Case) -> bool:
     tries, moves = _our_tries(case), open_moves(case)
     return not tries or any(move.status == "error" for move in moves[: len(tries)])
+
+
+def refused(case: Case) -> bool:
+    """Return whether the scheduler has found no host for our last try."""
+    return turned_away(case) and open_moves(case)[0].status == "error"
+
+
+def refusal(case: Case) -> str:
+    """Return why the server has found no host, in our scheduler's words if any."""
+    return refusals.rule_in(case.fault) or _NO_ROOM
 
 
 def turned_away(case: Case) -> bool:
@@ -280,9 +359,16 @@ def holds_its_host(case: Case, dead: Collection[str]) -> str | None:
 
 
 def spoiled(case: Case) -> bool:
-    """Whether it ran, and only our evacuation has left it in ERROR or in a task."""
+    """Return whether only our evacuation has left it in ERROR or in a task."""
     unsound = case.state == "error" or (case.task or "").startswith("rebuild")
-    return bool(unsound and _our_tries(case) and ran(case))
+    return bool(unsound and _our_tries(case) and (ran(case) or wish(case)))
+
+
+def _called_off(request: Action, case: Case) -> bool:
+    """Return whether an operator has reset the server before a host could do this."""
+    since = case.actions[: case.actions.index(request)]
+    resets = (a for a in since if a.name == "resetState" and a.by is not By.US)
+    return request.unfinished and any(resets)
 
 
 def _our_tries(case: Case) -> list[Action]:

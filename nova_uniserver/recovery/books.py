@@ -5,13 +5,15 @@ death broke off were holding.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from http import HTTPStatus
+from typing import Any
 
 from nova_uniserver.cloud import holds
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import SHARING, Claim, PlacementApi
 from nova_uniserver.cloud.server import Server
-from nova_uniserver.exception import Conflict
+from nova_uniserver.exception import Conflict, Refused
 from nova_uniserver.policy.evacuation import EVACUATION, Move
 from nova_uniserver.policy.planner import Resources
 from nova_uniserver.recovery.voice import Voice
@@ -26,8 +28,8 @@ class Books:
     voice: Voice
 
     def __post_init__(self) -> None:
-        #: By dead host, the evacuations that have been dealt with.
-        self._closed: dict[str, set[int]] = {}
+        #: By dead host, the evacuations that have been dealt with, and their servers.
+        self._closed: dict[str, dict[int, str]] = {}
 
     def settle(self, server: Server, broken: Iterable[Move] = ()) -> None:
         """For a server that none of these moves will take anywhere any more."""
@@ -58,16 +60,39 @@ class Books:
             claims[server.id] = dataclasses.replace(claim, resources=kept)
             self.voice.quietly(lambda: holds.write(self.placement, claims))
 
-    def close(self, host: str) -> bool:
+    def evacuated(
+        self, host: str, staying: Collection[str] = ()
+    ) -> list[dict[str, Any]]:
+        """Return the finished evacuations from a host that has not cleaned up yet.
+
+        Nova's list may lack some. So the migrations of each other server that has an
+        allocation there, or is known to have left, are read too.
+        """
+        moves = self.compute.migrations(source_compute=host, migration_type=EVACUATION)
+        others = self.compute.consumers_on(host).union(
+            self._closed.get(host, {}).values()
+        )
+        for server in others.difference(staying, (m["instance_uuid"] for m in moves)):
+            try:
+                moves += self.compute.migrations_of(server)
+            except Refused as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+        return [
+            move
+            for move in moves
+            if (move["migration_type"], move["source_compute"], move["status"])
+            == (EVACUATION, host, "done")
+        ]
+
+    def close(self, host: str, staying: Collection[str]) -> bool:
         """Deal with those that have left it. False if some must be looked at again."""
-        closed, finished = self._closed.setdefault(host, set()), True
-        for move in self.compute.migrations(
-            source_compute=host, migration_type=EVACUATION, status="done"
-        ):
+        closed, finished = self._closed.setdefault(host, {}), True
+        for move in self.evacuated(host, staying):
             if move["id"] in closed:
                 continue
-            server = self.compute.server(move["instance_uuid"])
             try:
+                server = self.compute.server(move["instance_uuid"])
                 if server and server.task:
                     raise Conflict("the server is busy")
                 if server and server.host:
@@ -79,8 +104,14 @@ class Books:
                     self.voice.once(Kind.EVACUATED, predicate, server.id, host)
             except Conflict:
                 finished = False
+            except Refused as error:
+                finished, server_id = False, move["instance_uuid"]
+                predicate = (
+                    f"cannot repair the allocation of server {server_id}: {error}"
+                )
+                self.voice.once(Kind.FAULT, predicate, server_id, host)
             else:
-                closed.add(move["id"])
+                closed[move["id"]] = move["instance_uuid"]
         return finished
 
     def forget(self, host: str) -> None:

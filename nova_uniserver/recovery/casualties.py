@@ -2,17 +2,19 @@
 
 import dataclasses
 import time
+from collections.abc import Collection
 from http import HTTPStatus
-from typing import Self
+from typing import Any, Self
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Record
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
-from nova_uniserver.exception import Refused
+from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.policy import evacuation
 from nova_uniserver.policy.aftercare import Action
-from nova_uniserver.policy.evacuation import EVACUATION, Case, Move, open_moves
+from nova_uniserver.policy.evacuation import EVACUATION, Case, Move
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.recovery import history
 from nova_uniserver.recovery.voice import Voice
@@ -24,6 +26,8 @@ from nova_uniserver.reporting.events import Kind
 class Casualty:
     server: Server
     case: Case
+    #: Why its history cannot be read. Nothing may then be done to the server.
+    unreadable: str = ""
 
     @property
     def label(self) -> str:
@@ -35,7 +39,8 @@ class Casualties:
     compute: ComputeApi
     placement: PlacementApi
     priorities: PrioritySettings
-    voice: Voice
+    #: None for a reader that raises no alert.
+    voice: Voice | None
     #: Ours, where that is not the one who is logged in.
     user: str | None = None
 
@@ -47,27 +52,21 @@ class Casualties:
     def read_only(
         cls, compute: ComputeApi, priorities: PrioritySettings, user: str | None
     ) -> Self:
-        """For a command."""
-        voice = Voice(dry_run=True, verify=lambda: None)
-        return cls(compute, PlacementApi(compute.access), priorities, voice, user)
+        """Return a reader for anything but the thread that evacuates."""
+        return cls(compute, PlacementApi(compute.access), priorities, None, user)
 
     def of_living(self, host: str) -> list[Casualty]:
         """As if its recovery began now."""
         return self.of(host, Record("", time.time()))
 
     def of(self, host: str, record: Record) -> list[Casualty]:
-        servers = self.compute.servers_on(host)
         known, found = self._known.get(host, {}), {}
-        shared = self._shared() if any(s.id not in known for s in servers) else set()
+        servers = self.compute.servers_on(host, expected=known)
+        new = any(s.id not in known or known[s.id].unreadable for s in servers)
+        shared = self._shared() if new else set()
         for server in servers:
             last = known.get(server.id)
-            if (
-                last
-                and last.server == server
-                and not server.task
-                and last.case.since == record.since
-                and not _evacuating(last.case)
-            ):
+            if last and last.server == server and _settled(last, record):
                 found[server.id] = last
                 continue
             case = Case(
@@ -77,9 +76,7 @@ class Casualties:
                 server.state,
                 server.task,
                 off=server.off,
-                local_disk=last.case.local_disk
-                if last
-                else _local_disk(server, shared),
+                local_disk=False,
             )
             each = Casualty(server, case)
             plain = (
@@ -88,21 +85,35 @@ class Casualties:
                 and not (server.task or last)
             )
             try:
+                each = self._with_disks(each, last, shared)
                 found[server.id] = each if plain else self.with_history(each)
-            except Refused as error:
-                predicate = f"cannot read the history of {each.label}: {error}"
-                self.voice.once(Kind.STRANDED, predicate, server.id, host)
+            except (Refused, Unreachable) as error:
+                found[server.id] = dataclasses.replace(each, unreadable=str(error))
+                if self.voice:
+                    predicate = f"cannot read the history of {each.label}: {error}"
+                    self.voice.once(Kind.STRANDED, predicate, server.id, host)
         self._known[host] = found
         return list(found.values())
 
-    def with_history(self, each: Casualty, *, actions: bool = True) -> Casualty:
+    def with_history(self, each: Casualty) -> Casualty:
+        """Return the casualty with all its actions and migrations, or raise Refused."""
         server, api = each.server, self.compute
-        moves = history.moves(api.migrations(instance_uuid=server.id))
+        try:
+            records = list(api.actions(server.id))
+        except Refused as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            records = []
+        moves = history.moves(api.migrations_of(server.id, records))
         if server.task == "rebuilding":
             moves = self._with_destinations(server, moves)
-        case = dataclasses.replace(each.case, moves=moves)
-        if actions or any(move.kind == EVACUATION for move in moves):
-            case = dataclasses.replace(case, actions=self._actions(server))
+        case = dataclasses.replace(
+            each.case, moves=moves, actions=self._actions(server, records)
+        )
+        if evacuation.refused(case):
+            # Nova writes the fault after the state, but before it ends the action.
+            now = api.server(server.id)
+            case = dataclasses.replace(case, fault=now.fault if now else "")
         return Casualty(server, case)
 
     def touched(self, each: Casualty) -> None:
@@ -113,14 +124,46 @@ class Casualties:
     def forget(self, host: str) -> None:
         self._known.pop(host, None)
 
-    def _actions(self, server: Server) -> list[Action]:
+    def keep_only(self, hosts: Collection[str]) -> None:
+        self._known = {h: each for h, each in self._known.items() if h in hosts}
+
+    def _shared(self) -> set[str]:
+        """Return the names of the providers whose hosts have published a store."""
         try:
-            records = self.compute.actions(server.id)
-            return history.actions(records, self.user or self.compute.user())
+            return set(self.placement.providers(marks.SHARED_DISKS).values())
         except Refused as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return []
+            # No host has created the trait yet.
+            if error.status == HTTPStatus.BAD_REQUEST:
+                return set()
             raise
+
+    def _with_disks(
+        self, each: Casualty, last: Casualty | None, shared: set[str]
+    ) -> Casualty:
+        server = each.server
+        if last and not last.unreadable:
+            on_volume, local = last.server.boots_from_volume, last.case.local_disk
+            server = dataclasses.replace(server, boots_from_volume=on_volume)
+        else:
+            if server.has_volumes or server.node not in shared:
+                server = self.compute.with_root_disk(server)
+            local = not (server.on_volumes or server.node in shared)
+        return Casualty(server, dataclasses.replace(each.case, local_disk=local))
+
+    def _actions(self, server: Server, records: list[dict[str, Any]]) -> list[Action]:
+        found = history.actions(records, self.user or self.compute.user())
+        last = evacuation.last_power_action(found)
+        at_rest = server.state == "stopped" and not server.task
+        if at_rest or not last or last.name not in ("start", "stop", "reboot"):
+            return found
+        request = next(
+            each["request_id"]
+            for each in records
+            if each["action"] == last.name and not each["message"]
+        )
+        if not self.compute.finished(server.id, request):
+            found[found.index(last)] = dataclasses.replace(last, unfinished=True)
+        return found
 
     def _with_destinations(self, server: Server, moves: list[Move]) -> list[Move]:
         """Nova names one only once it has answered, which a dead one never does."""
@@ -139,19 +182,13 @@ class Casualties:
             for m in moves
         ]
 
-    def _shared(self) -> set[str]:
-        try:
-            return set(self.placement.providers(marks.SHARED_DISKS).values())
-        except Refused as error:
-            # No host has created the trait yet.
-            if error.status == HTTPStatus.BAD_REQUEST:
-                return set()
-            raise
 
-
-def _evacuating(case: Case) -> bool:
-    return any(m.kind == EVACUATION and m.unfinished for m in open_moves(case))
-
-
-def _local_disk(server: Server, shared: set[str]) -> bool:
-    return not (server.on_volumes or server.node in shared)
+def _settled(each: Casualty, record: Record) -> bool:
+    """Return whether its history stays as it is until the server changes."""
+    case = each.case
+    if each.unreadable or case.task or case.since != record.since:
+        return False
+    moves = [m for m in evacuation.open_moves(case) if m.kind == EVACUATION]
+    asked = next((a for a in case.actions if a.name == "evacuate"), None)
+    ended = not moves or bool(asked and asked.failed)
+    return ended and not any(move.unfinished for move in moves)

@@ -9,10 +9,11 @@ from nova_uniserver.cloud.server import Server
 
 # Seconds by which two lists overlap, for clocks that differ and slow transactions.
 _OVERLAP = 120
-# A list silently leaves out a cell that is down, so start afresh this often.
-_RESCAN = 3600
+# A list silently leaves out a cell whose query fails. So those in the states below are
+# listed again every few minutes, and all changes of the last day every hour.
+_RECHECK, _RESCAN = 300, 3600
 _LOOK_BACK = 86400
-_AT_START = (
+_IN_TROUBLE = (
     {"vm_state": "shelved"},
     {"vm_state": "shelved_offloaded"},
     {"vm_state": "error"},
@@ -25,18 +26,20 @@ class Changes:
     def __init__(self, api: ComputeApi) -> None:
         self._api = api
         self._known: dict[str, Server] = {}
-        self._listed = self._scanned = 0.0
+        self._listed = self._checked = self._scanned = 0.0
 
     def fetch(self) -> list[Server]:
         """Those that are new or have changed, deleted ones included."""
         now = time.time()
         scan = now - self._scanned >= _RESCAN
         since = now - _LOOK_BACK if scan else self._listed - _OVERLAP
-        queries = [*(_AT_START if scan else ()), _changed_since(since)]
+        check = scan or now - self._checked >= _RECHECK
+        queries = [*(_IN_TROUBLE if check else ()), _changed_since(since)]
         found = {each.id: each for q in queries for each in self._api.servers(q)}
         changed = [each for each in found.values() if self._known.get(each.id) != each]
         self._known = found if scan else self._known | found
         self._listed, self._scanned = now, now if scan else self._scanned
+        self._checked = now if check else self._checked
         return changed
 
 

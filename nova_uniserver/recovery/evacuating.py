@@ -1,21 +1,25 @@
 """Evacuates the servers of all fenced hosts, in one order of priority."""
 
+import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from http import HTTPStatus
 
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Record
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.exception import Conflict, Refused, Unreachable
+from nova_uniserver.cloud.placement import PlacementApi, short_name
+from nova_uniserver.exception import Conflict, Deposed, Refused, Unreachable
 from nova_uniserver.policy import evacuation
-from nova_uniserver.policy.evacuation import EvacuationSettings, Need
+from nova_uniserver.policy.evacuation import EvacuationSettings, Need, Wish
 from nova_uniserver.recovery.absence import PENDING, Absence
 from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.casualties import Casualties, Casualty
 from nova_uniserver.recovery.room import Room
 from nova_uniserver.recovery.voice import Voice
+from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 # Seconds for which a request that got no answer may still arrive.
@@ -44,33 +48,41 @@ class Evacuating:
 
     def __post_init__(self) -> None:
         #: By server, the hosts that have shown room ever since its last try.
-        self._tried: dict[str, frozenset[str]] = {}
+        self.tried: dict[str, frozenset[str]] = {}
         #: For what Nova keeps no record of.
         self._not_before: dict[str, float] = {}
-        self._ready: Sequence[Casualty] = ()
-        self._waiting: Sequence[Casualty] = ()
-        self.down: Collection[str] = ()
+        #: The servers that Nova's API has refused to evacuate when last asked.
+        self.unmovable: set[str] = set()
+        #: The silent hosts that will drop a request once it has been repeated.
+        self._dropping: Collection[str] = ()
 
     def run(
         self,
         servers: Sequence[Casualty],
         dead: Mapping[str, Record],
         down: Collection[str],
+        silent: Collection[str],
     ) -> Progress:
-        """One round. Down are all hosts that can take no server."""
-        for memory in (self._tried, self._not_before):
-            for gone in memory.keys() - {each.server.id for each in servers}:
-                del memory[gone]
+        """One round. Down are all hosts that can take no server.
+
+        Silent are those of them that have no heartbeat, and are not fenced.
+        """
+        present, now = {each.server.id for each in servers}, time.time()
+        self.tried = {s: hosts for s, hosts in self.tried.items() if s in present}
+        self.unmovable &= present
+        # A request that is in doubt stays so while its host cannot be read.
+        self._not_before = {s: at for s, at in self._not_before.items() if at > now}
+        self._dropping = self._that_drop_old_requests(servers, silent)
         room, needs = Room(self.placement, down), self._triage(servers, dead)
         ready = [each for each in needs[Need.EVACUATE] if self._due(each, room)]
         ready = self._on_hosts_that_are_off([*ready, *needs[Need.CONFIRM]], dead)
         placing = list(filter(self._being_placed, needs[Need.SCHEDULING]))
-        moving = len(placing) + sum(map(self._timely, needs[Need.STARTING]))
-        self._ready, self.down = [*ready, *placing], down
-        self._waiting = [each for each in needs[Need.EVACUATE] if each not in ready]
+        moving = len(placing) + sum(
+            self._timely(each, silent) for each in needs[Need.STARTING]
+        )
         if not ready:
             return Progress(moving, queued=False)
-        tight = not room.hosts(*(each.server for each in self._ready))
+        tight = not room.hosts(*(each.server for each in (*ready, *placing)))
         by_id = {each.server.id: each for each in ready}
         chosen = evacuation.next_up(
             [(each.case.rank.priority, server) for server, each in by_id.items()],
@@ -79,36 +91,62 @@ class Evacuating:
             tight=tight,
         )
         copies = self.absence.copies(dead)
-        moving += sum(self._try(by_id[server], dead, room, copies) for server in chosen)
+        for server in chosen:
+            with self._about(by_id[server]):
+                moving += self._try(by_id[server], dead, room, copies)
         return Progress(moving, queued=len(chosen) < len(ready))
 
-    def floor(self) -> int:
-        """The highest priority among those that could use room now."""
-        room = Room(self.placement, self.down)
-        wanting = [
-            each
-            for each in self._waiting
-            if each.server.id in self._tried
-            and room.hosts(each.server) - self._tried.get(each.server.id, frozenset())
-        ]
-        return max(
-            (each.case.rank.priority for each in (*self._ready, *wanting)), default=0
-        )
+    def _that_drop_old_requests(
+        self, servers: Sequence[Casualty], silent: Collection[str]
+    ) -> set[str]:
+        """Return the silent destinations that run our service, and not in a dry run."""
+        hosts = {h for each in servers for h in evacuation.destinations(each.case)}
+        if not (hosts := hosts.intersection(silent)):
+            return set()
+        known = self.placement.traits(marks.PREFIX)
+        acting = [f"!{trait}" for trait in known & {marks.DRY_RUN}]
+        ours = {
+            short_name(name)
+            for state in known.intersection(marks.STATE_TRAITS.values())
+            for name in self.placement.providers(state, *acting).values()
+        }
+        return {host for host in hosts if short_name(host) in ours}
+
+    def _judge(self, each: Casualty, dead: Mapping[str, Record]) -> evacuation.Verdict:
+        now = time.time()
+        return evacuation.judge(each.case, dead, now, self.settings, self._dropping)
 
     def _triage(
         self, servers: Sequence[Casualty], dead: Mapping[str, Record]
     ) -> dict[Need, list[Casualty]]:
         needs: dict[Need, list[Casualty]] = {need: [] for need in Need}
         for each in servers:
-            verdict = evacuation.judge(each.case, dead, time.time(), self.settings)
+            if each.unreadable:
+                continue
+            verdict = self._judge(each, dead)
             if verdict.need is Need.STRAND:
                 self._strand(each, verdict.reason)
             elif verdict.need in (Need.EVACUATE, Need.CONFIRM):
                 self._report_last_try(each)
-                if time.time() < self._not_before.get(each.server.id, 0):
+                if each.server.id in self._not_before:
                     continue
             needs[verdict.need].append(each)
         return needs
+
+    @contextlib.contextmanager
+    def _about(self, each: Casualty) -> Iterator[None]:
+        """Report a fault that concerns one server, and let the others go first."""
+        try:
+            yield
+        except Deposed:
+            raise
+        except Exception as error:
+            retry = time.time() + self.settings.retry_interval
+            self._not_before.setdefault(each.server.id, retry)
+            if not isinstance(error, Unreachable):
+                events.LOG.exception("Traceback of the fault below:")
+            predicate = f"cannot evacuate {each.label} and keeps trying: {error}"
+            self._say(Kind.FAULT, each, predicate)
 
     def _report_last_try(self, each: Casualty) -> None:
         if count := evacuation.failures(each.case):
@@ -128,23 +166,31 @@ class Evacuating:
             )
         return not late
 
-    def _timely(self, each: Casualty) -> bool:
+    def _timely(self, each: Casualty, silent: Collection[str]) -> bool:
         """One that hangs must not keep its slot."""
+        if hosts := sorted(evacuation.destinations(each.case).intersection(silent)):
+            why = f"host {hosts[0]} may yet start it, and is silent but not fenced"
+            self._strand(each, why)
+            return False
         if late := _age(each) >= self.settings.timeout:
             self._strand(each, "its evacuation does not end, and may yet start it")
         return not late
 
     def _due(self, each: Casualty, room: Room) -> bool:
-        server, hosts = each.server.id, room.hosts(each.server)
+        # Its first try is due whatever is held for it.
+        look = room.openings if evacuation.turned_away(each.case) else room.hosts
+        server, hosts = each.server.id, look(each.server)
         # A successor does not know what was tried, so to it all room is new.
-        tried = self._tried[server] = self._tried.get(server, frozenset()) & hosts
+        tried = self.tried[server] = self.tried.get(server, frozenset()) & hosts
         case, new_room = each.case, hosts != tried
         due = evacuation.due(case, bool(hosts), new_room, time.time(), self.settings)
         # In a busy cloud the next try is due by the time that the last has ended.
         if due and not evacuation.turned_away(case):
             return True
         if evacuation.found_no_room(case):
-            self._strand(each, "no host has room for it and passes Nova's checks yet")
+            # Nova may still be writing the fault that has the scheduler's reason.
+            if not evacuation.spoiled(case) or evacuation.refused(case):
+                self._strand(each, evacuation.refusal(case))
         elif not evacuation.failures(case):
             predicate = (
                 f"will try {each.label} again, as its evacuation reached no host"
@@ -174,8 +220,8 @@ class Evacuating:
         """Returns whether anything was asked of Nova."""
         server, retry = each.server, time.time() + self.settings.retry_interval
         try:
-            each = self.casualties.with_history(each, actions=False)
-            need = evacuation.judge(each.case, dead, time.time(), self.settings).need
+            each = self.casualties.with_history(each)
+            need = self._judge(each, dead).need
             if need is Need.CONFIRM:
                 self._not_before[server.id] = retry
                 return self._confirm(each)
@@ -184,19 +230,29 @@ class Evacuating:
                 self._strand(each, doubt)
             if doubt or need is not Need.EVACUATE:
                 return False
+            # Once its allocation is settled, nothing shows where its last try went.
+            if self.absence.doubts([each.case.host], dead):
+                return False
             if moves := evacuation.open_moves(each.case):
                 self.books.settle(server, moves)
             # An evacuation may have ended between the list and the history.
-            if each.case.actions and self.compute.server(server.id) != server:
+            if self.compute.server(server.id) != server:
                 return False
             if self.absence.doubts([each.case.host], dead):
                 return False
-            self._tried[server.id] = room.hosts(server)
+            self.tried[server.id] = room.openings(server)
             self._evacuate(each)
+            self.unmovable.discard(server.id)
         except Conflict:
             return False
         except Refused as error:
             self._not_before[server.id] = retry
+            if (
+                HTTPStatus.BAD_REQUEST
+                <= error.status
+                < HTTPStatus.INTERNAL_SERVER_ERROR
+            ):
+                self.unmovable.add(server.id)
             self._strand(each, f"Nova refuses: {error}")
             return False
         finally:
@@ -206,13 +262,26 @@ class Evacuating:
     def _evacuate(self, each: Casualty) -> None:
         server, case = each.server.id, each.case
         anew = ", with a new disk" if case.local_disk else ""
+        stop = evacuation.wish(case) is Wish.STOP
+        evacuate = self.compute.evacuate_stopped if stop else self.compute.evacuate
+        finish = " and cannot finish its stop" if stop else ""
+        if evacuation.needs_reset(case):
+            self.voice.do(
+                functools.partial(self.compute.reset_state, server),
+                Kind.RESET,
+                "reset",
+                f"{each.label}, so that it {'stops' if stop else 'runs'} after its "
+                "evacuation, as its owner has asked",
+                server,
+                case.host,
+            )
         try:
             self.voice.do(
-                functools.partial(self.compute.evacuate, server),
+                functools.partial(evacuate, server),
                 Kind.EVACUATING,
                 "evacuate",
                 f"{each.label} of priority {case.rank.priority}{anew}, "
-                f"because host {case.host} is off",
+                f"because host {case.host} is off{finish}",
                 server,
                 case.host,
             )

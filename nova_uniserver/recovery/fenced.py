@@ -3,22 +3,26 @@
 One thread both evacuates and releases, so the two never meet on a server.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from nova_uniserver.cloud.board import Board, Stage
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import COMPUTE
+from nova_uniserver.exception import Deposed, Refused, Unreachable
 from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.casualties import Casualties
 from nova_uniserver.recovery.evacuating import Evacuating
 from nova_uniserver.recovery.lookout import Lookout
 from nova_uniserver.recovery.release import Release
 from nova_uniserver.recovery.voice import Voice
+from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 # Seconds between two rounds while servers await their turn, and while some move.
 _QUEUED, _MOVING = 0.5, 3.0
+_OUTAGE = "an outage that stops evacuations"
 
 
 @dataclasses.dataclass
@@ -62,10 +66,11 @@ class Fenced:
         }
         for host in back:
             self._closed.pop(host, None)
-            with self.voice.about(host):
+            with self._about(host):
                 self.release.step(services[host], records[host], dead)
         if dead and self._outage():
             return min(self.interval, _MOVING)
+        self.voice.forget(_OUTAGE)
         if dead and expected:
             return min(self.interval, _QUEUED)
         servers = {}
@@ -77,29 +82,48 @@ class Fenced:
                     host=host,
                 )
             else:
-                with self.voice.about(host):
+                with self._about(host):
                     servers[host] = self.casualties.of(host, record)
         down = [
-            host for host, each in services.items() if each.forced_down or not each.up
+            host
+            for host, each in services.items()
+            if each.forced_down or not each.up or self.lookout.late(host)
         ]
+        silent = [h for h in services if h not in dead and self.lookout.silent(h)]
+        # The lists above can take long enough for the last look to expire.
+        if dead and self._outage():
+            return min(self.interval, _MOVING)
         progress = self.evacuating.run(
-            [s for each in servers.values() for s in each], dead, down
+            [s for each in servers.values() for s in each], dead, down, silent
         )
         if progress.queued or progress.moving:
             self._closed.clear()
             return min(self.interval, _QUEUED if progress.queued else _MOVING)
         for host, remaining in servers.items():
             ids = {each.server.id for each in remaining}
-            with self.voice.about(host):
-                if self._closed.get(host) != ids and self.books.close(host):
+            with self._about(host):
+                if self._closed.get(host) != ids and self.books.close(host, ids):
                     self._closed[host] = ids
-        return self.interval if records else None
+        # A host whose cell is missing from this list of services may be in the next.
+        return self.interval if marks.records else None
+
+    @contextlib.contextmanager
+    def _about(self, host: str) -> Iterator[None]:
+        """Report a fault that concerns one host, and go on with the others."""
+        try:
+            yield
+        except Deposed:
+            raise
+        except Exception as error:
+            if not isinstance(error, Refused | Unreachable):
+                events.LOG.exception("Traceback of the fault below:")
+            predicate = f"cannot look after host {host}: {error}"
+            self.voice.once(Kind.FAULT, predicate, host=host)
 
     def _outage(self) -> bool:
         sight = self.lookout.sight
         if not (sight and sight.trouble and sight.trouble.stops_evacuations):
             return sight is None
-        self.voice.once(
-            Kind.WAITING, f"waits to evacuate, because {sight.trouble.details}"
-        )
+        predicate = f"waits to evacuate, because {sight.trouble.details}"
+        self.voice.once(Kind.WAITING, predicate, topic=_OUTAGE)
         return True

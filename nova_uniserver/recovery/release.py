@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
 
 from nova_uniserver.cloud.board import Board, Record, Stage
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import Service
-from nova_uniserver.exception import Conflict, Refused
+from nova_uniserver.exception import Conflict, Refused, Unreachable
 from nova_uniserver.policy import evacuation
-from nova_uniserver.policy.evacuation import EvacuationSettings
+from nova_uniserver.policy.evacuation import Case, EvacuationSettings, Wish
 from nova_uniserver.recovery.absence import Absence
 from nova_uniserver.recovery.books import Books
-from nova_uniserver.recovery.casualties import Casualties
+from nova_uniserver.recovery.casualties import Casualties, Casualty
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting.events import Kind
 
@@ -45,7 +46,7 @@ class Release:
         try:
             self._hand_back(host, record, dead)
             self._clear(service, record)
-        except (Conflict, Refused) as cause:
+        except (Conflict, Refused, Unreachable) as cause:
             late = time.monotonic() - began > _PATIENCE
             kind, verb = (
                 (Kind.UNRELEASED, "cannot") if late else (Kind.WAITING, "waits to")
@@ -61,41 +62,71 @@ class Release:
         """The host starts those that are active, and leaves the others alone."""
         copies = self.absence.copies(dead)
         for each in self.casualties.of(host, record):
-            server, case = each.server, each.case
+            case = each.case
+            if each.unreadable:
+                raise Conflict(f"{each.label} cannot be read: {each.unreadable}")
             if evacuation.under_way(case, dead, time.time(), self.settings):
                 raise Conflict(f"{each.label} is being evacuated")
             if remedy := evacuation.holds_its_host(case, dead):
                 raise Conflict(
                     f"an evacuation of {each.label} has broken off; {remedy}"
                 )
-            if not evacuation.spoiled(case):
-                continue
-            if doubt := copies(server.id, case):
-                if server.task:
-                    raise Conflict(f"{each.label} may run elsewhere: {doubt}")
-                self.voice.once(
-                    Kind.STRANDED,
-                    f"leaves {each.label} in ERROR, because {doubt}",
-                    server.id,
-                    host,
-                )
-                continue
-            self.books.settle(server, evacuation.open_moves(case))
+            # Our reset for an evacuation has removed the task of its owner's request.
+            reset = (case.state, case.task) == ("active", None)
+            if evacuation.spoiled(case) or (reset and evacuation.wish(case)):
+                self._restore_state(each, copies)
+
+    def _restore_state(
+        self, each: Casualty, copies: Callable[[str, Case], str | None]
+    ) -> None:
+        """Undo what our tries have done to a server, and to its owner's request."""
+        server, case = each.server, each.case
+        if doubt := copies(server.id, case):
+            if server.task or server.state != "error":
+                raise Conflict(f"{each.label} may run elsewhere: {doubt}")
+            predicate = f"leaves {each.label} in ERROR, because {doubt}"
+            self.voice.once(Kind.STRANDED, predicate, server.id, case.host)
+            return
+
+        def do(action: Callable[[str], None], kind: Kind, verb: str) -> None:
             self.voice.do(
-                functools.partial(self.compute.reset_state, server.id),
-                Kind.RESET,
-                "reset",
+                functools.partial(action, server.id),
+                kind,
+                verb,
                 f"{each.label}, because its host is back before it could be evacuated",
                 server.id,
-                host,
+                case.host,
             )
+
+        if evacuation.spoiled(case):
+            self.books.settle(server, evacuation.open_moves(case))
+            do(self.compute.reset_state, Kind.RESET, "reset")
+        if evacuation.wish(case) is Wish.STOP:
+            do(self.compute.stop, Kind.RESET, "stop")
+        elif evacuation.wish(case) is Wish.START and not server.running:
+            do(self.compute.restart, Kind.RESTARTED, "restart")
+
+    def _force_up(self, service: Service) -> None:
+        try:
+            self.compute.force_down(service.id, False)
+        except (Refused, Unreachable) as error:
+            if (
+                isinstance(error, Refused)
+                and error.status < HTTPStatus.INTERNAL_SERVER_ERROR
+            ):
+                raise
+            # Another cell may be lost. The call that avoids it skips Nova's check.
+            if self.books.evacuated(service.host):
+                raise Conflict("it has not removed its old copies yet") from None
+            self.voice.verify()
+            self.compute.force_down_by_host(service, False)
 
     def _clear(self, service: Service, record: Record) -> None:
         host = service.host
         if service.forced_down and record.forced:
             # Nova refuses until the host has removed its old copies.
             self.voice.do(
-                lambda: self.compute.force_down(service.id, False),
+                lambda: self._force_up(service),
                 Kind.RELEASED,
                 "release",
                 f"host {host}, because it is back and has cleaned up",

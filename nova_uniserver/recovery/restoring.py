@@ -1,6 +1,7 @@
 """Unshelves our victims by priority when there is room for them."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterable
 
@@ -10,7 +11,9 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy import aftercare
 from nova_uniserver.policy.aftercare import Case, RecoverySettings
+from nova_uniserver.recovery.casualties import Casualty
 from nova_uniserver.recovery.evacuating import Evacuating
+from nova_uniserver.recovery.reserved_room import ReservedRoom
 from nova_uniserver.recovery.room import Room
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
@@ -34,6 +37,7 @@ class Restoring:
     evacuating: Evacuating
 
     def __post_init__(self) -> None:
+        self._reserved = ReservedRoom(self.evacuating)
         #: By server, the hosts that have shown room ever since its last try.
         self._tried: dict[str, frozenset[str]] = {}
         #: Nova keeps no record of a request that it refuses.
@@ -47,7 +51,9 @@ class Restoring:
         for memory in (self._tried, self._refused):
             for gone in memory.keys() - {each.server.id for each in queue}:
                 del memory[gone]
-        room, now = Room(self.placement, self.evacuating.down), time.time()
+        room, now = Room(self.placement, self._reserved.down_hosts()), time.time()
+        # Read only when a restore is due, and then once.
+        read_casualties = functools.cache(self._reserved.waiting)
         floor = 0
         for each in queue:
             due = aftercare.restore_due(each.case, self.settings)
@@ -58,10 +64,12 @@ class Restoring:
                 # The room is kept for it from those of lower priority.
                 floor = each.priority if hosts else floor
             elif self._worth_a_try(each, hosts, now):
-                # Asked last, so that it covers room that has only just appeared.
-                if each.priority < self.evacuating.floor():
+                if (casualties := read_casualties()) is None:
                     break
-                if self._restore(each, hosts):
+                ahead = [c for c in casualties if c.case.rank.priority > each.priority]
+                if first := self._reserved.rival(each.server, ahead, room):
+                    self._report_wait(each, first)
+                elif self._restore(each, hosts):
                     return each.server.id
         return None
 
@@ -74,6 +82,14 @@ class Restoring:
         return hosts != self._tried[server] or now >= aftercare.try_due(
             each.case, bool(hosts), self.settings
         )
+
+    def _report_wait(self, each: Evicted, first: Casualty) -> None:
+        label = events.server_label(each.server.name, each.server.id)
+        predicate = (
+            f"waits to restore {label}, because {first.label} of host "
+            f"{first.case.host} has a higher priority and needs the room"
+        )
+        self.voice.once(Kind.WAITING, predicate, each.server.id)
 
     def _restore(self, each: Evicted, hosts: frozenset[str]) -> bool:
         server = each.server

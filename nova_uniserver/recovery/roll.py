@@ -109,9 +109,12 @@ class Roll:
         for each in found:
             verdict = evacuation.judge(each.case, dead, time.time(), self._evacuation)
             plight, reason = Plight.WAITING, "its turn to be evacuated has not come"
-            if verdict.need is Need.NOTHING:
+            if each.unreadable:
+                plight = Plight.STRANDED
+                reason = f"its history cannot be read: {each.unreadable}"
+            elif verdict.need is Need.NOTHING:
                 continue
-            if verdict.need is Need.STRAND:
+            elif verdict.need is Need.STRAND:
                 plight, reason = Plight.STRANDED, verdict.reason
             elif verdict.need in (Need.SCHEDULING, Need.STARTING):
                 plight, reason = Plight.MOVING, "it is being evacuated"
@@ -120,7 +123,7 @@ class Roll:
             elif host.paused_until:
                 reason = "its host is paused"
             elif evacuation.spoiled(each.case) and evacuation.found_no_room(each.case):
-                plight, reason = Plight.STRANDED, "no host has room for it yet"
+                plight, reason = Plight.STRANDED, evacuation.refusal(each.case)
             yield self._entry(each.server, plight, reason)
 
     def _plight(

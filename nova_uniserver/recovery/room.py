@@ -2,10 +2,10 @@
 
 import collections
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from nova_uniserver.cloud import marks
-from nova_uniserver.cloud.placement import DISABLED, PlacementApi
+from nova_uniserver.cloud.placement import DISABLED, PlacementApi, short_name
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.lifecycle import State
@@ -16,8 +16,9 @@ class Room:
 
     def __init__(self, placement: PlacementApi, down: Collection[str] = ()) -> None:
         """Placement does not know which hosts are down."""
-        self._placement, self._down = placement, set(map(_short, down))
+        self._placement, self._down = placement, set(map(short_name, down))
         self._find = functools.cache(self._ask)
+        self._inventories = functools.cache(placement.inventories)
 
     def hosts(self, *servers: Server) -> frozenset[str]:
         """The providers that could take all of these."""
@@ -27,6 +28,39 @@ class Room:
         amounts = ",".join(f"{name}:{amount}" for name, amount in resources.items())
         traits = [*self._forbidden, *sorted(_traits(servers))]
         return self._find(amounts, ",".join(traits))
+
+    def openings(self, server: Server) -> frozenset[str]:
+        """Return the providers with room for a server, and the hold that it has.
+
+        The scheduler holds room for it when another member of its affinity group moves.
+        """
+        start = marks.hold_consumer().partition("-")[0]
+        hold = start + server.id[len(start) :]
+        held = self._any_holds and self._placement.claim(hold)
+        return self.hosts(server) | {hold} if held else self.hosts(server)
+
+    def large_enough(self, server: Server, hosts: frozenset[str]) -> frozenset[str]:
+        """Return those of these providers that could take the server if empty."""
+        traits = ",".join([*self._forbidden, *sorted(_traits([server]))])
+        return frozenset(
+            provider
+            for provider in hosts & self._find("MEMORY_MB:1", traits)
+            if self._could_hold(provider, _resources(server))
+        )
+
+    def _could_hold(self, provider: str, resources: Mapping[str, int]) -> bool:
+        own = self._inventories(provider)
+        # Disk space may come from a provider that the hosts share.
+        return all(
+            amount <= min(own[name].capacity, own[name].max_unit)
+            if name in own
+            else name == "DISK_GB"
+            for name, amount in resources.items()
+        )
+
+    @functools.cached_property
+    def _any_holds(self) -> bool:
+        return self._placement.uses_anything(marks.HOLD_PROJECT)
 
     @functools.cached_property
     def _forbidden(self) -> list[str]:
@@ -43,7 +77,7 @@ class Room:
             # The flavor names a trait or a class that placement does not know.
             return frozenset()
         return frozenset(
-            p for p, name in found.items() if _short(name) not in self._down
+            p for p, name in found.items() if short_name(name) not in self._down
         )
 
 
@@ -64,8 +98,3 @@ def _traits(servers: Iterable[Server]) -> set[str]:
         for key, value in server.extra_specs.items()
         if key.startswith("trait:") and value == "required"
     }
-
-
-def _short(name: str) -> str:
-    """A provider often has its host's name with the domain."""
-    return name.partition(".")[0]

@@ -11,6 +11,9 @@ from nova_uniserver.exception import Refused
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting.events import Kind
 
+# Seconds between two scans at most. A new hold may expire before all that are known.
+_LONGEST_PAUSE = 60.0
+
 
 @dataclasses.dataclass
 class StaleHolds:
@@ -38,7 +41,8 @@ class StaleHolds:
                     refusals.append(error)
         if refusals:
             raise refusals[0]
-        self._next_scan = min(expiries, default=0.0)
+        soon = time.time() + _LONGEST_PAUSE
+        self._next_scan = min(*expiries, soon) if expiries else 0.0
 
     def _parts(self, provider: str) -> list[tuple[str, marks.HoldNote]]:
         consumers = []

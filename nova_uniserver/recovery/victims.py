@@ -6,7 +6,7 @@ from typing import Any
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
-from nova_uniserver.exception import Conflict, Refused
+from nova_uniserver.exception import Conflict, Refused, Unreachable
 from nova_uniserver.policy import aftercare
 from nova_uniserver.policy.aftercare import Case, Need, RecoverySettings
 from nova_uniserver.policy.priority import PrioritySettings
@@ -45,20 +45,29 @@ class Victims:
         """One round. Returns the seconds until the next."""
         changed = {each.id: each for each in self._changes.fetch()}
         self._unsettled.update(changed)
+        outages: list[Unreachable] = []
         for server in list(self._unsettled):
             self._evicted.pop(server, None)
+            topic = f"looking after {server}"
             try:
                 found = changed.get(server) or self.compute.server(server)
                 if not (found and self._look_after(found)):
                     self._unsettled.remove(server)
             except (Conflict, Refused) as error:
                 predicate = f"waits to look after server {server}: {error}"
-                self.voice.once(Kind.WAITING, predicate, server)
+                self.voice.once(Kind.WAITING, predicate, server, topic=topic)
+            except Unreachable as error:
+                # It may concern only this server's cell.
+                outages.append(error)
+            else:
+                self.voice.forget(topic)
         if self._placing and time.time() - self._placing[1] > _SCHEDULING:
             self._placing = None
         if not self._placing and (asked := self.restoring.next(self._evicted.values())):
             self._placing = asked, time.time()
             self._unsettled.add(asked)
+        if outages:
+            raise outages[0]
         interval = self.settings.interval
         return min(interval, _WATCH_INTERVAL) if self._placing else interval
 
@@ -71,16 +80,22 @@ class Victims:
         if server.state == "shelved_offloaded":
             self._left[server.id] = left
         if server.state == "deleted":
+            self.voice.forget(server.id)
             return False
         self.strays.drop(server)
         rank = server.rank(self.priorities)
         if not (rank.marked or server.state.startswith("shelved")):
+            self._clear_alerts(server)
             return strays.may_be_stuck(server)
         records = list(self.compute.actions(server.id))
         actions, now = history.actions(records, self.compute.user()), time.time()
         case = Case(server.state, server.task, actions, server.locked, left)
         need = aftercare.need(case, now, self.settings)
+        if need in (Need.NOTHING, Need.PATIENCE):
+            self._clear_alerts(server)
         if need is Need.RESTORE and not server.node:
+            if server.has_volumes:
+                server = self.compute.with_root_disk(server)
             if self._failed_on_its_host(server, records[0]):
                 self._give_up(server, "Nova has failed to start it")
             self._evicted[server.id] = Evicted(server, rank.priority, case)
@@ -93,6 +108,11 @@ class Victims:
             not server.task and server.locked
         )
         return not idle or strays.may_be_stuck(server)
+
+    def _clear_alerts(self, server: Server) -> None:
+        """Let the alerts about a server fire again, if it is sound on a host."""
+        if server.state in ("active", "stopped") and not server.task:
+            self.voice.forget(server.id)
 
     def _meet(self, need: Need, server: Server, records: list[dict[str, Any]]) -> bool:
         """Returns whether anything was done or reported."""
@@ -118,7 +138,7 @@ class Victims:
         """Should the request still arrive, only a snapshot would make it fail."""
         shelve = next(each for each in records if each["action"] == "shelve")
         begun = self.compute.steps(server.id, shelve["request_id"])
-        return not (begun or server.boots_from_volume)
+        return not (begun or self.compute.with_root_disk(server).boots_from_volume)
 
     def _failed_on_its_host(self, server: Server, last: dict[str, Any]) -> bool:
         """As opposed to a restore that only found no room."""

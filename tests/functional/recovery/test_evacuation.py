@@ -16,7 +16,7 @@ from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT, Panel
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.recovery import agents
+from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.recovery.room import Room
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
@@ -86,7 +86,8 @@ def test_an_order_for_two_hosts_meets_a_try_on_one_of_them(open_ward, monkeypatc
     low, top = ward.boot(0, host="a"), ward.boot(3, host="b")
     tries, go_on = [], threading.Event()
 
-    def fail(device, timeout):
+    def fail(level, timeout):
+        (device,) = level.devices
         if device.settings["panel"] == str(ward.machines["b"].panel.path):
             tries.append(device)
             if len(tries) > 1:
@@ -123,12 +124,12 @@ def test_a_fallback_device_fences(ward):
     server = ward.boot(3, host="a")
     panel = ward.machines["a"].panel
     devices, broken = ward.directory / "two", Panel(ward.directory, "broken")
-    broken.break_bmc()
     devices.write_text(
         f"[a bmc]\nagent = {AGENT}\npanel = {broken.path}\n"
         f"[a pdu]\nagent = {AGENT}\npanel = {panel.path}\n"
     )
-    ward.watch({"uniserver_fencing": {"devices_file": str(devices)}})
+    ward.watch({"uniserver_fencing": {"devices_file": str(devices)}}, trusted=["a"])
+    broken.break_bmc()
     ward.die("a", cut=True)
     ward.await_rescue(server)
     assert ward.told(Kind.FENCED, "pdu confirms that it is off")
@@ -297,6 +298,34 @@ def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch)
 
     # The request has waited for it in the queue.
     ward.power_on("b")
+    ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
+    assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
+
+
+@releases.BUSY_EVACUATION
+def test_a_request_to_a_host_whose_service_has_died_is_repeated(open_ward, monkeypatch):
+    ward = open_ward(3)
+    server = ward.boot(3, host="a")
+    ward.set_service("c", status="disabled")
+    send, sent = rpcapi.ComputeAPI.rebuild_instance, threading.Event()
+
+    def lose_the_service_first(*args, **more):
+        if not sent.is_set():
+            ward.set_service("c", status="enabled")
+            # Its hypervisor still answers, so it is not fenced.
+            ward.stop(ward.machines["b"], cleanly=False)
+            sent.set()
+        send(*args, **more)
+
+    monkeypatch.setattr(rpcapi.ComputeAPI, "rebuild_instance", lose_the_service_first)
+    ward.watch()
+    ward.die("a")
+    assert sent.wait(60)
+    wait_until(lambda: ward.evacuations(server) > 1, "a second try")
+    assert ward.await_rescue(server) == "c"
+    assert ward.fences() == {"a": 1}
+
+    ward.start(ward.machines["b"])
     ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
 
@@ -515,3 +544,21 @@ def test_a_draining_host_dies_while_the_conductor_checks_a_destination(
         wait_until(lambda: ended(server), "the conductor to give up")
     wait_until(lambda: len(ward.told(Kind.REPAIRED, "overtook")) > mended, "a repair")
     ward.await_true_books()
+
+
+def test_the_alert_and_the_list_name_the_rule_that_refuses(open_ward):
+    ward = open_ward(2)
+    hints = {"group": ward.group("anti-affinity")}
+    server, _ = (ward.boot(1, host=host, hints=hints) for host in "ab")
+    ward.watch()
+    ward.die("a")
+    alert = ward.await_event(Kind.STRANDED, server=server)
+    assert "ServerGroupAntiAffinityFilter" in alert.sentence
+
+    def reason():
+        (row,) = ward.command("server", "list")[1]
+        return row["status"] == "stranded" and row["reason"]
+
+    # It is tried again meanwhile.
+    ward.recovery.stop()
+    assert "ServerGroupAntiAffinityFilter" in wait_until(reason, "its last try to end")

@@ -92,3 +92,25 @@ def test_failed_restores_back_off_and_unseen_room_is_tried_rarely():
     assert aftercare.try_due(shelved(*tries, OURS), True, SETTINGS) == 1300 + 120
     assert aftercare.try_due(shelved(OURS), False, SETTINGS) == 1000 + 3600
     assert aftercare.try_due(shelved(*tries, OURS), False, SETTINGS) == 1300 + 3600
+
+
+@pytest.mark.parametrize(
+    ("ready", "too_full", "hosts", "roomy", "taken"),
+    [
+        ("b", "", "b", "", True),
+        ("b", "", "bc", "", True),
+        ("b", "", "", "", True),
+        ("b", "", "c", "", False),
+        ("b", "", "b", "b", False),
+        ("b", "", "bc", "c", True),
+        ("bc", "", "bc", "", False),
+        ("", "b", "b", "", True),
+        ("", "", "b", "", False),
+    ],
+)
+def test_a_restore_waits_only_if_it_could_take_the_room_of_a_dead_hosts_server(
+    ready, too_full, hosts, roomy, taken
+):
+    demand = aftercare.Demand(frozenset(ready), frozenset(too_full))
+    found = aftercare.takes_room_of(demand, frozenset(hosts), frozenset(roomy), 1)
+    assert found is taken

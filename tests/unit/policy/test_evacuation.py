@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from nova_uniserver.policy import evacuation
+from nova_uniserver.policy import evacuation, refusals
 from nova_uniserver.policy.aftercare import Action, By
-from nova_uniserver.policy.evacuation import Case, EvacuationSettings, Move, Need
+from nova_uniserver.policy.evacuation import Case, EvacuationSettings, Move, Need, Wish
 from nova_uniserver.policy.priority import Rank
 
 NOW = 10_000
@@ -80,7 +80,7 @@ def test_it_is_asked_for_again_only_when_the_last_cannot_end(task, action, moves
     [
         (case(task="resize_migrating"), Need.STRAND),
         (case("rescued"), Need.STRAND),
-        (case("stopped", "powering-on", off=True), Need.NOTHING),
+        (case("stopped", "deleting", off=True), Need.NOTHING),
         (case(off=True), Need.NOTHING),
         (case(task="shelving", actions=[Action("shelve", By.US, 0)]), Need.EVACUATE),
         (
@@ -160,3 +160,109 @@ def test_a_lower_priority_does_not_race_for_tight_room(ahead, slots, tight, chos
     ready = [(2, "a"), (3, "b"), (3, "c"), (0, "d")]
     assert evacuation.next_up(ready, ahead, slots, tight=tight) == list(chosen)
     assert not evacuation.next_up([(2, "a")], [3], 9, tight=True)
+
+
+def pending(name):
+    return Action(name, By.SOMEONE, NOW - 100, unfinished=True)
+
+
+OUR_RESET, THEIR_RESET = (
+    Action("resetState", by, NOW - 2) for by in (By.US, By.SOMEONE)
+)
+LOCK = Action("lock", By.SOMEONE, NOW - 3)
+
+
+@pytest.mark.parametrize(
+    ("each", "wish", "need", "reset"),
+    [
+        (case("stopped", "powering-on", off=True), Wish.START, Need.EVACUATE, True),
+        (case("stopped", "rebooting_hard", off=True), Wish.START, Need.EVACUATE, True),
+        (case("error", "rebooting_hard", off=True), Wish.START, Need.EVACUATE, False),
+        (
+            case(actions=[OUR_RESET, LOCK, pending("start")], off=True),
+            Wish.START,
+            Need.EVACUATE,
+            False,
+        ),
+        (
+            case(actions=[Action("start", By.SOMEONE, 0)], off=True),
+            None,
+            Need.NOTHING,
+            False,
+        ),
+        (
+            case("active", None, [asked(9000), pending("start")], [move("done")], True),
+            None,
+            Need.NOTHING,
+            False,
+        ),
+        (
+            case("active", "powering-off", [pending("stop")]),
+            Wish.STOP,
+            Need.EVACUATE,
+            False,
+        ),
+        (
+            case("error", None, [asked(failed=True), pending("stop")], [move("error")]),
+            Wish.STOP,
+            Need.EVACUATE,
+            True,
+        ),
+        (case(actions=[OUR_RESET, pending("stop")]), Wish.STOP, Need.EVACUATE, False),
+        (case(actions=[LOCK, pending("stop")]), None, Need.EVACUATE, False),
+        (
+            case(
+                "error",
+                None,
+                [asked(failed=True), THEIR_RESET, pending("stop")],
+                [move("error")],
+            ),
+            None,
+            Need.EVACUATE,
+            False,
+        ),
+        (
+            case(
+                "error",
+                None,
+                [asked(failed=True), asked(9000), pending("stop")],
+                [move("error"), move("done")],
+            ),
+            None,
+            Need.STRAND,
+            False,
+        ),
+    ],
+)
+def test_a_request_that_the_dead_host_owes_is_carried_out(each, wish, need, reset):
+    assert evacuation.wish(each) is wish
+    assert evacuation.judge(each, (), NOW, SETTINGS).need is need
+    assert evacuation.needs_reset(each) is reset
+
+
+@pytest.mark.parametrize(
+    ("status", "dropping", "need"),
+    [
+        ("accepted", {"b"}, Need.EVACUATE),
+        ("accepted", {"c"}, Need.STARTING),
+        ("pre-migrating", {"b"}, Need.STARTING),
+    ],
+)
+def test_a_request_to_a_silent_host_is_repeated_unless_begun(status, dropping, need):
+    each = case(task="rebuilding", actions=[asked()], moves=[move(status, "b")])
+    assert evacuation.judge(each, (), NOW, SETTINGS, dropping).need is need
+
+
+@pytest.mark.parametrize(
+    ("fault", "start"),
+    [
+        (f"No valid host was found. {refusals.sentence('a rule')}", "a rule"),
+        ("No valid host was found. There are not enough hosts.", "no host has room"),
+        ("No valid host was found. ", "no host has room"),
+        ("MessagingTimeout", "no host has room"),
+    ],
+)
+def test_the_schedulers_reason_is_passed_on(fault, start):
+    assert evacuation.refusal(dataclasses.replace(case(), fault=fault)).startswith(
+        start
+    )

@@ -1,0 +1,118 @@
+"""Nova answers 200 with a list that lacks rows."""
+
+import contextlib
+import threading
+
+import pytest
+import sqlalchemy
+from nova import context, objects
+from oslo_db.exception import DBError
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
+from tests.functional.recovery.test_evacuation import start_a_migration
+
+# Parts of the statements with which the API, and nothing else, makes these lists.
+MIGRATIONS = ("FROM migrations", "ORDER BY migrations.created_at DESC", "LIMIT")
+SERVERS = ("FROM instances", "ORDER BY instances.created_at DESC", "LIMIT")
+
+
+@contextlib.contextmanager
+def failing(*parts):
+    """Fail each statement that has all these parts. Yields those that have failed."""
+    failed, over = [], threading.Event()
+
+    def fail(connection, cursor, statement, *_):
+        if all(part in statement for part in parts) and not over.is_set():
+            failed.append(statement)
+            raise DBError("the connection is lost")
+
+    # It stays, since no listener may be removed while another thread calls it.
+    sqlalchemy.event.listen(sqlalchemy.engine.Engine, "before_cursor_execute", fail)
+    try:
+        yield failed
+    finally:
+        over.set()
+
+
+@releases.CELLS
+def test_a_guest_on_its_destination_is_not_evacuated_without_its_migrations(ward):
+    server, destination = start_a_migration(ward)
+    destination.guests[server] = ward.machines["a"].guests.pop(server)
+    destination.panel.show([server])
+    with failing(*MIGRATIONS):
+        assert ComputeApi(ward.admin.access).migrations(instance_uuid=server) == []
+        ward.die("a")
+        wait_until(
+            lambda: ward.told(Kind.STRANDED, host="a") or ward.evacuations(server),
+            "a decision",
+        )
+        assert not ward.evacuations(server)
+
+    ward.await_event(Kind.STRANDED, f"its guest is on {destination.name}")
+    assert ward.copies(server) == [destination.name]
+
+
+@releases.CELLS
+def test_a_host_is_evacuated_and_released_without_the_list_of_its_servers(open_ward):
+    ward = open_ward(2, vcpus=2)
+    fits, waits = ward.fill("a", 3, 1, vcpus=1)
+    ward.boot(3, host="b")
+    recovery = ward.watch()
+    with failing(*SERVERS):
+        assert not list(ComputeApi(ward.admin.access).servers({"host": "a"}))
+        ward.die("a")
+        ward.await_server(waits, "ERROR")
+        ward.await_rescue(fits)
+
+        # Its successor has never seen these servers.
+        recovery.stop()
+        ward.power_on("a")
+        ward.watch()
+        ward.await_rejoined("a")
+    assert (ward.status(waits), ward.copies(waits)) == ("ACTIVE", ["a"])
+
+
+@releases.CELLS
+def test_an_allocation_is_freed_although_the_hosts_evacuations_are_missing(open_ward):
+    ward = open_ward(2)
+    server = ward.boot(3, host="a")
+    ward.watch()
+    with failing(*MIGRATIONS, "migrations.source_compute = ") as failed:
+        ward.die("a")
+        ward.await_rescue(server)
+        ward.await_true_books()
+        assert failed
+
+
+@releases.CELLS
+def test_evacuations_go_on_after_one_list_of_services_has_lacked_the_host(open_ward):
+    ward = open_ward(2, vcpus=2)
+    (server,), (other,) = ward.fill("a", 1), ward.fill("b", 3)
+    ward.watch()
+    ward.die("a")
+    ward.await_server(server, "ERROR")
+    services, asking = ComputeApi.services, threading.Event()
+
+    def lose_the_cell_once(api):
+        if threading.current_thread().name != "uniserver-evacuate" or asking.is_set():
+            return services(api)
+        asking.set()
+        return []
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ComputeApi, "services", lose_the_cell_once)
+        assert asking.wait(60)
+    ward.delete(other)
+    ward.await_server(server, "ACTIVE")
+
+
+@releases.CELLS
+def test_hosts_are_listed_beyond_a_page_from_which_nova_drops_one(open_ward):
+    ward = open_ward(3)
+    objects.HostMapping.get_by_host(context.get_admin_context(), "a").destroy()
+    ward._nova.flags(max_limit=2, group="api")
+    listed = ComputeApi(ward.admin.access).hypervisors()
+    assert [each["service"]["host"] for each in listed] == ["b", "c"]
