@@ -50,8 +50,9 @@ class HoldNote:
     spare: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
-def hold_consumer() -> str:
-    return _UUID_START + str(uuid.uuid4())[len(_UUID_START) :]
+def hold_consumer(server: str | None = None) -> str:
+    """Return a new consumer, or the one that holds room for a member of a group."""
+    return _UUID_START + (server or str(uuid.uuid4()))[len(_UUID_START) :]
 
 
 def request_id() -> str:

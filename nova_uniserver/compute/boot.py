@@ -85,8 +85,8 @@ class GuestStarter:
             ran = instance.power_state == power_state.RUNNING
             if boot.next_step(case) is not Step.NOTHING:
                 found.append(start)
-            elif case.state == "error" and ran and not case.up:
-                why = "because it is in ERROR, and may run on another host"
+            elif (case.state == "error" or case.may_have_left) and ran and not case.up:
+                why = "because it may run on another host"
                 self._alert(start, "does not start", why)
         found.sort(key=lambda each: (-each.priority, each.server))
         self.pending = {each.server: each for each in found}
@@ -248,8 +248,13 @@ class GuestStarter:
     def _case(self, instance: Any, evacuating: bool = False, failures: int = 0) -> Case:
         # A failed evacuation leaves NOSTATE in the record of a server that ran.
         off, up = instance.power_state == power_state.SHUTDOWN, self._up(instance)
+        gone = self._manager._get_power_state(instance) == power_state.NOSTATE
+        left = gone and any(
+            move.migration_type != "evacuation"
+            for move in connections.failed_moves(instance)
+        )
         return Case(
-            instance.vm_state, instance.task_state, off, up, evacuating, failures
+            instance.vm_state, instance.task_state, off, up, evacuating, failures, left
         )
 
     def _up(self, instance: Any) -> bool:

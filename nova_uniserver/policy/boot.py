@@ -24,6 +24,9 @@ class Case:
     #: Whether an evacuation from this host is unfinished.
     evacuating: bool = False
     failures: int = 0
+    #: Its guest is not even defined here, and a migration of it has failed. That can
+    #: happen after the guest has arrived on the other host.
+    may_have_left: bool = False
 
 
 class Step(enum.Enum):
@@ -50,7 +53,7 @@ def next_step(case: Case) -> Step:
         return Step.NOTHING
     if case.up:
         return Step.FINISH if case.task == STARTING else Step.NOTHING
-    if case.recorded_off:
+    if case.recorded_off or case.may_have_left:
         return Step.NOTHING
     if case.evacuating or case.task not in (None, STARTING):
         return Step.WAIT

@@ -34,8 +34,7 @@ class Room:
 
         The scheduler holds room for it when another member of its affinity group moves.
         """
-        start = marks.hold_consumer().partition("-")[0]
-        hold = start + server.id[len(start) :]
+        hold = marks.hold_consumer(server.id)
         held = self._any_holds and self._placement.claim(hold)
         return self.hosts(server) | {hold} if held else self.hosts(server)
 

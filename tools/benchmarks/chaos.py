@@ -41,8 +41,6 @@ _OPTIONS: Options = {
         "report_interval": 2,
         "rpc_response_timeout": 20,
         "long_rpc_timeout": 60,
-        # As the manual advises. It also tempts a fenced host to start a second copy.
-        "resume_guests_state_on_host_boot": True,
     },
     # Or every host would soon be Unreliable for good.
     "uniserver": {"bin_width": 1, "probation": 15},

@@ -70,6 +70,21 @@ def test_only_a_boot_starts_a_guest_and_not_in_a_dry_run(ward):
     assert not ward.copies(server)
 
 
+def test_a_guest_that_a_failed_migration_has_taken_away_is_not_started(open_ward):
+    ward = open_ward(2)
+    server, (source, destination) = ward.boot(3, host="a"), ward.machines.values()
+    source.restless.add(server)
+    ward.live_migrate(server)
+    wait_until(lambda: server in source.copying, "the copy to begin")
+    source.end_migration(server, completed=False)
+    ward.await_status(server, "cancelled")
+    ward.await_server(server, "ACTIVE")
+    destination.guests[server] = source.guests.pop(server)
+    reboot(ward)
+    assert ward.copies(server) == ["b"]
+    assert ward.told(Kind.STRANDED, "may run on another host", server=server)
+
+
 def test_a_lost_state_file_leaves_no_server_down(ward):
     (server, halted), machine = ward.fill("a", 3, 3), ward.machines["a"]
     path = state_file.location(ward.directory, "a")
