@@ -2,6 +2,7 @@
 
 import pytest
 from nova import exception
+from nova.tests import fixtures
 
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
@@ -34,6 +35,22 @@ def test_local_disks_are_copied_to_any_store(open_site):
     assert site.await_move(server) == "b"
 
 
+@releases.CLAIMS
+def test_a_server_on_volumes_leaves_its_store(open_site):
+    site = open_site(0)
+    site.add("a", on("east"))
+    site.add("b", on("west"))
+    root = {
+        "uuid": fixtures.CinderFixture.IMAGE_BACKED_VOL,
+        "source_type": "volume",
+        "destination_type": "volume",
+        "boot_index": 0,
+    }
+    server = site.boot(3, host="a", imageRef="", block_device_mapping_v2=[root])
+    site.make_unreliable("a")
+    assert site.await_move(server) == "b"
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -42,8 +59,10 @@ def test_local_disks_are_copied_to_any_store(open_site):
     ],
 )
 def test_a_retry_avoids_the_empty_host_where_it_failed(open_site, monkeypatch, step):
-    site = open_site(2)
-    site.add("broken", vcpus=64)
+    site = open_site(1)
+    # The weigher likes it less.
+    site.add("b", {"uniserver_margins": {"mode": "extended"}})
+    site.add("broken")
     server = site.boot(3, host="a")
     original, asked = getattr(MachineDriver, step), []
 

@@ -34,7 +34,7 @@ def break_spawning(monkeypatch, host):
 
 
 def lock_the_scheduler_out(ward, monkeypatch):
-    """As with a wrong password in the scheduler's configuration alone."""
+    """As with a wrong password on the scheduler alone, and a user given by name."""
     scheduler = ward.scheduler
     (ours,) = (
         each
@@ -42,6 +42,9 @@ def lock_the_scheduler_out(ward, monkeypatch):
         if type(each).__name__ == "UniServerFilter"
     )
     locked_out = [ours._api.access, scheduler.preemptor.tools.compute.access]
+
+    for each in locked_out:
+        each.session.auth.auth_methods[0].user_id = None
 
     def refusing(call):
         def refused(api, *args):
@@ -56,8 +59,10 @@ def lock_the_scheduler_out(ward, monkeypatch):
 
 
 def test_a_retry_avoids_the_empty_host_where_it_failed(open_ward, monkeypatch):
-    ward = open_ward(2)
-    ward.add("broken", vcpus=64)
+    ward = open_ward(1)
+    # The weigher likes it less.
+    ward.add("b", {"uniserver_margins": {"mode": "extended"}})
+    ward.add("broken")
     server = ward.boot(3, host="a")
     break_spawning(monkeypatch, "broken")
     ward.watch()
@@ -97,16 +102,20 @@ def test_an_evacuation_never_goes_to_a_silent_host(open_ward):
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
-def test_an_operator_evacuates_without_the_schedulers_login(open_ward, dry_run):
+def test_an_operator_evacuates_without_the_schedulers_login(
+    open_ward, monkeypatch, dry_run
+):
     ward = open_ward(0, {"uniserver": {"dry_run": dry_run}})
     ward.add("a")
-    ward.add("b", on("local"))
+    ward.add("b")
     server = ward.boot(3, host="a")
-    ward.front.down.add("keystone")
+    lock_the_scheduler_out(ward, monkeypatch)
     ward.die("a")
     ward.set_service("a", forced_down=True)
     ward.admin.act(server, "evacuate", {})
-    wait_until(lambda: ward.statuses(server)[0] in ("done", "error"), "its end")
+    wait_until(
+        lambda: ward.statuses(server)[0] in ("done", "error", "failed"), "its end"
+    )
     assert ward.host(server) == "b"
 
 
