@@ -124,11 +124,13 @@ def test_a_fallback_device_fences(ward):
     server = ward.boot(3, host="a")
     panel = ward.machines["a"].panel
     devices, broken = ward.directory / "two", Panel(ward.directory, "broken")
+    broken.switch_on()
     devices.write_text(
         f"[a bmc]\nagent = {AGENT}\npanel = {broken.path}\n"
         f"[a pdu]\nagent = {AGENT}\npanel = {panel.path}\n"
     )
     ward.watch({"uniserver_fencing": {"devices_file": str(devices)}}, trusted=["a"])
+    wait_until(lambda: len(ward.marks().trust["a"].devices) == 2, "trust in both")
     broken.break_bmc()
     ward.die("a", cut=True)
     ward.await_rescue(server)
