@@ -27,6 +27,8 @@ HOST_TRAITS = frozenset(
 
 #: The owner of every hold in placement.
 HOLD_PROJECT = "uniserver-hold"
+#: In the place of a newcomer, in the hold that keeps servers off a host under test.
+FENCE_TEST = "(fence test)"
 #: Our own entries in a server's list of actions.
 EVICT_ACTION, MAKE_ROOM_ACTION = "uniserver_evict", "uniserver_make_room"
 # "univ" in hexadecimal. It lets us find our consumers and requests by their ids.

@@ -50,8 +50,12 @@ class Agent:
         boot_id: str,
         *,
         fenced: bool,
+        tested: Callable[[], bool],
     ) -> None:
-        """Work out the host's health, so that Nova's first report is true."""
+        """Work out the host's health, so that Nova's first report is true.
+
+        A loss of power is no crash if tested() says that a fence test has caused it.
+        """
         self._host, self._settings, self.clock = host, settings, clock
         self._regulator = settings.regulator
         self._drill: Drill | None = None
@@ -78,12 +82,13 @@ class Agent:
             timeout=settings.source_timeout,
         )
         driver.uniserver_bulletin = self.bulletin
+        clean = not previous or previous.stopped_cleanly or (rebooted and tested())
         first = health.start(
             previous.health if previous else None,
             clock(),
             settings.health,
             rebooted=rebooted,
-            stopped_cleanly=previous.stopped_cleanly if previous else True,
+            stopped_cleanly=clean,
             fenced=fenced,
             state_lost=lost,
         )

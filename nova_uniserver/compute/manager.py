@@ -10,7 +10,7 @@ from oslo_config import cfg
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compute import driver, publication, settings, victims
+from nova_uniserver.compute import driver, fence_test, publication, settings, victims
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.departures import DeparturesManager
 from nova_uniserver.compute.desk import Desk
@@ -46,6 +46,9 @@ class UniServerComputeManager(DeparturesManager):
             self.now,
             self.boot_id(),
             fenced=self.comeback.held or records.forced_down(self._admin, self.host),
+            tested=lambda: fence_test.under_way(
+                self.reportclient, self._admin, self.host
+            ),
         )
         self.comeback.end()
         super().pre_start_hook(*service)
@@ -126,5 +129,6 @@ class UniServerComputeManager(DeparturesManager):
             self.agent.stop()
 
     def _publish(self, context: Any) -> None:
-        for node in self.driver.get_available_nodes():
+        # In a reboot libvirt may stop first, and the driver needs it for the names.
+        for node in list(self.rt.compute_nodes) or self.driver.get_available_nodes():
             publication.publish(self.rt, context, node, self._shim.uniserver_bulletin)

@@ -13,6 +13,8 @@ class Reply(enum.Enum):
     REFUSAL = enum.auto()
     #: The connection was accepted, or the command began, but no answer came in time.
     HANG = enum.auto()
+    #: The host's name has no address, so nothing was sent.
+    UNRESOLVED = enum.auto()
     NONE = enum.auto()
 
 
@@ -26,6 +28,7 @@ class Sign(enum.Enum):
     HYPERVISOR = "its hypervisor still answers, so only its compute service is gone"
     PROGRAM = "it still answers on the network, so its guests may be running"
     KERNEL = "it refuses connections, so its kernel runs and its guests may be running"
+    UNASKED = "its name does not resolve, so it cannot be probed"
     CUT_OFF = (
         "sound hosts do not answer either, so this service is cut off or "
         "probe_command is wrong"
@@ -56,4 +59,8 @@ def sign_of_life(host: Replies, witnesses: Sequence[Replies]) -> Sign | None:
         return Sign.KERNEL
     if witnesses and not any(map(responds, witnesses)):
         return Sign.CUT_OFF
+    # If no host's name resolves, probe_command has its own way to them.
+    unresolved = [Reply.UNRESOLVED in each.values() for each in (host, *witnesses)]
+    if unresolved[0] and not all(unresolved):
+        return Sign.UNASKED
     return None

@@ -90,12 +90,13 @@ class Absence:
     ) -> str | None:
         """Return why a host that the probe cannot ask may run the server."""
         moves = evacuation.open_moves(case)
-        # A host removes its copy before it lets an evacuation fail, but a migration
-        # can fail after its guest has arrived.
-        if not needs_proof and not any(
-            move.kind != EVACUATION and host in (move.source, move.destination)
+        # A host removes its copy before it lets an evacuation fail.
+        endings = {
+            move.status
             for move in moves
-        ):
+            if move.kind != EVACUATION and host in (move.source, move.destination)
+        }
+        if not (needs_proof or endings):
             return None
         report = self.guest_lists.report(host, server, moves[0].uuid)
         if report and report.has_guest:
@@ -104,7 +105,10 @@ class Absence:
             return None
         if report and self.lookout.beating(host):
             return f"{host} cannot be asked, and has yet to report its guests to Nova"
-        if needs_proof:
+        # A migration that was rolled back is failed or cancelled. One in error may have
+        # broken off after its guest had arrived.
+        sight = self.lookout.sight
+        if needs_proof or ("error" in endings and (not sight or host in sight.hosts)):
             return f"a move to {host} is unfinished, and that host cannot be asked"
         return None
 

@@ -100,11 +100,10 @@ class Fence:
             if sign := self._sign_of_life(suspect):
                 self._refuse(suspect, sign.value)
             elif not self._only_reports(host):
-                record = self._mark(suspect)
                 service, marks = self._recheck(suspect)
-                # A planned shutdown says nothing about its rack.
+                # A planned shutdown is no fence, and says nothing about its rack.
                 no_racks = dataclasses.replace(marks, racks={})
-                self._force_down(service, record, no_racks, level)
+                self._force_down(service, self._record(suspect), no_racks, level)
             return
 
     def _fence(self, suspect: Suspect) -> None:

@@ -54,7 +54,7 @@ def _can_probe(host: str, settings: FencingSettings) -> bool:
 
 def _reply(host: str, channel: str, settings: FencingSettings) -> Reply:
     if not _can_probe(host, settings):
-        return Reply.NONE
+        return Reply.UNRESOLVED
     if channel != COMMAND:
         return _connect(host, int(channel), settings.probe_timeout)
     done = _run_command(host, settings)
@@ -85,7 +85,7 @@ def _connect(host: str, port: int, timeout: float) -> Reply:
         refused = errors.subgroup(ConnectionRefusedError)
         return Reply.REFUSAL if refused else Reply.NONE
     except (OSError, UnicodeError):
-        return Reply.NONE
+        return Reply.UNRESOLVED
     with connection:
         try:
             # SSH speaks first, and would log anything else as an attack.

@@ -240,3 +240,23 @@ def test_a_destination_that_no_probe_can_ask_reports_its_guests(ward, arrived):
         )
     else:
         ward.await_rescue(server)
+
+
+def test_a_migration_in_error_needs_proof_that_its_guest_has_not_arrived(open_ward):
+    ward = open_ward(1)
+    destination, source = ward.add("stock", stock=True), ward.machines["a"]
+    server = ward.boot(3, host="a")
+    source.restless.add(server)
+    ward.live_migrate(server)
+    wait_until(lambda: server in source.copying, "the copy to begin")
+    ward.add("b")
+    ward.watch()
+    destination.guests[server] = source.guests.pop(server)
+    destination.panel.stop_answering()
+    number = ward.migrations(server)[-1]["id"]
+    migration = objects.Migration.get_by_id(context.get_admin_context(), number)
+    migration.status = "error"
+    migration.save()
+    ward.die("a")
+    ward.await_event(Kind.STRANDED, "cannot be asked", server=server)
+    assert (ward.evacuations(server), ward.copies(server)) == (0, ["stock"])

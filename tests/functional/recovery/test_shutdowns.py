@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import socket
 import threading
+from unittest import mock
 
 import pytest
 from nova import context, objects
@@ -27,10 +28,12 @@ def shut_down(ward, name):
     machine.lose_guests()
 
 
-def test_a_clean_reboot_is_not_cut_short(ward):
+def test_a_clean_reboot_is_not_cut_short_though_libvirt_stops_first(ward):
     server = ward.boot(1, host="a")
     ward.watch()
-    shut_down(ward, "a")
+    driver = ward.machines["a"].manager.driver
+    with mock.patch.object(driver, "get_available_nodes", side_effect=ConnectionError):
+        shut_down(ward, "a")
     ward.await_silence("a")
     ward.await_looks()
     ward.assert_untouched(server)
@@ -51,7 +54,7 @@ def test_a_clean_shutdown_is_recovered_once_the_power_reads_off(ward):
     ward.await_event(Kind.WAITING, "stopped cleanly", host="a")
     (ward.machines["a"].panel.path / "on").unlink()
     ward.await_rescue(server)
-    assert not ward.marks().racks["a"].quarantine
+    assert not (ward.marks().racks["a"].quarantine or ward.marks().tallies)
 
 
 def test_a_reboot_that_outlasts_its_grace_is_fenced(ward):

@@ -5,7 +5,13 @@ import pytest
 from nova_uniserver.policy import probes
 from nova_uniserver.policy.probes import Reply, Sign
 
-LETTERS = {"a": Reply.ANSWER, "r": Reply.REFUSAL, "h": Reply.HANG, "-": Reply.NONE}
+LETTERS = {
+    "a": Reply.ANSWER,
+    "r": Reply.REFUSAL,
+    "h": Reply.HANG,
+    "-": Reply.NONE,
+    "u": Reply.UNRESOLVED,
+}
 # A sound host's replies to the command, and on the ports of libvirt and SSH.
 PLAIN_TCP, SASL, SSH, OWN_SCRIPT = "aar", "-aa", "rra", "arr"
 
@@ -32,6 +38,8 @@ def replies(letters):
         (SSH, "rrh", None),
         (OWN_SCRIPT, "-rr", Sign.KERNEL),
         (OWN_SCRIPT, "hrr", None),
+        (SSH, "-uu", Sign.UNASKED),
+        ("auu", "-uu", None),
         ("h--", "h--", Sign.CUT_OFF),
         ("h--", "rrr", Sign.KERNEL),
     ],
