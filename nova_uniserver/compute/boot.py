@@ -54,6 +54,8 @@ class GuestStarter:
         self._note = settings.state_file.with_suffix(".starting")
         #: By server, highest priority first.
         self.pending: dict[str, _PendingStart] = {}
+        #: The servers that must stay off, since they may run on another host.
+        self.withheld: set[str] = set()
 
     def due(self) -> bool:
         """Return whether this start of the service must start guests."""
@@ -88,6 +90,9 @@ class GuestStarter:
             elif (case.state == "error" or case.may_have_left) and ran and not case.up:
                 why = "because it may run on another host"
                 self._alert(start, "does not start", why)
+                self.withheld.add(instance.uuid)
+            elif case.state == "rescued" and ran and not self._settings.resume_guests:
+                self._alert(start, "does not start", "because it is in rescue")
         found.sort(key=lambda each: (-each.priority, each.server))
         self.pending = {each.server: each for each in found}
         if self.pending:

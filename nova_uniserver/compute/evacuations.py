@@ -211,7 +211,7 @@ class EvacuationsManager(ComputeManager):
             super()._init_instance(context, instance)
 
     def _resume_guests_state(self, context: Any, instance: Any, network: Any) -> None:
-        if instance.uuid not in self._starter.pending:
+        if instance.uuid not in {*self._starter.pending, *self._starter.withheld}:
             super()._resume_guests_state(context, instance, network)
 
     def _sync_instance_power_state(

@@ -53,7 +53,8 @@ def next_step(case: Case) -> Step:
         return Step.NOTHING
     if case.up:
         return Step.FINISH if case.task == STARTING else Step.NOTHING
-    if case.recorded_off or case.may_have_left:
+    # A start that fails undefines the guest too.
+    if case.recorded_off or (case.may_have_left and case.task != STARTING):
         return Step.NOTHING
     if case.evacuating or case.task not in (None, STARTING):
         return Step.WAIT

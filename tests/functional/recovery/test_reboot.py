@@ -70,8 +70,11 @@ def test_only_a_boot_starts_a_guest_and_not_in_a_dry_run(ward):
     assert not ward.copies(server)
 
 
-def test_a_guest_that_a_failed_migration_has_taken_away_is_not_started(open_ward):
-    ward = open_ward(2)
+@pytest.mark.parametrize("options", [{}, RESUMING], ids=["default", "resuming"])
+def test_a_guest_that_a_failed_migration_has_taken_away_is_not_started(
+    open_ward, options
+):
+    ward = open_ward(2, options)
     server, (source, destination) = ward.boot(3, host="a"), ward.machines.values()
     source.restless.add(server)
     ward.live_migrate(server)

@@ -57,3 +57,10 @@ def test_a_port_gets_a_provider_with_its_resources_and_its_traits():
     offers = {"eth0": {"EGRESS", "PHYSNET0"}, "eth1": {"EGRESS", "PHYSNET1"}}
     assert boot.port_provider(["EGRESS"], ["PHYSNET1"], offers) == "eth1"
     assert boot.port_provider(["INGRESS"], ["PHYSNET1"], offers) is None
+
+
+def test_a_guest_that_its_own_failed_start_has_undefined_is_tried_again():
+    def step(task):
+        return boot.next_step(Case("active", task, False, False, False, 1, True))
+
+    assert (step(boot.STARTING), step(None)) == (Step.START, Step.NOTHING)
