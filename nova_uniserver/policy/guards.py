@@ -90,6 +90,11 @@ def settling(calm: float, settings: GuardSettings) -> bool:
     return calm < settings.settle_time
 
 
+def overdue(host: Watched, settings: GuardSettings) -> bool:
+    """Return whether the host has been silent for longer than one outage explains."""
+    return host.quiet > 2 * (settings.silence + settings.settle_time)
+
+
 def over_limit(
     host: Watched, recent: Collection[str], settings: GuardSettings
 ) -> str | None:

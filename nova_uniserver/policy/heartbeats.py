@@ -28,16 +28,24 @@ class Pulse:
 
 
 def observe(
-    pulse: Pulse | None, stamp: str | None, edited: bool, now: float, silence: float
+    pulse: Pulse | None,
+    stamp: str | None,
+    edited: bool,
+    now: float,
+    silence: float,
+    took: float = 0.0,
 ) -> Pulse:
-    """Edited means that it has been forced down or disabled since, or the reverse."""
+    """Return the pulse after a poll, which ended now and took this many seconds.
+
+    Edited means that it has been forced down or disabled since, or the reverse.
+    """
     if pulse is None:
         return Pulse(stamp, now)
     if stamp == pulse.stamp:
         return pulse
     if edited:
         return dataclasses.replace(pulse, stamp=stamp)
-    unbroken = pulse.quiet(now) < silence
+    unbroken = pulse.quiet(now - took) < silence
     return Pulse(stamp, now, pulse.changes + 1 if unbroken else 1, pulse.seen)
 
 

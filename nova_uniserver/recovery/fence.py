@@ -175,6 +175,10 @@ class Fence:
         sign = probes.sign_of_life(own, witnesses)
         if sign is Sign.CUT_OFF:
             self.on_cut_off()
+        if probes.responds(own) and sign:
+            self.lookout.responsive.add(suspect.service.host)
+        else:
+            self.lookout.responsive.discard(suspect.service.host)
         return sign
 
     def _refuse(self, suspect: Suspect, why: str) -> None:

@@ -31,6 +31,8 @@ class Sight:
     trouble: Trouble | None
     #: No host is fenced unless an operator orders it.
     unsettled: bool
+    #: The seconds that the poll took, if it was slow.
+    lag: float
 
     @functools.cached_property
     def names(self) -> Mapping[str, str]:
@@ -52,18 +54,21 @@ class Lookout:
         self._known: dict[str, tuple[Service, Pulse]] = {}
         self._marks_read = self._troubled = -math.inf
         self._last: Sight | None = None
-        self._expires = -math.inf
+        self._ended = -math.inf
+        #: The silent hosts that have last shown the probe a sign of life.
+        self.responsive: set[str] = set()
 
     @property
     def sight(self) -> Sight | None:
         """The last look, or None if it is too old to act on."""
-        return self._last if time.monotonic() < self._expires else None
+        last, age = self._last, time.monotonic() - self._ended
+        return last if last and age < self._settings.silence + last.lag else None
 
     def look(self) -> Sight:
         settings, last = self._settings, self._last
         # Silence is counted from after one answer until before another is asked for.
         now = time.monotonic()
-        vanished = self._follow(self._services())
+        vanished = self._follow(self._services(), now)
         hosts = {
             service.host: (service, pulse)
             for service, pulse in self._known.values()
@@ -78,8 +83,12 @@ class Lookout:
         trouble = guards.trouble(
             list(watched.values()), self._controllers(now), settings
         )
+        ended = time.monotonic()
+        lag = ended - now if heartbeats.late(ended - now, settings.silence) else 0.0
+        # Polls that stay slow, as while a cell hangs, still show the other cells.
+        steady = last and lag and last.lag
         blind = not last or heartbeats.late(
-            time.monotonic() - last.taken, settings.silence
+            now - self._ended if steady else ended - last.taken, settings.silence
         )
         if trouble or blind or vanished or (last and self._stragglers(last, watched)):
             self._troubled = time.monotonic()
@@ -92,10 +101,9 @@ class Lookout:
             trouble,
             bool(trouble)
             or guards.settling(time.monotonic() - self._troubled, settings),
+            lag,
         )
-        # The next look will be as slow as this one, as while a cell hangs.
-        ended = time.monotonic()
-        self._expires = ended + (ended - now) + settings.silence
+        self._ended = ended
         return self._last
 
     def compute_services(self) -> list[str]:
@@ -127,7 +135,7 @@ class Lookout:
         sight = self.sight
         return sight.hosts[host].quiet if sight and host in sight.hosts else 0.0
 
-    def _follow(self, services: list[Service]) -> bool:
+    def _follow(self, services: list[Service], asked: float) -> bool:
         """Returns whether any has vanished, as all do whose cell is down."""
         now, silence, known = time.monotonic(), self._settings.silence, {}
         for each in services:
@@ -135,7 +143,9 @@ class Lookout:
             edited = _flags(before) != _flags(each)
             known[each.id] = (
                 each,
-                heartbeats.observe(pulse, each.stamp, edited, now, silence),
+                heartbeats.observe(
+                    pulse, each.stamp, edited, now, silence, now - asked
+                ),
             )
         vanished, self._known = self._known.keys() - known.keys(), known
         return bool(vanished)

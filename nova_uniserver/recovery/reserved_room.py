@@ -46,6 +46,9 @@ class ReservedRoom:
         records, hosts = sight.marks.records, {}
         for host in self.down_hosts():
             service, record = sight.services[host], records.get(host)
+            if host in self._lookout.responsive and not service.forced_down:
+                # Its guests still run, and nobody will evacuate them.
+                continue
             if record and record.stage != Stage.RETURNING:
                 hosts[host] = record
             elif not (sight.hosts[host].disabled or service.forced_down):

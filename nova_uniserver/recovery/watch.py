@@ -122,8 +122,13 @@ class Watch:
         self, host: Watched, record: Record | None, sight: Sight, others: list[Suspect]
     ) -> bool:
         name = host.name
+        # After a slow poll, hosts that stopped with this one may not look late yet.
+        if host.quiet < self.settings.silence + sight.lag:
+            return False
         if sight.unsettled:
-            if not sight.trouble:
+            if not sight.trouble and guards.overdue(host, self.settings):
+                self._leave_alone(name, "the list of heartbeats does not settle")
+            elif not sight.trouble:
                 why = "settle_time has not passed since an outage, or its own start"
                 self.voice.once(
                     Kind.WAITING, f"waits with host {name}, because {why}", host=name
@@ -173,6 +178,7 @@ class Watch:
         self._cancel(host, sight, "its heartbeat is back")
         if host in self._silent and self.lookout.beating(host):
             self._silent.remove(host)
+            self.lookout.responsive.discard(host)
             self._occupied.pop(host, None)
             self.fences.forget(host)
             self.voice.forget(host)

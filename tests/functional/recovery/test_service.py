@@ -260,3 +260,24 @@ def test_a_migration_in_error_needs_proof_that_its_guest_has_not_arrived(open_wa
     ward.die("a")
     ward.await_event(Kind.STRANDED, "cannot be asked", server=server)
     assert (ward.evacuations(server), ward.copies(server)) == (0, ["stock"])
+
+
+def test_a_host_is_recovered_while_each_list_of_services_is_slow(
+    open_ward, monkeypatch
+):
+    ward = open_ward(2, {"uniserver_fencing": {"settle_time": 1}})
+    server = ward.boot(3, host="a")
+    lookout = ward.watch().lookout
+    services = lookout._services
+
+    def wait_for_a_cell_that_hangs():
+        found = services()
+        threading.Event().wait(3.5)
+        return found
+
+    monkeypatch.setattr(lookout, "_services", wait_for_a_cell_that_hangs)
+    ward.die("a")
+    ward.await_rescue(server)
+    assert ward.fences() == {"a": 1}
+    ward.power_on("a")
+    ward.await_rejoined("a")
