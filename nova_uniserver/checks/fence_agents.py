@@ -41,18 +41,16 @@ def _findings(node: Node) -> Iterator[Result]:
     faults = (_fault(host, each) for host in hosts for each in found[host.name])
     living = [each.name for each in hosts if each.alive and settings.probe_command]
     with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
-        answers = list(pool.map(lambda name: probe.guests(name, settings), living))
+        answers = list(pool.map(lambda name: probe.responds(name, settings), living))
     if broken := list(filter(None, faults)):
         yield failure(
             some(broken),
             f"Mend the device, or its address and login in {settings.devices_file}",
         )
-    if mute := [
-        name for name, said in zip(living, answers, strict=True) if said is None
-    ]:
+    if mute := [name for name, said in zip(living, answers, strict=True) if not said]:
         yield failure(
             f"The hypervisor of {some(mute)} gives no second opinion",
-            "Run probe_command by hand as the service's user, and mend what it shows",
+            "Let this node reach one of probe_ports there, or fix probe_command",
         )
 
 

@@ -31,6 +31,8 @@ class Bulletin:
     announces_stop: bool = False
     #: The compute service has been stopped cleanly, as in a planned reboot.
     stopped: bool = False
+    #: Whether its drain sends all members of an affinity group after the first.
+    drains_groups: bool = False
 
     @property
     def traits(self) -> set[str]:

@@ -124,6 +124,7 @@ class Agent:
             report_interval=settings.report_interval,
             announces_stop=True,
             stopped=self._stop_announced,
+            drains_groups=True,
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
             return told

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oslo_config import cfg
-from oslo_config.types import Port
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
@@ -91,7 +90,7 @@ OPTS = [
     ),
     cfg.ListOpt(
         "probe_ports",
-        item_type=Port(min=1),
+        item_type=types.Whole(min=1, max=65535),
         default=[16509, 16514, 22],
         help="The TCP ports of libvirt and SSH, which are probed without a login. A "
         "host that answers on one, or refuses the connection, is not fenced without an "

@@ -4,7 +4,7 @@ The first member to leave chooses a host with room for all. The others join it t
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from nova_uniserver.policy import placement
 from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
@@ -82,6 +82,20 @@ def party(
 def lowest(ranks: Iterable[Rank]) -> Rank:
     """Return the rank by which a group evicts, so that no member gains by it."""
     return min(ranks, key=lambda each: (each.priority, each.marked))
+
+
+def queued_as(
+    priorities: Mapping[str, int], groups: Iterable[Collection[str]]
+) -> dict[str, int]:
+    """Give each server the lowest priority among the members of its group here.
+
+    The first member to move takes room for all of them.
+    """
+    queued = dict(priorities)
+    for members in groups:
+        if present := priorities.keys() & members:
+            queued |= dict.fromkeys(present, min(priorities[each] for each in present))
+    return queued
 
 
 def _comes_along(member: Member, dead: bool, settings: GroupSettings) -> bool:

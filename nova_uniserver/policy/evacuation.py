@@ -81,6 +81,8 @@ class Case:
     moves: Sequence[Move] = ()
     #: The message of its fault, if the scheduler has refused our last try.
     fault: str = ""
+    #: A request may wait in the queue of a host that would carry it out on its return.
+    live_request: bool = False
 
 
 class Wish(enum.Enum):
@@ -138,11 +140,21 @@ def judge(
         return Verdict(Need.STRAND, why) if failed else Verdict(Need.NOTHING)
     if case.rank.exempt:
         return Verdict(Need.STRAND, "it is exempt")
+    if case.live_request:
+        why = f"its host runs stock Nova, and would act on its request ({case.task})"
+        return Verdict(Need.STRAND, f"{why} when it returns")
     if case.local_disk and not settings.rebuild_local_disks:
         return Verdict(Need.STRAND, "its disk is local, and would be lost")
     if (count := failures(case)) >= settings.max_attempts:
         return Verdict(Need.STRAND, f"its evacuation has failed {count} times")
     return Verdict(Need.CONFIRM if case.state == "resized" else Need.EVACUATE)
+
+
+def may_be_queued(task: str | None) -> bool:
+    """Return whether the task's request would do harm after the server has moved."""
+    return (task or "").startswith(
+        (*_COMING_ON, "powering-off", "rescuing", "shelving")
+    )
 
 
 def under_way(

@@ -1,6 +1,7 @@
 """Reads the servers of a fenced host, with as much of their history as is needed."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Collection
 from http import HTTPStatus
@@ -64,6 +65,7 @@ class Casualties:
         servers = self.compute.servers_on(host, expected=known)
         new = any(s.id not in known or known[s.id].unreadable for s in servers)
         shared = self._shared() if new else set()
+        guarding = functools.cache(self.guarding_nodes)
         for server in servers:
             last = known.get(server.id)
             if last and last.server == server and _settled(last, record):
@@ -77,6 +79,8 @@ class Casualties:
                 server.task,
                 off=server.off,
                 local_disk=False,
+                live_request=evacuation.may_be_queued(server.task)
+                and server.node not in guarding(),
             )
             each = Casualty(server, case)
             plain = (
@@ -126,6 +130,16 @@ class Casualties:
 
     def keep_only(self, hosts: Collection[str]) -> None:
         self._known = {h: each for h, each in self._known.items() if h in hosts}
+
+    def guarding_nodes(self) -> set[str]:
+        """Return the nodes that run our service, and not in a dry run."""
+        known = self.placement.traits(marks.PREFIX)
+        acting = [f"!{trait}" for trait in known & {marks.DRY_RUN}]
+        return {
+            name
+            for state in known.intersection(marks.STATE_TRAITS.values())
+            for name in self.placement.providers(state, *acting).values()
+        }
 
     def _shared(self) -> set[str]:
         """Return the names of the providers whose hosts have published a store."""

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from http import HTTPStatus
 
-from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Record
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi, short_name
@@ -17,6 +16,7 @@ from nova_uniserver.policy.evacuation import EvacuationSettings, Need, Wish
 from nova_uniserver.recovery.absence import PENDING, Absence
 from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.casualties import Casualties, Casualty
+from nova_uniserver.recovery.group_priorities import GroupPriorities
 from nova_uniserver.recovery.room import Room
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
@@ -55,6 +55,7 @@ class Evacuating:
         self.unmovable: set[str] = set()
         #: The silent hosts that will drop a request once it has been repeated.
         self._dropping: Collection[str] = ()
+        self._group_priorities = GroupPriorities(self.compute)
 
     def run(
         self,
@@ -84,9 +85,15 @@ class Evacuating:
             return Progress(moving, queued=False)
         tight = not room.hosts(*(each.server for each in (*ready, *placing)))
         by_id = {each.server.id: each for each in ready}
+        priorities: Mapping[str, int] = {
+            each.server.id: each.case.rank.priority
+            for each in (*needs[Need.EVACUATE], *ready, *placing)
+        }
+        if tight:
+            priorities = self._group_priorities.of(priorities)
         chosen = evacuation.next_up(
-            [(each.case.rank.priority, server) for server, each in by_id.items()],
-            [each.case.rank.priority for each in placing if tight],
+            [(priorities[server], server) for server in by_id],
+            [priorities[each.server.id] for each in placing if tight],
             self.settings.max_concurrent - moving,
             tight=tight,
         )
@@ -103,13 +110,7 @@ class Evacuating:
         hosts = {h for each in servers for h in evacuation.destinations(each.case)}
         if not (hosts := hosts.intersection(silent)):
             return set()
-        known = self.placement.traits(marks.PREFIX)
-        acting = [f"!{trait}" for trait in known & {marks.DRY_RUN}]
-        ours = {
-            short_name(name)
-            for state in known.intersection(marks.STATE_TRAITS.values())
-            for name in self.placement.providers(state, *acting).values()
-        }
+        ours = set(map(short_name, self.casualties.guarding_nodes()))
         return {host for host in hosts if short_name(host) in ours}
 
     def _judge(self, each: Casualty, dead: Mapping[str, Record]) -> evacuation.Verdict:

@@ -179,7 +179,7 @@ class GroupMove:
     def _take_held_room(self, spec: Any, company: Company) -> Any:
         """Turn the server's hold into its claim, or else end it and return None."""
         tools, context, server = self._tools, self._context, self._server
-        consumer = group_holds.consumer(server)
+        consumer = marks.hold_consumer(server)
         if not (hold := tools.placement.claim(consumer)):
             return None
         (provider,) = hold.resources
@@ -316,7 +316,7 @@ class GroupMove:
 
     def _release(self, server: str) -> None:
         tools = self._tools
-        holds.release(tools.placement, tools.compute, group_holds.consumer(server))
+        holds.release(tools.placement, tools.compute, marks.hold_consumer(server))
 
 
 def _on_its_way(instance: Any, migration: Any) -> bool:

@@ -12,18 +12,12 @@ from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.policy import affinity
 from nova_uniserver.policy.planner import Resources
 
-_OUR_START = marks.hold_consumer().partition("-")[0]
-
-
-def consumer(server: str) -> str:
-    return _OUR_START + server[len(_OUR_START) :]
-
 
 def claims(sizes: Mapping[str, Resources], provider: str) -> dict[str, Claim]:
     """Return new holds on one host for these servers, by consumer."""
     now = time.time()
     return {
-        consumer(server): Claim(
+        marks.hold_consumer(server): Claim(
             {provider: size},
             marks.HOLD_PROJECT,
             marks.hold_user(marks.HoldNote(now, now + affinity.HOLD_TIME, server)),

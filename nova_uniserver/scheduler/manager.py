@@ -103,6 +103,8 @@ class UniServerSchedulerManager(SchedulerManager):
             return self.preemptor.place(plainly, context, own, servers, company)
 
         try:
+            if not move.takes_its_group:
+                return select(spec.obj_clone())
             member = GroupMove(self._tools, context.elevated(), spec, move, select)
             selections = member.place(preempt)
         except REFUSALS:

@@ -86,11 +86,13 @@ class Move:
 
     @functools.cached_property
     def source(self) -> HostStatus:
-        with cells.as_admin(self.cell) as context:
-            nodes = objects.ComputeNodeList.get_all_by_host(
-                context, self.migration.source_compute
-            )
-        return marks.status(nodes[0].stats)
+        return marks.status(self._source_node.stats)
+
+    @property
+    def takes_its_group(self) -> bool:
+        """Whether the other members of an affinity group will be sent after it."""
+        told = _bulletin(self._source_node)
+        return self.evacuation or bool(told and told.drains_groups)
 
     def match(self, host: Any, spec: Any, store: str) -> Match:
         """Return how surely the host sees the disks that a server has in this store."""
@@ -125,6 +127,12 @@ class Move:
         failed = (host for host, status in moves if host and status == "failed")
         faults = collections.Counter(failed) | collections.Counter(steps)
         return Failures(ended | faults, faults)
+
+    @functools.cached_property
+    def _source_node(self) -> Any:
+        with cells.as_admin(self.cell) as context:
+            host = self.migration.source_compute
+            return objects.ComputeNodeList.get_all_by_host(context, host)[0]
 
     @functools.cached_property
     def _users(self) -> set[str]:
@@ -168,11 +176,15 @@ def runs_our_service(host: Any) -> bool:
     return "uniserver_state" in (host.stats or {})
 
 
-def _report_interval(host: Any) -> float:
+def _bulletin(host: Any) -> bulletin.Bulletin | None:
     try:
-        told = bulletin.read(json.loads(host.cpu_info))
+        return bulletin.read(json.loads(host.cpu_info))
     except (TypeError, ValueError):
-        told = None
+        return None
+
+
+def _report_interval(host: Any) -> float:
+    told = _bulletin(host)
     # Nova turns the heartbeat off for an interval of 0.
     seconds = told.report_interval if told else cfg.CONF.report_interval
     return float(seconds if seconds > 0 else "inf")

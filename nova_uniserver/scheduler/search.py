@@ -10,7 +10,7 @@ from nova_uniserver.cloud import holds, marks
 from nova_uniserver.cloud.marks import HoldNote
 from nova_uniserver.policy import planner, preemption
 from nova_uniserver.policy.planner import NoPlan, Plan, Resources
-from nova_uniserver.scheduler import anti_affinity, group_holds, prospects
+from nova_uniserver.scheduler import anti_affinity, prospects
 from nova_uniserver.scheduler.candidates import Candidate, Candidates, Misfit
 from nova_uniserver.scheduler.newcomer import Declined
 
@@ -169,7 +169,7 @@ class Search:
                     {
                         consumer: note
                         for consumer, note in notes.items()
-                        if note and consumer != group_holds.consumer(note.newcomer)
+                        if note and consumer != marks.hold_consumer(note.newcomer)
                     },
                 )
         return self._books[provider]

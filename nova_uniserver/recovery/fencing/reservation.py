@@ -18,8 +18,6 @@ from nova_uniserver.exception import Conflict, Refused, Unreachable
 _MEMORY = "MEMORY_MB"
 # Seconds. A long hold would delay the recovery service's search for expired ones.
 _LEASE = 120.0
-# A hold names the server that it is for.
-_NEWCOMER = "(fence test)"
 
 
 @dataclasses.dataclass
@@ -67,7 +65,7 @@ def holding_all_room(placement: PlacementApi, provider: str) -> Iterator[set[str
 
     def write(wanted: bool) -> None:
         now = time.time()
-        user = marks.hold_user(marks.HoldNote(now, now + _LEASE, _NEWCOMER))
+        user = marks.hold_user(marks.HoldNote(now, now + _LEASE, marks.FENCE_TEST))
         claims = {}
         for consumer, size in pieces.items():
             old = placement.claim(consumer)

@@ -40,6 +40,7 @@ def test_each_fault_when_it_is_planted(open_ward):
         "uniserver_fencing": {
             "devices_file": folder / "devices",
             "probe_command": panel.probe_command(folder),
+            "probe_ports": "",
         },
         "uniserver_auth": {
             "auth_type": "v3password",

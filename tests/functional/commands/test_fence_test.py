@@ -58,6 +58,7 @@ def test_each_level_is_proven_while_nothing_else_touches_the_host(
             on = bmc.power["1"] and (pdu.power[7] or pdu.power[19])
             if on and not powered[-1]:
                 in_turn(machine.panel.switch_on)
+                in_turn(machine.boot)
                 in_turn(ward.start, machine)
             elif powered[-1] and not on:
                 in_turn(ward.die, "a")
@@ -83,6 +84,7 @@ def test_each_level_is_proven_while_nothing_else_touches_the_host(
     other = placement.find([("name", "b")]).keys()
     assert [each.result().keys() for each in candidates] == [other, other]
     assert not ward.told(Kind.FENCED)
+    assert ward.stats("a")["uniserver_state"] == "reliable"
     assert not ward.marks().pauses
     assert ward.service("a")["status"] == "enabled"
     assert not ward.allocations()["a"]

@@ -1,8 +1,11 @@
 """An affinity group leaves a dead or failing host as a whole."""
 
+from dataclasses import replace
+
 from nova import exception
 
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.compute.agent import Agent
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -146,3 +149,26 @@ def test_an_operator_cannot_split_it(open_site):
     ComputeApi(site.admin.access).call("POST", f"/servers/{first}/action", forced)
     wait_until(lambda: site.statuses(first) == ["error"] * 2, "the late check")
     assert site.running_on(first) == ["a"]
+
+
+def test_one_member_of_high_priority_wins_no_room_for_the_others(open_ward):
+    ward = open_ward(1)
+    ward.add("b", vcpus=4)
+    members, (other,) = group_on_a(ward, 3, 0), ward.fill("a", 1)
+    ward.watch()
+    ward.die("a")
+    for each in members:
+        ward.await_event(Kind.STRANDED, "no host has room", server=each)
+    assert ward.await_rescue(other) == "b"
+
+
+def test_a_host_of_an_earlier_release_does_not_split_it(open_site, monkeypatch):
+    bulletin = Agent.bulletin
+    monkeypatch.setattr(
+        Agent, "bulletin", lambda self: replace(bulletin(self), drains_groups=False)
+    )
+    site = open_site(2)
+    high, low = group_on_a(site, 3, 0)
+    site.make_unreliable("a")
+    site.await_status(high, "error")
+    assert (site.host(high), site.host(low)) == ("a", "a")

@@ -145,3 +145,16 @@ def test_a_host_that_returns_first_does_what_the_owners_have_asked(open_ward):
     ward.await_server(started, "ACTIVE")
     ward.await_server(going_off, "SHUTOFF")
     assert (ward.copies(started), ward.copies(going_off)) == (["a"], [])
+
+
+def test_a_request_that_stock_nova_would_carry_out_keeps_its_server_there(open_ward):
+    ward = open_ward(2, {"uniserver_evacuation": {"rebuild_local_disks": True}})
+    machine = ward.add("stock", stock=True)
+    rebooted, idle = (ward.boot(3, host="stock") for _ in range(2))
+    ward.watch()
+    machine.panel.stop_answering()
+    ward.stop(machine)
+    ward.admin.act(rebooted, "reboot", {"type": "HARD"})
+    ward.await_rescue(idle, source="stock")
+    ward.await_event(Kind.STRANDED, "stock Nova", server=rebooted)
+    assert not ward.evacuations(rebooted)

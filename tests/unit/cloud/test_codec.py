@@ -75,7 +75,9 @@ def test_a_hold_out_of_range_has_expired_and_still_names_its_victim(expires):
 def test_a_bulletin_of_format_1_opens_whole():
     told = bulletin.read({"uniserver": BULLETIN_FORMAT_1})
     written = json.loads(bulletin.attach(None, told))["uniserver"]
-    assert written == BULLETIN_FORMAT_1 | {"announces_stop": False, "stopped": False}
+    assert written == BULLETIN_FORMAT_1 | dict.fromkeys(
+        ("announces_stop", "stopped", "drains_groups"), False
+    )
 
 
 @pytest.mark.parametrize("field", BULLETIN_FORMAT_1)
