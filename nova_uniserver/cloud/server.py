@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from nova_uniserver.policy import priority
+from nova_uniserver.policy.victims import Resident, unshelvable
 
 # Nova's power states.
 _RUNNING, _SHUTDOWN, _CRASHED = 1, 4, 6
@@ -78,3 +79,16 @@ class Server:
     def rank(self, settings: priority.PrioritySettings) -> priority.Rank:
         name = self.flavor["original_name"]
         return priority.rank(name, self.extra_specs, self.project, settings)
+
+    def resident(self, settings: priority.PrioritySettings) -> Resident:
+        """Return the facts that decide whether the server may be evicted."""
+        return Resident(
+            self.id,
+            self.name,
+            self.rank(settings),
+            running=self.state == "active" and self.running,
+            busy=self.task is not None,
+            locked=self.locked,
+            unshelvable=unshelvable(self.flavor["ephemeral"], self.extra_specs),
+            project=self.project,
+        )

@@ -1,8 +1,8 @@
-"""Who may evict, who may be evicted, and from which hosts."""
+"""Who may evict, and on which hosts."""
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from nova_uniserver.policy import placement
 from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
@@ -33,42 +33,9 @@ class PreemptionSettings:
     retry_interval: float
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Resident:
-    """A server on a host that a newcomer wants."""
-
-    id: str
-    name: str
-    rank: Rank
-    #: Active, and its guest is on. Restoring would start any other.
-    running: bool = True
-    busy: bool = False
-    locked: bool = False
-    #: Shelving would lose a disk of it, or is refused by Nova.
-    unshelvable: bool = False
-
-
-def unshelvable(ephemeral_gb: int, extra_specs: Mapping[str, str]) -> bool:
-    """By its flavor."""
-    devices = ("accel:device_profile", "hw:pmem", "hw:tpm_version")
-    return bool(ephemeral_gb or extra_specs.keys() & devices)
-
-
 def may_preempt(rank: Rank, purpose: Purpose, settings: PreemptionSettings) -> bool:
     rescue = purpose in (Purpose.DRAIN, Purpose.EVACUATION)
     return rank.high and purpose in settings.preempt_on and (rank.marked or rescue)
-
-
-def evictable(resident: Resident, newcomer: Rank, settings: PreemptionSettings) -> bool:
-    rank = resident.rank
-    return (
-        rank.marked
-        and not rank.exempt
-        and rank.priority <= settings.max_evictable_priority
-        and rank.priority < newcomer.priority
-        and resident.running
-        and not (resident.busy or resident.locked or resident.unshelvable)
-    )
 
 
 def tier(

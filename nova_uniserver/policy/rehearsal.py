@@ -10,8 +10,9 @@ from nova_uniserver.policy import affinity, placement, planner, preemption
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
 from nova_uniserver.policy.planner import Inventory, Resources
-from nova_uniserver.policy.preemption import PreemptionSettings, Resident
+from nova_uniserver.policy.preemption import PreemptionSettings
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.victims import Resident, evictable
 
 _EVACUATION = Purpose.EVACUATION
 
@@ -178,7 +179,7 @@ def _victims(mover: Mover, host: Refuge, rules: Rules) -> list[planner.Victim]:
         for each in ([] if host.paused else host.residents)
         if each.id in host.consumers
         and each.id not in peers
-        and preemption.evictable(each, mover.rank, rules.preemption)
+        and evictable(each, mover.rank, rules.preemption)
     ]
 
 

@@ -19,7 +19,6 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy import evacuation, planner, rehearsal, stores
 from nova_uniserver.policy.evacuation import Need
-from nova_uniserver.policy.preemption import Resident, unshelvable
 from nova_uniserver.policy.rehearsal import Fate, Group, Mover, Refuge
 from nova_uniserver.policy.stores import Match
 from nova_uniserver.recovery.casualties import Casualties, Casualty
@@ -173,7 +172,10 @@ class Forecast:
     def _refuges(self, source: Host) -> list[Refuge]:
         others = [h for h in self._hosts.values() if h.usable and h is not source]
         residents = {
-            host.name: list(map(self._resident, self.servers.get(host.name, ())))
+            host.name: [
+                each.resident(self._priorities)
+                for each in self.servers.get(host.name, ())
+            ]
             for host in others
         }
 
@@ -191,17 +193,6 @@ class Forecast:
 
         with futures.ThreadPoolExecutor(_READERS) as pool:
             return list(pool.map(read, others))
-
-    def _resident(self, server: Server) -> Resident:
-        return Resident(
-            server.id,
-            server.name,
-            server.rank(self._priorities),
-            running=server.state == "active" and server.running,
-            busy=server.task is not None,
-            locked=server.locked,
-            unshelvable=unshelvable(server.flavor["ephemeral"], server.extra_specs),
-        )
 
 
 def _hindrance(host: Host, dry_run: bool) -> str:

@@ -40,8 +40,10 @@ class Kind(enum.StrEnum):
     RELEASED = "released"
     ROLE = "role"
     MARGINS = "margins"
+    SNAPSHOT_DELETED = "snapshot_deleted"
 
     FAILING_PART = "failing_part"
+    PART_WARNING = "part_warning"
     MARGINS_FAILED = "margins_failed"
     BLIND = "blind"
     SOURCE_FAULT = "source_fault"
@@ -51,6 +53,7 @@ class Kind(enum.StrEnum):
     LEFTOVERS = "leftovers"
     EVICTION_FAILED = "eviction_failed"
     EVICTION_CAP = "eviction_cap"
+    PRIORITY_RULES = "priority_rules"
     FLEET_TROUBLE = "fleet_trouble"
     FENCED = "fenced"
     UNFENCED = "unfenced"
@@ -66,6 +69,7 @@ class Kind(enum.StrEnum):
 ALERTS = frozenset(
     {
         Kind.FAILING_PART,
+        Kind.PART_WARNING,
         Kind.MARGINS_FAILED,
         Kind.BLIND,
         Kind.SOURCE_FAULT,
@@ -75,6 +79,7 @@ ALERTS = frozenset(
         Kind.LEFTOVERS,
         Kind.EVICTION_FAILED,
         Kind.EVICTION_CAP,
+        Kind.PRIORITY_RULES,
         Kind.FLEET_TROUBLE,
         Kind.FENCED,
         Kind.UNFENCED,

@@ -13,7 +13,7 @@ from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.placement import MICROVERSION
 from nova_uniserver.policy import preemption
 from nova_uniserver.policy.planner import Plan, Resources, Victim, total
-from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.policy.victims import Resident, evictable
 from nova_uniserver.scheduler import residents
 from nova_uniserver.scheduler.newcomer import Declined, Newcomer
 from nova_uniserver.scheduler.residents import Entry
@@ -64,7 +64,7 @@ class Candidates:
             each = entry.resident
             sizes[entry.host].append(entry.most)
             spare = each.id in kept or entry.host in paused
-            if not spare and preemption.evictable(each, newcomer.rank, tools.settings):
+            if not spare and evictable(each, newcomer.rank, tools.settings):
                 victims[entry.host].append(entry)
             elif entry.leaving:
                 clearing.add(entry.host)

@@ -10,7 +10,7 @@ from nova_uniserver.cloud.holds import Hold
 from nova_uniserver.cloud.placement import Claim
 from nova_uniserver.compat import cells
 from nova_uniserver.exception import Conflict
-from nova_uniserver.policy.preemption import Resident
+from nova_uniserver.policy.victims import Resident
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler import anti_affinity, departure, group_holds, ledger

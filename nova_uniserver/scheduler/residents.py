@@ -19,7 +19,7 @@ from nova_uniserver.compat import cells
 from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy import priority
 from nova_uniserver.policy.planner import Resources, Victim
-from nova_uniserver.policy.preemption import Resident, unshelvable
+from nova_uniserver.policy.victims import Resident, unshelvable
 
 #: The resource classes of which a flavor tells the most that a server can hold.
 SIZED = ("MEMORY_MB", "VCPU", "DISK_GB")
@@ -68,6 +68,7 @@ def read(
                 busy=task is not None,
                 locked=bool(lock),
                 unshelvable=bool(flavor.unshelvable or vtpm),
+                project=project,
             )
             leaving = state == "shelved" or (task or "").startswith(("shelv", "delet"))
             yield Entry(host, resident, flavor.most, leaving)

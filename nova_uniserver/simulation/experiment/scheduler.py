@@ -10,6 +10,7 @@ from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.placement import Census, HostStatus, Purpose
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.victims import Resident, evictable
 from nova_uniserver.simulation.experiment.draws import CORES, PRIORITIES, SIZES
 from nova_uniserver.simulation.experiment.model import Host, Server
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -138,9 +139,7 @@ class Scheduler:
         victims = [
             planner.Victim(f"{each.priority}-{n}", each.priority, _cores(each))
             for each, count in zip(self.ranks, shape.idle, strict=True)
-            if preemption.evictable(
-                preemption.Resident("", "", each), rank, settings.preemption
-            )
+            if evictable(Resident("", "", each), rank, settings.preemption)
             for n in range(count)
         ]
         books = {"VCPU": planner.Inventory(CORES)}, {"VCPU": CORES - shape.free}

@@ -7,9 +7,9 @@ from nova_uniserver.policy import rehearsal
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import HostStatus
 from nova_uniserver.policy.planner import Inventory
-from nova_uniserver.policy.preemption import Resident
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.rehearsal import Group, Mover, Refuge
+from nova_uniserver.policy.victims import Resident
 
 OPTIONS = conf.load()
 RULES = rehearsal.Rules(
