@@ -15,6 +15,7 @@ LOG = log.getLogger("nova_uniserver")
 
 class Kind(enum.StrEnum):
     STATE = "state"
+    CONDITION = "condition"
     SIGHTED = "sighted"
     DRY_RUN = "dry_run"
     MIGRATING = "migrating"
