@@ -33,6 +33,12 @@ class Bulletin:
     stopped: bool = False
     #: Whether its drain sends all members of an affinity group after the first.
     drains_groups: bool = False
+    #: The kernel's boot id, as of this bulletin.
+    boot_id: str = ""
+    #: As in the state file. A file with a lower one has missed a change.
+    revision: int = 0
+    #: The options that others compare or predict it by, as conf.shared sums them up.
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def traits(self) -> set[str]:
