@@ -1,12 +1,10 @@
 """nova-uniserver errors: the totals that this machine's sources hold now."""
 
 import argparse
-import dataclasses
 import logging
-from pathlib import Path
 from typing import Any
 
-from nova_uniserver.cli import arguments, output
+from nova_uniserver.cli import output, source_options
 from nova_uniserver.reporting.text import printable
 from nova_uniserver.sources import echoes
 from nova_uniserver.sources.base import NothingToRead, SourceError
@@ -20,30 +18,13 @@ class Errors(output.Table):
     """Show the hardware errors that this machine has counted."""
 
     def get_parser(self, prog_name: str) -> Any:
-        parser = arguments.add_config_files(
-            super().get_parser(prog_name), "none, and edac and aer are read"
-        )
-        parser.add_argument(
-            "--sysfs-root",
-            metavar="DIR",
-            type=Path,
-            help="where sysfs is mounted (default: /sys)",
-        )
-        parser.add_argument(
-            "--rasdaemon-db",
-            metavar="PATH",
-            type=Path,
-            help="read this database of rasdaemon too",
-        )
-        parser.add_argument(
-            "--smart", action="store_true", help="ask the disks too, which takes longer"
-        )
-        return parser
+        return source_options.add(super().get_parser(prog_name))
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver.sources import reader
 
-        settings, named = _settings(parsed_args)
+        _, settings = source_options.load(parsed_args)
+        named = set(settings.enabled) & set(settings.names)
         shared, rows, absent, broken = {}, [], list[str](), list[str]()
         for source in reader.linux_sources(settings):
             try:
@@ -68,21 +49,3 @@ class Errors(output.Table):
             (name, each.component.value, each.severity.value, each.count, each.part)
             for name, each in rows
         ]
-
-
-def _settings(given: argparse.Namespace) -> tuple[Any, list[str]]:
-    """And the sources that have been asked for by name."""
-    from nova_uniserver import conf
-
-    settings = conf.sources.settings(conf.load(given.config_file))
-    if given.sysfs_root and not given.sysfs_root.is_dir():
-        raise SourceError(f"blind: {given.sysfs_root} is not a directory")
-    named = list(settings.enabled) if given.config_file else []
-    named += ["rasdaemon"] * bool(given.rasdaemon_db) + ["smart"] * given.smart
-    usual = [] if given.config_file else ["edac", "aer"]
-    return dataclasses.replace(
-        settings,
-        enabled=tuple(dict.fromkeys(usual + named)),
-        sysfs_root=given.sysfs_root or settings.sysfs_root,
-        rasdaemon_db=given.rasdaemon_db or settings.rasdaemon_db,
-    ), named

@@ -15,7 +15,7 @@ OPTS = [
     cfg.BoolOpt(
         "enabled",
         default=False,
-        help="Report made-up errors in place of the real ones, for tests and "
+        help="Report made-up errors in addition to the real ones, for tests and "
         "experiments. The host acts on them as it would on real ones.",
     ),
     cfg.StrOpt(

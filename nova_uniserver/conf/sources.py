@@ -1,6 +1,7 @@
 """Options of the sources."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,16 +12,20 @@ from nova_uniserver.exception import BadInput
 
 SOURCES = "nova_uniserver.sources"
 
+#: In `enabled`, it stands for each of our own sources that the host offers.
+AUTO = "auto"
+
 _RASDAEMON_DB = "/var/lib/rasdaemon/ras-mc_event.db"
+_SMARTCTL = "sudo -n smartctl"
 
 GROUP = "uniserver_sources"
 OPTS = [
     cfg.ListOpt(
         "enabled",
-        default=["edac"],
+        default=[AUTO],
         help="The Linux sources of errors: edac, rasdaemon, aer, smart, or other "
-        f"plug-ins in {SOURCES}. They are read unless the injector is on or the "
-        "hypervisor counts errors itself.",
+        f"plug-ins in {SOURCES}. {AUTO} stands for each of those four that the host "
+        "offers. A source that is named here and is missing raises an alert.",
     ),
     cfg.StrOpt(
         "sysfs_root",
@@ -44,7 +49,7 @@ OPTS = [
     ),
     cfg.StrOpt(
         "smartctl_command",
-        default="sudo -n smartctl",
+        default=_SMARTCTL,
         help="Runs smartctl 7.0 or later with the right to open disks. No shell runs "
         "it.",
     ),
@@ -66,10 +71,31 @@ class SourceSettings:
     sysfs_root: Path
     timeout: float
     rasdaemon_db: Path = Path(_RASDAEMON_DB)
-    smartctl_command: Sequence[str] = ("smartctl",)
+    smartctl_command: Sequence[str] = tuple(_SMARTCTL.split())
     smart_devices: Sequence[Sequence[str]] = ()
     smart_interval: float = 3600
     rasdaemon_process: str = ""
+
+    @property
+    def reads_this_machine(self) -> bool:
+        """Tell whether sysfs_root is a mounted sysfs, and not a copy or a mock-up."""
+        return self.sysfs_root == Path("/sys") or os.path.ismount(self.sysfs_root)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Return the sources to read. Beside a copy of sysfs, no default is used."""
+        if AUTO not in self.enabled:
+            return self.enabled
+        here = self.reads_this_machine
+        own_command = list(self.smartctl_command) != _SMARTCTL.split()
+        tried = {
+            "edac": True,
+            "rasdaemon": here or self.rasdaemon_db != Path(_RASDAEMON_DB),
+            "aer": True,
+            "smart": here or own_command or bool(self.smart_devices),
+        }
+        names = [*(name for name in tried if tried[name]), *self.enabled]
+        return tuple(name for name in dict.fromkeys(names) if name != AUTO)
 
 
 def settings(conf: cfg.ConfigOpts) -> SourceSettings:

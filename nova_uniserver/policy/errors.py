@@ -24,3 +24,18 @@ class ErrorCount:
     count: int
     #: The DIMM's label or the device's name, where the source knows it.
     part: str = ""
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Condition:
+    """A state of a part that holds until it ends. A count is news only once."""
+
+    component: Component
+    #: A fixed word, such as disk_failing, no_spare, read_only, hot or worn.
+    code: str
+    #: The same name as in the part's ErrorCount.
+    part: str
+    #: If true, the host is not Reliable while it lasts. Otherwise it is only an alert.
+    failing: bool
+    #: What the part reports, as a clause for an operator.
+    detail: str

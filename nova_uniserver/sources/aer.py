@@ -24,11 +24,13 @@ _FILES = {
 
 class AerSource:
     name = "aer"
+    components = (Component.PCIE,)
     survives_reboot = False
     overlaps = True
     reads_files = True
 
     def __init__(self, settings: SourceSettings) -> None:
+        self.optional = self.name not in settings.enabled
         self._root = settings.sysfs_root / "bus/pci/devices"
 
     def totals(self) -> Sequence[ErrorCount]:

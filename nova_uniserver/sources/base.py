@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 
 #: Where a source had got to. Plain JSON, because the state file keeps it.
 Cursor = Mapping[str, Any]
@@ -26,6 +26,12 @@ class Reading:
     cursor: Cursor
     #: Why parts of the source could not be read, one line each.
     faults: Sequence[str] = ()
+    #: All that hold now, as far as the source knows. One that is left out has ended.
+    conditions: Sequence[Condition] = ()
+    #: The components whose errors it would see. One that does not say watches all.
+    watches: Collection[Component] = frozenset(Component)
+    #: Why its counters for a component cannot move, and what to do about it.
+    unwatched: Mapping[Component, str] = dataclasses.field(default_factory=dict)
 
 
 class Source(Protocol):
@@ -34,6 +40,9 @@ class Source(Protocol):
     What two sources with a true `overlaps` report at about one time counts once.
     Under eventlet, one with a true `reads_files` runs in a real thread, and so must
     neither start a program nor open a socket.
+
+    `components` names what it is meant to watch. One with a true `optional` may raise
+    NothingToRead without a fault, until it has worked once.
     """
 
     #: The key of its cursor in the state file, and its name in messages.
@@ -53,6 +62,28 @@ class Source(Protocol):
         Raises SourceError if the source does not work. The same cursor is then
         given again, so no error is lost.
         """
+
+
+def encode_conditions(conditions: Iterable[Condition]) -> list[dict[str, Any]]:
+    """Return the conditions as plain JSON, for a cursor."""
+    return [
+        dataclasses.asdict(each) | {"component": each.component.value}
+        for each in conditions
+    ]
+
+
+def decode_conditions(rows: Iterable[Mapping[str, Any]]) -> tuple[Condition, ...]:
+    """Return the conditions that encode_conditions has written."""
+    return tuple(
+        Condition(
+            Component(row["component"]),
+            str(row["code"]),
+            str(row["part"]),
+            bool(row["failing"]),
+            str(row["detail"]),
+        )
+        for row in rows
+    )
 
 
 def add_up(errors: Iterable[ErrorCount]) -> tuple[ErrorCount, ...]:

@@ -50,11 +50,13 @@ class _Sight:
 
 class EdacSource:
     name = "edac"
+    components = (Component.MEMORY, Component.CPU)
     survives_reboot = False
     overlaps = True
     reads_files = True
 
     def __init__(self, settings: SourceSettings) -> None:
+        self.optional = self.name not in settings.enabled
         self._root = settings.sysfs_root / "devices/system/edac"
         # The cursor must rest while nothing happens, so the ages in it grow old.
         # These are the last poll's, which show a reset more surely.

@@ -19,6 +19,7 @@ class HypervisorSource:
 
     name = "hypervisor"
     survives_reboot = False
+    overlaps = True
 
     def __init__(self, call: Callable[[], object]) -> None:
         self._call = call

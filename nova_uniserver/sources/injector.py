@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from nova_uniserver.conf.injector import InjectorSettings
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy import injection
-from nova_uniserver.policy.errors import ErrorCount
+from nova_uniserver.policy.errors import Component, ErrorCount
 from nova_uniserver.policy.margins import Margins
 from nova_uniserver.sources.base import Cursor, Reading, SourceError
 from nova_uniserver.sources.values import ValuesFile
@@ -32,6 +32,9 @@ class InjectorSource:
     name = "injector"
     survives_reboot = True
     keeps_its_place = True
+    components = (Component.MEMORY,)
+    #: Made-up errors are no evidence that real ones would be seen.
+    synthetic = True
 
     def __init__(
         self, settings: InjectorSettings, margins: Callable[[], Margins]

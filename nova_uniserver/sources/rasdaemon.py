@@ -36,11 +36,13 @@ class _Extract:
 
 class RasdaemonSource:
     name = "rasdaemon"
+    components = (Component.MEMORY, Component.CPU, Component.PCIE)
     survives_reboot = True
     overlaps = True
     reads_files = True
 
     def __init__(self, settings: SourceSettings) -> None:
+        self.optional = self.name not in settings.enabled
         self._path, self._process = settings.rasdaemon_db, settings.rasdaemon_process
         self._daemon: Path | None = None
 

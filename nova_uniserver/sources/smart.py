@@ -16,16 +16,18 @@ _FAILING = "failing"
 
 class SmartSource:
     name = "smart"
+    components = (Component.DISK,)
     survives_reboot = True
     #: A scan and many disks take far longer than a look at sysfs.
     timeout = 3 * smartctl.TIMEOUT
 
     def __init__(self, settings: SourceSettings) -> None:
+        self.optional = self.name not in settings.enabled
         self._settings = settings
         self._asked = -math.inf
         #: How the last look went, which stands until the next.
         self._faults: Sequence[str] = ()
-        self._failure: str | None = None
+        self._failure: SourceError | None = None
 
     def totals(self) -> Sequence[ErrorCount]:
         disks, faults = self._look()
@@ -38,14 +40,14 @@ class SmartSource:
         """Rarely, since asking can itself raise a RAID controller's error count."""
         if 0 <= now - self._asked < self._settings.smart_interval:
             if self._failure:
-                raise SourceError(self._failure)
+                raise self._failure
             if cursor is not None:
                 return Reading((), cursor, self._faults)
         self._asked = now
         try:
             disks, faults = self._look()
         except SourceError as error:
-            self._failure = str(error)
+            self._failure = error
             raise
         # A disk that is away keeps its entry, and a new one brings its baseline.
         known, errors = dict(cursor or {}), []

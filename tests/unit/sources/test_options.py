@@ -16,11 +16,11 @@ def load(folder: Path, text: str) -> cfg.ConfigOpts:
     return conf.load([str(folder / "nova.conf")])
 
 
-def test_defaults_read_edac_and_inject_nothing() -> None:
+def test_defaults_try_every_source_and_inject_nothing() -> None:
     options = conf.load()
     assert injector.settings(options) is None
     enabled = reader.linux_sources(sources.settings(options))
-    assert [source.name for source in enabled] == ["edac"]
+    assert [source.name for source in enabled] == ["edac", "rasdaemon", "aer", "smart"]
 
 
 def test_injector_options_reach_the_settings(tmp_path: Path) -> None:

@@ -129,7 +129,7 @@ def unknown(ras):
         (unknown, "unknown version of rasdaemon: mc_event has no column err_type"),
     ],
 )
-def test_a_bad_database_blinds_it_alone_and_loses_nothing(
+def test_a_bad_database_stops_no_other_source_and_loses_nothing(
     tmp_path, ras, sysfs, damage, cause
 ):
     sysfs.card("x")
@@ -138,7 +138,7 @@ def test_a_bad_database_blinds_it_alone_and_loses_nothing(
     whole = ras.path.read_bytes()
     damage(ras)
     sysfs.card("x", cor=1)
-    assert (host.poll(), host.blind) == ({"pcie corrected x": 1}, False)
+    assert (host.poll(), host.blind) == ({"pcie corrected x": 1}, True)
     assert host.faults.startswith(f"rasdaemon: {ras.path}: ")
     assert cause in host.faults
     if not ras.path.exists():
