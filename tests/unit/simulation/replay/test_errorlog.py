@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -113,3 +114,25 @@ def test_a_file_past_the_size_limit_is_refused(
     assert len(read(tmp_path, CLEAN)) == 2
     with pytest.raises(BadInput, match="larger than the limit"):
         read(tmp_path, CLEAN + "\n")
+
+
+HUGE_ROWS = {
+    "one cell": lambda: CLEAN + "x" * 20_000_000,
+    "many cells": lambda: CLEAN + "ab," * 7_000_000,
+    "many quoted lines": lambda: CLEAN + '"a\n",' * 4_000_000,
+    "above the header": lambda: "\n" * 4 + "ab," * 7_000_000 + "\n" + CLEAN,
+}
+
+
+@pytest.mark.parametrize("form", HUGE_ROWS)
+def test_a_huge_row_is_refused_in_little_memory(tmp_path: Path, form: str) -> None:
+    path = tmp_path / "log.csv"
+    path.write_text(HUGE_ROWS[form]())
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match="line 5: "):
+            errorlog.read(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 5_000_000
