@@ -9,6 +9,7 @@ from nova import service
 from oslo_config import cfg
 
 from nova_uniserver import conf
+from nova_uniserver.cmd import refusal
 from nova_uniserver.compat import contract
 from nova_uniserver.exception import BadInput
 from nova_uniserver.reporting import events, outlets
@@ -30,10 +31,8 @@ def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
         return create(*args, **kwargs)
 
     service.Service.create = check_then_create
-    try:
+    with refusal.in_one_line():
         nova_main()
-    except BadInput as error:
-        sys.exit(f"Cannot start: {error}")
 
 
 def _check_nova(role: str) -> None:

@@ -22,7 +22,9 @@ def main() -> None:
         service = Recovery(conf.checked(cfg.CONF))
         outlets.check(cfg.CONF)
         log.setup(cfg.CONF, "nova-uniserver")
-    except (BadInput, cfg.Error, OSError) as error:
+    except cfg.Error as error:
+        sys.exit(f"Cannot start: {conf.files.explain(error)}")
+    except (BadInput, OSError) as error:
         sys.exit(f"Cannot start: {' '.join(str(error).split())}")
     # Before any thread starts, so that all inherit it.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)

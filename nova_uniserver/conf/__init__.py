@@ -4,8 +4,7 @@ Each module names its group as GROUP and its options as OPTS, and has the
 functions that turn them into what the rest of the product takes.
 """
 
-import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from oslo_config import cfg
@@ -16,6 +15,7 @@ from nova_uniserver.conf import (
     drain,
     evacuation,
     fencing,
+    files,
     flipflop,
     health,
     injector,
@@ -26,6 +26,7 @@ from nova_uniserver.conf import (
     recovery,
     reporting,
     service,
+    shared,
     simulation,
     sources,
     trend,
@@ -37,6 +38,7 @@ __all__ = [
     "drain",
     "evacuation",
     "fencing",
+    "files",
     "health",
     "injector",
     "margins",
@@ -44,9 +46,13 @@ __all__ = [
     "preemption",
     "priority",
     "recovery",
+    "shared",
     "simulation",
     "sources",
 ]
+
+#: The most that a file given to a command may hold. Nova's whole sample has 0.2 MiB.
+MAX_BYTES = 4 * 2**20
 
 _MODULES = (
     service,
@@ -90,50 +96,40 @@ def checked(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
     return conf
 
 
-def load(files: Sequence[str] = (), *, strict: bool = True) -> cfg.ConfigOpts:
+def load(paths: Sequence[str] = (), *, strict: bool = True) -> cfg.ConfigOpts:
     """Our options from these files and directories alone, and if strict, checked."""
     conf = cfg.ConfigOpts()
     register(conf)
-    files = [
+    names = [
         str(each)
-        for path in map(Path, files)
+        for path in map(Path, paths)
         for each in sorted(path.glob("*.conf")) or [path]
     ]
-    for name in files:
-        try:
-            Path(name).read_text(encoding="utf-8")
-        except (OSError, UnicodeError) as error:
-            raise BadInput(f"{name}: cannot be read: {error}") from None
+    for name in names:
+        _check_readable(name)
     try:
         conf(
-            [f"--config-file={name}" for name in files],
+            [f"--config-file={name}" for name in names],
             default_config_files=[],
             default_config_dirs=[],
         )
     except cfg.Error as error:
-        raise BadInput(" ".join(str(error).split())) from None
+        raise BadInput(files.explain(error)) from None
     if strict:
         check(conf)
     return conf
 
 
 def check(conf: cfg.ConfigOpts) -> None:
-    """Refuse a bad value or a misspelt name now.
+    """Refuse a bad value, or an option that is misspelt or misplaced, now.
 
     oslo.config would raise the first only when it is used and would ignore the
-    second, so that a misspelt dry_run would let a host act.
+    others, so that a misplaced dry_run would let a service act.
     """
-    known = {group: [opt.dest for opt in opts] for group, opts in list_opts()}
-    places = {}
-    for path, group, name in _written(conf):
-        places[group, name] = f"{path}: "
-        if group not in known:
-            raise BadInput(f"{path}: [{group}]: no such group{_hint(group, known)}")
-        # Each auth plug-in brings options of its own, and says which it misses.
-        if name not in known[group] and group != auth.GROUP:
-            raise BadInput(
-                f"{path}: [{group}] {name}: no such option{_hint(name, known[group])}"
-            )
+    known = {group: {opt.dest: opt for opt in opts} for group, opts in list_opts()}
+    written = files.assignments(conf)
+    files.check_places(conf, written, known)
+    places = {(each.group, each.name): f"{each.path}: " for each in written}
     for group, names in known.items():
         for name in names:
             try:
@@ -142,22 +138,14 @@ def check(conf: cfg.ConfigOpts) -> None:
                 cause = " ".join(str(error).rpartition(" is not valid: ")[2].split())
                 place = places.get((group, name), "")
                 raise BadInput(f"{place}[{group}] {name}: {cause}") from None
+    files.check_values(written, known)
 
 
-def _written(conf: cfg.ConfigOpts) -> Iterator[tuple[Path, str, str]]:
-    """The file, group and name of each option that is set in a group of ours."""
-    paths = [Path(name).expanduser() for name in conf.config_file or ()]
-    for directory in conf.config_dirs:
-        paths += sorted(Path(directory).glob("*.conf"))
-    for path in paths:
-        sections: dict[str, dict[str, list[str]]] = {}
-        cfg.ConfigParser(str(path), sections).parse()
-        for section, options in sections.items():
-            if section.lower().startswith("uniserver"):
-                for name in options:
-                    yield path, section.lower(), name
-
-
-def _hint(word: str, choices: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+def _check_readable(name: str) -> None:
+    try:
+        with Path(name).open(encoding="utf-8") as file:
+            text = file.read(MAX_BYTES + 1)
+    except (OSError, UnicodeError) as error:
+        raise BadInput(f"{name}: cannot be read: {error}") from None
+    if len(text) > MAX_BYTES:
+        raise BadInput(f"{name}: is over the limit of {MAX_BYTES >> 20} MiB")

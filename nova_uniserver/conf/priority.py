@@ -1,9 +1,8 @@
 """Options that rank servers. Give every service the same."""
 
 from oslo_config import cfg
-from oslo_config import types as oslo_types
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf import name_lists, types
 from nova_uniserver.policy.priority import EXTRA_SPEC, HIGHEST, LOWEST, PrioritySettings
 
 GROUP = "uniserver"
@@ -25,19 +24,22 @@ OPTS = [
     ),
     cfg.Opt(
         "flavor_priorities",
-        type=oslo_types.Dict(types.Whole(min=LOWEST, max=HIGHEST)),
+        type=name_lists.FlavorNumbers(types.Whole(min=LOWEST, max=HIGHEST)),
         default={},
         help="Priorities by flavor name, such as db.large:3,batch:0. Servers keep "
         "the extra specs that they booted with, so this is how existing ones get a "
         f"priority. A server's own {EXTRA_SPEC} comes first.",
     ),
-    cfg.ListOpt(
+    cfg.Opt(
         "exempt_flavors",
+        type=name_lists.FlavorNames(),
         default=[],
-        help="Names of flavors whose servers are never moved, evicted or evacuated.",
+        help="Names of flavors whose servers are never moved, evicted or evacuated. "
+        "If the only name contains spaces, put a comma after it.",
     ),
-    cfg.ListOpt(
+    cfg.Opt(
         "exempt_projects",
+        type=name_lists.ProjectIds(),
         default=[],
         help="IDs (not names) of projects whose servers are never moved, evicted or "
         "evacuated.",

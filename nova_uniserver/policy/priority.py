@@ -1,10 +1,13 @@
 """How much a server matters. Only its flavor and its project have a say."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 EXTRA_SPEC = "uniserver:priority"
 LOWEST, HIGHEST = 0, 3
+
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +16,7 @@ class PrioritySettings:
     default: int
     by_flavor: Mapping[str, int]
     exempt_flavors: frozenset[str]
+    #: As project_id() returns them.
     exempt_projects: frozenset[str]
 
 
@@ -32,20 +36,30 @@ def rank(
     project: str,
     settings: PrioritySettings,
 ) -> Rank:
-    mark = _parse(extra_specs.get(EXTRA_SPEC, ""))
+    mark = parse(extra_specs.get(EXTRA_SPEC, ""))
     if mark is None:
         mark = settings.by_flavor.get(flavor)
     priority = settings.default if mark is None else mark
+    projects = settings.exempt_projects
     return Rank(
         priority,
         high=priority >= settings.high_threshold,
         marked=mark is not None,
-        exempt=flavor in settings.exempt_flavors or project in settings.exempt_projects,
+        exempt=flavor in settings.exempt_flavors
+        or (bool(projects) and project_id(project or "") in projects),
     )
 
 
-def _parse(text: str) -> int | None:
-    """Nova validates extra specs only from microversion 2.86, so expect anything."""
+def project_id(text: str) -> str:
+    """Return the ID, and if it is a UUID, in Keystone's form: plain and lower case."""
+    return text.replace("-", "").lower() if _UUID.fullmatch(text) else text
+
+
+def parse(text: str) -> int | None:
+    """Return the priority in an extra spec's value, or None if it holds none.
+
+    Nova validates extra specs only from microversion 2.86, so expect anything.
+    """
     try:
         priority = int(text)
     except ValueError:

@@ -67,3 +67,28 @@ def test_the_recovery_service_outlasts_keystone_and_stops_when_told(tmp_path):
             service.communicate()
     assert "The recovery service cannot" in alert
     assert service.returncode == 0
+
+
+@pytest.mark.parametrize("service", ["compute", "scheduler", "recovery"])
+@pytest.mark.parametrize(
+    "lines",
+    ["dry_run = true", "[uniserver]\n  dry_run = true"],
+    ids=["group", "indent"],
+)
+def test_a_dry_run_in_the_wrong_place_refuses_the_start(tmp_path, service, lines):
+    path = tmp_path / "nova.conf"
+    path.write_text(f"[DEFAULT]\ntransport_url = fake:/\n{lines}\n")
+    program = Path(sys.executable).with_name(f"nova-uniserver-{service}")
+    result = subprocess.run(
+        [program, "--config-file", path],
+        env={"HOME": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("Cannot start: ")
+    assert str(path) in last
+    assert "dry_run" in last
