@@ -3,7 +3,11 @@
 from oslo_config import cfg
 
 from nova_uniserver.conf import types
-from nova_uniserver.policy.placement import HighPriorityHosts, PlacementSettings
+from nova_uniserver.policy.placement import (
+    HighPriorityHosts,
+    LowPriorityHosts,
+    PlacementSettings,
+)
 
 GROUP = "uniserver"
 OPTS = [
@@ -13,6 +17,14 @@ OPTS = [
         choices=[each.value for each in HighPriorityHosts],
         help="Where high-priority servers go: to Reliable hosts whatever their "
         "margins (reliable), or only to Reliable hosts at nominal margins (nominal).",
+    ),
+    cfg.StrOpt(
+        "low_priority_hosts",
+        default=LowPriorityHosts.EXTENDED.value,
+        choices=[each.value for each in LowPriorityHosts],
+        help="Where low-priority servers go first: to Reliable hosts at extended "
+        "margins, with Unreliable hosts last (extended), or to Unreliable hosts as "
+        "well, as in UniServer's experiment (unreliable).",
     ),
     types.number(
         "max_unreliable_share",
@@ -45,5 +57,6 @@ def settings(conf: cfg.ConfigOpts) -> PlacementSettings:
     group = conf[GROUP]
     return PlacementSettings(
         high_priority_hosts=HighPriorityHosts(group.high_priority_hosts),
+        low_priority_hosts=LowPriorityHosts(group.low_priority_hosts),
         max_unreliable_share=group.max_unreliable_share,
     )

@@ -36,9 +36,18 @@ class HighPriorityHosts(enum.StrEnum):
     NOMINAL = "nominal"
 
 
+class LowPriorityHosts(enum.StrEnum):
+    """The hosts that low priority takes first."""
+
+    EXTENDED = "extended"
+    #: UniServer's own rule: Unreliable hosts as well as extended ones.
+    UNRELIABLE = "unreliable"
+
+
 @dataclasses.dataclass(frozen=True)
 class PlacementSettings:
     high_priority_hosts: HighPriorityHosts
+    low_priority_hosts: LowPriorityHosts
     max_unreliable_share: float
 
 
@@ -59,10 +68,11 @@ def in_trouble(census: Census, settings: PlacementSettings) -> bool:
 def suits(host: HostStatus, rank: Rank, settings: PlacementSettings) -> bool:
     """The rule without its exceptions."""
     host = _binding(host)
-    if not rank.high:
+    if not rank.high and settings.low_priority_hosts is LowPriorityHosts.UNRELIABLE:
         return host.state is not State.UNAVAILABLE
     return host.state is State.RELIABLE and (
-        settings.high_priority_hosts is HighPriorityHosts.RELIABLE
+        not rank.high
+        or settings.high_priority_hosts is HighPriorityHosts.RELIABLE
         or host.margins is Margins.NOMINAL
     )
 
@@ -82,6 +92,7 @@ def admits(
         return host.state is State.RELIABLE and suits(host, rank, settings)
     return (
         suits(host, rank, settings)
+        or not rank.high
         or purpose is Purpose.EVACUATION
         or (purpose is Purpose.BOOT and fleet_in_trouble)
     )
@@ -93,7 +104,7 @@ def weight(
     """From 0 to 1. Low priority leaves the safest hosts to high priority."""
     host = _binding(host)
     if not suits(host, rank, settings):
-        return 0.0
+        return 0.125 if host.state is State.RELIABLE else 0.0
     if rank.high:
         # Extended margins fail a host far more often than the other two suggest.
         extended = host.margins is Margins.EXTENDED

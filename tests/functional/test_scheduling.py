@@ -18,10 +18,23 @@ def test_priority_and_state_decide_the_host(open_site):
     site.make_unavailable("a")
     site.make_unreliable("b")
     hosts = {p: site.host(site.boot(p)) for p in (0, 1, 2, 3, None)}
-    assert hosts == {0: "b", 1: "b", 2: "c", 3: "c", None: "c"}
+    assert hosts == {0: "c", 1: "c", 2: "c", 3: "c", None: "c"}
     assert site.refuses(0, host="a")
     assert site.refuses(2, host="b")
     assert site.told(Kind.REFUSED, "forbid priority 2")
+
+
+def test_low_priority_takes_an_unreliable_host_only_as_a_last_resort(open_site):
+    site = open_site(hosts=1, options=NEVER_FLEET_WIDE)
+    site.add("b", EXTENDED, vcpus=64)
+    site.make_unreliable("b")
+    assert [site.host(site.boot(0, vcpus=8)) for _ in range(2)] == ["a", "b"]
+
+
+def test_uniservers_rule_sends_low_priority_to_unreliable_hosts_first(open_site):
+    site = open_site(2, {"uniserver": {"low_priority_hosts": "unreliable"}})
+    site.make_unreliable("b")
+    assert [site.host(site.boot(0)) for _ in range(2)] == ["b", "b"]
 
 
 def test_low_priority_goes_to_extended_hosts_first_and_high_may_too(open_site):
@@ -167,8 +180,8 @@ def test_a_configured_filter_and_weigher_are_not_added_again(open_site):
     site = open_site(options={"filter_scheduler": configured})
     hosts = site.scheduler.host_manager
     assert (len(hosts.enabled_filters), len(hosts.weighers)) == (2, 1)
-    site.make_unreliable("b")
-    assert site.host(site.boot(0)) == "b"
+    site.add("d", EXTENDED)
+    assert site.host(site.boot(0)) == "d"
 
 
 @releases.VALIDATORS

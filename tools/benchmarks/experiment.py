@@ -68,6 +68,7 @@ def _options(settings: Settings, speed: float) -> Options:
         "quota": {"instances": -1, "cores": -1, "ram": -1},
         "uniserver": {
             **report.DEFAULTS["uniserver"],
+            "low_priority_hosts": settings.placement.low_priority_hosts.value,
             "poll_interval": settings.poll_interval / speed,
             "bin_width": health.bin_width / speed,
             "probation": health.probation / speed,

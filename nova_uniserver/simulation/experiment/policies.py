@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import sys
 
-from nova_uniserver.policy.placement import HighPriorityHosts, Purpose
+from nova_uniserver.policy.placement import HighPriorityHosts, LowPriorityHosts, Purpose
 from nova_uniserver.policy.preemption import EvictionAction
 from nova_uniserver.policy.priority import HIGHEST
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -38,7 +38,9 @@ class Policy:
         return dataclasses.replace(
             settings,
             placement=dataclasses.replace(
-                settings.placement, high_priority_hosts=HighPriorityHosts(hosts)
+                settings.placement,
+                high_priority_hosts=HighPriorityHosts(hosts),
+                low_priority_hosts=LowPriorityHosts.UNRELIABLE,
             ),
             preemption=dataclasses.replace(
                 settings.preemption,

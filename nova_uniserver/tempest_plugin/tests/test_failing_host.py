@@ -18,7 +18,8 @@ class UnreliableHostTest(FailingHostTest):
         high = self.get_host_for_server(self.boot(HIGHEST))
         self.assertNotIn("UNRELIABLE", marks[high])
         low = self.get_host_for_server(self.boot(LOWEST))
-        self.assertTrue(marks[low] & {"UNRELIABLE", "EXTENDED"}, f"{low} is sound")
+        self.assertNotIn("UNRELIABLE", marks[low])
+        self.boot(LOWEST, host=self.host)
 
         refused = self.server(self.boot(HIGHEST, "ERROR", host=self.host))
         self.assertIn("No valid host", refused["fault"]["message"])

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -102,3 +103,15 @@ def test_high_priority_takes_any_nominal_host_before_an_extended_one():
     ]
     assert weights == sorted(set(weights), reverse=True)
     assert weights[-1] > 0
+
+
+@pytest.mark.parametrize("rank", [HIGH, LOW])
+@pytest.mark.parametrize("high", placement.HighPriorityHosts)
+def test_an_unreliable_host_weighs_less_than_any_reliable_one(rank, high):
+    rule = dataclasses.replace(RULE, high_priority_hosts=high)
+
+    def weights(state):
+        hosts = [s for s in EVERY_STATUS if s.state is state and not s.dry_run]
+        return [placement.weight(s, rank, rule, q) for s in hosts for q in (0, 1)]
+
+    assert max(weights(State.UNRELIABLE)) < min(weights(State.RELIABLE))
