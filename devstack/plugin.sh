@@ -29,7 +29,6 @@ function uniserver_configure {
         uniserver_create_user
     fi
     uniserver_enforce_access_rules
-    uniserver_configure_placement
     if is_service_enabled n-sch; then
         uniserver_configure_scheduler
         uniserver_write_scheduler_password

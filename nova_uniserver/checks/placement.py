@@ -1,4 +1,4 @@
-"""Is placement set not to grant two claims that race for the same room?"""
+"""Does placement accept the credential of a compute host?"""
 
 from pathlib import Path
 
@@ -6,10 +6,10 @@ from oslo_config import cfg
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
-from nova_uniserver.checks.node import Node, failure, verdict
+from nova_uniserver.checks.node import Node, verdict, warning
 
 _USUAL = Path("/etc/placement/placement.conf")
-_OPTION = "allocation_conflict_retry_count"
+_GROUP = "keystone_authtoken"
 
 
 def check(node: Node) -> Result | None:
@@ -18,10 +18,10 @@ def check(node: Node) -> Result | None:
         return None
     path = node.placement_config or _USUAL
     theirs = conf.load([str(path)], strict=False)
-    theirs.register_opt(cfg.IntOpt(_OPTION, default=10), "placement")
-    if theirs.placement[_OPTION] == 1:
-        return verdict((), "It does not retry a claim")
-    return failure(
-        "Placement retries claims, and so can overcommit a host",
-        f"Set [placement] {_OPTION} = 1 in {path}",
+    theirs.register_opt(cfg.StrOpt("service_type"), _GROUP)
+    if theirs[_GROUP].service_type:
+        return verdict((), "It accepts a credential with access rules")
+    return warning(
+        "Placement refuses a host's credential, since that has access rules",
+        f"Set [{_GROUP}] service_type = placement in {path}",
     )

@@ -6,6 +6,7 @@ them all in one transaction, so no other request can take the room in between.
 """
 
 import dataclasses
+import time
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 
@@ -18,6 +19,8 @@ from nova_uniserver.exception import Conflict, Refused
 from nova_uniserver.policy.planner import Plan, Resources, Share, excess, total
 
 _TRIES = 5
+# Seconds between two tries. A rival may be about to undo a claim that was too many.
+_PAUSE = 0.2
 
 
 @dataclasses.dataclass
@@ -28,8 +31,11 @@ class Hold:
     consumers: list[str] = dataclasses.field(default_factory=list)
 
     def take(self, plan: Plan, each: Resources, note: HoldNote) -> None:
-        """Take the victims' allocations, and room enough for servers of this size."""
-        victims, parts = {}, {}
+        """Take the victims' allocations, and room enough for servers of this size.
+
+        After a Conflict the hold may exist, and must be released.
+        """
+        victims, parts, free = {}, {}, {}
         for share in plan.shares:
             need = total([each] * share.servers)
             freed = total(victim.resources for victim in share.victims)
@@ -42,10 +48,14 @@ class Hold:
                 victims[victim.id] = claim.emptied()
                 own = dataclasses.replace(note, victim=victim.id, spare=spare)
                 parts[marks.hold_consumer()], spare = _part(claim.resources, own), {}
-            for room in _rooms(share, excess(need, freed), each):
+            free[share.host] = excess(need, freed)
+            for room in _rooms(share, free[share.host], each):
                 parts[marks.hold_consumer()] = _part(room, note)
         self.consumers = list(parts)
         write(self.placement, victims | parts)
+        for host, taken in free.items():
+            if taken and self.placement.overcommitted(host, taken):
+                raise Conflict("another request has claimed the same free room")
 
     def hand_over(self, newcomers: Mapping[str, Claim]) -> None:
         """Add these claims to what the servers have, and end the hold."""
@@ -66,12 +76,14 @@ class Hold:
             except Conflict:
                 if not tries_left:
                     raise
+                time.sleep(_PAUSE)
             else:
                 self.consumers = []
                 return
 
     def release(self) -> None:
-        for consumer in self.consumers:
+        # Free room goes first: placement gives nothing back on an overcommitted host.
+        for consumer in reversed(self.consumers):
             release(self.placement, self.compute, consumer)
 
 
@@ -89,6 +101,7 @@ def release(placement: PlacementApi, compute: ComputeApi, consumer: str) -> None
         except Conflict:
             if not tries_left:
                 raise
+            time.sleep(_PAUSE)
         else:
             return
 

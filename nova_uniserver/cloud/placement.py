@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 from urllib import parse
 
 from nova_uniserver.cloud import bulletin
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.compat import old_compute, old_placement
 from nova_uniserver.conf.auth import Access
-from nova_uniserver.policy.planner import Inventory, Resources
+from nova_uniserver.policy.planner import Inventory, Resources, total
 
 MICROVERSION = "1.36"
 DISABLED, SHARING = "COMPUTE_STATUS_DISABLED", "MISC_SHARES_VIA_AGGREGATE"
@@ -41,6 +42,17 @@ def short_name(name: str) -> str:
     return name.partition(".")[0]
 
 
+def parse_inventories(answer: Mapping[str, Any]) -> dict[str, Inventory]:
+    return {name: Inventory(**each) for name, each in answer["inventories"].items()}
+
+
+def exceeded(
+    inventories: Mapping[str, Inventory], used: Resources, classes: Iterable[str]
+) -> bool:
+    """Return whether more of any of these classes is allocated than exists."""
+    return any(used.get(name, 0) > inventories[name].capacity for name in classes)
+
+
 class PlacementApi(Api):
     def __init__(self, access: Access) -> None:
         super().__init__(access, "placement", access.placement_endpoint, MICROVERSION)
@@ -70,8 +82,17 @@ class PlacementApi(Api):
         return {each for root in roots for each in self.find([("in_tree", root)])}
 
     def inventories(self, provider: str) -> dict[str, Inventory]:
-        answer = self.call("GET", f"/resource_providers/{provider}/inventories")
-        return {name: Inventory(**each) for name, each in answer["inventories"].items()}
+        path = f"/resource_providers/{provider}/inventories"
+        return parse_inventories(self.call("GET", path))
+
+    def overcommitted(self, provider: str, classes: Iterable[str]) -> bool:
+        """Return whether the provider has granted more of these than it has.
+
+        Placement can grant two claims that race for the same room. So whoever has taken
+        free room asks this afterwards, and at least the later of the two gives way.
+        """
+        used = total(self.consumers(provider).values())
+        return exceeded(self.inventories(provider), used, classes)
 
     def usages(self, resource: str) -> dict[str, Usage]:
         """Of each provider that has any of this class left."""

@@ -250,6 +250,7 @@ class GroupMove:
                     if not last.dest_compute and last.id < own.id:
                         ahead.append(last.created_at.timestamp())
                 spec = specs[uuid] = self._spec_of(uuid)
+                request.adopt_flavor(spec, instance)
                 down = records.forced_down(context, node.host)
                 members.append(
                     Member(

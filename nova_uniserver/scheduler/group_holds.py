@@ -9,8 +9,9 @@ from collections.abc import Mapping
 
 from nova_uniserver.cloud import holds, marks
 from nova_uniserver.cloud.placement import Claim, PlacementApi
+from nova_uniserver.exception import Conflict
 from nova_uniserver.policy import affinity
-from nova_uniserver.policy.planner import Resources
+from nova_uniserver.policy.planner import Resources, total
 
 
 def claims(sizes: Mapping[str, Resources], provider: str) -> dict[str, Claim]:
@@ -38,10 +39,16 @@ def take(
         server: {name: amount for name, amount in size.items() if name in offered}
         for server, size in sizes.items()
     }
-    new = claims(own, provider)
+    new, added = claims(own, provider), {}
     for each, claim in new.items():
         if old := placement.claim(each):
             new[each] = Claim(
                 claim.resources, claim.project, claim.user, old.generation
             )
+        if not old or old.resources != claim.resources:
+            added[each] = claim.resources[provider]
     holds.write(placement, new)
+    if added and placement.overcommitted(provider, total(added.values())):
+        granted = {each: placement.claim(each) for each in added}
+        holds.write(placement, {k: c.emptied() for k, c in granted.items() if c})
+        raise Conflict("another request has claimed the same free room")

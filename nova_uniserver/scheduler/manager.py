@@ -14,6 +14,7 @@ from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import anti_affinity, refusal, request
 from nova_uniserver.scheduler.affinity import GroupMove
+from nova_uniserver.scheduler.claims import CheckedClaims
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.move import Move, in_affinity_group
 from nova_uniserver.scheduler.preemptor import Preemptor
@@ -33,8 +34,11 @@ class UniServerSchedulerManager(SchedulerManager):
         self._filter = _ensure(filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
         self._dry_run = cfg.CONF.uniserver.dry_run
+        if abilities.CLAIMS and not self._dry_run:
+            self.placement_client.claim_resources = CheckedClaims(self.placement_client)
         self.preemptor = Preemptor(self, self._filter.fleet, self._filter.identity)
         self._tools = self.preemptor.tools
+        self._flavors = Outage("The scheduler", "read a server's own flavor")
         self._moves = Outage("The scheduler", "read a server's earlier moves")
         self._groups = Outage("The scheduler", "move an affinity group")
 
@@ -50,7 +54,11 @@ class UniServerSchedulerManager(SchedulerManager):
     def place(
         self, select: Select, context: Any, spec: Any, servers: Sequence[str]
     ) -> Any:
+        known = self._dry_run or self._correct_flavor(spec)
         select = refusal.explaining(select, spec)
+        if not known:
+            # Nobody is evicted for a priority that may be wrong.
+            return select(spec)
         move, broken = self._our_move(spec)
         if broken:
             # An empty host that fails every move would otherwise prevent an eviction.
@@ -59,6 +67,16 @@ class UniServerSchedulerManager(SchedulerManager):
             with contextlib.suppress(*REFUSALS):
                 return self._place(select, context, elsewhere, servers, move)
         return self._place(select, context, spec, servers, move)
+
+    def _correct_flavor(self, spec: Any) -> bool:
+        """Put the server's own flavor into the spec. Return whether that has worked."""
+        try:
+            request.correct_flavor(spec)
+        except Exception as error:
+            self._flavors.failed(error)
+            return False
+        self._flavors.worked()
+        return True
 
     def _our_move(self, spec: Any) -> tuple[Move | None, str | None]:
         """Return our evacuation or drain, and the host on which it keeps failing."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nova.scheduler import utils
+from nova.virt import hardware
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import cells
@@ -22,6 +23,28 @@ def rank(spec: Any, settings: priority.PrioritySettings) -> priority.Rank:
         spec.project_id,
         settings,
     )
+
+
+def correct_flavor(spec: Any) -> None:
+    """Give the spec of an existing server that server's flavor, except in a resize."""
+    if (mapping := cells.of(spec)) is None:
+        return
+    with cells.as_admin(mapping) as context:
+        instance = records.instance(context, spec.instance_uuid, "flavor")
+        if instance and instance.task_state != "resize_prep":
+            adopt_flavor(spec, instance)
+
+
+def adopt_flavor(spec: Any, instance: Any) -> None:
+    """Undo what a failed resize has left in a spec: the new flavor and its demands.
+
+    Any tenant can make a resize fail, and would otherwise choose their own priority.
+    """
+    if spec.flavor.flavorid != instance.flavor.flavorid:
+        image = instance.image_meta
+        spec.numa_topology = hardware.numa_get_constraints(instance.flavor, image)
+        spec.pci_requests = instance.pci_requests
+    spec.flavor = instance.flavor
 
 
 def is_rebuild(spec: Any) -> bool:

@@ -1,47 +1,66 @@
-"""Every promise about room rests on placement, set up as the install guide says."""
+"""Claims and holds race for the last room, on placement with its default settings."""
 
+import threading
 import uuid
 from concurrent import futures
 
-from keystoneauth1.exceptions import Conflict
+import pytest
+from keystoneauth1 import adapter
+from nova import context
+from nova.scheduler.client.report import SchedulerReportClient
 
+from nova_uniserver.cloud.placement import MICROVERSION, PlacementApi
+from nova_uniserver.conf.auth import Access
+from nova_uniserver.exception import Conflict
+from nova_uniserver.scheduler import group_holds
+from nova_uniserver.scheduler.claims import CheckedClaims
 from tools.labcloud import lab
 from tools.labcloud.client import Client
 
 ROUNDS, RIVALS = 10, 4
+SIZE = {"VCPU": 1}
 
 
-def test_of_claims_that_race_for_the_last_room_one_wins():
-    admin = Client(lab.current())
+def hold(api, provider):
+    try:
+        group_holds.take(api, {str(uuid.uuid4()): SIZE}, provider)
+    except Conflict:
+        return False
+    return True
 
-    def call(*args):
-        return admin.call("placement", *args)
 
-    provider = call("POST", "/resource_providers", {"name": str(uuid.uuid4())})["uuid"]
-    path = f"/resource_providers/{provider}"
+def claim(api, provider):
+    url, session = api.access.placement_endpoint, api.access.session
+    route = adapter.Adapter(session, endpoint_override=url, raise_exc=False)
+    claims = CheckedClaims(SchedulerReportClient(route))
+    request = {"allocations": {provider: {"resources": SIZE}}}
+    admin = context.get_admin_context()
+    return claims(admin, str(uuid.uuid4()), request, "race", "race", MICROVERSION)
+
+
+@pytest.mark.parametrize("take", [claim, hold])
+def test_no_more_than_one_rival_gets_the_last_room(take):
+    plan = lab.current()
+    url = plan.url("placement", inside=False)
+    api = PlacementApi(Access(Client(plan).session, placement_endpoint=url))
+    made = api.call("POST", "/resource_providers", {"name": str(uuid.uuid4())})
+    provider, path = made["uuid"], f"/resource_providers/{made['uuid']}"
     last = {"resource_provider_generation": 0, "inventories": {"VCPU": {"total": 1}}}
-    call("PUT", f"{path}/inventories", last)
-    body = {
-        "allocations": {provider: {"resources": {"VCPU": 1}}},
-        "project_id": "race",
-        "user_id": "race",
-        "consumer_generation": None,
-    }
+    api.call("PUT", f"{path}/inventories", last)
+    start = threading.Barrier(RIVALS)
 
-    def claim(consumer):
-        try:
-            call("PUT", f"/allocations/{consumer}", body)
-        except Conflict:
-            return None
-        return consumer
+    def rival(_):
+        start.wait()
+        return take(api, provider)
 
-    wins = []
+    outcomes = set()
     with futures.ThreadPoolExecutor(RIVALS) as pool:
         for _ in range(ROUNDS):
-            rivals = [uuid.uuid4() for _ in range(RIVALS)]
-            winners = list(filter(None, pool.map(claim, rivals)))
-            wins.append(len(winners))
-            for consumer in winners:
-                call("DELETE", f"/allocations/{consumer}")
-    call("DELETE", path)
-    assert wins == [1] * ROUNDS
+            winners = sum(pool.map(rival, range(RIVALS)))
+            consumers = api.consumers(provider)
+            outcomes.add((winners, len(consumers)))
+            for consumer in consumers:
+                api.call("DELETE", f"/allocations/{consumer}")
+    api.call("DELETE", path)
+    # All rivals may give way. The scheduler then tries again.
+    assert outcomes - {(0, 0)} == {(1, 1)}

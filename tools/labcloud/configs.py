@@ -112,8 +112,6 @@ def write_all(plan: Plan, options: Options) -> None:
         "placement",
         _api(plan, "placement", "placement"),
         {"placement_database": _database_group("placement")},
-        # With retries, it grants two claims that race for the same room.
-        {"placement": {"allocation_conflict_retry_count": 1}},
     )
     _write_nova(plan, options)
 

@@ -30,7 +30,7 @@ def test_each_fault_when_it_is_planted(open_ward):
     folder = ward.directory
     Sysfs(folder / "sys").controller()
     placement = write_ini(
-        folder / "placement.conf", {"placement": {"allocation_conflict_retry_count": 1}}
+        folder / "placement.conf", {"keystone_authtoken": {"service_type": "placement"}}
     )
     sound = {
         "DEFAULT": {"compute_driver": "fake", "host": "new", "state_path": folder},
@@ -137,7 +137,7 @@ def test_each_fault_when_it_is_planted(open_ward):
     for name, words in [
         ("launchers", "Nothing watches the errors of stock"),
         ("sources", "Blind: slow"),
-        ("placement", "allocation_conflict_retry_count = 1"),
+        ("placement", "service_type = placement"),
         ("storage", "No other host shares the disks of slow"),
         ("fence agents", "[a bmc] does not answer status"),
         ("fence agents", "[b bmc] says off while the host runs"),

@@ -76,12 +76,6 @@ def test_the_recovery_service_runs_with_the_schedulers_files(
     ]
 
 
-def test_placement_does_not_retry_a_claim(node: Node) -> None:
-    node.run("stack")
-
-    assert "conflict_retry_count = 1\n" in node.files()["etc/placement.conf"]
-
-
 def test_fencing_and_a_standby_are_a_setting_each(node: Node, tmp_path) -> None:
     devices, url = tmp_path / "devices", "redis://192.0.2.1:6379?timeout=10"
     node.env |= {
