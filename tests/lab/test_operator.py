@@ -37,7 +37,7 @@ def test_errors_in_an_edac_tree_move_the_guest_and_name_the_dimm(site):
         "host1",
         {
             "uniserver_injector": {"enabled": False},
-            "uniserver_sources": {"sysfs_root": sysfs.root},
+            "uniserver_sources": {"enabled": "auto", "sysfs_root": sysfs.root},
         },
     )
     (server,) = site.boot(2, host="host1")

@@ -29,7 +29,7 @@ _OPTIONS: Options = {
     "quota": {"instances": -1, "cores": -1},
     "uniserver": {"poll_interval": 10},
     "uniserver_injector": {"enabled": False},
-    "uniserver_sources": {"sysfs_root": _SYSFS},
+    "uniserver_sources": {"enabled": "auto", "sysfs_root": _SYSFS},
     "uniserver_reporting": {"notifications": False, "metrics": False},
 }
 

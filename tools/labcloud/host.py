@@ -180,6 +180,8 @@ class Host(Node):
             "uniserver": {"poll_interval": 1, "disk_store": "none"}
             if self.plan.fake
             else {"poll_interval": 1},
+            # The machine's own hardware is no part of the lab.
+            "uniserver_sources": {"enabled": ""},
             "uniserver_injector": {
                 "enabled": True,
                 "values_file": self.values,
