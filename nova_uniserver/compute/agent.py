@@ -14,23 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from nova_uniserver.cloud.bulletin import Bulletin
-from nova_uniserver.compute import herald, state_file
+from nova_uniserver.compute import herald, startup, state_file
 from nova_uniserver.compute.drill import Drill
 from nova_uniserver.compute.driver import UniServerDriver
 from nova_uniserver.compute.line import SUFFIX, Line, Message
 from nova_uniserver.compute.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
-from nova_uniserver.compute.state_file import Record
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy import health
+from nova_uniserver.policy.clock import is_ageing
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import HostStatus
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.sources.hypervisor import HypervisorSource
-from nova_uniserver.sources.reader import Reader
+from nova_uniserver.sources import reader
 
 # Seconds that a stopping service waits for each loop to finish its round.
 STOP_TIMEOUT = 2.0
@@ -38,6 +36,8 @@ STOP_TIMEOUT = 2.0
 PUBLISH_TIMEOUT = 30.0
 # Seconds for which a stopping service tries to announce its stop.
 ANNOUNCE_TIMEOUT = 10.0
+# Seconds between two writes of the state file when only time has passed.
+CHECKPOINT_INTERVAL = 600.0
 
 
 class Agent:
@@ -51,12 +51,15 @@ class Agent:
         *,
         fenced: bool,
         tested: Callable[[], bool],
+        monotonic: Callable[[], float],
+        published: Bulletin | None,
     ) -> None:
         """Work out the host's health, so that Nova's first report is true.
 
         A loss of power is no crash if tested() says that a fence test has caused it.
         """
-        self._host, self._settings, self.clock = host, settings, clock
+        self._host, self._settings = host, settings
+        self._clock, self._monotonic = clock, monotonic
         self._regulator = settings.regulator
         self._drill: Drill | None = None
         #: What has last been announced, and the real state then.
@@ -70,38 +73,35 @@ class Agent:
         self._publish: Callable[[], None] | None = None
         self._published = threading.Event()
 
-        previous, lost = _recall(host, settings.state_file, clock())
-        rebooted = previous is not None and previous.boot_id != boot_id
-        cursors = previous.cursors if previous else {}
-        call = None if settings.injector else driver.uniserver_hypervisor_call()
-        hypervisor = [HypervisorSource(call)] if call else []
-        driver.uniserver_reader = self._reader = Reader(
-            settings.injector or hypervisor or settings.linux_sources,
-            cursors,
-            rebooted=rebooted,
+        wall, began = clock(), self._monotonic()
+        past = _recall(host, settings.state_file, wall, published)
+        record = startup.first_record(
+            past, boot_id, wall, settings.health, fenced=fenced, tested=tested
+        )
+        driver.uniserver_reader = self._reader = reader.Reader(
+            reader.host_sources(
+                settings.linux_sources,
+                settings.injector,
+                driver.uniserver_hypervisor_call(),
+            ),
+            past.record.cursors if past.record else {},
+            rebooted=bool(past.record and past.record.boot_id != boot_id),
             timeout=settings.source_timeout,
         )
         driver.uniserver_bulletin = self.bulletin
-        clean = not previous or previous.stopped_cleanly or (rebooted and tested())
-        first = health.start(
-            previous.health if previous else None,
-            clock(),
+        self._record = dataclasses.replace(record, cursors=self._reader.cursors)
+        assert record.watched_until is not None
+        self._checkpoint = record.watched_until
+        self.monitor = Monitor(
+            host,
+            record.health,
             settings.health,
-            rebooted=rebooted,
-            stopped_cleanly=clean,
-            fenced=fenced,
-            state_lost=lost,
+            driver.getErrorsUniserver,
+            record.watched_until,
+            began,
         )
-        self.monitor = Monitor(host, first, settings.health, driver.getErrorsUniserver)
-        self._regulator.retreated = previous is not None and previous.retreated
+        self._regulator.retreated = record.retreated
         self._regulator.look()
-        self._record = Record(
-            boot_id,
-            False,
-            first,
-            {} if rebooted else cursors,
-            self._regulator.retreated,
-        )
         self._announce()
         # The loop will meet the same fault again, and report it.
         with contextlib.suppress(Exception):
@@ -120,11 +120,14 @@ class Agent:
             status,
             health.since,
             health.reason,
-            health.part,
+            health.part_to_replace,
             report_interval=settings.report_interval,
             announces_stop=True,
             stopped=self._stop_announced,
             drains_groups=True,
+            boot_id=self._record.boot_id,
+            revision=self._record.revision,
+            settings=settings.published,
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
             return told
@@ -141,7 +144,7 @@ class Agent:
         """After a repair."""
         with self._poll_lock:
             self._reader.forget()
-            self.monitor.reset(self.clock())
+            self.monitor.reset()
             self._drill = None
         self._poll()
 
@@ -215,14 +218,16 @@ class Agent:
         if self._stopped:
             return
         self.halt()
-        self._record = dataclasses.replace(self._record, stopped_cleanly=True)
+        self._record = dataclasses.replace(
+            self._record, stopped_cleanly=True, revision=self._record.revision + 1
+        )
         try:
             self._save()
         except OSError as error:
             events.emit(
                 Kind.STATE_UNSAVED,
                 f"Host {self._host} cannot record its clean stop, so a reboot will "
-                f"count as a crash: {error}",
+                f"count as a crash unless Nova hears of the stop: {error}",
                 host=self._host,
             )
         if self._publish:
@@ -246,13 +251,10 @@ class Agent:
     def _poll(self) -> float:
         with self._poll_lock:
             try:
-                self.monitor.poll(self.clock())
+                self.monitor.poll(self._clock(), self._monotonic())
+                self._remember_poll()
             finally:
                 self._announce()
-            assert self.monitor.harvest is not None
-            self._remember(
-                health=self.monitor.health, cursors=self.monitor.harvest.cursors
-            )
         left = self._drill.ends - time.time() if self._drill else 0
         return min(self._settings.poll_interval, left if left > 0 else math.inf)
 
@@ -280,11 +282,32 @@ class Agent:
         if changed:
             self.wake("margins")
 
+    def _remember_poll(self) -> None:
+        monitor, rules = self.monitor, self._settings.health
+        assert monitor.harvest is not None
+        before, after, now = self._record.health, monitor.health, monitor.now
+        # A risk extends the probation at every poll, and an uncorrected error by more.
+        extended = after.probation_ends - before.probation_ends > rules.probation
+        changed = extended or after.state is not before.state
+        self._remember(
+            health=after,
+            cursors=monitor.harvest.cursors,
+            watched_until=now,
+            revision=self._record.revision + changed,
+        )
+        if abs(now - self._checkpoint) >= CHECKPOINT_INTERVAL:
+            if is_ageing(after, min(now, self._checkpoint), rules):
+                self.wake("save")
+            self._checkpoint = now
+
     def _remember(self, **changes: Any) -> None:
+        """Change the record, and save it unless only the time has changed."""
         with self._memory_lock:
-            record = dataclasses.replace(self._record, **changes)
-            if record != self._record and not self._stopped:
-                self._record = record
+            if self._stopped:
+                return
+            old, new = self._record, dataclasses.replace(self._record, **changes)
+            self._record = new
+            if new != dataclasses.replace(old, watched_until=new.watched_until):
                 self.wake("save")
 
     def _save(self) -> None:
@@ -296,10 +319,12 @@ class Agent:
             self._loops[name].wake()
 
 
-def _recall(host: str, path: Path, now: float) -> tuple[Record | None, bool]:
-    """The last record, and whether there was one that is lost."""
+def _recall(
+    host: str, path: Path, now: float, published: Bulletin | None
+) -> startup.Past:
+    """Read the state file, and set it aside if it cannot be used."""
     try:
-        return state_file.load(path), False
+        record = state_file.load(path)
     except state_file.Unreadable as cause:
         try:
             kept = f"set it aside as {state_file.set_aside(path, now).name}"
@@ -307,4 +332,6 @@ def _recall(host: str, path: Path, now: float) -> tuple[Record | None, bool]:
             kept = f"cannot set it aside ({error.strerror})"
         sentence = f"Host {host} cannot use its state file and {kept}: {cause}"
         events.emit(Kind.STATE_LOST, sentence, host=host)
-        return None, True
+        return startup.Past(unreadable=True, published=published)
+    deleted = record is None and state_file.was_deleted(path)
+    return startup.Past(record, deleted=deleted, published=published)

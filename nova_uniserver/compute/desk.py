@@ -35,7 +35,8 @@ class Desk:
     def _explain(self) -> dict[str, Any]:
         told, monitor = self.agent.bulletin(), self.agent.monitor
         health, rules = monitor.health, self.settings.health
-        serving = health.state is not State.RELIABLE
+        serving = health.probation_ends > monitor.now
+        harvest = monitor.harvest
         return {
             "host": self.host,
             "state": told.status.state,
@@ -48,10 +49,12 @@ class Desk:
             "margins": told.status.margins,
             "dry_run": told.status.dry_run,
             "blind": told.status.blind,
-            "source_faults": list(monitor.harvest.faults) if monitor.harvest else [],
+            "unwatched": dict(harvest.unwatched) if harvest else {},
+            "source_faults": list(harvest.faults) if harvest else [],
+            "conditions": explanation.conditions(harvest.conditions if harvest else ()),
             "predictor": self.settings.predictor,
             "unreliable_threshold": rules.unreliable_threshold,
             "unavailable_threshold": rules.unavailable_threshold,
             "bin_width": rules.bin_width,
-            "components": explanation.components(health, self.agent.clock(), rules),
+            "components": explanation.components(health, monitor.now, rules),
         }

@@ -1,9 +1,53 @@
-"""Reports a host's state when it has changed."""
+"""Reports a host's state and its parts' conditions when they have changed."""
+
+from collections.abc import Iterable
 
 from nova_uniserver.cloud.bulletin import Bulletin
+from nova_uniserver.policy import conditions
+from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.margins import RISK_PERIOD, Margins, extended_risk
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+
+
+class ConditionReporter:
+    def __init__(self, host: str, quiet_period: float) -> None:
+        """A warning that comes back within the quiet period raises no new alert."""
+        self._host, self._quiet_period = host, quiet_period
+        self._current: dict[tuple[Component, str, str], Condition] = {}
+        self._last_seen: dict[tuple[Component, str, str], float] = {}
+
+    def report(self, holding: Iterable[Condition], now: float) -> None:
+        before = self._current
+        self._current = {conditions.identity(each): each for each in holding}
+        self._last_seen = {
+            key: seen
+            for key, seen in self._last_seen.items()
+            if key in before or now - seen < self._quiet_period
+        }
+        for key, each in before.items():
+            if key not in self._current:
+                self._emit(Kind.CONDITION, "no longer has", each, holds="")
+        for key, each in self._current.items():
+            if key not in before:
+                self._emit(Kind.CONDITION, "has", each, holds="true")
+            if not each.failing and key not in self._last_seen:
+                self._emit(Kind.PART_WARNING, "keeps its state, but has", each)
+            self._last_seen[key] = now
+
+    def _emit(self, kind: Kind, verb: str, condition: Condition, **more: str) -> None:
+        events.emit(
+            kind,
+            f"Host {self._host} {verb} the condition {condition.code} in "
+            f"{condition.component} {condition.part!r}: {condition.detail}",
+            host=self._host,
+            server=None,
+            component=condition.component,
+            condition=condition.code,
+            part=condition.part,
+            failing="true" if condition.failing else "",
+            **more,
+        )
 
 
 def report(host: str, before: Bulletin | None, now: Bulletin) -> None:

@@ -31,6 +31,9 @@ class UniServerComputeManager(DeparturesManager):
     def now(self) -> float:
         return time.time()
 
+    def monotonic(self) -> float:
+        return time.monotonic()
+
     def boot_id(self) -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
@@ -49,6 +52,8 @@ class UniServerComputeManager(DeparturesManager):
             tested=lambda: fence_test.under_way(
                 self.reportclient, self._admin, self.host
             ),
+            monotonic=self.monotonic,
+            published=publication.last(self._admin, self.host),
         )
         self.comeback.end()
         super().pre_start_hook(*service)

@@ -1,9 +1,11 @@
-"""Polls a host's errors and keeps its health up to date."""
+"""Polls a host's errors and conditions, and keeps its health up to date."""
 
 import collections
 import dataclasses
 from collections.abc import Callable
 
+from nova_uniserver.compute.herald import ConditionReporter
+from nova_uniserver.policy import clock, conditions
 from nova_uniserver.policy import health as policy
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import Health, HealthSettings
@@ -12,62 +14,94 @@ from nova_uniserver.reporting.events import Kind
 from nova_uniserver.sources.reader import Harvest
 
 
+def judge(
+    health: Health, harvest: Harvest, now: float, settings: HealthSettings
+) -> Health:
+    """Return the health after one poll."""
+    health = policy.observe(health, harvest.errors, now, settings)
+    return conditions.observe(health, harvest.conditions, now)
+
+
 @dataclasses.dataclass
 class Monitor:
     host: str
     health: Health
     settings: HealthSettings
     read: Callable[[float], Harvest]
+    #: The time of the last poll, as the health counts it and on the monotonic clock.
+    now: float
+    monotonic: float
 
     def __post_init__(self) -> None:
         self.blind = False
         #: The last harvest whose errors the health includes.
         self.harvest: Harvest | None = None
-        self._polled: float | None = None
+        self._started = self.now
         self._faults: frozenset[str] = frozenset()
         self._unjudged = collections.Counter[tuple[Component, Severity, str]]()
+        self._conditions = ConditionReporter(self.host, self.settings.probation)
 
-    def poll(self, now: float) -> None:
-        unwatched = 0.0 if self._polled is None else max(0.0, now - self._polled)
-        self._polled = now
+    def poll(self, wall: float, monotonic: float) -> None:
+        elapsed = self._advance(wall, monotonic)
         try:
-            harvest = self.read(now)
-            if not harvest.blind:
-                self._judge(harvest, now)
+            harvest = self.read(wall)
+            self._judge(harvest, elapsed)
         except Exception as error:
-            self._go_blind(f"judging its errors failed: {error!r}", unwatched)
+            self.health = policy.postpone(self.health, elapsed)
+            self._go_blind(f"judging its errors failed: {error!r}")
             raise
         self.harvest = harvest
+        why = harvest.unwatched.get(Component.MEMORY, "")
         if harvest.blind:
-            self._go_blind("; ".join(harvest.faults), unwatched)
-            return
-        if self.blind:
+            self._go_blind(why)
+        elif self.blind:
             self.blind = False
-            self._emit(Kind.SIGHTED, "sees its errors again, because a source works")
+            self._emit(Kind.SIGHTED, "sees its memory's errors again")
         for fault in sorted(set(harvest.faults) - self._faults):
-            self._emit(Kind.SOURCE_FAULT, f"may miss errors: {fault}")
+            if fault not in why:
+                self._emit(Kind.SOURCE_FAULT, f"may miss errors: {fault}")
         self._faults = frozenset(harvest.faults)
+        self._conditions.report(harvest.conditions, monotonic)
 
-    def reset(self, now: float) -> None:
+    def reset(self) -> None:
         self._unjudged.clear()
-        self.health = policy.reset(self.health, now)
+        self.health = policy.reset(self.health, self.now)
 
-    def _judge(self, harvest: Harvest, now: float) -> None:
+    def _advance(self, wall: float, monotonic: float) -> float:
+        """Move on to the present, and return the seconds that have really passed."""
+        elapsed, self.monotonic = max(0.0, monotonic - self.monotonic), monotonic
+        expected = self.now + elapsed
+        self.now = clock.follow(expected, wall)
+        if jump := self.now - expected:
+            health = clock.shift(self.health, jump)
+            # A state that began in this run was dated by the clock that has jumped.
+            if self._started <= health.since <= expected:
+                health = dataclasses.replace(health, since=max(0, health.since + jump))
+            self.health, self._started = health, self._started + jump
+        return elapsed
+
+    def _judge(self, harvest: Harvest, elapsed: float) -> None:
         # The sources have moved on, so errors are kept until a predictor takes them.
         for error in harvest.errors:
             self._unjudged[error.component, error.severity, error.part] += error.count
-        errors = [
+        errors = (
             ErrorCount(c, s, n, part) for (c, s, part), n in self._unjudged.items()
-        ]
-        self.health = policy.observe(self.health, errors, now, self.settings)
+        )
+        unwatched = {*harvest.unwatched, *(self.harvest or harvest).unwatched}
+        share = policy.unproven_share(self.health, unwatched, self.settings)
+        self.health = judge(
+            policy.postpone(self.health, share * elapsed),
+            dataclasses.replace(harvest, errors=tuple(errors)),
+            self.now,
+            self.settings,
+        )
         self._unjudged.clear()
 
-    def _go_blind(self, why: str, unwatched: float) -> None:
-        self.health = policy.postpone(self.health, unwatched)
+    def _go_blind(self, why: str) -> None:
         if not self.blind:
             self.blind = True
             state = self.health.state.title()
-            self._emit(Kind.BLIND, f"is blind and stays {state}: {why}")
+            self._emit(Kind.BLIND, f"is {state}, but blind for memory: {why}")
 
     def _emit(self, kind: Kind, predicate: str) -> None:
         events.emit(kind, f"Host {self.host} {predicate}", host=self.host)

@@ -5,6 +5,7 @@ would wait seconds for it.
 """
 
 import contextlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from nova import exception, objects
 from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.compat import compute
 from nova_uniserver.exception import Unreachable
+from nova_uniserver.reporting import events
 
 # Each allocation on the host changes its provider's generation. Nova tries as often.
 _ATTEMPTS = 4
@@ -43,6 +45,18 @@ def publish(
             stored.save()
 
     write()
+
+
+def last(context: Any, host: str) -> bulletin.Bulletin | None:
+    """Return the bulletin that the host's last service left in Nova's database."""
+    try:
+        for node in objects.ComputeNodeList.get_all_by_host(context, host):
+            return bulletin.read(json.loads(node.cpu_info or "{}"))
+    except exception.ComputeHostNotFound:
+        pass
+    except Exception:
+        events.LOG.exception("Cannot read the published state, so the file must do.")
+    return None
 
 
 def _mark(record: Any, told: bulletin.Bulletin) -> None:

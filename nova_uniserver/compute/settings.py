@@ -1,7 +1,7 @@
 """All that a host takes from nova.conf, read and checked once at its start."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from oslo_config import cfg
@@ -42,6 +42,8 @@ class HostSettings:
     victim_shutdown: int
     report_interval: int
     access: Access
+    #: The options that the host publishes, so that others can compare them.
+    published: Mapping[str, str]
 
     @property
     def store(self) -> str:
@@ -80,4 +82,5 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         ),
         report_interval=options.report_interval,
         access=conf.auth.access(options),
+        published=conf.shared.of_host(options),
     )

@@ -1,5 +1,6 @@
 """The one file in which a host remembers its health across restarts."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from nova_uniserver.policy.health import Health
 from nova_uniserver.sources.base import Cursor
 
 VERSION = 1
+_WRITTEN = ".written"
 
 
 class Unreadable(Exception):
@@ -24,6 +26,10 @@ class Record:
     cursors: Mapping[str, Cursor] = dataclasses.field(default_factory=dict)
     #: It has left extended margins because it was not Reliable.
     retreated: bool = False
+    #: The time that the health was true for. Later time is no evidence of health.
+    watched_until: float | None = None
+    #: Rises at each start, stop and change of state, and is published too.
+    revision: int = 0
 
 
 def location(state_path: str, host: str) -> Path:
@@ -41,6 +47,14 @@ def load(path: Path) -> Record | None:
         return None
     except Exception as error:
         raise Unreadable(f"{path}: {error}") from None
+
+
+def was_deleted(path: Path) -> bool:
+    """Return whether a missing file was deleted, and not lost or never written.
+
+    An empty file tells, which is made after a write and is lost with the folder.
+    """
+    return path.with_suffix(_WRITTEN).exists()
 
 
 def set_aside(path: Path, now: float) -> Path:
@@ -64,3 +78,5 @@ def save(path: Path, record: Record) -> None:
         os.fsync(directory)
     finally:
         os.close(directory)
+    with contextlib.suppress(OSError):
+        path.with_suffix(_WRITTEN).touch(exist_ok=False)

@@ -23,7 +23,11 @@ class Machine:
 
     def __init__(self, name: str, vcpus: int = 8, cell: str = "cell1") -> None:
         self.name, self.vcpus, self.cell = name, vcpus, cell
+        #: The true time, and by how many seconds the machine's wall clock is ahead.
         self.clock: Callable[[], float] = time.time
+        self.clock_error = 0.0
+        #: The true time when the wall clock was last read.
+        self.monotonic = 0.0
         self.guests: dict[str, Any] = {}
         #: Servers whose live migration does not converge.
         self.restless: set[str] = set()
@@ -58,7 +62,8 @@ class Machine:
 
     def now(self) -> float:
         self.polls += 1
-        return self.clock()
+        self.monotonic = self.clock()
+        return self.monotonic + self.clock_error
 
     def get_connection(self) -> object:
         """The machine stands in for libvirt's host object and its connection."""
@@ -180,6 +185,9 @@ class MachineManager(UniServerComputeManager):
 
     def now(self) -> float:
         return float(self.driver.machine.now())
+
+    def monotonic(self) -> float:
+        return float(self.driver.machine.monotonic)
 
     def boot_id(self) -> str:
         return str(self.driver.machine.boot_id)

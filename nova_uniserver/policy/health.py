@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from nova_uniserver.policy import lifecycle, prediction
-from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.prediction import Sample
 
@@ -40,6 +40,17 @@ class History:
     parts: Mapping[str, tuple[Sample, ...]] = dataclasses.field(default_factory=dict)
 
 
+class Suspect(NamedTuple):
+    """What a host serves its probation for."""
+
+    #: None if that is not known, as after a crash.
+    component: Component | None
+    part: str = ""
+
+
+UNKNOWN = Suspect(None)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Health:
     state: State
@@ -51,20 +62,30 @@ class Health:
     histories: Mapping[Component, History] = dataclasses.field(default_factory=dict)
     #: The part whose errors keep it from being Reliable, if the source named it.
     part: str = ""
+    #: Empty unless it serves a probation.
+    suspects: tuple[Suspect, ...] = ()
+    #: The host is not Reliable while it has any.
+    failing: tuple[Condition, ...] = ()
+
+    @property
+    def part_to_replace(self) -> str:
+        return self.failing[0].part if self.failing else self.part
 
     # Most polls make both changes, and dataclasses.replace takes three times as long.
     def remembering(self, histories: Mapping[Component, History]) -> "Health":
         told = self.state, self.since, self.cause, self.reason
-        return Health(*told, self.probation_ends, histories, self.part)
+        blamed = self.part, self.suspects, self.failing
+        return Health(*told, self.probation_ends, histories, *blamed)
 
     def until(self, probation_ends: float) -> "Health":
         told = self.state, self.since, self.cause, self.reason
-        return Health(*told, probation_ends, self.histories, self.part)
+        blamed = self.part, self.suspects, self.failing
+        return Health(*told, probation_ends, self.histories, *blamed)
 
 
 class _Finding(NamedTuple):
     evidence: str
-    part: str
+    suspect: Suspect
 
 
 def start(
@@ -77,15 +98,22 @@ def start(
     fenced: bool = False,
     state_lost: bool = False,
 ) -> Health:
-    """The health with which the service starts, given what it last recorded."""
-    suspect = previous is not None and previous.state is not State.RELIABLE
+    """Return the health with which the service starts, given what it last recorded.
+
+    It is never better than that: neither a crash nor a reboot repairs anything.
+    """
+    state = previous.state if previous else State.RELIABLE
+    # The reboot of a host with a failing part may be for its repair.
+    on_probation = previous is not None and (
+        state is not State.RELIABLE and previous.cause is not Cause.CONDITION
+    )
     facts = {
-        # A restart of the service must not lift a host out of Unavailable.
-        Cause.FENCE: fenced and (rebooted or not suspect),
+        # A restart of the service must not count an old fence again.
+        Cause.FENCE: fenced and (rebooted or not on_probation),
         Cause.STATE_LOST: state_lost,
         Cause.CRASH: rebooted and not stopped_cleanly,
-        Cause.SUSPECT_REBOOT: rebooted and suspect,
-        Cause.CLEAN_REBOOT: rebooted,
+        Cause.SUSPECT_REBOOT: rebooted and on_probation,
+        Cause.CLEAN_REBOOT: rebooted and state is State.RELIABLE,
         Cause.FIRST_START: previous is None,
     }
     row = lifecycle.transition(None, *(cause for cause in facts if facts[cause]))
@@ -93,21 +121,82 @@ def start(
         assert previous is not None
         return previous
     before = previous or Health(row.target, now, row.cause, row.when)
-    return _enter(before, row, now, settings)
+    after = _enter(before, row, now, settings)
+    if state is State.UNAVAILABLE:
+        after = before.until(after.probation_ends)
+    if row.cause in (Cause.FENCE, Cause.STATE_LOST, Cause.CRASH):
+        return _add_suspect(after, UNKNOWN)
+    return after
+
+
+def recover(
+    saved: Health | None,
+    state: State,
+    since: float,
+    reason: str,
+    part: str,
+    now: float,
+    settings: HealthSettings,
+) -> Health | None:
+    """Add to the saved health a later state, which was published but never saved.
+
+    The worse state counts. How much of its probation is left is not known.
+    """
+    if state is State.RELIABLE:
+        return saved
+    health = saved or start(None, now, settings)
+    if health.state is not State.UNAVAILABLE:
+        health = dataclasses.replace(
+            health,
+            state=state,
+            since=since,
+            cause=Cause.STATE_LOST,
+            reason=reason,
+            part=part,
+        )
+    longest = max(settings.probation, settings.uncorrected_probation)
+    return _add_suspect(health, UNKNOWN).until(now + longest)
 
 
 def reset(health: Health, now: float) -> Health:
-    """Forget everything, after a repair."""
+    """Forget all errors, after a repair. A part that is failing still counts."""
     row = lifecycle.transition(health.state, Cause.RESET)
     assert row is not None
-    return Health(row.target, now, row.cause, row.when)
+    fresh = Health(row.target, now, row.cause, row.when, failing=health.failing)
+    return held_by_condition(fresh, now) if fresh.failing else fresh
+
+
+def held_by_condition(health: Health, now: float) -> Health:
+    """Return the health of a host that only its failing parts keep Unreliable."""
+    row = lifecycle.transition(State.RELIABLE, Cause.CONDITION)
+    assert row is not None
+    first = health.failing[0]
+    evidence = _finding(first.component, first.part, f": {first.detail}").evidence
+    since = health.since if health.state is row.target else now
+    told = row.target, since, row.cause, f"{row.when} ({evidence})"
+    return Health(*told, histories=health.histories, failing=health.failing)
 
 
 def postpone(health: Health, seconds: float) -> Health:
-    """Account for time in which nobody could look: it is no proof of health."""
-    if health.state is State.RELIABLE:
+    """Keep these seconds from counting towards the probation."""
+    if not (health.suspects and seconds):
         return health
     return health.until(health.probation_ends + seconds)
+
+
+def unproven_share(
+    health: Health, unwatched: Collection[Component], settings: HealthSettings
+) -> float:
+    """Return the share of time that is no evidence while these are not watched.
+
+    A host that is blind for memory still shows that it does not crash again. But its
+    crash may have been an uncorrected error, so it must show that for as long.
+    """
+    if any(each.component in unwatched for each in health.suspects):
+        return 1.0
+    if UNKNOWN in health.suspects and Component.MEMORY in unwatched:
+        return max(0.0, 1 - settings.probation / settings.uncorrected_probation)
+    return 0.0
 
 
 def observe(
@@ -123,15 +212,19 @@ def observe(
         component: predict(health, component, now, settings)
         for component in health.histories
     }
-    findings = _findings(health, news, predictions, now, settings)
-    row = lifecycle.transition(health.state, *findings)
+    findings, suspects = _findings(health, news, predictions, now, settings)
+    # Errors count against a host with a failing part as they do against any other.
+    source = State.RELIABLE if health.cause is Cause.CONDITION else health.state
+    row = lifecycle.transition(source, *findings)
     if row:
         health = _enter(health, row, now, settings, findings[row.cause])
     if health.state is State.RELIABLE:
         return health
+    for suspect in suspects:
+        health = _add_suspect(health, suspect)
     # A host may be Unreliable first, from a crash, and show its bad part afterwards.
     for cause in (Cause.RISK, Cause.UNCORRECTED):
-        part = findings[cause].part if cause in findings else ""
+        part = findings[cause].suspect.part if cause in findings else ""
         if part and (cause is Cause.UNCORRECTED or not health.part):
             health = dataclasses.replace(health, part=part)
     return _serve_probation(health, findings, predictions, now, settings)
@@ -194,6 +287,8 @@ def _serve_probation(
         ends = max(ends, now + settings.uncorrected_probation)
     if now < ends:
         return health if ends == health.probation_ends else health.until(ends)
+    if health.failing and health.state is State.UNRELIABLE:
+        return held_by_condition(health, now)
     row = lifecycle.transition(health.state, Cause.PROBATION)
     assert row is not None
     return _enter(health, row, now, settings)
@@ -285,18 +380,20 @@ def _findings(
     predictions: Mapping[Component, prediction.Prediction],
     now: float,
     settings: HealthSettings,
-) -> dict[Cause, _Finding]:
-    """The causes for a worse state, each with its evidence.
+) -> tuple[dict[Cause, _Finding], list[Suspect]]:
+    """Return the causes for a worse state, with their evidence, and all suspects.
 
     A moving average goes on rising for hours after one burst, so only
     components with new errors are asked.
     """
     findings: dict[Cause, _Finding] = {}
+    suspects: list[Suspect] = []
     for error in news:
         history = health.histories[error.component]
         if error.severity is Severity.UNCORRECTED:
             assert history.first_uncorrected is not None
             found = _finding(error.component, error.part)
+            suspects.append(found.suspect)
             # Of two that come together, the one with a name says more.
             if error.part or Cause.UNCORRECTED not in findings:
                 findings[Cause.UNCORRECTED] = found
@@ -312,18 +409,27 @@ def _findings(
         evidence = _finding(error.component, worst, f": {case}, risk {risk:.3g}")
         if risk >= settings.unreliable_threshold:
             findings[Cause.RISK] = evidence
+            suspects.append(evidence.suspect)
         if risk >= settings.unavailable_threshold and all(
             prediction.bin_counts(
                 history.samples, now, settings.bin_width, settings.storm_bins
             )
         ):
             findings[Cause.STORM] = evidence
-    return findings
+    return findings, suspects
 
 
 def _finding(component: Component, part: str, details: str = "") -> _Finding:
     name = f"{component} {part!r}" if part else component
-    return _Finding(name + details, part)
+    return _Finding(name + details, Suspect(component, part))
+
+
+def _add_suspect(health: Health, suspect: Suspect) -> Health:
+    if len(health.suspects) >= MAX_PARTS:
+        suspect = Suspect(suspect.component)
+    if suspect in health.suspects:
+        return health
+    return dataclasses.replace(health, suspects=(*health.suspects, suspect))
 
 
 def _enter(
@@ -341,5 +447,6 @@ def _enter(
         }
         return Health(row.target, now, row.cause, reason, histories=histories)
     ends = max(health.probation_ends, now + settings.probation)
-    part = (finding.part if finding else "") or health.part
-    return Health(row.target, now, row.cause, reason, ends, health.histories, part)
+    part = (finding.suspect.part if finding else "") or health.part
+    blamed = part, health.suspects, health.failing
+    return Health(row.target, now, row.cause, reason, ends, health.histories, *blamed)

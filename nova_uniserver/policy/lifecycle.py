@@ -21,12 +21,14 @@ class Cause(enum.StrEnum):
     UNCORRECTED = "uncorrected"
     STORM = "storm"
     SECOND_UNCORRECTED = "second_uncorrected"
+    CONDITION = "condition"
     PROBATION = "probation"
+    REPAIR = "repair"
     RESET = "reset"
 
 
 class Transition(NamedTuple):
-    #: None stands for the start of the service.
+    #: None stands for the start of the service, which leaves Unavailable as it is.
     sources: tuple[State | None, ...]
     target: State
     cause: Cause
@@ -42,7 +44,7 @@ TRANSITIONS = (
     Transition(_START, _SUSPECT, Cause.STATE_LOST, "its state file was unreadable"),
     Transition(_START, _SUSPECT, Cause.CRASH, "it crashed"),
     Transition(
-        _START, _SUSPECT, Cause.SUSPECT_REBOOT, "it was rebooted while not Reliable"
+        _START, _SUSPECT, Cause.SUSPECT_REBOOT, "it was rebooted while Unreliable"
     ),
     Transition(_START, _GOOD, Cause.CLEAN_REBOOT, "it was rebooted cleanly"),
     Transition(_START, _GOOD, Cause.FIRST_START, "this is its first start"),
@@ -60,6 +62,7 @@ TRANSITIONS = (
     ),
     Transition((_GOOD,), _SUSPECT, Cause.UNCORRECTED, "it had an uncorrected error"),
     Transition((_GOOD,), _SUSPECT, Cause.RISK, "its risk reached unreliable_threshold"),
+    Transition((_GOOD,), _SUSPECT, Cause.CONDITION, "a part is failing"),
     Transition(
         (_BAD,),
         _SUSPECT,
@@ -72,6 +75,7 @@ TRANSITIONS = (
         Cause.PROBATION,
         "a whole probation passed below unreliable_threshold",
     ),
+    Transition((_SUSPECT, _BAD), _GOOD, Cause.REPAIR, "its failing part is gone"),
     Transition((_GOOD, _SUSPECT, _BAD), _GOOD, Cause.RESET, "an operator reset it"),
 )
 

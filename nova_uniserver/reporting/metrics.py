@@ -28,10 +28,15 @@ class Metrics:
         )
         self._state = gauge("host_state", "1 for the host's state.", "host", "state")
         self._drill = gauge("host_drill", "1 while its state is a drill.", "host")
-        self._blind = gauge("host_blind", "1 while it cannot see its errors.", "host")
+        self._blind = gauge("host_blind", "1 while its memory is unwatched.", "host")
         self._extended = gauge("host_extended_margins", "1 at those margins.", "host")
         self._part = gauge(
             "host_failing_part", "1 for the part behind its state.", "host", "part"
+        )
+        self._condition = gauge(
+            "host_condition",
+            "1 while a part has the condition.",
+            *("host", "component", "part", "condition", "failing"),
         )
         self._active = gauge(
             "recovery_active", "1 for the active recovery service.", "service"
@@ -80,6 +85,12 @@ class Metrics:
             self._drill.labels(host).set("drill" in facts)
             for state in State:
                 self._state.labels(host, state.value).set(facts["state"] == state)
+        if event.kind is Kind.CONDITION:
+            names = (facts.get(each, "") for each in ("component", "part", "condition"))
+            labels = host, *names, facts.get("failing", "false")
+            self._condition.labels(*labels).set(1)
+            if "holds" not in facts:
+                self._condition.remove(*labels)
         if event.kind in (Kind.STATE, Kind.FAILING_PART):
             self._part.clear()
             if "part" in facts:

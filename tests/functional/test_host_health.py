@@ -1,7 +1,12 @@
+import contextlib
 import errno
+import itertools
 import json
 import os
+import shutil
 from concurrent import futures
+from pathlib import Path
+from unittest import mock
 
 import keystoneauth1.exceptions
 import pytest
@@ -50,6 +55,25 @@ def await_saved(site, state):
         return record and record.health.state == state
 
     wait_until(saved, "the state file")
+
+
+def states(site):
+    """Each state that has been announced, without repetitions."""
+    told = (event.facts["state"] for event in site.told(Kind.STATE, host="a"))
+    return [state for state, _ in itertools.groupby(told)]
+
+
+@contextlib.contextmanager
+def writes_failing(site, cause):
+    folder, real = state_path(site).parent, Path.open
+
+    def refuse(path, mode="r", *args, **more):
+        if path.parent == folder and not mode.startswith("r"):
+            raise OSError(cause, os.strerror(cause))
+        return real(path, mode, *args, **more)
+
+    with mock.patch.object(Path, "open", refuse):
+        yield
 
 
 class Edac:
@@ -108,12 +132,79 @@ def test_a_crash_after_a_clean_restart_is_still_a_crash(site):
     assert site.told(Kind.STATE, "it crashed")
 
 
-def test_unavailable_outlasts_a_restart_and_a_reboot_leaves_unreliable(site):
+def test_unavailable_outlasts_a_restart_a_crash_and_a_reboot(site):
     site.make_unavailable("a")
-    site.restart("a")
-    assert site.admin.marks("a") == {"UNAVAILABLE"}
-    site.restart("a", reboot=True)
+    for cleanly, reboot in [(True, False), (False, True), (True, True)]:
+        site.restart("a", cleanly=cleanly, reboot=reboot)
+        assert site.admin.marks("a") == {"UNAVAILABLE"}
+
+
+@pytest.mark.parametrize("cause", [errno.ENOSPC, errno.EROFS], ids=errno.errorcode.get)
+def test_a_crash_counts_although_no_write_has_worked_since_a_clean_stop(site, cause):
+    machine = site.machines["a"]
+    site.stop(machine)
+    with writes_failing(site, cause):
+        site.start(machine)
+        site.restart("a", reboot=True)
+        site.restart("a", cleanly=False)
+        assert site.admin.marks("a") == {"RELIABLE"}
+        site.stop(machine, cleanly=False)
+    machine.boot()
+    site.start(machine)
     assert site.admin.marks("a") == {"UNRELIABLE"}
+
+
+def test_a_state_that_could_not_be_saved_outlasts_a_reboot(site):
+    await_saved(site, "reliable")
+    with writes_failing(site, errno.ENOSPC):
+        site.make_unavailable("a")
+        site.restart("a", reboot=True)
+        assert site.admin.marks("a") == {"UNAVAILABLE"}
+
+
+def test_a_lost_state_file_improves_nothing_unless_an_operator_deleted_it(site):
+    machine, path = site.machines["a"], state_path(site)
+    site.make_unavailable("a")
+    for lose, mark in [
+        (lambda: path.write_text("{half"), "UNAVAILABLE"),
+        (lambda: shutil.rmtree(path.parent), "UNAVAILABLE"),
+        (path.unlink, "RELIABLE"),
+    ]:
+        site.stop(machine)
+        lose()
+        site.start(machine)
+        assert site.admin.marks("a") == {mark}
+
+
+@pytest.mark.parametrize("years", [-10, 10])
+def test_a_clock_that_is_wrong_at_boot_does_not_shorten_a_probation(site, years):
+    machine = site.machines["a"]
+    site.make_unreliable("a")
+    skip_time(site, 2 * DAY)
+    site.stop(machine)
+    machine.boot()
+    machine.clock_error = years * 365 * DAY
+    site.start(machine)
+    machine.clock_error = 0
+    skip_time(site, 4.9 * DAY)
+    assert states(site) == ["reliable", "unreliable"]
+    skip_time(site, 0.2 * DAY)
+    site.await_state("a", "reliable")
+
+
+def test_time_in_which_a_host_was_off_is_no_probation(site):
+    machine = site.machines["a"]
+    site.make_unreliable("a")
+    skip_time(site, 2 * DAY)
+    site.crash(machine)
+    clock = machine.clock
+    machine.clock = lambda: clock() + 30 * DAY
+    machine.boot()
+    site.start(machine)
+    skip_time(site, 4.9 * DAY)
+    assert states(site) == ["reliable", "unreliable"]
+    skip_time(site, 0.2 * DAY)
+    site.await_state("a", "reliable")
 
 
 def test_a_fenced_host_comes_back_unreliable(site):
@@ -167,7 +258,7 @@ def test_a_counter_holds_millions_at_first_start_then_wraps_and_resets(open_site
     edac = Edac(site)
     edac.set(ce_count=2**32 - 1, ue_count=7, seconds_since_reset=9000)
     site.start(edac.machine)
-    site.add("b")
+    site.add("b", {"uniserver_sources": {"enabled": []}})
     server = site.boot(3, host="a")
     edac.set(ce_count=0)
     site.await_polls("a")
@@ -213,16 +304,22 @@ def test_a_faulty_predictor_means_blind_and_loses_no_errors(site, monkeypatch):
     wait_until(lambda: site.admin.marks("a") == {"UNRELIABLE"}, "the verdict")
 
 
-def test_the_injector_replaces_the_hypervisors_counts(open_site):
+def test_the_injector_adds_to_the_hypervisors_counts(open_site):
     site = open_site(hosts=0)
     values = site.directory / "values"
     values.write_text("0.1\n")
     injector = {"enabled": True, "values_file": str(values), "interval": 0.01}
-    site.add("a", {"uniserver_injector": injector}).suffer(UNCORRECTED)
+    machine = site.add("a", {"uniserver_injector": injector})
     site.await_polls("a")
     assert not site.told(Kind.STATE, "Unreliable")
     values.write_text("1\n" * 100)
     site.await_event(Kind.STATE, "is Unreliable, because its risk")
+    machine.suffer(UNCORRECTED)
+    site.await_polls("a")
+    skip_time(site, 7200)
+    machine.suffer(UNCORRECTED)
+    site.await_polls("a")
+    assert states(site)[-1] == "unavailable"
 
 
 def add_a_trait(site):

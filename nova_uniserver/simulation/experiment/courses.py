@@ -1,6 +1,7 @@
 """Takes one host through its errors and failures, by the services' own lifecycle."""
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Generator, Iterator, Sequence
 
@@ -26,6 +27,9 @@ def follow(
         current = yield from _live(current, errors, now, failure, settings)
         yield Change(failure, None)
         now = failure + settings.assumed.repair_time
+        # The model's repair ends Unavailable. The crash still costs a probation.
+        if current.state is State.UNAVAILABLE:
+            current = dataclasses.replace(current, state=State.UNRELIABLE)
         current = health.start(
             current, now, settings.health, rebooted=True, stopped_cleanly=False
         )

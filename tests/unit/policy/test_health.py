@@ -1,6 +1,7 @@
 """A host with the default settings, polled at the default interval."""
 
 import dataclasses
+import itertools
 
 import pytest
 
@@ -86,10 +87,17 @@ class TestStart:
         after = Host().restart(rebooted=True, fenced=True)
         assert (after.state, after.cause) == (UNRELIABLE, Cause.FENCE)
 
-    @pytest.mark.parametrize("state", [UNRELIABLE, UNAVAILABLE])
-    def test_a_reboot_while_not_reliable_means_unreliable(self, state: State) -> None:
-        after = host_in(state).restart(rebooted=True)
+    def test_a_reboot_while_unreliable_means_unreliable(self) -> None:
+        after = host_in(UNRELIABLE).restart(rebooted=True)
         assert (after.state, after.cause) == (UNRELIABLE, Cause.SUSPECT_REBOOT)
+
+    @pytest.mark.parametrize("state", [UNRELIABLE, UNAVAILABLE])
+    def test_no_start_improves_a_state_or_its_probation(self, state: State) -> None:
+        host, names = host_in(state), ["rebooted", "stopped_cleanly", "fenced"]
+        for facts in itertools.product([False, True], repeat=len(names)):
+            after = host.restart(**dict(zip(names, facts, strict=True)))
+            assert after.state is state
+            assert after.probation_ends >= host.health.probation_ends
 
     def test_a_reboot_does_not_shorten_a_probation(self) -> None:
         host = Host()

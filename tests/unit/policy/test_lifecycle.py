@@ -15,6 +15,7 @@ WAYS_OUT: dict[State | None, dict[Cause, State]] = {
     },
     RELIABLE: {
         Cause.RISK: UNRELIABLE,
+        Cause.CONDITION: UNRELIABLE,
         Cause.UNCORRECTED: UNRELIABLE,
         Cause.STORM: UNAVAILABLE,
         Cause.SECOND_UNCORRECTED: UNAVAILABLE,
@@ -24,9 +25,14 @@ WAYS_OUT: dict[State | None, dict[Cause, State]] = {
         Cause.STORM: UNAVAILABLE,
         Cause.SECOND_UNCORRECTED: UNAVAILABLE,
         Cause.PROBATION: RELIABLE,
+        Cause.REPAIR: RELIABLE,
         Cause.RESET: RELIABLE,
     },
-    UNAVAILABLE: {Cause.PROBATION: UNRELIABLE, Cause.RESET: RELIABLE},
+    UNAVAILABLE: {
+        Cause.PROBATION: UNRELIABLE,
+        Cause.REPAIR: RELIABLE,
+        Cause.RESET: RELIABLE,
+    },
 }
 
 

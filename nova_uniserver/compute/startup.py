@@ -1,0 +1,92 @@
+"""Works out the health with which a service starts, from what the last one left.
+
+That is the state file, and the bulletin in Nova's database. The bulletin counts where
+the file is lost or out of date, as it is after a time on a full or read-only disk.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from nova_uniserver.cloud.bulletin import Bulletin
+from nova_uniserver.compute.state_file import Record
+from nova_uniserver.policy import clock, health
+from nova_uniserver.policy.health import Health, HealthSettings
+from nova_uniserver.policy.lifecycle import State
+
+
+@dataclasses.dataclass(frozen=True)
+class Past:
+    record: Record | None = None
+    #: There is a state file, which cannot be used.
+    unreadable: bool = False
+    #: There is none, because an operator has deleted it to start afresh.
+    deleted: bool = False
+    published: Bulletin | None = None
+
+    @property
+    def unsaved(self) -> Bulletin | None:
+        """Return the published bulletin, if it is newer than the state file."""
+        if self.deleted or not self.published:
+            return None
+        missed = not self.record or self.published.revision > self.record.revision
+        return self.published if missed else None
+
+
+def first_record(
+    past: Past,
+    boot_id: str,
+    wall: float,
+    settings: HealthSettings,
+    *,
+    fenced: bool = False,
+    tested: Callable[[], bool] = lambda: False,
+) -> Record:
+    """Return the new service's record, which has no cursors yet.
+
+    A loss of power is no crash if tested() says that a fence test has caused it.
+    """
+    record, unsaved, now = past.record, past.unsaved, max(wall, clock.EARLIEST)
+    previous = _resumed(record, boot_id, now, settings) if record else None
+    last_boot, clean = boot_id, True
+    if record:
+        last_boot, clean = record.boot_id, record.stopped_cleanly
+    if unsaved and unsaved.boot_id:
+        last_boot, clean = unsaved.boot_id, unsaved.stopped
+    # Only a Reliable host drills.
+    if unsaved and not unsaved.drill_ends:
+        told = unsaved.status.state, unsaved.since, unsaved.reason, unsaved.part
+        previous = health.recover(previous, *told, now, settings)
+    rebooted = last_boot != boot_id
+    first = health.start(
+        previous,
+        now,
+        settings,
+        rebooted=rebooted,
+        stopped_cleanly=clean or (rebooted and tested()),
+        fenced=fenced,
+        state_lost=past.unreadable,
+    )
+    revisions = (each.revision for each in (record, past.published) if each)
+    return Record(
+        boot_id,
+        False,
+        first,
+        retreated=bool(record and record.retreated),
+        watched_until=now,
+        revision=max(revisions, default=0) + 1,
+    )
+
+
+def _resumed(
+    record: Record, boot_id: str, now: float, settings: HealthSettings
+) -> Health:
+    saved, watched_until = record.health, record.watched_until
+    if watched_until is None:
+        # The first release stored neither that time nor the suspects.
+        watched_until = clock.latest(saved, settings)
+        if record.boot_id == boot_id:
+            watched_until = max(watched_until, now)
+        if saved.state is not State.RELIABLE:
+            suspects = tuple(map(health.Suspect, saved.histories)) or (health.UNKNOWN,)
+            saved = dataclasses.replace(saved, suspects=suspects)
+    return clock.resume(saved, watched_until, now, settings)
