@@ -9,6 +9,7 @@ from nova_uniserver import conf
 from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
 from nova_uniserver.compute import line, state_file
 from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.errors import Component
 from nova_uniserver.reporting.text import some
 from nova_uniserver.sources import reader
 
@@ -19,23 +20,24 @@ _REMEDY = (
 
 
 def check(node: Node) -> Result:
-    whose = "Each source" if COMPUTE in node.roles else "On each host a source"
+    whose = (
+        "Each source" if COMPUTE in node.roles else "On each host a source for memory"
+    )
     return verdict(_findings(node), f"{whose} works")
 
 
 def _findings(node: Node) -> Iterator[Result]:
     if COMPUTE in node.roles:
+        blind, causes = _sight(node)
+        if blind:
+            yield failure(f"This host is blind: {'; '.join(causes)}", _REMEDY)
+        elif causes:
+            yield warning("; ".join(causes), _REMEDY)
         if conf.injector.settings(node.options):
             yield warning(
-                "The injector is on, so real errors are not read",
+                "The injector is on, so made-up errors count beside the real ones",
                 "Turn [uniserver_injector] enabled off, unless this is a test",
             )
-        else:
-            blind, faults = _sight(node)
-            if blind:
-                yield failure(f"This host is blind: {'; '.join(faults)}", _REMEDY)
-            elif faults:
-                yield warning("; ".join(faults), _REMEDY)
     if node.controls:
         hosts = node.hosts.values()
         if unseen := [each.name for each in hosts if each.usable and each.status.blind]:
@@ -50,17 +52,13 @@ def _sight(node: Node) -> tuple[bool, list[str]]:
     sources = reader.linux_sources(settings)
     with contextlib.suppress(BadInput):
         told = line.call(path.with_suffix(line.SUFFIX), {"command": "explain"})
-        return told["blind"], told["source_faults"]
-    harvests = [
-        reader.Reader(
-            [each],
-            {},
-            rebooted=False,
-            timeout=getattr(each, "timeout", settings.timeout),
-        ).read(0)
-        for each in sources
-    ]
-    faults = [fault for each in harvests for fault in each.faults]
-    return all(each.blind for each in harvests), faults or ["no source is enabled"] * (
-        not sources
+        if told["source_faults"] or not told["blind"]:
+            return told["blind"], told["source_faults"]
+        return True, ["nobody watches its memory; nova-uniserver explain says why"]
+    if not sources and conf.injector.settings(options):
+        return False, []
+    harvest = reader.Reader(sources, {}, rebooted=False, timeout=settings.timeout).read(
+        0, wait_for_all=True
     )
+    why = [harvest.unwatched[Component.MEMORY]] if harvest.blind else []
+    return harvest.blind, why + [f for f in harvest.faults if f not in "".join(why)]

@@ -7,7 +7,7 @@ from typing import Any
 from nova_uniserver.cli import output, source_options
 from nova_uniserver.reporting.text import printable
 from nova_uniserver.sources import echoes
-from nova_uniserver.sources.base import NothingToRead, SourceError
+from nova_uniserver.sources.base import Incomplete, NothingToRead, SourceError
 
 LOG = logging.getLogger(__name__)
 
@@ -24,25 +24,33 @@ class Errors(output.Table):
         from nova_uniserver.sources import reader
 
         _, settings = source_options.load(parsed_args)
-        named = set(settings.enabled) & set(settings.names)
-        shared, rows, absent, broken = {}, [], list[str](), list[str]()
+        shared, rows, notes = {}, [], list[str]()
+        absent, broken = list[str](), list[str]()
         for source in reader.linux_sources(settings):
             try:
                 totals = source.totals()
+            except Incomplete as error:
+                totals = error.totals
+                broken += [f"{source.name}: {cause}" for cause in error.causes]
             except SourceError as error:
-                optional = isinstance(error, NothingToRead) and source.name not in named
-                (absent if optional else broken).append(f"{source.name}: {error}")
+                optional = getattr(source, "optional", False)
+                lacking = optional and isinstance(error, NothingToRead)
+                (absent if lacking else broken).append(f"{source.name}: {error}")
                 continue
+            conditions = getattr(source, "conditions", ())
+            notes += [f"{source.name}: {c.part}: {c.detail}" for c in conditions]
             if getattr(source, "overlaps", False):
                 shared[source.name] = totals
             else:
                 rows += [(source.name, each) for each in totals]
         rows = echoes.fullest(shared) + rows
         if not rows:
-            raise SourceError(printable(f"blind: {'; '.join(broken or absent)}"))
+            causes = broken or absent or ["no source is enabled"]
+            raise SourceError(printable(f"blind: {'; '.join(causes)}"))
         # PCIe's counters must not hide that nothing watches the memory.
-        unwatched = not (named or "edac" in shared)
-        for cause in broken + (absent if unwatched else []):
+        if "rasdaemon" not in shared:
+            notes += [each for each in absent if each.startswith("edac:")]
+        for cause in broken + notes:
             LOG.warning("%s", printable(cause))
         self.status = int(bool(broken))
         return COLUMNS, [

@@ -19,6 +19,14 @@ class NothingToRead(SourceError):
     """This machine lacks what the source reads, as opposed to holding bad data."""
 
 
+class Incomplete(SourceError):
+    """Some of a source's devices cannot be read. The others have given their totals."""
+
+    def __init__(self, totals: Sequence[ErrorCount], causes: Sequence[str]) -> None:
+        super().__init__("; ".join(causes))
+        self.totals, self.causes = totals, causes
+
+
 @dataclasses.dataclass(frozen=True)
 class Reading:
     errors: Sequence[ErrorCount]
@@ -53,7 +61,7 @@ class Source(Protocol):
     def totals(self) -> Sequence[ErrorCount]:
         """All that the source holds now. Rows do not overlap.
 
-        Raises SourceError rather than leave anything out.
+        Raises SourceError, or Incomplete, rather than leave anything out.
         """
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:

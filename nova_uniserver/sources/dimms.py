@@ -17,7 +17,7 @@ def counts(counter: Path) -> dict[str, int]:
     found: dict[str, int] = {}
     for file, label_file, place in _files(counter.parent, counter.name):
         with contextlib.suppress(SourceError):
-            if count := sysfs.number(file, sysfs.text(file), 2**32):
+            if count := sysfs.counter(file):
                 # The ranks of one DIMM share its label.
                 label = _label(label_file) or f"{counter.parent.name}/{place}"
                 found[label] = found.get(label, 0) + count

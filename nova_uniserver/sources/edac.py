@@ -1,5 +1,6 @@
 """The kernel's EDAC counters: memory controllers and CPU caches."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +16,13 @@ from nova_uniserver.sources.base import (
     SourceError,
     add_up,
 )
+from nova_uniserver.sources.kernel import Kernel
 
 _FILES = {"ce_count": Severity.CORRECTED, "ue_count": Severity.UNCORRECTED}
 _AGE = "seconds_since_reset"
 _WRAP = 2**32
+# By mc_name, drivers that get errors from the firmware or poll the controller.
+_WITHOUT_MACHINE_CHECKS = ("ghes_edac", "IE31200")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,7 @@ class EdacSource:
     def __init__(self, settings: SourceSettings) -> None:
         self.optional = self.name not in settings.enabled
         self._root = settings.sysfs_root / "devices/system/edac"
+        self._kernel = Kernel(settings)
         # The cursor must rest while nothing happens, so the ages in it grow old.
         # These are the last poll's, which show a reset more surely.
         self._ages: dict[str, int | None] = {}
@@ -66,7 +71,9 @@ class EdacSource:
         return add_up(
             error
             for counter in _discover(self._root).values()
-            for error in counter.errors(_count(counter.path), {}, counter.dimms())
+            for error in counter.errors(
+                sysfs.counter(counter.path), {}, counter.dimms()
+            )
         )
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
@@ -89,7 +96,27 @@ class EdacSource:
                     # After a reset, all that the DIMMs hold is new as well.
                     old = entry.get("dimms", {}) if new != sight.count else {}
                     errors += counters[key].errors(new, old, now_by_dimm)
-        return Reading(add_up(errors), entries, sorted(set(faults)))
+        return Reading(
+            add_up(errors),
+            entries,
+            sorted(set(faults)),
+            watches={counters[key].component for key in sights},
+            unwatched=self._unwatched(),
+        )
+
+    def sees_memory(self) -> bool:
+        """Tell whether there is a memory controller whose counters can move."""
+        return bool(_controllers(self._root)) and not self._unwatched()
+
+    def _unwatched(self) -> dict[Component, str]:
+        """Return why the counters of corrected memory errors cannot move, if so."""
+        if not (cause := self._kernel.hides_from_edac()):
+            return {}
+        for controller in _controllers(self._root):
+            with contextlib.suppress(SourceError):
+                if sysfs.text(controller / "mc_name") in _WITHOUT_MACHINE_CHECKS:
+                    return {}
+        return {Component.MEMORY: cause}
 
     def _compare(
         self, key: str, before: _Sight | None, sight: _Sight
@@ -124,13 +151,11 @@ def _growth(before: _Sight, after: _Sight) -> int:
 
 def _discover(root: Path) -> dict[str, _Counter]:
     """One level of each tree, since the kernel adds every error to all of them."""
-    controllers = [
-        each for each in _folders(root / "mc") if re.fullmatch(r"mc\d+", each.name)
-    ]
-    if not controllers:
+    if not (controllers := _controllers(root)):
         raise NothingToRead(
             f"no memory controller in {root / 'mc'}: no ECC memory, no EDAC driver "
-            "is loaded, or the firmware keeps the errors to itself"
+            "is loaded, or the firmware keeps the errors to itself; load the driver, "
+            "or let the firmware pass errors to the operating system"
         )
     places = [(each, Component.MEMORY, "") for each in controllers]
     places += [
@@ -142,6 +167,10 @@ def _discover(root: Path) -> dict[str, _Counter]:
         for folder, component, part in places
         for name in _FILES
     }
+
+
+def _controllers(root: Path) -> list[Path]:
+    return [each for each in _folders(root / "mc") if re.fullmatch(r"mc\d+", each.name)]
 
 
 def _cache_blocks(root: Path) -> Iterator[Path]:
@@ -173,7 +202,7 @@ def _look(counters: dict[str, _Counter]) -> tuple[dict[str, _Sight], list[str]]:
         # the old count with a new age, and make all of it news.
         age = _age(counter.path.with_name(_AGE), faults)
         try:
-            sights[key] = _Sight(_count(counter.path), age)
+            sights[key] = _Sight(sysfs.counter(counter.path), age)
         except SourceError as error:
             faults.append(str(error))
     return sights, faults
@@ -181,13 +210,9 @@ def _look(counters: dict[str, _Counter]) -> tuple[dict[str, _Sight], list[str]]:
 
 def _age(path: Path, faults: list[str]) -> int | None:
     try:
-        return _count(path)
+        return sysfs.number(path, sysfs.text(path), _WRAP)
     except SourceError as error:
         # Caches have no such file.
         if not isinstance(error.__cause__, FileNotFoundError):
             faults.append(str(error))
         return None
-
-
-def _count(path: Path) -> int:
-    return sysfs.number(path, sysfs.text(path), _WRAP)

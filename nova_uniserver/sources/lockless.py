@@ -47,6 +47,11 @@ def read(
         raise NothingToRead(
             f"{path}: does not exist; is rasdaemon running with --record?"
         ) from None
+    except PermissionError as error:
+        raise NothingToRead(
+            f"{path}: cannot be read: {error.strerror}; open its directory to this "
+            f"user, as in setfacl -m u:nova:rx {path.parent}"
+        ) from None
     except OSError as error:
         raise SourceError(f"{path}: cannot be read: {error.strerror}") from None
 

@@ -5,15 +5,17 @@ import dataclasses
 import functools
 import itertools
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.sources import echoes, lockless
+from nova_uniserver.sources import echoes, lockless, pcie
 from nova_uniserver.sources.base import Cursor, Reading, SourceError, add_up
-from nova_uniserver.sources.ras_tables import TABLES
+from nova_uniserver.sources.edac import EdacSource
+from nova_uniserver.sources.kernel import Kernel
+from nova_uniserver.sources.ras_tables import TABLES, Context
 
 #: Of each table in one poll. The rest follows at the next.
 MAX_ROWS = 100_000
@@ -45,11 +47,13 @@ class RasdaemonSource:
         self.optional = self.name not in settings.enabled
         self._path, self._process = settings.rasdaemon_db, settings.rasdaemon_process
         self._daemon: Path | None = None
+        self._sysfs, self._kernel = settings.sysfs_root, Kernel(settings)
+        self._edac = EdacSource(settings)
 
     def totals(self) -> Sequence[ErrorCount]:
-        tables, _ = lockless.read(
-            self._path, functools.partial(self._extract, {}, None)
-        )
+        access = pcie.either({}, pcie.guest_access(self._sysfs))
+        query = functools.partial(self._extract, {}, None, access)
+        tables, _ = lockless.read(self._path, query)
         if faults := self._faults(tables):
             raise SourceError(faults[0])
         rows = echoes.fullest({name: each.errors for name, each in tables.items()})
@@ -57,11 +61,48 @@ class RasdaemonSource:
         return add_up(row for _, row in rows) or quiet
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
-        reading = self._baseline() if cursor is None else self._since(cursor, now)
-        if not self._process or self._runs():
-            return reading
-        idle = f"no process {self._process} runs, so nothing writes {self._path}"
-        return dataclasses.replace(reading, faults=[*reading.faults, idle])
+        reached = pcie.guest_access(self._sysfs)
+        reading = (
+            self._baseline() if cursor is None else self._since(cursor, reached, now)
+        )
+        stopped = self._why_stopped()
+        # A database that has only been left behind is no fault.
+        worked = not stopped or bool(cursor and cursor.get("worked", True))
+        expected = worked or not self.optional
+        return dataclasses.replace(
+            reading,
+            cursor={**reading.cursor, "access": reached, "worked": worked},
+            faults=[*reading.faults, *[stopped] * bool(stopped and expected)],
+            unwatched=dict.fromkeys(self.components, stopped)
+            if stopped
+            else self._unwatched(reading.cursor["places"]),
+        )
+
+    def _why_stopped(self) -> str:
+        """Return why no event reaches the database, or "" if events do."""
+        if self._process and not self._runs():
+            return (
+                f"no process {self._process} runs, so nothing writes {self._path}; "
+                "start it with --record"
+            )
+        return self._kernel.never_wakes_rasdaemon()
+
+    def _unwatched(self, tables: Collection[str]) -> dict[Component, str]:
+        """Return what a working rasdaemon cannot see with these tables.
+
+        Memory errors reach it as machine checks, or through an EDAC driver.
+        """
+        found = {}
+        if "aer_event" not in tables:
+            found[Component.PCIE] = "it is built without --enable-aer"
+        if "mce_record" not in tables:
+            found[Component.CPU] = "it is built without --enable-mce"
+        elif self._kernel.lacks_machine_checks():
+            found[Component.CPU] = "this machine reports no machine checks"
+        cause = found.get(Component.CPU) or self._kernel.hides_from_traces()
+        if cause and not ("mc_event" in tables and self._edac.sees_memory()):
+            found[Component.MEMORY] = cause
+        return found
 
     def _runs(self) -> bool:
         """All processes are searched only when the last one is gone."""
@@ -73,8 +114,9 @@ class RasdaemonSource:
                     return True
         return False
 
-    def _since(self, cursor: Cursor, now: float) -> Reading:
-        query = functools.partial(self._extract, cursor["places"], MAX_ROWS)
+    def _since(self, cursor: Cursor, reached: Mapping[str, int], now: float) -> Reading:
+        access = pcie.either(cursor.get("access", {}), reached)
+        query = functools.partial(self._extract, cursor["places"], MAX_ROWS, access)
         tables, inode = lockless.read(self._path, query)
         if inode != cursor["inode"] or any(each.rewritten for each in tables.values()):
             return self._baseline(
@@ -86,7 +128,7 @@ class RasdaemonSource:
         return Reading(news, _cursor(tables, inode, expected), self._faults(tables))
 
     def _baseline(self, *faults: str) -> Reading:
-        query = functools.partial(self._extract, None, None)
+        query = functools.partial(self._extract, None, None, {})
         return Reading((), _cursor(*lockless.read(self._path, query), {}), faults)
 
     def _faults(self, tables: Mapping[str, _Extract]) -> list[str]:
@@ -96,16 +138,18 @@ class RasdaemonSource:
         self,
         places: Mapping[str, Place] | None,
         limit: int | None,
+        access: Mapping[str, pcie.Access],
         database: sqlite3.Connection,
         again: Mapping[str, _Extract] | None,
     ) -> Mapping[str, _Extract]:
         """Without places, only where each table ends."""
         found = {}
+        context = Context(access, functools.cache(lambda: _has_deferred(database)))
         for name, columns in self._columns(database).items():
             start = None if places is None else places.get(name, _START)
             most = start[0] + limit if start and limit else 2**63 - 1
             most = again[name].end[0] if again and name in again else most
-            found[name] = _between(database, name, columns, start, most)
+            found[name] = _between(database, name, columns, start, most, context)
         return found
 
     def _columns(self, database: sqlite3.Connection) -> dict[str, set[str]]:
@@ -123,6 +167,11 @@ class RasdaemonSource:
         return found
 
 
+def _has_deferred(database: sqlite3.Connection) -> bool:
+    query = "SELECT 1 FROM mc_event WHERE err_type = 'Deferred' LIMIT 1"
+    return database.execute(query).fetchone() is not None
+
+
 def _cursor(
     tables: Mapping[str, _Extract], inode: int, expected: echoes.Expected
 ) -> Cursor:
@@ -136,6 +185,7 @@ def _between(
     columns: set[str],
     start: Place | None,
     most: int,
+    context: Context,
 ) -> _Extract:
     """Only by id, which has an index. Timestamps can be centuries off."""
 
@@ -154,8 +204,10 @@ def _between(
         return _Extract(end, rewritten=True)
     table, errors, faults = TABLES[name], [], dict[str, str]()
     wanted = (*table.needed, *table.optional)
+    terms = {each: each for each in wanted}
+    terms |= {each: f"substr({each}, 1, {n})" for each, n in table.prefixes.items()}
     chosen = ", ".join(
-        [*(each if each in columns else "NULL" for each in wanted), "''"]
+        [*(terms[each] if each in columns else "NULL" for each in wanted), "''"]
     )
     for first, rows, *values, _ in database.execute(
         f"SELECT min(id), count(*), {chosen} FROM {name} WHERE id > ? AND id <= ? "
@@ -163,7 +215,8 @@ def _between(
         [start[0], end[0]],
     ):
         try:
-            errors.append(table.meaning(dict(zip(wanted, values, strict=True)), rows))
+            row = dict(zip(wanted, values, strict=True))
+            errors.append(table.meaning(row, rows, context))
         except ValueError as error:
             faults.setdefault(str(error), f"{name}, id {first}: {error}")
     return _Extract(end, add_up(filter(None, errors)), list(faults.values())[:3])

@@ -1,17 +1,45 @@
-"""The disks' own SMART counters."""
+"""The disks' own SMART counters and verdicts.
 
+The cursor has an entry for each disk, by its serial number: the highest count of each
+severity so far, the device where it last answered, and its conditions.
+"""
+
+import contextlib
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent import futures
+from pathlib import Path
+from typing import Any
 
 from nova_uniserver.conf.sources import SourceSettings
-from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.sources import smartctl
-from nova_uniserver.sources.base import Cursor, Reading, SourceError
-from nova_uniserver.sources.smartctl import Disk
+from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
+from nova_uniserver.sources import smart_data, smartctl
+from nova_uniserver.sources.base import (
+    Cursor,
+    Incomplete,
+    NothingToRead,
+    Reading,
+    SourceError,
+    decode_conditions,
+    encode_conditions,
+)
+from nova_uniserver.sources.smart_data import Disk
 
 _AT_ONCE = 4
-_FAILING = "failing"
+# Each refusal by sudo doubles the time to the next try, up to this many intervals.
+_MAX_BACKOFF = 168
+# A disk that has answered before is dead after this many polls without an answer.
+_DEAD_AFTER = 2
+_DEAD = ("no_answer", "the disk has stopped answering")
+_NO_DATA = (
+    "no disk has SMART data; name those behind a RAID controller in "
+    "[uniserver_sources] smart_device"
+)
+
+#: By device: its disk, or None if that sleeps, or why there is no answer.
+_Answers = Mapping[str, Disk | SourceError | None]
+_Entry = Mapping[str, Any]
 
 
 class SmartSource:
@@ -24,70 +52,215 @@ class SmartSource:
     def __init__(self, settings: SourceSettings) -> None:
         self.optional = self.name not in settings.enabled
         self._settings = settings
+        #: Those that totals() has last seen.
+        self.conditions: Sequence[Condition] = ()
         self._asked = -math.inf
-        #: How the last look went, which stands until the next.
-        self._faults: Sequence[str] = ()
-        self._failure: SourceError | None = None
+        self._had_cursor = False
+        #: How the last poll of the disks went, which stands until the next.
+        self._last: Reading | SourceError | None = None
+        self._backoff = 1
+        self._sudoers: list[int] = []
 
     def totals(self) -> Sequence[ErrorCount]:
-        disks, faults = self._look()
-        if faults:
-            raise SourceError(faults[0])
-        rows = [row for disk in disks for row in _errors(disk, {})]
-        return rows or [ErrorCount(Component.DISK, Severity.CORRECTED, 0)]
+        answers = self._ask()
+        disks = _disks(answers).values()
+        self.conditions = [each for disk in disks for each in disk.conditions]
+        rows = [
+            ErrorCount(Component.DISK, severity, count, disk.label)
+            for disk in disks
+            for severity, count in disk.counts.items()
+            if count
+        ]
+        if _sees_a_disk(answers):
+            rows = rows or [ErrorCount(Component.DISK, Severity.CORRECTED, 0)]
+        if faults := _faults(answers, expected=()):
+            raise Incomplete(rows, faults)
+        if not rows:
+            raise NothingToRead(_NO_DATA)
+        return rows
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
-        """Rarely, since asking can itself raise a RAID controller's error count."""
-        if 0 <= now - self._asked < self._settings.smart_interval:
-            if self._failure:
-                raise self._failure
-            if cursor is not None:
-                return Reading((), cursor, self._faults)
-        self._asked = now
+        """Ask the disks rarely: that can itself raise a RAID controller's count."""
+        reset = cursor is None and (self._had_cursor or isinstance(self._last, Reading))
+        self._had_cursor = cursor is not None
+        if not reset and not self._is_due(now):
+            if isinstance(self._last, SourceError):
+                raise self._last.with_traceback(None)
+            if self._last is not None and cursor is not None:
+                return dataclasses.replace(self._last, errors=(), cursor=cursor)
+        self._asked, self._sudoers = now, self._sudoers_times()
         try:
-            disks, faults = self._look()
+            self._last = self._compare(cursor, self._ask())
         except SourceError as error:
-            self._failure = error
+            refused = isinstance(error, smartctl.NotAllowed)
+            unasked = self.optional and cursor is None
+            longer = min(2 * self._backoff, _MAX_BACKOFF)
+            self._last, self._backoff = error, longer if refused and unasked else 1
             raise
-        # A disk that is away keeps its entry, and a new one brings its baseline.
-        known, errors = dict(cursor or {}), []
-        for disk in disks:
-            if disk.identity in known:
-                errors += _errors(disk, known[disk.identity])
-            before = known.get(disk.identity, {})
-            known[disk.identity] = {**before, **disk.counts, _FAILING: disk.failing}
-        faults += [f"{d.label} says that it is failing" for d in disks if d.failing]
-        self._faults, self._failure = faults, None
-        return Reading(errors, known, faults)
+        self._backoff = 1
+        return self._last
 
-    def _look(self) -> tuple[list[Disk], list[str]]:
+    def _is_due(self, now: float) -> bool:
+        refused = isinstance(self._last, smartctl.NotAllowed)
+        if refused and self._sudoers != self._sudoers_times():
+            return True
+        return (
+            not 0 <= now - self._asked < self._backoff * self._settings.smart_interval
+        )
+
+    def _sudoers_times(self) -> list[int]:
+        """Return when sudo's rules were changed, which any user can see."""
+        times = []
+        for name in ("sudoers", "sudoers.d") * self._settings.reads_this_machine:
+            with contextlib.suppress(OSError):
+                times.append(Path("/etc", name).stat().st_mtime_ns)
+        return times
+
+    def _ask(self) -> _Answers:
         command = self._settings.smartctl_command
-        devices = self._settings.smart_devices or smartctl.scan(command)
-        with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
-            calls = [pool.submit(smartctl.disk, command, each) for each in devices]
-        disks, faults = dict[str, Disk](), []
-        for call in calls:
+
+        def ask(device: Sequence[str]) -> Disk | SourceError | None:
             try:
-                # With two paths to a disk, it is listed twice.
-                if disk := call.result():
-                    disks.setdefault(disk.identity, disk)
+                return smartctl.read_disk(command, device)
             except SourceError as error:
-                faults.append(str(error))
-        if len(faults) == len(calls):
-            raise SourceError(faults[0])
-        return list(disks.values()), faults
+                return error
+
+        named = self._settings.smart_devices
+        devices = named or smartctl.scan(command)
+        # One rule of sudo covers all that the scan finds, and each refusal is logged.
+        answers = [] if named else [ask(devices[0])]
+        if not any(isinstance(each, NothingToRead) for each in answers):
+            with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+                answers += pool.map(ask, devices[len(answers) :])
+        lacks = [each for each in answers if isinstance(each, NothingToRead)]
+        if len(lacks) == len(answers):
+            raise lacks[0]
+        return dict(zip(map(" ".join, devices), answers, strict=True))
+
+    def _compare(self, cursor: Cursor | None, answers: _Answers) -> Reading:
+        known = cursor or {}
+        expected = [entry.get("device") for entry in known.values()]
+        faults = _faults(
+            answers, [*answers] if self._settings.smart_devices else expected
+        )
+        sees = _sees_a_disk(answers)
+        if not (sees or faults or known):
+            raise NothingToRead(_NO_DATA)
+        entries, errors = {}, []
+        for device, disk in _disks(answers).items():
+            before = known.get(disk.identity, {})
+            errors += _news(disk, before)
+            entries[disk.identity] = _entry(disk, device, before)
+        unseen = {key: entry for key, entry in known.items() if key not in entries}
+        entries |= _carry_over(unseen, answers)
+        conditions = [
+            each for key, entry in entries.items() for each in _conditions(key, entry)
+        ]
+        why = {} if sees else {Component.DISK: faults[0] if faults else _NO_DATA}
+        return Reading(errors, entries, faults, conditions, unwatched=why)
 
 
-def _errors(disk: Disk, before: Cursor) -> list[ErrorCount]:
-    """A count that falls is a new baseline, and so is one that has just appeared."""
-    new = {
-        severity: count - before.get(severity, count if before else 0)
-        for severity, count in disk.counts.items()
-    }
-    if disk.failing and not before.get(_FAILING):
-        new[Severity.UNCORRECTED] = max(new.get(Severity.UNCORRECTED, 0), 1)
+def _disks(answers: _Answers) -> dict[str, Disk]:
+    """Return the disks by device. One with two paths keeps the first."""
+    found: dict[str, tuple[str, Disk]] = {}
+    for device, answer in answers.items():
+        if isinstance(answer, Disk):
+            found.setdefault(answer.identity, (device, answer))
+    return dict(found.values())
+
+
+def _sees_a_disk(answers: _Answers) -> bool:
+    return not all(isinstance(each, SourceError) for each in answers.values())
+
+
+def _faults(answers: _Answers, expected: Sequence[object]) -> list[str]:
+    """Return the causes. A lack of SMART data is one only on the expected devices."""
     return [
-        ErrorCount(Component.DISK, severity, count, disk.label)
-        for severity, count in new.items()
-        if count > 0
+        str(answer)
+        for device, answer in answers.items()
+        if isinstance(answer, SourceError)
+        and (device in expected or not isinstance(answer, smartctl.NoSmartData))
     ]
+
+
+def _highest(disk: Disk, before: _Entry) -> dict[Severity, int]:
+    """Return the earlier counts that came from the same counters as these."""
+    vendors = before.get("vendor_attributes", {})
+    return {
+        severity: before[severity]
+        for severity in Severity
+        if severity in before
+        and (
+            severity not in disk.counts
+            or vendors.get(severity) == disk.vendor_attributes.get(severity)
+        )
+    }
+
+
+def _news(disk: Disk, before: _Entry) -> list[ErrorCount]:
+    """Return what is above the highest count so far, since 197 and 198 also fall."""
+    return [
+        ErrorCount(
+            Component.DISK, severity, disk.counts[severity] - highest, disk.label
+        )
+        for severity, highest in _highest(disk, before).items()
+        if disk.counts.get(severity, 0) > highest
+    ]
+
+
+def _entry(disk: Disk, device: str, before: _Entry) -> _Entry:
+    counts = _highest(disk, before)
+    for severity, count in disk.counts.items():
+        # Without a serial number, a fall of these counts may be a new disk.
+        same = disk.serial or severity is not Severity.CORRECTED
+        counts[severity] = max(count, counts.get(severity, 0)) if same else count
+    conditions = {each.code: each for each in disk.conditions}
+    if not disk.has_verdict:
+        last = _conditions(disk.label, {**before, "silent": 0})
+        conditions = {each.code: each for each in last if each.failing} | conditions
+    return {
+        **{severity.value: count for severity, count in counts.items()},
+        "vendor_attributes": {s.value: v for s, v in disk.vendor_attributes.items()},
+        "device": device,
+        "label": disk.label,
+        "conditions": encode_conditions(conditions.values()),
+    }
+
+
+def _carry_over(unseen: Mapping[str, _Entry], answers: _Answers) -> dict[str, _Entry]:
+    """Return the entries of the disks that have not answered.
+
+    Such a disk is replaced or gone only if no device without an answer can be it.
+    Names change at a reboot, so that may be any device that no other disk accounts for.
+    """
+    unknown = {name for name, each in answers.items() if not isinstance(each, Disk)}
+    volumes = {n for n in unknown if isinstance(answers[n], smartctl.NoSmartData)}
+    unclaimed = unknown - volumes - {entry.get("device") for entry in unseen.values()}
+    kept: dict[str, _Entry] = {}
+    for key, entry in unseen.items():
+        device = entry.get("device", "")
+        if isinstance(answers.get(device), smartctl.Unresponsive):
+            kept[key] = {
+                **entry,
+                "silent": min(entry.get("silent", 0) + 1, _DEAD_AFTER),
+            }
+        elif device in unknown and answers[device] is None:
+            kept[key] = {**entry, "silent": 0}
+        elif device in unknown or unclaimed:
+            kept[key] = entry
+        elif any(entry.get(severity) for severity in Severity):
+            # If it returns, its counts go on from here.
+            lasting = {*Severity, "vendor_attributes"}
+            kept[key] = {name: entry[name] for name in entry if name in lasting}
+    return kept
+
+
+def _conditions(name: str, entry: _Entry) -> list[Condition]:
+    label = entry.get("label", name)
+    found = list(decode_conditions(entry.get("conditions", ())))
+    # An entry from before there were conditions has only the verdict.
+    if entry.get("failing"):
+        found.append(smart_data.condition(label))
+    if entry.get("silent", 0) >= _DEAD_AFTER:
+        found.append(smart_data.condition(label, _DEAD))
+    return found

@@ -1,42 +1,44 @@
-"""Runs smartctl, and reads a disk's counters from its JSON."""
+"""Runs smartctl, and tells a disk that answers from one that sleeps or is dead."""
 
-import dataclasses
 import json
+import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from nova_uniserver import programs
-from nova_uniserver.policy.errors import Severity
+from nova_uniserver.sources import smart_data
 from nova_uniserver.sources.base import NothingToRead, SourceError
+from nova_uniserver.sources.smart_data import Disk
 
 TIMEOUT = 60.0
+# The lines for sudoers in the manual allow exactly these arguments.
+_WISHES = ("-i", "-H", "-A", "-l", "error", "-n", "standby,255")
 # Bits of the exit status: a bad command line, and a device that does not open. The
 # others tell of the disk's health or its past, which the JSON tells better.
 _NO_ANSWER = 0b11
-# What we have it exit with for a disk that sleeps.
-_ASLEEP = 255
-# Vendors reuse these numbers for other things, such as the gigabytes read.
-_ATTRIBUTES = {
-    5: (Severity.CORRECTED, "realloc|retir|bad_bl"),
-    197: (Severity.DEFERRED, "pending"),
-    187: (Severity.UNCORRECTED, "unc"),
-    198: (Severity.UNCORRECTED, "unc"),
-}
+_POWER_MODE = re.compile(r"Device is in (.+) mode, exit")
+# smartctl's answers for a RAID volume, and for a disk behind an unknown bridge.
+_NEEDS_A_TYPE = re.compile(r"try adding '-d|requires option '-d|Unknown USB bridge")
+_SBIN = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
-@dataclasses.dataclass(frozen=True)
-class Disk:
-    #: Stays when the disk gets another device name.
-    identity: str
-    label: str
-    counts: Mapping[Severity, int]
-    #: By its own verdict.
-    failing: bool
+class NotAllowed(NothingToRead):
+    """sudo refuses to run smartctl, and writes that to its log."""
+
+
+class NoSmartData(SourceError):
+    """The device has no SMART data, as is usual for a RAID or SAN volume."""
+
+
+class Unresponsive(SourceError):
+    """An ATA disk does not even tell its power mode."""
 
 
 def scan(command: Sequence[str]) -> list[list[str]]:
-    """The arguments that name each disk."""
+    """Return the arguments that name each disk."""
     _, answer = _run(command, ["--scan"])
     try:
         found = [_arguments(each) for each in answer.get("devices", ())]
@@ -45,7 +47,10 @@ def scan(command: Sequence[str]) -> list[list[str]]:
             "smartctl --scan: its list of disks is not understood"
         ) from None
     if not found:
-        raise NothingToRead("smartctl --scan finds no disk")
+        raise NothingToRead(
+            "smartctl --scan finds no disk; name each in "
+            "[uniserver_sources] smart_device"
+        )
     return found
 
 
@@ -55,29 +60,34 @@ def _arguments(device: Mapping[str, str]) -> list[str]:
     return [name] if kind == "scsi" else [name, "-d", kind]
 
 
-def disk(command: Sequence[str], device: Sequence[str]) -> Disk | None:
-    """None if it sleeps, since it is not woken."""
-    wishes = ["-i", "-H", "-A", "-l", "error", "-n", f"standby,{_ASLEEP}"]
+def read_disk(command: Sequence[str], device: Sequence[str]) -> Disk | None:
+    """Return the disk's SMART data, or None if it is in standby. It is not woken."""
     place = f"smartctl {' '.join(device)}"
-    status, answer = _run(command, [*wishes, *device], place)
-    if status == _ASLEEP:
-        return None
+    status, answer = _run(command, [*_WISHES, *device], place)
     try:
-        counts = _counts(answer)
-        passed = answer.get("smart_status", {}).get("passed")
-        if status & _NO_ANSWER or (passed is None and not counts):
-            said = (each["string"] for each in answer["smartctl"].get("messages", ()))
-            raise SourceError(f"{place}: {'; '.join(said) or 'it has no SMART data'}")
+        messages = answer.get("smartctl", {}).get("messages", ())
+        said = "; ".join(each["string"] for each in messages)
+        if mode := _POWER_MODE.search(said):
+            # SLEEP is smartctl's guess when CHECK POWER MODE fails. Linux wakes a disk
+            # that really is in that mode, so this one is dead.
+            if mode[1] == "SLEEP":
+                raise Unresponsive(f"{place}: the disk does not answer")
+            return None
+        if _NEEDS_A_TYPE.search(said):
+            raise NoSmartData(f"{place}: {said}")
+        if status & _NO_ANSWER:
+            raise SourceError(f"{place}: {said or 'the disk does not answer'}")
+        if disk := smart_data.interpret(answer, device):
+            return disk
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise SourceError(f"{place}: its output is not understood: {error!r}") from None
-    serial = str(answer.get("serial_number", ""))
-    label = f"{device[0]} (serial {serial})" if serial else " ".join(device)
-    return Disk(serial or label, label, counts, failing=passed is False)
+    raise NoSmartData(f"{place}: {said or 'it has no SMART data'}")
 
 
 def _run(
     command: Sequence[str], arguments: Sequence[str], place: str = "smartctl --scan"
 ) -> tuple[int, Mapping[str, Any]]:
+    command = _runnable(command)
     try:
         done = programs.run([*command, "-j", *arguments], TIMEOUT)
     except FileNotFoundError:
@@ -88,36 +98,25 @@ def _run(
         raise SourceError(f"{place}: no answer within {TIMEOUT:g} s")
     if not done.stdout.strip():
         why = done.stderr.strip()[:200] or f"it exits with {done.returncode}"
+        if Path(command[0]).name == "sudo" and done.returncode == 1:
+            raise NotAllowed(f"{place}: {why}; allow smartctl in sudoers")
         raise SourceError(f"{place}: its output is empty: {why}")
     try:
         answer = json.loads(done.stdout)
     except ValueError:
+        if "UNRECOGNIZED OPTION" in done.stdout:
+            raise NothingToRead("smartctl lacks -j; install 7.0 or later") from None
         answer = None
     if not isinstance(answer, dict):
         raise SourceError(f"{place}: its output is cut short, or is not JSON")
     return done.returncode, answer
 
 
-def _counts(answer: Mapping[str, Any]) -> dict[Severity, int]:
-    found: list[tuple[Severity, Any]] = []
-    for row in answer.get("ata_smart_attributes", {}).get("table", ()):
-        severity, names = _ATTRIBUTES.get(row["id"], (None, ""))
-        if severity and re.search(names, row["name"].lower()):
-            found.append((severity, _unpacked(row["raw"]["string"])))
-    if log := answer.get("nvme_smart_health_information_log"):
-        found.append((Severity.UNCORRECTED, log["media_errors"]))
-    if "scsi_grown_defect_list" in answer:
-        found.append((Severity.CORRECTED, answer["scsi_grown_defect_list"]))
-    if pages := answer.get("scsi_error_counter_log"):
-        lost = (each["total_uncorrected_errors"] for each in pages.values())
-        found.append((Severity.UNCORRECTED, sum(lost)))
-    counts: dict[Severity, int] = {}
-    for severity, count in found:
-        # Attributes 187 and 198 can count the same sector.
-        counts[severity] = max(counts.get(severity, 0), int(count))
-    return counts
-
-
-def _unpacked(raw: str) -> int:
-    """Vendors pack other fields above the count. smartctl prints some apart."""
-    return int(re.split(r"[ /(]", raw.strip())[0], 0) & 0xFFFF
+def _runnable(command: Sequence[str]) -> Sequence[str]:
+    """Return the command to run. sudo is not asked for a smartctl that is missing."""
+    if list(command) != ["sudo", "-n", "smartctl"]:
+        return command
+    path = os.pathsep.join([*os.get_exec_path(), *_SBIN])
+    if not (program := shutil.which("smartctl", path=path)):
+        raise NothingToRead("smartctl is not installed; install smartmontools")
+    return [program] if os.geteuid() == 0 and not shutil.which("sudo") else command

@@ -1,5 +1,6 @@
 """Reads the small files and the folders of sysfs."""
 
+import re
 import reprlib
 from pathlib import Path
 
@@ -29,6 +30,14 @@ def text(path: Path) -> str:
     if len(content) > _MAX_BYTES:
         raise SourceError(f"{path}: is over the limit of {_MAX_BYTES} bytes")
     return content.strip()
+
+
+def counter(path: Path) -> int:
+    """Return a counter of 32 bits. Old kernels print it as a signed number."""
+    word = text(path)
+    if re.fullmatch(r"-[1-9][0-9]{0,9}", word) and int(word) >= -(2**31):
+        return int(word) + 2**32
+    return number(path, word, 2**32)
 
 
 def number(path: Path, word: str, limit: int) -> int:

@@ -2,20 +2,24 @@
 
 import array
 import hashlib
+import io
 import re
 import reprlib
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from nova_uniserver.exception import BadInput
 
 MAX_BYTES = 32 * 2**20
 MAX_LINES = 1_000_000
+MAX_LINE = 65_536
 
 # Narrower than float(), which reads "0_1" as 1.
 _NUMBER = re.compile(r"[-+]?([0-9]++(\.[0-9]*+)?|\.[0-9]++)([eE][-+]?[0-9]++)?")
 # Such as #DIV/0!, which is a lost value and only looks like a comment.
 _FAILED_CELL = re.compile(r"#(N/A|[A-Z/0]++[!?])")
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
 # What a spreadsheet leaves around the only cell of a row.
 _BEFORE = ' \t\N{NO-BREAK SPACE}"'
 _AFTER = _BEFORE + ",;"
@@ -61,16 +65,24 @@ def _read(path: Path) -> bytes:
         raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
 
 
+def _lines(path: Path, content: bytes) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number, one at a time, to keep the memory small."""
+    file = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "surrogateescape")
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+        if number > MAX_LINES:
+            raise BadInput(f"{path}: is over the limit of {MAX_LINES:,} lines")
+        if len(line := line.removesuffix("\n")) > MAX_LINE:
+            raise BadInput(
+                f"{path}: line {number}: is over the limit of {MAX_LINE:,} characters"
+            )
+        if not line.isascii() and _NOT_UTF_8.search(line):
+            raise BadInput(f"{path}: line {number}: is not UTF-8 text")
+        yield number, line
+
+
 def _parse(path: Path, content: bytes) -> "array.array[float]":
-    try:
-        lines = content.decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}: line {number}: is not UTF-8 text") from None
-    if len(lines) > MAX_LINES:
-        raise BadInput(f"{path}: is over the limit of {MAX_LINES:,} lines")
     values = array.array("d")
-    for number, line in enumerate(lines, 1):
+    for number, line in _lines(path, content):
         text = line.lstrip(_BEFORE).rstrip(_AFTER)
         try:
             if (value := _value(text)) is not None:

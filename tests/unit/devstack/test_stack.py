@@ -151,6 +151,7 @@ def test_each_fake_host_has_its_own_unit_state_and_values(node: Node) -> None:
         assert (node.root / f"data/nova/alpha{number}/uniserver").is_dir()
         settings = injector.settings(node.options(f"n-cpu-{number}"))
         assert settings
+        assert node.options(f"n-cpu-{number}").uniserver_sources.enabled == []
         file = ValuesFile(settings.values_file)
         file.refresh()
         assert len(file.values) == 50

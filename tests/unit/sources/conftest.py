@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from nova_uniserver.sources import reader
+from tests.unit.sources.disks import Disks
 from tests.unit.sources.ras import Ras
 from tests.unit.sources.sysfs import Sysfs
 
@@ -15,6 +16,11 @@ def sysfs(tmp_path: Path) -> Sysfs:
 @pytest.fixture
 def ras(tmp_path: Path) -> Ras:
     return Ras(tmp_path / "ras.db")
+
+
+@pytest.fixture
+def disks(tmp_path: Path) -> Disks:
+    return Disks(tmp_path)
 
 
 @pytest.fixture

@@ -12,11 +12,15 @@ class Host:
         self.cursors, self.now = {}, 0
         assert self.poll() == {}
 
+    @property
+    def conditions(self):
+        return {each.code: each.failing for each in self.harvest.conditions}
+
     def poll(self, seconds=10, rebooted=False):
         self.now += seconds
         sources = reader.linux_sources(self.settings)
         fresh = reader.Reader(sources, self.cursors, rebooted=rebooted, timeout=60)
-        harvest = fresh.read(self.now)
+        self.harvest = harvest = fresh.read(self.now)
         self.cursors = json.loads(json.dumps(harvest.cursors))
         self.blind, self.faults = harvest.blind, "\n".join(harvest.faults)
         return {

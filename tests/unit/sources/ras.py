@@ -4,11 +4,12 @@ import contextlib
 import sqlite3
 
 TABLES = {
-    "mc_event": "err_count INTEGER, err_type TEXT, err_msg TEXT, label TEXT",
-    "aer_event": "dev_name TEXT, err_type TEXT",
+    "mc_event": "err_count INTEGER, err_type TEXT, err_msg TEXT, label TEXT, "
+    "driver_detail TEXT",
+    "aer_event": "dev_name TEXT, err_type TEXT, err_msg TEXT",
     "extlog_event": "error_count INTEGER, severity INTEGER, fru_text TEXT",
     "mce_record": "status INTEGER, socketid INTEGER, bank INTEGER, cpuvendor INTEGER, "
-    "bank_name TEXT",
+    "bank_name TEXT, mcgcap INTEGER",
     "memory_failure_event": "pfn TEXT",
     "disk_errors": "dev TEXT",
 }

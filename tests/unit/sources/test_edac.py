@@ -149,7 +149,8 @@ def test_controller_that_vanishes_is_a_fault_until_it_returns(sysfs: Sysfs) -> N
 
 
 @pytest.mark.parametrize(
-    "text", ["", "x", "-5", "1.5", "1 2", "1_0", "0x10", "²", TOP, "9" * 5000]
+    "text",
+    ["", "x", -(2**31) - 1, "--5", "1.5", "1 2", "1_0", "0x10", "²", TOP, "9" * 5000],
 )
 def test_bad_counter_is_a_fault_and_the_others_go_on(
     sysfs: Sysfs, text: object
@@ -163,6 +164,19 @@ def test_bad_counter_is_a_fault_and_the_others_go_on(
     assert fault.startswith(f"{sysfs.edac}/mc/mc0/ce_count: ")
     sysfs.controller(ce=12, ue=1)
     assert watcher.poll() == {CE: 2}
+
+
+def test_a_count_that_an_old_kernel_prints_as_negative_goes_on(sysfs: Sysfs) -> None:
+    sysfs.write("mc/mc0/seconds_since_reset", 1000)
+    sysfs.dimm("DIMM_A1", 2**31 - 2)
+    watcher = Watcher(sysfs)
+    for count, new in ((-(2**31), 2), (-1, 2**31 - 1), (3, 4)):
+        sysfs.dimm("DIMM_A1", count)
+        assert (watcher.poll(), watcher.faults) == ({CE: new}, [])
+    sysfs.dimm("DIMM_A1", -5)
+    assert {e.part: e.count for e in watcher.source.totals() if e.count} == {
+        "DIMM_A1": TOP - 5
+    }
 
 
 def test_pipe_in_place_of_a_counter_does_not_block(sysfs: Sysfs) -> None:

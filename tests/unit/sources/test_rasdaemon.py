@@ -63,7 +63,13 @@ def test_old_rows_are_a_baseline_and_new_ones_count_once_by_id(tmp_path, ras):
         ("extlog_event", {"severity": 3}, None),
         ("memory_failure_event", {}, "memory uncorrected"),
         ("mce_record", {"status": VALID | 0x91}, "memory corrected"),
-        ("mce_record", {"status": VALID | BIT_44 | 0x1091}, "memory corrected"),
+        (
+            "mce_record",
+            {"status": VALID | BIT_44 | 0x1091, "mcgcap": 0x109},
+            "memory corrected",
+        ),
+        ("mce_record", {"status": VALID | UC | BIT_44 | 0x91}, "memory uncorrected"),
+        ("mce_record", {"status": VALID | 5 << 38 | 0x11B, **UMC}, "memory corrected"),
         ("mce_record", {"status": VALID | UC | 0x9F}, "memory uncorrected"),
         (
             "mce_record",
@@ -79,6 +85,42 @@ def test_what_a_row_means(tmp_path, ras, table, row, seen):
     host = Host(tmp_path, "rasdaemon")
     ras.add(table, **row)
     assert (host.poll(), host.faults) == ({seen: 1} if seen else {}, "")
+
+
+@pytest.mark.parametrize("mcgcap", [None, 0xF000814 | 1 << 10])
+def test_intels_record_stands_for_many_errors_which_edac_counts_too(
+    tmp_path, ras, sysfs, mcgcap
+):
+    sysfs.dimm("DIMM_A1", 0)
+    alone, both = Host(tmp_path, "rasdaemon"), Host(tmp_path, "edac", "rasdaemon")
+    ras.add(
+        "mce_record", status=-8358543469446102896, bank=13, cpuvendor=0, mcgcap=mcgcap
+    )
+    sysfs.dimm("DIMM_A1", 500)
+    assert (alone.poll(), both.poll()) == ({"memory corrected": 500}, {A1: 500})
+
+
+@pytest.mark.parametrize("vendor", [0, 2])
+def test_an_error_that_came_through_the_firmware_counts_once(tmp_path, ras, vendor):
+    host = Host(tmp_path, "rasdaemon")
+    ras.memory()
+    ras.add("mce_record", status=VALID | 0x9F, bank=255, cpuvendor=vendor, socketid=0)
+    assert host.poll() == {A1: 1}
+
+
+def test_an_older_version_stores_a_fatal_error_as_info(tmp_path, ras):
+    host = Host(tmp_path, "rasdaemon")
+    ras.memory(1, "Info", driver_detail="err_code:0x0000:0x009f socket:0")
+    ras.memory(7, "Info", "DIMM_B2", driver_detail="APEI location: node:0")
+    assert host.poll() == {"memory uncorrected DIMM_A1": 1}
+
+
+def test_an_old_version_stores_a_corrected_pcie_error_as_fatal(tmp_path):
+    old = Ras(tmp_path / "ras.db", {"aer_event": "err_type TEXT, err_msg TEXT"})
+    host = Host(tmp_path, "rasdaemon")
+    old.add("aer_event", err_type="Fatal", err_msg="Bad TLP")
+    old.add("aer_event", err_type="Fatal", err_msg="Flow Control Protocol")
+    assert host.poll() == {"pcie corrected": 1}
 
 
 def test_an_old_version_lacks_tables_and_names(tmp_path):

@@ -1,52 +1,24 @@
-import json
-
 import pytest
 
-from nova_uniserver.sources import smartctl
+from nova_uniserver.sources import reader, smartctl
 from nova_uniserver.sources.smart import SmartSource
-from tests.unit.sources.polling import Host
+from tests import command
+from tests.unit.sources.disks import case, said
 
-# Prints the file named for its last argument, and exits with the number beside it.
-SMARTCTL = """
-for last; do :; done
-cd "$0" && echo >>calls && cat "./$last"
-exit "$(cat "./$last.status")"
-"""
 SDA = "sda (serial S1)"
-
-
-class Disks:
-    def __init__(self, root):
-        self.root, self.command = root, ["sh", "-c", SMARTCTL, str(root)]
-
-    def answer(self, name, text, status=0):
-        (self.root / name).write_text(
-            text if isinstance(text, str) else json.dumps(text)
-        )
-        (self.root / f"{name}.status").write_text(str(status))
-
-    def disk(self, name="sda", serial="S1", passed=True, status=0, **more):
-        head = {
-            "smartctl": {},
-            "serial_number": serial,
-            "smart_status": {"passed": passed},
-        }
-        self.answer(name, head | more, status)
-
-    def ata(self, *rows, **more):
-        table = [{"id": i, "name": n, "raw": {"string": raw}} for i, n, raw in rows]
-        self.disk(ata_smart_attributes={"table": table}, **more)
-
-    def host(self, *names):
-        devices = [[each] for each in names]
-        return Host(
-            self.root, "smart", smartctl_command=self.command, smart_devices=devices
-        )
-
-
-@pytest.fixture
-def disks(tmp_path):
-    return Disks(tmp_path)
+STANDBY = said("Device is in STANDBY mode, exit(255)"), 255
+DEAD = said("Device is in SLEEP mode, exit(255)"), 255
+VOLUMES = [
+    ({"smartctl": {}, "smart_support": {"available": False}}, 4),
+    (
+        said(
+            "Smartctl open device: /dev/sdb failed: DELL or MegaRaid controller, "
+            "please try adding '-d megaraid,N'"
+        ),
+        2,
+    ),
+]
+FAILING = {"disk_failing": True}
 
 
 def test_ata_counts_only_the_attributes_that_mean_errors(disks):
@@ -92,12 +64,233 @@ def test_nvme_and_scsi(disks, facts, severity):
     assert host.poll() == {f"disk {severity}corrected {SDA}": 2}
 
 
-def test_a_failed_verdict_is_one_uncorrected_error(disks):
+@pytest.mark.parametrize("at_first_start", [True, False])
+@pytest.mark.parametrize(
+    ("name", "conditions"),
+    [
+        ("failed", {**FAILING, "pending_sectors": False}),
+        ("nvme-no-spare", {"no_spare": True}),
+        ("nvme-hot", {"hot": False}),
+        ("nvme-worn", {"worn": False}),
+    ],
+)
+def test_a_failed_verdict_is_a_condition_and_no_count(
+    disks, name, conditions, at_first_start
+):
+    answer = case(name)
+    disks.disk(serial=answer["serial_number"])
+    if at_first_start:
+        disks.answer("sda", answer, 8)
+    host = disks.host("sda")
+    disks.answer("sda", answer, 8)
+    assert [host.poll(), host.poll(30 * 86400, rebooted=True)] == [{}, {}]
+    assert (host.conditions, host.faults) == (conditions, "")
+    disks.disk(serial=answer["serial_number"])
+    assert (host.poll(), host.conditions) == ({}, {})
+
+
+def nvme(**changes):
+    answer = case("nvme-worn")
+    answer["nvme_smart_health_information_log"] |= changes
+    return answer
+
+
+def ata(*failing):
+    table = [
+        {"id": 190, "name": name, "when_failed": "now", "raw": {"string": "0"}}
+        for name in failing
+    ]
+    return {"smart_status": {"passed": False}, "ata_smart_attributes": {"table": table}}
+
+
+def scsi(asc, ascq):
+    return {"smart_status": {"passed": False, "scsi": {"asc": asc, "ascq": ascq}}}
+
+
+@pytest.mark.parametrize(
+    ("answer", "conditions"),
+    [
+        (nvme(media_errors=3), {**FAILING, "worn": False}),
+        (nvme(available_spare=40), {**FAILING, "worn": False}),
+        (nvme(percentage_used=30), FAILING),
+        (
+            nvme(critical_warning=10, percentage_used=3),
+            {"read_only": True, "hot": False},
+        ),
+        (nvme(critical_warning=16, percentage_used=3), {"backup_failed": True}),
+        (nvme(critical_warning=32, percentage_used=3), FAILING),
+        (ata(), FAILING),
+        (ata("Airflow_Temperature_Cel"), {"hot": False}),
+        (ata("Percent_Lifetime_Remain"), {"worn": False}),
+        (ata("Temperature_Celsius", "Spin_Retry_Count"), {**FAILING, "hot": False}),
+        (scsi(0x0B, 0x01), {"hot": False}),
+        (scsi(0x0B, 0x04), {"disk_warning": False}),
+        (scsi(0x5D, 0x73), {"worn": False}),
+        (scsi(0x5D, 0x10), FAILING),
+    ],
+)
+def test_only_heat_wear_and_warnings_excuse_a_failed_verdict(disks, answer, conditions):
+    disks.answer("sda", answer, 8)
+    assert disks.host("sda").conditions == conditions
+
+
+@pytest.mark.parametrize(
+    "attribute", [(197, "Current_Pending_Sector"), (198, "Offline_Uncorrectable")]
+)
+def test_a_count_that_goes_up_and_down_does_not_add_up(disks, attribute):
+    disks.ata((*attribute, "0"))
+    host, total = disks.host("sda"), 0
+    for count in [1, 0] * 5:
+        disks.ata((*attribute, str(count)))
+        total += sum(host.poll().values())
+    assert total == 1
+
+
+@pytest.mark.parametrize(
+    ("number", "name", "severity"),
+    [
+        (5, "Retried_Blk_Ct", "corrected"),
+        (170, "Grown_Bad_Blocks", "corrected"),
+        (187, "Reported_UE_Counts", "uncorrected"),
+        (197, "Read_Failure_Blk_Ct", "deferred"),
+        (198, "Offline_UErr_Media_Scan", "uncorrected"),
+        (197, "Not_In_Use", None),
+        (198, "Read_Sectors_Tot_Ct", None),
+        (170, "Initial_Bad_Block_Count", None),
+    ],
+)
+def test_other_vendors_names_for_the_same_thing_count(disks, number, name, severity):
+    disks.ata((number, name, "4"))
+    host = disks.host("sda")
+    disks.ata((number, name, "6"))
+    assert host.poll() == ({f"disk {severity} {SDA}": 2} if severity else {})
+
+
+def test_a_released_cursor_brings_true_news_only_and_keeps_its_verdict(disks):
+    disks.ata(
+        (5, "Reallocated_Sector_Ct", "3"),
+        (187, "Reported_UE_Counts", "90"),
+        (198, "Offline_Uncorrectable", "0"),
+    )
+    disks.answer("sdb", *STANDBY)
+    host = disks.host("sda", "sdb")
+    host.cursors = {
+        "smart": {
+            "S1": {"corrected": 1, "uncorrected": 0, "failing": False},
+            "S2": {"failing": True},
+        }
+    }
+    assert (host.poll(), host.conditions) == ({f"disk corrected {SDA}": 2}, FAILING)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        STANDBY,
+        DEAD,
+        ("", 1),
+        VOLUMES[0],
+        ({"serial_number": "S1", "scsi_grown_defect_list": 0}, 4),
+    ],
+)
+def test_a_failing_disk_without_a_new_verdict_stays_failing(disks, answer):
+    disks.disk(passed=False)
+    disks.disk("sdb", "S2")
+    host = disks.host("sda", "sdb")
+    disks.answer("sda", *answer)
+    host.poll(rebooted=True)
+    assert host.conditions == FAILING
+
+
+def test_a_failing_disk_that_sleeps_under_another_name_stays_failing(disks):
+    disks.disk(passed=False)
+    disks.disk("sdb", "S2")
+    host = disks.host("sda", "sdb")
+    disks.disk("sda", "S2")
+    disks.answer("sdb", *STANDBY)
+    for _ in range(2):
+        host.poll(rebooted=True)
+        assert host.conditions == FAILING
+
+
+@pytest.mark.parametrize("left", [["sda", "sdb"], ["sdb"]])
+def test_a_replaced_or_removed_disk_ends_its_condition(disks, left):
+    disks.scan("sda", "sdb")
+    disks.disk(passed=False, scsi_grown_defect_list=9)
+    disks.disk("sdb", "S2")
+    host = disks.host()
+    disks.scan(*left)
+    disks.disk(serial="S3")
+    disks.answer("sdb", *STANDBY)
+    assert (host.poll(), host.conditions) == ({}, {})
+
+
+def test_conditions_outlast_a_broken_smartctl_until_a_reset(disks):
+    disks.scan("sda")
+    disks.disk(passed=False)
+    host = disks.host()
+    disks.answer("--scan", "", 1)
+    host.poll(rebooted=True)
+    assert host.conditions == FAILING
+    sources = reader.linux_sources(host.settings)
+    service = reader.Reader(sources, host.cursors, rebooted=False, timeout=60)
+    assert service.read(0).conditions
+    service.forget()
+    assert not service.read(1).conditions
+
+
+def test_a_reset_reads_the_disks_at_once_and_a_failing_one_stays_failing(disks):
+    disks.disk(passed=False)
+    sources = reader.linux_sources(disks.host("sda").settings)
+    service = reader.Reader(sources, {}, rebooted=False, timeout=60)
+    assert service.read(0).conditions == service.read(1).conditions != ()
+    service.forget()
+    assert service.read(2).conditions
+    disks.disk(serial="S2")
+    service.forget()
+    assert not service.read(3).conditions
+
+
+@pytest.mark.parametrize("answer", [DEAD, ({"smartctl": {}}, 255)])
+def test_a_dead_disk_is_not_taken_for_one_that_sleeps(disks, answer):
     disks.disk()
     host = disks.host("sda")
-    disks.disk(passed=False, status=8)
-    assert [host.poll(), host.poll()] == [{f"disk uncorrected {SDA}": 1}, {}]
-    assert f"{SDA} says that it is failing" in host.faults
+    disks.answer("sda", *answer)
+    host.poll()
+    assert host.faults.startswith("smart: smartctl sda: ")
+
+
+def test_a_disk_that_has_stopped_answering_is_failing_until_it_answers(disks):
+    disks.disk()
+    disks.answer("sdb", *DEAD)
+    host, seen = disks.host("sda", "sdb"), []
+    disks.answer("sda", *DEAD)
+    for _ in range(2):
+        host.poll()
+        seen.append(host.conditions)
+    disks.disk()
+    host.poll()
+    assert [*seen, host.conditions] == [{}, {"no_answer": True}, {}]
+
+
+@pytest.mark.parametrize(
+    ("other", "status"), [(VOLUMES[0], 0), (VOLUMES[1], 0), (DEAD, 1)]
+)
+def test_one_device_without_data_hides_no_other_disk(disks, sysfs, other, status):
+    sysfs.controller()
+    disks.scan("sdb", "sda")
+    disks.disk(scsi_grown_defect_list=7)
+    disks.answer("sdb", *other)
+    done = command.run("errors", "--smart", "--config-file", disks.config(sysfs.root))
+    assert [r["count"] for r in done.result if r["source"] == "smart"] == [7]
+    assert (done.status, bool(disks.host().faults)) == (status, bool(status))
+
+
+def test_the_errors_command_names_a_failing_disk(disks, sysfs):
+    disks.scan("sda")
+    disks.disk(passed=False)
+    done = command.run("errors", "--smart", "--config-file", disks.config(sysfs.root))
+    assert any(SDA in each for each in done.messages)
 
 
 def test_a_disk_is_known_by_its_serial_and_may_sleep(disks):
@@ -105,7 +298,7 @@ def test_a_disk_is_known_by_its_serial_and_may_sleep(disks):
     disks.disk("sdb", "S2", scsi_grown_defect_list=500)
     host = disks.host("sda", "sdb")
     disks.disk("sda", "S2", scsi_grown_defect_list=500)
-    disks.answer("sdb", {"smartctl": {}}, 255)
+    disks.answer("sdb", *STANDBY)
     assert (host.poll(), host.faults) == ({}, "")
 
 

@@ -69,6 +69,9 @@ def test_file_past_a_limit_is_refused(path: Path) -> None:
     path.write_bytes(b"0\n" * (MAX_LINES + 1))
     with pytest.raises(BadInput, match="limit of 1,000,000 lines"):
         ValuesFile(path)
+    path.write_bytes(b"0" * 2**20)
+    with pytest.raises(BadInput, match="line 1: is over the limit"):
+        ValuesFile(path)
     os.truncate(path, MAX_BYTES + 1)
     with pytest.raises(BadInput, match="limit of 32 MiB"):
         ValuesFile(path)
