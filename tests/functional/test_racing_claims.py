@@ -59,10 +59,10 @@ def test_an_evacuation_that_loses_the_race_keeps_its_source(open_site, race):
     assert site.allocations() == {"a": {server}, "b": {rival}}
 
 
-def test_nobody_is_evicted_for_a_hold_that_loses_its_free_room(open_site, race):
-    site = open_site(hosts=1, vcpus=4)
-    victim = site.boot(0, vcpus=2)
+def test_a_hold_that_loses_its_free_room_is_planned_again(open_site, race):
+    site = open_site(hosts=1, vcpus=6)
+    victims = site.fill("a", 0, 0)
     rival = race(site, "a", 2, PlacementApi, "write")
-    assert site.refuses(3, vcpus=4)
-    assert not site.evicted()
-    assert site.allocations() == {"a": {victim, rival}}
+    newcomer = site.boot(3, vcpus=4)
+    assert site.evicted() == set(victims)
+    assert site.allocations() == {"a": {newcomer, rival}}
