@@ -31,7 +31,9 @@ def hold(api, provider):
 
 def claim(api, provider):
     url, session = api.access.placement_endpoint, api.access.session
-    route = adapter.Adapter(session, endpoint_override=url, raise_exc=False)
+    route = adapter.Adapter(
+        session, "placement", endpoint_override=url, raise_exc=False
+    )
     claims = CheckedClaims(SchedulerReportClient(route))
     request = {"allocations": {provider: {"resources": SIZE}}}
     admin = context.get_admin_context()
