@@ -1,7 +1,7 @@
 """Can this host see its errors, and can the others?"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from oslo_upgradecheck.upgradecheck import Result
 
@@ -52,13 +52,19 @@ def _sight(node: Node) -> tuple[bool, list[str]]:
     sources = reader.linux_sources(settings)
     with contextlib.suppress(BadInput):
         told = line.call(path.with_suffix(line.SUFFIX), {"command": "explain"})
-        if told["source_faults"] or not told["blind"]:
-            return told["blind"], told["source_faults"]
-        return True, ["nobody watches its memory; nova-uniserver explain says why"]
+        return _causes(told["blind"], told.get("unwatched", {}), told["source_faults"])
     if not sources and conf.injector.settings(options):
         return False, []
     harvest = reader.Reader(sources, {}, rebooted=False, timeout=settings.timeout).read(
         0, wait_for_all=True
     )
-    why = [harvest.unwatched[Component.MEMORY]] if harvest.blind else []
-    return harvest.blind, why + [f for f in harvest.faults if f not in "".join(why)]
+    return _causes(harvest.blind, harvest.unwatched, harvest.faults)
+
+
+def _causes(
+    blind: bool, unwatched: Mapping[Component, str], faults: Sequence[str]
+) -> tuple[bool, list[str]]:
+    """Return whether the host is blind, and each cause once."""
+    why = unwatched.get(Component.MEMORY, "")
+    causes = [each for each in (why, *(f for f in faults if f not in why)) if each]
+    return blind, causes or ["see the service's log"] * blind
