@@ -128,7 +128,11 @@ def test_each_fault_when_it_is_planted(open_ward):
     (ward.machines["b"].panel.path / "on").unlink()
     slow = ward.add(
         "slow",
-        {"DEFAULT": {"report_interval": 20}, "uniserver": {"disk_store": "other"}},
+        {
+            "DEFAULT": {"report_interval": 20},
+            "uniserver": {"disk_store": "other"},
+            "uniserver_sources": {"enabled": []},
+        },
     )
     ward.add("stock", stock=True)
     slow.getErrorsUniserver = None
