@@ -1,31 +1,38 @@
 """The fleet as the commands that only look at it see it."""
 
 import collections
+import logging
+import socket
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nova_uniserver import conf
 from nova_uniserver.cli import arguments, fleet, output
-from nova_uniserver.cloud import overview
-from nova_uniserver.cloud.board import Board, Stage
+from nova_uniserver.cloud import overview, published_settings, settings_in_force
+from nova_uniserver.cloud.board import Board, Marks, Stage
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.overview import Host
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.conf import nova
+from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
 from nova_uniserver.recovery import roll
 from nova_uniserver.recovery.roll import Migration, Plight
 
+LOG = logging.getLogger(__name__)
 _RECOVERY = {Stage.FENCING: "fencing", Stage.OFF: "fenced"}
 
 
 class Survey:
+    """Goes by the options that the services have published, or else by nova.conf."""
+
     def __init__(self, api: ComputeApi, config_files: Sequence[str]) -> None:
         self.api, self.options = api, conf.load(nova.files(config_files))
-        self.marks = Board(api, self.options.uniserver_fencing.rack_key).read()
+        self.marks = self._adopt_published_options()
         self.hosts = overview.hosts(api, self.marks)
         self.roll = roll.Roll(api, self.marks, self.hosts, self.options)
         self._priorities = conf.priority.settings(self.options)
+        self._warn_of_other_rules()
 
     def host(self, name: str) -> Host:
         arguments.check_known(name, self.hosts, fleet.NO_SUCH_HOST)
@@ -58,6 +65,33 @@ class Survey:
             },
             "drain": self._progress(host, servers, departures),
         }
+
+    def _adopt_published_options(self) -> Marks:
+        fencing = self.options.uniserver_fencing
+        rack_key = fencing.rack_key
+        marks = Board(self.api, rack_key).read()
+        settings_in_force.adopt(self.options, marks)
+        # A service in a dry run publishes nothing, so only its own node can tell.
+        active = settings_in_force.running(marks, published_settings.RECOVERY)
+        if any(each.host != socket.gethostname() for each in active):
+            self.options.set_override("dry_run", False, "uniserver")
+        if fencing.rack_key == rack_key:
+            return marks
+        return Board(self.api, fencing.rack_key).read()
+
+    def _warn_of_other_rules(self) -> None:
+        """Warn if a service ranks servers otherwise than this command does."""
+        own = conf.shared.summary(
+            conf.shared.values(self.options, conf.shared.PRIORITY)
+        )
+        alive = {name: host.bulletin for name, host in self.hosts.items() if host.alive}
+        services = {
+            "this command": own,
+            **settings_in_force.of_services(settings_in_force.running(self.marks)),
+            **settings_in_force.of_hosts(alive),
+        }
+        for each in priority_audit.differences(services):
+            LOG.warning("What is shown may be wrong, because %s.", each.cause)
 
     def _progress(
         self, host: Host, servers: Iterable[Server], departures: Sequence[Migration]

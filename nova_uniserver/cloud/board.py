@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from nova_uniserver.cloud import codec
+from nova_uniserver.cloud import codec, published_settings
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import FORMAT
 from nova_uniserver.exception import Refused
@@ -103,7 +103,10 @@ _KINDS = {
     Login: "login",
     Trust: "trust",
 }
-_STARTS = tuple(f"{_PREFIX}{name}:" for name in _KINDS.values())
+_STARTS = (
+    *(f"{_PREFIX}{name}:" for name in _KINDS.values()),
+    published_settings.PREFIX,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +124,8 @@ class Marks:
     trust: Mapping[str, Trust] = dataclasses.field(default_factory=dict)
     #: The names of the aggregates that hold marks.
     aggregates: tuple[str, ...] = (NAME,)
+    #: The keys and values that published_settings reads.
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def paused(self, host: str = FLEET) -> bool:
         """A pause of the fleet covers each host."""
@@ -167,11 +172,20 @@ class Board:
             login.user if login else None,
             trust,
             tuple(each["name"] for each in own),
+            {
+                k: v
+                for k, v in metadata.items()
+                if k.startswith(published_settings.PREFIX)
+            },
         )
 
     def write(self, *changes: tuple[type[Any], str, Any]) -> None:
         """Each is a kind of mark, its name, and the mark or None to remove it."""
         self._store({key_of(kind, name): _encode(mark) for kind, name, mark in changes})
+
+    def write_settings(self, changes: Mapping[str, str | None]) -> None:
+        """Make the changes that published_settings has asked for."""
+        self._store(changes)
 
     def quarantine(self, rack: Rack, until: float | None) -> None:
         self._set(rack.id, {_QUARANTINE: _encode(Until(until) if until else None)})

@@ -22,7 +22,7 @@ def main() -> None:
         service = Recovery(conf.checked(cfg.CONF))
         outlets.check(cfg.CONF)
         log.setup(cfg.CONF, "nova-uniserver")
-    except cfg.Error as error:
+    except (cfg.Error, UnicodeError) as error:
         sys.exit(f"Cannot start: {conf.files.explain(error)}")
     except (BadInput, OSError) as error:
         sys.exit(f"Cannot start: {' '.join(str(error).split())}")

@@ -115,6 +115,8 @@ def load(paths: Sequence[str] = (), *, strict: bool = True) -> cfg.ConfigOpts:
         )
     except cfg.Error as error:
         raise BadInput(files.explain(error)) from None
+    except UnicodeError as error:
+        raise BadInput(f"{', '.join(names)}: {files.explain(error)}") from None
     if strict:
         check(conf)
     return conf

@@ -115,6 +115,8 @@ def explain(error: Exception) -> str:
     text = " ".join(str(error).split())
     if len(text) > _LONGEST_MESSAGE:
         text = f"{text[:_LONGEST_MESSAGE]}..."
+    if isinstance(error, UnicodeError):
+        return f"{text}; save the configuration as UTF-8, and use a UTF-8 locale"
     if "Unexpected continuation line" in text:
         return f"{text}; remove the spaces before it"
     return text

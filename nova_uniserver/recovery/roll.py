@@ -151,7 +151,7 @@ class Roll:
             [self._as_drained(server)],
             {server.id: tries},
             0,
-            self._drain,
+            dataclasses.replace(self._drain, **_drain_switches(host)),
             nowhere_to_go=nowhere,
             paused=bool(host.paused_until),
         ):
@@ -181,6 +181,10 @@ class Roll:
 
 def moved(departures: Iterable[Migration]) -> int:
     return len({m["instance_uuid"] for m in departures if m["status"] in _ARRIVED})
+
+
+def _drain_switches(host: Host) -> dict[str, Any]:
+    return conf.shared.drain_switches(host.bulletin.settings if host.bulletin else {})
 
 
 def our_users(board: Marks, actions: Iterable[Mapping[str, Any]]) -> set[str]:

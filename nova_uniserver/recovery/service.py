@@ -1,5 +1,6 @@
 """Ties the recovery service's loops together."""
 
+import functools
 import math
 import shlex
 import shutil
@@ -29,6 +30,7 @@ from nova_uniserver.recovery.guest_lists import GuestLists
 from nova_uniserver.recovery.leadership import Leadership
 from nova_uniserver.recovery.lookout import Lookout, Sight
 from nova_uniserver.recovery.nodes import Nodes
+from nova_uniserver.recovery.priority_monitor import PriorityMonitor
 from nova_uniserver.recovery.release import Release
 from nova_uniserver.recovery.remembered_board import RememberedBoard
 from nova_uniserver.recovery.restoring import Restoring
@@ -67,6 +69,7 @@ class Recovery:
             self._add("placement", self._reach_placement, "reach placement")
         self._add("login", lambda: self._if_active(self._sign), "record its user")
         self._add_victim_loops(options, self._add_host_loops(options))
+        self._add_priority_loops(options)
 
     def start(self) -> None:
         for loop in self._loops.values():
@@ -197,6 +200,21 @@ class Recovery:
             "look after evicted servers",
             settings.interval,
         )
+
+    def _add_priority_loops(self, options: cfg.ConfigOpts) -> None:
+        monitor = PriorityMonitor(self._compute, self._board, self._voice, options)
+        interval = self._settings.interval
+
+        def compare() -> float:
+            return monitor.compare(active=self.leadership.active)
+
+        self._add("compare", compare, "compare the services' options", interval)
+        for name, job, words in (
+            ("settings", monitor.publish, "publish its options"),
+            ("flavors", monitor.check_flavors, "check the flavors"),
+            ("projects", monitor.check_projects, "check exempt_projects"),
+        ):
+            self._add(name, functools.partial(self._if_active, job), words, interval)
 
     def _add(
         self, name: str, job: Callable[[], float | None], words: str, retry: float = 0

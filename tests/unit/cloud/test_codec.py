@@ -77,7 +77,7 @@ def test_a_bulletin_of_format_1_opens_whole():
     written = json.loads(bulletin.attach(None, told))["uniserver"]
     assert written == BULLETIN_FORMAT_1 | dict.fromkeys(
         ("announces_stop", "stopped", "drains_groups"), False
-    )
+    ) | {"boot_id": "", "revision": 0, "settings": {}}
 
 
 @pytest.mark.parametrize("field", BULLETIN_FORMAT_1)

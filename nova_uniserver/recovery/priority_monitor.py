@@ -1,0 +1,128 @@
+"""Publishes the recovery service's options, and alerts on mistakes in the rules."""
+
+import math
+import socket
+import time
+from collections.abc import Iterable
+
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud import (
+    bulletin,
+    flavors,
+    projects,
+    published_settings,
+    settings_in_force,
+)
+from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.published_settings import RECOVERY, SCHEDULER, Publication
+from nova_uniserver.policy import priority_audit
+from nova_uniserver.policy.priority_audit import Finding
+from nova_uniserver.recovery.voice import WHO, Voice
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+# Multiples of the service's interval between two readings of each. The lists of hosts
+# and of servers are slow to make in a large cloud.
+_MARKS, _FLAVORS, _HOSTS, _PROJECTS, _SERVERS = 3, 6, 30, 60, 360
+# And those after which a service that is not active counts as a standby.
+_STANDBY = 6
+
+
+class PriorityMonitor:
+    """Each public method is one loop's round, and returns the seconds to the next."""
+
+    def __init__(
+        self, compute: ComputeApi, board: Board, voice: Voice, options: cfg.ConfigOpts
+    ) -> None:
+        self._compute, self._board, self._voice = compute, board, voice
+        self._priorities = conf.priority.settings(options)
+        self._values = conf.shared.values(options, conf.shared.RECOVERY)
+        self._interval: float = options.uniserver_recovery.interval
+        self._started = time.monotonic()
+        self._hosts: settings_in_force.Summaries = {}
+        self._hosts_read = self._servers_read = -math.inf
+        #: For each name that is no flavor's, whether a server still has that flavor.
+        self._in_use: dict[str, bool] = {}
+        self._unconfirmed_projects = set(self._priorities.exempt_projects)
+        self._reported: dict[str, set[Finding]] = {}
+
+    def publish(self) -> float:
+        """Renew this service's record, and remove those of services long gone."""
+        stored, own = self._board.read().settings, self._own()
+        changes = {
+            **dict.fromkeys(published_settings.expired(stored, own.time)),
+            **published_settings.changes(stored, own),
+        }
+        if changes:
+            self._voice.quietly(lambda: self._board.write_settings(changes))
+        return _MARKS * self._interval
+
+    def compare(self, *, active: bool) -> float:
+        """Compare this service with all others, or a standby with the active one."""
+        if not active and time.monotonic() - self._started < _STANDBY * self._interval:
+            # It may be about to replace the service that wrote the record.
+            return self._interval
+        own, marks = self._own(), self._board.read()
+        others = settings_in_force.running(marks, SCHEDULER if active else RECOVERY)
+        label = own.label if active else f"the standby on {own.host}"
+        services = {
+            label: conf.shared.summary(own.values),
+            **settings_in_force.of_services(others),
+            **(self._host_summaries() if active else {}),
+        }
+        self._report("differences", priority_audit.differences(services))
+        return _MARKS * self._interval
+
+    def check_flavors(self) -> float:
+        found, rules = flavors.listed(self._compute), self._priorities
+        self._report("extra specs", priority_audit.bad_flavors(found, rules))
+        missing = priority_audit.named_flavors(rules).keys() - {f.name for f in found}
+        in_use = self._still_in_use(missing)
+        self._report("names", priority_audit.unknown_flavors(found, in_use, rules))
+        return _FLAVORS * self._interval
+
+    def check_projects(self) -> float:
+        api, pending = self._compute, self._unconfirmed_projects
+        pending -= {each for each in pending if projects.exists(api, each)}
+        findings = [
+            priority_audit.unknown_project(each, projects.named(api.access, each))
+            for each in sorted(pending)
+        ]
+        self._report("projects", findings)
+        return _PROJECTS * self._interval
+
+    def _own(self) -> Publication:
+        host = socket.gethostname()
+        return Publication(RECOVERY, host, int(time.time()), self._values)
+
+    def _host_summaries(self) -> settings_in_force.Summaries:
+        if time.monotonic() - self._hosts_read >= _HOSTS * self._interval:
+            self._hosts = settings_in_force.of_hosts(
+                {
+                    view["service"]["host"]: bulletin.read(view["cpu_info"])
+                    for view in self._compute.hypervisors()
+                    if view["state"] == "up" and view["hypervisor_type"] != "ironic"
+                }
+            )
+            self._hosts_read = time.monotonic()
+        return self._hosts
+
+    def _still_in_use(self, names: set[str]) -> set[str]:
+        due = time.monotonic() - self._servers_read >= _SERVERS * self._interval
+        if names and (due or not names <= self._in_use.keys()):
+            used = {s.flavor["original_name"] for s in self._compute.servers({})}
+            self._in_use = {name: name in used for name in names}
+            self._servers_read = time.monotonic()
+        return {name for name in names if self._in_use[name]}
+
+    def _report(self, topic: str, findings: Iterable[Finding]) -> None:
+        """Alert on each finding that the last round on this topic did not have."""
+        before, now = self._reported.get(topic, set()), list(findings)
+        for each in now:
+            if each not in before:
+                sentence = f"{WHO} finds that {each.cause}. {each.remedy}"
+                events.emit(Kind.PRIORITY_RULES, sentence)
+        self._reported[topic] = set(now)

@@ -1,0 +1,58 @@
+"""Publishes a scheduler's options in the recovery service's aggregate.
+
+It uses the API database, and so needs neither Keystone nor the compute API. It never
+creates the aggregate: a scheduler that outlives an uninstall marks nothing again.
+"""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from nova import context as nova_context
+from nova import objects
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.cloud import board, published_settings
+from nova_uniserver.cloud.published_settings import SCHEDULER, Publication
+from nova_uniserver.reporting.outage import Outage
+
+#: Seconds between two calls of publish().
+INTERVAL = 60
+_LOGIN = board.key_of(board.Login, board.FLEET)
+
+
+class SettingsPublisher:
+    def __init__(self, options: cfg.ConfigOpts, host: str) -> None:
+        self._host, self._dry_run = host, options.uniserver.dry_run
+        self._values = conf.shared.values(options, conf.shared.SCHEDULER)
+        self._outage = Outage("The scheduler", "publish its options")
+
+    def publish(self) -> None:
+        """Write this scheduler's record, unless it is up to date. It never raises."""
+        if self._dry_run:
+            return
+        try:
+            self._write()
+        except Exception as error:
+            self._outage.failed(error)
+        else:
+            self._outage.worked()
+
+    def aggregates_changed(self, aggregates: Iterable[Any]) -> None:
+        """Publish at once if one of these is ours and lacks this scheduler's record."""
+        known = (each for each in aggregates if each.obj_attr_is_set("metadata"))
+        if any(_LOGIN in (a.metadata or {}) and self._changes(a) for a in known):
+            self.publish()
+
+    def _write(self) -> None:
+        admin = nova_context.get_admin_context()
+        if found := objects.AggregateList.get_by_metadata_key(admin, _LOGIN):
+            # That list shows only the key that was asked for.
+            aggregate = objects.Aggregate.get_by_id(admin, max(a.id for a in found))
+            if changes := self._changes(aggregate):
+                aggregate.update_metadata(changes)
+
+    def _changes(self, aggregate: Any) -> dict[str, str | None]:
+        own = Publication(SCHEDULER, self._host, int(time.time()), self._values)
+        return published_settings.changes(aggregate.metadata, own)
