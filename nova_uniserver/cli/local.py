@@ -1,7 +1,7 @@
 """What the commands that talk to this host's running service share."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nova_uniserver.cli import arguments, output
@@ -28,11 +28,24 @@ class Command(output.Card):
         path = state_file.location(options.state_path, options.host)
         answer = dict(line.call(path.with_suffix(line.SUFFIX), request))
         components = answer.pop("components")
+        holding = answer.get("conditions", ())
+        answer["conditions"] = conditions(holding, parsed_args.formatter)
         return _readable(answer) | {
             f"{component}_{name}": value
             for component, facts in components.items()
             for name, value in _readable(facts).items()
         }
+
+
+def conditions(holding: Iterable[Mapping[str, Any]], form: str) -> list[Any]:
+    """Return the conditions as they are for a program, and as lines for a person."""
+    if form in ("json", "yaml"):
+        return list(holding)
+    return [
+        f"{each['component']} {each['part']}: {each['code']} "
+        f"({'failing' if each['failing'] else 'warning'})"
+        for each in holding
+    ]
 
 
 def brief(answer: Mapping[str, Any]) -> output.Fields:

@@ -85,7 +85,7 @@ class Agent:
                 driver.uniserver_hypervisor_call(),
             ),
             past.record.cursors if past.record else {},
-            rebooted=bool(past.record and past.record.boot_id != boot_id),
+            rebooted=past.file_predates(boot_id),
             timeout=settings.source_timeout,
         )
         driver.uniserver_bulletin = self.bulletin
@@ -102,8 +102,7 @@ class Agent:
         )
         self._regulator.retreated = record.retreated
         self._regulator.look()
-        self._announce()
-        # The loop will meet the same fault again, and report it.
+        # The poll announces the state. Its loop will meet a fault again, and report it.
         with contextlib.suppress(Exception):
             self._poll()
 

@@ -6,6 +6,7 @@ the file is lost or out of date, as it is after a time on a full or read-only di
 
 import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 
 from nova_uniserver.cloud.bulletin import Bulletin
 from nova_uniserver.compute.state_file import Record
@@ -23,6 +24,10 @@ class Past:
     deleted: bool = False
     published: Bulletin | None = None
 
+    def file_predates(self, boot_id: str) -> bool:
+        """Return whether the state file is from an earlier boot than this one."""
+        return self.record is not None and self.record.boot_id != boot_id
+
     @property
     def unsaved(self) -> Bulletin | None:
         """Return the published bulletin, if it is newer than the state file."""
@@ -30,6 +35,10 @@ class Past:
             return None
         missed = not self.record or self.published.revision > self.record.revision
         return self.published if missed else None
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def first_record(

@@ -1,0 +1,140 @@
+"""Works out what the compute service would conclude if it started on this host now."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from oslo_config import cfg
+
+from nova_uniserver import conf
+from nova_uniserver.compute import monitor, startup, state_file
+from nova_uniserver.conf.sources import SourceSettings
+from nova_uniserver.policy import health as policy
+from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
+from nova_uniserver.policy.health import Health, HealthSettings
+from nova_uniserver.policy.lifecycle import Cause, State
+from nova_uniserver.sources import echoes, reader
+from nova_uniserver.sources.base import Incomplete, Source, SourceError, add_up
+from nova_uniserver.sources.injector import InjectorSource
+
+
+@dataclasses.dataclass(frozen=True)
+class Assessment:
+    state: State
+    blind: Sequence[Component]
+    conditions: Sequence[Condition]
+    #: Sentences, the most urgent first.
+    advice: Sequence[str]
+
+
+def assess(
+    options: cfg.ConfigOpts, settings: SourceSettings, state: Path | None
+) -> Assessment:
+    """Take the service's first steps, with the state file if there is one."""
+    rules, linux = conf.health.settings(options), reader.linux_sources(settings)
+    injector = _injector(options)
+    past, notes = _recall(state)
+    now, boot_id = time.time(), startup.boot_id() if past.record else ""
+    harvest = reader.Reader(
+        reader.host_sources(linux, injector),
+        past.record.cursors if past.record else {},
+        rebooted=past.file_predates(boot_id),
+        timeout=settings.timeout,
+    ).read(now, wait_for_all=True)
+    record = startup.first_record(past, boot_id, now, rules)
+    health = monitor.judge(record.health, harvest, record.watched_until or now, rules)
+    # The totals of a source that has not answered in time would be waited for again.
+    answered = [each for each in linux if each.name in harvest.cursors]
+    blind = [each for each in Component if each in harvest.unwatched]
+    gaps = [harvest.unwatched[each] for each in blind]
+    faults = [each for each in harvest.faults if not any(each in gap for gap in gaps)]
+    # More about a part that must be replaced would only hide the rest.
+    failing = {each.part for each in health.failing}
+    counts = [each for each in _totals(answered) if each.part not in failing]
+    advice = [
+        *_about_state(health),
+        *map(_about_condition, health.failing),
+        *_about_counts(counts, rules),
+        *(_about_condition(c) for c in harvest.conditions if c.part not in failing),
+        *gaps,
+        *(f"Fix this source, or errors can be missed: {each}" for each in faults),
+        *(["Turn the injector off, unless this is a test"] if injector else []),
+        *notes,
+    ]
+    sentences = [f"{each.rstrip('.')}." for each in advice]
+    return Assessment(health.state, blind, harvest.conditions, sentences)
+
+
+def _injector(options: cfg.ConfigOpts) -> list[Source]:
+    settings, mode = (
+        conf.injector.settings(options),
+        conf.margins.settings(options).mode,
+    )
+    return [InjectorSource(settings, lambda: mode)] if settings else []
+
+
+def _recall(path: Path | None) -> tuple[startup.Past, list[str]]:
+    """Return what the last service has left, and advice about that."""
+    try:
+        return startup.Past(state_file.load(path) if path else None), []
+    except state_file.Unreadable as cause:
+        if path and not os.access(path, os.R_OK):
+            return startup.Past(), [f"Run this command as root, to include {cause}"]
+        return startup.Past(unreadable=True), [f"The state file is damaged: {cause}"]
+
+
+def _totals(sources: Sequence[Source]) -> Sequence[ErrorCount]:
+    """Return all that the sources have counted, and what two have seen only once."""
+    shared, rows = {}, list[ErrorCount]()
+    for source in sources:
+        totals: Sequence[ErrorCount] = ()
+        # The harvest has its fault.
+        with contextlib.suppress(SourceError):
+            try:
+                totals = source.totals()
+            except Incomplete as error:
+                totals = error.totals
+        if getattr(source, "overlaps", False):
+            shared[source.name] = totals
+        else:
+            rows += totals
+    return add_up([*(each for _, each in echoes.fullest(shared)), *rows])
+
+
+def _about_state(health: Health) -> Iterator[str]:
+    if health.state is not State.RELIABLE and health.cause is not Cause.CONDITION:
+        yield (
+            f"The host is {health.state.title()}, because {health.reason}. "
+            "After its repair, run nova-uniserver reset"
+        )
+
+
+def _about_condition(condition: Condition) -> str:
+    part = f"{condition.component} {condition.part}"
+    if condition.failing:
+        return (
+            f"Replace {part}: {condition.detail}. Until then the host is not Reliable"
+        )
+    return f"Check {part}: {condition.detail}. The service would only raise an alert"
+
+
+def _about_counts(totals: Sequence[ErrorCount], rules: HealthSettings) -> Iterator[str]:
+    """Advise on each count. It is serious if as many new errors would be."""
+    sound = policy.start(None, 0, rules)
+    rows = [
+        (policy.observe(sound, [each], 0, rules).state is not State.RELIABLE, each)
+        for each in totals
+        if each.count >= rules.tolerances.get(each.component, 1)
+        or (each.count and each.severity is Severity.UNCORRECTED)
+    ]
+    for serious, each in sorted(rows, key=lambda row: not row[0]):
+        part = f"{each.component} {each.part or '(part unknown)'}"
+        yield (
+            f"{'Test or replace' if serious else 'Watch'} {part}: it has counted "
+            f"{each.count} {each.severity} error{'s' * (each.count > 1)}"
+        )
+    if rows:
+        yield "The service judges only the errors that come after its first start"

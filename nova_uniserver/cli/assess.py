@@ -1,0 +1,65 @@
+"""nova-uniserver assess: a host's verdict, without Nova or a running service."""
+
+import argparse
+import socket
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from nova_uniserver.cli import local, output, source_options
+
+# With the table's frame, a line then fits 100 columns.
+_WIDTH = 82
+
+
+class Assess(output.Card):
+    """Show what the service would conclude if it started on this host now."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        return source_options.add(super().get_parser(prog_name))
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
+        from nova_uniserver.checks import assessment
+        from nova_uniserver.compute import explanation
+
+        options, settings = source_options.load(parsed_args)
+        found = assessment.assess(options, settings, _state_file(options))
+        form = parsed_args.formatter
+        conditions = local.conditions(explanation.conditions(found.conditions), form)
+        table = form == "table"
+        return output.fields(
+            {
+                "state": found.state.value,
+                "blind": [each.value for each in found.blind],
+                "conditions": _bullets(conditions) if table else conditions,
+                "advice": _bullets(found.advice) if table else found.advice,
+            }
+        )
+
+
+def _state_file(options: Any) -> Path | None:
+    """Return the service's state file, if the configuration says where that is."""
+    from oslo_config import cfg
+
+    from nova_uniserver.compute import state_file
+
+    options.register_opts(
+        [
+            cfg.StrOpt("host", default=socket.gethostname()),
+            cfg.StrOpt("pybasedir", default=""),
+            cfg.StrOpt("state_path", default="$pybasedir"),
+        ]
+    )
+    folder = options.state_path
+    return state_file.location(folder, options.host) if folder else None
+
+
+def _bullets(sentences: Any) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        _WIDTH,
+        initial_indent="* ",
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line for each in sentences for line in wrapper.wrap(each)]
