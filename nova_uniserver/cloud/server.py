@@ -34,6 +34,8 @@ class Server:
     has_volumes: bool = dataclasses.field(default=False, compare=False)
     #: The message of its last fault, while it is in ERROR.
     fault: str = dataclasses.field(default="", compare=False)
+    #: When it last started on a host, or "".
+    launched: str = ""
 
     @classmethod
     def from_view(cls, view: Mapping[str, Any]) -> Self:
@@ -54,6 +56,7 @@ class Server:
             root_device=view["OS-EXT-SRV-ATTR:root_device_name"],
             has_volumes=bool(view["os-extended-volumes:volumes_attached"]),
             fault=view.get("fault", {}).get("message", ""),
+            launched=view.get("OS-SRV-USG:launched_at") or "",
         )
 
     @property
