@@ -15,6 +15,7 @@ from nova_uniserver.checks import (
     margins,
     options,
     placement,
+    priorities,
     room,
     scheduler_filter,
     sources,
@@ -40,6 +41,7 @@ _CHECKS: dict[str, Check] = {
     "storage": storage.check,
     "fence agents": fence_agents.check,
     "timings": timings.check,
+    "priorities": priorities.check,
     "room": room.check,
 }
 

@@ -18,6 +18,8 @@ class HostStatus:
     dry_run: bool = False
     #: The name of the storage that it shares with others, if its disks are not local.
     store: str = ""
+    #: Whether it refuses an unsigned image, such as a snapshot. None if unknown.
+    verifies_images: bool | None = None
 
 
 class Purpose(enum.StrEnum):

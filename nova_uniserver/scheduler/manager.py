@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oslo_config import cfg
+from oslo_service import periodic_task  # type: ignore[import-untyped]
 
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat.scheduler import SchedulerManager, Select
@@ -18,6 +19,7 @@ from nova_uniserver.scheduler.claims import CheckedClaims
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.move import Move, in_affinity_group
 from nova_uniserver.scheduler.preemptor import Preemptor
+from nova_uniserver.scheduler.publisher import INTERVAL, SettingsPublisher
 from nova_uniserver.scheduler.refusal import REFUSALS
 from nova_uniserver.scheduler.weigher import UniServerWeigher
 
@@ -38,6 +40,7 @@ class UniServerSchedulerManager(SchedulerManager):
             self.placement_client.claim_resources = CheckedClaims(self.placement_client)
         self.preemptor = Preemptor(self, self._filter.fleet, self._filter.identity)
         self._tools = self.preemptor.tools
+        self._publisher = SettingsPublisher(cfg.CONF, self.host)
         self._flavors = Outage("The scheduler", "read a server's own flavor")
         self._moves = Outage("The scheduler", "read a server's earlier moves")
         self._groups = Outage("The scheduler", "move an affinity group")
@@ -46,10 +49,19 @@ class UniServerSchedulerManager(SchedulerManager):
         # Only this runs in the worker's own process.
         self._outlets = outlets.connect(cfg.CONF, "scheduler", self.host)
         super().init_host(*service)
+        self._publisher.publish()
 
     def cleanup_host(self) -> None:
         super().cleanup_host()
         self._outlets.close()
+
+    def update_aggregates(self, ctxt: Any, aggregates: Any) -> None:
+        super().update_aggregates(ctxt, aggregates)
+        self._publisher.aggregates_changed(aggregates)
+
+    @periodic_task.periodic_task(spacing=INTERVAL)
+    def _publish_settings(self, context: Any) -> None:
+        self._publisher.publish()
 
     def place(
         self, select: Select, context: Any, spec: Any, servers: Sequence[str]
