@@ -32,6 +32,13 @@ def most_per_host(group: Any) -> int:
 class _Claiming(manager.SchedulerManager):
     #: Whether placement can tell what is free on all hosts in one call.
     sums_up = True
+    wrap_placement_client: Callable[[Any], Any] | None = None
+
+    @property
+    def placement_client(self) -> Any:
+        """Nova connects at the first use, and so starts while placement is down."""
+        client, wrap = super().placement_client, self.wrap_placement_client
+        return wrap(client) if wrap else client
 
     def place(
         self, select: Select, context: Any, spec: Any, servers: Sequence[str]

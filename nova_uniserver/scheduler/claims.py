@@ -19,16 +19,19 @@ from nova_uniserver.reporting.outage import Outage
 _TRIES = 4
 # The most seconds between two tries. Both rivals may have given way.
 _PAUSE = 0.5
+_OUTAGE = Outage("The scheduler", "read the usage after a claim")
 
 
-class CheckedClaims:
-    """Takes the place of claim_resources in Nova's placement client."""
+class CheckingClient:
+    """Nova's placement client, with claims that are read back."""
 
     def __init__(self, client: Any) -> None:
-        self._client, self._claim = client, client.claim_resources
-        self._outage = Outage("The scheduler", "read the usage after a claim")
+        self._client = client
 
-    def __call__(
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)
+
+    def claim_resources(
         self, context: Any, server: str, request: Any, *args: Any, **more: Any
     ) -> bool:
         wanted = {
@@ -36,7 +39,9 @@ class CheckedClaims:
             for provider, each in request["allocations"].items()
         }
         for _ in range(_TRIES):
-            if not self._claim(context, server, request, *args, **more):
+            if not self._client.claim_resources(
+                context, server, request, *args, **more
+            ):
                 return False
             if not self._overcommitted(wanted):
                 return True
@@ -49,9 +54,9 @@ class CheckedClaims:
             found = any(self._exceeded(*each) for each in wanted.items())
         except Exception as error:
             # Placement has granted the claim, which is all that stock Nova asks for.
-            self._outage.failed(error)
+            _OUTAGE.failed(error)
             return False
-        self._outage.worked()
+        _OUTAGE.worked()
         return found
 
     def _exceeded(self, provider: str, resources: Resources) -> bool:

@@ -15,7 +15,7 @@ from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import anti_affinity, refusal, request
 from nova_uniserver.scheduler.affinity import GroupMove
-from nova_uniserver.scheduler.claims import CheckedClaims
+from nova_uniserver.scheduler.claims import CheckingClient
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.move import Move, in_affinity_group
 from nova_uniserver.scheduler.preemptor import Preemptor
@@ -36,8 +36,7 @@ class UniServerSchedulerManager(SchedulerManager):
         self._filter = _ensure(filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
         self._dry_run = cfg.CONF.uniserver.dry_run
-        if abilities.CLAIMS and not self._dry_run:
-            self.placement_client.claim_resources = CheckedClaims(self.placement_client)
+        self.wrap_placement_client = None if self._dry_run else CheckingClient
         self.preemptor = Preemptor(self, self._filter.fleet, self._filter.identity)
         self._tools = self.preemptor.tools
         self._publisher = SettingsPublisher(cfg.CONF, self.host)

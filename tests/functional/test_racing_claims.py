@@ -8,6 +8,7 @@ import uuid
 from unittest import mock
 
 import pytest
+from keystoneauth1.exceptions import ConnectFailure
 from nova.scheduler.client.report import SchedulerReportClient
 
 from nova_uniserver.cloud.placement import Claim, PlacementApi
@@ -66,3 +67,16 @@ def test_a_hold_that_loses_its_free_room_is_planned_again(open_site, race):
     newcomer = site.boot(3, vcpus=4)
     assert site.evicted() == set(victims)
     assert site.allocations() == {"a": {newcomer, rival}}
+
+
+def test_a_scheduler_that_starts_without_placement_checks_its_claims(open_site, race):
+    site = open_site(hosts=1, vcpus=4)
+    connect = "nova.scheduler.client.report.report_client_singleton"
+    with mock.patch(connect, side_effect=ConnectFailure):
+        late = type(site.scheduler)()
+    rival = race(site, "a", 2, SchedulerReportClient, "_put_allocations")
+    with mock.patch.object(
+        site.scheduler, "select_destinations", late.select_destinations
+    ):
+        assert site.refuses(0, vcpus=3)
+    assert site.allocations() == {"a": {rival}}

@@ -13,7 +13,7 @@ from nova_uniserver.cloud.placement import MICROVERSION, PlacementApi
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Conflict
 from nova_uniserver.scheduler import group_holds
-from nova_uniserver.scheduler.claims import CheckedClaims
+from nova_uniserver.scheduler.claims import CheckingClient
 from tools.labcloud import lab
 from tools.labcloud.client import Client
 
@@ -34,7 +34,7 @@ def claim(api, provider):
     route = adapter.Adapter(
         session, "placement", endpoint_override=url, raise_exc=False
     )
-    claims = CheckedClaims(SchedulerReportClient(route))
+    claims = CheckingClient(SchedulerReportClient(route)).claim_resources
     request = {"allocations": {provider: {"resources": SIZE}}}
     admin = context.get_admin_context()
     return claims(admin, str(uuid.uuid4()), request, "race", "race", MICROVERSION)
