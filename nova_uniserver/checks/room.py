@@ -2,6 +2,7 @@
 
 from oslo_upgradecheck.upgradecheck import Result
 
+from nova_uniserver.checks import options as node_options
 from nova_uniserver.checks.node import Node, failure, verdict, warning
 from nova_uniserver.recovery.forecast import Forecast
 
@@ -9,7 +10,8 @@ from nova_uniserver.recovery.forecast import Forecast
 def check(node: Node) -> Result | None:
     if not node.controls:
         return None
-    forecast = Forecast(node.compute, node.hosts, node.options)
+    options = node_options.in_force(node)
+    forecast = Forecast(node.compute, node.hosts, options)
 
     def load(name: str) -> tuple[int, int]:
         flavors = [each.flavor for each in forecast.servers.get(name, ())]
@@ -22,7 +24,7 @@ def check(node: Node) -> Result | None:
     outlooks = forecast.of(node.hosts[name], hindered=False)
     short = [each.priority for each in outlooks if each.fate and each.fate.lacks_room]
     if short:
-        high = max(short) >= node.options.uniserver.high_priority_threshold
+        high = max(short) >= options.uniserver.high_priority_threshold
         return (failure if high else warning)(
             f"If {name} died, {len(short)} of its servers would find no room, of "
             f"priority up to {max(short)}",

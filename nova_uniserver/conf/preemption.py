@@ -48,16 +48,28 @@ OPTS = [
         100,
         0,
         1_000_000,
-        "Servers that all schedulers together may evict within any hour.",
+        "Servers that all schedulers together may evict within any hour for drains "
+        "and evacuations. As many again may be evicted for all other requests. With 0, "
+        "nobody is evicted.",
+    ),
+    types.number(
+        "max_project_share",
+        0.5,
+        0.01,
+        1,
+        "The share of max_evictions_per_hour and of max_concurrent that one project's "
+        "requests may use, out of what the other projects have left. It does not "
+        "apply while only one project has servers.",
     ),
     types.whole(
         "max_concurrent",
         16,
         1,
         1000,
-        "Requests for which one scheduler worker makes room at once. More are "
-        "refused. Each occupies a thread of the scheduler and one of a conductor, so "
-        "keep it well below executor_thread_pool_size.",
+        "Rescues for which one scheduler worker makes room at once. It makes room for "
+        "as many other requests, and lets as many wait for their project's quota. "
+        "Each occupies a thread of the scheduler and one of a conductor, so keep it "
+        "below a third of executor_thread_pool_size.",
     ),
     types.number(
         "retry_interval",
@@ -80,4 +92,5 @@ def settings(conf: cfg.ConfigOpts) -> PreemptionSettings:
         max_per_hour=group.max_evictions_per_hour,
         max_concurrent=group.max_concurrent,
         retry_interval=group.retry_interval,
+        project_share=group.max_project_share,
     )

@@ -46,7 +46,8 @@ SCHEDULER = (
 RECOVERY = (
     PRIORITY
     | _options(evacuation)
-    | _options(preemption, "timeout")
+    | _options(preemption, "timeout", "preempt_on", "eviction_action")
+    | _options(preemption, "max_evictable_priority")
     | _options(fencing, "rack_key")
 )
 _ALL = HOST | SCHEDULER | RECOVERY

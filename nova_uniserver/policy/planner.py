@@ -1,8 +1,8 @@
 """Chooses the servers that must go so that a request fits.
 
 The best plan has the lowest highest victim priority, then the fewest victims,
-then the lowest sum of priorities, then the smallest victims. Among equals the
-earlier host wins.
+then the lowest sum of priorities, then the smallest victims, then those that were
+evicted longest ago. Among equals the earlier host wins.
 """
 
 import bisect
@@ -45,6 +45,10 @@ class Victim:
     id: str
     priority: int
     resources: Resources
+    #: When it was last evicted, or 0.
+    last_evicted: float = 0.0
+    #: The request cannot use the host while this server is there.
+    required: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -104,9 +108,11 @@ class _Cost(NamedTuple):
     victims: int = 0
     priorities: int = 0
     size: float = 0.0
+    last_evicted: float = 0.0
 
     def plus(self, other: "_Cost") -> "_Cost":
-        return _Cost(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+        size = round(self[2] + other[2], 9)
+        return _Cost(self[0] + other[0], self[1] + other[1], size, self[3] + other[3])
 
 
 def plan(hosts: Iterable[Host], request: Request) -> Plan | NoPlan:
@@ -114,8 +120,13 @@ def plan(hosts: Iterable[Host], request: Request) -> Plan | NoPlan:
     if not able:
         return NoPlan("no host could take it even if it were empty")
     priorities = {victim.priority for host in able for victim in host.victims}
+    # One scale for all hosts, so that servers of one flavor are equal everywhere.
+    scale: dict[str, int] = {}
+    for host in able:
+        for name, inventory in host.inventories.items():
+            scale[name] = max(scale.get(name, 0), inventory.total)
     for ceiling in sorted({_NOBODY, *priorities}):
-        if shares := _spread(able, request, ceiling):
+        if shares := _spread(able, request, ceiling, scale):
             return Plan(shares)
     if not priorities:
         return NoPlan("no server may be evicted from the hosts that could take it")
@@ -160,13 +171,15 @@ def _could_hold(host: Host, request: Request) -> bool:
     )
 
 
-def _spread(hosts: list[Host], request: Request, ceiling: int) -> tuple[Share, ...]:
+def _spread(
+    hosts: list[Host], request: Request, ceiling: int, scale: Resources
+) -> tuple[Share, ...]:
     """The cheapest way to place all the servers, or nothing."""
     best: dict[int, tuple[_Cost, tuple[Share, ...]]] = {0: (_Cost(), ())}
     for host in hosts:
         offers = [
-            (_cost(host, share.victims), share)
-            for share in _offers(host, request, ceiling)
+            (_cost(scale, share.victims), share)
+            for share in _offers(host, request, ceiling, scale)
         ]
         for placed, (cost, shares) in list(best.items()):
             for more, share in offers:
@@ -178,11 +191,17 @@ def _spread(hosts: list[Host], request: Request, ceiling: int) -> tuple[Share, .
     return best[request.count][1] if request.count in best else ()
 
 
-def _offers(host: Host, request: Request, ceiling: int) -> Iterator[Share]:
+def _offers(
+    host: Host, request: Request, ceiling: int, scale: Resources
+) -> Iterator[Share]:
     """What it takes for this host to make room for one server, for two, and so on."""
-    victims = [victim for victim in host.victims if victim.priority <= ceiling]
+    required = tuple(victim for victim in host.victims if victim.required)
+    if any(victim.priority > ceiling for victim in required):
+        return
+    victims = [v for v in host.victims if v.priority <= ceiling and not v.required]
+    used = excess(host.used, *(victim.resources for victim in required))
     free = {
-        name: host.inventories[name].capacity - host.used.get(name, 0)
+        name: host.inventories[name].capacity - used.get(name, 0)
         for name in request.resources
     }
     for count in range(request.count if request.together else 1, request.count + 1):
@@ -190,24 +209,31 @@ def _offers(host: Host, request: Request, ceiling: int) -> Iterator[Share]:
         lack = excess(need, free)
         if count > host.slots or not _covers(victims, lack):
             return
-        yield Share(host.id, count, _cheapest(host, victims, lack))
+        yield Share(host.id, count, required + _cheapest(scale, victims, lack))
 
 
 def _covers(victims: Iterable[Victim], lack: Resources) -> bool:
     return not excess(lack, *(victim.resources for victim in victims))
 
 
-def _cost(host: Host, victims: Sequence[Victim]) -> _Cost:
+def _cost(scale: Resources, victims: Sequence[Victim]) -> _Cost:
     size = sum(
-        amount / host.inventories[name].total
+        amount / scale[name]
         for victim in victims
         for name, amount in victim.resources.items()
-        if name in host.inventories
+        if name in scale
     )
-    return _Cost(len(victims), sum(each.priority for each in victims), round(size, 9))
+    return _Cost(
+        len(victims),
+        sum(each.priority for each in victims),
+        round(size, 9),
+        sum(each.last_evicted for each in victims),
+    )
 
 
-def _cheapest(host: Host, victims: list[Victim], lack: Resources) -> tuple[Victim, ...]:
+def _cheapest(
+    scale: Resources, victims: list[Victim], lack: Resources
+) -> tuple[Victim, ...]:
     """A branch-and-bound search, in which victims that are alike count as one kind."""
     if not lack:
         return ()
@@ -217,7 +243,7 @@ def _cheapest(host: Host, victims: list[Victim], lack: Resources) -> tuple[Victi
         share = sum(a / b for a, b in zip(gives, lack.values(), strict=True))
         return -share, gives, victim.priority
 
-    ranked = sorted(victims, key=lambda each: (kind(each), _cost(host, [each])))
+    ranked = sorted(victims, key=lambda each: (kind(each), _cost(scale, [each])))
     kinds = [list(alike) for _, alike in itertools.groupby(ranked, kind)]
     # The most that one victim gives, from each kind on.
     most = [dict.fromkeys(lack, 0)]
@@ -233,7 +259,7 @@ def _cheapest(host: Host, victims: list[Victim], lack: Resources) -> tuple[Victi
         index, left, chosen = stack.pop()
         allowed = len(best) - len(chosen)
         if not left:
-            if _cost(host, chosen) < _cost(host, best):
+            if _cost(scale, chosen) < _cost(scale, best):
                 best = _without_spares(chosen, lack)
         elif all(left[name] <= allowed * most[index][name] for name in left):
             for count in range(min(len(kinds[index]), allowed) + 1):

@@ -5,8 +5,9 @@ import enum
 from collections.abc import Sequence
 
 from nova_uniserver.policy import placement
+from nova_uniserver.policy.budget import Budget
 from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
-from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.priority import LOWEST, Rank
 
 #: The seconds over which evictions are counted against the cap.
 CAP_WINDOW = 3600.0
@@ -31,11 +32,26 @@ class PreemptionSettings:
     max_per_hour: int
     max_concurrent: int
     retry_interval: float
+    project_share: float
+
+    @property
+    def per_hour(self) -> Budget:
+        return Budget(self.max_per_hour, self.project_share)
+
+    @property
+    def at_once(self) -> Budget:
+        return Budget(self.max_concurrent, self.project_share)
 
 
 def may_preempt(rank: Rank, purpose: Purpose, settings: PreemptionSettings) -> bool:
     rescue = purpose in (Purpose.DRAIN, Purpose.EVACUATION)
     return rank.high and purpose in settings.preempt_on and (rank.marked or rescue)
+
+
+def may_reclaim(rank: Rank, settings: PreemptionSettings) -> bool:
+    """Return whether our restore of a victim may evict servers that came after it."""
+    shelves = settings.action is EvictionAction.SHELVE
+    return bool(settings.preempt_on) and shelves and rank.priority > LOWEST
 
 
 def tier(

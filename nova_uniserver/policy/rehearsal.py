@@ -3,10 +3,13 @@
 Among the hosts that will do, it ranks as our weigher and Nova's default ones do.
 """
 
+import collections
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from nova_uniserver.policy import affinity, placement, planner, preemption
+from nova_uniserver.policy import affinity, peers, placement, planner, preemption
+from nova_uniserver.policy.budget import Account, Cause
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import HostStatus, PlacementSettings, Purpose
 from nova_uniserver.policy.planner import Inventory, Resources
@@ -14,7 +17,7 @@ from nova_uniserver.policy.preemption import PreemptionSettings
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.victims import Resident, evictable
 
-_EVACUATION = Purpose.EVACUATION
+_EVACUATION, _ACCOUNT = Purpose.EVACUATION, Account(Cause.EVACUATION)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Mover:
     plain: bool = True
     #: Those of the hosts that are only assumed to have its storage.
     unproven: Collection[str] = ()
+    project: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,19 +73,35 @@ class Rules:
     weight_multiplier: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Past:
+    """The evictions so far."""
+
+    #: In the last hour.
+    used: Mapping[Account, int] = dataclasses.field(default_factory=dict)
+    #: By server.
+    last_evicted: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
 def rehearse(
-    movers: Iterable[Mover], refuges: Iterable[Refuge], rules: Rules
+    movers: Iterable[Mover],
+    refuges: Iterable[Refuge],
+    rules: Rules,
+    past: Past | None = None,
 ) -> dict[str, Fate]:
     """By server, in the order of the evacuations."""
     hosts = {each.name: each for each in refuges}
     fates: dict[str, Fate] = {}
-    allowance = rules.preemption.max_per_hour
+    past = past or Past()
+    used = collections.Counter(past.used)
     queue = sorted(movers, key=lambda each: (-each.rank.priority, each.id))
     for first in queue:
         if first.id in fates:
             continue
         party = _party(first, queue, hosts.values())
-        fate = _place(party, list(hosts.values()), rules, allowance)
+        fate = _place(
+            party, list(hosts.values()), rules, dataclasses.replace(past, used=used)
+        )
         fates |= {each.id: dataclasses.replace(fate, victims=()) for each in party}
         fates[first.id] = fate
         if fate.destination:
@@ -89,7 +109,7 @@ def rehearse(
             left = {k: v for k, v in host.consumers.items() if k not in gone}
             arrived = {each.id: each.resources for each in party}
             hosts[host.name] = dataclasses.replace(host, consumers=left | arrived)
-            allowance -= len(gone)
+            used[_ACCOUNT] += len(gone)
     return fates
 
 
@@ -111,9 +131,7 @@ def _anchors(group: Group, hosts: Iterable[Refuge]) -> set[str]:
     }
 
 
-def _place(
-    party: list[Mover], hosts: list[Refuge], rules: Rules, allowance: int
-) -> Fate:
+def _place(party: list[Mover], hosts: list[Refuge], rules: Rules, past: Past) -> Fate:
     mover = dataclasses.replace(
         party[0],
         resources=planner.total(each.resources for each in party),
@@ -125,7 +143,8 @@ def _place(
         )
         for each in _allowed(mover, hosts)
     }
-    hosts = [each for each in hosts if tiers.get(each.name) is not None]
+    admitted = [each for each in hosts if tiers.get(each.name) is not None]
+    hosts = [each for each in admitted if _slots(mover, each.consumers)]
     if not hosts:
         why = "no other host has its storage, zone and traits, and may take it"
         return Fate(None, reason=why, lacks_room=True)
@@ -147,45 +166,87 @@ def _place(
     if mover.plain and preemption.may_preempt(
         mover.rank, _EVACUATION, rules.preemption
     ):
-        for tier in (0, 1):
-            ranked = [h for h in _ranked(mover, hosts, rules) if tiers[h.name] == tier]
-            books = [_books(each, _victims(mover, each, rules)) for each in ranked]
-            if isinstance(plan := planner.plan(books, request), planner.NoPlan):
-                continue
-            if len(plan.victims) > allowance:
-                reason += " within max_evictions_per_hour"
-                break
-            (host,) = (each for each in ranked if each.name == plan.shares[0].host)
-            ids = {each.id for each in plan.victims}
-            return Fate(host.name, [r for r in host.residents if r.id in ids])
+        ranked = _ranked(mover, admitted, rules)
+        by_tier = [[h for h in ranked if tiers[h.name] == tier] for tier in (0, 1)]
+        if fate := _evict(mover, by_tier, rules, past):
+            if len(fate.victims) <= rules.preemption.per_hour.left(_ACCOUNT, past.used):
+                return fate
+            reason += " within max_evictions_per_hour"
     return Fate(None, reason=reason, lacks_room=True)
+
+
+def _evict(
+    mover: Mover, tiers: list[list[Refuge]], rules: Rules, past: Past
+) -> Fate | None:
+    """Return the best plan. A member of the group goes only for another project."""
+
+    def best(spared: Collection[str]) -> Fate | None:
+        for hosts in tiers:
+            books = [_offer(mover, each, spared, rules, past) for each in hosts]
+            plan = planner.plan(books, planner.Request(mover.resources))
+            if isinstance(plan, planner.Plan):
+                (host,) = (each for each in hosts if each.name == plan.shares[0].host)
+                ids = {each.id for each in plan.victims}
+                return Fate(host.name, [r for r in host.residents if r.id in ids])
+        return None
+
+    group = mover.group
+    fate = best(group.members if group else ())
+    # An affinity group moves as a whole, and evicts none of its members.
+    if fate and group and group.most and not peers.spared(mover.project, fate.victims):
+        return best(())
+    return fate
 
 
 def _allowed(mover: Mover, hosts: list[Refuge]) -> list[Refuge]:
     fitting = [each for each in hosts if each.name in mover.hosts]
-    if (group := mover.group) is None:
+    if (group := mover.group) is None or group.most is not None:
         return fitting
-    peers = {each.name: len(group.members & each.consumers.keys()) for each in hosts}
-    if group.most is not None:
-        return [each for each in fitting if peers[each.name] < group.most]
     anchors = _anchors(group, hosts)
     return [each for each in fitting if not anchors or each.name in anchors]
 
 
-def _victims(mover: Mover, host: Refuge, rules: Rules) -> list[planner.Victim]:
-    peers = mover.group.members if mover.group else frozenset()
-    return [
-        planner.Victim(each.id, each.rank.priority, host.consumers[each.id])
+def _peers(mover: Mover) -> peers.Peers:
+    group = mover.group
+    return (
+        peers.Peers(group.members, group.most or math.inf) if group else peers.Peers()
+    )
+
+
+def _slots(mover: Mover, present: Iterable[str]) -> float:
+    """Return how many members of its group may join these servers on one host."""
+    own = _peers(mover)
+    return max(0, own.most - len(own.members.intersection(present)))
+
+
+def _offer(
+    mover: Mover, host: Refuge, spared: Collection[str], rules: Rules, past: Past
+) -> planner.Host:
+    able = {
+        each.id: each
         for each in ([] if host.paused else host.residents)
         if each.id in host.consumers
-        and each.id not in peers
+        and each.id not in spared
         and evictable(each, mover.rank, rules.preemption)
+    }
+    required = _peers(mover).judge(host.consumers, able).required
+    victims = [
+        planner.Victim(
+            server,
+            each.rank.priority,
+            host.consumers[server],
+            past.last_evicted.get(server, 0),
+            server in required,
+        )
+        for server, each in able.items()
     ]
+    slots = _slots(mover, host.consumers.keys() - required)
+    return dataclasses.replace(_books(host), victims=victims, slots=slots)
 
 
-def _books(host: Refuge, victims: Sequence[planner.Victim] = ()) -> planner.Host:
+def _books(host: Refuge) -> planner.Host:
     used = planner.total(host.consumers.values())
-    return planner.Host(host.name, host.inventories, used, victims)
+    return planner.Host(host.name, host.inventories, used)
 
 
 def _ranked(mover: Mover, hosts: list[Refuge], rules: Rules) -> list[Refuge]:

@@ -21,6 +21,7 @@ from nova_uniserver.policy import evacuation, planner, rehearsal, stores
 from nova_uniserver.policy.evacuation import Need
 from nova_uniserver.policy.rehearsal import Fate, Group, Mover, Refuge
 from nova_uniserver.policy.stores import Match
+from nova_uniserver.recovery import evictions
 from nova_uniserver.recovery.casualties import Casualties, Casualty
 
 _READERS = 8
@@ -82,7 +83,7 @@ class Forecast:
             else:
                 movers.append(self._mover(each, host))
         if movers:
-            fates |= rehearsal.rehearse(movers, self._refuges(host), self._rules)
+            fates |= self._rehearse_with_past(movers, self._refuges(host))
         return sorted(
             (
                 Outlook(c.server, c.case.rank.priority, fates[c.server.id])
@@ -90,6 +91,29 @@ class Forecast:
             ),
             key=lambda each: (-each.priority, each.server.id),
         )
+
+    def _rehearse_with_past(
+        self, movers: list[Mover], refuges: list[Refuge]
+    ) -> dict[str, Fate]:
+        """Rehearse, and read only those past evictions that can change the result."""
+        past = rehearsal.Past()
+        while True:
+            fates = rehearsal.rehearse(movers, refuges, self._rules, past)
+            chosen = {victim.id for fate in fates.values() for victim in fate.victims}
+            if not (unread := chosen - past.last_evicted.keys()):
+                return fates
+            used = (
+                past.used
+                if past.last_evicted
+                else evictions.last_hour(self._compute, self._may_be_victim)
+            )
+            times = evictions.last_evicted(self._compute, unread)
+            past = rehearsal.Past(used, {**past.last_evicted, **times})
+
+    def _may_be_victim(self, server: Server) -> bool:
+        rank = server.rank(self._priorities)
+        highest = self._rules.preemption.max_evictable_priority
+        return rank.marked and rank.priority <= highest
 
     def _mover(self, each: Casualty, source: Host) -> Mover:
         server, specs = each.server, each.server.extra_specs
@@ -118,6 +142,7 @@ class Forecast:
                 for host in self._hosts.values()
                 if store and self._match(store, host) is Match.ASSUMED
             },
+            project=server.project,
         )
 
     def _match(self, store: str, host: Host) -> Match:

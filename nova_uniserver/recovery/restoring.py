@@ -11,8 +11,10 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy import aftercare
 from nova_uniserver.policy.aftercare import Case, RecoverySettings
+from nova_uniserver.policy.preemption import PreemptionSettings
 from nova_uniserver.recovery.casualties import Casualty
 from nova_uniserver.recovery.evacuating import Evacuating
+from nova_uniserver.recovery.latecomers import Latecomers
 from nova_uniserver.recovery.reserved_room import ReservedRoom
 from nova_uniserver.recovery.room import Room
 from nova_uniserver.recovery.voice import Voice
@@ -35,8 +37,11 @@ class Restoring:
     settings: RecoverySettings
     #: The servers of dead hosts have a claim on room too.
     evacuating: Evacuating
+    preemption: PreemptionSettings
 
     def __post_init__(self) -> None:
+        priorities = self.evacuating.casualties.priorities
+        self.latecomers = Latecomers(priorities, self.preemption)
         self._reserved = ReservedRoom(self.evacuating)
         #: By server, the hosts that have shown room ever since its last try.
         self._tried: dict[str, frozenset[str]] = {}
@@ -59,7 +64,9 @@ class Restoring:
             due = aftercare.restore_due(each.case, self.settings)
             if each.priority < floor or due - now > self.settings.restore_delay:
                 continue
-            hosts = room.hosts(each.server)
+            later = self.latecomers.of(each.server, aftercare.evicted_at(each.case))
+            free = room.hosts(each.server)
+            hosts = free | room.hosts_without(each.server, later)
             if due > now:
                 # The room is kept for it from those of lower priority.
                 floor = each.priority if hosts else floor
@@ -69,7 +76,7 @@ class Restoring:
                 ahead = [c for c in casualties if c.case.rank.priority > each.priority]
                 if first := self._reserved.rival(each.server, ahead, room):
                     self._report_wait(each, first)
-                elif self._restore(each, hosts):
+                elif self._restore(each, hosts, free):
                     return each.server.id
         return None
 
@@ -91,10 +98,15 @@ class Restoring:
         )
         self.voice.once(Kind.WAITING, predicate, each.server.id)
 
-    def _restore(self, each: Evicted, hosts: frozenset[str]) -> bool:
+    def _restore(
+        self, each: Evicted, hosts: frozenset[str], free: frozenset[str]
+    ) -> bool:
         server = each.server
         label = events.server_label(server.name, server.id)
-        why = "there is room again" if hosts else "it has waited long"
+        why = (
+            "servers of lower priority have its room" if hosts else "it has waited long"
+        )
+        why = "there is room again" if free else why
         try:
             self.voice.do(
                 lambda: self.compute.unshelve(server.id),

@@ -8,6 +8,7 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import DISABLED, PlacementApi, short_name
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
+from nova_uniserver.policy import planner
 from nova_uniserver.policy.lifecycle import State
 
 
@@ -17,7 +18,7 @@ class Room:
     def __init__(self, placement: PlacementApi, down: Collection[str] = ()) -> None:
         """Placement does not know which hosts are down."""
         self._placement, self._down = placement, set(map(short_name, down))
-        self._find = functools.cache(self._ask)
+        self._named = functools.cache(self._ask)
         self._inventories = functools.cache(placement.inventories)
 
     def hosts(self, *servers: Server) -> frozenset[str]:
@@ -25,9 +26,21 @@ class Room:
         resources = collections.Counter[str]()
         for server in servers:
             resources.update(_resources(server))
-        amounts = ",".join(f"{name}:{amount}" for name, amount in resources.items())
-        traits = [*self._forbidden, *sorted(_traits(servers))]
-        return self._find(amounts, ",".join(traits))
+        return frozenset(self._find(resources, servers))
+
+    def hosts_without(
+        self, server: Server, others: Mapping[str, Iterable[Server]]
+    ) -> frozenset[str]:
+        """Return the providers that could take a server if the others on them left.
+
+        The others are given by the names of their providers.
+        """
+        found = set[str]()
+        for node, leaving in others.items():
+            lack = planner.excess(_resources(server), *map(_resources, leaving))
+            names = self._find(lack, [server])
+            found.update(each for each, name in names.items() if name == node)
+        return frozenset(found)
 
     def openings(self, server: Server) -> frozenset[str]:
         """Return the providers with room for a server, and the hold that it has.
@@ -40,10 +53,9 @@ class Room:
 
     def large_enough(self, server: Server, hosts: frozenset[str]) -> frozenset[str]:
         """Return those of these providers that could take the server if empty."""
-        traits = ",".join([*self._forbidden, *sorted(_traits([server]))])
         return frozenset(
             provider
-            for provider in hosts & self._find("MEMORY_MB:1", traits)
+            for provider in hosts.intersection(self._find({"MEMORY_MB": 1}, [server]))
             if self._could_hold(provider, _resources(server))
         )
 
@@ -67,17 +79,23 @@ class Room:
         closed = {marks.STATE_TRAITS[State.UNAVAILABLE]} & known
         return [f"!{trait}" for trait in (DISABLED, *closed)]
 
-    def _ask(self, resources: str, traits: str) -> frozenset[str]:
+    def _find(
+        self, resources: Mapping[str, int], servers: Iterable[Server]
+    ) -> Mapping[str, str]:
+        """Return the names of the providers with this room and the servers' traits."""
+        amounts = ",".join(f"{name}:{amount}" for name, amount in resources.items())
+        return self._named(
+            amounts, ",".join([*self._forbidden, *sorted(_traits(servers))])
+        )
+
+    def _ask(self, resources: str, traits: str) -> Mapping[str, str]:
+        room = [("resources", resources)] if resources else []
         try:
-            found = self._placement.find(
-                [("resources", resources), ("required", traits)]
-            )
+            found = self._placement.find([*room, ("required", traits)])
         except Refused:
             # The flavor names a trait or a class that placement does not know.
-            return frozenset()
-        return frozenset(
-            p for p, name in found.items() if short_name(name) not in self._down
-        )
+            return {}
+        return {p: n for p, n in found.items() if short_name(n) not in self._down}
 
 
 def _resources(server: Server) -> dict[str, int]:

@@ -183,7 +183,14 @@ class Recovery:
         victims = Victims(
             compute,
             Strays(placement, compute, voice),
-            Restoring(placement, compute, voice, settings, evacuating),
+            Restoring(
+                placement,
+                compute,
+                voice,
+                settings,
+                evacuating,
+                conf.preemption.settings(options),
+            ),
             voice,
             conf.priority.settings(options),
             settings,

@@ -45,6 +45,7 @@ class Victims:
         """One round. Returns the seconds until the next."""
         changed = {each.id: each for each in self._changes.fetch()}
         self._unsettled.update(changed)
+        self.restoring.latecomers.notice(changed.values())
         outages: list[Unreachable] = []
         for server in list(self._unsettled):
             self._evicted.pop(server, None)

@@ -1,7 +1,7 @@
 """The hosts that would pass all of Nova's checks once their victims are gone."""
 
+import collections
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.placement import MICROVERSION
 from nova_uniserver.policy import preemption
+from nova_uniserver.policy.peers import Verdict
 from nova_uniserver.policy.planner import Plan, Resources, Victim, total
 from nova_uniserver.policy.victims import Resident, evictable
 from nova_uniserver.scheduler import residents
@@ -33,6 +34,7 @@ class Candidate:
     recorded: Resources
     #: A server is being shelved or deleted here, perhaps for another request.
     clearing: bool
+    peers: Verdict
 
 
 @dataclasses.dataclass
@@ -57,19 +59,32 @@ class Candidates:
         providers = tools.placement.find(newcomer.query)
         states = self._states(providers)
         victims: dict[str, list[Entry]] = {s.host: [] for s in states.values()}
+        peers, among = newcomer.peers, newcomer.latecomers
+        named, present = peers.all, collections.defaultdict(set)
         sizes: dict[str, list[Resources]] = {host: [] for host in victims}
-        kept, clearing = {*spared, *newcomer.peers}, set()
+        clearing = set()
         paused = set(filter(pauses.paused, pauses.pauses))
         for entry in residents.read(tools.cells, states.values(), tools.priorities):
             each = entry.resident
             sizes[entry.host].append(entry.most)
-            spare = each.id in kept or entry.host in paused
+            if each.id in named:
+                present[entry.host].add(each.id)
+            spare = each.id in spared or entry.host in paused
+            spare |= among is not None and each.id not in among
             if not spare and evictable(each, newcomer.rank, tools.settings):
                 victims[entry.host].append(entry)
             elif entry.leaving:
                 clearing.add(entry.host)
+        verdicts = collections.defaultdict[str, Verdict](Verdict)
+        for host, servers in present.items():
+            able = {each.resident.id: each.resident for each in victims[host]}
+            verdicts[host] = peers.judge(servers, able)
+            anchor = verdicts[host].anchor
+            victims[host] = [e for e in victims[host] if e.resident is not anchor]
         for state in states.values():
             tools.nova.vacate(state, [each.most for each in victims[state.host]])
+            if required := verdicts[state.host].required:
+                _remove(state, required)
         spec, hosts = newcomer.spec.obj_clone(), tools.nova.host_manager
         passed = list(hosts.get_filtered_hosts(list(states.values()), spec) or ())
         return [
@@ -80,6 +95,7 @@ class Candidates:
                 [each.as_victim() for each in victims[state.host]],
                 total(sizes[state.host]),
                 state.host in clearing,
+                verdicts[state.host],
             )
             for state in (each.obj for each in hosts.get_weighed_hosts(passed, spec))
         ]
@@ -95,8 +111,7 @@ class Candidates:
         for share in plan.shares:
             if not (state := states.get(share.host)):
                 raise Misfit(share.host, 0)
-            # The scheduler shares this between requests, and we add to it.
-            state.instances = copy.copy(state.instances)
+            _remove(state, {victim.id for victim in share.victims})
             nova.vacate(state, [] if gone else [v.resources for v in share.victims])
             for placed in range(share.servers):
                 spec.instance_uuid = next(servers)
@@ -129,3 +144,8 @@ class Candidates:
     def _tier(self, state: Any) -> int | None:
         newcomer, status = self.newcomer, marks.status(state.stats)
         return preemption.tier(status, newcomer.rank, newcomer.purpose, self.tools.rule)
+
+
+def _remove(state: Any, servers: Collection[str]) -> None:
+    """Give a host its own list of servers, without these. Nova shares the list."""
+    state.instances = {k: v for k, v in state.instances.items() if k not in servers}

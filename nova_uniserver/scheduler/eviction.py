@@ -64,6 +64,7 @@ class Eviction:
                 victim.id,
                 marks.EVICT_ACTION,
             )
+            self._entries[victim.id].charge(self._newcomer.account)
 
     def evict(self) -> None:
         tools, action = self._tools, self._tools.settings.action

@@ -3,19 +3,23 @@
 They tell an owner what happened, and tell every scheduler what the others did.
 """
 
+import collections
 import dataclasses
 import datetime
+from collections.abc import Mapping
 from typing import Any
 
+import sqlalchemy
 from nova import context as nova_context
 from nova import objects
 from oslo_utils import timeutils
 
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import charges, marks
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.compat import cells
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compat.cells import db, models
+from nova_uniserver.policy.budget import Account
 from nova_uniserver.policy.preemption import CAP_WINDOW
 
 _ARRIVED = ("completed", "done", "finished", "confirmed")
@@ -23,11 +27,14 @@ _ARRIVED = ("completed", "done", "finished", "confirmed")
 
 @dataclasses.dataclass(frozen=True)
 class Recent:
-    """The evictions of the last hour, in the cells that answer."""
+    """Past evictions, in the cells that answer."""
 
-    count: int
-    #: The victims that did not go.
+    #: In the last hour.
+    used: Mapping[Account, int]
+    #: The victims that did not go, in the last hour.
     failed: frozenset[str]
+    #: For each server that still exists, however long ago that was.
+    last_evicted: Mapping[str, float]
 
 
 class Entry:
@@ -42,6 +49,21 @@ class Entry:
     def name_host(self, host: str) -> None:
         compat.note_host(self._context, self._server, self._action, host)
 
+    def charge(self, account: Account) -> None:
+        """Record which account pays for this eviction."""
+        now, request = timeutils.utcnow(), self._context.request_id
+        event = {
+            "instance_uuid": self._server,
+            "request_id": request,
+            "event": self._action,
+            "start_time": now,
+            "finish_time": now,
+            "result": "Success",
+            "traceback": charges.encode(account, request),
+        }
+        # Nova's object would take any traceback for a failure.
+        db.action_event_start(self._context, event)
+
     def fail(self) -> None:
         _mark_failed(self._context)
 
@@ -50,13 +72,38 @@ class Entry:
         _withdraw(self._context)
 
 
-def recent() -> Recent:
-    since = timeutils.utcnow() - datetime.timedelta(seconds=CAP_WINDOW)
-    found = cells.ask_all(_evictions_since, since)
+def recent(project: str) -> Recent:
+    """Return past evictions. Only this project is told from the others."""
+    since = _an_hour_ago()
+    # In one question, since a cell that hangs delays each for a minute.
+    found = cells.ask_all(lambda c: (_evictions_since(c, since), _last_evictions(c)))
     if not found:
         raise ConnectionError("no cell's database says how many servers were evicted")
-    rows = [row for rows in found for row in rows]
-    return Recent(len(rows), frozenset(server for server, message in rows if message))
+    rows = [row for rows, _ in found for row in rows]
+    accounts = (charges.decode(note, request, project) for *_, request, note in rows)
+    failed = frozenset(server for server, message, *_ in rows if message)
+    last = {
+        server: when.replace(tzinfo=datetime.UTC).timestamp()
+        for _, times in found
+        for server, when in times
+    }
+    return Recent(collections.Counter(accounts), failed, last)
+
+
+def latecomers(cell: Any, victim: str) -> frozenset[str]:
+    """Return the servers that have started in a victim's cell since its eviction."""
+    with cells.as_admin(cell) as context:
+        actions = objects.InstanceActionList.get_by_instance_uuid(context, victim)
+        times = [a.start_time for a in actions if a.action == marks.EVICT_ACTION]
+        if not times:
+            return frozenset()
+        return frozenset(_launched_since(context, max(times).replace(tzinfo=None)))
+
+
+def only_project(project: str) -> bool:
+    """Return whether no other project has had a server in the last hour."""
+    found = cells.ask_all(_has_other_project, project, _an_hour_ago())
+    return bool(found) and not any(found)
 
 
 def in_vain(cell: Any, server: str) -> list[tuple[float, str]]:
@@ -81,18 +128,62 @@ def in_vain(cell: Any, server: str) -> list[tuple[float, str]]:
         ]
 
 
-@db.pick_context_manager_reader
-def _evictions_since(context: Any, since: datetime.datetime) -> list[Any]:
+def _an_hour_ago() -> datetime.datetime:
+    now: datetime.datetime = timeutils.utcnow()
+    return now - datetime.timedelta(seconds=CAP_WINDOW)
+
+
+def _evictions(context: Any, *columns: Any) -> Any:
     action = models.InstanceAction
     # Of these columns only the request id has an index.
-    query = db.model_query(context, action, (action.instance_uuid, action.message))
-    return list(
-        query.filter(
+    return (
+        context.session.query(action.instance_uuid, *columns)
+        .select_from(action)
+        .filter(
             action.request_id.startswith(marks.REQUEST_PREFIX),
             action.action == marks.EVICT_ACTION,
-            action.start_time > since,
+            action.deleted == 0,
         )
     )
+
+
+@db.pick_context_manager_reader
+def _evictions_since(context: Any, since: datetime.datetime) -> list[Any]:
+    action, event = models.InstanceAction, models.InstanceActionEvent
+    return list(
+        _evictions(context, action.message, action.request_id, event.traceback)
+        .outerjoin(event, event.action_id == action.id)
+        .filter(action.start_time > since)
+    )
+
+
+@db.pick_context_manager_reader
+def _last_evictions(context: Any) -> list[Any]:
+    action, server = models.InstanceAction, models.Instance
+    return list(
+        _evictions(context, sqlalchemy.func.max(action.start_time))
+        .join(server, server.uuid == action.instance_uuid)
+        .filter(server.deleted == 0, action.message.is_(None))
+        .group_by(action.instance_uuid)
+    )
+
+
+@db.pick_context_manager_reader
+def _launched_since(context: Any, since: datetime.datetime) -> list[str]:
+    server = models.Instance
+    query = context.session.query(server.uuid)
+    found = query.filter(server.deleted == 0, server.launched_at >= since)
+    return [uuid for (uuid,) in found]
+
+
+@db.pick_context_manager_reader
+def _has_other_project(context: Any, project: str, since: datetime.datetime) -> bool:
+    server = models.Instance
+    query = context.session.query(server.id).filter(
+        server.project_id != project,
+        (server.deleted == 0) | (server.deleted_at > since),
+    )
+    return query.first() is not None
 
 
 @db.pick_context_manager_writer

@@ -1,12 +1,17 @@
 """A request that found no room, and what placement would have to give it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 from urllib import parse
 
+from oslo_config import cfg
+
 from nova_uniserver.compat import scheduler
-from nova_uniserver.policy import planner
+from nova_uniserver.policy import budget, planner
+from nova_uniserver.policy.budget import Account, Cause
+from nova_uniserver.policy.peers import Peers
 from nova_uniserver.policy.placement import Purpose
 from nova_uniserver.policy.planner import Resources
 from nova_uniserver.policy.priority import Rank
@@ -45,6 +50,8 @@ class Newcomer:
     size: Resources
     #: Only for a member of an affinity group that we move as a whole.
     company: Company | None
+    #: Only for our restore of a victim: the servers that have started since it left.
+    latecomers: frozenset[str] | None = None
 
     @classmethod
     def read(
@@ -73,15 +80,32 @@ class Newcomer:
     def label(self) -> str:
         others = len(self.servers) - 1
         more = f" and {others} more" if others else ""
-        return f"the {self.purpose} of server {self.servers[0]}{more}"
+        what = self.purpose if self.latecomers is None else Cause.RESTORE
+        return f"the {what} of server {self.servers[0]}{more}"
 
     @property
-    def peers(self) -> set[str]:
+    def account(self) -> Account:
+        if self.latecomers is not None:
+            return Account(Cause.RESTORE)
+        return budget.account(self.purpose, self.spec.project_id)
+
+    @property
+    def peers(self) -> Peers:
         """The servers whose whereabouts decide where it may go."""
         group = self.spec.instance_group
+        apart = scheduler.policy(group) == "anti-affinity"
+        return Peers(
+            frozenset(group.members if group else ()).difference(self.servers),
+            scheduler.most_per_host(group) if apart else math.inf,
+            self._named("same_host", "SameHostFilter"),
+            self._named("different_host", "DifferentHostFilter"),
+        )
+
+    def _named(self, hint: str, heeded_by: str) -> frozenset[str]:
+        """Return the servers in a hint. Nova's default filters heed neither hint."""
         hints = self.spec.scheduler_hints if "scheduler_hints" in self.spec else None
-        named = [(hints or {}).get(key, ()) for key in ("same_host", "different_host")]
-        return set(group.members if group else ()).union(*named)
+        heeded = heeded_by in cfg.CONF.filter_scheduler.enabled_filters
+        return frozenset((hints or {}).get(hint, ()) if heeded else ())
 
     def allocation_request(self, provider: str) -> dict[str, Any]:
         return {

@@ -20,12 +20,13 @@ from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import ledger, request
 from nova_uniserver.scheduler.candidates import Candidates
-from nova_uniserver.scheduler.cap import Cap
+from nova_uniserver.scheduler.cap import Cap, Seats
 from nova_uniserver.scheduler.eviction import Eviction, Failed
 from nova_uniserver.scheduler.identity import Identity
 from nova_uniserver.scheduler.newcomer import Company, Declined, Newcomer
+from nova_uniserver.scheduler.quota import QuotaQueue
 from nova_uniserver.scheduler.refusal import REFUSALS
-from nova_uniserver.scheduler.search import Choice, Search, Wait
+from nova_uniserver.scheduler.search import Choice, Past, Search, Wait
 from nova_uniserver.scheduler.tools import Tools
 
 # How often a request may lose a race against others.
@@ -50,8 +51,9 @@ class Preemptor:
     def __init__(self, nova: Any, fleet: Fleet, identity: Identity) -> None:
         self._identity = identity
         self.tools, self._fleet = Tools.read(nova, conf.checked(cfg.CONF)), fleet
-        self._cap = Cap(self.tools.settings.max_per_hour)
-        self._seats = threading.Semaphore(self.tools.settings.max_concurrent)
+        settings, timeout = self.tools.settings, libraries.rpc_timeout(cfg.CONF)
+        self._cap, self._seats = Cap(settings.per_hour), Seats(settings.at_once)
+        self._quota = QuotaQueue(self.tools, timeout)
         # Placement settles races. This only spares one worker's requests from them.
         self._planning = threading.Lock()
         self._outage = Outage("The scheduler", "make room")
@@ -66,6 +68,7 @@ class Preemptor:
     ) -> Any:
         """Whatever goes wrong in making room, the caller gets Nova's own refusal."""
         started = time.time()
+        self._quota.await_turn(spec, started + self._patience()[1])
         try:
             return plainly()
         except REFUSALS as error:
@@ -99,13 +102,19 @@ class Preemptor:
     ) -> _Job | None:
         tools, settings = self.tools, self.tools.settings
         rank = company.rank if company else request.rank(spec, tools.priorities)
-        if not (rank.high and settings.preempt_on) or request.is_rebuild(spec):
+        cell = cells.of(spec)
+        reclaims = bool(cell) and preemption.may_reclaim(rank, settings)
+        if not (reclaims or (rank.high and settings.preempt_on)):
+            return None
+        if request.is_rebuild(spec):
             return None
         purpose = request.purpose(spec, self._identity)
-        restore = purpose is Purpose.BOOT and context.user_id == tools.compute.user()
-        if restore or not preemption.may_preempt(rank, purpose, settings):
+        latecomers = None
+        if purpose is Purpose.BOOT and context.user_id == tools.compute.user():
+            if not (reclaims and (latecomers := ledger.latecomers(cell, servers[0]))):
+                return None
+        elif not preemption.may_preempt(rank, purpose, settings):
             return None
-        cell = cells.of(spec)
         in_vain = ledger.in_vain(cell, spec.instance_uuid) if cell else []
         if started < preemption.not_before([when for when, _ in in_vain], settings):
             raise Declined("it failed to reach the room that was last made for it")
@@ -113,7 +122,8 @@ class Preemptor:
         newcomer = Newcomer.read(
             admin, tools.nova, spec, servers, rank, purpose, company
         )
-        patience, whole = preemption.patience(libraries.rpc_timeout(cfg.CONF), settings)
+        newcomer = dataclasses.replace(newcomer, latecomers=latecomers)
+        patience, whole = self._patience()
         return _Job(
             Candidates(tools, admin, newcomer),
             request.ticket(spec, servers),
@@ -122,9 +132,16 @@ class Preemptor:
             started + whole,
         )
 
+    def _patience(self) -> tuple[float, float]:
+        return preemption.patience(libraries.rpc_timeout(cfg.CONF), self.tools.settings)
+
     def _make_room(self, job: _Job, plainly: Callable[[], Any]) -> Any:
-        if not self._seats.acquire(blocking=False):
-            raise Declined("this worker is making room for max_concurrent others")
+        with self._seats.taken(job.candidates.newcomer.account) as seated:
+            if not seated:
+                raise Declined("its share of this worker's max_concurrent is in use")
+            return self._try_plans(job, plainly)
+
+    def _try_plans(self, job: _Job, plainly: Callable[[], Any]) -> Any:
         try:
             failures = conflicts = 0
             while True:
@@ -149,17 +166,17 @@ class Preemptor:
             if job.begun and not any(each.charged for each in job.begun):
                 job.begun[-1].charge_newcomer()
             raise
-        finally:
-            self._seats.release()
 
     def _round(self, job: _Job) -> list[Any] | None:
         """None after a wait for another request's eviction."""
-        eviction = None
+        eviction, spec = None, job.candidates.newcomer.spec
+        self._quota.check(spec)
         try:
             with self._planning:
                 self._check_allowed(job)
-                recent = ledger.recent()
-                found = Search(job.candidates, recent.failed, job.avoided).run()
+                recent = ledger.recent(spec.project_id)
+                past = Past(recent.failed, job.avoided, recent.last_evicted)
+                found = Search(job.candidates, past).run()
                 if isinstance(found, Choice):
                     eviction = self._prepare(job, found, recent)
                     eviction.take_hold()
@@ -167,7 +184,7 @@ class Preemptor:
                 self._await(found, job.deadline)
                 return None
             assert eviction is not None
-            return self._carry_out(job, eviction, recent)
+            return self._carry_out(job, eviction, past)
         except Exception:
             if eviction:
                 eviction.tidy_up()
@@ -176,7 +193,8 @@ class Preemptor:
     def _prepare(self, job: _Job, choice: Choice, recent: ledger.Recent) -> Eviction:
         if not choice.plan.victims:
             raise Conflict("room has appeared, but Nova did not get it")
-        self._cap.check(recent.count, len(choice.plan.victims))
+        account = job.candidates.newcomer.account
+        self._cap.check(account, recent.used, len(choice.plan.victims))
         deadline = min(time.time() + job.patience, job.deadline)
         eviction = Eviction(job.candidates, choice, deadline)
         if self.tools.dry_run:
@@ -184,22 +202,20 @@ class Preemptor:
             raise Declined("this is a dry run")
         return eviction
 
-    def _carry_out(
-        self, job: _Job, eviction: Eviction, recent: ledger.Recent
-    ) -> list[Any]:
+    def _carry_out(self, job: _Job, eviction: Eviction, past: Past) -> list[Any]:
         # Of two workers that plan at once, at least the later sees the other now.
-        choice = eviction.choice
+        choice, newcomer = eviction.choice, job.candidates.newcomer
         held = [share.host for share in choice.plan.shares]
-        search = Search(
-            job.candidates, recent.failed, job.avoided, eviction.hold.consumers, held
-        )
+        search = Search(job.candidates, past, eviction.hold.consumers, held)
         again = search.run()
         better = isinstance(again, Wait) or again.plan.harm < choice.plan.harm
         if better or not search.still_allows(choice):
             raise Conflict("its plan is no longer the best")
         self._check_awaited(job)
+        self._quota.check(newcomer.spec)
         eviction.record()
-        if not self._cap.allows(ledger.recent().count):
+        used = ledger.recent(newcomer.spec.project_id).used
+        if not self._cap.allows(newcomer.account, used):
             raise Conflict("other evictions may have reached the cap")
         job.begun.append(eviction)
         eviction.evict()

@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from nova_uniserver.cloud import holds, marks
 from nova_uniserver.cloud.marks import HoldNote
-from nova_uniserver.policy import planner, preemption
+from nova_uniserver.policy import peers, planner, preemption
 from nova_uniserver.policy.planner import NoPlan, Plan, Resources
+from nova_uniserver.policy.victims import Resident
 from nova_uniserver.scheduler import anti_affinity, prospects
 from nova_uniserver.scheduler.candidates import Candidate, Candidates, Misfit
 from nova_uniserver.scheduler.newcomer import Declined
@@ -20,6 +21,26 @@ class Choice:
     plan: Plan
     #: By provider.
     hosts: Mapping[str, Candidate]
+
+    @property
+    def victims(self) -> list[Resident]:
+        return [
+            self.hosts[share.host].victims[victim.id]
+            for share in self.plan.shares
+            for victim in share.victims
+        ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Past:
+    """What earlier evictions mean for a search."""
+
+    #: The servers that are left alone.
+    spared: frozenset[str]
+    #: The hosts that come last.
+    avoided: Collection[str]
+    #: By server.
+    last_evicted: Mapping[str, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,17 +66,13 @@ class Search:
     def __init__(
         self,
         candidates: Candidates,
-        spared: Collection[str],
-        avoided: Collection[str],
+        past: Past,
         own: Collection[str] = (),
         held: Collection[str] = (),
     ) -> None:
-        """Avoided hosts come last.
-
-        The own hold, on the providers that are held, counts as if it were not there.
-        """
-        self._candidates, self._spared = candidates, spared
-        self._avoided, self._own, self._held = avoided, set(own), held
+        """The own hold, on the providers that are held, counts as absent."""
+        self._candidates, self._past = candidates, past
+        self._own, self._held = set(own), held
         self._newcomer = candidates.newcomer
         self._placement = candidates.tools.placement
         self._slots: dict[str, float] = {}
@@ -63,10 +80,29 @@ class Search:
         self._books: dict[str, _Books] = {}
 
     def run(self) -> Choice | Wait:
-        def tier(candidate: Candidate) -> tuple[bool, int]:
-            return candidate.state.host in self._avoided, candidate.tier
+        """Return the best plan, or raise Declined.
 
-        found = sorted(self._candidates.find(self._spared), key=tier)
+        A peer of the newcomer is evicted only in place of another project's server.
+        """
+        newcomer, spared = self._newcomer, self._past.spared
+        named = newcomer.peers.all
+        if newcomer.company:
+            return self._best(spared | named)
+        best = self._best(spared)
+        if isinstance(best, Wait) or named.isdisjoint(v.id for v in best.victims):
+            return best
+        search = Search(self._candidates, self._past, self._own, self._held)
+        other = search._best(spared | named)
+        project = newcomer.spec.project_id
+        if isinstance(other, Wait) or peers.spared(project, other.victims):
+            return other
+        return best
+
+    def _best(self, spared: Collection[str]) -> Choice | Wait:
+        def tier(candidate: Candidate) -> tuple[bool, int]:
+            return candidate.state.host in self._past.avoided, candidate.tier
+
+        found = sorted(self._candidates.find(spared), key=tier)
         self._found = {each.state.uuid: each for each in found}
         self._prospects = prospects.Prospects(
             self._placement,
@@ -97,7 +133,8 @@ class Search:
 
     def _within(self, hosts: Sequence[Candidate]) -> Choice | Wait | NoPlan:
         bounds = {each.state.uuid: self._prospects.bound(each) for each in hosts}
-        hosts = sorted(hosts, key=lambda each: bounds[each.state.uuid])
+        # Few of the equal hosts are read, so they must take turns too.
+        hosts = sorted(hosts, key=lambda h: (bounds[h.state.uuid], self._last_turn(h)))
         count = max(
             prospects.FIRST_BATCH, list(bounds.values()).count(prospects.UNKNOWN)
         )
@@ -113,6 +150,11 @@ class Search:
         if isinstance(plan, NoPlan):
             return plan
         return Choice(plan, self._found)
+
+    def _last_turn(self, host: Candidate) -> float:
+        """Return when any of the host's possible victims was last evicted."""
+        times = self._past.last_evicted
+        return max((times[s] for s in host.victims.keys() & times.keys()), default=0)
 
     def _verified(self, books: Sequence[_Books]) -> Plan | NoPlan:
         while True:
@@ -187,18 +229,39 @@ class Search:
             else:
                 newcomers.append(note.newcomer)
                 spares += [note.spare] if consumer in finished else []
-        provider = books.candidate.state.uuid
-        return planner.Host(
+        candidate, newcomer = books.candidate, self._newcomer
+        provider, required = candidate.state.uuid, candidate.peers.required
+
+        def victim(each: Resident) -> planner.Victim:
+            return planner.Victim(
+                each.id,
+                each.rank.priority,
+                consumers[each.id],
+                self._past.last_evicted.get(each.id, 0),
+                each.id in required,
+            )
+
+        staying = [*(consumers.keys() - required), *newcomers]
+        host = planner.Host(
             provider,
             books.inventories,
             planner.excess(planner.total(consumers.values()), *spares),
             [
-                planner.Victim(server, resident.rank.priority, consumers[server])
-                for server, resident in books.candidate.victims.items()
-                if server in consumers
+                victim(each)
+                for each in candidate.victims.values()
+                if each.id in consumers
             ],
             min(
                 self._slots.get(provider, math.inf),
-                anti_affinity.slots(self._newcomer.spec, [*consumers, *newcomers]),
+                anti_affinity.slots(newcomer.spec, staying),
             ),
         )
+        anchor = candidate.peers.anchor
+        # A rescue must not fail for the sake of a server of lower priority.
+        if not (anchor and anchor.id in consumers) or newcomer.account.cause.rescue:
+            return host
+        project = newcomer.spec.project_id
+        own = {
+            each.id for each in candidate.victims.values() if each.project == project
+        }
+        return peers.beside_anchor(host, victim(anchor), own, newcomer.request)

@@ -7,7 +7,7 @@ from typing import Any
 
 import simpy
 
-from nova_uniserver.policy import aftercare, preemption
+from nova_uniserver.policy import aftercare, budget, preemption
 from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.placement import Purpose
 from nova_uniserver.policy.preemption import EvictionAction
@@ -25,9 +25,12 @@ class Cloud:
         self.env, self.settings = simpy.Environment(), settings
         self.hosts = [Host(number, each) for number, each in enumerate(margins)]
         self.scheduler = Scheduler(self.hosts, settings)
+        # All simulated servers belong to one project.
+        self._budget = settings.preemption.per_hour.unshared()
         self.migrations = 0
         self.high_downtime = 0.0
-        self._evictions = collections.deque[float]()
+        self._evictions = collections.deque[tuple[float, budget.Account]]()
+        self._used = collections.Counter[budget.Account]()
 
     def later(self, delay: float, job: Callable[..., None], *arguments: Any) -> None:
         if delay < math.inf:
@@ -42,16 +45,17 @@ class Cloud:
         priority, now = server.rank.priority, self.env.now
         if host := self.scheduler.find(priority, purpose):
             return host
-        recent = self._evictions
-        while recent and recent[0] <= now - preemption.CAP_WINDOW:
-            recent.popleft()
-        allowed = self.settings.preemption.max_per_hour - len(recent)
-        plan = self.scheduler.plan(priority, purpose) if allowed else None
+        recent, account = self._evictions, budget.account(purpose, "")
+        while recent and recent[0][0] <= now - preemption.CAP_WINDOW:
+            self._used[recent.popleft()[1]] -= 1
+        allowed = self._budget.left(account, self._used)
+        plan = self.scheduler.plan(priority, purpose) if allowed > 0 else None
         if not plan or len(plan[1]) > allowed:
             return None
         host, victims = plan
         for victim in victims:
-            recent.append(now)
+            recent.append((now, account))
+            self._used[account] += 1
             self.evict(victim, self.settings.preemption.action)
         return host
 

@@ -110,7 +110,10 @@ class Scheduler:
         offer, shape = min(found)
         host, victims = next(iter(self._by_shape[shape])), list[Server]()
         for wanted, count in collections.Counter(offer.victims).items():
-            idle = (each for each in host.servers.values() if not each.journey)
+            idle = sorted(
+                (each for each in host.servers.values() if not each.journey),
+                key=lambda each: each.evictions[0].time if each.evictions else -1,
+            )
             victims += [each for each in idle if each.rank.priority == wanted][:count]
         return host, victims
 

@@ -158,6 +158,35 @@ def test_preferences(hosts, victims):
     assert sorted(victim.id for victim in plan.victims) == victims
 
 
+def test_of_equal_servers_on_unequal_hosts_the_one_evicted_longest_ago_goes():
+    def host(name, size, *times):
+        victims = [Victim(f"{name}{t}", 0, {"VCPU": 1}, t) for t in times]
+        return Host(name, {"VCPU": Inventory(size)}, {"VCPU": size}, victims)
+
+    hosts = [host("a", 64, 30, 20), host("b", 8, 40, 10)]
+    assert [v.id for v in planner.plan(hosts, Request({"VCPU": 1})).victims] == ["b10"]
+
+
+def test_a_recent_eviction_does_not_outweigh_priority_or_size():
+    victims = [
+        Victim("again", 0, {"VCPU": 1}, 99),
+        Victim("higher", 1, {"VCPU": 1}),
+        Victim("larger", 0, {"VCPU": 2}),
+    ]
+    host = Host("a", {"VCPU": Inventory(4)}, {"VCPU": 4}, victims)
+    assert planner.plan([host], Request({"VCPU": 1})).victims == victims[:1]
+
+
+@pytest.mark.parametrize(("priority", "gone"), [(0, ["peer"]), (2, ["b0"])])
+def test_a_required_victim_goes_with_its_host_and_counts_as_harm(priority, gone):
+    victims = [
+        Victim("peer", priority, {"VCPU": 2}, required=True),
+        Victim("other", 0, {"VCPU": 1}),
+    ]
+    hosts = [Host("a", {"VCPU": Inventory(3)}, {"VCPU": 3}, victims), full("b", (1, 1))]
+    assert [v.id for v in planner.plan(hosts, Request({"VCPU": 1})).victims] == gone
+
+
 def test_a_host_with_hundreds_of_unlike_servers():
     draw = random.Random(1)
     victims = [

@@ -4,11 +4,12 @@ import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.policy import rehearsal
+from nova_uniserver.policy.budget import Account, Cause
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.placement import HostStatus
 from nova_uniserver.policy.planner import Inventory
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.rehearsal import Group, Mover, Refuge
+from nova_uniserver.policy.rehearsal import Group, Mover, Past, Refuge
 from nova_uniserver.policy.victims import Resident
 
 OPTIONS = conf.load()
@@ -28,12 +29,12 @@ def host(name, size, *priorities, state=State.RELIABLE, **more):
     )
 
 
-def fates(priorities, hosts, rules=RULES, **more):
+def fates(priorities, hosts, rules=RULES, past=None, **more):
     movers = [
         Mover(f"s{n}", Rank(p, p >= 2), ONE, "abc", **more)
         for n, p in enumerate(priorities)
     ]
-    found = rehearsal.rehearse(movers, hosts, rules)
+    found = rehearsal.rehearse(movers, hosts, rules, past)
     return [
         (found[m.id].destination, *(v.id for v in found[m.id].victims)) for m in movers
     ]
@@ -72,3 +73,23 @@ def test_nobody_is_evicted_on_a_paused_host_past_the_cap_or_in_doubt():
         RULES, preemption=dataclasses.replace(RULES.preemption, max_per_hour=1)
     )
     assert fates([3, 3], [host("a", 2, 0, 1)], capped) == [("a", "a0"), (None,)]
+
+
+@pytest.mark.parametrize(
+    ("cause", "fate"),
+    [(Cause.REQUEST, ("a", "a0")), (Cause.DRAIN, (None,)), (Cause.EVACUATION, (None,))],
+)
+def test_only_earlier_rescues_use_up_the_cap(cause, fate):
+    past = Past({Account(cause): RULES.preemption.max_per_hour})
+    assert fates([3], [host("a", 1, 0)], past=past) == [fate]
+
+
+def test_equal_servers_take_turns():
+    past = Past(last_evicted={"a0": 30, "b0": 20, "b1": 10})
+    assert fates([3], [host("a", 1, 0), host("b", 2, 0, 0)], past=past) == [("b", "b1")]
+
+
+@pytest.mark.parametrize(("project", "fate"), [("", ("b", "b0")), ("x", ("a", "a0"))])
+def test_a_member_of_the_group_is_spared_only_at_its_own_projects_cost(project, fate):
+    group, hosts = Group(frozenset({"s0", "a0"}), 1), [host("a", 1, 0), host("b", 1, 1)]
+    assert fates([3], hosts, group=group, project=project) == [fate]
