@@ -37,6 +37,8 @@ _SHARED = {
     "max_attempts": "scheduler",
     "weight_multiplier": "metrics",
 }
+# The options that keep servers from harm, and that no plug-in may have.
+_SAFETY = re.compile(r"dry_run|exempt_\w+|\w*priorit\w+|preempt_on|\w*evict\w+")
 _LONGEST_MESSAGE = 600
 _SECRET = re.compile("password|passcode|secret|token")
 _ASSIGNMENT = re.compile(r"([\w.-]+)\s*([=:])\s*(.*)")
@@ -98,6 +100,8 @@ def check_values(written: Sequence[Assignment], known: Known) -> None:
                 raise each.refusal(
                     "is set twice, and only the last would count; join the two lists"
                 )
+        if isinstance(kind, name_lists.FlavorNames):
+            _check_unambiguous(each)
         if isinstance(kind, _NAME_LISTS) or (not opt and _SECRET.search(each.name)):
             continue
         command = each.name.endswith("_command")
@@ -150,8 +154,8 @@ def _may_be_anothers(name: str, group: str) -> bool:
     novas = _NOVA_GROUP.fullmatch(group)
     if name in _SHARED:
         return not novas or bool(re.fullmatch(_SHARED[name], group))
-    # A plug-in may well have a "window" or a "mode" of its own.
-    return not novas and "_" not in name
+    # A plug-in may well have a "window" or a "poll_interval" of its own.
+    return not novas and not _SAFETY.fullmatch(name)
 
 
 def _registered(conf: cfg.ConfigOpts, each: Assignment) -> bool:
@@ -173,6 +177,18 @@ def _check_own_group(each: Assignment, known: Known, homes: _Homes) -> None:
     # Each auth plug-in brings options of its own, and says which it misses.
     if each.group != auth.GROUP:
         raise each.refusal(f"no such option{_hint(each.name, names)}")
+
+
+def _check_unambiguous(each: Assignment) -> None:
+    if not (entry := name_lists.ambiguous_flavor(each.value)):
+        return
+    # oslo.config has removed any quotes around the whole value.
+    quoted = rf"^{each.name}\s*[=:]\s*([\"']){re.escape(entry)}\1"
+    if not re.search(quoted, each.path.read_text(encoding="utf-8"), re.M):
+        raise each.refusal(
+            f"{entry!r} may be one flavor or several; put commas between names, or "
+            "quotes around a name that contains spaces"
+        )
 
 
 def _check_indentation(each: Assignment, homes: _Homes) -> None:

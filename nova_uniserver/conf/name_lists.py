@@ -65,6 +65,14 @@ class FlavorNumbers(_Dict):  # type: ignore[misc]
         return found
 
 
+def ambiguous_flavor(text: str) -> str | None:
+    """Return an entry that may be one flavor or several, in a list without commas."""
+    if "," in _COMMENT.sub("", text):
+        return None
+    unquoted = (each for each in _items(text) if not re.search("[\"']( |$)", each))
+    return next((each for each in unquoted if len(each.split()) > 1), None)
+
+
 def _read(text: str, parse: Callable[[str], list[_Item]]) -> list[_Item]:
     """Parse the text, if need be with the quotes that oslo.config has removed.
 
@@ -103,19 +111,13 @@ def _projects(text: str) -> list[str]:
 
 
 def _flavors(text: str) -> list[str]:
-    has_commas = "," in _COMMENT.sub("", text)
     names: list[str] = []
     for item in _items(text):
         words = _WORD.findall(item)
         if all(re.fullmatch(_QUOTED, word) for word in words):
             names += map(_name, words)
-            continue
-        names.append(_name(item))
-        if len(words) > 1 and not has_commas:
-            raise ValueError(
-                f"{item!r} may be one flavor or {len(words)}; put commas between "
-                "names, or a comma after a single name that contains spaces"
-            )
+        else:
+            names.append(_name(item))
     return names
 
 

@@ -35,7 +35,7 @@ OPTS = [
         type=name_lists.FlavorNames(),
         default=[],
         help="Names of flavors whose servers are never moved, evicted or evacuated. "
-        "If the only name contains spaces, put a comma after it.",
+        "Put quotes around a name that contains spaces.",
     ),
     cfg.Opt(
         "exempt_projects",

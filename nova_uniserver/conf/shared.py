@@ -38,16 +38,15 @@ DRAIN = _options(drain, "migrate_locked", "cold_migration", "delete_when_unavail
 HOST = PRIORITY | DRAIN
 SCHEDULER = (
     PRIORITY
-    | _options(placement, "high_priority_hosts", "max_unreliable_share")
-    | _options(placement, "weight_multiplier")
+    | _options(placement, "high_priority_hosts", "low_priority_hosts")
+    | _options(placement, "max_unreliable_share", "weight_multiplier")
     | _options(preemption)
     | _options(evacuation, "evacuate_stopped", "rebuild_local_disks")
 )
 RECOVERY = (
     PRIORITY
     | _options(evacuation)
-    | _options(preemption, "timeout", "preempt_on", "eviction_action")
-    | _options(preemption, "max_evictable_priority")
+    | _options(preemption, "timeout")
     | _options(fencing, "rack_key")
 )
 _ALL = HOST | SCHEDULER | RECOVERY

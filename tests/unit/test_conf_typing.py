@@ -104,6 +104,7 @@ def test_a_project_is_exempt_however_its_id_is_written(rules, typed, project):
 )
 def test_a_flavor_may_have_an_unusual_name(rules, name):
     assert rules(f"exempt_flavors = {name},").exempt_flavors == {name}
+    assert rules(f'exempt_flavors = "{name}"').exempt_flavors == {name}
     assert rules(f"exempt_flavors = a, {name}").exempt_flavors == {"a", name}
     assert rules(f"flavor_priorities = {name}:3").by_flavor == {name: 3}
 
@@ -230,6 +231,7 @@ def test_a_group_may_be_written_in_capitals(load):
 def test_the_groups_of_plug_ins_and_logins_are_left_alone(load):
     text = (
         "[my_predictor]\nwindow = 5\nenabled = true\nretry_interval = 1\n"
+        "poll_interval = 3\nsysfs_root = /sys\n"
         "[keystone_uniserver]\ntimeout = 5\n"
         "[uniserver_auth]\nauth_section = keystone_uniserver"
     )
