@@ -1,7 +1,8 @@
 """The disks' own SMART counters and verdicts.
 
 The cursor has an entry for each disk, by its serial number: the highest count of each
-severity so far, the device where it last answered, and its conditions.
+severity so far, its device, and its conditions. A disk that has never answered is
+known by its device. A failing disk keeps its entry until a new disk takes its place.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from typing import Any
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 from nova_uniserver.sources import smart_data, smartctl
+from nova_uniserver.sources.attachment import Attachment
 from nova_uniserver.sources.base import (
     Cursor,
     Incomplete,
@@ -29,9 +31,9 @@ from nova_uniserver.sources.smart_data import Disk
 _AT_ONCE = 4
 # Each refusal by sudo doubles the time to the next try, up to this many intervals.
 _MAX_BACKOFF = 168
-# A disk that has answered before is dead after this many polls without an answer.
+# A disk is dead after this many polls without an answer.
 _DEAD_AFTER = 2
-_DEAD = ("no_answer", "the disk has stopped answering")
+_DEAD = ("no_answer", "the disk does not answer")
 _NO_DATA = (
     "no disk has SMART data; name those behind a RAID controller in "
     "[uniserver_sources] smart_device"
@@ -122,11 +124,21 @@ class SmartSource:
         def ask(device: Sequence[str]) -> Disk | SourceError | None:
             try:
                 return smartctl.read_disk(command, device)
-            except SourceError as error:
+            except NothingToRead as error:
                 return error
+            except SourceError as error:
+                offline = self._attachment(device).is_offline()
+                return smartctl.Unresponsive(str(error)) if offline else error
 
         named = self._settings.smart_devices
-        devices = named or smartctl.scan(command)
+        # Tenants' volumes come and go, and say nothing about this host.
+        devices = named or [
+            each
+            for each in smartctl.scan(command)
+            if not self._attachment(each).is_remote()
+        ]
+        if not devices:
+            raise NothingToRead(_NO_DATA)
         # One rule of sudo covers all that the scan finds, and each refusal is logged.
         answers = [] if named else [ask(devices[0])]
         if not any(isinstance(each, NothingToRead) for each in answers):
@@ -136,6 +148,9 @@ class SmartSource:
         if len(lacks) == len(answers):
             raise lacks[0]
         return dict(zip(map(" ".join, devices), answers, strict=True))
+
+    def _attachment(self, device: Sequence[str]) -> Attachment:
+        return Attachment(self._settings.sysfs_root, device)
 
     def _compare(self, cursor: Cursor | None, answers: _Answers) -> Reading:
         known = cursor or {}
@@ -152,12 +167,32 @@ class SmartSource:
             errors += _news(disk, before)
             entries[disk.identity] = _entry(disk, device, before)
         unseen = {key: entry for key, entry in known.items() if key not in entries}
-        entries |= _carry_over(unseen, answers)
+        new = [name for name, d in _disks(answers).items() if d.identity not in known]
+        for key, entry in _follow(unseen, answers, new).items():
+            entries.setdefault(key, self._count_silence(entry, answers))
+            if _is_failing(entry) and _is_gone(entry, answers):
+                faults.append(
+                    f"{entry.get('label', key)} was failing and is gone; put in a new "
+                    "disk, or run nova-uniserver reset"
+                )
         conditions = [
             each for key, entry in entries.items() for each in _conditions(key, entry)
         ]
         why = {} if sees else {Component.DISK: faults[0] if faults else _NO_DATA}
         return Reading(errors, entries, faults, conditions, unwatched=why)
+
+    def _count_silence(self, entry: _Entry, answers: _Answers) -> _Entry:
+        """Return the entry of a disk without data, with this poll counted."""
+        device, silent = entry.get("device", ""), entry.get("silent", 0)
+        if device not in answers or silent >= _DEAD_AFTER:
+            return entry
+        if answers[device] is None:
+            return {**entry, "silent": 0}
+        # A bridge that lacks a command, or a second path that is down, is silent too.
+        proven = "label" in entry or self._attachment(device.split(" ")).is_direct()
+        if proven and isinstance(answers[device], smartctl.Unresponsive):
+            return {**entry, "silent": silent + 1}
+        return entry
 
 
 def _disks(answers: _Answers) -> dict[str, Disk]:
@@ -227,40 +262,59 @@ def _entry(disk: Disk, device: str, before: _Entry) -> _Entry:
     }
 
 
-def _carry_over(unseen: Mapping[str, _Entry], answers: _Answers) -> dict[str, _Entry]:
-    """Return the entries of the disks that have not answered.
+def _follow(
+    unseen: Mapping[str, _Entry], answers: _Answers, new: Sequence[str]
+) -> dict[str, _Entry]:
+    """Return the entries of the disks that have given no data, each at its device.
 
-    Such a disk is replaced or gone only if no device without an answer can be it.
-    Names change at a reboot, so that may be any device that no other disk accounts for.
+    Names change at a reboot or a hot swap. So a device stands for the disk that was
+    last there, or else for a failing disk that is gone. If the device has a new serial
+    number, that disk has been replaced.
     """
-    unknown = {name for name, each in answers.items() if not isinstance(each, Disk)}
-    volumes = {n for n in unknown if isinstance(answers[n], smartctl.NoSmartData)}
-    unclaimed = unknown - volumes - {entry.get("device") for entry in unseen.values()}
-    kept: dict[str, _Entry] = {}
-    for key, entry in unseen.items():
-        device = entry.get("device", "")
-        if isinstance(answers.get(device), smartctl.Unresponsive):
-            kept[key] = {
-                **entry,
-                "silent": min(entry.get("silent", 0) + 1, _DEAD_AFTER),
-            }
-        elif device in unknown and answers[device] is None:
-            kept[key] = {**entry, "silent": 0}
-        elif device in unknown or unclaimed:
-            kept[key] = entry
-        elif any(entry.get(severity) for severity in Severity):
-            # If it returns, its counts go on from here.
-            lasting = {*Severity, "vendor_attributes"}
-            kept[key] = {name: entry[name] for name in entry if name in lasting}
+    kept = dict(unseen)
+    mute = [
+        device
+        for device, answer in answers.items()
+        if answer is None or isinstance(answer, smartctl.Unresponsive)
+    ]
+    places = {entry.get("device"): key for key, entry in kept.items()}
+    for device in sorted([*new, *mute], key=lambda each: each not in places):
+        gone = (k for k, e in kept.items() if _is_failing(e) and _is_gone(e, answers))
+        key = places.get(device) or next(gone, None)
+        if device in mute:
+            key = key or device
+            kept[key] = {**kept.get(key, {}), "device": device}
+        elif key:
+            kept[key] = _only_counts(kept[key])
+    for key, entry in kept.items():
+        if _is_gone(entry, answers) and not _is_failing(entry):
+            kept[key] = _only_counts(entry)
+        elif isinstance(answers.get(entry.get("device", "")), Disk):
+            kept[key] = {**entry, "device": ""}
     return kept
+
+
+def _only_counts(entry: _Entry) -> _Entry:
+    """Return what is kept of a disk that has left. If it returns, it is not new."""
+    lasting = {*Severity, "vendor_attributes"}
+    return {name: entry[name] for name in entry if name in lasting}
+
+
+def _is_gone(entry: _Entry, answers: _Answers) -> bool:
+    """Tell whether the disk's device is missing, or belongs to another disk."""
+    device = entry.get("device", "")
+    return device not in answers or isinstance(
+        answers[device], Disk | smartctl.NoDevice
+    )
+
+
+def _is_failing(entry: _Entry) -> bool:
+    return any(each.failing for each in _conditions("", entry))
 
 
 def _conditions(name: str, entry: _Entry) -> list[Condition]:
     label = entry.get("label", name)
     found = list(decode_conditions(entry.get("conditions", ())))
-    # An entry from before there were conditions has only the verdict.
-    if entry.get("failing"):
-        found.append(smart_data.condition(label))
     if entry.get("silent", 0) >= _DEAD_AFTER:
         found.append(smart_data.condition(label, _DEAD))
     return found

@@ -135,12 +135,17 @@ def _findings(answer: Answer, *, failed: bool) -> list[_Finding]:
     if failed and "scsi" in status:
         found.append(_scsi(status["scsi"]))
     elif failed:
-        now = (row for row in _attributes(answer) if row.get("when_failed") == "now")
-        found += [_ata(row["name"]) for row in now]
+        found += [_ata(row["name"]) for row in _attributes(answer) if _explains(row)]
     if failed and not found:
         found.append(_FAILING)
     used = answer.get("scsi_percentage_used_endurance_indicator", 0)
     return found + [_WORN] * (max(used, log.get("percentage_used", 0)) >= 100)
+
+
+def _explains(row: Answer) -> bool:
+    """Tell whether the attribute fails an ATA verdict. One of old age never does."""
+    prefailure = row.get("flags", {}).get("prefailure")
+    return bool(prefailure) and row.get("when_failed") == "now"
 
 
 def _nvme(warning: int, log: Answer) -> Iterator[_Finding]:

@@ -18,10 +18,15 @@ TIMEOUT = 60.0
 _WISHES = ("-i", "-H", "-A", "-l", "error", "-n", "standby,255")
 # Bits of the exit status: a bad command line, and a device that does not open. The
 # others tell of the disk's health or its past, which the JSON tells better.
-_NO_ANSWER = 0b11
+_NO_ANSWER, _NO_IDENTITY = 0b11, 0b10
 _POWER_MODE = re.compile(r"Device is in (.+) mode, exit")
 # smartctl's answers for a RAID volume, and for a disk behind an unknown bridge.
 _NEEDS_A_TYPE = re.compile(r"try adding '-d|requires option '-d|Unknown USB bridge")
+_IO_ERROR = re.compile(
+    r"NVME_IOCTL_ADMIN_CMD: (Input/output error|Interrupted system call|No such device)"
+    r"|INQUIRY failed"
+)
+_NO_DEVICE = re.compile(r"open device: .* failed: No such (device|file)")
 _SBIN = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
@@ -34,7 +39,11 @@ class NoSmartData(SourceError):
 
 
 class Unresponsive(SourceError):
-    """An ATA disk does not even tell its power mode."""
+    """A command that every disk knows has failed, in the disk or on the way to it."""
+
+
+class NoDevice(SourceError):
+    """There is no device behind the name, as with a stale path."""
 
 
 def scan(command: Sequence[str]) -> list[list[str]]:
@@ -69,14 +78,20 @@ def read_disk(command: Sequence[str], device: Sequence[str]) -> Disk | None:
         said = "; ".join(each["string"] for each in messages)
         if mode := _POWER_MODE.search(said):
             # SLEEP is smartctl's guess when CHECK POWER MODE fails. Linux wakes a disk
-            # that really is in that mode, so this one is dead.
+            # that really is in that mode, so this one does not answer.
             if mode[1] == "SLEEP":
                 raise Unresponsive(f"{place}: the disk does not answer")
             return None
         if _NEEDS_A_TYPE.search(said):
             raise NoSmartData(f"{place}: {said}")
+        cause = f"{place}: {said or 'the disk does not answer'}"
+        # The JSON has no message for a failed INQUIRY or IDENTIFY DEVICE. Nor has it
+        # one for a SCSI disk that is only stopped, but that tells its serial number.
+        nameless = status == _NO_IDENTITY and not (said or "serial_number" in answer)
+        if nameless or _IO_ERROR.search(said):
+            raise Unresponsive(cause)
         if status & _NO_ANSWER:
-            raise SourceError(f"{place}: {said or 'the disk does not answer'}")
+            raise (NoDevice if _NO_DEVICE.search(said) else SourceError)(cause)
         if disk := smart_data.interpret(answer, device):
             return disk
     except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -8,6 +8,12 @@ from tests.unit.sources.disks import case, said
 SDA = "sda (serial S1)"
 STANDBY = said("Device is in STANDBY mode, exit(255)"), 255
 DEAD = said("Device is in SLEEP mode, exit(255)"), 255
+STALE = said("Smartctl open device: /dev/sdb failed: No such device or address"), 2
+NO_INQUIRY = said("Smartctl open device: /dev/sdb failed: INQUIRY failed"), 2
+IDENTIFY = "Read NVMe Identify Controller failed: NVME_IOCTL_ADMIN_CMD: "
+IO_ERROR = said(f"{IDENTIFY}Input/output error"), 2
+DENIED = said(f"{IDENTIFY}Permission denied"), 2
+SAS, ISCSI = "host0/port-0:1/end_device-0:1", "host5/session2"
 VOLUMES = [
     ({"smartctl": {}, "smart_support": {"available": False}}, 4),
     (
@@ -95,11 +101,9 @@ def nvme(**changes):
     return answer
 
 
-def ata(*failing):
-    table = [
-        {"id": 190, "name": name, "when_failed": "now", "raw": {"string": "0"}}
-        for name in failing
-    ]
+def ata(*failing, prefailure=True):
+    row = {"id": 190, "when_failed": "now", "flags": {"prefailure": prefailure}}
+    table = [row | {"name": name, "raw": {"string": "0"}} for name in failing]
     return {"smart_status": {"passed": False}, "ata_smart_attributes": {"table": table}}
 
 
@@ -120,6 +124,8 @@ def scsi(asc, ascq):
         (nvme(critical_warning=16, percentage_used=3), {"backup_failed": True}),
         (nvme(critical_warning=32, percentage_used=3), FAILING),
         (ata(), FAILING),
+        (ata("Airflow_Temperature_Cel", prefailure=False), FAILING),
+        (ata("Percent_Lifetime_Remain", prefailure=False), FAILING),
         (ata("Airflow_Temperature_Cel"), {"hot": False}),
         (ata("Percent_Lifetime_Remain"), {"worn": False}),
         (ata("Temperature_Celsius", "Spin_Retry_Count"), {**FAILING, "hot": False}),
@@ -166,7 +172,7 @@ def test_other_vendors_names_for_the_same_thing_count(disks, number, name, sever
     assert host.poll() == ({f"disk {severity} {SDA}": 2} if severity else {})
 
 
-def test_a_released_cursor_brings_true_news_only_and_keeps_its_verdict(disks):
+def test_a_released_cursor_brings_true_news_only_and_revives_no_disk(disks):
     disks.ata(
         (5, "Reallocated_Sector_Ct", "3"),
         (187, "Reported_UE_Counts", "90"),
@@ -180,7 +186,7 @@ def test_a_released_cursor_brings_true_news_only_and_keeps_its_verdict(disks):
             "S2": {"failing": True},
         }
     }
-    assert (host.poll(), host.conditions) == ({f"disk corrected {SDA}": 2}, FAILING)
+    assert (host.poll(), host.conditions) == ({f"disk corrected {SDA}": 2}, {})
 
 
 @pytest.mark.parametrize(
@@ -213,16 +219,142 @@ def test_a_failing_disk_that_sleeps_under_another_name_stays_failing(disks):
         assert host.conditions == FAILING
 
 
-@pytest.mark.parametrize("left", [["sda", "sdb"], ["sdb"]])
-def test_a_replaced_or_removed_disk_ends_its_condition(disks, left):
+@pytest.mark.parametrize("other", [STANDBY, DEAD, STALE, VOLUMES[0]])
+@pytest.mark.parametrize("name", ["sda", "sdc"])
+@pytest.mark.parametrize("polls_between", [0, 2])
+def test_a_new_disk_ends_the_condition_whatever_the_others_do(
+    disks, other, name, polls_between
+):
     disks.scan("sda", "sdb")
     disks.disk(passed=False, scsi_grown_defect_list=9)
-    disks.disk("sdb", "S2")
+    disks.answer("sdb", *other)
     host = disks.host()
-    disks.scan(*left)
-    disks.disk(serial="S3")
-    disks.answer("sdb", *STANDBY)
+    disks.scan("sdb")
+    for _ in range(polls_between):
+        host.poll()
+        assert host.conditions == FAILING
+    disks.scan(name, "sdb")
+    disks.disk(name, "S3")
     assert (host.poll(), host.conditions) == ({}, {})
+
+
+def test_a_failing_disk_that_drops_off_is_not_repaired_by_other_disks(disks):
+    disks.scan("sda", "sdb", "sdc", "sdd")
+    disks.disk(passed=False)
+    disks.disk("sdb", "S2")
+    disks.answer("sdc", *STANDBY)
+    disks.disk("sdd", "S4")
+    host, seen = disks.host(), []
+
+    def poll(*names):
+        disks.scan(*names)
+        host.poll(rebooted=True)
+        seen.append(host.conditions)
+
+    poll("sdb", "sdc")
+    # One disk wakes for the first time, one returns, and a tenant's volume comes.
+    disks.disk("sdc", "S3")
+    disks.disk("sde", "LUN")
+    attach(disks, "sde", ISCSI)
+    poll("sdb", "sdc", "sdd", "sde")
+    disks.disk("sda", "S2")
+    poll("sda", "sdc", "sdd")
+    assert seen == [FAILING] * 3
+    assert SDA in host.faults
+    sources = reader.linux_sources(host.settings)
+    service = reader.Reader(sources, host.cursors, rebooted=False, timeout=60)
+    service.forget()
+    assert (service.read(0).conditions, service.read(1).faults) == ((), ())
+
+
+def test_a_new_disk_replaces_one_failing_disk_and_none_that_is_still_there(disks):
+    disks.scan("sda", "sdb", "sdc")
+    for name in ("sda", "sdb", "sdc"):
+        disks.disk(name, name, passed=False)
+    host = disks.host()
+    disks.answer("sda", *STANDBY)
+    disks.disk("sdd", "S4")
+    disks.scan("sda", "sdd")
+    host.poll()
+    assert [each.part[:3] for each in host.harvest.conditions] == ["sda", "sdc"]
+
+
+def test_a_sound_disk_may_be_removed(disks):
+    disks.scan("sda", "sdb")
+    disks.disk()
+    disks.answer("sdb", case("nvme-worn"), 8)
+    host = disks.host()
+    disks.scan("sda")
+    assert (host.poll(), host.poll(), host.conditions, host.faults) == ({}, {}, {}, "")
+
+
+def attach(disks, name, parents, **files):
+    """Lay out the device's folder in sysfs."""
+    (folder := disks.root / "devices" / parents / name).mkdir(parents=True)
+    for file, text in files.items():
+        (folder / file).write_text(f"{text}\n")
+    nvme = name.startswith("nvme")
+    link = disks.root / (f"class/nvme/{name}" if nvme else f"block/{name}/device")
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(folder)
+
+
+@pytest.mark.parametrize("known", [True, False])
+@pytest.mark.parametrize(
+    ("name", "parents", "files", "answer", "dead_if"),
+    [
+        ("nvme0", "pci", {"transport": "pcie"}, IO_ERROR, "always"),
+        ("nvme0", "pci", {"state": "dead"}, STALE, "always"),
+        ("nvme0", "pci", {"state": "live"}, DENIED, "never"),
+        ("nvme0", "ctl", {"transport": "tcp"}, IO_ERROR, "never"),
+        ("sdb", "ata2/host1", {}, DEAD, "always"),
+        ("sdb", "ata2/host1", {}, ("", 1), "never"),
+        ("sdb", "usb1/host1", {}, DEAD, "known"),
+        ("sdb", SAS, {}, NO_INQUIRY, "known"),
+        ("sdb", SAS, {}, ({"smartctl": {}}, 2), "known"),
+        ("sdb", SAS, {"state": "offline"}, STALE, "known"),
+        ("sdb", SAS, {}, STALE, "never"),
+        ("sdb", SAS, {}, ({"serial_number": "S2"}, 2), "never"),
+        ("sdb", SAS, {}, VOLUMES[0], "never"),
+        ("sdb", ISCSI, {"state": "offline"}, NO_INQUIRY, "never"),
+        ("sdb", "host3/rport-3:0-1", {}, NO_INQUIRY, "never"),
+    ],
+)
+def test_silence_is_a_condition_only_if_it_must_be_a_local_disks(
+    disks, name, parents, files, answer, dead_if, known
+):
+    attach(disks, name, parents, **files)
+    disks.scan("sda", name)
+    disks.disk()
+    disks.disk(name, "S2")
+    if not known:
+        disks.answer(name, *answer)
+    host = disks.host()
+    assert host.conditions == {}
+    disks.answer(name, *answer)
+    host.poll()
+    host.poll()
+    dead = dead_if == "always" or (dead_if == "known" and known)
+    assert host.conditions == ({"no_answer": True} if dead else {})
+
+
+def test_a_dead_disk_stays_one_condition_under_any_name_until_it_is_replaced(disks):
+    for name in ("sda", "sdb"):
+        attach(disks, name, "ata1/host0")
+    disks.scan("sda", "sdb")
+    disks.disk()
+    disks.answer("sdb", *DEAD)
+    host = disks.host()
+    host.poll()
+    disks.disk("sdb")
+    disks.answer("sda", *DEAD)
+    for names in (["sda", "sdb"], ["sda", "sdb"], ["sdb"]):
+        disks.scan(*names)
+        host.poll(rebooted=True)
+        assert [each.code for each in host.harvest.conditions] == ["no_answer"]
+    disks.scan("sda", "sdb")
+    disks.disk("sda", "S2")
+    assert (host.poll(), host.conditions, host.faults) == ({}, {}, "")
 
 
 def test_conditions_outlast_a_broken_smartctl_until_a_reset(disks):
@@ -291,6 +423,7 @@ def test_the_errors_command_names_a_failing_disk(disks, sysfs):
     disks.disk(passed=False)
     done = command.run("errors", "--smart", "--config-file", disks.config(sysfs.root))
     assert any(SDA in each for each in done.messages)
+    assert done.status == 0
 
 
 def test_a_disk_is_known_by_its_serial_and_may_sleep(disks):
