@@ -1,10 +1,13 @@
 """nova-uniserver errors: the totals that this machine's sources hold now."""
 
 import argparse
+import dataclasses
 import logging
+import time
 from typing import Any
 
 from nova_uniserver.cli import output, source_options
+from nova_uniserver.policy.errors import Component
 from nova_uniserver.reporting.text import printable
 from nova_uniserver.sources import echoes
 from nova_uniserver.sources.base import Incomplete, NothingToRead, SourceError
@@ -24,9 +27,13 @@ class Errors(output.Table):
         from nova_uniserver.sources import reader
 
         _, settings = source_options.load(parsed_args)
+        if not settings.reads_this_machine:
+            # This machine's processes say nothing about a copy of another's files.
+            settings = dataclasses.replace(settings, rasdaemon_process="")
         shared, rows, notes = {}, [], list[str]()
         absent, broken = list[str](), list[str]()
-        for source in reader.linux_sources(settings):
+        sources = reader.linux_sources(settings)
+        for source in sources:
             try:
                 totals = source.totals()
             except Incomplete as error:
@@ -39,6 +46,7 @@ class Errors(output.Table):
                 continue
             conditions = getattr(source, "conditions", ())
             notes += [f"{source.name}: {c.part}: {c.detail}" for c in conditions]
+            notes += [f"{source.name}: {w}" for w in getattr(source, "warnings", ())]
             if getattr(source, "overlaps", False):
                 shared[source.name] = totals
             else:
@@ -47,9 +55,21 @@ class Errors(output.Table):
         if not rows:
             causes = broken or absent or ["no source is enabled"]
             raise SourceError(printable(f"blind: {'; '.join(causes)}"))
-        # PCIe's counters must not hide that nothing watches the memory.
-        if "rasdaemon" not in shared:
-            notes += [each for each in absent if each.startswith("edac:")]
+        # Zeros mean nothing if the counters cannot move. The service's reader knows.
+        for_memory = [
+            each
+            for each in sources
+            if Component.MEMORY in getattr(each, "components", Component)
+        ]
+        sight = reader.Reader(
+            for_memory, {}, rebooted=False, timeout=settings.timeout
+        ).read(time.time(), wait_for_all=True)
+        if sight.blind:
+            # Whoever asks about the disks gets an answer on a machine without ECC.
+            causes = notes if parsed_args.smart else broken
+            causes.append(f"blind: {sight.unwatched[Component.MEMORY]}")
+        said = broken + notes
+        notes += [f for f in sight.faults if not any(f in each for each in said)]
         for cause in broken + notes:
             LOG.warning("%s", printable(cause))
         self.status = int(bool(broken))

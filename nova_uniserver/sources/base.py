@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -40,12 +41,15 @@ class Reading:
     watches: Collection[Component] = frozenset(Component)
     #: Why its counters for a component cannot move, and what to do about it.
     unwatched: Mapping[Component, str] = dataclasses.field(default_factory=dict)
+    #: When the oldest of the errors happened, from a source that `may_be_late`.
+    earliest: float = math.inf
 
 
 class Source(Protocol):
     """It may also have `timeout`, in place of the configured seconds, and `overlaps`.
 
-    What two sources with a true `overlaps` report at about one time counts once.
+    What two sources with a true `overlaps` report at about one time counts once. One
+    with a true `may_be_late` can report an error at any later time, and dates it.
     Under eventlet, one with a true `reads_files` runs in a real thread, and so must
     neither start a program nor open a socket.
 

@@ -1,11 +1,13 @@
 """Counts once an error that several witnesses report, each in its own time.
 
 Errors have no identity that all witnesses share. So each error that one reports is
-expected from the others for a while, and a report that meets it is its echo.
+expected from the others for a while, and a report that meets it is its echo. What is
+overdue from a witness that dates its reports is kept, for reports that are as old.
 """
 
 import collections
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from nova_uniserver.policy.errors import ErrorCount, Severity
 PATIENCE = 60.0
 # Those of a witness that is away for long are merged, so that they stay few.
 _MAX_BATCHES = 16
+_OVERDUE = "/overdue"
 
 #: By witness and kind, [time, count] of the echoes to come, oldest first. Plain JSON.
 Expected = Mapping[str, Mapping[str, Sequence[Sequence[Any]]]]
@@ -25,8 +28,13 @@ def sift(
     reports: Mapping[str, Iterable[ErrorCount]],
     witnesses: Collection[str],
     now: float,
+    earliest: Mapping[str, float] | None = None,
 ) -> tuple[list[ErrorCount], Expected]:
-    """The news among what some of the witnesses have just reported."""
+    """Return the news among what some of the witnesses have just reported.
+
+    For each witness that may be late, earliest has the date of its oldest report.
+    """
+    earliest = earliest or {}
     owed = {
         witness: collections.defaultdict(
             list,
@@ -38,13 +46,14 @@ def sift(
     rows = [(witness, error) for witness in reports for error in reports[witness]]
     for witness, error in sorted(rows, key=lambda row: _vagueness(row[1])):
         kind = _kind(error)
-        if count := _settle(owed[witness][kind], error.count):
+        since = earliest.get(witness, math.inf) - PATIENCE
+        count = _settle(owed[witness][kind + _OVERDUE], error.count, since)
+        if count := _settle(owed[witness][kind], count):
             news.append(dataclasses.replace(error, count=count))
             for other in owed.keys() - {witness}:
                 _expect(owed[other][kind], now, count)
     for witness in reports:
-        for batches in owed[witness].values():
-            batches[:] = [each for each in batches if abs(now - each[0]) < PATIENCE]
+        _expire(owed[witness], now, keep=witness in earliest)
     left = {w: {k: v for k, v in kinds.items() if v} for w, kinds in owed.items()}
     return news, {witness: kinds for witness, kinds in left.items() if kinds}
 
@@ -76,14 +85,24 @@ def _vagueness(error: ErrorCount) -> tuple[bool, bool]:
     return error.severity is not Severity.DEFERRED, not error.part
 
 
-def _settle(batches: list[list[Any]], count: int) -> int:
-    """Returns what is left of the count."""
-    while batches and count:
-        met = min(count, batches[0][1])
-        count, batches[0][1] = count - met, batches[0][1] - met
-        if not batches[0][1]:
-            del batches[0]
+def _settle(batches: list[list[Any]], count: int, since: float = -math.inf) -> int:
+    """Take the count off the batches after that time, and return what is left of it."""
+    for batch in batches:
+        met = min(count, batch[1]) if batch[0] > since else 0
+        count, batch[1] = count - met, batch[1] - met
+    batches[:] = [each for each in batches if each[1]]
     return count
+
+
+def _expire(owed: dict[str, list[list[Any]]], now: float, *, keep: bool) -> None:
+    """Stop waiting for the echoes that are too old, or keep them as overdue."""
+    for kind in [each for each in owed if not each.endswith(_OVERDUE)]:
+        batches, owed[kind] = owed[kind], []
+        for time, count in batches:
+            if abs(now - time) < PATIENCE:
+                owed[kind].append([time, count])
+            elif keep:
+                _expect(owed.setdefault(kind + _OVERDUE, []), time, count)
 
 
 def _expect(batches: list[list[Any]], now: float, count: int) -> None:

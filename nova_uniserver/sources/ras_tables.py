@@ -31,6 +31,12 @@ _INTEL_COUNT_SHIFT, _INTEL_COUNT_MASK = 38, 0x7FFF
 _CMCI = 1 << 10
 # The kernel makes up a record in the second bank for the firmware's memory errors.
 _THERMAL_BANK, _FIRMWARE_BANK = 128, 255
+# The firmware's types of memory error that ECC cannot correct, as ghes_edac names them.
+_BEYOND_ECC = ("multi-bit ecc", "scrub uncorrected error")
+
+
+class Ambiguous(ValueError):
+    """The row may or may not be an error, so an operator must look."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +67,14 @@ def _memory_controller(row: Row, rows: int, context: Context) -> ErrorCount | No
         raise ValueError(f"err_count {count} is negative")
     # Before it had Deferred, rasdaemon stored the kernel's Fatal as Info. Only the
     # firmware's reports, which begin with APEI, can really be Info.
-    if not severity and row["driver_detail"] != "APEI" and not context.has_deferred():
+    if not severity and not context.has_deferred():
+        lost = str(row["err_msg"]).lower().startswith(_BEYOND_ECC)
+        if row["driver_detail"] == "APEI" and not lost:
+            raise Ambiguous(
+                f"the firmware's report on {row['label'] or 'the memory'} is stored as "
+                "Info, as rasdaemon before 0.8.3 also stores a fatal error; it is not "
+                "counted, so look in the BMC's event log"
+            )
         severity = _UNCORRECTED
     return _error(Component.MEMORY, severity, count * rows, row["label"])
 
@@ -122,9 +135,9 @@ def _poisoned_page(row: Row, rows: int, context: Context) -> ErrorCount | None:
 TABLES = {
     "mc_event": Table(
         ("err_type", "err_count"),
-        ("label", "driver_detail"),
+        ("label", "driver_detail", "err_msg"),
         _memory_controller,
-        {"driver_detail": 4},
+        {"driver_detail": 4, "err_msg": max(map(len, _BEYOND_ECC))},
     ),
     "aer_event": Table(("err_type",), ("dev_name", "err_msg"), _pcie),
     "extlog_event": Table(("severity",), ("fru_text",), _firmware),

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
 import itertools
+import math
 import sqlite3
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +17,7 @@ from nova_uniserver.sources import echoes, lockless, pcie
 from nova_uniserver.sources.base import Cursor, Reading, SourceError, add_up
 from nova_uniserver.sources.edac import EdacSource
 from nova_uniserver.sources.kernel import Kernel
-from nova_uniserver.sources.ras_tables import TABLES, Context
+from nova_uniserver.sources.ras_tables import TABLES, Ambiguous, Context
 
 #: Of each table in one poll. The rest follows at the next.
 MAX_ROWS = 100_000
@@ -32,6 +34,10 @@ class _Extract:
     end: Place
     errors: Sequence[ErrorCount] = ()
     faults: Sequence[str] = ()
+    #: About rows that may or may not be errors.
+    warnings: Sequence[str] = ()
+    #: Among them is that of the oldest error.
+    timestamps: Collection[object] = ()
     #: The row at the first place is gone, or is another.
     rewritten: bool = False
 
@@ -41,6 +47,7 @@ class RasdaemonSource:
     components = (Component.MEMORY, Component.CPU, Component.PCIE)
     survives_reboot = True
     overlaps = True
+    may_be_late = True
     reads_files = True
 
     def __init__(self, settings: SourceSettings) -> None:
@@ -49,6 +56,8 @@ class RasdaemonSource:
         self._daemon: Path | None = None
         self._sysfs, self._kernel = settings.sysfs_root, Kernel(settings)
         self._edac = EdacSource(settings)
+        #: Those that totals() has last seen.
+        self.warnings: Sequence[str] = ()
 
     def totals(self) -> Sequence[ErrorCount]:
         access = pcie.either({}, pcie.guest_access(self._sysfs))
@@ -56,6 +65,7 @@ class RasdaemonSource:
         tables, _ = lockless.read(self._path, query)
         if faults := self._faults(tables):
             raise SourceError(faults[0])
+        self.warnings = self._warnings(tables)
         rows = echoes.fullest({name: each.errors for name, each in tables.items()})
         quiet = (ErrorCount(Component.MEMORY, Severity.CORRECTED, 0),)
         return add_up(row for _, row in rows) or quiet
@@ -125,7 +135,22 @@ class RasdaemonSource:
             )
         reports = {name: each.errors for name, each in tables.items()}
         news, expected = echoes.sift(cursor["echoes"], reports, tables, now)
-        return Reading(news, _cursor(tables, inode, expected), self._faults(tables))
+        return Reading(
+            news,
+            _cursor(tables, inode, expected),
+            self._faults(tables) + self._warnings(tables),
+            earliest=self._earliest(tables, now),
+        )
+
+    def _earliest(self, tables: Mapping[str, _Extract], now: float) -> float:
+        """Return when the oldest error happened, which is what a row's timestamp says.
+
+        One that cannot be true is taken for now, unless rasdaemon is known to be late.
+        """
+        dates = [_date(t, now) for each in tables.values() for t in each.timestamps]
+        if None in dates and self._kernel.never_wakes_rasdaemon():
+            return -math.inf
+        return min((each for each in dates if each is not None), default=math.inf)
 
     def _baseline(self, *faults: str) -> Reading:
         query = functools.partial(self._extract, None, None, {})
@@ -133,6 +158,9 @@ class RasdaemonSource:
 
     def _faults(self, tables: Mapping[str, _Extract]) -> list[str]:
         return [f"{self._path}: {f}" for each in tables.values() for f in each.faults]
+
+    def _warnings(self, tables: Mapping[str, _Extract]) -> list[str]:
+        return [f"{self._path}: {w}" for each in tables.values() for w in each.warnings]
 
     def _extract(
         self,
@@ -165,6 +193,15 @@ class RasdaemonSource:
         if not found:
             raise SourceError(f"{unknown}: it has no table {', '.join(TABLES)}")
         return found
+
+
+def _date(timestamp: object, now: float) -> float | None:
+    """Return the time of a row, or None if it is no date or lies in the future."""
+    try:
+        date = datetime.datetime.strptime(str(timestamp), "%Y-%m-%d %H:%M:%S %z")
+    except ValueError:
+        return None
+    return date.timestamp() if date.timestamp() < now + echoes.PATIENCE else None
 
 
 def _has_deferred(database: sqlite3.Connection) -> bool:
@@ -203,20 +240,25 @@ def _between(
     if place(start[0]) != start:
         return _Extract(end, rewritten=True)
     table, errors, faults = TABLES[name], [], dict[str, str]()
+    warnings, timestamps = dict[str, str](), set()
     wanted = (*table.needed, *table.optional)
     terms = {each: each for each in wanted}
     terms |= {each: f"substr({each}, 1, {n})" for each, n in table.prefixes.items()}
     chosen = ", ".join(
         [*(terms[each] if each in columns else "NULL" for each in wanted), "''"]
     )
-    for first, rows, *values, _ in database.execute(
-        f"SELECT min(id), count(*), {chosen} FROM {name} WHERE id > ? AND id <= ? "
-        f"GROUP BY {chosen} ORDER BY 1",
+    for first, rows, timestamp, *values, _ in database.execute(
+        f"SELECT min(id), count(*), min(timestamp), {chosen} FROM {name} "
+        f"WHERE id > ? AND id <= ? GROUP BY {chosen} ORDER BY 1",
         [start[0], end[0]],
     ):
         try:
             row = dict(zip(wanted, values, strict=True))
-            errors.append(table.meaning(row, rows, context))
-        except ValueError as error:
-            faults.setdefault(str(error), f"{name}, id {first}: {error}")
-    return _Extract(end, add_up(filter(None, errors)), list(faults.values())[:3])
+            if error := table.meaning(row, rows, context):
+                errors.append(error)
+                timestamps.add(timestamp)
+        except ValueError as cause:
+            causes = warnings if isinstance(cause, Ambiguous) else faults
+            causes.setdefault(str(cause), f"{name}, id {first}: {cause}")
+    few = list(faults.values())[:3], list(warnings.values())[:3]
+    return _Extract(end, add_up(errors), *few, timestamps)

@@ -128,7 +128,7 @@ class Reader:
                     feed.join(self._timeout)
             fresh = [feed.collect() for feed in self._feeds]
             reports = {
-                feed: [error for each in readings for error in each.errors]
+                feed: readings
                 for feed, *answers in zip(self._feeds, late, fresh, strict=True)
                 if (readings := list(filter(None, answers)))
             }
@@ -142,7 +142,9 @@ class Reader:
     def forget(self) -> None:
         """Make the next reading of each source a baseline."""
         with self._lock:
-            self._expected = {}
+            # What has been counted before a repair can still be recorded after it.
+            late = {feed.source.name for feed in self._feeds if feed.may_be_late}
+            self._expected = {n: e for n, e in self._expected.items() if n in late}
             for feed in self._feeds:
                 feed.forget()
 
@@ -166,16 +168,28 @@ class Reader:
             self._answered.wait(left)
 
     def _news(
-        self, reports: Mapping["_Feed", Sequence[ErrorCount]], now: float
+        self, readings: Mapping["_Feed", Sequence[Reading]], now: float
     ) -> list[ErrorCount]:
+        reports = {
+            feed: [error for each in readings[feed] for error in each.errors]
+            for feed in readings
+        }
+        earliest = {
+            feed.source.name: min(each.earliest for each in readings[feed])
+            for feed in readings
+            if feed.may_be_late
+        }
         # One without a cursor begins with a baseline, and so owes no echo.
         witnesses = {
             feed.source.name: feed
             for feed in self._feeds
-            if getattr(feed.source, "overlaps", False) and feed.cursor is not None
+            if getattr(feed.source, "overlaps", False)
+            and (feed.cursor is not None or feed.source.name in self._expected)
         }
         seen = {name: reports[f] for name, f in witnesses.items() if f in reports}
-        news, self._expected = echoes.sift(self._expected, seen, witnesses, now)
+        news, self._expected = echoes.sift(
+            self._expected, seen, witnesses, now, earliest
+        )
         others = (reports[feed] for feed in reports if feed.source.name not in seen)
         return [*news, *itertools.chain(*others)]
 
@@ -279,6 +293,7 @@ class _Feed:
         self.conditions = decode_conditions(kept.get(_CONDITIONS, {}).get(name, ()))
         self.optional: bool = getattr(source, "optional", False)
         self.synthetic: bool = getattr(source, "synthetic", False)
+        self.may_be_late: bool = getattr(source, "may_be_late", False)
         self.worked = name in kept or name in kept.get(_WORKED, {})
         self._call: _Call | None = None
         self._call_is_stale = False
@@ -380,4 +395,5 @@ def _checked(reading: Reading) -> Reading:
         ],
         watches=frozenset(map(Component, reading.watches)),
         unwatched={Component(c): str(why) for c, why in reading.unwatched.items()},
+        earliest=float(reading.earliest),
     )

@@ -1,11 +1,13 @@
 """An error that two sources see counts once, and keeps its part's name."""
 
+import time
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nova_uniserver.policy.injection import as_errors
-from nova_uniserver.sources import echoes
+from nova_uniserver.sources import echoes, reader
 from tests.unit.sources.polling import Host
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -43,6 +45,47 @@ def test_what_one_source_missed_does_not_hide_its_later_errors(host, sysfs, ras)
     assert [host.poll(), host.poll(echoes.PATIENCE)] == [{A1: 3}, {}]
     ras.memory(2)
     assert host.poll() == {A1: 2}
+
+
+def date(seconds):
+    return time.strftime("%Y-%m-%d %H:%M:%S +0100", time.gmtime(seconds + 3600))
+
+
+def test_a_row_that_is_recorded_late_counts_once_and_hides_no_new_one(host, sysfs, ras):
+    sysfs.dimm("DIMM_A1", 350, ue=1)
+    assert sum(host.poll().values()) == 301
+    happened = date(host.now - 5)
+    assert (host.poll(100), host.poll(86400)) == ({}, {})
+    ras.memory(2, timestamp=date(host.now))
+    assert host.poll() == {A1: 2}
+    # Each CPU has a buffer of its own.
+    ras.memory(200, timestamp=happened)
+    assert host.poll() == {}
+    ras.memory(104, timestamp=happened)
+    ras.memory(1, "Uncorrected", timestamp=happened)
+    assert host.poll() == {A1: 4}
+
+
+def test_a_rasdaemon_that_is_not_woken_is_late_whatever_its_clock_says(
+    host, sysfs, ras
+):
+    (folder := sysfs.root / "kernel/tracing/instances/rasdaemon").mkdir(parents=True)
+    (folder / "buffer_percent").write_text("50\n")
+    sysfs.dimm("DIMM_A1", 53)
+    assert [host.poll(), host.poll(100)] == [{A1: 3}, {}]
+    ras.memory(3, timestamp="2554-07-21 23:34:33 +0000")
+    assert host.poll(86400) == {}
+
+
+def test_a_row_that_is_recorded_after_a_reset_does_not_count_again(host, sysfs, ras):
+    sources = reader.linux_sources(host.settings)
+    service = reader.Reader(sources, host.cursors, rebooted=False, timeout=60)
+    sysfs.dimm("DIMM_A1", 50, ue=1)
+    assert service.read(20).errors
+    service.forget()
+    service.read(100)
+    ras.memory(1, "Uncorrected", timestamp=date(15))
+    assert service.read(86400).errors == ()
 
 
 def test_a_deferred_error_is_not_also_an_uncorrected_one(host, sysfs, ras):

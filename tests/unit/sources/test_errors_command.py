@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import command
 from tests.unit.sources.sysfs import Sysfs
 
@@ -59,6 +61,33 @@ def test_a_bad_database_is_named_beside_the_other_sources(sysfs: Sysfs) -> None:
     assert [each.partition(";")[0] for each in done.messages] == [
         f"rasdaemon: {path}: does not exist"
     ]
+
+
+def test_counters_that_cannot_move_are_blind_and_say_why(sysfs: Sysfs) -> None:
+    sysfs.controller()
+    (sysfs.root / "kernel/debug/ras/cec").mkdir(parents=True)
+    done = command.run("errors", "--sysfs-root", sysfs.root)
+    assert (done.status, len(done.result)) == (1, 2)
+    assert any("ras=cec_disable" in each for each in done.messages)
+
+
+@pytest.mark.parametrize("edac", [True, False])
+def test_a_rasdaemon_that_is_not_woken_is_named(sysfs: Sysfs, ras, edac) -> None:
+    if edac:
+        sysfs.controller()
+    (folder := sysfs.root / "kernel/tracing/instances/rasdaemon").mkdir(parents=True)
+    (folder / "buffer_percent").write_text("50\n")
+    done = command.run("errors", "--sysfs-root", sysfs.root, "--rasdaemon-db", ras.path)
+    assert done.status == (0 if edac else 1)
+    assert ["buffer_percent" in each for each in done.messages] == [True]
+
+
+def test_a_row_that_may_be_a_fatal_error_is_named(sysfs: Sysfs, ras) -> None:
+    ras.memory(4)
+    ras.memory(1, "Info", "DIMM_B2", driver_detail="APEI location: node:0")
+    done = command.run("errors", "--sysfs-root", sysfs.root, "--rasdaemon-db", ras.path)
+    assert (done.status, [row["count"] for row in done.result]) == (0, [4])
+    assert ["DIMM_B2" in each for each in done.messages] == [True]
 
 
 def test_machine_without_a_controller_says_blind_and_why(sysfs: Sysfs) -> None:

@@ -115,6 +115,17 @@ def test_an_older_version_stores_a_fatal_error_as_info(tmp_path, ras):
     assert host.poll() == {"memory uncorrected DIMM_A1": 1}
 
 
+@pytest.mark.parametrize(
+    ("kind", "counts"),
+    [("Multi-bit ECC", True), ("scrub uncorrected error", True), ("unknown", False)],
+)
+def test_the_firmwares_info_row_counts_or_is_reported(tmp_path, ras, kind, counts):
+    host = Host(tmp_path, "rasdaemon")
+    ras.memory(1, "Info", err_msg=kind, driver_detail="APEI location: node:0")
+    assert host.poll() == ({"memory uncorrected DIMM_A1": 1} if counts else {})
+    assert ("DIMM_A1" in host.faults) != counts
+
+
 def test_an_old_version_stores_a_corrected_pcie_error_as_fatal(tmp_path):
     old = Ras(tmp_path / "ras.db", {"aer_event": "err_type TEXT, err_msg TEXT"})
     host = Host(tmp_path, "rasdaemon")
