@@ -29,6 +29,8 @@ _MEANINGS = {
     "live_migration_force_complete": "its migration missed the deadline",
     "evacuate": "its host had died",
     "uniserver_evict": "a server of higher priority needed its room",
+    "uniserver_keep_stopped": "it did not run, and will be restored stopped",
+    "stop": "it did not run when it was evicted",
     "uniserver_make_room": "others were evicted for it",
     "shelve": "it was evicted",
     "shelveOffload": "it was evicted",

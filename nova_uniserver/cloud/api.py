@@ -60,16 +60,15 @@ class Api:
         return self._translator(method, path, body)
 
     def send(self, version: str, method: str, path: str, body: Any = None) -> Any:
-        access = self.access
+        access, headers = self.access, {"Accept": "application/json"}
+        if version:
+            headers["OpenStack-API-Version"] = f"{self._service} {version}"
         try:
             response = access.session.request(
                 path,
                 method,
                 json=body,
-                headers={
-                    "Accept": "application/json",
-                    "OpenStack-API-Version": f"{self._service} {version}",
-                },
+                headers=headers,
                 endpoint_override=self._endpoint,
                 endpoint_filter={
                     "service_type": self._service,
@@ -92,6 +91,39 @@ class Api:
         if status in _OUTAGES:
             raise Unreachable(f"the {self._service} API: {refusal}")
         raise refusal
+
+
+class PlainApi(Api):
+    """An API without microversions. Its endpoint may end in its version, or not."""
+
+    def __init__(
+        self, access: Access, service: str, endpoint: str | None, prefix: str
+    ) -> None:
+        super().__init__(access, service, endpoint, "")
+        self._prefix = prefix
+
+    def call(self, method: str, path: str, body: Any = None) -> Any:
+        url = self.url() or ""
+        prefix = "" if url.rstrip("/").endswith(self._prefix) else self._prefix
+        return super().call(method, prefix + path, body)
+
+    def url(self) -> str | None:
+        """Return the API's endpoint, or None if the cloud has none."""
+        access = self.access
+        if self._endpoint is None:
+            try:
+                self._endpoint = access.session.get_endpoint(
+                    service_type=self._service,
+                    region_name=access.region,
+                    interface=libraries.interfaces(
+                        access.session, self._service, access.region, access.interface
+                    ),
+                )
+            except exceptions.EndpointNotFound:
+                return None
+            except exceptions.ClientException as error:
+                raise Unreachable(f"Keystone: {error}") from error
+        return self._endpoint
 
 
 # A plain 500 may be about one server, and must not hold up the others.

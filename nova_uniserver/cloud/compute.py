@@ -131,6 +131,24 @@ class ComputeApi(Api):
         """Return whether any of Nova's services has finished a step of this action."""
         return any(each["finish_time"] for each in self._events(server, request))
 
+    def succeeded(self, server: str, request: str, steps: Collection[str]) -> bool:
+        """Return whether one of these steps of an action has ended well."""
+        return any(
+            each["event"] in steps and each["result"] == "Success"
+            for each in self._events(server, request)
+        )
+
+    def built_from(self, image: str) -> set[str]:
+        """Return the servers that have this image, soft-deleted ones included.
+
+        The list is read twice, around a call that fails if any cell does.
+        """
+        query = {"image": image, "changes-since": "1970-01-01T00:00:00Z"}
+        listed = {each.id for each in self.servers(query)}
+        self.send(_BEFORE_CELLS, "GET", f"/os-migrations?instance_uuid={image}")
+        listed |= {each.id for each in self.servers(query)}
+        return set(filter(self.server, listed))
+
     def migrations_of(
         self, server: str, actions: Iterable[Mapping[str, Any]] | None = None
     ) -> list[dict[str, Any]]:

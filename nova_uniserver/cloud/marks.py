@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping
 
 from nova_uniserver.cloud import codec
+from nova_uniserver.policy import aftercare
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.placement import HostStatus
@@ -30,7 +31,8 @@ HOLD_PROJECT = "uniserver-hold"
 #: In the place of a newcomer, in the hold that keeps servers off a host under test.
 FENCE_TEST = "(fence test)"
 #: Our own entries in a server's list of actions.
-EVICT_ACTION, MAKE_ROOM_ACTION = "uniserver_evict", "uniserver_make_room"
+EVICT_ACTION, KEEP_STOPPED_ACTION = aftercare.EVICT_ENTRY, aftercare.KEEP_STOPPED_ENTRY
+MAKE_ROOM_ACTION = aftercare.ENTRY_PREFIX + "make_room"
 # "univ" in hexadecimal. It lets us find our consumers and requests by their ids.
 _UUID_START = "756e6976"
 REQUEST_PREFIX = f"req-{_UUID_START}"
@@ -98,7 +100,9 @@ def traits(status: HostStatus) -> set[str]:
 
 def stats(status: HostStatus) -> dict[str, str]:
     """The status as entries of the compute node's stats, which filters see."""
+    verifies = status.verifies_images
     return {
+        **({} if verifies is None else {"uniserver_verifies_images": str(verifies)}),
         "uniserver_format": str(FORMAT),
         "uniserver_state": status.state.value,
         "uniserver_margins": status.margins.value,
@@ -118,13 +122,19 @@ def status(stats: Mapping[str, str] | None) -> HostStatus:
         stats.get("uniserver_blind"),
         stats.get("uniserver_dry_run"),
         stats.get("uniserver_store", ""),
+        stats.get("uniserver_verifies_images"),
     )
 
 
 # The scheduler asks about every host for every request, and most are alike.
 @functools.lru_cache(1024)
 def _status(
-    state: str, margins: str | None, blind: str | None, dry_run: str | None, store: str
+    state: str,
+    margins: str | None,
+    blind: str | None,
+    dry_run: str | None,
+    store: str,
+    verifies: str | None,
 ) -> HostStatus:
     return HostStatus(
         {each.value: each for each in State}.get(state, State.UNRELIABLE),
@@ -132,4 +142,5 @@ def _status(
         blind=blind != "False",
         dry_run=dry_run == "True",
         store=store,
+        verifies_images=None if verifies is None else verifies != "False",
     )

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from nova_uniserver.policy import priority
-from nova_uniserver.policy.victims import Resident, unshelvable
+from nova_uniserver.policy import capabilities, priority, victims
+from nova_uniserver.policy.capabilities import Environment, Features
+from nova_uniserver.policy.victims import Resident
 
 # Nova's power states.
 _RUNNING, _SHUTDOWN, _CRASHED = 1, 4, 6
@@ -36,6 +37,9 @@ class Server:
     fault: str = dataclasses.field(default="", compare=False)
     #: When it last started on a host, or "".
     launched: str = ""
+    #: The ID of the image that it was booted or last rebuilt from, or "".
+    image: str = ""
+    trusted_certificates: bool = False
 
     @classmethod
     def from_view(cls, view: Mapping[str, Any]) -> Self:
@@ -57,6 +61,8 @@ class Server:
             has_volumes=bool(view["os-extended-volumes:volumes_attached"]),
             fault=view.get("fault", {}).get("message", ""),
             launched=view.get("OS-SRV-USG:launched_at") or "",
+            image=view["image"]["id"] if view["image"] else "",
+            trusted_certificates=bool(view.get("trusted_image_certificates")),
         )
 
     @property
@@ -83,15 +89,32 @@ class Server:
         name = self.flavor["original_name"]
         return priority.rank(name, self.extra_specs, self.project, settings)
 
-    def resident(self, settings: priority.PrioritySettings) -> Resident:
+    def features(self, image: Mapping[str, str] | None = None) -> Features:
+        """Return what this view and its image show. FeatureReader sees more."""
+        return dataclasses.replace(
+            capabilities.features(
+                self.flavor["ephemeral"], self.extra_specs, image or {}
+            ),
+            trusted_certificates=self.trusted_certificates,
+            root_on_volume=self.boots_from_volume,
+        )
+
+    def resident(
+        self,
+        settings: priority.PrioritySettings,
+        environment: Environment | None = None,
+        features: Features | None = None,
+    ) -> Resident:
         """Return the facts that decide whether the server may be evicted."""
         return Resident(
             self.id,
             self.name,
             self.rank(settings),
             running=self.state == "active" and self.running,
-            busy=self.task is not None,
+            busy=victims.busy(self.state, self.task, guest_on=self.running),
             locked=self.locked,
-            unshelvable=unshelvable(self.flavor["ephemeral"], self.extra_specs),
+            obstacle=capabilities.shelve(
+                self.state, features or self.features(), environment or Environment()
+            ),
             project=self.project,
         )

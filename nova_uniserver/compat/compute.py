@@ -1,7 +1,8 @@
 """Nova's compute manager and driver, with what a release lacks of the newest."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from nova import utils
@@ -40,7 +41,38 @@ class _RaisingManager:
         raise sys.exception() or RuntimeError("Nova gives no cause")
 
 
+class _Driver(nova_driver.ComputeDriver):
+    #: The servers whose guest is defined, but not started, when it is spawned.
+    uniserver_keep_off: Container[str] = ()
+
+    def spawn(self, context: Any, instance: Any, *args: Any, **more: Any) -> None:
+        if instance.uuid in self.uniserver_keep_off:
+            more["power_on"] = False
+        super().spawn(context, instance, *args, **more)
+
+
 class _Claiming(manager.ComputeManager):
+    def __init__(self, *args: Any, **more: Any) -> None:
+        super().__init__(*args, **more)
+        self._keep_off: set[str] = set()
+        self.driver.uniserver_keep_off = self._keep_off
+
+    @contextlib.contextmanager
+    def spawning_stopped(self, server: str) -> Iterator[None]:
+        """Have a server that is spawned meanwhile end stopped, without ever running."""
+        self._keep_off.add(server)
+        try:
+            yield
+        finally:
+            self._keep_off.discard(server)
+
+    def _update_instance_after_spawn(
+        self, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        super()._update_instance_after_spawn(instance, *args, **more)
+        if instance.uuid in self._keep_off:
+            instance.vm_state = "stopped"
+
     def start_guest(self, context: Any, instance: Any) -> None:
         """Start a guest as Nova does after a boot, but raise if that fails."""
         manager.ComputeManager._resume_guests_state(
@@ -93,6 +125,10 @@ class _Old(manager.ComputeManager):
 
     def set_shutdown_in_progress(self) -> None:
         pass
+
+    def spawning_stopped(self, server: str) -> contextlib.AbstractContextManager[None]:
+        """Do nothing: this driver starts each guest. The recovery service stops it."""
+        return contextlib.nullcontext()
 
     def rebuild_instance(self, context: Any, instance: Any, **more: Any) -> None:
         """Nova leaves an evacuation's allocation to its next report. Until then the
@@ -151,4 +187,4 @@ class _OldDriver(nova_driver.ComputeDriver):
 
 
 ComputeManager: Any = _Claiming if abilities.CLAIMS else _Old
-ComputeDriver: Any = nova_driver.ComputeDriver if abilities.CLAIMS else _OldDriver
+ComputeDriver: Any = _Driver if abilities.CLAIMS else _OldDriver

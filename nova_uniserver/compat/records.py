@@ -5,7 +5,6 @@ from typing import Any
 
 from nova import objects
 from nova.compute import utils
-from nova.virt import hardware
 
 from nova_uniserver.compat import abilities
 
@@ -71,7 +70,7 @@ def network_info(instance: Any) -> Any:
     return utils.get_nw_info_for_instance(instance)
 
 
-def demands(instance: Any, feature: str) -> bool:
-    """Whether its flavor or image asks for a vtpm, or for mem_encryption."""
-    constraint = getattr(hardware, f"get_{feature}_constraint", None)
-    return bool(constraint and constraint(instance.flavor, instance.image_meta))
+def has_share(context: Any, server: str) -> bool:
+    """Return whether a Manila share is attached to the server."""
+    shares = getattr(objects, "ShareMappingList", None)
+    return bool(shares and shares.get_by_instance_uuid(context, server))

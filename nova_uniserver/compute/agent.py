@@ -114,6 +114,7 @@ class Agent:
             self.monitor.blind,
             settings.dry_run,
             settings.store,
+            settings.verifies_images,
         )
         told = Bulletin(
             status,

@@ -1,5 +1,6 @@
 """Nova's compute manager, with a host that watches its own health."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from nova import exception
 from oslo_config import cfg
 
+from nova_uniserver import conf
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
@@ -15,15 +17,16 @@ from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.departures import DeparturesManager
 from nova_uniserver.compute.desk import Desk
 from nova_uniserver.compute.drain import Drain
-from nova_uniserver.compute.servers import Servers
+from nova_uniserver.compute.servers import Servers, note_start_of_copy
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.reporting import outlets
+from nova_uniserver.reporting import events, outlets
 from nova_uniserver.reporting.fleet import FleetReporter
 
 
 class UniServerComputeManager(DeparturesManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._settings = settings.read(cfg.CONF, kwargs.get("host") or cfg.CONF.host)
+        self._environment = conf.auth.environment(cfg.CONF)
         super().__init__(*args, **kwargs)
         self._shim = driver.extend(self.driver)
         self._shim.uniserver_copying = self.copying
@@ -79,6 +82,7 @@ class UniServerComputeManager(DeparturesManager):
                 self.reportclient,
                 self._interrupted.open,
                 self._finishing,
+                self._environment,
             ),
             api,
             Fleet(
@@ -119,6 +123,48 @@ class UniServerComputeManager(DeparturesManager):
             except exception.InstanceNotFound:
                 return
         super()._init_instance(context, instance)
+
+    def copying(self, migrate_data: Any) -> contextlib.AbstractContextManager[None]:
+        note_start_of_copy(migrate_data)
+        return super().copying(migrate_data)
+
+    def _shelve_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        self._wake_victim(context, instance)
+        super()._shelve_instance(context, instance, *args, **more)
+
+    def _shelve_offload_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        # A server that boots from a volume is shelved by this alone.
+        self._wake_victim(context, instance)
+        super()._shelve_offload_instance(context, instance, *args, **more)
+
+    def _wake_victim(self, context: Any, instance: Any) -> None:
+        """Let a paused or suspended victim run, so that it can shut down cleanly."""
+        if self._settings.dry_run or not victims.frozen(self._admin, instance):
+            return
+        try:
+            if instance.vm_state == "paused":
+                self.driver.unpause(instance)
+            else:
+                network = self.network_api.get_instance_nw_info(context, instance)
+                disks = self._get_instance_block_device_info(context, instance)
+                self.driver.resume(context, instance, network, disks)
+            instance.power_state = self._get_power_state(instance)
+        except Exception:
+            events.LOG.exception("Server %s is shelved as it is:", instance.uuid)
+
+    def _unshelve_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            if not self._settings.dry_run and victims.returns_stopped(
+                self._admin, instance
+            ):
+                stack.enter_context(self.spawning_stopped(instance.uuid))
+            super()._unshelve_instance(context, instance, *args, **more)
 
     def _get_power_off_values(self, *args: Any) -> Any:
         timeout, interval = super()._get_power_off_values(*args)

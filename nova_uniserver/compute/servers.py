@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from nova import exception, objects
+from nova import objects
 from nova.compute import power_state
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import records as compat
-from nova_uniserver.compute import allocations
-from nova_uniserver.policy import priority, refusals
-from nova_uniserver.policy.drain import GONE, PASSING, Move, Server, Stage, obstacle
+from nova_uniserver.compute import allocations, features
+from nova_uniserver.policy import capabilities, priority, refusals
+from nova_uniserver.policy.capabilities import Environment, Features
+from nova_uniserver.policy.drain import GONE, PASSING, Move, Server, Stage, obstacles
+from nova_uniserver.reporting import events
 
 _STAGES = {
     "accepted": Stage.SENT,
@@ -69,13 +71,18 @@ class Servers:
     unsettled: Container[str]
     #: The migrations whose guest has left, and which Nova is finishing.
     finishing: Container[int]
+    environment: Environment
+    #: By server, with the time of its last change. A look costs calls to the conductor.
+    _features: dict[str, tuple[Any, Features]] = dataclasses.field(default_factory=dict)
 
     def survey(self) -> Survey:
         instances = objects.InstanceList.get_by_host(
             self.context,
             self.host,
-            expected_attrs=["flavor", "pci_requests", "system_metadata"],
+            expected_attrs=["flavor", "pci_requests", "system_metadata", "info_cache"],
         )
+        for gone in self._features.keys() - {each.uuid for each in instances}:
+            del self._features[gone]
         unfinished = records.migrations(
             self.context, source_compute=self.host, status=[*_STAGES, "finished"]
         )
@@ -179,6 +186,8 @@ class Servers:
             move = Move(migration.id, started, stage, ours, left)
             copied = migration.disk_total or 0
         settling = _SETTLING if instance.uuid in self.unsettled else None
+        has = self._features_of(instance)
+        live, cold = obstacles(state, has, self.environment)
         return Server(
             id=instance.uuid,
             name=instance.display_name or "",
@@ -186,27 +195,49 @@ class Servers:
             gib=flavor.memory_mb / 1024 + copied / _GIB,
             locked=instance.locked,
             task=instance.task_state or PASSING.get(state) or settling,
-            live_obstacle=obstacle(state, specs, live=True) or _device(instance),
-            cold_obstacle=obstacle(state, specs, live=False),
+            live_obstacle=live,
+            cold_obstacle=cold,
             move=move,
             spoiled=self._spoiled(instance),
             runs=instance.power_state in (power_state.RUNNING, power_state.PAUSED),
+            unplugged=self._failed_migrations(instance.uuid) if has.direct_ports else 0,
+        )
+
+    def _features_of(self, instance: Any) -> Features:
+        version = instance.updated_at, instance.vm_state, instance.task_state
+        known = self._features.get(instance.uuid)
+        if not known or known[0] != version:
+            known = version, features.attachments(self.context, instance)
+            self._features[instance.uuid] = known
+        return features.read(instance, known[1])
+
+    def _failed_migrations(self, server: str) -> int:
+        """Count our recent live migrations of it that failed in the driver."""
+        since = time.time() - capabilities.UNPLUG_MEMORY
+        failed = records.migrations(
+            self.context,
+            instance_uuid=server,
+            source_compute=self.host,
+            migration_type="live-migration",
+            status=list(records.FAILED),
+        )
+        return sum(
+            self._ours(each)
+            for each in failed
+            if each.memory_total is not None and each.created_at.timestamp() >= since
         )
 
 
-def _device(instance: Any) -> str | None:
-    """One for which Nova's API or conductor would refuse a live migration."""
-    for request in instance.pci_requests.requests if instance.pci_requests else ():
-        if request.alias_name and any(
-            spec.get("live_migratable") != "true" for spec in request.spec or [{}]
-        ):
-            return "it has a passthrough device"
+def note_start_of_copy(migrate_data: Any) -> None:
+    """Record that a live migration has reached the driver, which unplugs SR-IOV ports.
+
+    Its status will not tell. Nova fills in the same field, but only after some seconds.
+    """
+    if not (migrate_data and "migration" in migrate_data and migrate_data.migration):
+        return
     try:
-        if compat.demands(instance, "mem_encryption"):
-            return "its memory is encrypted"
-        movable = instance.flavor.extra_specs.get("hw:tpm_secret_security") == "host"
-        if compat.demands(instance, "vtpm") and not movable:
-            return "it has a vTPM"
-    except exception.NovaException as error:
-        return f"Nova rejects its flavor or image ({error})"
-    return None
+        migrate_data.migration.memory_total = 0
+        migrate_data.migration.save()
+    except Exception:
+        # Nova would put the server into ERROR. The next save makes up for this one.
+        events.LOG.exception("Cannot record the start of a migration:")

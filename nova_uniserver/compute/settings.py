@@ -42,6 +42,7 @@ class HostSettings:
     victim_shutdown: int
     report_interval: int
     access: Access
+    verifies_images: bool
     #: The options that the host publishes, so that others can compare them.
     published: Mapping[str, str]
 
@@ -82,5 +83,6 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         ),
         report_interval=options.report_interval,
         access=conf.auth.access(options),
+        verifies_images=conf.auth.verifies_images(options),
         published=conf.shared.of_host(options),
     )

@@ -1,10 +1,12 @@
-"""What a host does for a server that a scheduler is evicting from it."""
+"""What a host does for a server that is being evicted from it, or restored to it."""
 
 from typing import Any
 
 from nova import objects
 
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import actions as action_list
+from nova_uniserver.cloud import marks, records
+from nova_uniserver.policy import aftercare
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -23,6 +25,22 @@ def eviction(context: Any, instance: Any) -> list[Any]:
     # Only we write that entry, so it tells who our user is without Keystone.
     ours = {each.user_id for each in actions if each.action == marks.EVICT_ACTION}
     return list(since) if since[-1].user_id in ours else []
+
+
+def frozen(context: Any, instance: Any) -> bool:
+    """Return whether we are shelving the server while it is paused or suspended."""
+    if instance.vm_state not in ("paused", "suspended"):
+        return False
+    # The request may have lain in the queue until it was given up.
+    now = records.instance(context, instance.uuid)
+    return bool(now and now.vm_state == instance.vm_state and eviction(context, now))
+
+
+def returns_stopped(context: Any, instance: Any) -> bool:
+    """Return whether the unshelve under way is our restore of a victim that was off."""
+    found = objects.InstanceActionList.get_by_instance_uuid(context, instance.uuid)
+    us = next((a.user_id for a in found if a.action == marks.EVICT_ACTION), None)
+    return bool(us and aftercare.keep_stopped(action_list.read(found, us)))
 
 
 def fail_interrupted_shelve(context: Any, instance: Any) -> None:

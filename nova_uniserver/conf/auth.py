@@ -6,6 +6,7 @@ from keystoneauth1 import exceptions, loading, session
 from oslo_config import cfg
 
 from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.capabilities import Environment
 
 # Without one, an API that hangs would stop a drain for good.
 DEFAULT_TIMEOUT = 30
@@ -32,6 +33,18 @@ OPTS = [
         schemes=["http", "https"],
         help="The placement API's URL, in place of the catalog's.",
     ),
+    cfg.URIOpt(
+        "image_endpoint",
+        schemes=["http", "https"],
+        help="The image API's URL, in place of the catalog's.",
+    ),
+    cfg.BoolOpt(
+        "reads_volume_keys",
+        help="Whether this user may read the keys of other projects' encrypted "
+        "volumes, which Barbican's default policy does not allow. Unless true, a "
+        "server with such a volume is neither evicted nor cold-migrated. If false, "
+        "its live migration and its evacuation are not tried either.",
+    ),
 ]
 
 
@@ -42,6 +55,7 @@ class Access:
     interface: str = "public"
     compute_endpoint: str | None = None
     placement_endpoint: str | None = None
+    image_endpoint: str | None = None
 
 
 def access(conf: cfg.ConfigOpts) -> Access:
@@ -63,4 +77,22 @@ def access(conf: cfg.ConfigOpts) -> Access:
         group.interface,
         group.compute_endpoint,
         group.placement_endpoint,
+        group.image_endpoint,
+    )
+
+
+def environment(conf: cfg.ConfigOpts, verifies: bool | None = None) -> Environment:
+    """Return what our user may do, beside a host that verifies images or does not."""
+    return Environment(conf[GROUP].reads_volume_keys, verifies)
+
+
+def verifies_images(conf: cfg.ConfigOpts) -> bool:
+    """Return whether a Nova with these options refuses an image without a signature."""
+    glance = conf.glance
+    return bool(
+        glance.verify_glance_signatures
+        or (
+            getattr(glance, "enable_certificate_validation", False)
+            and glance.default_trusted_certificate_ids
+        )
     )

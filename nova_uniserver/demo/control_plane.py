@@ -8,10 +8,12 @@ from typing import Any
 from nova.servicegroup import api as servicegroup
 from nova.tests import fixtures as nova_fixtures
 from oslo_messaging._drivers import impl_fake
+from webob.dec import wsgify
 
 from nova_uniserver.compat import embedded
 from nova_uniserver.demo import front
 from nova_uniserver.demo.front import Front
+from nova_uniserver.demo.glance import Glance
 
 
 class ControlPlane(embedded.ControlPlane):
@@ -38,8 +40,12 @@ class ControlPlane(embedded.ControlPlane):
         self._hold_messages_while_the_queue_is_down()
         doors = contextlib.ExitStack()
         self.addCleanup(doors.close)
+        compute, placement = self.load_apis(front.login(front.NOVA))
+        self.glance = Glance(self.images)
         doors.enter_context(
-            self._front.serving(*self.load_apis(front.login(front.NOVA)))
+            self._front.serving(
+                compute, placement, wsgify(lambda asked: self.glance.answer(asked))
+            )
         )
         self.conductor = self.start_service("conductor")
 

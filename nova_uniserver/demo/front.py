@@ -19,6 +19,7 @@ KEYSTONE = "http://keystone.invalid:80/v3"
 ENDPOINTS = {
     "compute": "http://compute.invalid:80/v2.1",
     "placement": "http://placement.invalid:80",
+    "image": "http://image.invalid:80",
 }
 #: The user of our services. All users but these three are plain members.
 SERVICE_USER, ADMIN, NOVA = "uniserver", "admin", "nova"
@@ -45,11 +46,12 @@ class Front:
         self.queue_up.set()
 
     @contextlib.contextmanager
-    def serving(self, compute: App, placement: App) -> Iterator[None]:
+    def serving(self, compute: App, placement: App, image: App) -> Iterator[None]:
         doors = {
             KEYSTONE: webob.dec.wsgify(self._issue_token),
             ENDPOINTS["compute"]: self._door("compute", compute),
             ENDPOINTS["placement"]: self._door("placement", placement),
+            ENDPOINTS["image"]: self._door("image", image),
         }
         with contextlib.ExitStack() as stack:
             for url, app in doors.items():

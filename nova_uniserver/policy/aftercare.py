@@ -13,6 +13,26 @@ MEMORY = 86400.0
 STUCK = 3600.0
 #: Actions that say nothing about whether the owner wants the guest to run.
 NEUTRAL = frozenset({"lock", "unlock"})
+#: The scheduler's own entries among a server's actions begin with this.
+ENTRY_PREFIX = "uniserver_"
+#: The entries that it writes before it shelves a victim. The second follows if it finds
+#: the victim's guest off.
+EVICT_ENTRY, KEEP_STOPPED_ENTRY = "uniserver_evict", "uniserver_keep_stopped"
+#: How often we ask Nova to stop a victim that must not run.
+STOP_ATTEMPTS = 3
+
+_STARTS = ("start", "reboot", "unpause", "resume")
+_STOPS = ("stop", "pause", "suspend")
+# Requests with which somebody else takes over the decision whether the guest runs.
+_TAKEOVERS = (
+    *_STARTS,
+    *_STOPS,
+    "unshelve",
+    "shelve",
+    "rescue",
+    "rebuild",
+    "resetState",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +59,9 @@ class Action:
     failed: bool = False
     #: No host has carried it out. Known only for the last request to start or stop.
     unfinished: bool = False
+    #: After this action we still owe it to the owner that the guest does not run: it
+    #: was off when we evicted it.
+    keep_stopped: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -71,10 +94,49 @@ class Need(enum.Enum):
     OFFLOAD = enum.auto()
     RESTORE = enum.auto()
     RESTART = enum.auto()
+    #: It was off when it was evicted, and Nova now takes it for running.
+    STOP = enum.auto()
+    #: It is paused or suspended, but our failed shelve has shut its guest down. Nova
+    #: stops only an active server.
+    RESET = enum.auto()
     #: Its shelve has been going on for long, and may be lost.
     INQUIRY = enum.auto()
-    #: Our restart failed.
+    #: Our restart, restore or stop failed.
     OPERATOR = enum.auto()
+
+
+def without_entries(actions: Sequence[Action]) -> list[Action]:
+    """Return the actions without the scheduler's entries, and with keep_stopped set.
+
+    Both lists are newest first. The owner may start or stop the server while the
+    scheduler looks at it, so a request after the first entry outranks the second.
+    """
+    found: list[Action] = []
+    owed = seen_off = False
+    asked_off: bool | None = None
+    for each in reversed(actions):
+        if each.name == EVICT_ENTRY:
+            seen_off, asked_off = False, None
+        seen_off |= each.name == KEEP_STOPPED_ENTRY
+        if each.name.startswith(ENTRY_PREFIX):
+            continue
+        if each.name == "shelve" and each.by is By.US:
+            # It may be evicted again before we have stopped it.
+            owed = (seen_off or owed) if asked_off is None else asked_off
+        elif not each.failed:
+            if each.name in (*_STARTS, *_STOPS):
+                asked_off = each.name in _STOPS
+            if each.name == "stop" or (
+                each.by is By.SOMEONE and each.name in _TAKEOVERS
+            ):
+                owed = False
+        found.append(dataclasses.replace(each, keep_stopped=True) if owed else each)
+    return found[::-1]
+
+
+def keep_stopped(actions: Sequence[Action]) -> bool:
+    """Return whether the server is a victim whose guest must not be started."""
+    return bool(actions) and actions[0].keep_stopped
 
 
 def need(case: Case, now: float, settings: RecoverySettings) -> Need:
@@ -86,6 +148,8 @@ def need(case: Case, now: float, settings: RecoverySettings) -> Need:
             return Need.PATIENCE
         # Unshelved in place, a server whose offload broke off would lose its disk.
         return Need.OFFLOAD if case.state == "shelved" else Need.RESTORE
+    if keep_stopped(case.actions) and (stop := _need_to_stop(case, shelve, since)):
+        return stop
     since = [a for a in since if a.by is not By.NOVA and a.name not in NEUTRAL]
     resets = [a for a in since if a.by is By.US and a.name == "resetState"]
     if since := [a for a in since if a not in resets]:
@@ -104,9 +168,34 @@ def need(case: Case, now: float, settings: RecoverySettings) -> Need:
         reset = resets[0].time if resets else max(due, case.left)
         given_up = bool(resets) or now >= due
         return Need.PATIENCE if given_up and now - reset < STUCK else Need.NOTHING
-    if case.state not in ("active", "stopped", "error"):
+    if shelve.keep_stopped or case.state not in ("active", "stopped", "error"):
         return Need.NOTHING
     return Need.PATIENCE if case.locked else Need.RESTART
+
+
+def _need_to_stop(case: Case, shelve: Action, since: Sequence[Action]) -> Need | None:
+    """Return what it takes to have a victim end up stopped, if anything."""
+    if case.task or case.state not in ("active", "error", "paused", "suspended"):
+        return None
+    if case.state == "error" and any(a.name in ("unshelve", "evacuate") for a in since):
+        # It may have no disk on its host.
+        return None
+    if case.state != "active" and not shelve.failed:
+        return None
+    if sum(a.name == "stop" and a.by is By.US for a in since) >= STOP_ATTEMPTS:
+        return Need.OPERATOR
+    if case.locked:
+        return Need.PATIENCE
+    return Need.RESET if case.state in ("paused", "suspended") else Need.STOP
+
+
+def awaits_stop(case: Case, now: float) -> bool:
+    """Return whether the last action is a recent stop of ours, which may yet fail."""
+    return any(
+        (last.name, last.by, last.failed) == ("stop", By.US, False)
+        and now - last.time < STUCK
+        for last in case.actions[:1]
+    )
 
 
 def stuck(case: Case, now: float) -> bool:

@@ -8,6 +8,8 @@ import dataclasses
 import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from nova_uniserver.policy import capabilities
+from nova_uniserver.policy.capabilities import Environment, Features
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
 
@@ -87,6 +89,8 @@ class Server:
     #: Its affinity group, and whether we have moved another member off this host.
     group: str | None = None
     follows: bool = False
+    #: Our failed migrations that may have unplugged its SR-IOV ports.
+    unplugged: int = 0
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -134,11 +138,13 @@ def must_leave(rank: Rank, state: State) -> bool:
     return state is State.UNAVAILABLE or (state is State.UNRELIABLE and rank.high)
 
 
-def obstacle(state: str, extra_specs: Mapping[str, str], *, live: bool) -> str | None:
-    """Why Nova would refuse to migrate a server, as far as these two tell."""
-    if state not in ("active", "paused" if live else "stopped"):
-        return f"it is in the state {state}"
-    return "it has an accelerator" if "accel:device_profile" in extra_specs else None
+def obstacles(
+    state: str, has: Features, environment: Environment
+) -> tuple[str | None, str | None]:
+    """Return why a server cannot move live, and why not cold."""
+    live = capabilities.live_migrate(state, has, environment)
+    cold = capabilities.cold_migrate(state, has, environment)
+    return live.text if live else None, cold.text if cold else None
 
 
 def deadline(server: Server, settings: DrainSettings) -> float:
@@ -173,6 +179,7 @@ def plan(
     lull: bool = False,
 ) -> Iterator[Step]:
     """The steps to take now, in order. A server that awaits its turn gets none."""
+    servers = [_sparing_its_ports(server, state) for server in servers]
     queue = sorted(
         ((server, history.get(server.id, Tries())) for server in servers), key=_order
     )
@@ -204,6 +211,15 @@ def plan(
             elif slots > 0:
                 slots -= 1
                 yield step
+
+
+def _sparing_its_ports(server: Server, state: State) -> Server:
+    """Return the server, with an obstacle if its live migration is not tried again."""
+    urgent = state is State.UNAVAILABLE
+    obstacle = capabilities.live_migrate_again(server.unplugged, urgent=urgent)
+    if server.live_obstacle or not obstacle:
+        return server
+    return dataclasses.replace(server, live_obstacle=obstacle.text)
 
 
 def _leaving_groups(
@@ -245,7 +261,8 @@ def _obstacle(server: Server, settings: DrainSettings) -> str | None:
     if not server.live_obstacle:
         return None
     if server.cold_obstacle:
-        return server.cold_obstacle
+        both = dict.fromkeys((server.live_obstacle, server.cold_obstacle))
+        return ", and ".join(both)
     if server.locked:
         return f"{server.live_obstacle}, and it is locked"
     if not settings.cold_migration:

@@ -7,8 +7,9 @@ import dataclasses
 import enum
 from collections.abc import Collection, Iterable, Sequence
 
-from nova_uniserver.policy import refusals
+from nova_uniserver.policy import capabilities, refusals
 from nova_uniserver.policy.aftercare import NEUTRAL, Action, By
+from nova_uniserver.policy.capabilities import Environment, Features
 from nova_uniserver.policy.priority import Rank
 
 EVACUATION = "evacuation"
@@ -83,6 +84,8 @@ class Case:
     fault: str = ""
     #: A request may wait in the queue of a host that would carry it out on its return.
     live_request: bool = False
+    features: Features = dataclasses.field(default_factory=Features)
+    environment: Environment = dataclasses.field(default_factory=Environment)
 
 
 class Wish(enum.Enum):
@@ -128,8 +131,8 @@ def judge(
         return Verdict(progress)
     # Nova refuses a start until the stop has ended, which only a new host can do.
     stopped = not ran(case) and wish(case) is not Wish.STOP
-    if case.state not in ("active", "stopped", "error", "resized"):
-        return Verdict(Need.STRAND, f"it is {case.state}")
+    if obstacle := capabilities.evacuation_state(case.state):
+        return Verdict(Need.STRAND, obstacle.text)
     if case.task in _DISKS_IN_TRANSIT:
         return Verdict(Need.STRAND, "a resize has begun to move its disks")
     # Nova stops it again only if it is not in ERROR.
@@ -143,8 +146,13 @@ def judge(
     if case.live_request:
         why = f"its host runs stock Nova, and would act on its request ({case.task})"
         return Verdict(Need.STRAND, f"{why} when it returns")
-    if case.local_disk and not settings.rebuild_local_disks:
-        return Verdict(Need.STRAND, "its disk is local, and would be lost")
+    if obstacle := capabilities.evacuate(
+        case.features,
+        case.environment,
+        local_disk=case.local_disk,
+        may_lose_data=settings.rebuild_local_disks,
+    ):
+        return Verdict(Need.STRAND, obstacle.text)
     if (count := failures(case)) >= settings.max_attempts:
         return Verdict(Need.STRAND, f"its evacuation has failed {count} times")
     return Verdict(Need.CONFIRM if case.state == "resized" else Need.EVACUATE)
@@ -258,7 +266,7 @@ def ran(case: Case) -> bool:
         return wanted is Wish.START
     if (case.task or "").startswith(_GOING_OFF):
         shelve = next((a for a in case.actions if a.name == "shelve"), None)
-        victim = shelve is not None and shelve.by is By.US
+        victim = shelve is not None and shelve.by is By.US and not shelve.keep_stopped
         return victim and (case.task or "").startswith("shelving")
     if case.state != "error":
         return case.state != "stopped" and not case.off

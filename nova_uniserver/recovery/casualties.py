@@ -10,11 +10,13 @@ from typing import Any, Self
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Record
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import evacuation
 from nova_uniserver.policy.aftercare import Action
+from nova_uniserver.policy.capabilities import Environment, Features
 from nova_uniserver.policy.evacuation import EVACUATION, Case, Move
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.recovery import history
@@ -44,17 +46,36 @@ class Casualties:
     voice: Voice | None
     #: Ours, where that is not the one who is logged in.
     user: str | None = None
+    environment: Environment = dataclasses.field(default_factory=Environment)
+    #: Whether to read shares, ports and images too. A recovery spares itself those
+    #: calls, since Nova refuses such a server before it does anything to it.
+    thorough: bool = False
 
     def __post_init__(self) -> None:
+        self._reader = FeatureReader(self.compute)
         #: By host. Outside an evacuation, a history changes only with its server.
         self._known: dict[str, dict[str, Casualty]] = {}
 
     @classmethod
     def read_only(
-        cls, compute: ComputeApi, priorities: PrioritySettings, user: str | None
+        cls,
+        compute: ComputeApi,
+        priorities: PrioritySettings,
+        user: str | None,
+        environment: Environment | None = None,
+        *,
+        thorough: bool = False,
     ) -> Self:
         """Return a reader for anything but the thread that evacuates."""
-        return cls(compute, PlacementApi(compute.access), priorities, None, user)
+        return cls(
+            compute,
+            PlacementApi(compute.access),
+            priorities,
+            None,
+            user,
+            environment or Environment(),
+            thorough,
+        )
 
     def of_living(self, host: str) -> list[Casualty]:
         """As if its recovery began now."""
@@ -79,6 +100,7 @@ class Casualties:
                 server.task,
                 off=server.off,
                 local_disk=False,
+                environment=self.environment,
                 live_request=evacuation.may_be_queued(server.task)
                 and server.node not in guarding(),
             )
@@ -158,11 +180,22 @@ class Casualties:
         if last and not last.unreadable:
             on_volume, local = last.server.boots_from_volume, last.case.local_disk
             server = dataclasses.replace(server, boots_from_volume=on_volume)
+            features = last.case.features
         else:
             if server.has_volumes or server.node not in shared:
                 server = self.compute.with_root_disk(server)
             local = not (server.on_volumes or server.node in shared)
-        return Casualty(server, dataclasses.replace(each.case, local_disk=local))
+            features = self._features(server)
+        case = dataclasses.replace(each.case, local_disk=local, features=features)
+        return Casualty(server, case)
+
+    def _features(self, server: Server) -> Features:
+        if self.thorough:
+            return self._reader.read(server)
+        if self.environment.reads_volume_keys is False:
+            encrypted = self._reader.has_encrypted_volume(server)
+            return dataclasses.replace(server.features(), encrypted_volume=encrypted)
+        return server.features()
 
     def _actions(self, server: Server, records: list[dict[str, Any]]) -> list[Action]:
         found = history.actions(records, self.user or self.compute.user())

@@ -13,6 +13,7 @@ from oslo_config import cfg
 from nova_uniserver import conf
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.overview import Host
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
@@ -21,6 +22,7 @@ from nova_uniserver.policy import evacuation, planner, rehearsal, stores
 from nova_uniserver.policy.evacuation import Need
 from nova_uniserver.policy.rehearsal import Fate, Group, Mover, Refuge
 from nova_uniserver.policy.stores import Match
+from nova_uniserver.policy.victims import Resident
 from nova_uniserver.recovery import evictions
 from nova_uniserver.recovery.casualties import Casualties, Casualty
 
@@ -51,6 +53,8 @@ class Forecast:
             conf.preemption.settings(options),
             options.uniserver.weight_multiplier,
         )
+        self._options, self._features = options, FeatureReader(compute)
+        self._inspected = functools.cache(self._inspect)
         self._dry_run = options.uniserver.dry_run
         self._with_traits = functools.cache(self._ask_for_traits)
 
@@ -65,7 +69,13 @@ class Forecast:
     def of(self, host: Host, *, hindered: bool = True) -> list[Outlook]:
         """Highest priority first. Unhindered, the host is taken to be fenced."""
         hindrance = _hindrance(host, self._dry_run) if hindered else ""
-        casualties = Casualties.read_only(self._compute, self._priorities, None)
+        casualties = Casualties.read_only(
+            self._compute,
+            self._priorities,
+            None,
+            conf.auth.environment(self._options),
+            thorough=True,
+        )
         victims = casualties.of_living(host.name)
         fates: dict[str, Fate | None] = {}
         movers = []
@@ -83,7 +93,7 @@ class Forecast:
             else:
                 movers.append(self._mover(each, host))
         if movers:
-            fates |= self._rehearse_with_past(movers, self._refuges(host))
+            fates |= self._rehearse(movers, self._refuges(host))
         return sorted(
             (
                 Outlook(c.server, c.case.rank.priority, fates[c.server.id])
@@ -114,6 +124,30 @@ class Forecast:
         rank = server.rank(self._priorities)
         highest = self._rules.preemption.max_evictable_priority
         return rank.marked and rank.priority <= highest
+
+    def _rehearse(
+        self, movers: list[Mover], refuges: list[Refuge]
+    ) -> Mapping[str, Fate]:
+        """Plan until no victim has an obstacle. Finding one takes several calls."""
+        while True:
+            fates = self._rehearse_with_past(movers, refuges)
+            chosen = (self._inspected(v.id) for f in fates.values() for v in f.victims)
+            if not (spared := {each.id: each for each in chosen if each.obstacle}):
+                return fates
+            refuges = [
+                dataclasses.replace(
+                    r, residents=[spared.get(e.id, e) for e in r.residents]
+                )
+                for r in refuges
+            ]
+
+    def _inspect(self, victim: str) -> Resident:
+        server = next(s for on in self.servers.values() for s in on if s.id == victim)
+        verifies = self._hosts[server.host or ""].status.verifies_images
+        environment = conf.auth.environment(self._options, verifies)
+        return server.resident(
+            self._priorities, environment, self._features.read(server)
+        )
 
     def _mover(self, each: Casualty, source: Host) -> Mover:
         server, specs = each.server, each.server.extra_specs

@@ -4,23 +4,10 @@ import datetime
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nova_uniserver.cloud import marks
-from nova_uniserver.policy.aftercare import Action, By
+from nova_uniserver.cloud.actions import read as actions
 from nova_uniserver.policy.evacuation import Move
 
-
-def actions(records: Iterable[Mapping[str, Any]], our_user: str) -> list[Action]:
-    who = {our_user: By.US, None: By.NOVA}
-    return [
-        Action(
-            each["action"],
-            who.get(each["user_id"], By.SOMEONE),
-            seconds(each["start_time"] + "Z"),
-            failed=bool(each["message"]),
-        )
-        for each in records
-        if each["action"] not in (marks.EVICT_ACTION, marks.MAKE_ROOM_ACTION)
-    ]
+__all__ = ["actions", "moves", "seconds"]
 
 
 def moves(records: Iterable[Mapping[str, Any]]) -> list[Move]:

@@ -25,7 +25,10 @@ class ReservedRoom:
     def __init__(self, evacuating: Evacuating) -> None:
         self._evacuating, self._lookout = evacuating, evacuating.absence.lookout
         self._casualties = Casualties.read_only(
-            evacuating.compute, evacuating.casualties.priorities, None
+            evacuating.compute,
+            evacuating.casualties.priorities,
+            None,
+            evacuating.casualties.environment,
         )
         self._started = time.time()
 

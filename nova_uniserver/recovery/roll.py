@@ -13,6 +13,7 @@ from nova_uniserver import conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Marks
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.overview import Host
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.policy import drain, evacuation
@@ -53,6 +54,8 @@ class Roll:
     ) -> None:
         self._compute, self._board, self._hosts = compute, board, hosts
         self._priorities = conf.priority.settings(options)
+        self._environment = conf.auth.environment(options)
+        self._features = FeatureReader(compute)
         self._drain = conf.drain.settings(options)
         self._evacuation = conf.evacuation.settings(options)
 
@@ -99,7 +102,11 @@ class Roll:
 
     def on_dead(self, host: Host) -> Iterator[Entry]:
         casualties = Casualties.read_only(
-            self._compute, self._priorities, self._board.user
+            self._compute,
+            self._priorities,
+            self._board.user,
+            self._environment,
+            thorough=True,
         )
         dead = [each.name for each in self._hosts.values() if each.fenced]
         if host.recovery:
@@ -148,7 +155,7 @@ class Roll:
         )
         for step in drain.plan(
             host.status.state,
-            [self._as_drained(server)],
+            [self._as_drained(server, moves)],
             {server.id: tries},
             0,
             dataclasses.replace(self._drain, **_drain_switches(host)),
@@ -161,8 +168,14 @@ class Roll:
                 return Plight.WAITING, step.reason
         return Plight.WAITING, "its turn to move has not come"
 
-    def _as_drained(self, server: Server) -> drain.Server:
-        specs = server.extra_specs
+    def _as_drained(self, server: Server, moves: Sequence[Migration]) -> drain.Server:
+        has = self._features.read(server)
+        live, cold = drain.obstacles(server.state, has, self._environment)
+        unplugged = sum(
+            each["migration_type"] == "live-migration" and each["status"] in _FAILED
+            for each in moves
+            if each["dest_compute"] and has.direct_ports
+        )
         return drain.Server(
             server.id,
             server.name,
@@ -170,9 +183,9 @@ class Roll:
             server.flavor["ram"] / 1024,
             locked=server.locked,
             task=server.task or drain.PASSING.get(server.state),
-            live_obstacle=drain.obstacle(server.state, specs, live=True)
-            or _device(specs),
-            cold_obstacle=drain.obstacle(server.state, specs, live=False),
+            live_obstacle=live,
+            cold_obstacle=cold,
+            unplugged=unplugged,
         )
 
     def _entry(self, server: Server, plight: Plight, reason: str) -> Entry:
@@ -192,13 +205,3 @@ def our_users(board: Marks, actions: Iterable[Mapping[str, Any]]) -> set[str]:
     own = (marks.EVICT_ACTION, marks.MAKE_ROOM_ACTION)
     users = {each["user_id"] for each in actions if each["action"] in own}
     return users | {board.user} if board.user else users
-
-
-def _device(specs: Mapping[str, str]) -> str | None:
-    """The host knows more: the image, and whether a device can move."""
-    if "pci_passthrough:alias" in specs:
-        return "it has a passthrough device"
-    if "hw:tpm_version" in specs and specs.get("hw:tpm_secret_security") != "host":
-        return "it has a vTPM"
-    encrypted = specs.get("hw:mem_encryption", "").lower() == "true"
-    return "its memory is encrypted" if encrypted else None

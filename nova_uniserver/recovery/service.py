@@ -12,6 +12,7 @@ from oslo_config import cfg
 from nova_uniserver import conf
 from nova_uniserver.cloud.board import FLEET, Login
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.images import ImageApi
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.conf.fencing import DEFAULT_PROBE, FencingSettings
 from nova_uniserver.exception import BadInput, Deposed
@@ -34,6 +35,7 @@ from nova_uniserver.recovery.priority_monitor import PriorityMonitor
 from nova_uniserver.recovery.release import Release
 from nova_uniserver.recovery.remembered_board import RememberedBoard
 from nova_uniserver.recovery.restoring import Restoring
+from nova_uniserver.recovery.snapshots import Snapshots
 from nova_uniserver.recovery.stale_holds import StaleHolds
 from nova_uniserver.recovery.strays import Strays
 from nova_uniserver.recovery.victims import Victims
@@ -149,7 +151,11 @@ class Recovery:
             compute, board, lookout, fences, voice, fencing.guards, wake
         )
         casualties = Casualties(
-            compute, placement, conf.priority.settings(options), voice
+            compute,
+            placement,
+            conf.priority.settings(options),
+            voice,
+            environment=conf.auth.environment(options),
         )
         books = Books(compute, placement, voice)
         evacuating = Evacuating(
@@ -180,6 +186,9 @@ class Recovery:
     ) -> None:
         compute, placement, voice = self._compute, self._placement, self._voice
         settings, stale_holds = self._settings, StaleHolds(placement, compute, voice)
+        snapshots = Snapshots(
+            compute, ImageApi(compute.access), voice, settings.interval
+        )
         victims = Victims(
             compute,
             Strays(placement, compute, voice),
@@ -194,6 +203,7 @@ class Recovery:
             voice,
             conf.priority.settings(options),
             settings,
+            snapshots,
         )
 
         def repair() -> float:
@@ -205,6 +215,12 @@ class Recovery:
             "victims",
             lambda: self._if_active(victims.run),
             "look after evicted servers",
+            settings.interval,
+        )
+        self._add(
+            "snapshots",
+            lambda: self._if_active(snapshots.run),
+            "delete the snapshots of former victims",
             settings.interval,
         )
 

@@ -13,6 +13,7 @@ from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.recovery import history, strays
 from nova_uniserver.recovery.changes import Changes
 from nova_uniserver.recovery.restoring import Evicted, Restoring
+from nova_uniserver.recovery.snapshots import Snapshots
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -30,6 +31,7 @@ class Victims:
     voice: Voice
     priorities: PrioritySettings
     settings: RecoverySettings
+    snapshots: Snapshots
 
     def __post_init__(self) -> None:
         self._changes = Changes(self.compute)
@@ -47,7 +49,8 @@ class Victims:
         self._unsettled.update(changed)
         self.restoring.latecomers.notice(changed.values())
         outages: list[Unreachable] = []
-        for server in list(self._unsettled):
+        looked_at = list(self._unsettled)
+        for server in looked_at:
             self._evicted.pop(server, None)
             topic = f"looking after {server}"
             try:
@@ -62,6 +65,7 @@ class Victims:
                 outages.append(error)
             else:
                 self.voice.forget(topic)
+        self.snapshots.notice(looked_at, self._evicted)
         if self._placing and time.time() - self._placing[1] > _SCHEDULING:
             self._placing = None
         if not self._placing and (asked := self.restoring.next(self._evicted.values())):
@@ -97,7 +101,7 @@ class Victims:
         if need is Need.RESTORE and not server.node:
             if server.has_volumes:
                 server = self.compute.with_root_disk(server)
-            if self._failed_on_its_host(server, records[0]):
+            if self._failed_on_its_host(server, records):
                 self._give_up(server, "Nova has failed to start it")
             self._evicted[server.id] = Evicted(server, rank.priority, case)
             return False
@@ -108,7 +112,9 @@ class Victims:
         idle = need in (Need.NOTHING, Need.OPERATOR) or (
             not server.task and server.locked
         )
-        return not idle or strays.may_be_stuck(server)
+        # Nova marks a failed stop as failed only after it has cleared the task.
+        stopping = case.state != "stopped" and aftercare.awaits_stop(case, now)
+        return not idle or stopping or strays.may_be_stuck(server)
 
     def _clear_alerts(self, server: Server) -> None:
         """Let the alerts about a server fire again, if it is sound on a host."""
@@ -127,8 +133,13 @@ class Victims:
             do(api.offload, Kind.EVICTING, "offload", "we have shelved it")
         elif need is Need.RESTART:
             do(api.restart, Kind.RESTARTED, "restart", "our shelve of it failed")
+        elif need is Need.STOP:
+            do(api.stop, Kind.REPAIRED, "stop", "it did not run when it was evicted")
+        elif need is Need.RESET:
+            do(api.reset_state, Kind.RESET, "reset", "our shelve of it failed")
         elif need is Need.OPERATOR:
-            self._give_up(server, "Nova has failed to start it")
+            verb = "stop" if records[0]["action"] == "stop" else "start"
+            self._give_up(server, f"Nova has failed to {verb} it")
         elif need is Need.INQUIRY and self._may_reset(server, records):
             do(api.reset_state, Kind.RESET, "reset", "our shelve of it never began")
         else:
@@ -141,8 +152,15 @@ class Victims:
         begun = self.compute.steps(server.id, shelve["request_id"])
         return not (begun or self.compute.with_root_disk(server).boots_from_volume)
 
-    def _failed_on_its_host(self, server: Server, last: dict[str, Any]) -> bool:
-        """As opposed to a restore that only found no room."""
+    def _failed_on_its_host(
+        self, server: Server, records: list[dict[str, Any]]
+    ) -> bool:
+        """Return whether its last restore found a host, and failed there."""
+        last = next(
+            each
+            for each in records
+            if not each["action"].startswith(aftercare.ENTRY_PREFIX)
+        )
         if last["action"] != "unshelve" or not last["message"]:
             return False
         steps = self.compute.steps(server.id, last["request_id"])

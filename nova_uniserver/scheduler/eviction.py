@@ -5,11 +5,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from nova_uniserver.cloud import marks
+from nova.compute import power_state
+
+from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.holds import Hold
 from nova_uniserver.cloud.placement import Claim
 from nova_uniserver.compat import cells
 from nova_uniserver.exception import Conflict
+from nova_uniserver.policy import victims
 from nova_uniserver.policy.victims import Resident
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -20,6 +23,7 @@ from nova_uniserver.scheduler.search import Choice
 
 # Seconds that a hold outlasts its wait at most, for the hand-over.
 _GRACE = 60.0
+_GUEST_OFF = (power_state.SHUTDOWN, power_state.CRASHED)
 
 
 class Failed(Exception):
@@ -37,6 +41,8 @@ class Eviction:
     def __post_init__(self) -> None:
         self._tools, self._newcomer = self.candidates.tools, self.candidates.newcomer
         self._entries: dict[str, ledger.Entry] = {}
+        #: The second entry of each victim that must come back stopped.
+        self._stopped: dict[str, ledger.Entry] = {}
         self.hold = Hold(self._tools.placement, self._tools.compute)
 
     def rehearse(self) -> None:
@@ -65,6 +71,22 @@ class Eviction:
                 marks.EVICT_ACTION,
             )
             self._entries[victim.id].charge(self._newcomer.account)
+            self._record_if_off(tools.cells[host.cell_uuid], victim.id)
+
+    def _record_if_off(self, cell: Any, server: str) -> None:
+        """Note that the victim must come back stopped, if it does not run now.
+
+        Its state is read after its first entry, so that any later request to start or
+        stop it shows in its actions.
+        """
+        with cells.as_admin(cell) as context:
+            now = records.instance(context, server)
+        if now and victims.is_off(
+            now.vm_state, now.task_state, guest_off=now.power_state in _GUEST_OFF
+        ):
+            self._stopped[server] = ledger.Entry(
+                self._tools.compute, cell, server, marks.KEEP_STOPPED_ACTION
+            )
 
     def evict(self) -> None:
         tools, action = self._tools, self._tools.settings.action
@@ -73,6 +95,7 @@ class Eviction:
             self._announce(Kind.EVICTING, f"{action}s", host, victim)
             leaving = Departure(tools.compute, victim.id, host.nodename, action)
             sent.append((leaving, host, victim, self._entries.pop(victim.id)))
+            self._stopped.pop(victim.id, None)
             leaving.begin()
             if leaving.failure:
                 break
@@ -148,7 +171,7 @@ class Eviction:
         try:
             self.hold.release()
         finally:
-            for entry in self._entries.values():
+            for entry in (*self._stopped.values(), *self._entries.values()):
                 entry.withdraw()
 
     def _victims(self) -> Iterator[tuple[Any, Resident]]:

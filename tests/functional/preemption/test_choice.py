@@ -94,10 +94,10 @@ def test_a_candidate_victim_that_must_be_left_alone(open_site):
         vcpus=7,
     )
     admin = site.admin
-    locked, stopped, busy = site.fill("a", 0, 0, 0, vcpus=1)
+    locked, rescued, busy = site.fill("a", 0, 0, 0, vcpus=1)
     admin.act(locked, "lock")
-    admin.act(stopped, "os-stop")
-    site.await_server(stopped, "SHUTOFF")
+    admin.act(rescued, "rescue")
+    site.await_server(rescued, "RESCUE")
     site.machines["a"].slow_disks.add(busy)
     admin.act(busy, "createImage", {"name": "backup"})
     site.boot(None)

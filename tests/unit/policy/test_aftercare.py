@@ -114,3 +114,49 @@ def test_a_restore_waits_only_if_it_could_take_the_room_of_a_dead_hosts_server(
     demand = aftercare.Demand(frozenset(ready), frozenset(too_full))
     found = aftercare.takes_room_of(demand, frozenset(hosts), frozenset(roomy), 1)
     assert found is taken
+
+
+def history(text):
+    """Oldest first. A capital letter marks the owner's request, and ! a failure."""
+    names = {"evict": aftercare.EVICT_ENTRY, "off": aftercare.KEEP_STOPPED_ENTRY}
+    actions = []
+    for word in text.split():
+        name = word[0].lower() + word[1:].rstrip("!")
+        by = By.SOMEONE if word[0].isupper() else By.US
+        actions.insert(0, Action(names.get(name, name), by, 1000, word.endswith("!")))
+    return aftercare.without_entries(actions)
+
+
+@pytest.mark.parametrize(
+    ("text", "state", "need"),
+    [
+        ("evict off shelve unshelve", "active", Need.STOP),
+        ("evict off shelve unshelve", "stopped", Need.NOTHING),
+        ("evict off shelve unshelve", "error", Need.OPERATOR),
+        ("evict off shelve unshelve Start", "active", Need.NOTHING),
+        ("evict off shelve unshelve Reboot", "active", Need.NOTHING),
+        ("evict off shelve unshelve evacuate", "active", Need.STOP),
+        ("evict off shelve unshelve stop!", "active", Need.STOP),
+        ("evict off shelve unshelve stop! stop! stop!", "active", Need.OPERATOR),
+        ("evict off shelve Unshelve", "active", Need.NOTHING),
+        ("evict off shelve Unshelve! Lock Unlock unshelve", "active", Need.STOP),
+        ("evict off shelve unshelve evict shelve unshelve", "active", Need.STOP),
+        (
+            "evict off shelve unshelve Start evict shelve unshelve",
+            "active",
+            Need.NOTHING,
+        ),
+        ("evict Start off shelve unshelve", "active", Need.NOTHING),
+        ("evict Stop shelve unshelve", "active", Need.STOP),
+        ("Stop evict shelve unshelve", "active", Need.NOTHING),
+        ("evict off evict shelve unshelve", "active", Need.NOTHING),
+        ("evict off shelve!", "stopped", Need.NOTHING),
+        ("evict off shelve!", "error", Need.STOP),
+        ("evict off shelve!", "suspended", Need.RESET),
+        ("evict off shelve resetState", "active", Need.STOP),
+        ("evict off shelve! resetState stop", "stopped", Need.NOTHING),
+        ("evict shelve!", "stopped", Need.RESTART),
+    ],
+)
+def test_a_victim_that_was_off_ends_stopped_unless_its_owner_decides(text, state, need):
+    assert aftercare.need(Case(state, None, history(text)), 1200, SETTINGS) is need

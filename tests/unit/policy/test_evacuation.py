@@ -266,3 +266,12 @@ def test_the_schedulers_reason_is_passed_on(fault, start):
     assert evacuation.refusal(dataclasses.replace(case(), fault=fault)).startswith(
         start
     )
+
+
+@pytest.mark.parametrize(
+    ("state", "need"), [("active", Need.EVACUATE), ("stopped", Need.NOTHING)]
+)
+def test_a_victim_whose_host_dies_in_its_shelve_starts_only_if_it_ran(state, need):
+    shelve = Action("shelve", By.US, NOW, keep_stopped=state == "stopped")
+    found = evacuation.judge(case(state, "shelving", [shelve]), ["a"], NOW, SETTINGS)
+    assert found.need is need

@@ -1,0 +1,150 @@
+"""Deletes the snapshots of victims that no longer need them.
+
+Nova deletes one with the token of whoever unshelves or deletes its server, and the
+server's owner has no right to. Glance's list is the only memory.
+"""
+
+import dataclasses
+import itertools
+import math
+import threading
+import time
+from collections.abc import Collection
+from http import HTTPStatus
+from typing import Any
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.images import ImageApi, Snapshot
+from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.policy import snapshots
+from nova_uniserver.policy.aftercare import STUCK
+from nova_uniserver.policy.snapshots import Case, Reason
+from nova_uniserver.recovery import history
+from nova_uniserver.recovery.voice import Voice
+from nova_uniserver.reporting.events import Kind
+
+# Every so many rounds all snapshots are looked at, whether or not anything has changed.
+_FULL_ROUNDS = 30
+# The steps in which a host gives a shelved server its disk back, or starts it on the
+# disk that it has kept.
+_UNSHELVE_STEPS = ("compute_unshelve_instance", "compute_start_instance")
+
+
+@dataclasses.dataclass
+class Snapshots:
+    compute: ComputeApi
+    images: ImageApi
+    voice: Voice
+    interval: float
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+        #: The servers whose snapshots are looked at in the next round.
+        self._changed: set[str] = set()
+        self._evicted: frozenset[str] = frozenset()
+        self._swept = -math.inf
+
+    def notice(self, changed: Collection[str], evicted: Collection[str]) -> None:
+        """Note the servers that have changed, and all that await their restore."""
+        with self._lock:
+            self._changed.update(changed)
+            self._evicted = frozenset(evicted)
+
+    def run(self) -> float:
+        """One round. Returns the seconds until the next."""
+        now = time.monotonic()
+        full = now - self._swept >= _FULL_ROUNDS * self.interval
+        with self._lock:
+            changed, evicted, self._changed = self._changed, self._evicted, set()
+        if not (full or changed - evicted):
+            return self.interval
+        # Should this round break off, the next makes up for it.
+        swept, self._swept = now if full else self._swept, -math.inf
+        outages = []
+        for each in list(self.images.our_snapshots()):
+            if each.server in evicted or each.protected:
+                continue
+            try:
+                if full or each.server in changed:
+                    self._settle(each)
+            except Refused as error:
+                self._report(
+                    Kind.WAITING, each, f"waits to delete {_label(each)}: {error}"
+                )
+            except Unreachable as error:
+                # It may concern only this server's cell.
+                outages.append(error)
+        if outages:
+            raise outages[0]
+        self._swept = swept
+        return self.interval
+
+    def _settle(self, snapshot: Snapshot) -> None:
+        reason, label = snapshots.judge(self._case(snapshot)), _label(snapshot)
+        if reason is Reason.SERVER_UNKNOWN:
+            self._report(Kind.LEFTOVERS, snapshot, f"keeps {label}, because {reason}")
+        elif not reason.deletes:
+            return
+        elif user := self._user_of(snapshot):
+            why = f"server {user} was built from it"
+            self._report(Kind.WAITING, snapshot, f"keeps {label}, because {why}")
+        else:
+            self.voice.do(
+                lambda: self.images.delete(snapshot.id),
+                Kind.SNAPSHOT_DELETED,
+                "delete",
+                f"{label}, because {reason}",
+                snapshot.server,
+            )
+            self.voice.forget(snapshot.id)
+
+    def _case(self, snapshot: Snapshot) -> Case:
+        """Read the server by its ID, which fails loudly if its cell is lost.
+
+        The actions come last, so that they explain the state.
+        """
+        server = self.compute.server(snapshot.server)
+        try:
+            records = list(self.compute.actions(snapshot.server))
+        except Refused as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            records = []
+        return Case(
+            server.state if server else None,
+            server.task if server else None,
+            bool(server and server.node),
+            history.actions(records, self.compute.user()),
+            unshelved=bool(server) and self._unshelved(snapshot.server, records),
+            complete=snapshot.complete or self.images.complete(snapshot.id),
+        )
+
+    def _unshelved(self, server: str, records: list[dict[str, Any]]) -> bool:
+        ours = ("shelve", self.compute.user())
+        since = itertools.takewhile(
+            lambda r: (r["action"], r["user_id"]) != ours, records
+        )
+        for each in since:
+            if each["action"] != "unshelve" or each["message"]:
+                continue
+            if self.compute.succeeded(server, each["request_id"], _UNSHELVE_STEPS):
+                return True
+            # The host records its success a moment after it has changed the server.
+            if time.time() - history.seconds(each["start_time"] + "Z") < STUCK:
+                self._look_again(server)
+        return False
+
+    def _look_again(self, server: str) -> None:
+        with self._lock:
+            self._changed.add(server)
+
+    def _user_of(self, snapshot: Snapshot) -> str | None:
+        """Return a server whose disk may be based on the snapshot, if there is one."""
+        return next(iter(self.compute.built_from(snapshot.id)), None)
+
+    def _report(self, kind: Kind, snapshot: Snapshot, predicate: str) -> None:
+        self.voice.once(kind, predicate, snapshot.server, topic=snapshot.id)
+
+
+def _label(snapshot: Snapshot) -> str:
+    return f"the snapshot {snapshot.id} of server {snapshot.server}"
