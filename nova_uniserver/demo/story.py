@@ -72,7 +72,6 @@ class Story:
                 self._play()
                 self._await_drain(first)
                 first |= self._lose_a_host()
-                self._await_restores()
             now = {each["id"]: each for each in cloud.admin.servers()}
             return [self._row(now[server], row) for server, row in first.items()]
 
@@ -176,6 +175,7 @@ class Story:
         first = self._boot([(*each, DOOMED) for each in ON_DOOMED])
         self.tell("Starting the recovery service.")
         cloud.start_recovery()
+        self._await_restores()
         cloud.await_trust([DOOMED])
         self.tell(f"{DOOMED} dies without warning.")
         cloud.crash(doomed)
