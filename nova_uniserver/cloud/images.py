@@ -52,18 +52,9 @@ class ImageApi(PlainApi):
                     each["id"], each["instance_uuid"], complete, each["protected"]
                 )
 
-    def image(self, image: str) -> dict[str, Any]:
-        """Return an image's fields and properties, or nothing if it is gone."""
-        try:
-            return dict(self.call("GET", f"/images/{image}"))
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            return {}
-
     def complete(self, image: str) -> bool:
         """Return whether the image has all of its data by now."""
-        return self.image(image).get("status") not in _INCOMPLETE
+        return self.call("GET", f"/images/{image}")["status"] not in _INCOMPLETE
 
     def delete(self, image: str) -> None:
         try:
