@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from oslo_config import cfg
@@ -59,12 +59,12 @@ def assess(
         *map(_about_condition, health.failing),
         *_about_counts(counts, rules),
         *(_about_condition(c) for c in harvest.conditions if c.part not in failing),
-        *gaps,
+        *_about_gaps(harvest.unwatched),
         *(f"Fix this source, or errors can be missed: {each}" for each in faults),
         *(["Turn the injector off, unless this is a test"] if injector else []),
         *notes,
     ]
-    sentences = [f"{each.rstrip('.')}." for each in advice]
+    sentences = [each if each.endswith((".", "?")) else f"{each}." for each in advice]
     return Assessment(health.state, blind, harvest.conditions, sentences)
 
 
@@ -119,6 +119,15 @@ def _about_condition(condition: Condition) -> str:
             f"Replace {part}: {condition.detail}. Until then the host is not Reliable"
         )
     return f"Check {part}: {condition.detail}. The service would only raise an alert"
+
+
+def _about_gaps(unwatched: Mapping[Component, str]) -> Iterator[str]:
+    memory = unwatched.get(Component.MEMORY, "").partition(": ")[2]
+    for component, sentence in unwatched.items():
+        if component is Component.CPU and sentence.partition(": ")[2] == memory:
+            yield "Nobody watches for cpu errors either: run rasdaemon with --record"
+        else:
+            yield sentence
 
 
 def _about_counts(totals: Sequence[ErrorCount], rules: HealthSettings) -> Iterator[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nova_uniserver.cli import local, output, source_options
+from nova_uniserver.exception import BadInput
 
 # With the table's frame, a line then fits 100 columns.
 _WIDTH = 82
@@ -22,6 +23,8 @@ class Assess(output.Card):
         from nova_uniserver.checks import assessment
         from nova_uniserver.compute import explanation
 
+        if (root := parsed_args.sysfs_root) and not root.is_dir():
+            raise BadInput(f"--sysfs-root: {root} is not a directory")
         options, settings = source_options.load(parsed_args)
         found = assessment.assess(options, settings, _state_file(options))
         form = parsed_args.formatter
@@ -50,8 +53,18 @@ def _state_file(options: Any) -> Path | None:
             cfg.StrOpt("state_path", default="$pybasedir"),
         ]
     )
-    folder = options.state_path
-    return state_file.location(folder, options.host) if folder else None
+    # Either can name another option of Nova's, such as $my_ip, which is unknown here.
+    try:
+        if not (folder := options.state_path):
+            return None
+    except cfg.Error:
+        return None
+    try:
+        return state_file.location(folder, options.host)
+    except cfg.Error:
+        pattern = state_file.location(folder, "*")
+        found = list(pattern.parent.glob(pattern.name))
+        return found[0] if len(found) == 1 else None
 
 
 def _bullets(sentences: Any) -> list[str]:

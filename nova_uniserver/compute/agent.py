@@ -333,5 +333,5 @@ def _recall(
         sentence = f"Host {host} cannot use its state file and {kept}: {cause}"
         events.emit(Kind.STATE_LOST, sentence, host=host)
         return startup.Past(unreadable=True, published=published)
-    deleted = record is None and state_file.was_deleted(path)
+    deleted = record is None and state_file.take_deletion(path)
     return startup.Past(record, deleted=deleted, published=published)

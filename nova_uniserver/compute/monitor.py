@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from nova_uniserver.compute.herald import ConditionReporter
 from nova_uniserver.policy import clock, conditions
@@ -13,13 +13,18 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.sources.reader import Harvest
 
+# Seconds within which every source has answered again after a reset.
+RESET_WINDOW = 600.0
+
 
 def judge(
     health: Health, harvest: Harvest, now: float, settings: HealthSettings
 ) -> Health:
     """Return the health after one poll."""
     health = policy.observe(health, harvest.errors, now, settings)
-    return conditions.observe(health, harvest.conditions, now)
+    return conditions.observe(
+        health, harvest.conditions, harvest.replaced, now, settings
+    )
 
 
 @dataclasses.dataclass
@@ -37,6 +42,9 @@ class Monitor:
         #: The last harvest whose errors the health includes.
         self.harvest: Harvest | None = None
         self._started = self.now
+        #: The parts that were failing at the last reset, and the time of that.
+        self._reset_parts: Collection[str] = ()
+        self._reset_at = self.monotonic
         self._faults: frozenset[str] = frozenset()
         self._unjudged = collections.Counter[tuple[Component, Severity, str]]()
         self._conditions = ConditionReporter(self.host, self.settings.probation)
@@ -65,6 +73,8 @@ class Monitor:
 
     def reset(self) -> None:
         self._unjudged.clear()
+        self._reset_parts = {each.part for each in self.health.failing}
+        self._reset_at = self.monotonic
         self.health = policy.reset(self.health, self.now)
 
     def _advance(self, wall: float, monotonic: float) -> float:
@@ -88,14 +98,23 @@ class Monitor:
             ErrorCount(c, s, n, part) for (c, s, part), n in self._unjudged.items()
         )
         unwatched = {*harvest.unwatched, *(self.harvest or harvest).unwatched}
+        replaced = (*harvest.replaced, *self._ended_by_reset(harvest))
         share = policy.unproven_share(self.health, unwatched, self.settings)
         self.health = judge(
             policy.postpone(self.health, share * elapsed),
-            dataclasses.replace(harvest, errors=tuple(errors)),
+            dataclasses.replace(harvest, errors=tuple(errors), replaced=replaced),
             self.now,
             self.settings,
         )
         self._unjudged.clear()
+
+    def _ended_by_reset(self, harvest: Harvest) -> set[str]:
+        """Return the parts whose conditions end now, because of an operator's reset."""
+        if self.monotonic - self._reset_at > RESET_WINDOW:
+            return set()
+        before = {each.part for each in self.health.failing}
+        still = {each.part for each in harvest.conditions if each.failing}
+        return (before - still).intersection(self._reset_parts)
 
     def _go_blind(self, why: str) -> None:
         if not self.blind:

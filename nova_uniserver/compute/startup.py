@@ -12,7 +12,7 @@ from nova_uniserver.cloud.bulletin import Bulletin
 from nova_uniserver.compute.state_file import Record
 from nova_uniserver.policy import clock, health
 from nova_uniserver.policy.health import Health, HealthSettings
-from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.lifecycle import Cause, State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +96,17 @@ def _resumed(
         if record.boot_id == boot_id:
             watched_until = max(watched_until, now)
         if saved.state is not State.RELIABLE:
-            suspects = tuple(map(health.Suspect, saved.histories)) or (health.UNKNOWN,)
-            saved = dataclasses.replace(saved, suspects=suspects)
+            saved = dataclasses.replace(saved, suspects=_suspects(saved))
     return clock.resume(saved, watched_until, now, settings)
+
+
+def _suspects(saved: Health) -> tuple[health.Suspect, ...]:
+    """Return the suspects of a record of the first release, whose reason names one."""
+    suspects = [
+        health.Suspect(component)
+        for component, history in saved.histories.items()
+        if history.first_uncorrected is not None or f"({component}" in saved.reason
+    ]
+    if not suspects or saved.cause in (Cause.CRASH, Cause.FENCE, Cause.STATE_LOST):
+        suspects.append(health.UNKNOWN)
+    return tuple(suspects)

@@ -49,12 +49,17 @@ def load(path: Path) -> Record | None:
         raise Unreadable(f"{path}: {error}") from None
 
 
-def was_deleted(path: Path) -> bool:
+def take_deletion(path: Path) -> bool:
     """Return whether a missing file was deleted, and not lost or never written.
 
-    An empty file tells, which is made after a write and is lost with the folder.
+    An empty file tells, which is made after a write and is lost with the folder. It
+    is removed here, so that a deletion counts for one start only.
     """
-    return path.with_suffix(_WRITTEN).exists()
+    try:
+        path.with_suffix(_WRITTEN).unlink()
+    except OSError:
+        return False
+    return True
 
 
 def set_aside(path: Path, now: float) -> Path:

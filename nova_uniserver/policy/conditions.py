@@ -5,8 +5,14 @@ from collections.abc import Collection, Iterable
 
 from nova_uniserver.policy import lifecycle
 from nova_uniserver.policy.errors import Component, Condition
-from nova_uniserver.policy.health import Health, Suspect, held_by_condition
-from nova_uniserver.policy.lifecycle import Cause, State
+from nova_uniserver.policy.health import (
+    Health,
+    HealthSettings,
+    Suspect,
+    add_suspect,
+    held_by_condition,
+)
+from nova_uniserver.policy.lifecycle import Cause
 
 
 def identity(condition: Condition) -> tuple[Component, str, str]:
@@ -14,22 +20,34 @@ def identity(condition: Condition) -> tuple[Component, str, str]:
     return condition.component, condition.code, condition.part
 
 
-def observe(health: Health, conditions: Iterable[Condition], now: float) -> Health:
-    """Take in all the conditions that hold now. Only failing ones change the state."""
+def observe(
+    health: Health,
+    conditions: Iterable[Condition],
+    replaced: Collection[str],
+    now: float,
+    settings: HealthSettings,
+) -> Health:
+    """Take in all the conditions that hold now, and the parts that have been replaced.
+
+    Only failing conditions change the state, and only a replacement is a repair.
+    """
     found = {identity(each): each for each in conditions if each.failing}
     # The first words are kept, since a detail can change at every poll.
     kept = [each for each in health.failing if identity(each) in found]
     known = set(map(identity, kept))
     failing = (*kept, *(each for key, each in found.items() if key not in known))
-    if failing == health.failing:
+    ended = [each for each in _parts(health.failing) if each not in _parts(failing)]
+    gone = {each for each in (*ended, *health.suspects) if each.part in replaced}
+    if failing == health.failing and not gone:
         return health
-    replaced = _parts(health.failing) - _parts(failing)
-    health = _acquit(dataclasses.replace(health, failing=failing), replaced)
-    if failing:
-        alone = health.state is State.RELIABLE or health.cause is Cause.CONDITION
-        return held_by_condition(health, now) if alone else health
+    health = _acquit(dataclasses.replace(health, failing=failing), gone)
+    for part in ended:
+        if part not in gone:
+            health = _put_on_probation(health, part, now + settings.probation)
     if health.suspects:
         return health
+    if failing:
+        return held_by_condition(health, now)
     row = lifecycle.transition(health.state, Cause.REPAIR)
     assert row is not None
     histories = {
@@ -39,8 +57,16 @@ def observe(health: Health, conditions: Iterable[Condition], now: float) -> Heal
     return Health(row.target, now, row.cause, row.when, histories=histories)
 
 
-def _parts(conditions: Iterable[Condition]) -> set[Suspect]:
-    return {Suspect(each.component, each.part) for each in conditions}
+def _parts(conditions: Iterable[Condition]) -> list[Suspect]:
+    return [Suspect(each.component, each.part) for each in conditions]
+
+
+def _put_on_probation(health: Health, part: Suspect, ends: float) -> Health:
+    """Keep suspecting a part that was failing, and is still there."""
+    if health.cause is Cause.CONDITION:
+        reason = f"a part was failing ({part.component} {part.part!r})"
+        health = dataclasses.replace(health, reason=reason, part=part.part)
+    return add_suspect(health, part).until(max(health.probation_ends, ends))
 
 
 def _acquit(health: Health, replaced: Collection[Suspect]) -> Health:

@@ -104,9 +104,7 @@ def start(
     """
     state = previous.state if previous else State.RELIABLE
     # The reboot of a host with a failing part may be for its repair.
-    on_probation = previous is not None and (
-        state is not State.RELIABLE and previous.cause is not Cause.CONDITION
-    )
+    on_probation = previous is not None and bool(previous.suspects)
     facts = {
         # A restart of the service must not count an old fence again.
         Cause.FENCE: fenced and (rebooted or not on_probation),
@@ -125,7 +123,7 @@ def start(
     if state is State.UNAVAILABLE:
         after = before.until(after.probation_ends)
     if row.cause in (Cause.FENCE, Cause.STATE_LOST, Cause.CRASH):
-        return _add_suspect(after, UNKNOWN)
+        return add_suspect(after, UNKNOWN)
     return after
 
 
@@ -155,7 +153,7 @@ def recover(
             part=part,
         )
     longest = max(settings.probation, settings.uncorrected_probation)
-    return _add_suspect(health, UNKNOWN).until(now + longest)
+    return add_suspect(health, UNKNOWN).until(now + longest)
 
 
 def reset(health: Health, now: float) -> Health:
@@ -221,7 +219,7 @@ def observe(
     if health.state is State.RELIABLE:
         return health
     for suspect in suspects:
-        health = _add_suspect(health, suspect)
+        health = add_suspect(health, suspect)
     # A host may be Unreliable first, from a crash, and show its bad part afterwards.
     for cause in (Cause.RISK, Cause.UNCORRECTED):
         part = findings[cause].suspect.part if cause in findings else ""
@@ -424,7 +422,8 @@ def _finding(component: Component, part: str, details: str = "") -> _Finding:
     return _Finding(name + details, Suspect(component, part))
 
 
-def _add_suspect(health: Health, suspect: Suspect) -> Health:
+def add_suspect(health: Health, suspect: Suspect) -> Health:
+    """Add a suspect. Beyond MAX_PARTS, only its component is kept."""
     if len(health.suspects) >= MAX_PARTS:
         suspect = Suspect(suspect.component)
     if suspect in health.suspects:

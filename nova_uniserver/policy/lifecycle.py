@@ -75,7 +75,9 @@ TRANSITIONS = (
         Cause.PROBATION,
         "a whole probation passed below unreliable_threshold",
     ),
-    Transition((_SUSPECT, _BAD), _GOOD, Cause.REPAIR, "its failing part is gone"),
+    Transition(
+        (_SUSPECT, _BAD), _GOOD, Cause.REPAIR, "its suspect parts were replaced"
+    ),
     Transition((_GOOD, _SUSPECT, _BAD), _GOOD, Cause.RESET, "an operator reset it"),
 )
 

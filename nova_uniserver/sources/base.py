@@ -43,6 +43,8 @@ class Reading:
     unwatched: Mapping[Component, str] = dataclasses.field(default_factory=dict)
     #: When the oldest of the errors happened, from a source that `may_be_late`.
     earliest: float = math.inf
+    #: The parts that a new part has just taken the place of. That is a repair.
+    replaced: Collection[str] = ()
 
 
 class Source(Protocol):

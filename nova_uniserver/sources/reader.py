@@ -71,6 +71,8 @@ class Harvest:
     unwatched: Mapping[Component, str] = dataclasses.field(
         default_factory=dict, compare=False
     )
+    #: The parts that a new part has just taken the place of.
+    replaced: tuple[str, ...] = ()
 
 
 class Reader:
@@ -137,7 +139,10 @@ class Reader:
                 for feed, each in zip(self._feeds, late, strict=True)
                 if each and each.errors
             }
-            return self._harvest(self._news(reports, now), arrived)
+            harvest = self._harvest(self._news(reports, now), arrived)
+            every = itertools.chain(*reports.values())
+            replaced = tuple(part for each in every for part in each.replaced)
+            return dataclasses.replace(harvest, replaced=replaced)
 
     def forget(self) -> None:
         """Make the next reading of each source a baseline."""
@@ -396,4 +401,5 @@ def _checked(reading: Reading) -> Reading:
         watches=frozenset(map(Component, reading.watches)),
         unwatched={Component(c): str(why) for c, why in reading.unwatched.items()},
         earliest=float(reading.earliest),
+        replaced=[str(part)[:_MAX_PART] for part in reading.replaced],
     )

@@ -89,7 +89,9 @@ class SmartSource:
             if isinstance(self._last, SourceError):
                 raise self._last.with_traceback(None)
             if self._last is not None and cursor is not None:
-                return dataclasses.replace(self._last, errors=(), cursor=cursor)
+                return dataclasses.replace(
+                    self._last, errors=(), cursor=cursor, replaced=()
+                )
         self._asked, self._sudoers = now, self._sudoers_times()
         try:
             self._last = self._compare(cursor, self._ask())
@@ -168,7 +170,8 @@ class SmartSource:
             entries[disk.identity] = _entry(disk, device, before)
         unseen = {key: entry for key, entry in known.items() if key not in entries}
         new = [name for name, d in _disks(answers).items() if d.identity not in known]
-        for key, entry in _follow(unseen, answers, new).items():
+        followed, replaced = _follow(unseen, answers, new)
+        for key, entry in followed.items():
             entries.setdefault(key, self._count_silence(entry, answers))
             if _is_failing(entry) and _is_gone(entry, answers):
                 faults.append(
@@ -179,7 +182,9 @@ class SmartSource:
             each for key, entry in entries.items() for each in _conditions(key, entry)
         ]
         why = {} if sees else {Component.DISK: faults[0] if faults else _NO_DATA}
-        return Reading(errors, entries, faults, conditions, unwatched=why)
+        return Reading(
+            errors, entries, faults, conditions, unwatched=why, replaced=replaced
+        )
 
     def _count_silence(self, entry: _Entry, answers: _Answers) -> _Entry:
         """Return the entry of a disk without data, with this poll counted."""
@@ -264,14 +269,14 @@ def _entry(disk: Disk, device: str, before: _Entry) -> _Entry:
 
 def _follow(
     unseen: Mapping[str, _Entry], answers: _Answers, new: Sequence[str]
-) -> dict[str, _Entry]:
-    """Return the entries of the disks that have given no data, each at its device.
+) -> tuple[dict[str, _Entry], list[str]]:
+    """Return the entries of the disks without data, and the labels of replaced disks.
 
     Names change at a reboot or a hot swap. So a device stands for the disk that was
     last there, or else for a failing disk that is gone. If the device has a new serial
     number, that disk has been replaced.
     """
-    kept = dict(unseen)
+    kept, replaced = dict(unseen), []
     mute = [
         device
         for device, answer in answers.items()
@@ -285,13 +290,14 @@ def _follow(
             key = key or device
             kept[key] = {**kept.get(key, {}), "device": device}
         elif key:
+            replaced.append(kept[key].get("label", key))
             kept[key] = _only_counts(kept[key])
     for key, entry in kept.items():
         if _is_gone(entry, answers) and not _is_failing(entry):
             kept[key] = _only_counts(entry)
         elif isinstance(answers.get(entry.get("device", "")), Disk):
             kept[key] = {**entry, "device": ""}
-    return kept
+    return kept, replaced
 
 
 def _only_counts(entry: _Entry) -> _Entry:

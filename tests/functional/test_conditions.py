@@ -57,6 +57,16 @@ def test_a_disk_that_fails_at_the_first_start_counts_until_it_is_replaced(site, 
     site.await_state("a", "reliable")
 
 
+def test_a_disk_that_takes_its_verdict_back_has_not_been_repaired(site, disks):
+    disks.disk(passed=False, status=8)
+    start(site, disks)
+    disks.disk()
+    wait_until(lambda: not on(site, "a", "explain").result["conditions"], "its end")
+    assert states(site) == ["unreliable"]
+    skip_time(site, DAY)
+    site.await_state("a", "reliable")
+
+
 def test_a_disk_that_is_hot_again_and_again_is_one_alert_and_no_drain(site, disks):
     disks.disk(serial=case("nvme-hot")["serial_number"])
     start(site, disks)

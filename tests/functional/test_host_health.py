@@ -176,6 +176,16 @@ def test_a_lost_state_file_improves_nothing_unless_an_operator_deleted_it(site):
         assert site.admin.marks("a") == {mark}
 
 
+def test_a_deleted_state_file_counts_for_one_start_although_none_can_be_written(site):
+    site.stop(site.machines["a"])
+    state_path(site).unlink()
+    with writes_failing(site, errno.ENOSPC):
+        site.start(site.machines["a"])
+        site.make_unavailable("a")
+        site.restart("a", cleanly=False, reboot=True)
+        assert site.admin.marks("a") == {"UNAVAILABLE"}
+
+
 @pytest.mark.parametrize("years", [-10, 10])
 def test_a_clock_that_is_wrong_at_boot_does_not_shorten_a_probation(site, years):
     machine = site.machines["a"]

@@ -50,7 +50,8 @@ def test_a_blind_host_without_nova_gets_a_normal_answer(tmp_path):
     )
     assert (done.returncode, done.stderr) == (0, "")
     result = json.loads(done.stdout)
-    assert about("EDAC", result)
+    assert len(about("EDAC", result)) == 1
+    assert about("rasdaemon", result)
     assert result | {"advice": []} == {
         "state": "reliable",
         "blind": ["memory", "cpu", "pcie", "disk"],
@@ -106,13 +107,21 @@ def test_a_source_that_fails_is_named_beside_the_verdict(sysfs, tmp_path):
     assert about("none.db", result)
 
 
-@pytest.mark.parametrize("damaged", [False, True])
-def test_the_state_file_counts_and_is_left_as_it_is(sysfs, tmp_path, damaged):
+def test_a_mistyped_root_is_an_error_that_names_the_option(tmp_path):
+    done = command.run("assess", "--sysfs-root", tmp_path / "sis")
+    assert (done.status, done.stdout) == (1, "")
+    assert done.messages[0].startswith("--sysfs-root")
+
+
+@pytest.mark.parametrize(
+    ("host", "damaged"), [("a", False), ("a", True), ("$my_ip", False)]
+)
+def test_the_state_file_counts_and_is_left_as_it_is(sysfs, tmp_path, host, damaged):
     path, config = state_file.location(tmp_path, "a"), tmp_path / "nova.conf"
     state_file.save(path, dataclasses.replace(RECORD, cursors={}))
     if damaged:
         path.write_text("{half")
-    config.write_text(f"[DEFAULT]\nhost = a\nstate_path = {tmp_path}\n")
+    config.write_text(f"[DEFAULT]\nhost = {host}\nstate_path = {tmp_path}\n")
 
     def files():
         return {each: each.stat().st_mtime_ns for each in tmp_path.rglob("*")}

@@ -10,8 +10,10 @@ from nova_uniserver.cloud.bulletin import Bulletin
 from nova_uniserver.compute import startup, state_file
 from nova_uniserver.compute.monitor import Monitor
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
+from nova_uniserver.policy.health import History
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.placement import HostStatus
+from nova_uniserver.policy.prediction import Sample
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.metrics import Metrics
@@ -37,6 +39,7 @@ def uncorrected(component=MEMORY, part=""):
 class Host:
     def __init__(self, past=None):
         self.wall, self.boots, self.conditions, self.blind = START, 0, (), ()
+        self.replaced = ()
         self.begin(past or startup.Past())
 
     def begin(self, past):
@@ -60,7 +63,8 @@ class Host:
     def read(self, now):
         unwatched = dict.fromkeys(self.blind, "nobody watches")
         blind = MEMORY in unwatched
-        return Harvest(self.errors, {}, (), blind, self.conditions, unwatched)
+        found = Harvest(self.errors, {}, (), blind, self.conditions, unwatched)
+        return dataclasses.replace(found, replaced=self.replaced)
 
     def poll(self, *errors, after=0):
         self.errors = errors
@@ -110,6 +114,18 @@ def test_a_file_of_the_first_release_loses_no_probation_to_the_clock():
     host = Host(startup.Past(RECORD))
     assert host.poll(after=7 * DAY - 10) is UNRELIABLE
     assert host.poll(after=10) is RELIABLE
+
+
+def test_a_harmless_error_in_a_file_of_the_first_release_is_no_suspect():
+    health = dataclasses.replace(
+        RECORD.health,
+        cause=Cause.CRASH,
+        reason="it crashed",
+        histories={Component.PCIE: History((Sample(1699999000, 1),))},
+    )
+    host = Host(startup.Past(dataclasses.replace(RECORD, health=health)))
+    host.blind = [Component.PCIE]
+    assert host.poll(after=7 * DAY) is RELIABLE
 
 
 @pytest.mark.parametrize(
@@ -164,7 +180,7 @@ class TestConditions:
     def test_a_replacement_ends_what_the_parts_errors_have_caused(self, host):
         host.poll(uncorrected(DISK, "sda"))
         assert host.poll(uncorrected(DISK, "sda"), after=DAY) is UNAVAILABLE
-        host.conditions = ()
+        host.conditions, host.replaced = (), ("sda",)
         host.reboot()
         health = host.monitor.health
         assert (health.state, health.cause, health.part) == (RELIABLE, Cause.REPAIR, "")
@@ -172,7 +188,7 @@ class TestConditions:
     @pytest.mark.parametrize("error", [uncorrected(), uncorrected(DISK, "sdb")])
     def test_a_replacement_does_not_end_another_parts_probation(self, host, error):
         host.poll(error)
-        host.conditions = ()
+        host.conditions, host.replaced = (), ("sda",)
         assert host.poll(after=7 * DAY - 10) is UNRELIABLE
         assert host.monitor.health.cause is Cause.UNCORRECTED
         assert host.poll(after=10) is RELIABLE
@@ -181,8 +197,28 @@ class TestConditions:
     def test_a_crashs_probation_runs_beside_a_condition(self, host, days, state):
         host.reboot(cleanly=False)
         assert host.poll(after=days * DAY) is UNRELIABLE
-        host.conditions = ()
+        host.conditions, host.replaced = (), ("sda",)
         assert host.poll() is state
+
+    def test_a_part_that_recovers_by_itself_serves_a_probation(self, host):
+        host.poll(after=YEAR)
+        host.conditions = ()
+        assert host.poll() is UNRELIABLE
+        assert host.poll(after=DAY - 10) is UNRELIABLE
+        assert host.poll(after=10) is RELIABLE
+
+    def test_a_part_that_recovers_by_itself_keeps_its_errors(self, host):
+        host.poll(uncorrected(DISK, "sda"))
+        host.conditions = ()
+        assert host.poll(uncorrected(DISK, "sda"), after=DAY) is UNAVAILABLE
+        assert host.poll(after=7 * DAY - 10) is UNAVAILABLE
+
+    @pytest.mark.parametrize(("wait", "state"), [(60, RELIABLE), (DAY, UNRELIABLE)])
+    def test_a_reset_explains_only_an_end_that_follows_it(self, host, wait, state):
+        host.monitor.reset()
+        assert host.poll() is UNRELIABLE
+        host.conditions = ()
+        assert host.poll(after=wait) is state
 
     def test_the_last_of_two_failing_parts_is_named(self, host):
         other = dataclasses.replace(FAILING, part="sdc")
