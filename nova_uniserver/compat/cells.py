@@ -15,6 +15,8 @@ db: Any = importlib.import_module(f"{_PACKAGE}.api")
 models: Any = importlib.import_module(f"{_PACKAGE}.models")
 #: Both the UUID and the mapping of the one cell.
 ONLY = "only"
+# Seconds. Nova itself waits 60 for a cell.
+_BRIEFLY = 3
 
 
 def by_uuid(host_manager: Any) -> dict[str, Any]:
@@ -59,3 +61,20 @@ def ask_all(question: Callable[..., Any], *arguments: Any) -> list[Any]:
         return [question(admin, *arguments)]
     answers = nova_context.scatter_gather_skip_cell0(admin, question, *arguments)
     return [a for a in answers.values() if not nova_context.is_cell_failure_sentinel(a)]
+
+
+def ask_briefly(
+    question: Callable[..., Any], *arguments: Any, among: Any = None
+) -> list[Any]:
+    """Return an answer for each cell, or None for one that gives none in seconds."""
+    admin = nova_context.get_admin_context()
+    if not abilities.CELLS:
+        return [question(admin, *arguments)]
+    if among is None:
+        among = objects.CellMappingList.get_all(admin)
+    among = [each for each in among if not each.is_cell0()]
+    answers = nova_context.scatter_gather_cells(
+        admin, among, _BRIEFLY, question, *arguments
+    )
+    failed = nova_context.is_cell_failure_sentinel
+    return [None if failed(each) else each for each in answers.values()]

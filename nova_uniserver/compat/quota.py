@@ -45,11 +45,24 @@ def rechecks(*, boot: bool) -> bool:
     return bool(getattr(options, "recheck_quota", False)) and (boot or _in_placement())
 
 
-def pending(project: str, since: datetime.datetime) -> list[Pending]:
-    """Return the project's servers that await a host and a recheck, oldest first."""
+def pending(project: str, since: datetime.datetime, own_cell: Any) -> list[Pending]:
+    """Return the project's servers that await a host and a recheck, oldest first.
+
+    Of the other cells, only the enabled ones in which it has servers are asked.
+    """
     found = list(_builds(project, since))
     if _in_placement():
-        found += (s for cell in cells.ask_all(_unshelves, project, since) for s in cell)
+        admin = nova_context.get_admin_context()
+        others = [
+            each
+            for each in objects.CellMappingList.get_by_project_id(admin, project)
+            if not (each.disabled or (own_cell and each.uuid == own_cell.uuid))
+        ]
+        for answer in cells.ask_briefly(_unshelves, project, since, among=others):
+            found += answer or ()
+        if own_cell:
+            with cells.as_admin(own_cell) as context:
+                found += _unshelves(context, project, since)
     return sorted(found, key=lambda each: each.order)
 
 

@@ -53,21 +53,36 @@ class Seats:
     @contextlib.contextmanager
     def taken(self, account: Account) -> Iterator[bool]:
         """Yield whether the account has got a seat, which it keeps meanwhile."""
-        with self._lock:
-            seat = {account: int(_fits(self._budget, account, self._taken, 1))}
-            self._taken += collections.Counter(seat)
+        # The cells are asked outside the lock, for which rescues wait too.
+        seated = self._take(self._budget, account) or (
+            _alone(account) and self._take(self._budget.unshared(), account)
+        )
         try:
-            yield bool(seat[account])
+            yield seated
         finally:
             with self._lock:
-                self._taken -= collections.Counter(seat)
+                self._taken -= collections.Counter({account: int(seated)})
+
+    def places(self, account: Account) -> int:
+        """Return how many seats the account has or could get now."""
+        with self._lock:
+            left = self._budget.left(account, self._taken)
+            return self._taken[account] + max(left, 0)
+
+    def _take(self, budget: Budget, account: Account) -> bool:
+        with self._lock:
+            if free := budget.left(account, self._taken) > 0:
+                self._taken[account] += 1
+            return free
 
 
 def _fits(
     budget: Budget, account: Account, used: Mapping[Account, int], wanted: int
 ) -> bool:
     return wanted <= budget.left(account, used) or (
-        account.cause is Cause.REQUEST
-        and wanted <= budget.unshared().left(account, used)
-        and ledger.only_project(account.project)
+        wanted <= budget.unshared().left(account, used) and _alone(account)
     )
+
+
+def _alone(account: Account) -> bool:
+    return account.cause is Cause.REQUEST and ledger.only_project(account.project)

@@ -91,19 +91,19 @@ def recent(project: str) -> Recent:
 
 
 def latecomers(cell: Any, victim: str) -> frozenset[str]:
-    """Return the servers that have started in a victim's cell since its eviction."""
+    """Return the servers that have taken room in a victim's cell since its eviction."""
     with cells.as_admin(cell) as context:
         actions = objects.InstanceActionList.get_by_instance_uuid(context, victim)
         times = [a.start_time for a in actions if a.action == marks.EVICT_ACTION]
         if not times:
             return frozenset()
-        return frozenset(_launched_since(context, max(times).replace(tzinfo=None)))
+        return frozenset(_arrived_since(context, max(times).replace(tzinfo=None)))
 
 
 def only_project(project: str) -> bool:
-    """Return whether no other project has had a server in the last hour."""
-    found = cells.ask_all(_has_other_project, project, _an_hour_ago())
-    return bool(found) and not any(found)
+    """Return whether every cell has had only this project's servers for an hour."""
+    found = cells.ask_briefly(_has_other_project, project, _an_hour_ago())
+    return all(answer is False for answer in found)
 
 
 def in_vain(cell: Any, server: str) -> list[tuple[float, str]]:
@@ -169,10 +169,20 @@ def _last_evictions(context: Any) -> list[Any]:
 
 
 @db.pick_context_manager_reader
-def _launched_since(context: Any, since: datetime.datetime) -> list[str]:
-    server = models.Instance
-    query = context.session.query(server.uuid)
-    found = query.filter(server.deleted == 0, server.launched_at >= since)
+def _arrived_since(context: Any, since: datetime.datetime) -> list[str]:
+    """A rebuild or a move also sets launched_at, but asks for no more room."""
+    server, action = models.Instance, models.InstanceAction
+    asked = sqlalchemy.exists().where(
+        (action.instance_uuid == server.uuid)
+        & action.action.in_(("unshelve", "resize"))
+        & action.message.is_(None)
+        & (action.start_time >= since)
+    )
+    found = context.session.query(server.uuid).filter(
+        server.deleted == 0,
+        server.launched_at >= since,
+        (server.created_at >= since) | asked,
+    )
     return [uuid for (uuid,) in found]
 
 

@@ -212,11 +212,11 @@ class Preemptor:
         if better or not search.still_allows(choice):
             raise Conflict("its plan is no longer the best")
         self._check_awaited(job)
-        self._quota.check(newcomer.spec)
         eviction.record()
         used = ledger.recent(newcomer.spec.project_id).used
         if not self._cap.allows(newcomer.account, used):
             raise Conflict("other evictions may have reached the cap")
+        self._quota.check(newcomer.spec)
         job.begun.append(eviction)
         eviction.evict()
         self._check_awaited(job)

@@ -38,10 +38,10 @@ class _Line:
 
 class QuotaQueue:
     def __init__(self, tools: Tools, rpc_timeout: float) -> None:
-        self._tools, self._budget = tools, tools.settings.at_once
+        self._tools = tools
         # Nova no longer waits for the answer to an older request.
         self._lifetime = datetime.timedelta(seconds=rpc_timeout)
-        self._waiting = Seats(self._budget)
+        self._waiting = Seats(tools.settings.at_once)
         self._outage = Outage("The scheduler", "check a project's quota")
 
     def await_turn(self, spec: Any, deadline: float) -> None:
@@ -65,7 +65,7 @@ class QuotaQueue:
         if not line.own:
             return
         rivals = list(line.earlier)
-        places = self._budget.left(budget.account(Purpose.BOOT, project), {})
+        places = self._waiting.places(budget.account(Purpose.BOOT, project))
         if len({each.request for each in line.later}) > places:
             # Not all of them can be made to wait.
             rivals += line.later
@@ -107,7 +107,8 @@ class QuotaQueue:
         moves = "ignore_hosts" in spec and spec.ignore_hosts
         if moves or not quota.rechecks(boot=cells.of(spec) is None):
             return _Line()
-        found = quota.pending(spec.project_id, timeutils.utcnow() - self._lifetime)
+        since = timeutils.utcnow() - self._lifetime
+        found = quota.pending(spec.project_id, since, cells.of(spec))
         own = next((s.request for s in found if s.server == spec.instance_uuid), None)
         if own is None:
             return _Line()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nova_uniserver.demo.client import Client
+from nova_uniserver.demo.client import IMAGE, Client
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 
@@ -126,3 +126,42 @@ def test_a_victim_takes_its_room_back_from_a_later_server_of_lower_priority(smal
     assert site.evicted() == {victim, later}
     assert site.actions(later) == ["create", "uniserver_evict", "shelve"]
     site.await_true_books()
+
+
+def test_a_restore_does_not_take_a_rebuilt_server_for_a_later_one(small):
+    site = small()
+    (victim,), (rebuilt, returning) = site.fill("a", 1), site.fill("a", 0, 0, vcpus=1)
+    site.admin.act(returning, "shelve")
+    site.await_server(returning, "SHELVED_OFFLOADED")
+    site.delete(site.boot(3, vcpus=3))
+    site.admin.act(returning, "unshelve")
+    site.await_server(returning, "ACTIVE")
+    blocker = site.boot(2, vcpus=2)
+    site.admin.act(rebuilt, "rebuild", {"imageRef": IMAGE})
+    site.await_server(rebuilt, "ACTIVE")
+    site.start_recovery()
+    site.await_event(Kind.NO_ROOM, server=victim)
+    assert site.status(rebuilt) == site.status(returning) == "ACTIVE"
+
+    site.delete(blocker)
+    site.await_server(victim, "ACTIVE")
+
+
+@releases.CELLS
+def test_a_project_keeps_to_its_share_while_a_cell_does_not_answer(
+    open_site, monkeypatch
+):
+    site = open_site(1, {"uniserver_preemption": {"max_evictions_per_hour": 2}}, 2, 2)
+    site.fill("a", 0, 0, vcpus=1)
+    lost = site._nova.cell_mappings["cell2"].uuid
+
+    def has_other_project(context, *_):
+        if context.cell_uuid == lost:
+            raise ConnectionError
+        return False
+
+    monkeypatch.setattr(
+        "nova_uniserver.scheduler.ledger._has_other_project", has_other_project
+    )
+    assert site.refuses(3, vcpus=2)
+    assert site.told(Kind.EVICTION_CAP)

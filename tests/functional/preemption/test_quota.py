@@ -99,6 +99,38 @@ def test_a_later_boot_that_needs_no_victim_leaves_the_quota_to_an_earlier(small)
     assert statuses == ["ACTIVE", "ERROR"]
 
 
+def test_with_more_boots_in_line_than_can_wait_nobody_is_evicted(small, monkeypatch):
+    site, tenant = small(max_concurrent=2), Client("tenant")
+    site.fill("a", 0, vcpus=4)
+    limit("instances", 1)
+    place, turns = site.scheduler.place, [threading.Event() for _ in range(2)]
+
+    def first_then_the_others(select, context, spec, servers):
+        assert turns[spec.flavor.vcpus == 1].wait(60)
+        return place(select, context, spec, servers)
+
+    monkeypatch.setattr(site.scheduler, "place", first_then_the_others)
+    first = tenant.request("first", site.admin.flavor(3, 4))
+    for _ in range(2):
+        tenant.request("later", site.admin.flavor(0))
+    turns[0].set()
+    status = site.admin.settled(first)["status"]
+    turns[1].set()
+    assert (status, site.evicted()) == ("ERROR", set())
+
+
+@releases.CELLS
+def test_a_boot_asks_no_cell_in_which_its_project_has_no_server(open_site, monkeypatch):
+    site, asked = open_site(1, FROM_PLACEMENT, cells=2), []
+    site.boot(0)
+    monkeypatch.setattr(
+        "nova_uniserver.compat.quota._unshelves",
+        lambda context, *_: asked.append(context.cell_uuid) or [],
+    )
+    site.boot(0)
+    assert asked == [site._nova.cell_mappings["cell1"].uuid]
+
+
 def test_unshelves_race_for_quota_that_is_counted_from_placement(small, monkeypatch):
     site, tenant = small(options=FROM_PLACEMENT), Client("tenant")
     servers = [tenant.request("server", site.admin.flavor(3, 2)) for _ in range(2)]
