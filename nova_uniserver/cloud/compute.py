@@ -147,7 +147,15 @@ class ComputeApi(Api):
         listed = {each.id for each in self.servers(query)}
         self.send(_BEFORE_CELLS, "GET", f"/os-migrations?instance_uuid={image}")
         listed |= {each.id for each in self.servers(query)}
-        return set(filter(self.server, listed))
+        return listed - {each.id for each in self.deleted_servers({"image": image})}
+
+    def deleted_servers(self, filters: Mapping[str, str]) -> list[Server]:
+        """Return those that Nova lists as deleted for good.
+
+        A 404 is no such evidence, since a proxy can answer it too.
+        """
+        found = self.servers({**filters, "deleted": "true"})
+        return [each for each in found if each.state != "soft-delete"]
 
     def migrations_of(
         self, server: str, actions: Iterable[Mapping[str, Any]] | None = None

@@ -96,6 +96,7 @@ class Server:
                 self.flavor["ephemeral"], self.extra_specs, image or {}
             ),
             trusted_certificates=self.trusted_certificates,
+            long_name=len(self.name or "") > capabilities.LONGEST_NAME,
             root_on_volume=self.boots_from_volume,
         )
 

@@ -42,8 +42,9 @@ OPTS = [
         "reads_volume_keys",
         help="Whether this user may read the keys of other projects' encrypted "
         "volumes, which Barbican's default policy does not allow. Unless true, a "
-        "server with such a volume is neither evicted nor cold-migrated. If false, "
-        "its live migration and its evacuation are not tried either.",
+        "server with such a volume is neither evicted nor cold-migrated, and one "
+        "whose vTPM secret is its owner's is not cold-migrated. If false, "
+        "a server with such a volume is not live-migrated or evacuated either.",
     ),
 ]
 

@@ -21,18 +21,14 @@ EVICT_ENTRY, KEEP_STOPPED_ENTRY = "uniserver_evict", "uniserver_keep_stopped"
 #: How often we ask Nova to stop a victim that must not run.
 STOP_ATTEMPTS = 3
 
-_STARTS = ("start", "reboot", "unpause", "resume")
+_STARTS = ("start", "reboot", "unpause", "resume", "unrescue", "restore")
 _STOPS = ("stop", "pause", "suspend")
-# Requests with which somebody else takes over the decision whether the guest runs.
-_TAKEOVERS = (
-    *_STARTS,
-    *_STOPS,
-    "unshelve",
-    "shelve",
-    "rescue",
-    "rebuild",
-    "resetState",
-)
+# With any other request, somebody else takes over the decision whether the guest runs.
+_KEEP_POWER = NEUTRAL | {
+    *("attach_volume", "detach_volume", "extend_volume", "swap_volume"),
+    *("attach_interface", "detach_interface", "createImage", "createBackup"),
+    *("live-migration", "migrate", "confirmResize"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +123,7 @@ def without_entries(actions: Sequence[Action]) -> list[Action]:
             if each.name in (*_STARTS, *_STOPS):
                 asked_off = each.name in _STOPS
             if each.name == "stop" or (
-                each.by is By.SOMEONE and each.name in _TAKEOVERS
+                each.by is By.SOMEONE and each.name not in _KEEP_POWER
             ):
                 owed = False
         found.append(dataclasses.replace(each, keep_stopped=True) if owed else each)

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 
 #: The seconds for which a failed migration that unplugged SR-IOV ports is remembered.
 UNPLUG_MEMORY = 7 * 86400.0
+#: Of a server that has a snapshot when shelved. Glance allows 255 characters.
+LONGEST_NAME = 255 - len("-shelved")
 #: The image's properties that matter here.
 IMAGE_PROPERTIES = ("hw_tpm_version", "hw_mem_encryption", "img_signature")
 ACCELERATOR_PORTS = frozenset({"accelerator-direct", "accelerator-direct-physical"})
@@ -57,6 +59,7 @@ class Obstacle(enum.StrEnum):
     ENCRYPTED_MEMORY = "encrypted_memory", "its memory is encrypted"
     ENCRYPTED_VOLUME = "encrypted_volume", "it has a volume whose key we may not read"
     SIGNED_IMAGE = "signed_image", "its snapshot would fail the check of signatures"
+    LONG_NAME = "long_name", "its name is too long for the name of its snapshot"
     PORTS_UNPLUGGED = (
         "ports_unplugged",
         "its migration has failed, and another would unplug its SR-IOV ports again",
@@ -76,14 +79,16 @@ class Features:
     #: A PCI device that has not been declared able to migrate.
     passthrough: bool = False
     vtpm: bool = False
-    #: The hosts keep the secret of its vTPM, so they do not need its owner's token.
-    vtpm_secret_on_host: bool = False
+    #: Who can read the secret of its vTPM: the user, the host or the deployment.
+    vtpm_security: str = "user"
     encrypted_memory: bool = False
     signed_image: bool = False
     trusted_certificates: bool = False
     root_on_volume: bool = False
     encrypted_volume: bool = False
     share: bool = False
+    #: Longer than LONGEST_NAME.
+    long_name: bool = False
     #: The vnic_type of each of its ports.
     ports: frozenset[str] = frozenset()
 
@@ -113,7 +118,7 @@ def features(
         accelerator=bool(extra_specs.get("accel:device_profile")),
         passthrough=bool(extra_specs.get("pci_passthrough:alias")),
         vtpm=bool(extra_specs.get("hw:tpm_version") or image.get("hw_tpm_version")),
-        vtpm_secret_on_host=extra_specs.get("hw:tpm_secret_security") == "host",
+        vtpm_security=extra_specs.get("hw:tpm_secret_security") or "user",
         encrypted_memory=any(str(each).strip().lower() in _TRUE for each in encryption),
         signed_image=bool(image.get("img_signature")),
     )
@@ -142,6 +147,7 @@ def shelve(state: str, has: Features, environment: Environment) -> Obstacle | No
             (verified or has.trusted_certificates) and not has.root_on_volume,
             Obstacle.SIGNED_IMAGE,
         ),
+        (has.long_name and not has.root_on_volume, Obstacle.LONG_NAME),
     )
 
 
@@ -159,7 +165,7 @@ def live_migrate(
         (has.ports & ACCELERATOR_PORTS, Obstacle.ACCELERATOR_PORT),
         (has.passthrough, Obstacle.PASSTHROUGH),
         (has.encrypted_memory, Obstacle.ENCRYPTED_MEMORY),
-        (has.vtpm and not has.vtpm_secret_on_host, Obstacle.VTPM),
+        (has.vtpm and has.vtpm_security != "host", Obstacle.VTPM),
         (_lacks_key(has, environment), Obstacle.ENCRYPTED_VOLUME),
     )
 
@@ -180,11 +186,13 @@ def cold_migrate(
 
     Its guest is shut down first, so a doubt about its start is an obstacle.
     """
+    # The destination asks Barbican with our token, unless the secret is Nova's own.
+    gets_secret = has.vtpm_security == "deployment" or environment.reads_volume_keys
     return _state(state, "active", "stopped") or _first(
         (has.vpmem, Obstacle.VPMEM),
         (has.accelerator, Obstacle.ACCELERATOR),
         (has.ports & ACCELERATOR_PORTS, Obstacle.ACCELERATOR_PORT),
-        (has.vtpm and not has.vtpm_secret_on_host, Obstacle.VTPM),
+        (has.vtpm and not gets_secret, Obstacle.VTPM),
         (
             has.encrypted_volume and not environment.reads_volume_keys,
             Obstacle.ENCRYPTED_VOLUME,

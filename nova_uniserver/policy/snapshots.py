@@ -13,7 +13,7 @@ from nova_uniserver.policy.aftercare import Action, By
 
 _ON_A_HOST = ("active", "stopped", "paused", "suspended", "rescued", "resized")
 # After any of these, the disk on the host may not be the one that was shelved.
-_UNSETTLING = ("shelveOffload", "unshelve", "rebuild", "evacuate")
+_UNSETTLING = ("shelveOffload", "unshelve", "rebuild", "evacuate", "resetState")
 
 
 class Reason(enum.StrEnum):
@@ -24,7 +24,7 @@ class Reason(enum.StrEnum):
     ONLY_DISK = "it may be its server's only disk"
     SERVER_BUSY = "its server is busy"
     #: The server may belong to another region that uses the same Glance.
-    SERVER_UNKNOWN = "Nova has no record that we shelved its server"
+    SERVER_UNKNOWN = "Nova shows no such server that we have shelved"
 
     @property
     def deletes(self) -> bool:
@@ -35,7 +35,8 @@ class Reason(enum.StrEnum):
 class Case:
     """A snapshot's server, as it was read after the snapshot had been listed."""
 
-    #: Nova's vm_state and task_state. A server that Nova does not show has neither.
+    #: Nova's vm_state and task_state. A server that Nova does not show, not even
+    #: among the deleted ones, has neither.
     state: str | None
     task: str | None
     on_a_host: bool
@@ -49,9 +50,9 @@ class Case:
 
 def judge(case: Case) -> Reason:
     since = since_our_shelve(case.actions)
-    if since is None:
+    if since is None or case.state is None:
         return Reason.SERVER_UNKNOWN
-    if case.state is None:
+    if case.state == "deleted":
         return Reason.SERVER_DELETED
     if case.unshelved:
         return Reason.SERVER_UNSHELVED
@@ -61,10 +62,7 @@ def judge(case: Case) -> Reason:
         return Reason.ONLY_DISK
     if not case.complete:
         return Reason.SHELVE_FAILED
-    doubt = any(
-        each.name in _UNSETTLING or (each.name == "resetState" and each.by is not By.US)
-        for each in since
-    )
+    doubt = any(each.name in _UNSETTLING for each in since)
     kept_its_disk = case.on_a_host and case.state in _ON_A_HOST and not doubt
     return Reason.SHELVE_FAILED if kept_its_disk else Reason.ONLY_DISK
 

@@ -25,9 +25,9 @@ from nova_uniserver.reporting.events import Kind
 
 # Every so many rounds all snapshots are looked at, whether or not anything has changed.
 _FULL_ROUNDS = 30
-# The steps in which a host gives a shelved server its disk back, or starts it on the
-# disk that it has kept.
-_UNSHELVE_STEPS = ("compute_unshelve_instance", "compute_start_instance")
+# The steps in which a host gives a shelved server its disk back, and in which it starts
+# one that was not offloaded.
+_SPAWN, _START = "compute_unshelve_instance", "compute_start_instance"
 
 
 @dataclasses.dataclass
@@ -104,6 +104,7 @@ class Snapshots:
         The actions come last, so that they explain the state.
         """
         server = self.compute.server(snapshot.server)
+        state = server.state if server else self._state_if_deleted(snapshot.server)
         try:
             records = list(self.compute.actions(snapshot.server))
         except Refused as error:
@@ -111,7 +112,7 @@ class Snapshots:
                 raise
             records = []
         return Case(
-            server.state if server else None,
+            state,
             server.task if server else None,
             bool(server and server.node),
             history.actions(records, self.compute.user()),
@@ -119,15 +120,27 @@ class Snapshots:
             complete=snapshot.complete or self.images.complete(snapshot.id),
         )
 
+    def _state_if_deleted(self, server: str) -> str | None:
+        found = self.compute.deleted_servers({"uuid": server})
+        return "deleted" if any(each.id == server for each in found) else None
+
     def _unshelved(self, server: str, records: list[dict[str, Any]]) -> bool:
+        """Return whether a host has given the server its disk since our last shelve."""
         ours = ("shelve", self.compute.user())
-        since = itertools.takewhile(
-            lambda r: (r["action"], r["user_id"]) != ours, records
+        since = list(
+            itertools.takewhile(lambda r: (r["action"], r["user_id"]) != ours, records)
         )
+        # An offload that broke off may have removed the disk of a server that stayed.
+        broken = any(
+            each["action"] == "shelveOffload"
+            or (each["action"] == "shelve" and each["message"])
+            for each in records[: len(since) + 1]
+        )
+        steps = (_SPAWN,) if broken else (_SPAWN, _START)
         for each in since:
             if each["action"] != "unshelve" or each["message"]:
                 continue
-            if self.compute.succeeded(server, each["request_id"], _UNSHELVE_STEPS):
+            if self.compute.succeeded(server, each["request_id"], steps):
                 return True
             # The host records its success a moment after it has changed the server.
             if time.time() - history.seconds(each["start_time"] + "Z") < STUCK:

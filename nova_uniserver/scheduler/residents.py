@@ -185,6 +185,8 @@ def _tests() -> dict[str, Any]:
     tests = {
         "vtpm": has_row(fact, fact.key == "image_hw_tpm_version"),
         "signed_image": has_row(fact, fact.key == "image_img_signature"),
+        "long_name": sqlalchemy.func.char_length(models.Instance.display_name)
+        > capabilities.LONGEST_NAME,
         "encrypted_volume": has_row(disk, encrypted),
         "root_on_volume": has_row(
             disk, disk.boot_index == 0, disk.destination_type == "volume"

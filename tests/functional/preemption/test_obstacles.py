@@ -69,14 +69,15 @@ def give_certificates(server):
 
 
 def test_servers_that_would_not_go_or_not_return_are_not_chosen(open_site):
-    site = open_site(1, vcpus=5)
+    site = open_site(1, vcpus=6)
+    site.boot(0, name="x" * 248)
     shared, encrypted, accelerated, certified = site.fill("a", 0, 0, 0, 0, vcpus=1)
     give_share(shared)
     give_volume(encrypted)
     give_port(accelerated, "accelerator-direct")
     give_certificates(certified)
     # Where no host checks signatures, a tenant gains nothing by claiming one.
-    ordinary = site.boot(1)
+    ordinary = site.boot(1, name="x" * 247)
     give_image_property(ordinary, "img_signature", "forged")
     site.boot(3)
     assert site.refuses(3)

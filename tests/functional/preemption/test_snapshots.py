@@ -166,3 +166,34 @@ def test_a_dry_run_and_an_outage_of_glance_only_put_it_off(site):
     assert victim in snapshots(site)
     site.front.down.clear()
     await_snapshots(site)
+
+
+def test_a_404_that_is_not_novas_deletes_nothing(site, monkeypatch):
+    owner = Client("owner")
+    (victim,) = evict(site, owner, 1)
+    owner.act(victim, "lock")
+    send = ComputeApi.send
+
+    def misroute(api, version, method, path, body=None):
+        path = "/no-such-route" if path == f"/servers/{victim}" else path
+        return send(api, version, method, path, body)
+
+    monkeypatch.setattr(ComputeApi, "send", misroute)
+    site.start_recovery()
+    await_snapshots(site, victim)
+
+
+def test_it_stays_for_a_server_that_is_started_after_half_an_offload(site, monkeypatch):
+    (victim,) = site.fill("a", 0, vcpus=4)
+
+    def fail(*args, **kwargs):
+        raise OSError("The disk is gone, but the guest is still defined")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MachineDriver, "destroy", fail)
+        assert site.refuses(3)
+        site.await_server(victim, "SHELVED")
+    site.admin.act(victim, "unshelve")
+    site.await_server(victim, "ACTIVE")
+    site.start_recovery()
+    await_snapshots(site, victim)

@@ -134,6 +134,8 @@ def history(text):
         ("evict off shelve unshelve", "stopped", Need.NOTHING),
         ("evict off shelve unshelve", "error", Need.OPERATOR),
         ("evict off shelve unshelve Start", "active", Need.NOTHING),
+        ("evict off shelve unshelve Delete Restore", "active", Need.NOTHING),
+        ("evict off shelve Attach_volume unshelve", "active", Need.STOP),
         ("evict off shelve unshelve Reboot", "active", Need.NOTHING),
         ("evict off shelve unshelve evacuate", "active", Need.STOP),
         ("evict off shelve unshelve stop!", "active", Need.STOP),

@@ -30,7 +30,12 @@ def codes(has, environment=UNKNOWN, state="active"):
         (
             {"hw:tpm_version": "2.0", "hw:tpm_secret_security": "host"},
             {},
-            "vtpm - - vtpm",
+            "vtpm - vtpm vtpm",
+        ),
+        (
+            {"hw:tpm_version": "2.0", "hw:tpm_secret_security": "deployment"},
+            {},
+            "vtpm vtpm - vtpm",
         ),
         ({"hw:mem_encryption": "Yes"}, {}, "- encrypted_memory - -"),
         ({}, {"hw_mem_encryption": "true"}, "- encrypted_memory - -"),
