@@ -69,10 +69,6 @@ def _state_file(options: Any) -> Path | None:
 
 def _bullets(sentences: Any) -> list[str]:
     wrapper = textwrap.TextWrapper(
-        _WIDTH,
-        initial_indent="* ",
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
+        _WIDTH, initial_indent="* ", subsequent_indent="  ", break_on_hyphens=False
     )
     return [line for each in sentences for line in wrapper.wrap(each)]
