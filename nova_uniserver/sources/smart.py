@@ -58,6 +58,8 @@ class SmartSource:
         self.conditions: Sequence[Condition] = ()
         self._asked = -math.inf
         self._had_cursor = False
+        #: The last cursor, for the failing disks that a reset must not forget.
+        self._entries: Cursor = {}
         #: How the last poll of the disks went, which stands until the next.
         self._last: Reading | SourceError | None = None
         self._backoff = 1
@@ -85,6 +87,7 @@ class SmartSource:
         """Ask the disks rarely: that can itself raise a RAID controller's count."""
         reset = cursor is None and (self._had_cursor or isinstance(self._last, Reading))
         self._had_cursor = cursor is not None
+        self._entries = cursor or self._entries
         if not reset and not self._is_due(now):
             if isinstance(self._last, SourceError):
                 raise self._last.with_traceback(None)
@@ -101,7 +104,7 @@ class SmartSource:
             longer = min(2 * self._backoff, _MAX_BACKOFF)
             self._last, self._backoff = error, longer if refused and unasked else 1
             raise
-        self._backoff = 1
+        self._backoff, self._entries = 1, self._last.cursor
         return self._last
 
     def _is_due(self, now: float) -> bool:
@@ -155,7 +158,11 @@ class SmartSource:
         return Attachment(self._settings.sysfs_root, device)
 
     def _compare(self, cursor: Cursor | None, answers: _Answers) -> Reading:
-        known = cursor or {}
+        known = cursor or {
+            key: entry
+            for key, entry in self._entries.items()
+            if _is_failing(entry) and not _is_gone(entry, answers)
+        }
         expected = [entry.get("device") for entry in known.values()]
         faults = _faults(
             answers, [*answers] if self._settings.smart_devices else expected
@@ -263,6 +270,7 @@ def _entry(disk: Disk, device: str, before: _Entry) -> _Entry:
         "vendor_attributes": {s.value: v for s, v in disk.vendor_attributes.items()},
         "device": device,
         "label": disk.label,
+        "earlier_labels": sorted(_labels(before) - {disk.label}),
         "conditions": encode_conditions(conditions.values()),
     }
 
@@ -273,8 +281,8 @@ def _follow(
     """Return the entries of the disks without data, and the labels of replaced disks.
 
     Names change at a reboot or a hot swap. So a device stands for the disk that was
-    last there, or else for a failing disk that is gone. If the device has a new serial
-    number, that disk has been replaced.
+    last there, or else for a failing disk that is gone. That disk has been replaced
+    only if it cannot be the one that answers now, or one of those that do not.
     """
     kept, replaced = dict(unseen), []
     mute = [
@@ -286,11 +294,16 @@ def _follow(
     for device in sorted([*new, *mute], key=lambda each: each not in places):
         gone = (k for k, e in kept.items() if _is_failing(e) and _is_gone(e, answers))
         key = places.get(device) or next(gone, None)
-        if device in mute:
+        answer = answers[device]
+        if not isinstance(answer, Disk):
             key = key or device
             kept[key] = {**kept.get(key, {}), "device": device}
         elif key:
-            replaced.append(kept[key].get("label", key))
+            had_serial = kept[key].get("label", key) != key
+            if had_serial and not answer.serial:
+                continue
+            if had_serial and all(each in places for each in mute):
+                replaced += sorted(_labels(kept[key]))
             kept[key] = _only_counts(kept[key])
     for key, entry in kept.items():
         if _is_gone(entry, answers) and not _is_failing(entry):
@@ -298,6 +311,11 @@ def _follow(
         elif isinstance(answers.get(entry.get("device", "")), Disk):
             kept[key] = {**entry, "device": ""}
     return kept, replaced
+
+
+def _labels(entry: _Entry) -> set[str]:
+    """Return each label that the disk has had, since it contains the device's name."""
+    return {entry.get("label", ""), *entry.get("earlier_labels", ())} - {""}
 
 
 def _only_counts(entry: _Entry) -> _Entry:

@@ -486,3 +486,51 @@ def test_a_hung_smartctl_is_killed(disks, monkeypatch):
     monkeypatch.setattr(smartctl, "TIMEOUT", 0.05)
     disks.command = ["sh", "-c", "sleep 600"]
     assert "no answer within 0.05 s" in disks.host("sda").faults
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "replaced"),
+    [("S1", "S2", (SDA,)), ("S1", "", ()), ("", "S1", ())],
+)
+def test_only_two_serial_numbers_prove_a_replacement(disks, old, new, replaced):
+    disks.disk(serial=old)
+    host = disks.host("sda")
+    disks.disk(serial=new)
+    host.poll()
+    assert host.harvest.replaced == replaced
+
+
+def test_a_disk_that_may_sleep_under_another_name_has_not_been_replaced(disks):
+    disks.scan("sda")
+    disks.disk()
+    host = disks.host()
+    disks.scan("sda", "sdb")
+    disks.disk(serial="S2")
+    disks.answer("sdb", *STANDBY)
+    host.poll()
+    assert host.harvest.replaced == ()
+
+
+def test_a_renamed_disk_is_replaced_under_each_of_its_names(disks):
+    disks.scan("sda")
+    disks.disk(passed=False)
+    host = disks.host()
+    disks.scan("sdb")
+    for serial in ("S1", "S2"):
+        disks.disk("sdb", serial, passed=serial == "S2")
+        host.poll()
+    assert host.harvest.replaced == (SDA, "sdb (serial S1)")
+
+
+@pytest.mark.parametrize(("names", "codes"), [(["sda"], ["no_answer"]), ([], [])])
+def test_a_reset_forgets_a_dead_disk_only_if_it_is_gone(disks, names, codes):
+    disks.scan("sda", "sdb")
+    disks.disk()
+    disks.disk("sdb", "S2")
+    host = disks.host()
+    disks.answer("sda", *DEAD)
+    host.poll()
+    source = SmartSource(host.settings)
+    assert source.read(host.cursors["smart"], 0).conditions
+    disks.scan(*names, "sdb")
+    assert [each.code for each in source.read(None, 1).conditions] == codes
