@@ -147,15 +147,21 @@ class ComputeApi(Api):
         listed = {each.id for each in self.servers(query)}
         self.send(_BEFORE_CELLS, "GET", f"/os-migrations?instance_uuid={image}")
         listed |= {each.id for each in self.servers(query)}
-        return listed - {each.id for each in self.deleted_servers({"image": image})}
+        return listed - self.deleted_servers({"image": image})
 
-    def deleted_servers(self, filters: Mapping[str, str]) -> list[Server]:
+    def deleted_servers(self, filters: Mapping[str, str]) -> set[str]:
         """Return those that Nova lists as deleted for good.
 
-        A 404 is no such evidence, since a proxy can answer it too.
+        A 404 is no such evidence, since a proxy can answer it too. Nor is vm_state,
+        which can stay soft-delete. Only the status shows that the row is deleted.
         """
-        found = self.servers({**filters, "deleted": "true"})
-        return [each for each in found if each.state != "soft-delete"]
+        query = {"all_tenants": "1", **filters, "deleted": "true"}
+        views = self._pages("/servers/detail", query, "servers", "id")
+        return {each["id"] for each in views if each["status"] == "DELETED"}
+
+    def records_resets(self) -> bool:
+        """Return whether resets and offloads are actions. Ask after another call."""
+        return self._translator is None
 
     def migrations_of(
         self, server: str, actions: Iterable[Mapping[str, Any]] | None = None

@@ -34,6 +34,7 @@ class FeatureReader:
         self._network = PlainApi(access, "network", None, "/v2.0")
         self._volumes = PlainApi(access, "block-storage", None, "")
         self._images = ImageApi(access)
+        self._image_cache: dict[str, Mapping[str, str]] = {}
         self._failed: dict[PlainApi, float] = {}
 
     def read(self, server: Server) -> Features:
@@ -65,7 +66,10 @@ class FeatureReader:
             return {}
         if view := self._ask_nova(_IMAGE_PROPERTIES, server):
             return dict(view["server"]["image"]["properties"])
-        return self._ask(self._images, f"/images/{server.image}")
+        if not self._image_cache.get(server.image):
+            path = f"/images/{server.image}"
+            self._image_cache[server.image] = self._ask(self._images, path)
+        return self._image_cache[server.image]
 
     def _ask_nova(self, version: str, server: Server, part: str = "") -> dict[str, Any]:
         try:
@@ -83,8 +87,9 @@ class FeatureReader:
         try:
             return dict(api.call("GET", path)) if api.url() else {}
         except (Refused, Unreachable) as error:
-            if not (isinstance(error, Refused) and error.status in _ABSENT):
+            if isinstance(error, Unreachable):
                 self._failed[api] = time.monotonic()
+            if not (isinstance(error, Refused) and error.status in _ABSENT):
                 LOG.warning(
                     "Obstacles may be missing, since GET %s fails: %s", path, error
                 )

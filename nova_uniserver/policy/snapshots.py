@@ -46,6 +46,8 @@ class Case:
     unshelved: bool
     #: The snapshot's upload has ended.
     complete: bool
+    #: False on Ocata, whose actions show neither a reset nor an offload.
+    records_resets: bool = True
 
 
 def judge(case: Case) -> Reason:
@@ -62,7 +64,7 @@ def judge(case: Case) -> Reason:
         return Reason.ONLY_DISK
     if not case.complete:
         return Reason.SHELVE_FAILED
-    doubt = any(each.name in _UNSETTLING for each in since)
+    doubt = not case.records_resets or any(each.name in _UNSETTLING for each in since)
     kept_its_disk = case.on_a_host and case.state in _ON_A_HOST and not doubt
     return Reason.SHELVE_FAILED if kept_its_disk else Reason.ONLY_DISK
 

@@ -118,11 +118,12 @@ class Snapshots:
             history.actions(records, self.compute.user()),
             unshelved=bool(server) and self._unshelved(snapshot.server, records),
             complete=snapshot.complete or self.images.complete(snapshot.id),
+            records_resets=self.compute.records_resets(),
         )
 
     def _state_if_deleted(self, server: str) -> str | None:
         found = self.compute.deleted_servers({"uuid": server})
-        return "deleted" if any(each.id == server for each in found) else None
+        return "deleted" if server in found else None
 
     def _unshelved(self, server: str, records: list[dict[str, Any]]) -> bool:
         """Return whether a host has given the server its disk since our last shelve."""
@@ -131,7 +132,7 @@ class Snapshots:
             itertools.takewhile(lambda r: (r["action"], r["user_id"]) != ours, records)
         )
         # An offload that broke off may have removed the disk of a server that stayed.
-        broken = any(
+        broken = not self.compute.records_resets() or any(
             each["action"] == "shelveOffload"
             or (each["action"] == "shelve" and each["message"])
             for each in records[: len(since) + 1]

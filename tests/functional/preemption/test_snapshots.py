@@ -183,9 +183,7 @@ def test_a_404_that_is_not_novas_deletes_nothing(site, monkeypatch):
     await_snapshots(site, victim)
 
 
-def test_it_stays_for_a_server_that_is_started_after_half_an_offload(site, monkeypatch):
-    (victim,) = site.fill("a", 0, vcpus=4)
-
+def break_offload(site, monkeypatch, victim):
     def fail(*args, **kwargs):
         raise OSError("The disk is gone, but the guest is still defined")
 
@@ -193,7 +191,34 @@ def test_it_stays_for_a_server_that_is_started_after_half_an_offload(site, monke
         patch.setattr(MachineDriver, "destroy", fail)
         assert site.refuses(3)
         site.await_server(victim, "SHELVED")
+
+
+def test_it_stays_for_a_server_that_is_started_after_half_an_offload(site, monkeypatch):
+    (victim,) = site.fill("a", 0, vcpus=4)
+    break_offload(site, monkeypatch, victim)
     site.admin.act(victim, "unshelve")
     site.await_server(victim, "ACTIVE")
     site.start_recovery()
     await_snapshots(site, victim)
+
+
+def test_it_stays_for_a_server_that_is_reset_after_half_an_offload(site, monkeypatch):
+    (victim,) = site.fill("a", 0, vcpus=4)
+    break_offload(site, monkeypatch, victim)
+    site.admin.act(victim, "os-resetState", {"state": "active"})
+    site.start_recovery()
+    await_snapshots(site, victim)
+
+
+def test_it_goes_with_a_server_that_nova_destroys_instead_of_soft_deleting(
+    site, monkeypatch
+):
+    owner = Client("owner")
+    (victim,) = evict(site, owner, 1)
+    site._nova.flags(reclaim_instance_interval=3600)
+    monkeypatch.setattr(
+        "nova.compute.utils.may_have_ports_or_volumes", lambda _: True, raising=False
+    )
+    owner.call("DELETE", f"/servers/{victim}")
+    site.start_recovery()
+    await_snapshots(site)

@@ -67,3 +67,14 @@ def test_a_service_that_is_down_is_asked_once_and_hides_no_other(reader, request
         has = reader.read(SERVER)
         assert (has.direct_ports, has.encrypted_volume) == (False, True)
     assert ports.call_count == 1
+
+
+def test_a_refusal_hides_no_later_answer(reader, requests_mock):
+    answers = [{"status_code": 500}, {"json": {"volume": {"encrypted": True}}}]
+    requests_mock.get(f"{ENDPOINTS['volumev3']}/volumes/v", answers)
+    assert [reader.read(SERVER).encrypted_volume for _ in answers] == [False, True]
+
+
+def test_an_image_is_read_once(reader, requests_mock):
+    assert reader.read(SERVER).vtpm and reader.read(SERVER).vtpm
+    assert [r.netloc for r in requests_mock.request_history].count("image.invalid") == 1

@@ -21,6 +21,7 @@ def after(name, by=By.SOMEONE):
         (after("resetState", By.US), Reason.ONLY_DISK),
         ({"state": "error", "complete": False}, Reason.SHELVE_FAILED),
         ({"state": "deleted"}, Reason.SERVER_DELETED),
+        ({"records_resets": False}, Reason.ONLY_DISK),
         ({"state": None}, Reason.SERVER_UNKNOWN),
         ({**after("delete"), "state": None}, Reason.SERVER_UNKNOWN),
         ({**after("delete"), "state": "error"}, Reason.ONLY_DISK),
