@@ -27,7 +27,7 @@ _ARRIVED = ("completed", "done", "finished", "confirmed")
 
 @dataclasses.dataclass(frozen=True)
 class Recent:
-    """Past evictions, in the cells that answer."""
+    """Past evictions."""
 
     #: In the last hour.
     used: Mapping[Account, int]
@@ -72,22 +72,34 @@ class Entry:
         _withdraw(self._context)
 
 
-def recent(project: str) -> Recent:
-    """Return past evictions. Only this project is told from the others."""
-    since = _an_hour_ago()
-    # In one question, since a cell that hangs delays each for a minute.
-    found = cells.ask_all(lambda c: (_evictions_since(c, since), _last_evictions(c)))
-    if not found:
-        raise ConnectionError("no cell's database says how many servers were evicted")
-    rows = [row for rows, _ in found for row in rows]
-    accounts = (charges.decode(note, request, project) for *_, request, note in rows)
-    failed = frozenset(server for server, message, *_ in rows if message)
-    last = {
-        server: when.replace(tzinfo=datetime.UTC).timestamp()
-        for _, times in found
-        for server, when in times
-    }
-    return Recent(collections.Counter(accounts), failed, last)
+class History:
+    """Reads past evictions. A lost cell's count stands for an hour after its answer."""
+
+    def __init__(self) -> None:
+        self._answers: dict[str | None, tuple[datetime.datetime, list[Any]]] = {}
+
+    def recent(self, project: str) -> Recent:
+        """Return past evictions. Only this project is told from the others."""
+        since, now = _an_hour_ago(), timeutils.utcnow()
+
+        # In one question, since a cell that hangs delays each for a minute.
+        def ask(context: Any) -> tuple[str | None, list[Any], list[Any]]:
+            cell = getattr(context, "cell_uuid", None)
+            return cell, _evictions_since(context, since), _last_evictions(context)
+
+        if not (found := cells.ask_all(ask)):
+            raise ConnectionError("no cell says how many servers were evicted")
+        answers = self._answers | {cell: (now, rows) for cell, rows, _ in found}
+        self._answers = answers
+        rows = [row for read, rows in answers.values() if read >= since for row in rows]
+        used = (charges.decode(note, request, project) for *_, request, note in rows)
+        failed = frozenset(server for server, message, *_ in rows if message)
+        last = {
+            server: when.replace(tzinfo=datetime.UTC).timestamp()
+            for *_, times in found
+            for server, when in times
+        }
+        return Recent(collections.Counter(used), failed, last)
 
 
 def latecomers(cell: Any, victim: str) -> frozenset[str]:

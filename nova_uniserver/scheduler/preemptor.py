@@ -53,6 +53,7 @@ class Preemptor:
         self.tools, self._fleet = Tools.read(nova, conf.checked(cfg.CONF)), fleet
         settings, timeout = self.tools.settings, libraries.rpc_timeout(cfg.CONF)
         self._cap, self._seats = Cap(settings.per_hour), Seats(settings.at_once)
+        self._history = ledger.History()
         self._quota = QuotaQueue(self.tools, timeout)
         # Placement settles races. This only spares one worker's requests from them.
         self._planning = threading.Lock()
@@ -174,7 +175,7 @@ class Preemptor:
         try:
             with self._planning:
                 self._check_allowed(job)
-                recent = ledger.recent(spec.project_id)
+                recent = self._history.recent(spec.project_id)
                 past = Past(recent.failed, job.avoided, recent.last_evicted)
                 found = Search(job.candidates, past).run()
                 if isinstance(found, Choice):
@@ -213,7 +214,7 @@ class Preemptor:
             raise Conflict("its plan is no longer the best")
         self._check_awaited(job)
         eviction.record()
-        used = ledger.recent(newcomer.spec.project_id).used
+        used = self._history.recent(newcomer.spec.project_id).used
         if not self._cap.allows(newcomer.account, used):
             raise Conflict("other evictions may have reached the cap")
         self._quota.check(newcomer.spec)

@@ -4,6 +4,7 @@ import pytest
 
 from nova_uniserver.demo.client import IMAGE, Client
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.scheduler import ledger
 from tests.functional import releases
 
 HEEDING = {
@@ -163,5 +164,24 @@ def test_a_project_keeps_to_its_share_while_a_cell_does_not_answer(
     monkeypatch.setattr(
         "nova_uniserver.scheduler.ledger._has_other_project", has_other_project
     )
+    assert site.refuses(3, vcpus=2)
+    assert site.told(Kind.EVICTION_CAP)
+
+
+@releases.CELLS
+def test_the_evictions_in_a_lost_cell_still_count(open_site, monkeypatch):
+    site = open_site(1, {"uniserver_preemption": {"max_evictions_per_hour": 1}}, 2, 2)
+    site.fill("a", 0)
+    site.boot(3, vcpus=2)
+    site.add("b", vcpus=2, cell="cell2")
+    site.fill("b", 0)
+    lost, read = site._nova.cell_mappings["cell1"].uuid, ledger._evictions_since
+
+    def evictions_since(context, since):
+        if context.cell_uuid == lost:
+            raise ConnectionError
+        return read(context, since)
+
+    monkeypatch.setattr(ledger, "_evictions_since", evictions_since)
     assert site.refuses(3, vcpus=2)
     assert site.told(Kind.EVICTION_CAP)
