@@ -384,7 +384,7 @@ def test_an_error_state_that_an_operator_set_is_not_reset(open_site):
     wait_until(lambda: time.time() > failed + 1, "Nova's clock to tick")
     site.admin.act(server, "os-resetState", {"state": "error"})
     site.restart("a")
-    site.await_event(Kind.STRANDED, "state error", server=server)
+    site.await_event(Kind.STRANDED, "in ERROR", server=server)
     assert not site.told(Kind.RESET)
 
 
