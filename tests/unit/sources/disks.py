@@ -8,7 +8,6 @@ from tests.unit.sources.polling import Host
 
 # Prints the file named for its last argument, and exits with the number beside it.
 SMARTCTL = """\
-#!/bin/sh
 for last; do :; done
 cd "${0%/*}" && echo >>calls && cat "./$last"
 exit "$(cat "./$last.status")"
