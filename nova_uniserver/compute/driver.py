@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nova_uniserver.cloud import bulletin, marks
-from nova_uniserver.compat import compute
+from nova_uniserver.compat import compute, libvirt_events
 from nova_uniserver.exception import BadInput
 from nova_uniserver.sources.reader import Harvest, Reader
 
@@ -88,5 +88,6 @@ def extend(driver: Any) -> UniServerDriver:
     if not isinstance(driver, UniServerDriver):
         stock = type(driver)
         driver.__class__ = type(stock.__name__, (UniServerDriver, stock), {})
+        libvirt_events.prevent_deadlock(driver)
     assert isinstance(driver, UniServerDriver)
     return driver
