@@ -131,8 +131,8 @@ def test_images_that_only_look_like_ours_and_a_lost_cells_are_kept(site, monkeyp
     real = images[snapshots(site)[deleted]]
     elsewhere = "00000000-0000-0000-0000-000000000001"
     for name, change in {
-        "of a tenant": {"owner": "owner"},
-        "of another region": {"instance_uuid": elsewhere},
+        "of-a-tenant": {"owner": "owner"},
+        "of-another-region": {"instance_uuid": elsewhere},
     }.items():
         images[name] = {**real, "id": name, "properties": real["properties"] | change}
     owner.call("DELETE", f"/servers/{deleted}")
@@ -149,7 +149,7 @@ def test_images_that_only_look_like_ours_and_a_lost_cells_are_kept(site, monkeyp
     )
     site.start_recovery()
     await_snapshots(site, lost, elsewhere)
-    assert "of a tenant" in images
+    assert "of-a-tenant" in images
     assert site.told(Kind.LEFTOVERS, server=elsewhere)
 
 
