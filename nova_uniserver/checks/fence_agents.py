@@ -8,10 +8,10 @@ from oslo_upgradecheck.upgradecheck import Result
 from nova_uniserver import conf
 from nova_uniserver.checks.node import RECOVERY, Node, failure, verdict, warning
 from nova_uniserver.cloud.overview import Host
+from nova_uniserver.policy.names import some
 from nova_uniserver.recovery import probe
 from nova_uniserver.recovery.fencing import readings
 from nova_uniserver.recovery.fencing.devices import Devices
-from nova_uniserver.reporting.text import some
 
 _AT_ONCE = 16
 

@@ -7,7 +7,7 @@ import psutil
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks.node import Node, failure, verdict, warning
-from nova_uniserver.reporting.text import some
+from nova_uniserver.policy.names import some
 
 
 def check(node: Node) -> Result:

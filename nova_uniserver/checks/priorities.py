@@ -24,14 +24,12 @@ def check(node: Node) -> Result | None:
 
 def _differences(node: Node) -> Iterator[Finding]:
     names = conf.shared.SCHEDULER if SCHEDULER in node.roles else conf.shared.PRIORITY
-    alive = {name: host.bulletin for name, host in node.hosts.items() if host.alive}
     return priority_audit.differences(
         {
             "this node's files": conf.shared.summary(
                 conf.shared.values(node.options, names)
             ),
-            **settings_in_force.of_services(settings_in_force.running(node.marks)),
-            **settings_in_force.of_hosts(alive),
+            **settings_in_force.of_fleet(node.marks, node.hosts),
         }
     )
 

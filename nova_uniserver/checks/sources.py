@@ -10,7 +10,7 @@ from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
 from nova_uniserver.compute import line, state_file
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
-from nova_uniserver.reporting.text import some
+from nova_uniserver.policy.names import some
 from nova_uniserver.sources import reader
 
 _REMEDY = (

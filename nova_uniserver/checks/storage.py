@@ -7,8 +7,8 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks.node import COMPUTE, Node, verdict, warning
 from nova_uniserver.compute import store
+from nova_uniserver.policy.names import some
 from nova_uniserver.policy.stores import Match, match
-from nova_uniserver.reporting.text import some
 
 _LOSS = "so only servers on volumes would be recovered"
 _REMEDY = (

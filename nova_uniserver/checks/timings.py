@@ -14,7 +14,7 @@ from nova_uniserver.checks.node import (
     warning,
 )
 from nova_uniserver.policy import heartbeats, preemption
-from nova_uniserver.reporting.text import some
+from nova_uniserver.policy.names import some
 
 
 def check(node: Node) -> Result:

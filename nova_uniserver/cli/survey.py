@@ -84,11 +84,9 @@ class Survey:
         own = conf.shared.summary(
             conf.shared.values(self.options, conf.shared.PRIORITY)
         )
-        alive = {name: host.bulletin for name, host in self.hosts.items() if host.alive}
         services = {
             "this command": own,
-            **settings_in_force.of_services(settings_in_force.running(self.marks)),
-            **settings_in_force.of_hosts(alive),
+            **settings_in_force.of_fleet(self.marks, self.hosts),
         }
         for each in priority_audit.differences(services):
             LOG.warning("What is shown may be wrong, because %s.", each.cause)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nova_uniserver.cli import arguments, fleet, output
 from nova_uniserver.exception import BadInput
-from nova_uniserver.reporting.text import some
+from nova_uniserver.policy.names import some
 
 if TYPE_CHECKING:
     from nova_uniserver.cli.survey import Survey

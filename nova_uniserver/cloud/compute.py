@@ -80,7 +80,7 @@ class ComputeApi(Api):
     def servers(self, filters: Mapping[str, str]) -> Iterator[Server]:
         """Of all projects."""
         query = {"all_tenants": "1", **filters}
-        views = self._pages("/servers/detail", query, "servers", "id")
+        views = self.pages("/servers/detail", query, "servers", "id")
         return map(Server.from_view, views)
 
     def servers_on(self, host: str, expected: Collection[str] = ()) -> list[Server]:
@@ -121,21 +121,21 @@ class ComputeApi(Api):
     def actions(self, server: str) -> Iterator[dict[str, Any]]:
         """Newest first."""
         path = f"/servers/{server}/os-instance-actions"
-        return self._pages(path, {}, "instanceActions", "request_id", link="links")
+        return self.pages(path, {}, "instanceActions", "request_id", link="links")
 
     def steps(self, server: str, request: str) -> set[str]:
         """Those steps of an action that Nova's services have begun."""
-        return {each["event"] for each in self._events(server, request)}
+        return {each["event"] for each in self.events(server, request)}
 
     def finished(self, server: str, request: str) -> bool:
         """Return whether any of Nova's services has finished a step of this action."""
-        return any(each["finish_time"] for each in self._events(server, request))
+        return any(each["finish_time"] for each in self.events(server, request))
 
     def succeeded(self, server: str, request: str, steps: Collection[str]) -> bool:
         """Return whether one of these steps of an action has ended well."""
         return any(
             each["event"] in steps and each["result"] == "Success"
-            for each in self._events(server, request)
+            for each in self.events(server, request)
         )
 
     def built_from(self, image: str) -> set[str]:
@@ -156,7 +156,7 @@ class ComputeApi(Api):
         which can stay soft-delete. Only the status shows that the row is deleted.
         """
         query = {"all_tenants": "1", **filters, "deleted": "true"}
-        views = self._pages("/servers/detail", query, "servers", "id")
+        views = self.pages("/servers/detail", query, "servers", "id")
         return {each["id"] for each in views if each["status"] == "DELETED"}
 
     def records_resets(self) -> bool:
@@ -187,7 +187,7 @@ class ComputeApi(Api):
 
     def migrations(self, **filters: str) -> list[dict[str, Any]]:
         """Newest first."""
-        found = self._pages("/os-migrations", filters, "migrations", "uuid")
+        found = self.pages("/os-migrations", filters, "migrations", "uuid")
         return sorted(found, key=lambda each: -each["id"])
 
     def services(self) -> list[Service]:
@@ -197,7 +197,7 @@ class ComputeApi(Api):
         )
 
     def hypervisors(self) -> Iterator[dict[str, Any]]:
-        return self._pages("/os-hypervisors/detail", {}, "hypervisors", "id")
+        return self.pages("/os-hypervisors/detail", {}, "hypervisors", "id")
 
     def server_groups(self) -> Iterator[dict[str, Any]]:
         """Of all projects."""
@@ -295,11 +295,11 @@ class ComputeApi(Api):
         own = (each for each in self.hypervisors() if each["service"]["host"] == host)
         return next((each["hypervisor_hostname"] for each in own), None)
 
-    def _events(self, server: str, request: str) -> list[dict[str, Any]]:
+    def events(self, server: str, request: str) -> list[dict[str, Any]]:
         path = f"/servers/{server}/os-instance-actions/{request}"
         return list(self.call("GET", path)["instanceAction"]["events"])
 
-    def _pages(
+    def pages(
         self, path: str, query: Mapping[str, str], items: str, key: str, link: str = ""
     ) -> Iterator[dict[str, Any]]:
         """Yield a list's items, page by page, until a page has no new one.

@@ -111,7 +111,6 @@ class Server:
             self.id,
             self.name,
             self.rank(settings),
-            running=self.state == "active" and self.running,
             busy=victims.busy(self.state, self.task, guest_on=self.running),
             locked=self.locked,
             obstacle=capabilities.shelve(

@@ -8,6 +8,7 @@ from oslo_config import cfg
 from nova_uniserver.cloud import published_settings
 from nova_uniserver.cloud.board import Marks
 from nova_uniserver.cloud.bulletin import Bulletin
+from nova_uniserver.cloud.overview import Host
 from nova_uniserver.cloud.published_settings import RECOVERY, Publication
 from nova_uniserver.conf import shared
 
@@ -34,6 +35,12 @@ def running(marks: Marks, role: str | None = None) -> list[Publication]:
     """Return the records of the services that run, or of those with this role."""
     now, records = time.time(), published_settings.read(marks.settings)
     return [r for r in records if r.current(now) and role in (None, r.role)]
+
+
+def of_fleet(marks: Marks, hosts: Mapping[str, Host]) -> Summaries:
+    """Return the options of the services that run, and of the hosts that are alive."""
+    alive = {name: host.bulletin for name, host in hosts.items() if host.alive}
+    return of_services(running(marks)) | of_hosts(alive)
 
 
 def of_services(records: Iterable[Publication]) -> Summaries:

@@ -1,6 +1,5 @@
 """All that a host's verdict rests on, for `explain`."""
 
-import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -9,16 +8,14 @@ from nova_uniserver.policy import health as policy
 from nova_uniserver.policy import prediction
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.health import Health, HealthSettings, History
+from nova_uniserver.sources.base import encode_conditions
 
 _MAX_BINS = 1000
 
 
 def conditions(holding: Iterable[Condition]) -> list[dict[str, Any]]:
     """Return each condition as plain values, and failing ones first."""
-    return [
-        dataclasses.asdict(each) | {"component": each.component.value}
-        for each in sorted(holding, key=lambda each: not each.failing)
-    ]
+    return encode_conditions(sorted(holding, key=lambda each: not each.failing))
 
 
 def components(

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from pathlib import Path
 from typing import Any
 
 from nova import exception
@@ -12,7 +11,14 @@ from nova_uniserver import conf
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compute import driver, fence_test, publication, settings, victims
+from nova_uniserver.compute import (
+    driver,
+    fence_test,
+    publication,
+    settings,
+    startup,
+    victims,
+)
 from nova_uniserver.compute.agent import Agent
 from nova_uniserver.compute.departures import DeparturesManager
 from nova_uniserver.compute.desk import Desk
@@ -38,7 +44,7 @@ class UniServerComputeManager(DeparturesManager):
         return time.monotonic()
 
     def boot_id(self) -> str:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return startup.boot_id()
 
     def init_host(self, *service: Any) -> None:
         self._outlets = outlets.connect(cfg.CONF, "compute", self.host)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from nova_uniserver.policy import priority, spelling
+from nova_uniserver.policy.names import some
 from nova_uniserver.policy.priority import EXTRA_SPEC, HIGHEST, LOWEST, PrioritySettings
 
 _WORD = "priority"
@@ -112,7 +113,9 @@ def differences(services: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
             holders.setdefault(option, {}).setdefault(value, []).append(service)
     for option, values in sorted(holders.items()):
         if len(values) > 1:
-            sides = (f"{value} for {_some(who)}" for value, who in values.items())
+            sides = (
+                f"{value} for {some(who, _MOST_NAMED)}" for value, who in values.items()
+            )
             yield Finding(
                 (option, *sorted(values)),
                 f"the services differ in {option}: it is {', but '.join(sides)}",
@@ -151,8 +154,3 @@ def _meant_for_us(key: str, value: str) -> bool:
 def _is_the_word(text: str) -> bool:
     """Return whether it is "priority" with a slip. An "io_priority" is another's."""
     return abs(len(text) - len(_WORD)) <= 1 and spelling.resembles(text, _WORD)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

@@ -18,8 +18,6 @@ class Resident:
     id: str
     name: str
     rank: Rank
-    #: Active, and its guest is on.
-    running: bool = True
     busy: bool = False
     locked: bool = False
     #: Why it cannot be shelved, or would not come back.

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any, Self
 
+from nova_uniserver.cloud import actions as action_list
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.board import Record
 from nova_uniserver.cloud.compute import ComputeApi
@@ -198,7 +199,7 @@ class Casualties:
         return server.features()
 
     def _actions(self, server: Server, records: list[dict[str, Any]]) -> list[Action]:
-        found = history.actions(records, self.user or self.compute.user())
+        found = action_list.read(records, self.user or self.compute.user())
         last = evacuation.last_power_action(found)
         at_rest = server.state == "stopped" and not server.task
         if at_rest or not last or last.name not in ("start", "stop", "reboot"):

@@ -11,9 +11,9 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.conf import fencing
 from nova_uniserver.exception import BadInput, Unreachable
+from nova_uniserver.policy.names import some
 from nova_uniserver.recovery.voice import WHO
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.reporting.text import some
 
 _OPTION = f"[{fencing.GROUP}] heartbeat_database"
 # Seconds between two comparisons with the API, and for a database's answer.

@@ -8,13 +8,12 @@ from concurrent import futures
 from http import HTTPStatus
 from typing import Any
 
-from nova_uniserver.cloud import charges, marks
+from nova_uniserver.cloud import charges, marks, times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.budget import Account
 from nova_uniserver.policy.preemption import CAP_WINDOW
-from nova_uniserver.recovery import history
 
 _READERS = 8
 
@@ -64,10 +63,9 @@ def _entries(compute: ComputeApi, server: str) -> list[dict[str, Any]]:
 
 
 def _account(compute: ComputeApi, server: str, request: str) -> Account:
-    answer = compute.call("GET", f"/servers/{server}/os-instance-actions/{request}")
-    notes = (each.get("traceback") for each in answer["instanceAction"]["events"])
+    notes = (each.get("traceback") for each in compute.events(server, request))
     return charges.decode(next(notes, None), request)
 
 
 def _started(action: Mapping[str, Any]) -> float:
-    return history.seconds(action["start_time"] + "Z")
+    return times.seconds(action["start_time"])

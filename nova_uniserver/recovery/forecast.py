@@ -22,7 +22,7 @@ from nova_uniserver.policy import evacuation, planner, rehearsal, stores
 from nova_uniserver.policy.evacuation import Need
 from nova_uniserver.policy.rehearsal import Fate, Group, Mover, Refuge
 from nova_uniserver.policy.stores import Match
-from nova_uniserver.policy.victims import Resident
+from nova_uniserver.policy.victims import Resident, low_priority
 from nova_uniserver.recovery import evictions
 from nova_uniserver.recovery.casualties import Casualties, Casualty
 
@@ -121,9 +121,7 @@ class Forecast:
             past = rehearsal.Past(used, {**past.last_evicted, **times})
 
     def _may_be_victim(self, server: Server) -> bool:
-        rank = server.rank(self._priorities)
-        highest = self._rules.preemption.max_evictable_priority
-        return rank.marked and rank.priority <= highest
+        return low_priority(server.rank(self._priorities), self._rules.preemption)
 
     def _rehearse(
         self, movers: list[Mover], refuges: list[Refuge]

@@ -1,13 +1,9 @@
-"""Turns Nova's records of a server into what the policies take."""
+"""Turns Nova's records of a server's migrations into what the policies take."""
 
-import datetime
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nova_uniserver.cloud.actions import read as actions
 from nova_uniserver.policy.evacuation import Move
-
-__all__ = ["actions", "moves", "seconds"]
 
 
 def moves(records: Iterable[Mapping[str, Any]]) -> list[Move]:
@@ -22,7 +18,3 @@ def moves(records: Iterable[Mapping[str, Any]]) -> list[Move]:
         )
         for each in records
     ]
-
-
-def seconds(text: str) -> float:
-    return datetime.datetime.fromisoformat(text).timestamp()

@@ -7,12 +7,12 @@ when it is worth asking.
 import collections
 from collections.abc import Iterable, Mapping
 
+from nova_uniserver.cloud import times
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.policy import preemption
 from nova_uniserver.policy.preemption import PreemptionSettings
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.policy.victims import evictable
-from nova_uniserver.recovery import history
 
 
 class Latecomers:
@@ -27,7 +27,7 @@ class Latecomers:
             self._placed.pop(each.id, None)
             placed = each.node and each.launched and each.state != "deleted"
             if placed and each.rank(self._priorities).marked:
-                self._placed[each.id] = history.seconds(each.launched + "Z"), each
+                self._placed[each.id] = times.seconds(each.launched), each
 
     def of(self, victim: Server, evicted: float) -> Mapping[str, list[Server]]:
         """Return by node the servers that this victim's restore may evict."""

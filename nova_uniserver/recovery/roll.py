@@ -10,7 +10,7 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import marks, times
 from nova_uniserver.cloud.board import Marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
@@ -19,7 +19,6 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.policy import drain, evacuation
 from nova_uniserver.policy.evacuation import Need
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.recovery import history
 from nova_uniserver.recovery.casualties import Casualties
 
 _SHELVED = ("shelved", "shelved_offloaded")
@@ -80,7 +79,7 @@ class Roll:
                 "%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(since.values()))
             )
             for each in self._compute.migrations(**{"changes-since": start}):
-                began = history.seconds(each["created_at"] + "Z")
+                began = times.seconds(each["created_at"])
                 # Nova keeps whole seconds.
                 if began + 1 >= since.get(each["source_compute"], began + 2):
                     found[each["source_compute"]].append(each)

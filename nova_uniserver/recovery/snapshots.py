@@ -13,13 +13,14 @@ from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any
 
+from nova_uniserver.cloud import actions as action_list
+from nova_uniserver.cloud import times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.images import ImageApi, Snapshot
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import snapshots
 from nova_uniserver.policy.aftercare import STUCK
 from nova_uniserver.policy.snapshots import Case, Reason
-from nova_uniserver.recovery import history
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting.events import Kind
 
@@ -115,7 +116,7 @@ class Snapshots:
             state,
             server.task if server else None,
             bool(server and server.node),
-            history.actions(records, self.compute.user()),
+            action_list.read(records, self.compute.user()),
             unshelved=bool(server) and self._unshelved(snapshot.server, records),
             complete=snapshot.complete or self.images.complete(snapshot.id),
             records_resets=self.compute.records_resets(),
@@ -144,7 +145,7 @@ class Snapshots:
             if self.compute.succeeded(server, each["request_id"], steps):
                 return True
             # The host records its success a moment after it has changed the server.
-            if time.time() - history.seconds(each["start_time"] + "Z") < STUCK:
+            if time.time() - times.seconds(each["start_time"]) < STUCK:
                 self._look_again(server)
         return False
 

@@ -4,13 +4,15 @@ import dataclasses
 import time
 from typing import Any
 
+from nova_uniserver.cloud import actions as action_list
+from nova_uniserver.cloud import times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Conflict, Refused, Unreachable
 from nova_uniserver.policy import aftercare
 from nova_uniserver.policy.aftercare import Case, Need, RecoverySettings
 from nova_uniserver.policy.priority import PrioritySettings
-from nova_uniserver.recovery import history, strays
+from nova_uniserver.recovery import strays
 from nova_uniserver.recovery.changes import Changes
 from nova_uniserver.recovery.restoring import Evicted, Restoring
 from nova_uniserver.recovery.snapshots import Snapshots
@@ -81,7 +83,7 @@ class Victims:
         placing = self._placing and self._placing[0] == server.id
         if placing and server.task != "unshelving":
             self._placing = None
-        left = self._left.pop(server.id, None) or history.seconds(server.updated)
+        left = self._left.pop(server.id, None) or times.seconds(server.updated)
         if server.state == "shelved_offloaded":
             self._left[server.id] = left
         if server.state == "deleted":
@@ -93,7 +95,7 @@ class Victims:
             self._clear_alerts(server)
             return strays.may_be_stuck(server)
         records = list(self.compute.actions(server.id))
-        actions, now = history.actions(records, self.compute.user()), time.time()
+        actions, now = action_list.read(records, self.compute.user()), time.time()
         case = Case(server.state, server.task, actions, server.locked, left)
         need = aftercare.need(case, now, self.settings)
         if need in (Need.NOTHING, Need.PATIENCE):

@@ -91,7 +91,6 @@ def read(
                 uuid,
                 name,
                 rank_of(text, project),
-                running=(state, power) == ("active", power_state.RUNNING),
                 busy=victims.busy(state, task, guest_on=power == power_state.RUNNING),
                 locked=bool(lock),
                 obstacle=obstacle_of(text, state, found.get(uuid, ()), verifies[host]),
