@@ -67,7 +67,10 @@ class Site(Cloud):
         with contextlib.suppress(TimeoutError):
             wait_until(lambda: self.running_on(asked), "its guest", timeout=10)
         server = self.admin.settled(asked)
-        assert server["status"] == "ACTIVE", server.get("fault")
+        # Only Nova's log says why a host has failed a build.
+        assert server["status"] == "ACTIVE", (
+            f"{server.get('fault')}\n{self._nova.stdlog.logger.output}"
+        )
         return server["id"]
 
     def group(self, policy):
