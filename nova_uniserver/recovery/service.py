@@ -44,7 +44,7 @@ from nova_uniserver.recovery.watch import Watch
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 
-# Seconds that a stopping service waits for each loop to finish its round.
+# Seconds that a stopping service waits for all its loops to finish their rounds.
 STOP_TIMEOUT = 5.0
 _COMPARE_RETRY, _NODES_RETRY = 60.0, 10.0
 
@@ -82,8 +82,9 @@ class Recovery:
         self._monitor.close()
         for loop in self._loops.values():
             loop.stop()
+        deadline = time.monotonic() + STOP_TIMEOUT
         for loop in self._loops.values():
-            loop.join(STOP_TIMEOUT)
+            loop.join(max(0.0, deadline - time.monotonic()))
         self.leadership.resign()
 
     def watch(self) -> float:

@@ -5,6 +5,7 @@ import configparser
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -75,6 +76,11 @@ def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
 
     # This makes the wheel from the source archive, and so tests both.
     python("-m", "build", "--no-isolation", f"--outdir={tmp_path}", cwd=source)
+
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        shipped = {name.partition("/")[2] for name in archive.getnames()}
+    assert {str(p.relative_to(source)) for p in source.glob("etc/**/*")} <= shipped
 
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
