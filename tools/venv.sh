@@ -64,7 +64,10 @@ need_lab_daemons() {
     local packages=(iproute2 procps mariadb-server rabbitmq-server
         fence-agents snmp openssh-server openssl redis-server prometheus
         glusterfs-server glusterfs-client qemu-system-x86 qemu-utils
-        libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients)
+        libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
+        ceph-mon ceph-mgr ceph-osd ceph-common python3-rbd qemu-block-extra
+        openvswitch-switch openssh-client iputils-ping
+        cpio dosfstools mtools syslinux syslinux-common)
     [[ -n $(_missing "${packages[@]}") ]] || return 0
     # Debian starts a daemon as it installs it, and at each boot. It does neither if
     # the policy forbids it and systemd's folders are not the real ones.

@@ -4,8 +4,8 @@ import pytest
 from keystoneauth1.exceptions import Forbidden, NotFound, Unauthorized
 from keystoneauth1.identity import v3
 
-from tools.labcloud import configs
 from tools.labcloud.client import Client
+from tools.labcloud.plan import login
 
 NOBODY = "00000000-0000-4000-8000-000000000000"
 REFUSED = (Unauthorized, Forbidden)
@@ -82,4 +82,4 @@ def test_a_host_is_given_no_password_of_an_admin(site):
     assert site.plan.credential[1] in conf
     assert site.plan.environment()["OS_PASSWORD"] not in conf
     for user in ("nova", "uniserver"):
-        assert configs.login(site.plan, user)["password"] not in conf
+        assert login(site.plan, user)["password"] not in conf

@@ -13,7 +13,7 @@ from tools.labcloud import lab, population
 from tools.labcloud.client import Client
 from tools.labcloud.control import Control, in_parallel
 from tools.labcloud.host import SERVICE, Host
-from tools.labcloud.plan import APIS, HOME, LabError, Options, Plan
+from tools.labcloud.plan import HOME, LabError, Options, Plan
 
 PAIRS, SERVERS, CONTROLLERS, DIMMS = 3, 4, 2, 8
 # Most of Nova's periodic tasks come once in a window.
@@ -110,7 +110,7 @@ def _write_edac_tree() -> None:
 def _read(host: Host, control: Control) -> _Reading:
     stat = Path(f"/proc/{host.pid}/root/proc/{host.service_pid(SERVICE)}/stat")
     fields = stat.read_text().rpartition(") ")[2].split()
-    served = "".join(control.log(api).read_text() for api in APIS)
+    served = "".join(control.log(api).read_text() for api in control.plan.ports)
     return _Reading(
         sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK"),
         int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 2**20,

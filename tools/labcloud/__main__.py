@@ -9,7 +9,7 @@ from pathlib import Path
 from tools.labcloud import exits, lab, node, tempest_run
 from tools.labcloud.control import Control
 from tools.labcloud.host import SERVICE, Host
-from tools.labcloud.plan import CONTROL, MAX_HOSTS, ROOT, LabError, Plan
+from tools.labcloud.plan import CONTROL, MAX_HOSTS, PROFILES, ROOT, LabError, Plan
 
 LIBVIRT_HOSTS = 3
 _PER_HOST = {
@@ -28,8 +28,15 @@ _PER_HOST = {
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="tools/lab", description=__doc__)
     add = top.add_subparsers(dest="command", required=True).add_parser
-    add("up", help="start three libvirt hosts on shared storage").add_argument(
+    start = add("up", help="start three libvirt hosts on shared storage")
+    kinds = start.add_mutually_exclusive_group()
+    kinds.add_argument(
         "--fake", type=int, metavar="N", help="start N fake hosts instead"
+    )
+    kinds.add_argument(
+        "--profile",
+        choices=PROFILES,
+        help="ceph adds Ceph, Cinder, ports and Linux guests (default: gluster)",
     )
     add("env", help="print the variables for the openstack client")
     for name, text in _PER_HOST.items():
@@ -48,17 +55,18 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def up(fake: int | None) -> None:
+def up(fake: int | None, profile: str | None) -> None:
     if fake is not None and not 1 <= fake <= MAX_HOSTS:
         raise LabError(f"--fake: {fake} is not between 1 and {MAX_HOSTS}")
-    lab.up(Plan.new(fake or LIBVIRT_HOSTS, fake=fake is not None))
+    hosts = fake or LIBVIRT_HOSTS
+    lab.up(Plan.new(hosts, fake=fake is not None, ceph=profile == "ceph"))
 
 
 def test(arguments: list[str]) -> int:
     """A lab that this starts, it also ends."""
     ours = not node.running()
     if ours:
-        up(None)
+        up(None, None)
     try:
         plan = lab.current()
         if plan.fake:
@@ -108,7 +116,7 @@ def main() -> int:
         parser().error(f"unrecognized arguments: {shlex.join(more)}")
     match given.command:
         case "up":
-            up(given.fake)
+            up(given.fake, given.profile)
         case "down":
             lab.down()
         case "env":

@@ -1,21 +1,21 @@
 """The lab's APIs, as its admin sees them from the machine."""
 
-from typing import Any
+from typing import Any, Self
 
 import requests
 from keystoneauth1 import plugin, session
 from keystoneauth1.identity import v3
 
-from tools.labcloud.plan import APIS, Plan
+from tools.labcloud.plan import APIS, Plan, login
 from tools.labcloud.waiting import until
 
 HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
-_VERSIONS = {"compute": "2.94", "placement": "1.36"}
+_VERSIONS = {"compute": "2.94", "placement": "1.36", "volumev3": "3.66"}
 
 
 class Client:
     def __init__(self, plan: Plan, auth: plugin.BaseAuthPlugin | None = None) -> None:
-        self._urls = {APIS[api][0]: plan.url(api, inside=False) for api in APIS}
+        self._urls = {APIS[api][0]: plan.url(api, inside=False) for api in plan.ports}
         direct = requests.Session()
         direct.trust_env = False
         self.session = session.Session(
@@ -32,12 +32,20 @@ class Client:
             timeout=90,
         )
 
+    @classmethod
+    def of(cls, plan: Plan, user: str) -> Self:
+        """Return a client that is logged in as one of the services' users."""
+        fields = login(plan, user) | {"auth_url": plan.url("keystone", inside=False)}
+        del fields["auth_type"]
+        return cls(plan, v3.Password(**fields))
+
     def call(
         self, service: str, method: str, path: str, body: Any = None, **more: Any
     ) -> Any:
         headers = more.pop("headers", {})
         if service in _VERSIONS:
-            headers["OpenStack-API-Version"] = f"{service} {_VERSIONS[service]}"
+            name = service.removesuffix("v3")
+            headers["OpenStack-API-Version"] = f"{name} {_VERSIONS[service]}"
         response = self.session.request(
             self._urls[service] + path, method, json=body, headers=headers, **more
         )
@@ -57,7 +65,8 @@ class Client:
     def boot(self, flavor: str, image: str, **more: Any) -> str:
         """Ask for a server without waiting for it."""
         fields = {"name": flavor, "flavorRef": flavor, "imageRef": image, **more}
-        made = self.create("compute", "/servers", "server", networks="none", **fields)
+        fields.setdefault("networks", "none")
+        made = self.create("compute", "/servers", "server", **fields)
         return str(made["id"])
 
     def server(self, server: str) -> dict[str, Any]:

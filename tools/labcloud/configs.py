@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tools.labcloud.ceph_profile import options as ceph_options
 from tools.labcloud.plan import (
     APIS,
     CONTROL,
@@ -11,11 +12,17 @@ from tools.labcloud.plan import (
     HOME,
     Options,
     Plan,
+    login,
+    merged,
+    queue,
     write_ini,
 )
 
 DIRECTORY = HOME / CONTROL / "etc"
-DATABASES = ("keystone", "glance", "neutron", "placement", "nova_api", "cell0", "cell1")
+DATABASES = (
+    *("keystone", "glance", "neutron", "placement", "cinder"),
+    *("nova_api", "cell0", "cell1"),
+)
 SCHEDULER_WORKERS = 2
 SETTLE_TIME = 30
 DEVICES = DIRECTORY / "fence-devices.ini"
@@ -30,27 +37,11 @@ def _database_group(name: str) -> dict[str, Any]:
     return {"connection": database(name), "retry_interval": 1}
 
 
-def queue(plan: Plan, vhost: str) -> str:
-    return f"rabbit://lab:{plan.secret('queue')}@{CONTROL_ADDRESS}:5672/{vhost}"
-
-
-def login(plan: Plan, user: str) -> dict[str, Any]:
-    return {
-        "auth_type": "v3password",
-        "auth_url": plan.url("keystone"),
-        "username": user,
-        "password": plan.secret(user),
-        "project_name": "service",
-        "user_domain_id": "default",
-        "project_domain_id": "default",
-    }
-
-
 def nova_common(plan: Plan, user: str) -> Options:
-    return {
+    common: Options = {
         "DEFAULT": {
             "report_interval": 5,
-            # The guests never answer a request to shut down.
+            # The counting guest never answers a request to shut down.
             "shutdown_timeout": 1,
             # With libvirt, Nova 34 waits all this time for a thread that never ends.
             "manager_shutdown_timeout": 2,
@@ -64,6 +55,7 @@ def nova_common(plan: Plan, user: str) -> Options:
         "oslo_messaging_notifications": {"driver": "noop"},
         "uniserver_reporting": {"notifications": True, "metrics": True},
     }
+    return merged(common, ceph_options.nova(plan) if plan.ceph else {})
 
 
 def write_all(plan: Plan, options: Options) -> None:
@@ -93,6 +85,7 @@ def write_all(plan: Plan, options: Options) -> None:
                 "config_file": ETC / "glance/glance-api-paste.ini",
             },
         },
+        ceph_options.GLANCE if plan.ceph else {},
     )
     _write(
         "neutron",
@@ -107,7 +100,10 @@ def write_all(plan: Plan, options: Options) -> None:
             },
             "ml2": {"type_drivers": "local", "project_network_types": "local"},
         },
+        ceph_options.neutron(plan) if plan.ceph else {},
     )
+    if plan.ceph:
+        _write("cinder", _api(plan, "cinder", "cinder"), ceph_options.cinder(plan))
     _write(
         "placement",
         _api(plan, "placement", "placement"),

@@ -8,10 +8,21 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent import futures
+from typing import ClassVar
 
-from tools.labcloud import bmc, configs
+from tools.labcloud import bmc, configs, units
+from tools.labcloud.ceph_profile import ceph
 from tools.labcloud.node import Command, Node
-from tools.labcloud.plan import APIS, CONTROL, CONTROL_ADDRESS, ETC, HOME, Options, Plan
+from tools.labcloud.plan import (
+    APIS,
+    CONTROL,
+    CONTROL_ADDRESS,
+    ETC,
+    HOME,
+    Options,
+    Plan,
+    queue,
+)
 
 BRIDGE = "switch"
 VOLUME = "instances"
@@ -24,12 +35,14 @@ _MODULES = {
     "neutron": "neutron.wsgi.api",
     "placement": "placement.wsgi.api",
     "nova-api": "nova.wsgi.osapi_compute",
+    "cinder": "cinder.wsgi.api",
 }
-_DAEMONS = {
-    "conductor": ("nova-conductor", "nova"),
-    "cell-conductor": ("nova-conductor", "nova-cell1"),
-    "scheduler": ("nova-uniserver-scheduler", "nova"),
-    **dict.fromkeys(RECOVERY, ("nova-uniserver-recovery", "nova")),
+_CONDUCTORS = {"conductor": "nova", "cell-conductor": "nova-cell1"}
+#: The daemons of the Ceph profile: the configuration, and what each logs once it works.
+_OTHER_DAEMONS = {
+    "neutron-rpc-server": ("neutron", rb"Starting RPC|AMQP RPC server starting"),
+    "cinder-scheduler": ("cinder", rb"Starting cinder-scheduler node"),
+    "cinder-volume": ("cinder", rb"Driver post RPC initialization completed"),
 }
 _CONFIGURED = {
     f"OS_{project}_CONFIG_DIR": str(configs.DIRECTORY)
@@ -41,6 +54,11 @@ _MARIADB = ("--no-defaults", "--user=root", "--datadir=/run/mariadb")
 
 
 class Control(Node):
+    units: ClassVar = {
+        "scheduler": units.SCHEDULER,
+        **dict.fromkeys(RECOVERY, units.RECOVERY),
+    }
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(CONTROL)
         self.plan = plan
@@ -61,9 +79,17 @@ class Control(Node):
             self._start_mariadb()
         elif service in APIS:
             self._start_api(service)
+        elif service in ceph.DAEMONS:
+            ceph.Cluster().start(service)
+        elif service in self.units:
+            self.start_nova(service, self.units[service].command(configs.path("nova")))
+        elif service in _CONDUCTORS:
+            config = configs.path(_CONDUCTORS[service])
+            self.start_nova(service, ["nova-conductor", f"--config-file={config}"])
         else:
-            program, config = _DAEMONS[service]
-            self.start_nova(service, [program, "--config-file", configs.path(config)])
+            name, line = _OTHER_DAEMONS[service]
+            command = [service, f"--config-file={configs.path(name)}"]
+            self.start_until_logged(service, command, line)
 
     def restart_ours(self, *, stock: bool) -> None:
         """Stock Nova has its own scheduler, and no recovery service."""
@@ -168,6 +194,12 @@ class Control(Node):
         self._manage("glance", "glance-api", "db_sync")
         self._manage("neutron-db", "neutron", "upgrade", "heads")
 
+    def prepare_cinder(self) -> None:
+        # Its API looks for its configuration only in the usual places.
+        self.run(["mkdir", "-p", "/etc/cinder", "/run/cinder"])
+        self.run(["ln", "-sf", configs.path("cinder"), "/etc/cinder/cinder.conf"])
+        self._manage("cinder", "cinder", "db", "sync")
+
     def prepare_nova(self) -> None:
         cell0, cell1 = configs.database("cell0"), configs.database("cell1")
         self._manage("nova", "nova", "api_db", "sync")
@@ -181,7 +213,7 @@ class Control(Node):
             "create_cell",
             "--name=cell1",
             f"--database_connection={cell1}",
-            f"--transport-url={configs.queue(self.plan, 'cell1')}",
+            f"--transport-url={queue(self.plan, 'cell1')}",
         )
         for config in ("nova", "nova-cell1"):
             self._manage("nova", config, "db", "sync", "--local_cell")

@@ -2,9 +2,12 @@
 
 import uuid
 from pathlib import Path
+from typing import ClassVar
 
-from tools.labcloud import configs, control
+from tools.labcloud import configs, control, units
 from tools.labcloud.bmc import Bmc
+from tools.labcloud.ceph_profile import ceph, network, ssh
+from tools.labcloud.ceph_profile import options as ceph_options
 from tools.labcloud.node import Node
 from tools.labcloud.plan import (
     BIN,
@@ -13,6 +16,7 @@ from tools.labcloud.plan import (
     LabError,
     Options,
     Plan,
+    queue,
     write_ini,
 )
 
@@ -26,6 +30,8 @@ FAKE_VCPUS = 1000
 
 
 class Host(Node):
+    units: ClassVar = {SERVICE: units.COMPUTE}
+
     def __init__(self, plan: Plan, name: str) -> None:
         if name not in plan.hosts:
             raise LabError(
@@ -40,7 +46,7 @@ class Host(Node):
         self.state_file = self.home / "state" / "uniserver" / f"{name}.json"
 
     def boot(self, *, local_disks: bool = False) -> None:
-        """All but the compute service."""
+        """Start all but the compute service and Neutron's agent."""
         if self.on:
             raise LabError(f"{self.name} is on already")
         self.power_on()
@@ -52,7 +58,11 @@ class Host(Node):
         self.heal()
         self.ip("address", "add", f"{self.address}/24", "dev", "eth0")
         self.ip("link", "set", "eth0", "up")
-        self._mount_disks(local=local_disks or self.plan.fake)
+        self._mount_disks(local=local_disks or self.plan.fake or self.plan.ceph)
+        if self.plan.ceph:
+            ceph.mount_configuration(self)
+            network.start_open_vswitch(self)
+            ssh.start(self, self.address)
         if not self.plan.fake:
             self.start_libvirt()
 
@@ -76,11 +86,15 @@ class Host(Node):
     def start_service(self, *, stock: bool = False) -> None:
         self.values.touch()
         self.overrides.touch()
-        program = "nova-compute" if stock else "nova-uniserver-compute"
-        files = [
-            f"--config-file={path}" for path in (self._write_conf(), self.overrides)
-        ]
-        self.start_nova(SERVICE, [program, *files])
+        ours, *arguments = units.COMPUTE.command(self._write_conf(), self.overrides)
+        command = ["nova-compute" if stock else ours, *arguments]
+        jobs = [lambda: self.start_nova(SERVICE, command)]
+        if self.plan.ceph and not self.service_pid(network.AGENT):
+            jobs.append(self.start_network_agent)
+        control.in_parallel(*jobs)
+
+    def start_network_agent(self) -> None:
+        network.start_agent(self.plan, self)
 
     def inject(self) -> None:
         with self.values.open("a") as file:
@@ -143,9 +157,14 @@ class Host(Node):
         # libvirt looks its default user up before it reads ours. It may exist.
         self.output(["useradd", "--system", "--user-group", "libvirt-qemu"])
         self.spawn("virtlogd", ["virtlogd"])
-        self.spawn("libvirtd", ["libvirtd", "--listen"])
+        # As in devstack, the Ceph profile reaches libvirt only through SSH.
+        self.spawn(
+            "libvirtd", ["libvirtd"] if self.plan.ceph else ["libvirtd", "--listen"]
+        )
         version = ["virsh", "-c", "qemu:///system", "version"]
         self.await_service("libvirtd", lambda: self.output(version))
+        if self.plan.ceph:
+            ceph.define_secret(self)
 
     def _write_conf(self) -> Path:
         helper = {"helper_command": BIN / "privsep-helper"}
@@ -159,7 +178,7 @@ class Host(Node):
             "DEFAULT": {
                 "host": self.name,
                 "my_ip": self.address,
-                "transport_url": configs.queue(self.plan, "cell1"),
+                "transport_url": queue(self.plan, "cell1"),
                 "compute_driver": driver,
                 "state_path": self.home / "state",
                 "instances_path": INSTANCES,
@@ -195,5 +214,8 @@ class Host(Node):
             },
         }
         return write_ini(
-            self.home / "nova.conf", configs.nova_common(self.plan, "host"), own
+            self.home / "nova.conf",
+            configs.nova_common(self.plan, "host"),
+            own,
+            ceph_options.compute() if self.plan.ceph else {},
         )

@@ -25,6 +25,7 @@ mount --bind /run/root "$root"
 mount --bind /run/home "$home"
 
 mount -t tmpfs -o mode=755 tmpfs /dev
+mkdir /dev/net
 while read -r device major minor; do
     mknod -m 666 "/dev/$device" c "$major" "$minor"
 done <<<'null 1 3
@@ -33,7 +34,8 @@ full 1 7
 random 1 8
 urandom 1 9
 tty 5 0
-fuse 10 229'
+fuse 10 229
+net/tun 10 200'
 mkdir /dev/pts /dev/shm
 mount -t devpts -o newinstance,ptmxmode=666 devpts /dev/pts
 ln -s pts/ptmx /dev/ptmx

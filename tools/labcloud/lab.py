@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from tools.labcloud import node, population
+from tools.labcloud.ceph_profile import ceph, network, ssh
 from tools.labcloud.control import RECOVERY, Control, in_parallel
 from tools.labcloud.host import Host
+from tools.labcloud.linux_guest import image
 from tools.labcloud.node import Node
 from tools.labcloud.plan import CONTROL, HOME, LabError, Options, Plan
 
@@ -92,7 +94,12 @@ def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None
         population.add_identities(plan)
 
     def machines() -> None:
-        if not plan.fake:
+        if plan.ceph:
+            ceph.link_modules()
+            ceph.Cluster().create()
+            network.create_switch(control)
+            ssh.create_key(control)
+        elif not plan.fake:
             control.start_storage()
         for host in hosts:
             host.boot()
@@ -107,17 +114,22 @@ def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None
         control.prepare_nova,
         control.prepare_others,
         machines,
+        *((control.prepare_cinder, image.build) if plan.ceph else ()),
         control.start_fencing,
         *start("rabbitmq"),
     )
-    say("starting placement, Glance, Neutron and Nova")
-    in_parallel(*start("placement", "glance", "neutron", "nova-api"))
-    in_parallel(*start("conductor", "cell-conductor", "scheduler", *RECOVERY))
+    say("starting the APIs and the services behind them")
+    in_parallel(*start(*(api for api in plan.ports if api != "keystone")))
+    more = ("neutron-rpc-server", "cinder-scheduler", "cinder-volume")
+    in_parallel(
+        *start("conductor", "cell-conductor", "scheduler", *RECOVERY),
+        *start(*more if plan.ceph else ()),
+    )
     say(f"starting the compute service on {len(hosts)} hosts")
     for host in hosts:
         host.configure(options, by_host.get(host.name, {}))
     in_parallel(
-        lambda: population.add_images_and_flavors(plan),
+        lambda: population.add_resources(plan),
         *(host.start_service for host in hosts),
     )
     control.discover_hosts()

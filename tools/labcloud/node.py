@@ -12,8 +12,10 @@ import signal
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import ClassVar
 
-from tools.labcloud.plan import BIN, HOME, ROOT, LabError
+from tools.labcloud.plan import BIN, HOME, MODULES, ROOT, LabError
+from tools.labcloud.units import Unit
 from tools.labcloud.waiting import until
 
 _MARK = f"uniserver-lab {HOME} "
@@ -22,11 +24,11 @@ ENVIRONMENT = {
     "PATH": f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin",
     "LANG": "C.UTF-8",
     "HOME": "/run",
-    "PYTHONPATH": str(ROOT),
+    "PYTHONPATH": f"{ROOT}:{MODULES}",
     "OPENBLAS_NUM_THREADS": "1",
 }
 # What Nova's daemons log once they take requests, and what our own does.
-_STARTED = re.compile(rb"Join ServiceGroup|The recovery service has started")
+_STARTED = rb"Join ServiceGroup|The recovery service has started"
 
 Command = Sequence[str | Path]
 
@@ -67,6 +69,9 @@ def _press(name: str, data: bytes) -> bool:
 
 
 class Node:
+    #: The systemd units of those of its services that have one.
+    units: ClassVar[Mapping[str, Unit]] = {}
+
     def __init__(self, name: str) -> None:
         self.name, self.home = name, HOME / name
 
@@ -117,21 +122,26 @@ class Node:
     def thaw(self) -> None:
         self._signal_all("CONT")
 
+    def inside(self, command: Command) -> Command:
+        """Return the command line that runs a command on this node."""
+        spaces = ["--mount", "--pid", "--net", "--uts", "--ipc"]
+        return ["nsenter", f"--target={self.pid}", *spaces, *command]
+
     def run(
         self, command: Command, log: str = "setup", env: Mapping[str, str] | None = None
     ) -> None:
-        self._run([*self._enter(), *command], log, env)
+        self._run(self.inside(command), log, env)
 
     def output(self, command: Command) -> str | None:
         """None if the command fails."""
         done = subprocess.run(
-            [*self._enter(), *command], env=ENVIRONMENT, capture_output=True, text=True
+            self.inside(command), env=ENVIRONMENT, capture_output=True, text=True
         )
         return None if done.returncode else done.stdout
 
     def attach(self, command: Command) -> int:
         """Run a command on the caller's terminal, and return its exit status."""
-        return subprocess.call([*self._enter(), *command], env=ENVIRONMENT)
+        return subprocess.call(self.inside(command), env=ENVIRONMENT)
 
     def ip(self, *arguments: str) -> None:
         """Process ids in the arguments are the machine's."""
@@ -149,16 +159,20 @@ class Node:
         pidfile.unlink(missing_ok=True)
         record = 'echo $$ >"$0.new" && mv "$0.new" "$0" && exec "$@"'
         detached: Command = ["setsid", "-f", "sh", "-c", record, pidfile, *command]
-        self._run([*self._enter(), *detached], service, env, descriptors)
+        self._run(self.inside(detached), service, env, descriptors)
         until(pidfile.exists, f"{service} to start")
 
     def start_nova(self, service: str, command: Command) -> None:
         """Start a daemon that reads nova.conf, and wait until it takes requests."""
-        log = self.log(service)
+        self.start_until_logged(service, command, _STARTED)
+
+    def start_until_logged(self, service: str, command: Command, line: bytes) -> None:
+        """Start a daemon, and wait until it logs a line that matches."""
+        log, pattern = self.log(service), re.compile(line)
         log.touch()
         start = log.stat().st_size
         self.spawn(service, command)
-        self.await_service(service, lambda: _STARTED.search(log.read_bytes(), start))
+        self.await_service(service, lambda: pattern.search(log.read_bytes(), start))
 
     def service_pid(self, service: str) -> int | None:
         """As the node sees it, if the service runs."""
@@ -168,12 +182,26 @@ class Node:
         return None
 
     def stop(self, service: str, *, cleanly: bool = True) -> None:
-        if pid := self.service_pid(service):
-            # A clean stop is left to the leader. A kill takes its whole group.
-            how = ["-TERM", f"{pid}"] if cleanly else ["-KILL", "--", f"-{pid}"]
-            self.run(["kill", *how])
-            with self._blaming(service):
-                until(lambda: not self.service_pid(service), f"{service} to stop")
+        """Stop a service as systemd would, or kill it at once."""
+        if not (pid := self.service_pid(service)):
+            return
+
+        def await_end(timeout: float) -> None:
+            until(lambda: not self.service_pid(service), f"{service} to stop", timeout)
+
+        unit, group = self.units.get(service, Unit()), f"-{pid}"
+        if cleanly:
+            target = str(pid) if unit.kill_mode == "mixed" else group
+            self.run(["kill", f"-{unit.kill_signal}", "--", target])
+            with contextlib.suppress(LabError):
+                await_end(unit.stop_timeout)
+        overdue = cleanly and self.service_pid(service)
+        # This fails if nothing of the service is left.
+        self.output(["kill", "-KILL", "--", group])
+        with self._blaming(service):
+            await_end(60)
+            if overdue:
+                raise LabError(f"{service} took over {unit.stop_timeout:g} s to stop")
 
     def await_service(self, service: str, ready: Callable[[], object]) -> None:
         def check() -> object:
@@ -197,10 +225,6 @@ class Node:
 
     def _pidfile(self, service: str) -> Path:
         return self.home / f"{service}.pid"
-
-    def _enter(self) -> list[str]:
-        spaces = ["--mount", "--pid", "--net", "--uts", "--ipc"]
-        return ["nsenter", f"--target={self.pid}", *spaces]
 
     def _run(
         self,

@@ -13,6 +13,8 @@ from typing import Any, Self
 
 ROOT = Path(__file__).resolve().parents[2]
 HOME = Path(os.environ.get("UNISERVER_LAB_DIR", ROOT / ".lab")).resolve()
+#: Python modules that the services import from outside the virtual environment.
+MODULES = HOME / "modules"
 BIN, ETC = Path(sys.prefix, "bin"), Path(sys.prefix, "etc")
 
 CONTROL = "control"
@@ -20,6 +22,7 @@ CONTROL = "control"
 NETWORK = "192.0.2"
 CONTROL_ADDRESS = f"{NETWORK}.1"
 MAX_HOSTS = 200
+PROFILES = ("gluster", "ceph")
 
 #: The type and the path in the catalog, by API.
 APIS = {
@@ -28,6 +31,7 @@ APIS = {
     "neutron": ("network", ""),
     "placement": ("placement", ""),
     "nova-api": ("compute", "/v2.1"),
+    "cinder": ("volumev3", "/v3"),
 }
 
 #: Values by group and name, as in nova.conf.
@@ -48,18 +52,21 @@ class Plan:
     ports: dict[str, int]
     #: The id and secret of the hosts' application credential.
     credential: list[str] = dataclasses.field(default_factory=list)
+    #: Whether it has Ceph, Cinder, Neutron's agents, SSH and Linux guests.
+    ceph: bool = False
     ready: bool = False
 
     @classmethod
-    def new(cls, hosts: int, *, fake: bool) -> Self:
-        sockets = [socket.create_server(("127.0.0.1", 0)) for _ in APIS]
+    def new(cls, hosts: int, *, fake: bool = False, ceph: bool = False) -> Self:
+        apis = [api for api in APIS if ceph or api != "cinder"]
+        sockets = [socket.create_server(("127.0.0.1", 0)) for _ in apis]
         ports = dict(
-            zip(APIS, (each.getsockname()[1] for each in sockets), strict=True)
+            zip(apis, (each.getsockname()[1] for each in sockets), strict=True)
         )
         for each in sockets:
             each.close()
         names = [f"host{number}" for number in range(1, hosts + 1)]
-        return cls(names, fake, secrets.token_hex(16), ports)
+        return cls(names, fake, secrets.token_hex(16), ports, ceph=ceph)
 
     @classmethod
     def load(cls) -> Self:
@@ -95,17 +102,37 @@ class Plan:
         }
 
 
-def write_ini(path: Path, *layers: Options) -> Path:
-    """Later layers win."""
+def queue(plan: Plan, vhost: str) -> str:
+    return f"rabbit://lab:{plan.secret('queue')}@{CONTROL_ADDRESS}:5672/{vhost}"
+
+
+def login(plan: Plan, user: str) -> dict[str, Any]:
+    return {
+        "auth_type": "v3password",
+        "auth_url": plan.url("keystone"),
+        "username": user,
+        "password": plan.secret(user),
+        "project_name": "service",
+        "user_domain_id": "default",
+        "project_domain_id": "default",
+    }
+
+
+def merged(*layers: Options) -> Options:
+    """Return the options of all layers, of which the later ones win."""
     groups: dict[str, dict[str, Any]] = {}
     for layer in layers:
         for group, values in layer.items():
             groups.setdefault(group, {}).update(values)
+    return groups
+
+
+def write_ini(path: Path, *layers: Options) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(
         "".join(
             f"[{group}]\n" + "".join(f"{k} = {v}\n" for k, v in values.items())
-            for group, values in groups.items()
+            for group, values in merged(*layers).items()
         )
     )
     return path

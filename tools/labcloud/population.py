@@ -1,15 +1,20 @@
-"""What a new lab is filled with: users, a catalog, images and flavors."""
+"""What a new lab is filled with: users, a catalog, images, flavors and a network."""
 
 import json
+from typing import Any
 
-from keystoneauth1.identity import v3
-
-from tools.labcloud import configs, guest
+from tools.labcloud import guest
+from tools.labcloud.ceph_profile import network
 from tools.labcloud.client import Client
-from tools.labcloud.plan import APIS, ROOT, Plan
+from tools.labcloud.linux_guest import image as linux_image
+from tools.labcloud.plan import APIS, ROOT, Plan, login
 
 ACCESS_RULES = ROOT / "etc/nova/nova-uniserver-access-rules.json"
 IMAGES = ("counter", "counter-2")
+LINUX_IMAGES = ("linux", "linux-2")
+NETWORK, MULTIATTACH, ENCRYPTED = "guests", "multiattach", "encrypted"
+#: The MiB that the Ceph profile adds to each flavor, for Linux.
+_LINUX_RAM = 128
 #: The priority and the MiB of memory, by name, which is also the id.
 FLAVORS = {
     "small": (None, 64),
@@ -27,13 +32,14 @@ def add_identities(plan: Plan) -> None:
         r["name"]: r["id"] for r in admin.call("identity", "GET", "/roles")["roles"]
     }
     for name, wanted in _ROLES.items():
-        password = configs.login(plan, name)["password"]
+        password = login(plan, name)["password"]
         user = admin.create("identity", "/users", "user", name=name, password=password)
         for role in wanted:
             path = f"/projects/{project}/users/{user['id']}/roles/{roles[role]}"
             admin.call("identity", "PUT", path)
-    for api, (kind, _) in APIS.items():
+    for api in plan.ports:
         if api != "keystone":
+            kind = APIS[api][0]
             service = admin.create(
                 "identity", "/services", "service", type=kind, name=api
             )
@@ -51,10 +57,7 @@ def add_identities(plan: Plan) -> None:
 
 
 def _host_credential(plan: Plan) -> list[str]:
-    login = configs.login(plan, "uniserver")
-    del login["auth_type"]
-    login["auth_url"] = plan.url("keystone", inside=False)
-    ours = Client(plan, v3.Password(**login))
+    ours = Client.of(plan, "uniserver")
     made = ours.create(
         "identity",
         f"/users/{ours.session.get_user_id()}/application_credentials",
@@ -65,22 +68,79 @@ def _host_credential(plan: Plan) -> list[str]:
     return [made["id"], made["secret"]]
 
 
-def add_images_and_flavors(plan: Plan) -> None:
+def add_resources(plan: Plan) -> None:
     admin = Client(plan)
-    formats = {"disk_format": "raw", "container_format": "bare", "visibility": "public"}
-    for name in IMAGES:
-        image = admin.call("image", "POST", "/v2/images", {"name": name, **formats})
-        admin.call(
-            "image",
-            "PUT",
-            f"/v2/images/{image['id']}/file",
-            data=guest.image(),
-            headers={"Content-Type": "application/octet-stream"},
-        )
+    if plan.ceph:
+        disk = linux_image.build().read_bytes()
+        for name in LINUX_IMAGES:
+            _add_image(admin, name, disk, hw_qemu_guest_agent="yes")
+        _add_network(admin)
+        _add_volume_types(admin)
+    else:
+        for name in IMAGES:
+            _add_image(admin, name, guest.image())
     for name, (priority, ram) in FLAVORS.items():
-        admin.add_flavor(name, priority, 1, ram)
+        admin.add_flavor(name, priority, 1, ram + (_LINUX_RAM if plan.ceph else 0))
+
+
+def _add_image(admin: Client, name: str, disk: bytes, **properties: str) -> None:
+    formats = {"disk_format": "raw", "container_format": "bare", "visibility": "public"}
+    fields = {"name": name, **formats, **properties}
+    image = admin.call("image", "POST", "/v2/images", fields)
+    admin.call(
+        "image",
+        "PUT",
+        f"/v2/images/{image['id']}/file",
+        data=disk,
+        headers={"Content-Type": "application/octet-stream"},
+    )
+
+
+def _add_network(admin: Client) -> None:
+    def create(kind: str, **fields: Any) -> Any:
+        path = f"/v2.0/{kind.replace('_', '-')}s"
+        return admin.create("network", path, kind, **fields)
+
+    provider = {
+        "provider:network_type": "flat",
+        "provider:physical_network": network.PHYSICAL_NETWORK,
+    }
+    made = create("network", name=NETWORK, shared=True, **provider)
+    create(
+        "subnet", network_id=made["id"], ip_version=4, cidr=f"{network.NETWORK}.0/24"
+    )
+    # Neutron has made the admin's default group together with its first network.
+    path = f"/v2.0/security-groups?project_id={made['project_id']}"
+    (group,) = admin.call("network", "GET", path)["security_groups"]
+    rule = {"direction": "ingress", "protocol": "icmp"}
+    create("security_group_rule", security_group_id=group["id"], **rule)
+
+
+def _add_volume_types(admin: Client) -> None:
+    def create(name: str, **specs: str) -> Any:
+        return admin.create(
+            "volumev3", "/types", "volume_type", name=name, extra_specs=specs
+        )
+
+    create(MULTIATTACH, multiattach="<is> True")
+    admin.create(
+        "volumev3",
+        f"/types/{create(ENCRYPTED)['id']}/encryption",
+        "encryption",
+        provider="luks",
+        cipher="aes-xts-plain64",
+        key_size=256,
+        control_location="front-end",
+    )
 
 
 def image_ids(admin: Client) -> list[str]:
+    """Return the ids of the lab's two images, which hold the same guest."""
     found = admin.call("image", "GET", "/v2/images?visibility=public")["images"]
-    return [next(each["id"] for each in found if each["name"] == n) for n in IMAGES]
+    ids = {each["name"]: each["id"] for each in found}
+    return [ids[name] for name in (*IMAGES, *LINUX_IMAGES) if name in ids]
+
+
+def network_id(admin: Client) -> str:
+    found = admin.call("network", "GET", f"/v2.0/networks?name={NETWORK}")
+    return str(found["networks"][0]["id"])

@@ -1,0 +1,108 @@
+"""Builds the guest's bootable disk from Debian's kernel, busybox and guest agent.
+
+The packages are unpacked and not installed, since they would change how this machine
+boots.
+"""
+
+import hashlib
+import re
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tools.labcloud.linux_guest import records
+from tools.labcloud.plan import LabError
+
+_HERE = Path(__file__).parent
+_CACHE = Path(sys.prefix, "var", "linux-guest")
+# In the order in which they depend on each other.
+_MODULES = (
+    *("virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev"),
+    *("virtio_pci", "virtio_blk", "failover", "net_failover", "virtio_net"),
+    *("virtio_console", "button", "evdev"),
+)
+_SECTOR, _PARTITION_START, _PARTITION_SECTORS = 512, 2048, 47104
+_BOOT_CODE = Path("/usr/lib/syslinux/mbr/mbr.bin")
+# The last three shorten the boot under emulation.
+_KERNEL_OPTIONS = "console=ttyS0 quiet cryptomgr.notests no_timer_check mitigations=off"
+
+
+def build() -> Path:
+    """Return the raw image, which is built again only if its sources have changed."""
+    sources = sorted(path for path in _HERE.iterdir() if path.is_file())
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
+    image = _CACHE / f"{digest.hexdigest()[:16]}.raw"
+    if not image.exists():
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_CACHE) as name:
+            work = Path(name)
+            packages = _unpack_packages(work)
+            _make_initramfs(packages, work)
+            shutil.copy(next(packages.glob("boot/vmlinuz-*")), work / "vmlinuz")
+            _make_disk(work).rename(image)
+    return image
+
+
+def _unpack_packages(work: Path) -> Path:
+    depends = _run(work, "apt-cache", "depends", "linux-image-cloud-amd64")
+    kernel = re.findall(r"Depends: (linux-image-\S+)", depends)
+    _run(work, "apt-get", "download", *kernel, "busybox-static", "qemu-guest-agent")
+    for package in work.glob("*.deb"):
+        _run(work, "dpkg-deb", "--extract", package, "packages")
+    return work / "packages"
+
+
+def _make_initramfs(packages: Path, work: Path) -> None:
+    agent = next(packages.rglob("sbin/qemu-ga"))
+    libraries = re.findall(r"(/\S+) \(0x", _run(work, "ldd", agent))
+    modules = {path.stem: path for path in packages.rglob("*.ko")}
+    files = {
+        "init": _HERE / "init",
+        "etc/udhcpc": _HERE / "udhcpc",
+        "bin/busybox": packages / "bin/busybox",
+        "bin/qemu-ga": agent,
+        **{library.lstrip("/"): Path(library) for library in libraries},
+        **{f"lib/modules/{n:02}.ko": modules[m] for n, m in enumerate(_MODULES)},
+    }
+    tree = work / "tree"
+    for folder in ("dev", "proc", "run", "sys", "etc/acpi/PWRF"):
+        (tree / folder).mkdir(parents=True)
+    for name, source in files.items():
+        (tree / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, tree / name)
+    (tree / "etc/layout").write_text(
+        f"RECORD={records.RECORD} RECORDS={records.RECORDS} "
+        f"FIRST_AREA={records.FIRST_AREA}\n"
+    )
+    # busybox's acpid runs this file when the power button is pressed.
+    power_button = tree / "etc/acpi/PWRF/00000080"
+    power_button.write_text("#!/bin/sh\necho powering-off\npoweroff -f\n")
+    power_button.chmod(0o755)
+    _run(tree, "sh", "-c", "find . | cpio --create --format=newc >../initrd")
+
+
+def _make_disk(work: Path) -> Path:
+    (work / "syslinux.cfg").write_text(
+        "default linux\nlabel linux\nkernel vmlinuz\n"
+        f"append initrd=initrd {_KERNEL_OPTIONS}\n"
+    )
+    kibibytes = str(_PARTITION_SECTORS * _SECTOR // 1024)
+    _run(work, "mkfs.fat", "-C", "-h", str(_PARTITION_START), "partition", kibibytes)
+    _run(work, "mcopy", "-i", "partition", "vmlinuz", "initrd", "syslinux.cfg", "::")
+    _run(work, "syslinux", "--install", "partition")
+    # Bootable, of the type FAT16 with LBA.
+    entry = struct.pack("<B3xB3xII", 0x80, 0x0E, _PARTITION_START, _PARTITION_SECTORS)
+    table = (_BOOT_CODE.read_bytes().ljust(446, b"\0") + entry).ljust(510, b"\0")
+    start = (table + b"\x55\xaa").ljust(_PARTITION_START * _SECTOR, b"\0")
+    (work / "disk").write_bytes(start + (work / "partition").read_bytes())
+    return work / "disk"
+
+
+def _run(folder: Path, *command: str | Path) -> str:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise LabError(f"building the guest: {command[0]}: {done.stderr.strip()}")
+    return done.stdout
