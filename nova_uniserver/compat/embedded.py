@@ -1,6 +1,7 @@
 """The fixtures of the embedded cloud, as they are in the newer releases."""
 
 import contextlib
+import functools
 import importlib.metadata
 import threading
 from collections.abc import Iterator, Mapping
@@ -16,11 +17,15 @@ from oslo_db.sqlalchemy import enginefacade
 from nova_uniserver.compat import abilities, threads
 
 
+@functools.cache
+def _paste_file() -> str:
+    files = importlib.metadata.files("nova") or ()
+    return next(str(f.locate()) for f in files if f.name == "api-paste.ini")
+
+
 class _ControlPlane(test.TestCase):
     def setUp(self) -> None:
-        files = importlib.metadata.files("nova") or ()
-        paste = next(str(f.locate()) for f in files if f.name == "api-paste.ini")
-        self.flags(api_paste_config=paste, group="wsgi")
+        self.flags(api_paste_config=_paste_file(), group="wsgi")
         super().setUp()
         if not (threads.green() or hasattr(nova_fixtures, "DatabaseWriteLock")):
             self._take_turns_at_each_database()

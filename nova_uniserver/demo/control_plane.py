@@ -10,8 +10,8 @@ from nova.tests import fixtures as nova_fixtures
 from oslo_messaging._drivers import impl_fake
 from webob.dec import wsgify
 
-from nova_uniserver.compat import embedded
-from nova_uniserver.demo import front
+from nova_uniserver.compat import embedded, threads
+from nova_uniserver.demo import front, plumbing
 from nova_uniserver.demo.front import Front
 from nova_uniserver.demo.glance import Glance
 
@@ -29,6 +29,10 @@ class ControlPlane(embedded.ControlPlane):
 
     def setUp(self) -> None:
         self._choose_cells_by_context_alone()
+        if not threads.green():
+            self.useFixture(plumbing.PooledConnections())
+            self.useFixture(plumbing.ReusedThreads())
+            self.useFixture(plumbing.PromptMessages())
         super().setUp()
         # The fixture formats every debug message, only to discard it.
         logging.getLogger().setLevel(logging.INFO)

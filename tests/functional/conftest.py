@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy
 
 import nova_uniserver.demo  # noqa: F401 (before anything else imports Nova)
+from nova_uniserver.compat import threads
 from tests.functional.site import Site
 
 # Each cloud's API compiles the same routes, which are more than Python keeps.
@@ -59,6 +60,18 @@ def _prepare_each_schema_once():
         mock.patch(nova, once(pkgutil.resolve_name(nova))),
         mock.patch.object(draft, "check_schema", once(draft.check_schema)),
     ):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _take_shortcuts():
+    """They are made for the libraries of the releases that run on threads."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not threads.green():
+            from tests.functional import shortcuts
+
+            for shortcut in shortcuts.ALL:
+                shortcut(patch)
         yield
 
 
