@@ -1,6 +1,7 @@
 """The running lab, with the shorthand that its tests share."""
 
 import contextlib
+import uuid
 
 from keystoneauth1.exceptions import NotFound
 
@@ -20,6 +21,8 @@ class Site:
         self.server, self.settled = self.admin.server, self.admin.settled
         self._image = population.image_ids(self.admin)[0]
         self._servers = []
+        #: The consumer that takes up a host's memory.
+        self._fillers = {}
         #: The hosts to set up afresh after the test, and whether that takes a reboot.
         self._used = {}
         self._log_starts = {
@@ -57,7 +60,11 @@ class Site:
         return guest.lines(self.act(server, "os-getConsoleOutput", {})["output"])
 
     def running_on(self, server):
-        return [name for name, host in self.hosts.items() if server in host.guests()]
+        return [
+            name
+            for name, host in self.hosts.items()
+            if host.on and server in host.guests()
+        ]
 
     def migrations(self, server):
         found = self.compute("GET", f"/os-migrations?instance_uuid={server}")
@@ -65,6 +72,28 @@ class Site:
 
     def consumers(self, name):
         return set(self.admin.allocations(name))
+
+    def fill(self, name):
+        """Allocate all the memory that a host has left."""
+        provider = self.admin.provider(name)
+        path = f"/resource_providers/{provider}/inventories/MEMORY_MB"
+        memory = self.admin.call("placement", "GET", path)
+        used = sum(each["MEMORY_MB"] for each in self.admin.allocations(name).values())
+        left = {"MEMORY_MB": memory["total"] - memory["reserved"] - used}
+        body = {
+            "allocations": {provider: {"resources": left}},
+            "project_id": "filler",
+            "user_id": "filler",
+            "consumer_generation": None,
+        }
+        consumer = str(uuid.uuid4())
+        self.admin.call("placement", "PUT", f"/allocations/{consumer}", body)
+        self._fillers[name] = consumer
+
+    def free(self, name):
+        self.admin.call(
+            "placement", "DELETE", f"/allocations/{self._fillers.pop(name)}"
+        )
 
     def change_traits(self, name, change):
         path = f"/resource_providers/{self.admin.provider(name)}/traits"
@@ -107,6 +136,8 @@ class Site:
         return found[HOST]
 
     def tidy_up(self):
+        for name in list(self._fillers):
+            self.free(name)
         for server in self._servers:
             with contextlib.suppress(NotFound):
                 self.compute("DELETE", f"/servers/{server}")

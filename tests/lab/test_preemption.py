@@ -24,47 +24,15 @@ def tenant(site):
     return Client(site.plan, auth)
 
 
-@pytest.fixture
-def book(site):
-    """Allocates all the memory that a host has left, until the test frees it."""
-    consumers = {}
-
-    def call(*args):
-        return site.admin.call("placement", *args)
-
-    def free(name):
-        call("DELETE", f"/allocations/{consumers.pop(name)}")
-
-    def fill(name):
-        provider = site.admin.provider(name)
-        memory = call("GET", f"/resource_providers/{provider}/inventories/MEMORY_MB")
-        used = sum(each["MEMORY_MB"] for each in site.admin.allocations(name).values())
-        left = {"MEMORY_MB": memory["total"] - memory["reserved"] - used}
-        body = {
-            "allocations": {provider: {"resources": left}},
-            "project_id": "filler",
-            "user_id": "filler",
-            "consumer_generation": None,
-        }
-        consumer = str(uuid.uuid4())
-        call("PUT", f"/allocations/{consumer}", body)
-        consumers[name] = consumer
-
-    yield fill, free
-    for name in list(consumers):
-        free(name)
-
-
-def test_a_drain_evicts_and_the_victim_returns_with_its_disk(site, book):
-    fill, free = book
+def test_a_drain_evicts_and_the_victim_returns_with_its_disk(site):
     owner, preemptor = tenant(site), tenant(site)
-    fill("host2")
-    fill("host3")
+    site.fill("host2")
+    site.fill("host3")
     (high,) = site.boot(3, client=preemptor)
-    fill("host1")
-    free("host2")
+    site.fill("host1")
+    site.free("host2")
     (victim,) = site.boot(0, client=owner)
-    fill("host2")
+    site.fill("host2")
     before, written = site.console(high)[-1], site.console(victim)[-1].boots
 
     site.use("host1").inject()
@@ -77,16 +45,15 @@ def test_a_drain_evicts_and_the_victim_returns_with_its_disk(site, book):
     assert site.running_on(victim) == ["host1"]
     assert owner.actions(victim) == ["create", "uniserver_evict", "shelve", "unshelve"]
     for name in site.hosts:
-        free(name)
+        site.free(name)
     assert [site.consumers(name) for name in site.hosts] == [{victim}, {high}, set()]
 
 
-def test_only_its_owner_sees_a_victims_snapshot(site, book):
-    fill, _ = book
+def test_only_its_owner_sees_a_victims_snapshot(site):
     owner, preemptor = tenant(site), tenant(site)
     (victim,) = site.boot(0, client=owner)
     for name in site.hosts:
-        fill(name)
+        site.fill(name)
 
     site.boot(3, client=preemptor)
 

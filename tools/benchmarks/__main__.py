@@ -16,6 +16,7 @@ from tools.benchmarks import (
     simulate,
 )
 from tools.labcloud import exits
+from tools.labcloud.plan import PROFILES
 
 BENCHMARKS: dict[str, Callable[..., Any]] = {
     "scheduler": crowded.scheduler,
@@ -44,6 +45,18 @@ def main() -> int:
         options[name](
             "--rounds", type=int, choices=range(1, 10), default=3, help="(default: 3)"
         )
+    for name in ("chaos", "recovery"):
+        options[name](
+            "--profile",
+            choices=PROFILES,
+            default="gluster",
+            help="ceph has volumes, ports and Linux guests (default: gluster)",
+        )
+    options["chaos"](
+        "--sabotage",
+        action="store_true",
+        help="with ceph, do harm on purpose, to see that the checker notices",
+    )
     options["chaos"]("--faults", type=int, default=30, help="(default: 30)")
     options["chaos"](
         "--lying-fence",

@@ -6,28 +6,31 @@ import random
 import time
 from collections.abc import Callable
 from concurrent import futures
-from pathlib import Path
 from typing import Any
 
 from keystoneauth1.exceptions import ClientException
 
+from tools.benchmarks.chaos_guests import CountingGuests, Guests, Harm, LinuxGuests
 from tools.benchmarks.faults import Faults, mend
 from tools.benchmarks.qemu_watch import QemuWatch
-from tools.labcloud import lab, population
+from tools.labcloud import lab
 from tools.labcloud.client import HOST, TASK, Client
 from tools.labcloud.control import Control, in_parallel
 from tools.labcloud.host import Host
+from tools.labcloud.linux_guest.consoles import ConsoleWatch
 from tools.labcloud.plan import LabError, Options, Plan
 from tools.labcloud.waiting import until
 
-HOSTS, PRIORITIES = 4, (3, 3, 2, 2, 1, 1, 0, 0)
+HOSTS = 4
 # Each deck of faults is shuffled, so that every kind comes up.
 DECK = (
     *("kill", "kill", "freeze", "freeze", "partition", "partition", "dead_bmc"),
     *("storm", "storm", "kill_compute", "kill_recovery", "kill_recovery"),
     *("kill_scheduler", "queue_outage", "database_outage"),
 )
+CEPH_FAULTS = ("cinder_outage", "neutron_outage", "ceph_outage")
 _OF_THE_CONTROL_PLANE = (
+    *CEPH_FAULTS,
     "kill_recovery",
     "kill_scheduler",
     "queue_outage",
@@ -35,7 +38,7 @@ _OF_THE_CONTROL_PLANE = (
 )
 # Seconds between two faults, the most that one lasts, and the time to heal at the end.
 GAP, DURATION, HEALING = (1, 12), (30, 70), 400
-_HOSTS_AT_ONCE = 2
+_HOSTS_AT_ONCE, _LOOK = 2, 4
 _OPTIONS: Options = {
     "DEFAULT": {
         "report_interval": 2,
@@ -62,11 +65,19 @@ _OPTIONS: Options = {
 }
 
 
-def run(seed: int, faults: int, lying_fence: bool) -> dict[str, Any]:
+def run(
+    seed: int, faults: int, lying_fence: bool, sabotage: bool, profile: str
+) -> dict[str, Any]:
     """Random faults hit real guests, and a checker counts the harm."""
-    began = time.monotonic()
-    with lab.running(Plan.new(HOSTS, fake=False), _OPTIONS) as plan:
-        result = _Storm(plan, random.Random(seed)).run(faults, lying_fence)
+    began, plan = time.monotonic(), Plan.new(HOSTS, ceph=profile == "ceph")
+    if sabotage and not plan.ceph:
+        raise LabError("--sabotage needs --profile ceph")
+    with lab.running(plan, _OPTIONS), ConsoleWatch() as consoles:
+        guests = LinuxGuests(plan, consoles) if plan.ceph else CountingGuests(plan)
+        storm = _Storm(plan, guests, random.Random(seed))
+        result = storm.run(faults, lying_fence, sabotage)
+        if isinstance(guests, LinuxGuests):
+            result["acknowledged_writes"] = guests.acknowledged_writes()
     return {
         "seed": seed,
         **result,
@@ -75,49 +86,48 @@ def run(seed: int, faults: int, lying_fence: bool) -> dict[str, Any]:
 
 
 class _Storm:
-    def __init__(self, plan: Plan, chance: random.Random) -> None:
-        self._chance, self._say = chance, lab.progress()
+    def __init__(self, plan: Plan, guests: Guests, chance: random.Random) -> None:
+        self._guests, self._chance, self._say = guests, chance, lab.progress()
         self._admin, self._control = Client(plan), Control(plan)
         self._hosts = [Host(plan, name) for name in plan.hosts]
         self._faults = Faults(self._admin, self._control)
+        self._deck = (*DECK, *CEPH_FAULTS) if plan.ceph else DECK
         #: By host, or None for the control plane.
         self._running: dict[str | None, futures.Future[None]] = {}
 
-    def run(self, count: int, lying: bool) -> dict[str, Any]:
-        image = population.image_ids(self._admin)[0]
-        servers = [
-            self._admin.boot(
-                f"priority-{priority}", image, host=self._hosts[n % HOSTS].name
-            )
-            for n, priority in enumerate(PRIORITIES)
-        ]
-        with QemuWatch(servers) as watch, futures.ThreadPoolExecutor() as pool:
-            until(lambda: not self._lost(servers, watch), "the guests to run")
-            disks = {server: self._disk(server) for server in servers}
-            if None in disks.values():
-                raise LabError("the guests' disks are not where the checker looks")
+    def run(self, count: int, lying: bool, sabotage: bool) -> dict[str, Any]:
+        with QemuWatch(self._guests.ids) as watch, futures.ThreadPoolExecutor() as pool:
+            if any(self._await_health(watch, HEALING).values()):
+                raise LabError("the guests are not well before the first fault")
             for host in self._hosts if lying else ():
                 host.bmc.lying.touch()
             kinds = self._draw(count)
             for number, kind in enumerate(kinds, 1):
                 self._say(f"fault {number}: {self._begin(kind, pool)}")
                 time.sleep(self._chance.uniform(*GAP))
-            lost, leaked = self._heal(servers, watch, 0 if lying else HEALING)
-        lost |= {server for server in servers if self._disk(server) != disks[server]}
+            self._say("healing")
+            until(lambda: not self._busy(), "the last faults", timeout=900)
+            in_parallel(*(functools.partial(mend, host) for host in self._hosts))
+            if sabotage and isinstance(self._guests, LinuxGuests):
+                self._guests.sabotage()
+            harm = self._await_health(watch, 0 if lying or sabotage else HEALING)
+        harm = _joined(harm, self._guests.lasting_harm())
+        for name, found in harm.items():
+            for each in list(found)[:10]:
+                self._say(f"{name}: {each}")
         return {
             "faults": len(kinds),
             "host_outages": len(self._faults.outages),
             "hosts_recovered": sum(each.recovered for each in self._faults.outages),
             "double_runs": len(watch.twice),
-            "lost_servers": len(lost),
             "healthy_hosts_fenced": self._healthy_hosts_fenced(),
-            "leaked_allocations": len(leaked),
+            **{name: len(found) for name, found in harm.items()},
         }
 
     def _draw(self, count: int) -> list[str]:
         kinds: list[str] = []
         while len(kinds) < count:
-            kinds += self._chance.sample(DECK, len(DECK))
+            kinds += self._chance.sample(self._deck, len(self._deck))
         return kinds[:count]
 
     def _begin(self, kind: str, pool: futures.Executor) -> str:
@@ -144,23 +154,21 @@ class _Storm:
                 self._running.pop(key).result()
         return set(self._running)
 
-    def _heal(
-        self, servers: list[str], watch: QemuWatch, patience: float
-    ) -> tuple[set[str], set[tuple[str, str]]]:
-        self._say("healing")
-        until(lambda: not self._busy(), "the last faults", timeout=900)
-        in_parallel(*(functools.partial(mend, host) for host in self._hosts))
-        deadline = time.monotonic() + patience
-        while True:
+    def _await_health(self, watch: QemuWatch, patience: float) -> Harm:
+        """Return the harm once there is none, or once the time is up."""
+        servers, deadline = self._guests.ids, time.monotonic() + patience
+        while time.monotonic() < deadline + HEALING:
+            self._guests.note_progress()
+            time.sleep(_LOOK)
             with contextlib.suppress(ClientException):
-                lost, leaked = self._lost(servers, watch), self._leaked(servers)
-                if not (lost or leaked) or time.monotonic() > deadline:
-                    for each in (*lost, *leaked):
-                        self._say(f"amiss: {each}")
-                    return lost, leaked
-            if time.monotonic() > deadline + HEALING:
-                raise LabError("the APIs have not come back")
-            time.sleep(2)
+                own: Harm = {
+                    "lost_servers": self._lost(servers, watch),
+                    "leaked_allocations": self._leaked(servers),
+                }
+                harm = _joined(own, self._guests.passing_harm())
+                if not any(harm.values()) or time.monotonic() > deadline:
+                    return harm
+        raise LabError("the APIs have not come back")
 
     def _lost(self, servers: list[str], watch: QemuWatch) -> set[str]:
         """Those that are not ACTIVE, or do not run on the host that Nova names."""
@@ -179,11 +187,6 @@ class _Storm:
         held = {(each, h.name) for h in self._hosts for each in allocations(h.name)}
         return held ^ {(each, self._admin.server(each)[HOST]) for each in servers}
 
-    def _disk(self, server: str) -> int | None:
-        """The identity of its file on the storage server."""
-        disk = Path(f"/proc/{self._control.pid}/root/run/brick", server, "disk")
-        return disk.stat().st_ino if disk.exists() else None
-
     def _healthy_hosts_fenced(self) -> int:
         return sum(
             not any(
@@ -194,3 +197,9 @@ class _Storm:
             if host.bmc.log.exists()
             for moment in host.bmc.log.read_text().split()
         )
+
+
+def _joined(first: Harm, second: Harm) -> Harm:
+    return {
+        name: {*first.get(name, ()), *second.get(name, ())} for name in first | second
+    }

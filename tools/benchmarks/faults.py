@@ -62,23 +62,34 @@ class Faults:
         mend(host)
 
     def queue_outage(self, seconds: float) -> None:
-        self._interrupt("rabbitmq", seconds / 4, cleanly=False)
+        self._interrupt(seconds / 4, "rabbitmq")
 
     def database_outage(self, seconds: float) -> None:
         # For speed the lab's database would lose its last commits in a crash.
-        self._interrupt("mariadb", seconds / 4, cleanly=True)
+        self._interrupt(seconds / 4, "mariadb", cleanly=True)
+
+    def cinder_outage(self, seconds: float) -> None:
+        self._interrupt(seconds / 2, "cinder", "cinder-volume")
+
+    def neutron_outage(self, seconds: float) -> None:
+        self._interrupt(seconds / 2, "neutron", "neutron-rpc-server")
+
+    def ceph_outage(self, seconds: float) -> None:
+        self._interrupt(seconds / 2, "ceph-mon", "ceph-osd")
 
     def kill_scheduler(self, seconds: float) -> None:
-        self._interrupt("scheduler", 0, cleanly=False)
+        self._interrupt(0, "scheduler")
 
     def kill_recovery(self, seconds: float) -> None:
         active = self.control.active_recovery() or RECOVERY[0]
-        self._interrupt(active, seconds / 4, cleanly=False)
+        self._interrupt(seconds / 4, active)
 
-    def _interrupt(self, service: str, seconds: float, *, cleanly: bool) -> None:
-        self.control.stop(service, cleanly=cleanly)
+    def _interrupt(self, seconds: float, *services: str, cleanly: bool = False) -> None:
+        for service in services:
+            self.control.stop(service, cleanly=cleanly)
         time.sleep(seconds)
-        self.control.start(service)
+        for service in services:
+            self.control.start(service)
 
     def _disable(
         self,

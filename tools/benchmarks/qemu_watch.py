@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 _INTERVAL = 0.25
-# The guest's timer wakes its CPU 18 times a second. A paused one is woken rarely.
+# A guest wakes its CPU at least 10 times a second. A paused one is woken rarely.
 _WAKE_UPS = 2
 # In a migration's switchover both ends can have run within the same few looks.
 _OVERLAP = 4

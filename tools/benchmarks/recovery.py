@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from tools.benchmarks import first_ping
 from tools.labcloud import configs, lab, population
 from tools.labcloud.client import Client
 from tools.labcloud.control import RECOVERY, Control, in_parallel
@@ -32,8 +33,11 @@ _TUNED = {"silence": 6, "watch_interval": 1, "probe_timeout": 2}
 Times = dict[str, float]
 
 
-def run(seed: int, rounds: int) -> dict[str, Any]:
+def run(seed: int, rounds: int, profile: str) -> dict[str, Any]:
     """How soon the servers of a killed host run again, beside doing it by hand."""
+    if profile == "ceph":
+        times = _medians(first_ping.rounds(seed, rounds))
+        return {"seed": seed, "rounds": rounds, **times}
     # Each round uses up a host, which is quicker than mending one.
     plan = Plan.new(DESTINATIONS + _CASES * rounds, fake=True)
     with lab.running(plan, _options({})):

@@ -47,7 +47,11 @@ def parser() -> argparse.ArgumentParser:
     again = add("restart", help="restart our services on a host, or on control")
     again.add_argument("node")
     again.add_argument("--stock", action="store_true", help="start Nova's instead")
-    add("test", help="run the tempest plug-in and the lab's tests")
+    add("test", help="run the tempest plug-in and the lab's tests").add_argument(
+        "--profile",
+        choices=PROFILES,
+        help="(default: that of a running lab, or gluster)",
+    )
     add("tempest", help="run tempest with the arguments that follow").add_argument(
         "--load-list", type=Path
     )
@@ -62,17 +66,20 @@ def up(fake: int | None, profile: str | None) -> None:
     lab.up(Plan.new(hosts, fake=fake is not None, ceph=profile == "ceph"))
 
 
-def test(arguments: list[str]) -> int:
+def test(profile: str | None, arguments: list[str]) -> int:
     """A lab that this starts, it also ends."""
     ours = not node.running()
     if ours:
-        up(None, None)
+        up(None, profile)
     try:
         plan = lab.current()
         if plan.fake:
             raise LabError("the tests need libvirt hosts; first run: tools/lab down")
+        if profile and plan.ceph != (profile == "ceph"):
+            raise LabError("the lab has another profile; first run: tools/lab down")
+        tests = ROOT / "tests" / ("lab_ceph" if plan.ceph else "lab")
         plugin = ["--serial", "--regex", "^nova_uniserver"]
-        failed = 0 if arguments else tempest_run.run(plan, plugin)
+        failed = 0 if arguments or plan.ceph else tempest_run.run(plan, plugin)
         pytest = [
             sys.executable,
             "-m",
@@ -80,7 +87,7 @@ def test(arguments: list[str]) -> int:
             "-v",
             "--timeout=1200",
             "--durations=10",
-            f"--override-ini=testpaths={ROOT / 'tests/lab'}",
+            f"--override-ini=testpaths={tests}",
             "-c",
             str(ROOT / "pyproject.toml"),
         ]
@@ -129,7 +136,7 @@ def main() -> int:
         case "restart":
             restart(given.node, stock=given.stock)
         case "test":
-            return test(more)
+            return test(given.profile, more)
         case "tempest":
             if given.load_list:
                 more.append(f"--load-list={given.load_list.resolve()}")

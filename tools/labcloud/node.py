@@ -203,6 +203,10 @@ class Node:
             if overdue:
                 raise LabError(f"{service} took over {unit.stop_timeout:g} s to stop")
 
+    def signal(self, service: str, name: str) -> None:
+        """Send a signal, such as STOP, to all of a service's processes."""
+        self.run(["kill", f"-{name}", "--", f"-{self.service_pid(service)}"])
+
     def await_service(self, service: str, ready: Callable[[], object]) -> None:
         def check() -> object:
             if not self.service_pid(service):

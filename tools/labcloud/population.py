@@ -98,8 +98,7 @@ def _add_image(admin: Client, name: str, disk: bytes, **properties: str) -> None
 
 def _add_network(admin: Client) -> None:
     def create(kind: str, **fields: Any) -> Any:
-        path = f"/v2.0/{kind.replace('_', '-')}s"
-        return admin.create("network", path, kind, **fields)
+        return admin.create("network", f"/v2.0/{kind}s", kind, **fields)
 
     provider = {
         "provider:network_type": "flat",
@@ -109,11 +108,6 @@ def _add_network(admin: Client) -> None:
     create(
         "subnet", network_id=made["id"], ip_version=4, cidr=f"{network.NETWORK}.0/24"
     )
-    # Neutron has made the admin's default group together with its first network.
-    path = f"/v2.0/security-groups?project_id={made['project_id']}"
-    (group,) = admin.call("network", "GET", path)["security_groups"]
-    rule = {"direction": "ingress", "protocol": "icmp"}
-    create("security_group_rule", security_group_id=group["id"], **rule)
 
 
 def _add_volume_types(admin: Client) -> None:

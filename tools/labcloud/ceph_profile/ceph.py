@@ -1,12 +1,20 @@
 """A Ceph cluster on the control node: a monitor, a manager and an OSD on a file."""
 
 import json
-import subprocess
+import tempfile
 import uuid
 from pathlib import Path
+from typing import Any
 
 from tools.labcloud.node import Node
-from tools.labcloud.plan import CONTROL, CONTROL_ADDRESS, HOME, MODULES, write_ini
+from tools.labcloud.plan import (
+    CONTROL,
+    CONTROL_ADDRESS,
+    HOME,
+    MODULES,
+    LabError,
+    write_ini,
+)
 from tools.labcloud.waiting import until
 
 FSID = str(uuid.uuid5(uuid.NAMESPACE_DNS, "ceph.lab"))
@@ -39,6 +47,10 @@ _SETTINGS = {
     # The file takes memory only as it is written.
     "bluestore_block_size": 40 * 2**30,
     "mgr_initial_modules": "",
+    # The BIOS spins while it waits for each of the small reads that load the kernel.
+    "rbd_cache_policy": "writeback",
+    "rbd_readahead_max_bytes": 4 * 2**20,
+    "rbd_readahead_trigger_requests": 2,
     # The default of one second makes each of the many steps of the set-up that slow.
     "paxos_propose_interval": 0.05,
 }
@@ -123,24 +135,31 @@ class Cluster:
         self._run("ceph", "auth", "caps", f"client.{USER}", "mon", caps, *others)
 
     def images(self, pool: str) -> list[str]:
-        return list(
-            json.loads(self._node.output(["rbd", "ls", "--format=json", pool]) or "")
-        )
+        listed = self._node.output(["rbd", "ls", pool])
+        if listed is None:
+            raise LabError(f"Ceph does not list the pool {pool}")
+        return listed.split()
 
-    def read(self, pool: str, image: str, offset: int, length: int) -> bytes:
+    def read(
+        self, pool: str, image: str, offset: int, length: int, key: str | None = None
+    ) -> bytes:
         """Return a part of an RBD image, or nothing if the image does not exist."""
         if image not in self.images(pool):
             return b""
-        script = (
-            "import rados, rbd, sys\n"
-            "with rados.Rados(conffile='') as cluster:\n"
-            f"  pool = cluster.open_ioctx({pool!r})\n"
-            f"  with rbd.Image(pool, {image!r}, read_only=True) as image:\n"
-            f"    sys.stdout.buffer.write(image.read({offset}, {length}))"
-        )
-        return subprocess.check_output(
-            self._node.inside(["/usr/bin/python3", "-c", script])
-        )
+        layer: dict[str, Any] = {"driver": "rbd", "pool": pool, "image": image}
+        secret = []
+        if key:
+            layer = {"driver": "luks", "key-secret": "key", "file": layer}
+            secret = [f"--object=secret,id=key,data={key}"]
+        layer = {"driver": "raw", "offset": offset, "size": length, "file": layer}
+        with tempfile.NamedTemporaryFile(dir=self._node.home) as copy:
+            source = f"json:{json.dumps(layer)}"
+            self._run("qemu-img", "convert", *secret, source, copy.name)
+            return copy.read()
+
+    def erase(self, pool: str, image: str, offset: int, length: int) -> None:
+        command = f"write -P 0 {offset} {length}"
+        self._run("qemu-io", "-f", "raw", "-c", command, f"rbd:{pool}/{image}")
 
     def _create_keys(self) -> None:
         everything = dict.fromkeys(("mon", "osd", "mgr"), "allow *")

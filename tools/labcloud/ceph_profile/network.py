@@ -75,14 +75,13 @@ def start_agent(plan: Plan, host: Node) -> None:
             "agent": {
                 "extensions": "dhcp",
                 "root_helper": "env",
-                "polling_interval": 1,
             },
             "dhcp": {"enable_ipv6": False},
             "ovs": {
                 "datapath_type": "netdev",
                 "bridge_mappings": f"{PHYSICAL_NETWORK}:{_HOST_BRIDGE}",
             },
-            "securitygroup": {"firewall_driver": "openvswitch"},
+            "securitygroup": {"firewall_driver": f"{__package__}.firewall.HybridPlugs"},
             **dict.fromkeys(("privsep", "privsep_link", "privsep_namespace"), helper),
         },
     )

@@ -72,7 +72,7 @@ def cinder(plan: Plan) -> Options:
         },
         "nova": {**login(plan, "nova"), "interface": "internal"},
         "service_user": {"send_service_user_token": True, **login(plan, "nova")},
-        **_volume_key(plan),
+        "key_manager": {"fixed_key": volume_key(plan)},
     }
 
 
@@ -82,7 +82,7 @@ def nova(plan: Plan) -> Options:
         # The Linux guest shuts down when it is asked to.
         "DEFAULT": {"shutdown_timeout": 60},
         "cinder": {**login(plan, "nova"), "catalog_info": "volumev3::internalURL"},
-        **_volume_key(plan),
+        "key_manager": {"fixed_key": volume_key(plan)},
     }
 
 
@@ -95,6 +95,7 @@ def compute() -> Options:
             "images_rbd_ceph_conf": _CEPH_CONF,
             "rbd_user": ceph.USER,
             "rbd_secret_uuid": ceph.SECRET,
+            "disk_cachemodes": "network=writeback",
             "live_migration_scheme": "ssh",
         },
         "vif_plug_ovs_privileged": helper,
@@ -102,6 +103,6 @@ def compute() -> Options:
     }
 
 
-def _volume_key(plan: Plan) -> Options:
-    """Return one key for all encrypted volumes, since the lab has no Barbican."""
-    return {"key_manager": {"fixed_key": plan.secret("volumes") * 2}}
+def volume_key(plan: Plan) -> str:
+    """Return the one key of all encrypted volumes, since the lab has no Barbican."""
+    return plan.secret("volumes") * 2

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from tools.labcloud import population
-from tools.labcloud.ceph_profile import ceph, network
+from tools.labcloud.ceph_profile import ceph, network, options
 from tools.labcloud.client import HOST, Client
 from tools.labcloud.linux_guest import records
 from tools.labcloud.linux_guest.records import Record
@@ -45,7 +45,7 @@ class Server:
 
 class Servers:
     def __init__(self, plan: Plan) -> None:
-        self._admin = Client(plan)
+        self._plan, self._admin = plan, Client(plan)
         # Neutron shows a port's bindings only to a service.
         self._service = Client.of(plan, "nova")
         self._image = population.image_ids(self._admin)[0]
@@ -108,7 +108,10 @@ class Servers:
         cluster, offset = ceph.Cluster(), records.area_offset(server.id)
         missing = set(acknowledged)
         for disk in server.disks:
-            area = cluster.read(*server.rbd_image(disk), offset, records.AREA)
+            volume = server.volumes.get(disk)
+            encrypted = volume and self.volume(volume)["encrypted"]
+            key = options.volume_key(self._plan) if encrypted else None
+            area = cluster.read(*server.rbd_image(disk), offset, records.AREA, key)
             missing -= records.stored(disk, area)
         return missing
 

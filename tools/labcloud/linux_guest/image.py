@@ -24,7 +24,7 @@ _MODULES = (
     *("virtio_pci", "virtio_blk", "failover", "net_failover", "virtio_net"),
     *("virtio_console", "button", "evdev"),
 )
-_SECTOR, _PARTITION_START, _PARTITION_SECTORS = 512, 2048, 47104
+_MEBIBYTE, _SECTOR, _PARTITION_START = 2**20, 512, 2048
 _BOOT_CODE = Path("/usr/lib/syslinux/mbr/mbr.bin")
 # The last three shorten the boot under emulation.
 _KERNEL_OPTIONS = "console=ttyS0 quiet cryptomgr.notests no_timer_check mitigations=off"
@@ -89,12 +89,14 @@ def _make_disk(work: Path) -> Path:
         "default linux\nlabel linux\nkernel vmlinuz\n"
         f"append initrd=initrd {_KERNEL_OPTIONS}\n"
     )
-    kibibytes = str(_PARTITION_SECTORS * _SECTOR // 1024)
+    files = sum((work / name).stat().st_size for name in ("vmlinuz", "initrd"))
+    size = (files // _MEBIBYTE + 2) * _MEBIBYTE
+    kibibytes = str(size // 1024)
     _run(work, "mkfs.fat", "-C", "-h", str(_PARTITION_START), "partition", kibibytes)
     _run(work, "mcopy", "-i", "partition", "vmlinuz", "initrd", "syslinux.cfg", "::")
     _run(work, "syslinux", "--install", "partition")
     # Bootable, of the type FAT16 with LBA.
-    entry = struct.pack("<B3xB3xII", 0x80, 0x0E, _PARTITION_START, _PARTITION_SECTORS)
+    entry = struct.pack("<B3xB3xII", 0x80, 0x0E, _PARTITION_START, size // _SECTOR)
     table = (_BOOT_CODE.read_bytes().ljust(446, b"\0") + entry).ljust(510, b"\0")
     start = (table + b"\x55\xaa").ljust(_PARTITION_START * _SECTOR, b"\0")
     (work / "disk").write_bytes(start + (work / "partition").read_bytes())
