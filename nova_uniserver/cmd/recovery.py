@@ -9,6 +9,7 @@ from oslo_log import log
 
 from nova_uniserver import conf
 from nova_uniserver.exception import BadInput
+from nova_uniserver.recovery import health_socket
 from nova_uniserver.recovery.service import Recovery
 from nova_uniserver.reporting import events, outlets
 
@@ -30,6 +31,10 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)
     with outlets.connect(cfg.CONF, "recovery", socket.gethostname()):
         service.start()
+        try:
+            health_socket.serve(service.watchdog.hanging)
+        except OSError as error:
+            events.LOG.warning("The health check will fail: %s", error)
         events.LOG.info("The recovery service has started.")
         signal.sigwait(_STOP)
         service.stop()

@@ -32,6 +32,14 @@ OPTS = [
         _DAY,
         "Seconds at which that doubling stops. At least restore_delay.",
     ),
+    types.number(
+        "hang_timeout",
+        300,
+        1,
+        _DAY,
+        "Seconds without progress in one of the service's loops after which "
+        "nova-uniserver-health fails. Waiting for an API that is down does not count.",
+    ),
     cfg.StrOpt(
         "coordination_url",
         secret=True,

@@ -41,6 +41,7 @@ from nova_uniserver.recovery.strays import Strays
 from nova_uniserver.recovery.victims import Victims
 from nova_uniserver.recovery.voice import WHO, Voice
 from nova_uniserver.recovery.watch import Watch
+from nova_uniserver.recovery.watchdog import Watchdog
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 
@@ -72,6 +73,9 @@ class Recovery:
         self._add("login", lambda: self._if_active(self._sign), "record its user")
         self._add_victim_loops(options, self._add_host_loops(options))
         self._add_priority_loops(options)
+        hang_timeout = options.uniserver_recovery.hang_timeout
+        self.watchdog = Watchdog(self._loops.values(), hang_timeout)
+        self.watchdog.follow_requests(access.session)
 
     def start(self) -> None:
         for loop in self._loops.values():

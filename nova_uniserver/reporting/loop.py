@@ -3,7 +3,9 @@
 Nova's periodic tasks share one timer and stall for many seconds under load.
 """
 
+import math
 import threading
+import time
 from collections.abc import Callable
 
 from nova_uniserver.reporting.outage import Outage
@@ -19,6 +21,9 @@ class Loop:
     ) -> None:
         """The job returns the seconds until its next run, or None to await wake()."""
         self._job, self._outage, self._retry_interval = job, outage, retry_interval
+        self.name = name
+        #: When the current round began or the next will, on the monotonic clock.
+        self.due = math.inf
         self._woken = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -39,6 +44,7 @@ class Loop:
 
     def _run(self) -> None:
         while not self._stopped:
+            self.due = time.monotonic()
             try:
                 pause = self._job()
             except Exception as error:
@@ -46,5 +52,6 @@ class Loop:
                 pause = self._retry_interval
             else:
                 self._outage.worked()
+            self.due = math.inf if pause is None else time.monotonic() + pause
             if self._woken.wait(pause):
                 self._woken.clear()
