@@ -47,9 +47,14 @@ def register(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
             cfg.MultiStrOpt("available_filters", default=[]),
             cfg.ListOpt("enabled_filters", default=[]),
         ],
+        "service_user": [cfg.BoolOpt("send_service_user_token", default=False)],
         "libvirt": [
             cfg.StrOpt("images_type", default="default"),
             cfg.StrOpt("images_rbd_pool", default="rbd"),
+            cfg.StrOpt("images_rbd_ceph_conf", default=""),
+            cfg.StrOpt("rbd_user"),
+            cfg.StrOpt("rbd_secret_uuid"),
+            cfg.StrOpt("connection_uri", default=""),
         ],
     }
     for group, opts in groups.items():

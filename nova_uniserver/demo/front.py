@@ -75,6 +75,7 @@ class Front:
             "expires_at": "9999-01-01T00:00:00Z",
             "user": {"id": user},
             "project": {"id": project},
+            "roles": [{"name": "service" if user == NOVA else "member"}],
             "catalog": catalog,
         }
         response = webob.Response(status=201, json={"token": token})

@@ -32,6 +32,12 @@ def test_each_fault_when_it_is_planted(open_ward):
     placement = write_ini(
         folder / "placement.conf", {"keystone_authtoken": {"service_type": "placement"}}
     )
+    login = {
+        "auth_type": "v3password",
+        "auth_url": front.KEYSTONE,
+        "password": "none",
+        "project_id": "service",
+    }
     sound = {
         "DEFAULT": {"compute_driver": "fake", "host": "new", "state_path": folder},
         "api_database": {"connection": "sqlite://"},
@@ -42,12 +48,11 @@ def test_each_fault_when_it_is_planted(open_ward):
             "probe_command": panel.probe_command(folder),
             "probe_ports": "",
         },
-        "uniserver_auth": {
-            "auth_type": "v3password",
-            "auth_url": front.KEYSTONE,
-            "user_id": front.SERVICE_USER,
-            "password": "none",
-            "project_id": "service",
+        "uniserver_auth": {**login, "user_id": front.SERVICE_USER},
+        "service_user": {
+            **login,
+            "user_id": front.NOVA,
+            "send_service_user_token": True,
         },
     }
 
@@ -105,6 +110,15 @@ def test_each_fault_when_it_is_planted(open_ward):
     finds("credentials", "HTTP 403", uniserver_auth={"user_id": "member"})
     finds("credentials", "log in as one user", uniserver_auth={"user_id": front.ADMIN})
     finds("credentials", "holds an admin's password", "--role", "compute")
+    finds("service token", "failure", service_user={"send_service_user_token": False})
+    with mock.patch.dict(front.ENDPOINTS, {"instance-ha": front.ENDPOINTS["compute"]}):
+        finds("masakari", "its segments cannot be read")
+    finds(
+        "ceph users",
+        "Cannot tell",
+        DEFAULT={"compute_driver": "libvirt.LibvirtDriver"},
+        libvirt={"connection_uri": f"qemu+unix:///system?socket={folder}/none"},
+    )
     finds("storage", "This host's disks are local", uniserver={"disk_store": "local"})
     finds(
         "fence agents",

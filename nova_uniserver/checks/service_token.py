@@ -1,0 +1,76 @@
+"""Does Nova send a service token along with ours?"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from keystoneauth1 import exceptions, loading
+from oslo_config import cfg
+from oslo_upgradecheck.upgradecheck import Result
+
+from nova_uniserver.checks.node import (
+    COMPUTE,
+    SCHEDULER,
+    Node,
+    failure,
+    verdict,
+    warning,
+)
+from nova_uniserver.conf.auth import DEFAULT_TIMEOUT
+
+_GROUP = "service_user"
+_LOGIN = f"Give [{_GROUP}] the login of Nova's user, with the service role"
+
+
+def check(node: Node) -> Result | None:
+    """A scheduler's file stands for those of the API and the conductors."""
+    if COMPUTE not in node.roles and SCHEDULER not in node.roles:
+        return None
+    return verdict(_findings(node), "Nova sends one, with the service role")
+
+
+def _findings(node: Node) -> Iterator[Result]:
+    if COMPUTE in node.roles:
+        report = failure
+        harm = (
+            "Cinder refuses to delete its attachments, so a server with a volume "
+            "cannot be moved or evicted"
+        )
+    else:
+        report = warning
+        harm = (
+            "if the API or a conductor has these options, Cinder and Neutron refuse "
+            "its calls for a drain"
+        )
+    if not node.options[_GROUP].send_service_user_token:
+        yield report(
+            f"Nova sends no service token; {harm}",
+            f"Set [{_GROUP}] send_service_user_token = true. {_LOGIN}",
+        )
+        return
+    try:
+        roles = _roles(node.options)
+    except (exceptions.ClientException, cfg.Error) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        yield report(f"Nova cannot get a service token ({cause}); {harm}", _LOGIN)
+        return
+    if roles is None:
+        yield report(f"[{_GROUP}] has no auth_type for a service token; {harm}", _LOGIN)
+    elif "service" not in roles:
+        yield warning(
+            "Nova's service token lacks the service role. Cinder ignores it, unless "
+            f"its service_token_roles names one of: {', '.join(roles) or 'no role'}",
+            _LOGIN,
+        )
+
+
+def _roles(options: cfg.ConfigOpts) -> list[str] | None:
+    """Log in as Nova does and return the token's roles, or None without a login."""
+    loading.register_auth_conf_options(options, _GROUP)
+    loading.register_session_conf_options(options, _GROUP)
+    plugin: Any = loading.load_auth_from_conf_options(options, _GROUP)
+    if not hasattr(plugin, "get_access"):
+        return None
+    session = loading.load_session_from_conf_options(
+        options, _GROUP, timeout=options[_GROUP].timeout or DEFAULT_TIMEOUT
+    )
+    return sorted(plugin.get_access(session).role_names)
