@@ -146,7 +146,7 @@ class CephSite(Site):
             return [f"{server.id} does not answer"]
         return self.checks.leaks(server)
 
-    def await_sound(self, servers, host=None, timeout=420):
+    def await_sound(self, servers, host=None, timeout=300):
         """Each answers on its address, goes on writing, and has lost no record."""
         for server in servers:
             try:

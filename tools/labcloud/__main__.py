@@ -52,6 +52,7 @@ def parser() -> argparse.ArgumentParser:
         choices=PROFILES,
         help="(default: that of a running lab, or gluster)",
     )
+    add("test-upgrade", help="upgrade a cloud from the released commit")
     add("tempest", help="run tempest with the arguments that follow").add_argument(
         "--load-list", type=Path
     )
@@ -64,6 +65,12 @@ def up(fake: int | None, profile: str | None) -> None:
         raise LabError(f"--fake: {fake} is not between 1 and {MAX_HOSTS}")
     hosts = fake or LIBVIRT_HOSTS
     lab.up(Plan.new(hosts, fake=fake is not None, ceph=profile == "ceph"))
+
+
+def run_pytest(tests: Path, arguments: list[str]) -> int:
+    pytest = [sys.executable, "-m", "pytest", "-v", "--timeout=1200", "--durations=10"]
+    where = [f"--override-ini=testpaths={tests}", "-c", str(ROOT / "pyproject.toml")]
+    return subprocess.call([*pytest, *where, *arguments], cwd=ROOT)
 
 
 def test(profile: str | None, arguments: list[str]) -> int:
@@ -80,18 +87,7 @@ def test(profile: str | None, arguments: list[str]) -> int:
         tests = ROOT / "tests" / ("lab_ceph" if plan.ceph else "lab")
         plugin = ["--serial", "--regex", "^nova_uniserver"]
         failed = 0 if arguments or plan.ceph else tempest_run.run(plan, plugin)
-        pytest = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-v",
-            "--timeout=1200",
-            "--durations=10",
-            f"--override-ini=testpaths={tests}",
-            "-c",
-            str(ROOT / "pyproject.toml"),
-        ]
-        return subprocess.call([*pytest, *arguments], cwd=ROOT) or failed
+        return run_pytest(tests, arguments) or failed
     finally:
         if ours:
             lab.down()
@@ -119,7 +115,7 @@ def on_host(command: str, host: Host) -> None:
 
 def main() -> int:
     given, more = parser().parse_known_args()
-    if more and given.command not in ("test", "tempest"):
+    if more and given.command not in ("test", "test-upgrade", "tempest"):
         parser().error(f"unrecognized arguments: {shlex.join(more)}")
     match given.command:
         case "up":
@@ -137,6 +133,8 @@ def main() -> int:
             restart(given.node, stock=given.stock)
         case "test":
             return test(given.profile, more)
+        case "test-upgrade":
+            return run_pytest(ROOT / "tests/upgrade", more)
         case "tempest":
             if given.load_list:
                 more.append(f"--load-list={given.load_list.resolve()}")

@@ -35,7 +35,8 @@ class Client:
     @classmethod
     def of(cls, plan: Plan, user: str) -> Self:
         """Return a client that is logged in as one of the services' users."""
-        fields = login(plan, user) | {"auth_url": plan.url("keystone", inside=False)}
+        fields = login(plan, user)
+        fields["auth_url"] = plan.url("keystone", inside=False)
         del fields["auth_type"]
         return cls(plan, v3.Password(**fields))
 

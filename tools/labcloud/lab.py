@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from tools.labcloud import node, population
+from tools.labcloud import node, population, release
 from tools.labcloud.ceph_profile import ceph, network, ssh
 from tools.labcloud.control import RECOVERY, Control, in_parallel
 from tools.labcloud.host import Host
@@ -106,6 +106,8 @@ def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None
 
     say(f"starting MariaDB; logs are in {HOME}")
     plan.save()
+    if plan.release:
+        release.install_everywhere(plan)
     control.boot(options)
     control.start_database()
     say("filling the databases; starting RabbitMQ, Keystone and the machines")

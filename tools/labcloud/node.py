@@ -157,10 +157,20 @@ class Node:
         """Start a daemon as a child of the node's first process."""
         pidfile = self._pidfile(service)
         pidfile.unlink(missing_ok=True)
+        if (release := self._release(service)).exists():
+            paths = f"{release.resolve()}:{ENVIRONMENT['PYTHONPATH']}"
+            env = {**(env or {}), "PYTHONPATH": paths}
         record = 'echo $$ >"$0.new" && mv "$0.new" "$0" && exec "$@"'
         detached: Command = ["setsid", "-f", "sh", "-c", record, pidfile, *command]
         self._run(self.inside(detached), service, env, descriptors)
         until(pidfile.exists, f"{service} to start")
+
+    def install(self, service: str, release: Path | None) -> None:
+        """From its next start, run a service from this folder, or from the checkout."""
+        self.home.mkdir(exist_ok=True)
+        self._release(service).unlink(missing_ok=True)
+        if release:
+            self._release(service).symlink_to(release)
 
     def start_nova(self, service: str, command: Command) -> None:
         """Start a daemon that reads nova.conf, and wait until it takes requests."""
@@ -226,6 +236,9 @@ class Node:
         # Outside the node this would reach every process of the machine.
         inside = 'read -rd "" first </proc/1/cmdline; [[ $first == "$0" ]]'
         self.run(["bash", "-c", f"{inside} && kill -{name} -1", _MARK + self.name])
+
+    def _release(self, service: str) -> Path:
+        return self.home / f"{service}.release"
 
     def _pidfile(self, service: str) -> Path:
         return self.home / f"{service}.pid"

@@ -15,6 +15,8 @@ ROOT = Path(__file__).resolve().parents[2]
 HOME = Path(os.environ.get("UNISERVER_LAB_DIR", ROOT / ".lab")).resolve()
 #: Python modules that the services import from outside the virtual environment.
 MODULES = HOME / "modules"
+#: The source of an earlier release, and the package that is built from it.
+RELEASE_SOURCE, RELEASE = HOME / "release-source", HOME / "release"
 BIN, ETC = Path(sys.prefix, "bin"), Path(sys.prefix, "etc")
 
 CONTROL = "control"
@@ -54,6 +56,8 @@ class Plan:
     credential: list[str] = dataclasses.field(default_factory=list)
     #: Whether it has Ceph, Cinder, Neutron's agents, SSH and Linux guests.
     ceph: bool = False
+    #: The git commit of the release that it starts with, or none for the checkout.
+    release: str = ""
     ready: bool = False
 
     @classmethod

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tools.labcloud import population
 from tools.labcloud.client import Client
-from tools.labcloud.plan import BIN, HOME, ROOT, Plan, write_ini
+from tools.labcloud.plan import BIN, HOME, ROOT, Options, Plan, write_ini
 
 WORKSPACE = HOME / "tempest"
 _OFF = (
@@ -19,6 +19,21 @@ _OFF = (
     "config_drive",
     "metadata_service",
 )
+_CEPH: Options = {
+    "compute": {"fixed_network_name": population.NETWORK},
+    "compute-feature-enabled": {
+        **dict.fromkeys(("console_output", "snapshot", "shelve"), True),
+        "block_migration_for_live_migration": False,
+        "volume_backed_live_migration": True,
+        "volume_multiattach": True,
+    },
+    "volume": {
+        "catalog_type": "volumev3",
+        "max_microversion": "latest",
+        "volume_type_multiattach": population.MULTIATTACH,
+    },
+    "service_available": {"cinder": True},
+}
 
 
 def run(plan: Plan, arguments: Sequence[str]) -> int:
@@ -68,9 +83,10 @@ def run(plan: Plan, arguments: Sequence[str]) -> int:
                 "repair_command": f"{lab} repair {{host}}",
                 "kill_command": f"{lab} kill {{host}}",
                 "boot_command": f"{lab} start {{host}}",
-                "image_counts": True,
+                "image_counts": not plan.ceph,
             },
         },
+        _CEPH if plan.ceph else {},
     )
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     env |= {"PYTHONPATH": str(ROOT), "HOME": str(WORKSPACE)}

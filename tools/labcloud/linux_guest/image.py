@@ -62,13 +62,15 @@ def _make_initramfs(packages: Path, work: Path) -> None:
     files = {
         "init": _HERE / "init",
         "etc/udhcpc": _HERE / "udhcpc",
+        # busybox's acpid runs this file when the power button is pressed.
+        "etc/acpi/PWRF/00000080": _HERE / "power-button",
         "bin/busybox": packages / "bin/busybox",
         "bin/qemu-ga": agent,
         **{library.lstrip("/"): Path(library) for library in libraries},
         **{f"lib/modules/{n:02}.ko": modules[m] for n, m in enumerate(_MODULES)},
     }
     tree = work / "tree"
-    for folder in ("dev", "proc", "run", "sys", "etc/acpi/PWRF"):
+    for folder in ("dev", "proc", "run", "sys"):
         (tree / folder).mkdir(parents=True)
     for name, source in files.items():
         (tree / name).parent.mkdir(parents=True, exist_ok=True)
@@ -77,10 +79,6 @@ def _make_initramfs(packages: Path, work: Path) -> None:
         f"RECORD={records.RECORD} RECORDS={records.RECORDS} "
         f"FIRST_AREA={records.FIRST_AREA}\n"
     )
-    # busybox's acpid runs this file when the power button is pressed.
-    power_button = tree / "etc/acpi/PWRF/00000080"
-    power_button.write_text("#!/bin/sh\necho powering-off\npoweroff -f\n")
-    power_button.chmod(0o755)
     _run(tree, "sh", "-c", "find . | cpio --create --format=newc >../initrd")
 
 

@@ -1,0 +1,148 @@
+"""A cloud with unfinished work goes from the released commit to the checkout.
+
+The steps are those of the manual's section on upgrading, and of the changelog.
+"""
+
+import dataclasses
+import json
+import re
+
+import pytest
+
+from tests.lab.site import Site
+from tools.labcloud import configs, lab, population
+from tools.labcloud.client import HOST
+from tools.labcloud.control import RECOVERY
+from tools.labcloud.host import SERVICE
+from tools.labcloud.node import ENVIRONMENT
+from tools.labcloud.plan import RELEASE, ROOT, Plan
+from tools.labcloud.waiting import until
+
+RELEASED = "b1ca535"
+#: The hosts, by their parts.
+FAILING, DEAD, FULL, ROOMY = HOSTS = ("host1", "host2", "host3", "host4")
+
+
+@pytest.fixture
+def site():
+    plan = dataclasses.replace(Plan.new(len(HOSTS)), release=RELEASED)
+    with lab.running(plan):
+        yield Site(plan)
+
+
+def command(site, *words, old=False):
+    """Run nova-uniserver on the controller, and return the rows that it prints."""
+    paths = f"PYTHONPATH={RELEASE if old else ENVIRONMENT['PYTHONPATH']}"
+    config = f"--config-file={configs.path('nova')}"
+    output = site.control.output(["env", paths, "nova-uniserver", *words, config])
+    assert output is not None, words
+    return output
+
+
+def table(site, *words, key, columns, old):
+    rows = json.loads(command(site, *words, "-f", "json", old=old))
+    return {row[key]: [row[column] for column in columns] for row in rows}
+
+
+def records(site, *, old=False):
+    """What a release reads from the marks and from the hosts' published states."""
+    columns = ("service", "state", "since", "reason", "margins", "paused", "servers")
+    return (
+        table(site, "host", "list", key="host", columns=columns, old=old),
+        table(site, "server", "list", key="server", columns=("priority",), old=old),
+    )
+
+
+def marks(site):
+    found = site.compute("GET", "/os-aggregates")["aggregates"]
+    return next(each["metadata"] for each in found if each["name"] == "uniserver")
+
+
+def runs_the_release(node, service):
+    environment = f"/proc/{node.service_pid(service)}/environ"
+    return str(RELEASE) in node.output(["cat", environment])
+
+
+def leave_unfinished_work(site):
+    """Return a server that must leave, a victim, and two servers of a dead host."""
+    (leaving,) = site.boot(3, host=FAILING)
+    stuck, evacuated = site.boot(2, 3, host=DEAD)
+    (victim,) = site.boot(0, host=FULL)
+    (placeholder,) = site.boot(3, host=ROOMY)
+    for name in HOSTS:
+        site.fill(name)
+
+    site.boot(3)
+    assert site.settled(victim)["status"] == "SHELVED_OFFLOADED"
+    assert "uniserver_evict" in site.admin.actions(victim)
+
+    command(site, "pause", FAILING, "--for", "2h", old=True)
+    site.hosts[FAILING].inject()
+    site.await_state(FAILING, "Unreliable")
+
+    # The room of one server comes free once the dead host's servers wait for it.
+    site.hosts[DEAD].kill()
+    until(lambda: site.server(stuck)["status"] == "ERROR", "a try", timeout=420)
+    site.compute("DELETE", f"/servers/{placeholder}")
+    until(lambda: site.server(evacuated)[HOST] == ROOMY, "an evacuation", timeout=420)
+    assert site.settled(evacuated)["status"] == "ACTIVE"
+    assert site.settled(stuck)[HOST] == DEAD
+    return leaving, victim, stuck, evacuated
+
+
+def upgrade(node, service, start):
+    assert runs_the_release(node, service)
+    node.stop(service)
+    node.install(service, None)
+    start()
+    assert not runs_the_release(node, service)
+
+
+@pytest.mark.timeout(1800)
+def test_every_record_is_read_whole_and_the_work_finishes(site):
+    leaving, victim, stuck, evacuated = leave_unfinished_work(site)
+    before, pause = site.console(leaving)[-1], marks(site)[f"uniserver:pause:{FAILING}"]
+    stored = records(site, old=True)
+    assert set(stored[1]) == {leaving, victim, stuck}
+    assert records(site) == stored
+
+    site.plan.credential = population.host_credential(site.plan, ROOT)
+    for service in ("nova-api", *RECOVERY, "scheduler"):
+        upgrade(site.control, service, lambda name=service: site.control.start(name))
+        assert records(site) == stored
+    for name in (FAILING, FULL, ROOMY):
+        host = site.hosts[name]
+        upgrade(host, SERVICE, host.start_service)
+        assert records(site) == stored
+    assert marks(site)[f"uniserver:pause:{FAILING}"] == pause
+
+    command(site, "host", "recover", DEAD, "--confirm-off")
+    site.free(ROOMY)
+    for server in (stuck, victim):
+        until(lambda s=server: site.server(s)[HOST] == ROOMY, "its move", timeout=420)
+    for server in (stuck, victim, evacuated):
+        assert site.settled(server)["status"] == "ACTIVE"
+        until(lambda s=server: site.console(s)[-1:], "a count")
+        until(lambda s=server: site.console(s)[-1].boots == 2, "its second boot")
+        assert site.running_on(server) == [ROOMY]
+
+    assert site.running_on(leaving) == [FAILING]
+    command(site, "resume", FAILING)
+    assert site.await_rescue(leaving, FAILING, before) == ROOMY
+
+    dead = site.hosts[DEAD]
+    dead.install(SERVICE, None)
+    dead.boot()
+    dead.start_service()
+    until(lambda: not site.admin.service(DEAD)["forced_down"], "its release")
+    site.await_state(DEAD, "Unreliable")
+    assert not dead.guests()
+
+    def snapshots():
+        images = site.admin.call("image", "GET", "/v2/images?visibility=all")["images"]
+        return [each for each in images if each.get("instance_uuid") == victim]
+
+    until(lambda: not snapshots(), "the victim's snapshot to go")
+    logs = [site.control.log(each) for each in (*RECOVERY, "scheduler")]
+    logs += [host.log(SERVICE) for host in site.hosts.values()]
+    assert not re.findall("ALERT fault: .*", "".join(log.read_text() for log in logs))
