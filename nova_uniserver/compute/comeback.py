@@ -21,6 +21,7 @@ from nova_uniserver.reporting.outage import Outage
 # Seconds between two looks. Each sends a heartbeat.
 INTERVAL = 1.0
 _OPEN = ["accepted", "pre-migrating", "queued", "preparing", "running", "done"]
+_ARRIVED = ("done", "completed", "finished", "confirmed")
 
 
 class Comeback:
@@ -51,6 +52,7 @@ class Comeback:
         Returns the evacuations that Nova has dealt with, by server.
         """
         self._clean_up = nova
+        self._close_outdated_evacuations()
         return self._wait() if self.held else nova()
 
     def check_forced_down(self) -> bool:
@@ -102,6 +104,26 @@ class Comeback:
         self._service.report_count += 1
         self._service.save()
         return self._service
+
+    def _close_outdated_evacuations(self) -> None:
+        """Close the evacuations from here of each server that has since come back.
+
+        Nova closes only one record for each server at a start. At a later start it
+        would destroy the guest for another, and drop its allocation.
+        """
+        for move in records.migrations(
+            self._context,
+            source_compute=self._host,
+            migration_type="evacuation",
+            status=["accepted", "pre-migrating", "done"],
+        ):
+            instance = records.instance(self._context, move.instance_uuid)
+            if not (instance and instance.host == self._host):
+                continue
+            moves = records.migrations(self._context, instance_uuid=instance.uuid)
+            if any(each.id >= move.id and each.status in _ARRIVED for each in moves):
+                move.status = "completed" if move.status == "done" else "error"
+                move.save()
 
     def _close_lost_moves(self) -> bool:
         """False while a server is being evacuated.

@@ -9,8 +9,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from oslo_config import cfg
+
 from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.compat import compute, libvirt_events
+from nova_uniserver.compute import folders
 from nova_uniserver.exception import BadInput
 from nova_uniserver.sources.reader import Harvest, Reader
 
@@ -59,6 +62,35 @@ class UniServerDriver(compute.ComputeDriver):
         rest = (post_method, recover_method, block_migration, migrate_data)
         with self.uniserver_copying(migrate_data):
             super().live_migration(context, instance, dest, *rest)
+
+    def pre_live_migration(
+        self,
+        context: Any,
+        instance: Any,
+        block_device_info: Any,
+        network_info: Any,
+        disk_info: Any,
+        migrate_data: Any,
+    ) -> Any:
+        """Remove the folder of the server's last stay, at which Nova would give up."""
+        # With a test file, Nova has just seen that the guest does not use that folder.
+        apart = "is_shared_instance_path" in migrate_data and (
+            not migrate_data.is_shared_instance_path
+        )
+        if apart and not self.uniserver_bulletin().status.dry_run:
+            folders.remove_unused(folders.of(instance.uuid))
+        rest = (block_device_info, network_info, disk_info, migrate_data)
+        return super().pre_live_migration(context, instance, *rest)
+
+    def _cleanup_rbd(self, instance: Any) -> None:
+        """Remove the server's RBD images, unless it is being evacuated to this host.
+
+        If a spawn fails that has made any disk, such as a missing swap disk, libvirt's
+        driver removes all of the server's images, its root disk among them.
+        """
+        arriving = (instance.task_state or "").startswith("rebuild")
+        if not (arriving and instance.host != cfg.CONF.host):
+            super()._cleanup_rbd(instance)
 
     def get_available_resource(self, nodename: str) -> Any:
         resources = super().get_available_resource(nodename)

@@ -14,6 +14,7 @@ from oslo_config import cfg
 from nova_uniserver.compat import ceph
 from nova_uniserver.compute import files, state_file
 from nova_uniserver.exception import BadInput, Unreachable
+from nova_uniserver.policy import stores
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 
@@ -34,6 +35,15 @@ def shared(options: cfg.ConfigOpts) -> bool:
     if options.libvirt.images_type in ("rbd", "lvm"):
         return bool(options.libvirt.images_type == "rbd")
     return _file_system(Path(options.instances_path).resolve()) in _SHARED
+
+
+def shares_folders(options: cfg.ConfigOpts) -> bool:
+    """Return whether other hosts may use the servers' folders that this host sees."""
+    if _file_system(Path(options.instances_path).resolve()) in _SHARED:
+        return True
+    named = options.uniserver.disk_store or ""
+    in_rbd = options.libvirt.images_type == "rbd" or stores.is_rbd(named)
+    return shared(options) and not in_rbd
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +83,15 @@ class DiskStore:
                 self.name = _identity(Path(options.instances_path, ".uniserver-store"))
             except OSError as error:
                 raise BadInput(f"[DEFAULT] instances_path: {error}") from None
+
+    @property
+    def in_rbd(self) -> bool:
+        return bool(self._pool) or stores.is_rbd(self.name)
+
+    def probe(self) -> None:
+        """Ask Ceph something, if the disks are there. Raise if it does not answer."""
+        if self._pool:
+            self._pool.fsid()
 
     def start(self) -> None:
         """Ask Ceph for its fsid. If it does not answer soon, go on in a thread."""

@@ -2,6 +2,8 @@
 
 import threading
 
+from nova import context, objects
+
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -103,3 +105,30 @@ def test_a_flag_that_we_did_not_set_is_not_cleared(open_ward):
     assert booting.is_alive()
     ward.set_service("a", forced_down=False)
     ward.await_rejoined("a")
+
+
+@releases.BUSY_EVACUATION
+def test_a_lost_evacuation_does_not_destroy_a_server_that_has_come_back(open_ward):
+    ward = open_ward(2)
+    server = ward.boot(1, host="a")
+    # Nova closes one record for each server, and a lost request leaves another.
+    objects.Migration(
+        context.get_admin_context(),
+        instance_uuid=server,
+        migration_type="evacuation",
+        source_compute="a",
+        source_node="a",
+        status="accepted",
+    ).create()
+    ward.admin.act(server, "migrate")
+    ward.await_server(server, "VERIFY_RESIZE")
+    ward.admin.act(server, "confirmResize")
+    ward.await_server(server, "ACTIVE")
+    ward.admin.act(server, "migrate")
+    ward.await_server(server, "VERIFY_RESIZE")
+    ward.admin.act(server, "confirmResize")
+    ward.await_server(server, "ACTIVE")
+
+    ward.restart("a")
+    assert ward.copies(server) == ["a"]
+    ward.await_true_books()
