@@ -7,12 +7,15 @@ from nova import exception, objects
 
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.compat import records as compat
+from nova_uniserver.compute import outages
 from nova_uniserver.compute.store import DiskStore
+from nova_uniserver.policy.evacuation import POSTPONED
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 # Unlike rebuilding, these are never the task of a retry that has only been asked for.
 _AT_WORK = ("rebuild_block_device_mapping", "rebuild_spawning")
+_FAILED = ("failed", POSTPONED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Arrivals:
     store: DiskStore
     #: The ids of those that have failed here, until they are settled.
     broken: set[int] = dataclasses.field(default_factory=set)
+    #: The ids of those of them that have failed in an outage.
+    postponed: set[int] = dataclasses.field(default_factory=set)
 
     def awaited(self, migration: Any) -> bool:
         """A request can lie in the queue of a dead host until long after its retry."""
@@ -80,6 +85,20 @@ class Arrivals:
             disks.append(("disk.eph0", "disk.local"))
         return disks
 
+    def note_failure(self, instance: Any, move: Any, error: Exception) -> None:
+        """Note whether an outage has made the evacuation fail, and not a fault."""
+
+        def ask_neutron() -> None:
+            if compat.network_info(instance):
+                network = self.manager.network_api
+                network.list_ports(self.context, device_id=instance.uuid)
+
+        if outages.explains(error, (ask_neutron, self.store.probe)):
+            self.postponed.add(move.id)
+
+    def failed_status(self, move: Any) -> str:
+        return POSTPONED if move.id in self.postponed else "failed"
+
     def undo_interrupted(self) -> None:
         """Nova leaves those that a killed service had begun as they are, for good."""
         filters = {
@@ -95,9 +114,10 @@ class Arrivals:
         for number in list(self.broken):
             if move := records.migration(self.context, number):
                 last = records.newest_migration(self.context, move.instance_uuid)
-                if last.id == move.id and move.status in ("pre-migrating", "failed"):
+                if last.id == move.id and move.status in ("pre-migrating", *_FAILED):
                     self._undo(move)
             self.broken.discard(number)
+            self.postponed.discard(number)
 
     def _undo(self, move: Any) -> None:
         if move.dest_compute != self.manager.host:
@@ -106,11 +126,11 @@ class Arrivals:
         if instance and instance.host == self.manager.host:
             move.status = "done"
         else:
-            if instance and (move.status != "failed" or self._untidy(instance)):
+            if instance and (move.status not in _FAILED or self._untidy(instance)):
                 self.remove_copy(instance.uuid)
                 self._give_up(instance, move)
             # Only now may the recovery service try again.
-            move.status = "failed"
+            move.status = self.failed_status(move)
         move.save()
 
     def _untidy(self, instance: Any) -> bool:

@@ -196,6 +196,7 @@ class GuestStarter:
             except exception.InstanceUpdateConflict:
                 return False
         try:
+            self._manager.resizes.end_here(self._context, instance)
             connections.bring_home(self._manager, self._context, instance)
             if self._taken_away(instance):
                 return False

@@ -68,6 +68,15 @@ def bring_home(manager: Any, context: Any, instance: Any, volumes: bool = True) 
             _attach_volumes(manager, context, instance, evacuations[0])
 
 
+def reconnect(manager: Any, context: Any, instance: Any, move: int) -> None:
+    """Connect the ports and volumes that this move has taken to this host again."""
+    if compat.network_info(instance):
+        with _asking("Neutron"):
+            _bind_ports(manager, nova_context.get_admin_context(), instance)
+    with _asking("Cinder"):
+        _attach_volumes(manager, context, instance, move)
+
+
 def reset_pci_slots(instance: Any) -> None:
     """Let each SR-IOV port of an arriving server name its device on the source again.
 

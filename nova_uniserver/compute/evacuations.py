@@ -1,11 +1,14 @@
 """The part of the compute manager that deals with evacuations, from here or to here."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from nova import context as nova_context
 from nova import objects
 from nova.compute import manager as nova_manager
+from oslo_service import periodic_task  # type: ignore[import-untyped]
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat.compute import ComputeManager
@@ -15,6 +18,7 @@ from nova_uniserver.compute.arrivals import Arrivals
 from nova_uniserver.compute.boot import GuestStarter
 from nova_uniserver.compute.comeback import Comeback
 from nova_uniserver.compute.overtaken import Overtaken
+from nova_uniserver.compute.resizes import BrokenResizes
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.policy.boot import STARTING
 from nova_uniserver.reporting import events
@@ -26,11 +30,15 @@ from nova_uniserver.reporting.outage import Outage
 _STARTS = ("start_instance", "reboot_instance", "rescue_instance")
 
 
-def _only_at_home(name: str) -> Callable[..., Any]:
-    """A request sent to a dead host waits for it, while its server moves away."""
+def _only_at_home(name: str, task: str | None = None) -> Callable[..., Any]:
+    """Return Nova's handler of a request, but dropping it if the server has moved on.
+
+    A request sent to a dead host waits for it. If a task is given, the server must also
+    still have that.
+    """
 
     def guarded(self: Any, context: Any, instance: Any, *args: Any, **more: Any) -> Any:
-        if self._has_left(instance):
+        if self._has_left(instance, task):
             return self._drop(name, instance)
         if name in _STARTS:
             self._before_start(context, instance)
@@ -38,6 +46,39 @@ def _only_at_home(name: str) -> Callable[..., Any]:
         return nova(self, context, instance, *args, **more)
 
     return guarded
+
+
+def _unless_overtaken(name: str) -> Callable[..., Any]:
+    """Return Nova's handler of a step of a resize, but dropping one that comes late."""
+
+    # Nova marks some handlers with attributes.
+    @functools.wraps(getattr(ComputeManager, name))
+    def guarded(self: Any, *args: Any, **more: Any) -> Any:
+        migration = _among(objects.Migration, *args, *more.values())
+        instance = _among(objects.Instance, *args, *more.values())
+        if migration and not self._settings.dry_run:
+            # Waits for the removal of the server's old guest, if one is under way.
+            with self.resizes.removing:
+                late = self.resizes.overtaken(migration, reverting="revert" in name)
+            if late:
+                return self._drop(name, instance)
+            if name == "revert_resize" and self.resizes.refuse_revert(
+                instance, migration
+            ):
+                return None
+        return getattr(ComputeManager, name)(self, *args, **more)
+
+    return guarded
+
+
+def _arrives_stopped(instance: Any, target_state: object) -> bool:
+    """Return whether Nova would stop the guest again, once it had started it."""
+    state = instance.vm_state
+    return bool(state == "stopped" or (target_state == "stopped" and state != "error"))
+
+
+def _among(kind: type[Any], *arguments: Any) -> Any:
+    return next((each for each in arguments if isinstance(each, kind)), None)
 
 
 class EvacuationsManager(ComputeManager):
@@ -50,6 +91,7 @@ class EvacuationsManager(ComputeManager):
         ours, admin = self._settings, self._admin
         self.comeback = Comeback(self, admin, ours.state_file.with_suffix(".held"))
         self._arrivals = Arrivals(self, admin, ours.disks)
+        self.resizes = BrokenResizes(self, admin, ours.disks)
         self._overtaken = Overtaken(self, admin, ours.state_file.with_suffix(".guards"))
         self._starter = GuestStarter(self, admin, ours, self.comeback)
         #: Whether this start of the service starts guests.
@@ -64,14 +106,30 @@ class EvacuationsManager(ComputeManager):
     # All that start a guest or remove its disks without checking its task first.
     start_instance = _only_at_home("start_instance")
     reboot_instance = _only_at_home("reboot_instance")
-    resume_instance = _only_at_home("resume_instance")
+    # The saved memory no longer matches the disks once any host has started the guest.
+    resume_instance = _only_at_home("resume_instance", "resuming")
     restore_instance = _only_at_home("restore_instance")
     rescue_instance = _only_at_home("rescue_instance")
     unrescue_instance = _only_at_home("unrescue_instance")
     power_update = _only_at_home("power_update")
     shelve_instance = _only_at_home("shelve_instance")
     shelve_offload_instance = _only_at_home("shelve_offload_instance")
-    revert_resize = _only_at_home("revert_resize")
+    # These would put a server that has left into ERROR, or clear its task.
+    pause_instance = _only_at_home("pause_instance", "pausing")
+    unpause_instance = _only_at_home("unpause_instance", "unpausing")
+    suspend_instance = _only_at_home("suspend_instance", "suspending")
+    # These would do that too, or take its ports and volumes.
+    prep_resize = _unless_overtaken("prep_resize")
+    resize_instance = _unless_overtaken("resize_instance")
+    finish_resize = _unless_overtaken("finish_resize")
+    confirm_resize = _unless_overtaken("confirm_resize")
+    revert_resize = _unless_overtaken("revert_resize")
+    finish_revert_resize = _unless_overtaken("finish_revert_resize")
+
+    @periodic_task.periodic_task
+    def _end_broken_resizes(self, context: Any) -> None:
+        if not self._settings.dry_run:
+            self.resizes.sweep()
 
     def stop_instance(
         self, context: Any, instance: Any, *args: Any, **more: Any
@@ -126,33 +184,49 @@ class EvacuationsManager(ComputeManager):
         return own
 
     def _do_rebuild_instance_with_claim(self, *args: Any, **more: Any) -> None:
-        instance = next(each for each in args if isinstance(each, objects.Instance))
+        instance = _among(objects.Instance, *args)
         try:
             super()._do_rebuild_instance_with_claim(*args, **more)
-        except Exception:
+        except Exception as error:
             # Before Nova marks it as failed, which invites the next try.
             if not self._settings.dry_run:
+                migration = _among(objects.Migration, *args)
+                if migration and migration.migration_type == "evacuation":
+                    self._arrivals.note_failure(instance, migration, error)
                 self._arrivals.remove_copy(instance.uuid)
             raise
+
+    def _set_migration_status(self, migration: Any, status: str) -> None:
+        if migration and status == "failed":
+            status = self._arrivals.failed_status(migration)
+        super()._set_migration_status(migration, status)
 
     def _do_rebuild_instance(
         self, context: Any, instance: Any, *args: Any, **more: Any
     ) -> None:
         """Nova calls it after its claim, and before it touches a port or a volume."""
-        if instance.host != self.host and not self._settings.dry_run:
-            self._arrivals.require_disks(instance)
-            connections.reset_pci_slots(instance)
-        super()._do_rebuild_instance(context, instance, *args, **more)
+        with contextlib.ExitStack() as stack:
+            if instance.host != self.host and not self._settings.dry_run:
+                self._arrivals.require_disks(instance)
+                connections.reset_pci_slots(instance)
+                stack.enter_context(self.resizes.evacuating(instance))
+                # Where Nova has a target state, that is the last argument.
+                if _arrives_stopped(instance, args[-1] if args else None):
+                    stack.enter_context(self.spawning_stopped(instance.uuid))
+            super()._do_rebuild_instance(context, instance, *args, **more)
 
     def _before_start(self, context: Any, instance: Any, volumes: bool = True) -> None:
         """Take back what a failed move has left elsewhere, unless the guest is up."""
-        if not self._settings.dry_run and connections.failed_moves(instance):
+        if self._settings.dry_run:
+            return
+        if connections.failed_moves(instance) or self.resizes.pending(instance):
             self._reconnect(context, instance, volumes)
 
     @nova_manager.reverts_task_state
     @nova_manager.wrap_instance_fault
     def _reconnect(self, context: Any, instance: Any, volumes: bool) -> None:
         if self._get_power_state(instance) in connections.DOWN:
+            self.resizes.end_here(context, instance)
             connections.bring_home(self, context, instance, volumes)
 
     def init_host(self, *service: Any) -> None:
@@ -225,11 +299,11 @@ class EvacuationsManager(ComputeManager):
         if self.agent:
             self.agent.wake(loop)
 
-    def _has_left(self, instance: Any) -> bool:
+    def _has_left(self, instance: Any, task: str | None = None) -> bool:
         if self._settings.dry_run:
             return False
         now = records.instance(self._admin, instance.uuid)
-        return now is None or now.host != self.host
+        return not (now and now.host == self.host and task in (None, now.task_state))
 
     def _drop(self, request: str, instance: Any) -> None:
         events.emit(

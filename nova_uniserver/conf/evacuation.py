@@ -18,7 +18,8 @@ OPTS = [
         5,
         1,
         100,
-        "Evacuations of one server that may fail. Finding no room does not count.",
+        "Evacuations of one server that may fail. Finding no room does not count, "
+        "nor does an outage of Neutron, Cinder or Ceph.",
     ),
     types.number(
         "retry_interval",
@@ -47,7 +48,7 @@ OPTS = [
     cfg.BoolOpt(
         "evacuate_stopped",
         default=False,
-        help="Evacuate stopped servers too. Nova boots each, and stops it again.",
+        help="Evacuate stopped servers too. They stay stopped.",
     ),
     cfg.BoolOpt(
         "rebuild_local_disks",

@@ -109,4 +109,4 @@ def _comes_along(member: Member, dead: bool, settings: GroupSettings) -> bool:
         return False
     if member.state == "stopped":
         return settings.evacuate_stopped
-    return member.state in ("active", "error", "resized")
+    return member.state in ("active", "error", "resized", "paused", "suspended")

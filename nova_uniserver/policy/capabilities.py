@@ -201,8 +201,8 @@ def cold_migrate(
 
 
 def evacuation_state(state: str) -> Obstacle | None:
-    """Return why this state forbids an evacuation. A resize can be confirmed."""
-    return _state(state, "active", "stopped", "error", "resized")
+    """Return why this state forbids an evacuation. The last three need a reset."""
+    return _state(state, "active", "stopped", "error", "resized", "paused", "suspended")
 
 
 def evacuate(

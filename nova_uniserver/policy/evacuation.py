@@ -13,28 +13,29 @@ from nova_uniserver.policy.capabilities import Environment, Features
 from nova_uniserver.policy.priority import Rank
 
 EVACUATION = "evacuation"
+#: Nova's kinds of record for a cold migration and for a resize.
+RESIZES = ("migration", "resize")
+#: The status of an evacuation that has failed in an outage of Neutron, Cinder or Ceph.
+POSTPONED = "cancelled"
+#: The actions that a host may leave unfinished when it dies.
+POWER_REQUESTS = ("stop", "pause", "suspend", "start", "reboot", "unpause", "resume")
 _SUCCEEDED = ("completed", "done", "confirmed", "finished", "confirming", "reverted")
 _FAILED = ("error", "failed", "cancelled")
 _GOING_OFF = ("powering-off", "suspending", "pausing", "shelving")
 _NOTHING_TO_SAVE = ("deleted", "soft-delete", "shelved", "shelved_offloaded")
-_DISKS_IN_TRANSIT = (
+_FROZEN = ("paused", "suspended")
+_STOPS = ("stop", "pause", "suspend")
+#: The tasks in which Nova may have renamed the server's folder.
+DISKS_IN_TRANSIT = (
     "resize_migrating",
     "resize_migrated",
     "resize_finish",
     "resize_reverting",
 )
 _CLOCK_SKEW = 60.0
-_COMING_ON = ("powering-on", "reboot")
+_COMING_ON = ("powering-on", "reboot", "unpausing", "resuming")
 _NO_ROOM = f"{refusals.NO_ROOM} for it and passes Nova's checks yet"
-_POWER_ACTIONS = (
-    "stop",
-    "start",
-    "reboot",
-    "create",
-    "unshelve",
-    "unrescue",
-    "restore",
-)
+_POWER_ACTIONS = (*POWER_REQUESTS, "create", "unshelve", "unrescue", "restore")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +87,14 @@ class Case:
     live_request: bool = False
     features: Features = dataclasses.field(default_factory=Features)
     environment: Environment = dataclasses.field(default_factory=Environment)
+    #: Whether this Nova can be asked to leave an evacuated server stopped.
+    can_arrive_stopped: bool = False
+    #: Whether it is known to have no disk in its folder. Read only during a resize.
+    disks_outside_folder: bool = False
 
 
 class Wish(enum.Enum):
-    """What an owner has asked of a host that will not do it."""
+    """The state that a server must end in, although Nova's record does not show it."""
 
     START = enum.auto()
     STOP = enum.auto()
@@ -133,8 +138,10 @@ def judge(
     stopped = not ran(case) and wish(case) is not Wish.STOP
     if obstacle := capabilities.evacuation_state(case.state):
         return Verdict(Need.STRAND, obstacle.text)
-    if case.task in _DISKS_IN_TRANSIT:
-        return Verdict(Need.STRAND, "a resize has begun to move its disks")
+    if case.state in _FROZEN and not (case.can_arrive_stopped and wish(case)):
+        return Verdict(Need.STRAND, capabilities.Obstacle(case.state).text)
+    if why := _resize_obstacle(case):
+        return Verdict(Need.STRAND, why)
     # Nova stops it again only if it is not in ERROR.
     movable = settings.evacuate_stopped and (case.state, case.task) == ("stopped", None)
     if stopped and not movable:
@@ -155,13 +162,40 @@ def judge(
         return Verdict(Need.STRAND, obstacle.text)
     if (count := failures(case)) >= settings.max_attempts:
         return Verdict(Need.STRAND, f"its evacuation has failed {count} times")
-    return Verdict(Need.CONFIRM if case.state == "resized" else Need.EVACUATE)
+    unconfirmed = case.state == "resized" and case.task != "resize_reverting"
+    return Verdict(Need.CONFIRM if unconfirmed else Need.EVACUATE)
+
+
+def _resize_obstacle(case: Case) -> str | None:
+    """Return why a server cannot be taken out of the middle of its resize."""
+    if case.task not in DISKS_IN_TRANSIT:
+        return None
+    if not case.disks_outside_folder:
+        return "a resize has begun to move its disks"
+    # Within a cell, a server gets these tasks only together with its new host.
+    handed_over = case.task in ("resize_migrated", "resize_finish")
+    resize = next((move for move in case.moves if move.kind in RESIZES), None)
+    if handed_over and not (resize and resize.destination == case.host):
+        return "a resize to another cell may start it there"
+    return None
+
+
+def being_confirmed(
+    case: Case, dead: Collection[str], now: float, settings: EvacuationSettings
+) -> bool:
+    """Return whether the source of the server's resize may still confirm it."""
+    asked = next((a.time for a in case.actions if a.name == "confirmResize"), 0.0)
+    return now - asked < settings.timeout and any(
+        move.status == "confirming" and move.source not in dead
+        for move in case.moves[:1]
+    )
 
 
 def may_be_queued(task: str | None) -> bool:
     """Return whether the task's request would do harm after the server has moved."""
+    resizing = ("resize_migrated", "resize_reverting")
     return (task or "").startswith(
-        (*_COMING_ON, "powering-off", "rescuing", "shelving")
+        (*_COMING_ON, *resizing, "powering-off", "suspending", "rescuing", "shelving")
     )
 
 
@@ -181,7 +215,7 @@ def under_way(
         not late
         and (case.task or "").startswith("rebuild")
         and any(
-            last.status == "failed" and last.destination not in dead
+            last.status in ("failed", POSTPONED) and last.destination not in dead
             for last in case.moves[:1]
         )
     ):
@@ -228,12 +262,46 @@ def last_power_action(actions: Sequence[Action]) -> Action | None:
 
 
 def wish(case: Case) -> Wish | None:
-    """Return the request to start or stop the server that is still to be carried out.
+    """Return whether its evacuation must start or stop the server.
 
-    Our reset and our evacuation overwrite the server's task, but not its actions.
+    Our reset and our evacuation overwrite its state and its task, but not its actions.
     """
     if (case.task or "").startswith(_COMING_ON):
         return Wish.START
+    return _open_request(case) or (Wish.STOP if _moves_stopped(case) else None)
+
+
+def _moves_stopped(case: Case) -> bool:
+    """Return whether the guest is to stay off, but its server is of no use as it is.
+
+    Only its actions count as evidence, since only they outlast a reset.
+    """
+    last, task = last_power_action(case.actions), case.task or ""
+    if not (case.can_arrive_stopped and last and _left_off(case)):
+        return False
+    if case.state in _FROZEN or task in ("pausing", "suspending"):
+        return True
+    if task.startswith("resize"):
+        return case.off
+    reset = any(
+        (each.name, each.by) == ("resetState", By.US)
+        and each.time >= case.since - _CLOCK_SKEW
+        for each in case.actions[: case.actions.index(last)]
+    )
+    at_rest = case.state == "stopped" and not task
+    return not at_rest and (reset or bool(_our_tries(case)))
+
+
+def _left_off(case: Case) -> bool:
+    """Return whether its actions say that the guest is not meant to run."""
+    last = last_power_action(case.actions)
+    if last is None:
+        return False
+    return last.keep_stopped or (last.name in _STOPS and not _called_off(last, case))
+
+
+def _open_request(case: Case) -> Wish | None:
+    """Return the request to start or stop the server that no host has carried out."""
     last = last_power_action(case.actions)
     if not (last and last.unfinished):
         return None
@@ -246,7 +314,7 @@ def wish(case: Case) -> Wish | None:
         return None
     if any(each.by is not By.US and each.name not in NEUTRAL for each in since):
         return None
-    if last.name != "stop":
+    if last.name not in _STOPS:
         return Wish.START
     # Some releases do not record that an operator has reset the server.
     return Wish.STOP if any(each.by is By.US for each in since) else None
@@ -255,9 +323,11 @@ def wish(case: Case) -> Wish | None:
 def needs_reset(case: Case) -> bool:
     """Return whether Nova, given this state, would end an evacuation against the wish.
 
-    It stops a server that was stopped, and starts one that was in ERROR.
+    It stops a server that was stopped, starts one that was in ERROR, and refuses one
+    that is paused, suspended or resized.
     """
-    return (wish(case), case.state) in ((Wish.START, "stopped"), (Wish.STOP, "error"))
+    contrary = ((Wish.START, "stopped"), (Wish.STOP, "error"))
+    return case.state in (*_FROZEN, "resized") or (wish(case), case.state) in contrary
 
 
 def ran(case: Case) -> bool:
@@ -271,9 +341,7 @@ def ran(case: Case) -> bool:
     if case.state != "error":
         return case.state != "stopped" and not case.off
     # A failed evacuation overwrites what the host last said.
-    last = last_power_action(case.actions)
-    stopped = last is not None and last.name == "stop" and not _called_off(last, case)
-    return not stopped if _our_tries(case) else not case.off
+    return not (_left_off(case) if _our_tries(case) else case.off)
 
 
 def open_moves(case: Case) -> Sequence[Move]:
@@ -286,6 +354,16 @@ def open_moves(case: Case) -> Sequence[Move]:
     return case.moves
 
 
+def broken_moves(case: Case) -> Sequence[Move]:
+    """Return the moves that may still hold room for the server.
+
+    A resize holds it beyond the arrival, until it has been confirmed or reverted.
+    """
+    moves = open_moves(case)
+    arrival = case.moves[len(moves) : len(moves) + 1]
+    return [*moves, *(move for move in arrival if move.kind in RESIZES)]
+
+
 def possible_copies(case: Case) -> dict[str, bool]:
     """Other hosts that may hold a copy, and whether it takes proof that they do not.
 
@@ -293,6 +371,10 @@ def possible_copies(case: Case) -> dict[str, bool]:
     """
     hosts: dict[str, bool] = {}
     for move in open_moves(case):
+        if move.kind in RESIZES and move.destination == case.host:
+            # Its source has shut the guest down before it handed the server over. A
+            # revert starts it there only while the server has the revert's task.
+            continue
         for host in (move.source, move.destination):
             if host and host != case.host:
                 hosts[host] = hosts.get(host, False) or move.unfinished
@@ -308,6 +390,11 @@ def failures(case: Case) -> int:
     return sum(
         m.status in ("failed", "pre-migrating") for m in moves[: len(_our_tries(case))]
     )
+
+
+def waits_for_free_room(case: Case) -> bool:
+    """Return whether its first try is put off until placement shows room for it."""
+    return not (_our_tries(case) or ran(case))
 
 
 def found_no_room(case: Case) -> bool:
@@ -328,7 +415,13 @@ def refusal(case: Case) -> str:
 def turned_away(case: Case) -> bool:
     """Whether our last try has ended before any host worked on it."""
     tries, last = _our_tries(case), next(iter(open_moves(case)), None)
-    return bool(tries and tries[0].failed and last and last.status != "failed")
+    worked_on = last is None or last.status in ("failed", POSTPONED)
+    return bool(tries and tries[0].failed and not worked_on)
+
+
+def postponed(case: Case) -> bool:
+    """Return whether our last try has met an outage of Neutron, Cinder or Ceph."""
+    return bool(_our_tries(case)) and open_moves(case)[0].status == POSTPONED
 
 
 def due(
@@ -337,9 +430,9 @@ def due(
     """A try that finds no room leaves the server in ERROR, so spare it those."""
     tries = _our_tries(case)
     if not tries:
-        # Only the scheduler knows for sure, and it may evict. But one that was off
-        # would get no second try.
-        return room or ran(case)
+        # Only the scheduler knows for sure, and it may evict. That is not worth it
+        # for a server that stays off.
+        return room or not waits_for_free_room(case)
     refused = turned_away(case)
     if refused and new_room:
         return True

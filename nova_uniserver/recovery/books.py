@@ -5,7 +5,7 @@ death broke off were holding.
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any
 
@@ -14,7 +14,7 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import SHARING, Claim, PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Conflict, Refused
-from nova_uniserver.policy.evacuation import EVACUATION, Move
+from nova_uniserver.policy.evacuation import EVACUATION, RESIZES, Move
 from nova_uniserver.policy.planner import Resources
 from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
@@ -31,7 +31,7 @@ class Books:
         #: By dead host, the evacuations that have been dealt with, and their servers.
         self._closed: dict[str, dict[int, str]] = {}
 
-    def settle(self, server: Server, broken: Iterable[Move] = ()) -> None:
+    def settle(self, server: Server, broken: Collection[Move] = ()) -> None:
         """For a server that none of these moves will take anywhere any more."""
         # Read first: if Nova acts on the server after our look, the write fails.
         claim = self.placement.claim(server.id)
@@ -41,11 +41,15 @@ class Books:
             m.uuid: self.placement.claim(m.uuid) for m in broken if m.kind != EVACUATION
         }
         held = {move: each for move, each in found.items() if each}
+        if not claim and any(m.kind in RESIZES and m.uuid in held for m in broken):
+            # The host has died before the resize had found a destination.
+            claim = Claim({}, server.project, server.user)
         if not claim or not (held or len(claim.resources) > 1):
             return
         tree = self.placement.tree(server.node or "")
         resources: dict[str, Resources] = {}
-        for each in (*held.values(), claim):
+        # In a resize on one host, both have room there. The last one wins.
+        for each in sorted((*held.values(), claim), key=lambda c: _fits(c, server)):
             resources |= each.resources
         own = tree.union(self.placement.providers(SHARING))
         kept = {
@@ -116,3 +120,12 @@ class Books:
 
     def forget(self, host: str) -> None:
         self._closed.pop(host, None)
+
+
+def _fits(claim: Claim, server: Server) -> bool:
+    """Return whether a claim is for the memory and processors of its flavor."""
+    return any(
+        (each.get("MEMORY_MB"), each.get("VCPU", 0) + each.get("PCPU", 0))
+        == (server.flavor["ram"], server.flavor["vcpus"])
+        for each in claim.resources.values()
+    )

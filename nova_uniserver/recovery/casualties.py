@@ -8,15 +8,15 @@ from http import HTTPStatus
 from typing import Any, Self
 
 from nova_uniserver.cloud import actions as action_list
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.cloud.board import Record
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused, Unreachable
-from nova_uniserver.policy import evacuation
-from nova_uniserver.policy.aftercare import Action
+from nova_uniserver.policy import evacuation, stores
+from nova_uniserver.policy.aftercare import Action, By
 from nova_uniserver.policy.capabilities import Environment, Features
 from nova_uniserver.policy.evacuation import EVACUATION, Case, Move
 from nova_uniserver.policy.priority import PrioritySettings
@@ -104,6 +104,8 @@ class Casualties:
                 environment=self.environment,
                 live_request=evacuation.may_be_queued(server.task)
                 and server.node not in guarding(),
+                # Of the releases that we support, the same ones can do both.
+                can_arrive_stopped=self.compute.records_resets(),
             )
             each = Casualty(server, case)
             plain = (
@@ -188,7 +190,18 @@ class Casualties:
             local = not (server.on_volumes or server.node in shared)
             features = self._features(server)
         case = dataclasses.replace(each.case, local_disk=local, features=features)
+        if server.task in evacuation.DISKS_IN_TRANSIT and case.can_arrive_stopped:
+            outside = server.on_volumes or stores.is_rbd(self._store(server))
+            case = dataclasses.replace(case, disks_outside_folder=outside)
         return Casualty(server, case)
+
+    def _store(self, server: Server) -> str:
+        """Return the store that the server's host has published, or ""."""
+        for provider in self.placement.find([("name", server.node or "")]):
+            view = self.compute.call("GET", f"/os-hypervisors/{provider}")
+            if told := bulletin.read(view["hypervisor"]["cpu_info"]):
+                return told.status.store
+        return ""
 
     def _features(self, server: Server) -> Features:
         if self.thorough:
@@ -200,9 +213,11 @@ class Casualties:
 
     def _actions(self, server: Server, records: list[dict[str, Any]]) -> list[Action]:
         found = action_list.read(records, self.user or self.compute.user())
+        if outcome := self._last_foreign_evacuation(server, records, found):
+            return outcome
         last = evacuation.last_power_action(found)
         at_rest = server.state == "stopped" and not server.task
-        if at_rest or not last or last.name not in ("start", "stop", "reboot"):
+        if at_rest or not last or last.name not in evacuation.POWER_REQUESTS:
             return found
         request = next(
             each["request_id"]
@@ -212,6 +227,29 @@ class Casualties:
         if not self.compute.finished(server.id, request):
             found[found.index(last)] = dataclasses.replace(last, unfinished=True)
         return found
+
+    def _last_foreign_evacuation(
+        self, server: Server, records: list[dict[str, Any]], actions: list[Action]
+    ) -> list[Action] | None:
+        """Return the actions with the start or stop that such an evacuation implies.
+
+        Its microversion decides whether the guest runs afterwards, and only its steps
+        show that. Return None if the guest has been started or stopped since.
+        """
+        last = evacuation.last_power_action(actions)
+        since = actions[: actions.index(last)] if last else actions
+        requests = (r["request_id"] for r in records if r["action"] == "evacuate")
+        for index, action in enumerate(since):
+            if action.name != "evacuate":
+                continue
+            request = next(requests)
+            if action.by is By.US or action.failed:
+                continue
+            if self.compute.succeeded(server.id, request, ["compute_rebuild_instance"]):
+                off = "compute_stop_instance" in self.compute.steps(server.id, request)
+                implied = dataclasses.replace(action, name="stop" if off else "start")
+                return [*actions[:index], implied, *actions[index:]]
+        return None
 
     def _with_destinations(self, server: Server, moves: list[Move]) -> list[Move]:
         """Nova names one only once it has answered, which a dead one never does."""

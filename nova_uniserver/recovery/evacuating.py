@@ -150,7 +150,11 @@ class Evacuating:
             self._say(Kind.FAULT, each, predicate)
 
     def _report_last_try(self, each: Casualty) -> None:
-        if count := evacuation.failures(each.case):
+        if evacuation.postponed(each.case):
+            why = "Neutron, Cinder or Ceph did not answer its new host"
+            predicate = f"keeps trying to evacuate {each.label}, because {why}"
+            self._say(Kind.EVACUATION_FAILED, each, predicate)
+        elif count := evacuation.failures(each.case):
             self._say(
                 Kind.EVACUATION_FAILED,
                 each,
@@ -188,6 +192,8 @@ class Evacuating:
         # In a busy cloud the next try is due by the time that the last has ended.
         if due and not evacuation.turned_away(case):
             return True
+        if evacuation.postponed(case):
+            return due
         if evacuation.found_no_room(case):
             # Nova may still be writing the fault that has the scheduler's reason.
             if not evacuation.spoiled(case) or evacuation.refused(case):
@@ -225,7 +231,7 @@ class Evacuating:
             need = self._judge(each, dead).need
             if need is Need.CONFIRM:
                 self._not_before[server.id] = retry
-                return self._confirm(each)
+                return self._confirm(each, dead)
             if doubt := copies(server.id, each.case):
                 self._not_before[server.id] = retry
                 self._strand(each, doubt)
@@ -234,7 +240,7 @@ class Evacuating:
             # Once its allocation is settled, nothing shows where its last try went.
             if self.absence.doubts([each.case.host], dead):
                 return False
-            if moves := evacuation.open_moves(each.case):
+            if moves := evacuation.broken_moves(each.case):
                 self.books.settle(server, moves)
             # An evacuation may have ended between the list and the history.
             if self.compute.server(server.id) != server:
@@ -265,14 +271,14 @@ class Evacuating:
         anew = ", with a new disk" if case.local_disk else ""
         stop = evacuation.wish(case) is Wish.STOP
         evacuate = self.compute.evacuate_stopped if stop else self.compute.evacuate
-        finish = " and cannot finish its stop" if stop else ""
+        finish = "; it stays stopped" if stop else ""
         if evacuation.needs_reset(case):
             self.voice.do(
                 functools.partial(self.compute.reset_state, server),
                 Kind.RESET,
                 "reset",
                 f"{each.label}, so that it {'stops' if stop else 'runs'} after its "
-                "evacuation, as its owner has asked",
+                "evacuation",
                 server,
                 case.host,
             )
@@ -293,9 +299,9 @@ class Evacuating:
         if self.voice.dry_run:
             self._not_before[server] = time.time() + self.settings.max_retry_interval
 
-    def _confirm(self, each: Casualty) -> bool:
+    def _confirm(self, each: Casualty, dead: Mapping[str, Record]) -> bool:
         server, resize = each.server.id, each.case.moves[:1]
-        if any(move.status == "confirming" for move in resize):
+        if evacuation.being_confirmed(each.case, dead, time.time(), self.settings):
             return False
         why = f"the resize of {each.label}, because Nova would not evacuate it before"
         confirm = functools.partial(self.compute.confirm_migration, server)
@@ -304,7 +310,7 @@ class Evacuating:
                 confirm, Kind.EVACUATING, "confirm", why, server, each.case.host
             )
         except Refused:
-            # The host that it came from is down too.
+            # The host that it came from is down too, or has lost the confirmation.
             self.books.settle(each.server, resize)
             reset = functools.partial(self.compute.reset_state, server)
             self.voice.do(reset, Kind.RESET, "abandon", why, server, each.case.host)

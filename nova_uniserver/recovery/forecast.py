@@ -167,6 +167,7 @@ class Forecast:
             },
             self._groups.get(server.id),
             plain=len(held) == 1
+            and not evacuation.waits_for_free_room(each.case)
             and specs.get("hw:cpu_policy", "shared") == "shared"
             and not any(key.startswith(_NOT_PLAIN) for key in specs),
             unproven={

@@ -99,7 +99,7 @@ class Release:
             )
 
         if evacuation.spoiled(case):
-            self.books.settle(server, evacuation.open_moves(case))
+            self.books.settle(server, evacuation.broken_moves(case))
             do(self.compute.reset_state, Kind.RESET, "reset")
         if evacuation.wish(case) is Wish.STOP:
             do(self.compute.stop, Kind.RESET, "stop")

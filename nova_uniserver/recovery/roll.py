@@ -15,11 +15,13 @@ from nova_uniserver.cloud.board import Marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.overview import Host
+from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.policy import drain, evacuation
 from nova_uniserver.policy.evacuation import Need
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.recovery.casualties import Casualties
+from nova_uniserver.recovery.room import Room
 
 _SHELVED = ("shelved", "shelved_offloaded")
 _ARRIVED = ("completed", "confirmed", "finished", "done")
@@ -108,6 +110,8 @@ class Roll:
             thorough=True,
         )
         dead = [each.name for each in self._hosts.values() if each.fenced]
+        down = [each.name for each in self._hosts.values() if not each.usable]
+        room = Room(PlacementApi(self._compute.access), down)
         if host.recovery:
             found = casualties.of(host.name, host.recovery)
         else:
@@ -128,7 +132,14 @@ class Roll:
                 reason = "its host is down, but is not fenced"
             elif host.paused_until:
                 reason = "its host is paused"
-            elif evacuation.spoiled(each.case) and evacuation.found_no_room(each.case):
+            elif evacuation.postponed(each.case):
+                reason = "Neutron, Cinder or Ceph did not answer its new host"
+            elif (
+                not room.hosts(each.server)
+                if evacuation.waits_for_free_room(each.case)
+                else evacuation.spoiled(each.case)
+                and evacuation.found_no_room(each.case)
+            ):
                 plight, reason = Plight.STRANDED, evacuation.refusal(each.case)
             yield self._entry(each.server, plight, reason)
 

@@ -161,15 +161,20 @@ def test_each_kind_of_server_has_its_end(open_ward):
     ward.die("a")
 
     ran = {"broken", "rebooting", "resized"}
-    stranded = {name: f"it is {name}" for name in ("paused", "suspended", "exempt")}
+    frozen, stranded = {"paused", "suspended"}, {"exempt": "it is exempt"}
     if not abilities.CLAIMS:
         ran.remove("rebooting")
-        stranded["rebooting"] = "Nova refuses"
+        stranded |= {"rebooting": "Nova refuses"}
+        stranded |= {name: f"it is {name}" for name in frozen}
+        frozen = set()
     ward.await_rescue(*(servers[name] for name in ran))
+    for name in frozen:
+        ward.await_server(servers[name], "SHUTOFF")
     for name, reason in stranded.items():
         ward.await_event(Kind.STRANDED, reason, server=servers[name])
     ward.await_true_books()
-    assert {name for name, each in servers.items() if ward.evacuations(each)} == ran
+    moved = {name for name, each in servers.items() if ward.evacuations(each)}
+    assert moved == ran | frozen
     # On a busy machine a live host's heartbeat is rightly refused as overdue.
     overdue = ward.told(Kind.STRANDED, "heartbeat rule")
     assert len(ward.told(Kind.STRANDED)) - len(overdue) == len(stranded)

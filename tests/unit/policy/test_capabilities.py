@@ -50,7 +50,7 @@ def test_what_a_flavor_or_an_image_forbids(specs, image, expected):
     ("state", "expected"),
     [
         ("stopped", "- stopped - -"),
-        ("paused", "- - paused paused"),
+        ("paused", "- - paused -"),
         ("rescued", "rescued rescued rescued rescued"),
         ("resized", "resized resized resized -"),
         ("new", "other_state other_state other_state other_state"),

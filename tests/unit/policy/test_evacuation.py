@@ -275,3 +275,75 @@ def test_a_victim_whose_host_dies_in_its_shelve_starts_only_if_it_ran(state, nee
     shelve = Action("shelve", By.US, NOW, keep_stopped=state == "stopped")
     found = evacuation.judge(case(state, "shelving", [shelve]), ["a"], NOW, SETTINGS)
     assert found.need is need
+
+
+def modern(*args, outside=True, **more):
+    facts = {"can_arrive_stopped": True, "disks_outside_folder": outside}
+    return dataclasses.replace(case(*args, **more), **facts)
+
+
+PAUSE, STOP, START = (Action(n, By.SOMEONE, 0) for n in ("pause", "stop", "start"))
+RESTORED_OFF = Action("unshelve", By.US, 0, keep_stopped=True)
+FAILED_TRY = [move("failed", "b")]
+
+
+@pytest.mark.parametrize(
+    ("each", "wish", "need", "reset"),
+    [
+        (modern("paused", None, [PAUSE]), Wish.STOP, Need.EVACUATE, True),
+        (case("paused", None, [PAUSE]), None, Need.STRAND, True),
+        # A reset would leave no trace that it was off.
+        (modern("paused", None, [START]), None, Need.STRAND, True),
+        (modern(actions=[OUR_RESET, PAUSE]), Wish.STOP, Need.EVACUATE, False),
+        (modern(actions=[THEIR_RESET, PAUSE]), None, Need.EVACUATE, False),
+        (
+            modern(actions=[OUR_RESET, pending("unpause"), PAUSE]),
+            Wish.START,
+            Need.EVACUATE,
+            False,
+        ),
+        (
+            modern("error", None, [asked(failed=True), RESTORED_OFF], FAILED_TRY),
+            Wish.STOP,
+            Need.EVACUATE,
+            True,
+        ),
+        (
+            modern("stopped", None, [OUR_RESET, PAUSE], off=True),
+            None,
+            Need.NOTHING,
+            False,
+        ),
+        (
+            modern("stopped", "resize_migrating", [STOP], off=True),
+            Wish.STOP,
+            Need.EVACUATE,
+            False,
+        ),
+        (modern(task="resize_migrating", outside=False), None, Need.STRAND, False),
+        (
+            modern(task="resize_finish", moves=[("resize", "post-migrating", "a")]),
+            None,
+            Need.EVACUATE,
+            False,
+        ),
+        # It is still on its source, so the resize goes to another cell.
+        (
+            modern(task="resize_finish", moves=[("resize", "post-migrating", "b")]),
+            None,
+            Need.STRAND,
+            False,
+        ),
+    ],
+)
+def test_a_paused_or_resizing_server_ends_as_it_was_meant_to(each, wish, need, reset):
+    assert evacuation.wish(each) is wish
+    assert evacuation.judge(each, (), NOW, SETTINGS).need is need
+    assert evacuation.needs_reset(each) is reset
+
+
+def test_the_pause_after_an_outage_is_kept_when_room_comes_and_goes():
+    each = case("error", None, [asked(failed=True)], [move("cancelled", "b")])
+    assert evacuation.failures(each) == 0
+    assert not evacuation.due(each, True, True, NOW, SETTINGS)
+    assert evacuation.due(each, False, False, NOW + 10, SETTINGS)

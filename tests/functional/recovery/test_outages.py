@@ -1,0 +1,106 @@
+"""Neutron, Cinder or Ceph is down during an evacuation."""
+
+import errno
+import threading
+
+import pytest
+from cinderclient import exceptions as cinder_errors
+from keystoneauth1 import exceptions as keystone_errors
+from nova import exception
+from nova.volume import cinder
+
+from nova_uniserver.compute.store import DiskStore
+from nova_uniserver.demo.machine import MachineDriver
+from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
+from tests.functional import releases
+from tests.functional.recovery import connected
+
+pytestmark = releases.PORT_RESOURCES
+ONE_TRY = {"uniserver_evacuation": {"max_attempts": 1}}
+
+
+class TimedOut(Exception):
+    """As Ceph's binding raises it."""
+
+    __module__, errno = "rados", errno.ETIMEDOUT
+
+
+FAULTS = {
+    "cinder-api": [
+        (cinder.API, "attachment_create", exception.CinderConnectionFailed(reason=""))
+    ],
+    # Nova wraps this one in an error of its own.
+    "cinder-volume": [
+        (cinder.API, "attachment_update", cinder_errors.ClientException(500))
+    ],
+    "neutron": [
+        (
+            releases.NETWORK_API,
+            "setup_instance_network_on_host",
+            keystone_errors.ConnectFailure(),
+        )
+    ],
+    "neutron-event": [
+        (MachineDriver, "spawn", exception.VirtualInterfaceCreateException()),
+        (releases.NETWORK_API, "list_ports", keystone_errors.ConnectFailure()),
+    ],
+    "ceph": [(DiskStore, "has_disk", TimedOut())],
+    "ceph-in-qemu": [
+        (MachineDriver, "spawn", RuntimeError("QEMU has exited")),
+        (DiskStore, "probe", TimedOut()),
+    ],
+}
+
+
+@pytest.fixture(autouse=True)
+def _prepare(monkeypatch):
+    connected.prepare(monkeypatch)
+
+
+def fail(monkeypatch, faults):
+    """Make the calls raise their errors, until the returned event is cleared."""
+    outage = threading.Event()
+    outage.set()
+
+    def patch(owner, name, error):
+        original = getattr(owner, name)
+
+        def unless_away(own, *args, **more):
+            if outage.is_set():
+                raise error
+            # The fixture for Cinder puts mocks in the place of methods.
+            mocked = owner is cinder.API
+            return original(*args if mocked else (own, *args), **more)
+
+        monkeypatch.setattr(owner, name, unless_away)
+
+    for each in faults:
+        patch(*each)
+    return outage
+
+
+@pytest.mark.parametrize("service", FAULTS)
+def test_it_uses_up_no_attempt(open_ward, monkeypatch, service):
+    ward = open_ward(2, ONE_TRY)
+    server = connected.boot(ward)
+    ward.watch()
+    outage = fail(monkeypatch, FAULTS[service])
+    ward.die("a")
+    ward.await_event(Kind.EVACUATION_FAILED, server=server)
+    wait_until(lambda: ward.statuses(server).count("cancelled") > 1, "a second try")
+    outage.clear()
+
+    ward.await_event(Kind.EVACUATED, server=server)
+    assert ward.copies(server) == ["b"]
+    assert connected.hosts(server) == (["b"], ["b"])
+    ward.await_true_books()
+
+
+def test_a_refusal_is_no_outage(open_ward, monkeypatch):
+    ward = open_ward(2, ONE_TRY)
+    server = connected.boot(ward)
+    ward.watch()
+    fail(monkeypatch, [(cinder.API, "attachment_update", cinder_errors.NotFound(404))])
+    ward.die("a")
+    ward.await_event(Kind.STRANDED, "has failed 1 times", server=server)
