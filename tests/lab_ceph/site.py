@@ -105,14 +105,17 @@ class CephSite(Site):
             self.ceph.await_service()
 
     @contextlib.contextmanager
-    def ports_held(self, host):
-        """Stop the host's network agent, so that network-vif-plugged does not come."""
-        host.signal(network.AGENT, "STOP")
+    def frozen(self, host, service):
+        host.signal(service, "STOP")
         try:
             yield
         finally:
-            if host.service_pid(network.AGENT):
-                host.signal(network.AGENT, "CONT")
+            if host.service_pid(service):
+                host.signal(service, "CONT")
+
+    def ports_held(self, host):
+        """Freeze the host's network agent, so that network-vif-plugged does not come."""
+        return self.frozen(host, network.AGENT)
 
     def await_plugs(self, host, servers):
         def plugged():

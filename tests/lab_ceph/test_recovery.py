@@ -55,7 +55,8 @@ def test_servers_outlive_their_host_and_its_locks_and_can_migrate_back(site, ser
 
 @pytest.mark.parametrize("part", ["cinder", "neutron", "ceph"])
 def test_a_service_is_down_during_the_evacuation(site, servers, part):
-    with site.outage(part, at_least=120):
+    # Longer than the five attempts would take.
+    with site.outage(part, at_least=200):
         kill_source(site)
         until(lambda: "ALERT fenced" in site.recovery_log(), "the fence")
     site.await_sound(servers, site.destination)
@@ -93,9 +94,20 @@ def test_a_server_that_was_not_running_is_recovered(site, servers, action):
         site.act(each.id, action)
     for each in servers:
         assert site.settled(each.id)["status"] in ("PAUSED", "SUSPENDED")
+    boots = [site.boots(each) for each in servers]
     kill_source(site)
-    site.await_sound(servers, site.destination)
+
+    def has_arrived(server):
+        found = site.server(server.id)
+        return (found[HOST], found["status"]) == (site.destination.name, "SHUTOFF")
+
+    until(lambda: all(map(has_arrived, servers)), "them to arrive, and to stay off")
     site.revive(site.source)
+    assert not site.source.output(["virsh", "list", "--all", "--uuid"]).split()
+    assert [site.boots(each) for each in servers] == boots
+    for each in servers:
+        site.settled(each.id)
+        site.act(each.id, "os-start")
     site.await_sound(servers, site.destination)
 
 

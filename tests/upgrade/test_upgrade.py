@@ -6,16 +6,16 @@ The steps are those of the manual's section on upgrading, and of the changelog.
 import dataclasses
 import json
 import re
+import subprocess
 
 import pytest
 
 from tests.lab.site import Site
-from tools.labcloud import configs, lab, population
+from tools.labcloud import lab, population
 from tools.labcloud.client import HOST
 from tools.labcloud.control import RECOVERY
 from tools.labcloud.host import SERVICE
-from tools.labcloud.node import ENVIRONMENT
-from tools.labcloud.plan import RELEASE, ROOT, Plan
+from tools.labcloud.plan import BIN, RELEASE, ROOT, Plan
 from tools.labcloud.waiting import until
 
 RELEASED = "b1ca535"
@@ -31,12 +31,9 @@ def site():
 
 
 def command(site, *words, old=False):
-    """Run nova-uniserver on the controller, and return the rows that it prints."""
-    paths = f"PYTHONPATH={RELEASE if old else ENVIRONMENT['PYTHONPATH']}"
-    config = f"--config-file={configs.path('nova')}"
-    output = site.control.output(["env", paths, "nova-uniserver", *words, config])
-    assert output is not None, words
-    return output
+    """Run nova-uniserver as the admin, and return what it prints."""
+    env = site.plan.environment() | ({"PYTHONPATH": str(RELEASE)} if old else {})
+    return subprocess.check_output([BIN / "nova-uniserver", *words], env=env)
 
 
 def table(site, *words, key, columns, old):
