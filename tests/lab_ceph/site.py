@@ -114,7 +114,7 @@ class CephSite(Site):
                 host.signal(service, "CONT")
 
     def ports_held(self, host):
-        """Freeze the host's network agent, so that network-vif-plugged does not come."""
+        """Freeze the host's network agent, so that no network-vif-plugged comes."""
         return self.frozen(host, network.AGENT)
 
     def await_plugs(self, host, servers):

@@ -88,7 +88,8 @@ def leave_unfinished_work(site):
 
 
 def upgrade(node, service, start):
-    assert runs_the_release(node, service)
+    # gunicorn overwrites its environment with its title.
+    assert service == "nova-api" or runs_the_release(node, service)
     node.stop(service)
     node.install(service, None)
     start()
