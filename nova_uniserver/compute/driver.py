@@ -15,6 +15,7 @@ from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.compat import compute, libvirt_events
 from nova_uniserver.compute import folders
 from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.placement import ZONED_VOLUMES
 from nova_uniserver.sources.reader import Harvest, Reader
 
 # libvirt.VIR_ERR_NO_SUPPORT. That module is absent beside other drivers.
@@ -97,9 +98,12 @@ class UniServerDriver(compute.ComputeDriver):
         told = self.uniserver_bulletin()
         guests = bulletin.GuestList(time.time(), tuple(self.list_instance_uuids()))
         cpu_info = bulletin.attach_guests(resources.get("cpu_info"), guests)
+        stats = {**(resources.get("stats") or {}), **marks.stats(told.status)}
+        if not cfg.CONF.cinder.cross_az_attach:
+            stats[ZONED_VOLUMES] = "True"
         return {
             **resources,
-            "stats": {**(resources.get("stats") or {}), **marks.stats(told.status)},
+            "stats": stats,
             "cpu_info": bulletin.attach(cpu_info, told),
         }
 

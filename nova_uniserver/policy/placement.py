@@ -7,6 +7,9 @@ from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.priority import Rank
 
+#: A host has this among its stats if its [cinder] cross_az_attach is false.
+ZONED_VOLUMES = "uniserver_zoned_volumes"
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class HostStatus:

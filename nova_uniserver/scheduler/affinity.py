@@ -25,7 +25,7 @@ from nova_uniserver.policy.affinity import Host, Member
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.planner import Resources
 from nova_uniserver.policy.stores import Match
-from nova_uniserver.scheduler import group_holds, newcomer, refusal, request
+from nova_uniserver.scheduler import group_holds, newcomer, refusal, request, zones
 from nova_uniserver.scheduler.candidates import Candidates, Misfit
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.move import Move, on_volumes
@@ -213,7 +213,7 @@ class GroupMove:
             spec = group.specs[member.id]
             hosts = [
                 host
-                for host in hosts
+                for host in zones.within_reach(hosts, spec, move.cell)
                 if move.match(host, spec, member.host.status.store) is not Match.NONE
                 and placement.admits(
                     marks.status(host.stats),

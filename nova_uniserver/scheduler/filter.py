@@ -19,7 +19,7 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler import refusal, request
+from nova_uniserver.scheduler import refusal, request, zones
 from nova_uniserver.scheduler.identity import Identity
 from nova_uniserver.scheduler.move import (
     in_affinity_group,
@@ -48,11 +48,14 @@ class UniServerFilter(filters.BaseHostFilter):
             FleetReporter(_WHO),
         )
         self._outage = Outage(_WHO, "tell why a server moves")
+        self._zones = Outage(_WHO, "read the zone of a server's volumes")
 
     def filter_all(self, hosts: Iterable[Any], spec: Any) -> list[Any]:
         hosts = list(hosts)
         if request.is_rebuild(spec):
             return hosts
+        if not (hosts := self._in_the_volumes_zone(hosts, spec)):
+            return []
         hosts = self._fit_for_a_rescue(hosts, spec)
         rank = request.rank(spec, self._priorities)
         # Where even a drain may use every host, the purpose need not be looked up.
@@ -107,6 +110,20 @@ class UniServerFilter(filters.BaseHostFilter):
                 move.heartbeat(host),
             ),
         )
+
+    def _in_the_volumes_zone(self, hosts: list[Any], spec: Any) -> list[Any]:
+        if self._dry_run or not hosts:
+            return hosts
+        try:
+            hosts, rule = zones.within_reach(hosts, spec), refusals.ZONE
+        except Exception as error:
+            self._zones.failed(error)
+            hosts, rule = [], refusals.UNKNOWN_ZONE
+        else:
+            self._zones.worked()
+        if not hosts:
+            refusal.blame(rule)
+        return hosts
 
     def _fit_for_a_rescue(self, hosts: list[Any], spec: Any) -> list[Any]:
         """Return the hosts that see the server's disks and are not silent.
