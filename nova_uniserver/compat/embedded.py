@@ -56,7 +56,7 @@ class _ControlPlane(test.TestCase):
 
         self.useFixture(nova_fixtures.RealPolicyFixture())
         self.images = self.useFixture(nova_fixtures.GlanceFixture(self)).images
-        self.useFixture(nova_fixtures.CinderFixture(self))
+        self.cinder = self.useFixture(nova_fixtures.CinderFixture(self))
         placement = self.useFixture(PlacementFixture())
         with fixtures.MonkeyPatch(
             "keystonemiddleware.auth_token.filter_factory",

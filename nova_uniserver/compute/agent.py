@@ -165,6 +165,7 @@ class Agent:
         drain: Callable[[], float | None],
         settle: Callable[[], float | None],
         answer: Callable[[Message], Message],
+        reconcile: Callable[[], float | None],
     ) -> None:
         self._publish = publish
         self._line = Line(self._settings.state_file.with_suffix(SUFFIX), answer)
@@ -188,6 +189,7 @@ class Agent:
             ("publish", publish_and_tell, "publish its state", Kind.FAULT, retry),
             ("drain", drain, "drain", Kind.FAULT, retry),
             ("settle", settle, "settle old migrations", Kind.FAULT, retry),
+            ("reconcile", reconcile, "check its moved servers", Kind.FAULT, retry),
             ("margins", self._regulate, "set its margins", Kind.FAULT, retry),
             ("line", self._line.serve, "take commands", Kind.FAULT, retry),
         ]

@@ -1,7 +1,8 @@
 """Takes a server's ports and volumes back from a host that it has failed to move to.
 
 An evacuation binds the ports to its destination, and replaces the volumes' attachments,
-before it starts the guest. Nova undoes neither if that start fails.
+before it starts the guest. Nova undoes neither if that start fails. Nor does it undo an
+offload that has broken off, which takes both away too.
 """
 
 import contextlib
@@ -15,8 +16,9 @@ from nova.compute import power_state
 from nova.virt import block_device
 
 from nova_uniserver.cloud import records
-from nova_uniserver.compat import neutron
+from nova_uniserver.compat import abilities, neutron
 from nova_uniserver.compat import records as compat
+from nova_uniserver.compute import volumes as volume_repairs
 from nova_uniserver.policy import boot
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -25,9 +27,16 @@ from nova_uniserver.reporting.events import Kind
 DOWN = (power_state.SHUTDOWN, power_state.CRASHED, power_state.NOSTATE)
 _UNBOUND = ("unbound", "binding_failed")
 _ARRIVED = ("completed", "done", "confirmed", "finished")
-# In a volume's connection_info, the id of the last evacuation that has been undone.
+# In a volume's connection_info, the last evacuation or shelve that has been undone.
 # The next attachment replaces the whole connection_info.
 _UNDONE = "uniserver_undone_evacuation"
+_STARTS = ("start", "reboot", "unshelve", "evacuate", "rebuild")
+_START_STEPS = (
+    "compute_start_instance",
+    "compute_reboot_instance",
+    "compute_unshelve_instance",
+    "compute_rebuild_instance",
+)
 
 
 class ServiceAway(Exception):
@@ -52,20 +61,42 @@ def failed_moves(instance: Any) -> list[Any]:
     ]
 
 
+def failed_shelve(instance: Any) -> str | None:
+    """Return the request of a failed shelve, unless the guest has started since."""
+    context = nova_context.get_admin_context()
+    actions = objects.InstanceActionList.get_by_instance_uuid(context, instance.uuid)
+    shelve = next((each for each in actions if each.action == "shelve"), None)
+    if not (shelve and shelve.message):
+        return None
+    started = any(
+        step.event in _START_STEPS and step.result == "Success"
+        for each in actions
+        if each.id > shelve.id and each.action in _STARTS
+        for step in objects.InstanceActionEventList.get_by_action(context, each.id)
+    )
+    return None if started else str(shelve.request_id)
+
+
 def bring_home(manager: Any, context: Any, instance: Any, volumes: bool = True) -> None:
     """Connect the server's ports and volumes to this host. Its guest must be off.
 
     A server without a failed move needs neither Neutron nor Cinder for this.
     """
     moves = failed_moves(instance)
-    if moves and compat.network_info(instance):
+    shelve = failed_shelve(instance) if abilities.CLAIMS else None
+    manager.source_connections.restore(instance.uuid)
+    if (moves or shelve) and compat.network_info(instance):
         with _asking("Neutron"):
             # Neutron shows a port's binding to Nova's own user, and not to its owner.
-            _bind_ports(manager, nova_context.get_admin_context(), instance)
-    evacuations = [each.id for each in moves if each.migration_type == "evacuation"]
-    if evacuations and volumes:
+            manager.delete_inactive_bindings(instance)
+            bind_ports(manager, nova_context.get_admin_context(), instance)
+    causes = [each.id for each in moves if each.migration_type == "evacuation"]
+    # An offload gives up the volumes only after it has removed the guest.
+    if shelve and not manager.driver.instance_exists(instance):
+        causes.insert(0, shelve)
+    if causes and volumes:
         with _asking("Cinder"):
-            _attach_volumes(manager, context, instance, evacuations[0])
+            _attach_volumes(manager, context, instance, causes[0])
 
 
 def reconnect(manager: Any, context: Any, instance: Any, move: int) -> None:
@@ -104,7 +135,8 @@ def _asking(service: str) -> Iterator[None]:
         raise ServiceAway(f"{service}: {error}") from error
 
 
-def _bind_ports(manager: Any, context: Any, instance: Any) -> None:
+def bind_ports(manager: Any, context: Any, instance: Any) -> None:
+    """Make this host the active binding of each of the server's ports."""
     network, host = manager.network_api, manager.host
     ports = network.list_ports(context, device_id=instance.uuid)["ports"]
     more = {}
@@ -169,40 +201,36 @@ def _provider_mappings(
     return mappings
 
 
-def _attach_volumes(manager: Any, context: Any, instance: Any, evacuation: int) -> None:
-    """Replace each attachment, as the evacuation did. Cinder does not show its host."""
+def _attach_volumes(manager: Any, context: Any, instance: Any, cause: object) -> None:
+    """Replace each attachment by one on this host, once for each cause."""
     cinder = manager.volume_api
-    for mapping in objects.BlockDeviceMappingList.get_by_instance_uuid(
-        context, instance.uuid
-    ):
-        if not (mapping.is_volume and getattr(mapping, "attachment_id", None)):
-            continue
-        info = block_device.convert_volume(mapping)["connection_info"]
-        if (info or {}).get(_UNDONE) == evacuation:
-            continue
-        # Without any attachment, the volume would be free for another server.
-        new = cinder.attachment_create(context, mapping.volume_id, instance.uuid)["id"]
-        try:
-            with contextlib.suppress(exception.VolumeAttachmentNotFound):
-                cinder.attachment_delete(context, mapping.attachment_id)
-        except Exception:
-            # Or each retry would leave one more behind.
-            cinder.attachment_delete(context, new)
-            raise
-        mapping.attachment_id = new
-        mapping.save()
+
+    def pending() -> list[Any]:
+        return [
+            each
+            for each in volume_repairs.mappings(context, instance.uuid)
+            if getattr(each, "attachment_id", None) and _undone(each) != cause
+        ]
+
+    if due := {each.volume_id for each in pending()}:
+        volume_repairs.prepare_to_attach(manager, context, instance, due, reserve=True)
+    for mapping in pending():
         volume = block_device.convert_volume(mapping)
         volume.attach(context, instance, cinder, manager.driver)
-        volume["connection_info"][_UNDONE] = evacuation
+        volume["connection_info"][_UNDONE] = cause
         volume.save()
         _report(instance, f"attaches volume {mapping.volume_id}")
+
+
+def _undone(mapping: Any) -> object:
+    return (block_device.convert_volume(mapping)["connection_info"] or {}).get(_UNDONE)
 
 
 def _report(instance: Any, predicate: str) -> None:
     events.emit(
         Kind.REPAIRED,
         f"Host {instance.host} {predicate} of server {instance.uuid} here again, "
-        "because a move to another host has failed",
+        "because a move has failed",
         host=instance.host,
         server=instance.uuid,
     )

@@ -13,13 +13,13 @@ from nova import exception, objects
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.compute.evacuations import EvacuationsManager
 from nova_uniserver.compute.interrupted import Ending, Interrupted
+from nova_uniserver.compute.moves import MovesManager
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting import events
 
 
-class DeparturesManager(EvacuationsManager):
+class DeparturesManager(MovesManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._api = ComputeApi(self._settings.access)
@@ -219,6 +219,7 @@ class DeparturesManager(EvacuationsManager):
 
     def _settle(self, server: str) -> None:
         stayed = self._interrupted.settle(server)
+        self.check_later(server)
         if stayed and server in self._interrupted.inherited:
             self._interrupted.inherited.remove(server)
             super()._init_instance(self._admin, stayed)

@@ -26,6 +26,8 @@ def save(path: Path, record: Any) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.new")
+    # A volume's connection can hold a password.
+    draft.touch(0o600)
     with draft.open("w", encoding="utf-8") as file:
         file.write(codec.encode(record))
         file.flush()

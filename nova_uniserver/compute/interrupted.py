@@ -21,7 +21,7 @@ from oslo_config import cfg
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import libraries
 from nova_uniserver.compat import records as compat
-from nova_uniserver.compute import allocations
+from nova_uniserver.compute import allocations, volumes
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -185,12 +185,14 @@ class Interrupted:
 
     def _undo(self, instance: Any, migration: Any) -> None:
         self._give_back(migration)
+        # Before the mappings: a destination that is still at work looks at the status.
+        migration.status = "error"
+        migration.save()
+        self._manager.source_connections.restore(instance.uuid)
         self._manager.network_api.setup_networks_on_host(
             self._context, instance, host=migration.dest_compute, teardown=True
         )
         instance.drop_migration_context()
-        migration.status = "error"
-        migration.save()
         if instance.task_state:
             instance.task_state = None
         instance.save()
@@ -205,6 +207,7 @@ class Interrupted:
             instance.task_state = "migrating"
             instance.save(expected_task_state=[None])
         manager.network_api.migrate_instance_start(context, instance, migration)
+        self._disconnect(instance)
         if records.forced_down(context, migration.dest_compute):
             self._hand_over(instance, migration.dest_compute)
         else:
@@ -212,6 +215,27 @@ class Interrupted:
                 context, instance, False, migration.dest_compute
             )
         self._close(instance, migration)
+
+    def _disconnect(self, instance: Any) -> None:
+        """Remove the devices of a guest that has left, if Nova has not begun to.
+
+        Once an attachment is deleted, its device may belong to another volume.
+        """
+        manager, context = self._manager, self._context
+        before = manager.source_connections.forget(instance.uuid)
+        try:
+            if before:
+                old = volumes.as_they_were(context, instance.uuid, before)
+                disks = manager._get_instance_block_device_info(
+                    context, instance, bdms=old
+                )
+                manager.driver.post_live_migration(context, instance, disks)
+            with contextlib.suppress(NotImplementedError):
+                manager.driver.post_live_migration_at_source(
+                    context, instance, compat.network_info(instance)
+                )
+        except Exception:
+            events.LOG.exception("Cannot disconnect server %s here:", instance.uuid)
 
     def _hand_over(self, instance: Any, host: str) -> None:
         """It has died with that host, and is recovered only from there."""
@@ -228,7 +252,7 @@ class Interrupted:
         migration.save()
 
     def _report(self, migration: Any, verb: str, why: str, other: str) -> None:
-        rest = f"because the guest {why}; {other} may keep disks and attachments of it"
+        rest = f"because the guest {why}; {other} may keep files and devices of it"
         self._emit(Kind.LEFTOVERS, migration, verb, rest)
 
     def _emit(self, kind: Kind, migration: Any, verb: str, rest: str) -> None:

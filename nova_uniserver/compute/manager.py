@@ -107,6 +107,7 @@ class UniServerComputeManager(DeparturesManager):
             drain.run,
             self._settle_the_rest,
             Desk(self.host, agent, ours).answer,
+            self.reconcile,
         )
 
     def set_shutdown_in_progress(self) -> None:

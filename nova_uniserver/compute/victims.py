@@ -3,6 +3,7 @@
 from typing import Any
 
 from nova import objects
+from nova.compute import power_state
 
 from nova_uniserver.cloud import actions as action_list
 from nova_uniserver.cloud import marks, records
@@ -11,6 +12,8 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 _WHY = "its service was restarted meanwhile"
+_UNSHELVE_STEP = "compute_unshelve_instance"
+_SHELVE_KEYS = ("shelved_at", "shelved_image_id", "shelved_host")
 
 
 def eviction(context: Any, instance: Any) -> list[Any]:
@@ -72,3 +75,85 @@ def fail_interrupted_shelve(context: Any, instance: Any) -> None:
         host=instance.host,
         server=instance.uuid,
     )
+
+
+def settle_interrupted_restores(manager: Any, context: Any) -> None:
+    """Finish or undo each restore that a predecessor had begun on this host.
+
+    Call it before Nova initialises the servers. Nova would put one into ERROR, where it
+    cannot be unshelved, and would leave one that has no host yet spawning for ever.
+    """
+    placement = manager.reportclient
+    for node in objects.ComputeNodeList.get_all_by_host(context, manager.host):
+        held = placement.get_allocations_for_resource_provider(context, node.uuid)
+        if not held.allocations:
+            continue
+        filters = {
+            "uuid": list(held.allocations),
+            "vm_state": "shelved_offloaded",
+            "task_state": "spawning",
+            "deleted": False,
+        }
+        details = ["system_metadata", "info_cache", "flavor"]
+        for instance in objects.InstanceList.get_by_filters(
+            context, filters, expected_attrs=details
+        ):
+            action = _our_unshelve(context, instance)
+            if action and instance.host in (None, manager.host):
+                _settle_restore(manager, context, instance, action)
+
+
+def _our_unshelve(context: Any, instance: Any) -> Any:
+    """Return the server's last unshelve, if we have asked for it."""
+    actions = objects.InstanceActionList.get_by_instance_uuid(context, instance.uuid)
+    ours = {each.user_id for each in actions if each.action == marks.EVICT_ACTION}
+    last = next((each for each in actions if each.action == "unshelve"), None)
+    return last if last and last.user_id in ours else None
+
+
+def _settle_restore(manager: Any, context: Any, instance: Any, action: Any) -> None:
+    """Keep a guest that has been defined, since its snapshot may be gone already.
+
+    Nova defines it once the disk is complete. No disk is deleted either way.
+    """
+    stored = instance.system_metadata
+    if instance.image_ref and instance.image_ref == stored.get("shelved_image_id"):
+        instance.image_ref = stored.get("image_base_image_ref", "")
+    about = context.elevated()
+    about.request_id = action.request_id
+    step = objects.InstanceActionEvent
+    if instance.host and manager.driver.instance_exists(instance):
+        _finish_restore(manager, context, instance)
+        step.event_finish(about, instance.uuid, _UNSHELVE_STEP)
+        kind, verb = Kind.REPAIRED, "finishes"
+    else:
+        # The recovery service frees the allocation, and tries again.
+        manager._nil_out_instance_obj_host_and_node(instance)
+        instance.task_state = None
+        instance.save(expected_task_state="spawning")
+        step.event_finish_with_failure(
+            about, instance.uuid, _UNSHELVE_STEP, exc_val=_WHY, exc_tb=_WHY
+        )
+        kind, verb = Kind.INTERRUPTED, "gives up"
+    label = events.server_label(instance.display_name, instance.uuid)
+    events.emit(
+        kind,
+        f"Host {manager.host} {verb} restoring {label}, because {_WHY}",
+        host=manager.host,
+        server=instance.uuid,
+    )
+
+
+def _finish_restore(manager: Any, context: Any, instance: Any) -> None:
+    """Record the server as restored. The host then starts a guest that should run."""
+    manager._update_instance_after_spawn(instance)
+    if instance.power_state == power_state.PAUSED:
+        # It was waiting for its ports, and has never run.
+        manager.driver.unpause(instance)
+    if returns_stopped(context, instance):
+        instance.vm_state = "stopped"
+    else:
+        instance.power_state = power_state.RUNNING
+    for key in _SHELVE_KEYS:
+        instance.system_metadata.pop(key, None)
+    instance.save(expected_task_state="spawning")

@@ -10,8 +10,8 @@ from nova.tests import fixtures as nova_fixtures
 from oslo_messaging._drivers import impl_fake
 from webob.dec import wsgify
 
-from nova_uniserver.compat import embedded, threads
-from nova_uniserver.demo import front, plumbing
+from nova_uniserver.compat import abilities, embedded, threads
+from nova_uniserver.demo import front, lists, plumbing
 from nova_uniserver.demo.front import Front
 from nova_uniserver.demo.glance import Glance
 
@@ -36,7 +36,7 @@ class ControlPlane(embedded.ControlPlane):
         super().setUp()
         # The fixture formats every debug message, only to discard it.
         logging.getLogger().setLevel(logging.INFO)
-        self.useFixture(nova_fixtures.NeutronFixture(self))
+        self.neutron = self.useFixture(nova_fixtures.NeutronFixture(self))
         self.useFixture(nova_fixtures.AllServicesCurrent())
         self.flags(**self._defaults)
         self.flags(driver=["noop"], group="oslo_messaging_notifications")
@@ -45,6 +45,8 @@ class ControlPlane(embedded.ControlPlane):
         doors = contextlib.ExitStack()
         self.addCleanup(doors.close)
         compute, placement = self.load_apis(front.login(front.NOVA))
+        if abilities.CLAIMS:
+            lists.add(self, self.neutron, self.cinder)
         self.glance = Glance(self.images)
         doors.enter_context(
             self._front.serving(

@@ -1,0 +1,208 @@
+"""The part of the compute manager that keeps ports and volumes right through a move.
+
+Before each move it removes what an earlier one has left, which would make it fail.
+After each move the reconciler checks the server.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from nova_uniserver.cloud import records
+from nova_uniserver.compat import abilities
+from nova_uniserver.compute import connections, victims, volumes
+from nova_uniserver.compute.evacuations import EvacuationsManager
+from nova_uniserver.compute.reconciler import Reconciler
+from nova_uniserver.reporting import events
+
+_DETAILS = ("info_cache", "metadata", "numa_topology")
+
+
+class MovesManager(EvacuationsManager):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Ocata has neither attachments nor several bindings for a port.
+        self._reconciles = abilities.CLAIMS and not self._settings.dry_run
+        path = self._settings.state_file.with_suffix(".volumes")
+        self.source_connections = volumes.SourceConnections(
+            self.host, self._admin, path
+        )
+        self._reconciler = Reconciler(self, self._admin, self.source_connections)
+
+    def _destroy_evacuated_instances(self, *args: Any) -> Any:
+        """Settle interrupted restores, now that the driver is ready."""
+        if self._reconciles:
+            with _logging_failure("look for interrupted restores"):
+                victims.settle_interrupted_restores(self, self._admin)
+        return super()._destroy_evacuated_instances(*args)
+
+    def _init_instance(self, context: Any, instance: Any) -> None:
+        if self._reconciles and instance.vm_state == "shelved_offloaded":
+            # Nova read it before its restore was settled.
+            instance = records.instance(context, instance.uuid, *_DETAILS)
+        if instance:
+            super()._init_instance(context, instance)
+
+    def reconcile(self) -> float | None:
+        """Check the servers that have moved. Return the seconds until the next try."""
+        more = self._reconciles and self._reconciler.run()
+        return self._settings.drain.retry_interval if more else None
+
+    def check_later(self, server: str) -> None:
+        if self._reconciles:
+            self._reconciler.check_later(server)
+            self._wake("reconcile")
+
+    def delete_inactive_bindings(self, instance: Any) -> None:
+        if self._reconciles:
+            self._reconciler.before_move(instance)
+
+    def check_can_live_migrate_source(
+        self, ctxt: Any, instance: Any, *args: Any, **more: Any
+    ) -> Any:
+        """Clear the way for the bindings that the conductor makes after this check."""
+        if self._reconciles and self._reconciler.is_due(instance.uuid):
+            with _logging_failure(f"check the ports of server {instance.uuid}"):
+                self._reconciler.before_move(instance)
+        # If the conductor fails, this host hears no more of the migration.
+        self.check_later(instance.uuid)
+        return super().check_can_live_migrate_source(ctxt, instance, *args, **more)
+
+    def _do_live_migration(
+        self,
+        context: Any,
+        dest: str,
+        instance: Any,
+        block_migration: bool,
+        migration: Any,
+        migrate_data: Any,
+    ) -> None:
+        if self._reconciles:
+            with _logging_failure(f"record the volumes of server {instance.uuid}"):
+                self.source_connections.remember(instance.uuid, migration.id)
+        try:
+            super()._do_live_migration(
+                context, dest, instance, block_migration, migration, migrate_data
+            )
+        finally:
+            self.check_later(instance.uuid)
+
+    def pre_live_migration(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> Any:
+        """Prepare this destination, and undo that if the source gives up meanwhile."""
+        if not self._reconciles:
+            return super().pre_live_migration(context, instance, *args, **more)
+        server = instance.uuid
+        before = volumes.connections(self._admin, server)
+        migration = records.newest_migration(self._admin, server)
+        self._delete_leftovers(context, instance)
+        try:
+            return super().pre_live_migration(context, instance, *args, **more)
+        finally:
+            with _logging_failure(f"undo the preparations for server {server}"):
+                last = records.newest_migration(self._admin, server)
+                if last.id == migration.id and last.status in records.FAILED:
+                    volumes.write_back(self.host, self._admin, server, before)
+                    self._delete_leftovers(context, instance)
+                    self.network_api.setup_networks_on_host(
+                        context, instance, self.host, teardown=True
+                    )
+
+    def _rollback_volume_bdms(
+        self, context: Any, bdms: Any, original_bdms: Any, instance: Any
+    ) -> None:
+        """Restore the mappings, and let the rollback go on, even if Cinder is down."""
+        if not self._reconciles:
+            super()._rollback_volume_bdms(context, bdms, original_bdms, instance)
+            return
+        with _logging_failure(f"roll back the volumes of server {instance.uuid}"):
+            super()._rollback_volume_bdms(context, bdms, original_bdms, instance)
+        self.source_connections.restore(instance.uuid)
+
+    def _post_live_migration(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        self.source_connections.forget(instance.uuid)
+        super()._post_live_migration(context, instance, *args, **more)
+
+    def post_live_migration_at_destination(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        try:
+            super().post_live_migration_at_destination(context, instance, *args, **more)
+        finally:
+            self.check_later(instance.uuid)
+
+    def resize_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        if self._reconciles:
+            self._delete_leftovers(context, instance)
+            if self._reconciler.is_due(instance.uuid):
+                with _logging_failure(f"check the ports of server {instance.uuid}"):
+                    self._reconciler.before_move(instance)
+        super().resize_instance(context, instance, *args, **more)
+
+    def _do_rebuild_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        if instance.host == self.host:
+            # A rebuild replaces the attachments that have been recorded.
+            self.source_connections.restore(instance.uuid)
+        else:
+            self._prepare_arrival(context, instance, reserve=False)
+        super()._do_rebuild_instance(context, instance, *args, **more)
+
+    def _unshelve_instance(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        self.source_connections.forget(instance.uuid)
+        self._prepare_arrival(context, instance, reserve=True)
+        super()._unshelve_instance(context, instance, *args, **more)
+
+    def _terminate_volume_connections(
+        self, context: Any, instance: Any, bdms: Any
+    ) -> None:
+        """Let a victim's offload end while Cinder is down. Its guest is gone by now.
+
+        Its restore replaces an attachment that is still connected to this host.
+        """
+        if not (self._reconciles and victims.eviction(self._admin, instance)):
+            super()._terminate_volume_connections(context, instance, bdms)
+            return
+        for mapping in bdms:
+            if not (mapping.is_volume and mapping.attachment_id):
+                super()._terminate_volume_connections(context, instance, [mapping])
+                continue
+            with _logging_failure(f"release volume {mapping.volume_id}"):
+                volumes.release(self, context, mapping)
+
+    def _before_start(self, context: Any, instance: Any, volumes: bool = True) -> None:
+        if self._reconciles and connections.failed_shelve(instance):
+            self._reconnect(context, instance, volumes)
+        else:
+            super()._before_start(context, instance, volumes)
+
+    def _prepare_arrival(self, context: Any, instance: Any, *, reserve: bool) -> None:
+        """Remove the leftovers of a server that is about to be started on this host."""
+        if not self._reconciles or self.driver.instance_exists(instance):
+            return
+        with _logging_failure(f"check the ports of server {instance.uuid}"):
+            self._reconciler.before_move(instance)
+        with _logging_failure(f"check the volumes of server {instance.uuid}"):
+            volumes.prepare_to_attach(self, context, instance, reserve=reserve)
+        self.check_later(instance.uuid)
+
+    def _delete_leftovers(self, context: Any, instance: Any) -> None:
+        with _logging_failure(f"check the volumes of server {instance.uuid}"):
+            volumes.delete_leftovers(self, context, instance)
+
+
+@contextlib.contextmanager
+def _logging_failure(job: str) -> Iterator[None]:
+    """Let Nova go on after a failure. If the cause lasts, Nova meets it as well."""
+    try:
+        yield
+    except Exception:
+        events.LOG.exception("Cannot %s:", job)

@@ -1,0 +1,52 @@
+import pytest
+
+from nova_uniserver.policy import leftovers
+from nova_uniserver.policy.leftovers import Attachment, LastMove
+
+
+def attachment(name, host=None, kind="iscsi", since="5"):
+    return Attachment(name, "volume", "attached", kind, host, since)
+
+
+@pytest.mark.parametrize(
+    ("kept", "other", "guest_host", "goes"),
+    [
+        ("a", attachment("other", "b"), "a", True),
+        ("a", attachment("other", kind=None), "a", True),
+        # It shares the export of the guest's host, unless there is no export.
+        ("a", attachment("other", "a"), "a", False),
+        ("a", attachment("other", "a", "rbd"), "a", True),
+        # Cinder does not show its host.
+        ("a", attachment("other", since="6"), "a", True),
+        ("a", attachment("other", since="5"), "a", False),
+        ("a", attachment("other", since="4"), "a", False),
+        # The mapping names the wrong host's, or one whose host is not shown.
+        ("b", attachment("other", "a", "rbd"), "a", False),
+        (None, attachment("other", "b"), "a", False),
+        ("b", attachment("other", "a"), None, True),
+    ],
+)
+def test_which_attachment_may_go(kept, other, guest_host, goes):
+    found = leftovers.removable([attachment("kept", kept), other], "kept", guest_host)
+    assert found == ([other] if goes else [])
+
+
+def test_nothing_goes_if_the_named_attachment_is_missing():
+    assert leftovers.removable([attachment("other", kind=None)], "gone", None) == []
+
+
+@pytest.mark.parametrize(
+    ("state", "task", "host", "move", "settled"),
+    [
+        ("active", None, "a", None, True),
+        ("active", None, "a", LastMove("error", "b"), True),
+        ("active", "migrating", "a", LastMove("error", "b"), False),
+        ("active", None, "a", LastMove("running", "b"), False),
+        ("active", None, "b", LastMove("running", "b"), True),
+        ("error", None, None, LastMove("accepted", None), False),
+        ("resized", None, "b", LastMove("finished", "b"), False),
+        ("shelved_offloaded", None, None, LastMove("running", "b"), True),
+    ],
+)
+def test_whether_a_server_is_settled(state, task, host, move, settled):
+    assert leftovers.settled(state, task, host, move) is settled
