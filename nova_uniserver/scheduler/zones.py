@@ -19,10 +19,10 @@ _SHELVE_STEPS = ("compute_shelve_instance", "compute_shelve_offload_instance")
 def within_reach(hosts: list[Any], spec: Any, cell: Any = None) -> list[Any]:
     """Return the hosts that can attach the volumes of a server that exists already.
 
-    Nova itself keeps a new server, and one that is pinned to a zone, in its zone.
+    A pinned zone wins. Nova does not enforce a pin to the default zone.
     """
     pinned = "availability_zone" in spec and spec.availability_zone
-    if pinned or not (hosts and abilities.CELLS):
+    if not (hosts and abilities.CELLS):
         return hosts
     if (cell := cell or cells.of(spec)) is None:
         return hosts
@@ -31,7 +31,7 @@ def within_reach(hosts: list[Any], spec: Any, cell: Any = None) -> list[Any]:
         # The option is of no use to Nova's scheduler, so its file often lacks it.
         if not last or (cfg.CONF.cinder.cross_az_attach and not _published(context)):
             return hosts
-        zone = availability_zones.get_host_availability_zone(context, last)
+        zone = pinned or availability_zones.get_host_availability_zone(context, last)
     return [host for host in hosts if _zone(host) == zone]
 
 

@@ -57,7 +57,10 @@ def test_a_drain_waits_if_the_zone_is_full(ward):
 
 
 def test_an_evacuation_and_a_cold_migration_stay_in_the_zone(ward):
-    evacuated, migrated = boot_with_a_volume(ward), boot_with_a_volume(ward)
+    evacuated, migrated = (
+        boot_with_a_volume(ward),
+        boot_with_a_volume(ward, availability_zone="nova"),
+    )
     ward.admin.act(migrated, "migrate")
     ward.await_server(migrated, "VERIFY_RESIZE")
     assert ward.host(migrated) == "b"
@@ -79,7 +82,9 @@ def test_an_affinity_group_goes_where_its_member_with_a_volume_can(ward):
 def test_a_restore_returns_to_the_zone(ward):
     victim = boot_with_a_volume(ward, 0)
     ward.boot(3, vcpus=4, host="b")
-    newcomer = ward.boot(3, vcpus=4, availability_zone="nova")
+    ward.set_service("far", status="disabled")
+    newcomer = ward.boot(3, vcpus=4)
+    ward.set_service("far", status="enabled")
     ward.start_recovery()
     wait_until(lambda: "unshelve" in ward.actions(victim), "a try")
     wait_until(lambda: ward.actions(victim).count("unshelve") > 1, "another try")
