@@ -296,7 +296,14 @@ def test_a_settled_server_costs_no_more_calls(site, backends, server):
         "the checks",
     )
     site.admin.act(server, "lock")
-    calls = len(backends.cinder.calls), len(backends.neutron.calls)
+
+    def calls():
+        # Nova's API lists the ports for each server that it shows.
+        bindings = backends.neutron.calls.count("list_port_bindings")
+        return len(backends.cinder.calls), bindings
+
+    before = calls()
+    assert all(before)
     sweep.run()
     assert not any(each.reconcile() for each in managers)
-    assert (len(backends.cinder.calls), len(backends.neutron.calls)) == calls
+    assert calls() == before
