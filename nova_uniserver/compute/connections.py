@@ -103,7 +103,7 @@ def reconnect(manager: Any, context: Any, instance: Any, move: int) -> None:
     """Connect the ports and volumes that this move has taken to this host again."""
     if compat.network_info(instance):
         with _asking("Neutron"):
-            _bind_ports(manager, nova_context.get_admin_context(), instance)
+            bind_ports(manager, nova_context.get_admin_context(), instance)
     with _asking("Cinder"):
         _attach_volumes(manager, context, instance, move)
 

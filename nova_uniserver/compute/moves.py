@@ -96,13 +96,14 @@ class MovesManager(EvacuationsManager):
         server = instance.uuid
         before = volumes.connections(self._admin, server)
         migration = records.newest_migration(self._admin, server)
-        self._delete_leftovers(context, instance)
+        if (migration.status, migration.dest_compute) == ("preparing", self.host):
+            self._delete_leftovers(context, instance)
         try:
             return super().pre_live_migration(context, instance, *args, **more)
         finally:
             with _logging_failure(f"undo the preparations for server {server}"):
                 last = records.newest_migration(self._admin, server)
-                if last.id == migration.id and last.status in records.FAILED:
+                if last.id == migration.id and _failed_towards(last, self.host):
                     volumes.write_back(self.host, self._admin, server, before)
                     self._delete_leftovers(context, instance)
                     self.network_api.setup_networks_on_host(
@@ -137,7 +138,8 @@ class MovesManager(EvacuationsManager):
     def resize_instance(
         self, context: Any, instance: Any, *args: Any, **more: Any
     ) -> None:
-        if self._reconciles:
+        # A request that comes late must not touch what a later move has made.
+        if self._reconciles and not self._has_left(instance, "resize_prep"):
             self._delete_leftovers(context, instance)
             if self._reconciler.is_due(instance.uuid):
                 with _logging_failure(f"check the ports of server {instance.uuid}"):
@@ -197,6 +199,13 @@ class MovesManager(EvacuationsManager):
     def _delete_leftovers(self, context: Any, instance: Any) -> None:
         with _logging_failure(f"check the volumes of server {instance.uuid}"):
             volumes.delete_leftovers(self, context, instance)
+
+
+def _failed_towards(migration: Any, host: str) -> bool:
+    live = migration.migration_type == "live-migration"
+    return (
+        live and migration.status in records.FAILED and migration.dest_compute == host
+    )
 
 
 @contextlib.contextmanager
