@@ -185,6 +185,21 @@ def _need_to_stop(case: Case, shelve: Action, since: Sequence[Action]) -> Need |
     return Need.RESET if case.state in ("paused", "suspended") else Need.STOP
 
 
+def next_restart(case: Case, settings: RecoverySettings) -> float | None:
+    """Return when to restart a victim again, or None unless only our restarts failed.
+
+    The outage that has broken its shelve usually breaks the first restart too.
+    """
+    shelve, since = _last_shelve(case.actions)
+    since = [a for a in since if a.by is not By.NOVA and a.name not in NEUTRAL]
+    tries = [a for a in since if a.by is not By.US or a.name != "resetState"]
+    if not (shelve and shelve.failed and tries) or case.task or case.locked:
+        return None
+    if any((a.name, a.by) != ("reboot", By.US) for a in tries):
+        return None
+    return tries[0].time + _delay(len(tries), settings)
+
+
 def awaits_stop(case: Case, now: float) -> bool:
     """Return whether the last action is a recent stop of ours, which may yet fail."""
     return any(

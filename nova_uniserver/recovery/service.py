@@ -17,6 +17,7 @@ from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.conf.fencing import DEFAULT_PROBE, FencingSettings
 from nova_uniserver.exception import BadInput, Deposed
 from nova_uniserver.recovery.absence import Absence
+from nova_uniserver.recovery.attachments import LeftoverAttachments
 from nova_uniserver.recovery.books import Books
 from nova_uniserver.recovery.casualties import Casualties
 from nova_uniserver.recovery.databases import Databases
@@ -220,6 +221,13 @@ class Recovery:
             "victims",
             lambda: self._if_active(victims.run),
             "look after evicted servers",
+            settings.interval,
+        )
+        attachments = LeftoverAttachments(compute, voice, settings.interval)
+        self._add(
+            "attachments",
+            lambda: self._if_active(attachments.run),
+            "delete leftover volume attachments",
             settings.interval,
         )
         self._add(

@@ -108,6 +108,12 @@ class Victims:
             self._evicted[server.id] = Evicted(server, rank.priority, case)
             return False
         met = self._meet(need, server, records)
+        if need is Need.OPERATOR and (
+            due := aftercare.next_restart(case, self.settings)
+        ):
+            if now >= due:
+                self._meet(Need.RESTART, server, records)
+            return True
         if not met and need is not Need.NOTHING and aftercare.stuck(case, now):
             self._give_up(server, f"its task {server.task} does not end")
         # A lock that is lifted changes the server.

@@ -171,3 +171,30 @@ def test_the_host_dies_during_a_restore(
     assert site.actions(victim).count("unshelve") == restores
     wait_until(lambda: not snapshots(site), "the snapshot to go")
     assert image(victim) == booted_from
+
+
+def test_a_victim_restarts_after_the_outage_that_broke_its_shelve(
+    site, backends, monkeypatch
+):
+    victim, outage = backends.boot(0, root=False), threading.Event()
+    monkeypatch.setattr(
+        MachineDriver, "reboot", lambda d, c, i, *args, **more: d.power_on(c, i, None)
+    )
+    for call in ("snapshot", "reboot"):
+        fail_while(monkeypatch, outage, MachineDriver, call)
+    outage.set()
+    assert site.refuses(3, vcpus=4)
+    site.start_recovery()
+    site.await_event(Kind.STRANDED, "failed to start", server=victim)
+    outage.clear()
+    wait_until(lambda: site.runs(victim), "its restart")
+    backends.await_only_on(victim, "a")
+
+
+def test_the_recovery_service_deletes_a_shelved_victims_leftover(site, backends):
+    victim = backends.boot(0)
+    site.boot(3, vcpus=4)
+    backends.cinder.leave(victim, "a")
+    site.start_recovery()
+    site.await_event(Kind.REPAIRED, "deletes attachment", server=victim)
+    assert backends.state(victim)["attachments"] == [(None, "reserved", True)]
