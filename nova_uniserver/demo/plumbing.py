@@ -28,6 +28,7 @@ class PooledConnections(fixtures.Fixture):
                     pool_size=0,
                     pool_use_lifo=True,
                     pool_pre_ping=False,
+                    pool_events=[(_never_wait_for_the_disk, "connect")],
                 )
 
         self.useFixture(
@@ -40,6 +41,10 @@ class PooledConnections(fixtures.Fixture):
         listener = sqlalchemy.Engine, "begin", _begin
         sqlalchemy.event.listen(*listener)
         self.addCleanup(sqlalchemy.event.remove, *listener)
+
+
+def _never_wait_for_the_disk(database: Any, record: Any) -> None:
+    database.execute("PRAGMA synchronous = OFF")
 
 
 def _begin(connection: Any) -> None:

@@ -9,6 +9,8 @@ import types
 
 import sqlalchemy.orm
 from nova.api.openstack.compute import routes
+from nova.context import is_user_context
+from nova.db.main import api as database
 from oslo_config import cfg
 from oslo_policy import _checks, policy
 from oslo_versionedobjects import base
@@ -95,10 +97,43 @@ def load_metadata_by_key(patch):
     patch.setattr(sqlalchemy.orm, "subqueryload", sqlalchemy.orm.immediateload)
 
 
+def keep_the_query_for_a_server(patch):
+    """Nova builds it anew each time that it reads or saves a server."""
+    build, queries = database._build_instance_get, {}
+
+    def build_once(context, columns_to_join=None):
+        owner = is_user_context(context) and (context.project_id,)
+        key = owner, context.read_deleted, repr(columns_to_join)
+        if key not in queries:
+            queries[key] = build(context, columns_to_join).with_session(None)
+        return queries[key].with_session(context.session)
+
+    patch.setattr(database, "_build_instance_get", build_once)
+
+
+def keep_the_aliases_of_tables(patch):
+    """Placement makes them for each query, and each copies all of a table's columns."""
+    alias, aliases = sqlalchemy.alias, {}
+
+    def alias_once(table, name=None):
+        if not (name and isinstance(table, sqlalchemy.Table)):
+            return alias(table, name)
+        # A subquery that shared an alias with its outer query would be correlated.
+        caller = inspect.currentframe().f_back
+        key = table, name, caller.f_code, caller.f_lineno
+        if key not in aliases:
+            aliases[key] = alias(table, name)
+        return aliases[key]
+
+    patch.setattr(sqlalchemy, "alias", alias_once)
+
+
 ALL = (
     share_the_router,
     keep_the_values_of_options,
     load_each_policy_once,
     look_fields_up_by_name,
     load_metadata_by_key,
+    keep_the_query_for_a_server,
+    keep_the_aliases_of_tables,
 )
