@@ -5,6 +5,7 @@ releases that run on threads.
 """
 
 import threading
+import weakref
 from typing import Any
 
 import fixtures
@@ -57,16 +58,33 @@ def _begin(connection: Any) -> None:
 
 
 class ReusedThreads(fixtures.Fixture):
-    """Starts a pool's next thread only when all of its threads are busy."""
+    """Starts a pool's next thread only when the others are busy, and ends them all.
+
+    Nobody shuts down the pool of a service's timer, so its thread would poll for work
+    long after its cloud has gone.
+    """
 
     def _setUp(self) -> None:
         executors = futurist.ThreadPoolExecutor
-        grow = executors._maybe_spin_up
+        create, grow = executors.__init__, executors._maybe_spin_up
+        pools = weakref.WeakSet[Any]()
+
+        def create_and_note(pool: Any, *args: Any, **kwargs: Any) -> None:
+            create(pool, *args, **kwargs)
+            pools.add(pool)
+
+        def shut_all_down() -> None:
+            for pool in list(pools):
+                pool.shutdown(wait=False)
 
         def grow_if_busy(pool: Any) -> bool:
             busy = pool._work_queue.unfinished_tasks >= len(pool._workers)
             return busy and grow(pool)
 
+        self.addCleanup(shut_all_down)
+        self.useFixture(
+            fixtures.MockPatchObject(executors, "__init__", create_and_note)
+        )
         self.useFixture(
             fixtures.MockPatchObject(executors, "_maybe_spin_up", grow_if_busy)
         )
