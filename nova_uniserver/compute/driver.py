@@ -13,7 +13,7 @@ from oslo_config import cfg
 
 from nova_uniserver.cloud import bulletin, marks
 from nova_uniserver.compat import compute, libvirt_events
-from nova_uniserver.compute import folders
+from nova_uniserver.compute import folders, partial_disks
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.placement import ZONED_VOLUMES
 from nova_uniserver.sources.reader import Harvest, Reader
@@ -82,6 +82,15 @@ class UniServerDriver(compute.ComputeDriver):
             folders.remove_unused(folders.of(instance.uuid))
         rest = (block_device_info, network_info, disk_info, migrate_data)
         return super().pre_live_migration(context, instance, *rest)
+
+    def _create_image(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> Any:
+        with contextlib.ExitStack() as stack:
+            shelved = instance.vm_state == "shelved_offloaded"
+            if shelved and not self.uniserver_bulletin().status.dry_run:
+                stack.enter_context(partial_disks.marked(self, context, instance))
+            return super()._create_image(context, instance, *args, **more)
 
     def _cleanup_rbd(self, instance: Any) -> None:
         """Remove the server's RBD images, unless it is being evacuated to this host.

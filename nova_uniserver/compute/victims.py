@@ -7,6 +7,7 @@ from nova.compute import power_state
 
 from nova_uniserver.cloud import actions as action_list
 from nova_uniserver.cloud import marks, records
+from nova_uniserver.compute import partial_disks
 from nova_uniserver.policy import aftercare
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -114,7 +115,7 @@ def _our_unshelve(context: Any, instance: Any) -> Any:
 def _settle_restore(manager: Any, context: Any, instance: Any, action: Any) -> None:
     """Keep a guest that has been defined, since its snapshot may be gone already.
 
-    Nova defines it once the disk is complete. No disk is deleted either way.
+    Nova defines it once the disk is complete. Only a partial disk is deleted.
     """
     stored = instance.system_metadata
     if instance.image_ref and instance.image_ref == stored.get("shelved_image_id"):
@@ -127,6 +128,10 @@ def _settle_restore(manager: Any, context: Any, instance: Any, action: Any) -> N
         step.event_finish(about, instance.uuid, _UNSHELVE_STEP)
         kind, verb = Kind.REPAIRED, "finishes"
     else:
+        try:
+            partial_disks.discard(manager.driver, context, instance)
+        except Exception:
+            events.LOG.exception("The next restore of %s must clean up.", instance.uuid)
         # The recovery service frees the allocation, and tries again.
         manager._nil_out_instance_obj_host_and_node(instance)
         instance.task_state = None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.unit.sources.sysfs import Sysfs
 from tools.labcloud import configs
+from tools.labcloud.control import RECOVERY
 from tools.labcloud.plan import BIN
 from tools.labcloud.waiting import until
 
@@ -77,3 +78,15 @@ def test_check_finds_nothing_and_each_service_has_metrics(site):
     for port in (9750, 9751):
         assert 'service="scheduler"' in metrics(site.control, port)
     assert "uniserver_recovery_active{" in metrics(site.control, 9742)
+
+
+def test_the_health_check_finds_a_frozen_recovery_service(site):
+    control, check = site.control, ["nova-uniserver-health", "--timeout=2"]
+    (standby,) = set(RECOVERY) - {control.active_recovery()}
+    assert control.output(check).count("is healthy") == len(RECOVERY)
+    control.signal(standby, "STOP")
+    try:
+        assert control.attach(check) == 1
+    finally:
+        control.signal(standby, "CONT")
+    until(lambda: control.output(check), "the check to pass again")

@@ -124,6 +124,18 @@ class CephSite(Site):
 
         until(plugged, f"the ports to be plugged on {host.name}")
 
+    def migration_counts(self, servers):
+        return {each.id: len(self.migrations(each.id)) for each in servers}
+
+    def await_failed_moves(self, servers, earlier):
+        """Each has a failed migration beyond those that `migration_counts` gave."""
+
+        def has_failed(server):
+            new = self.migrations(server.id)[earlier[server.id] :]
+            return {each["status"] for each in new} & {"error", "failed", "cancelled"}
+
+        until(lambda: all(map(has_failed, servers)), "each move to fail", timeout=420)
+
     def recovery_log(self):
         return "".join(
             self.control.log(name).read_text()[start:]

@@ -52,18 +52,6 @@ def finish_copies(site, servers):
     until(have_left, "the guests to leave", timeout=420)
 
 
-def await_failures(site, servers, earlier):
-    def has_failed(server):
-        new = site.migrations(server.id)[earlier[server.id] :]
-        return {each["status"] for each in new} & {"error", "failed", "cancelled"}
-
-    until(lambda: all(map(has_failed, servers)), "each migration to fail")
-
-
-def migration_counts(site, servers):
-    return {each.id: len(site.migrations(each.id)) for each in servers}
-
-
 @pytest.mark.core
 def test_a_drain_takes_ports_and_volumes_along(site, servers):
     site.drain()
@@ -89,10 +77,10 @@ def test_a_service_goes_down_during_the_copy(site, servers, part):
 
 
 def test_network_vif_plugged_never_comes(site, servers):
-    earlier = migration_counts(site, servers)
+    earlier = site.migration_counts(servers)
     with migrations_held(site, servers, "preparing"):
         site.disable(site.destination)
-        await_failures(site, servers, earlier)
+        site.await_failed_moves(servers, earlier)
         site.await_sound(servers, site.source)
     site.enable(site.destination)
     site.await_sound(servers, site.destination)

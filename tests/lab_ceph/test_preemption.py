@@ -6,7 +6,9 @@ import pytest
 from keystoneauth1.exceptions import Conflict
 
 from tools.labcloud.ceph_profile import ceph
+from tools.labcloud.ceph_profile.servers import Kind
 from tools.labcloud.client import HOST, TASK
+from tools.labcloud.linux_guest import records
 from tools.labcloud.waiting import until
 
 #: The memory of three servers of the lab's flavors, which each have 192 MiB.
@@ -93,3 +95,22 @@ def test_the_destination_dies_during_the_restore(site, victims):
     until(lambda: "ALERT fenced" in site.recovery_log(), "the fence")
     site.revive(site.destination)
     await_restore(site, victims)
+
+
+def test_a_partly_copied_root_disk_is_not_booted(site):
+    victim = site.boot_one(Kind.RBD_ROOT, 0)
+    for name in site.hosts:
+        site.fill(name)
+    assert site.settled(site.request("priority-3"))["status"] == "ACTIVE"
+    await_eviction(site, [victim])
+    # A host copies a snapshot that it cannot read in Ceph.
+    pool, disk = victim.rbd_image("vda")
+    with site.ceph.restricted(pools=[ceph.VOLUMES, ceph.DISKS]):
+        site.free(site.destination.name)
+        until(lambda: disk in site.ceph.images(pool), "the copy to begin", pause=0)
+        site.kill(site.destination)
+    assert site.boots(victim) == 1
+    assert snapshots(site, [victim])
+    site.ceph.erase(pool, disk, records.area_offset(victim.id), records.AREA)
+    site.revive(site.destination)
+    await_restore(site, [victim])

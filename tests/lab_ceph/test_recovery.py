@@ -22,14 +22,6 @@ def lock_holders(site, server, disk):
     return {each["address"].partition(":")[0] for each in locks}
 
 
-def await_new_migrations(site, servers, statuses, earlier):
-    def reached(server):
-        new = site.migrations(server.id)[earlier[server.id] :]
-        return {each["status"] for each in new} & statuses
-
-    until(lambda: all(map(reached, servers)), f"migrations in {statuses}", timeout=420)
-
-
 @pytest.mark.core
 def test_servers_outlive_their_host_and_its_locks_and_can_migrate_back(site, servers):
     boots = [site.boots(each) for each in servers]
@@ -77,13 +69,13 @@ def test_the_destination_dies_during_the_evacuation(site, servers):
 
 
 def test_the_spawn_fails_and_the_servers_start_on_their_old_host(site, servers):
-    earlier = {each.id: len(site.migrations(each.id)) for each in servers}
+    earlier = site.migration_counts(servers)
     site.restart(site.destination.name, {"DEFAULT": {"vif_plugging_timeout": 10}})
     with site.ports_held(site.destination):
         kill_source(site)
         site.await_plugs(site.destination, servers)
         site.disable(site.destination)
-        await_new_migrations(site, servers, {"failed", "error"}, earlier)
+        site.await_failed_moves(servers, earlier)
     site.revive(site.source)
     site.await_sound(servers, site.source)
 

@@ -1,8 +1,10 @@
 """A Ceph cluster on the control node: a monitor, a manager and an OSD on a file."""
 
+import contextlib
 import json
 import tempfile
 import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ ETC = HOME / CONTROL / "ceph"
 _DATA = "/run/ceph-data"
 _NAMES = {"ceph-mon": "a", "ceph-osd": "0", "ceph-mgr": "a"}
 _POOLS_OF_USER = {USER: POOLS, "glance": (IMAGES,)}
+_PROFILE = "profile rbd"
 _SETTINGS = {
     "fsid": FSID,
     "mon_host": CONTROL_ADDRESS,
@@ -129,10 +132,17 @@ class Cluster:
         listing = ["timeout", "10", "rbd", "ls", DISKS]
         until(lambda: self._node.output(listing) is not None, "Ceph to answer")
 
-    def set_monitor_caps(self, caps: str) -> None:
-        """Change what the hosts' user may ask of the monitor."""
-        others = ["osd", _osd_caps(USER), "mgr", "profile rbd"]
-        self._run("ceph", "auth", "caps", f"client.{USER}", "mon", caps, *others)
+    @contextlib.contextmanager
+    def restricted(
+        self, monitor: str = _PROFILE, pools: Sequence[str] = POOLS
+    ) -> Iterator[None]:
+        """Give the hosts' user these capabilities for a while, in new connections."""
+        command = ("ceph", "auth", "caps", f"client.{USER}", "mgr", _PROFILE)
+        self._run(*command, "mon", monitor, "osd", _osd_caps(pools))
+        try:
+            yield
+        finally:
+            self._run(*command, "mon", _PROFILE, "osd", _osd_caps(POOLS))
 
     def images(self, pool: str) -> list[str]:
         listed = self._node.output(["rbd", "ls", pool])
@@ -170,11 +180,11 @@ class Cluster:
             "client.admin": everything,
             **{
                 f"client.{user}": {
-                    "mon": "profile rbd",
-                    "osd": _osd_caps(user),
-                    "mgr": "profile rbd",
+                    "mon": _PROFILE,
+                    "osd": _osd_caps(pools),
+                    "mgr": _PROFILE,
                 }
-                for user in _POOLS_OF_USER
+                for user, pools in _POOLS_OF_USER.items()
             },
         }
         keyring = f"{_DATA}/keyring"
@@ -189,5 +199,5 @@ class Cluster:
         self._node.run(["timeout", "120", *command], "ceph")
 
 
-def _osd_caps(user: str) -> str:
-    return ", ".join(f"profile rbd pool={pool}" for pool in _POOLS_OF_USER[user])
+def _osd_caps(pools: Sequence[str]) -> str:
+    return ", ".join(f"{_PROFILE} pool={pool}" for pool in pools)
