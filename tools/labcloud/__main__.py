@@ -52,7 +52,9 @@ def parser() -> argparse.ArgumentParser:
         choices=PROFILES,
         help="(default: that of a running lab, or gluster)",
     )
+    add("test-profiles", help="run test, then the core tests of the Ceph profile")
     add("test-upgrade", help="upgrade a cloud from the released commit")
+    add("test-devstack", help="run the devstack plug-in's phases on a stock lab")
     add("tempest", help="run tempest with the arguments that follow").add_argument(
         "--load-list", type=Path
     )
@@ -115,7 +117,7 @@ def on_host(command: str, host: Host) -> None:
 
 def main() -> int:
     given, more = parser().parse_known_args()
-    if more and given.command not in ("test", "test-upgrade", "tempest"):
+    if more and not given.command.startswith(("test", "tempest")):
         parser().error(f"unrecognized arguments: {shlex.join(more)}")
     match given.command:
         case "up":
@@ -133,8 +135,10 @@ def main() -> int:
             restart(given.node, stock=given.stock)
         case "test":
             return test(given.profile, more)
-        case "test-upgrade":
-            return run_pytest(ROOT / "tests/upgrade", more)
+        case "test-profiles":
+            return max(test("gluster", more), test("ceph", ["-m", "core", *more]))
+        case "test-upgrade" | "test-devstack":
+            return run_pytest(ROOT / "tests" / given.command.split("-")[1], more)
         case "tempest":
             if given.load_list:
                 more.append(f"--load-list={given.load_list.resolve()}")

@@ -6,6 +6,12 @@ import socket
 import sys
 from typing import Any
 
+from paste.urlmap import URLMap  # type: ignore[import-untyped]
+
+#: An API also answers under the path that devstack gives it, by its type.
+DEVSTACK_PREFIXES = {"compute": "/compute", "placement": "/placement"}
+_TYPES = {"nova": "compute", "placement": "placement"}
+
 
 def load(module: str) -> Any:
     # The APIs would take gunicorn's arguments for their own.
@@ -14,7 +20,12 @@ def load(module: str) -> Any:
         # Without an agent's plug-in to import them, some models stay unmapped.
         importlib.import_module("neutron.db.migration.models.head")
         importlib.import_module("sqlalchemy.orm").configure_mappers()
-    return importlib.import_module(module).application
+    application = importlib.import_module(module).application
+    if not (kind := _TYPES.get(module.partition(".")[0])):
+        return application
+    paths = URLMap()
+    paths["/"] = paths[DEVSTACK_PREFIXES[kind]] = application
+    return paths
 
 
 def serve(module: str, port: str, inherited: str) -> None:
