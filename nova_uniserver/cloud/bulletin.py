@@ -33,6 +33,8 @@ class Bulletin:
     stopped: bool = False
     #: Whether its drain sends all members of an affinity group after the first.
     drains_groups: bool = False
+    #: Whether it drops each request for a server that has left while it was down.
+    drops_late_requests: bool = False
     #: The kernel's boot id, as of this bulletin.
     boot_id: str = ""
     #: As in the state file. A file with a lower one has missed a change.

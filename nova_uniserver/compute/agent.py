@@ -125,6 +125,7 @@ class Agent:
             announces_stop=True,
             stopped=self._stop_announced,
             drains_groups=True,
+            drops_late_requests=not self._settings.dry_run,
             boot_id=self._record.boot_id,
             revision=self._record.revision,
             settings=settings.published,

@@ -54,8 +54,8 @@ def _unless_overtaken(name: str) -> Callable[..., Any]:
     # Nova marks some handlers with attributes.
     @functools.wraps(getattr(ComputeManager, name))
     def guarded(self: Any, *args: Any, **more: Any) -> Any:
-        migration = _among(objects.Migration, *args, *more.values())
-        instance = _among(objects.Instance, *args, *more.values())
+        migration = among(objects.Migration, *args, *more.values())
+        instance = among(objects.Instance, *args, *more.values())
         if migration and not self._settings.dry_run:
             # Waits for the removal of the server's old guest, if one is under way.
             with self.resizes.removing:
@@ -77,7 +77,8 @@ def _arrives_stopped(instance: Any, target_state: object) -> bool:
     return bool(state == "stopped" or (target_state == "stopped" and state != "error"))
 
 
-def _among(kind: type[Any], *arguments: Any) -> Any:
+def among(kind: type[Any], *arguments: Any) -> Any:
+    """Return the argument of this type, whose place differs between releases."""
     return next((each for each in arguments if isinstance(each, kind)), None)
 
 
@@ -184,13 +185,13 @@ class EvacuationsManager(ComputeManager):
         return own
 
     def _do_rebuild_instance_with_claim(self, *args: Any, **more: Any) -> None:
-        instance = _among(objects.Instance, *args)
+        instance = among(objects.Instance, *args)
         try:
             super()._do_rebuild_instance_with_claim(*args, **more)
         except Exception as error:
             # Before Nova marks it as failed, which invites the next try.
             if not self._settings.dry_run:
-                migration = _among(objects.Migration, *args)
+                migration = among(objects.Migration, *args)
                 if migration and migration.migration_type == "evacuation":
                     self._arrivals.note_failure(instance, migration, error)
                 self._arrivals.remove_copy(instance.uuid)

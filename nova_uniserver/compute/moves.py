@@ -8,14 +8,18 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from nova import objects
+
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
 from nova_uniserver.compute import connections, victims, volumes
-from nova_uniserver.compute.evacuations import EvacuationsManager
+from nova_uniserver.compute.evacuations import EvacuationsManager, among
 from nova_uniserver.compute.reconciler import Reconciler
 from nova_uniserver.reporting import events
 
 _DETAILS = ("info_cache", "metadata", "numa_topology")
+# The statuses of a live migration that needs its bindings on the destination.
+_BOUND = ("queued", "preparing", "running", records.POST_COPY)
 
 
 class MovesManager(EvacuationsManager):
@@ -63,7 +67,10 @@ class MovesManager(EvacuationsManager):
         """Clear the way for the bindings that the conductor makes after this check."""
         if self._reconciles and self._reconciler.is_due(instance.uuid):
             with _logging_failure(f"check the ports of server {instance.uuid}"):
-                self._reconciler.before_move(instance)
+                # A check that comes late must leave a later migration's bindings.
+                last = records.newest_migration(self._admin, instance.uuid)
+                if last.status not in _BOUND:
+                    self._reconciler.before_move(instance)
         # If the conductor fails, this host hears no more of the migration.
         self.check_later(instance.uuid)
         return super().check_can_live_migrate_source(ctxt, instance, *args, **more)
@@ -138,8 +145,12 @@ class MovesManager(EvacuationsManager):
     def resize_instance(
         self, context: Any, instance: Any, *args: Any, **more: Any
     ) -> None:
+        migration = among(objects.Migration, *args, *more.values())
         # A request that comes late must not touch what a later move has made.
-        if self._reconciles and not self._has_left(instance, "resize_prep"):
+        if self._reconciles and not (
+            self._has_left(instance, "resize_prep")
+            or self.resizes.overtaken(migration, reverting=False)
+        ):
             self._delete_leftovers(context, instance)
             if self._reconciler.is_due(instance.uuid):
                 with _logging_failure(f"check the ports of server {instance.uuid}"):

@@ -14,7 +14,7 @@ from nova import exception, objects, utils
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat import records as compat
-from nova_uniserver.compute import allocations, connections, folders
+from nova_uniserver.compute import allocations, connections, folders, publication
 from nova_uniserver.compute.store import DiskStore
 from nova_uniserver.policy import resizes
 from nova_uniserver.policy.boot import STARTING
@@ -33,6 +33,8 @@ class BrokenResizes:
         self._host = manager.host
         #: Held while an old guest is removed. A server that arrives waits for it.
         self.removing = threading.Lock()
+        #: The reverts that have been reported as waiting for their dead source.
+        self._waiting: set[int] = set()
 
     def overtaken(self, migration: Any, reverting: bool) -> bool:
         """Return whether a request of this resize has waited until it would do harm."""
@@ -144,8 +146,13 @@ class BrokenResizes:
             return
         if not self._forced_down(move.source_compute):
             return
+        source = publication.last(self._context, move.source_compute)
+        if not (source and source.drops_late_requests):
+            self._wait_for_source(instance, move)
+            return
         # First, so that an outage leaves the server as it is for the next sweep.
-        connections.reconnect(self._manager, self._context, instance, move.id)
+        if not self._reconnect(instance, move):
+            return
         ran = instance.system_metadata.get("old_vm_state") != "stopped"
         # If this service is killed now, Nova's own start-up goes on with this task.
         instance.vm_state, instance.task_state = "stopped", STARTING if ran else None
@@ -156,6 +163,30 @@ class BrokenResizes:
             self._manager.start_instance(self._context, instance)
         else:
             utils.synchronized(server)(self._end_stopped)(server)
+
+    def _wait_for_source(self, instance: Any, move: Any) -> None:
+        """Alert once. That host would record the server as its own when it returns."""
+        if move.id not in self._waiting:
+            self._waiting.add(move.id)
+            why = f"because host {move.source_compute} would still finish its revert"
+            self._emit(Kind.STRANDED, instance, "cannot start", why)
+
+    def _reconnect(self, instance: Any, move: Any) -> bool:
+        """Connect the server here, or leave it stopped if that is refused.
+
+        A start brings its owner's token, with which end_here() connects it.
+        """
+        try:
+            connections.reconnect(self._manager, self._context, instance, move.id)
+        except connections.ServiceAway:
+            raise
+        except Exception as error:
+            instance.vm_state, instance.task_state = "stopped", None
+            instance.save(expected_task_state=[_REVERTING])
+            why = f"for its owner to start, because it cannot connect it: {error}"
+            self._emit(Kind.STRANDED, instance, "leaves", why)
+            return False
+        return True
 
     def _remove_leftovers(self, server: str) -> None:
         """Remove what is here of a server whose resize was never confirmed."""

@@ -151,8 +151,10 @@ def judge(
     if case.rank.exempt:
         return Verdict(Need.STRAND, "it is exempt")
     if case.live_request:
-        why = f"its host runs stock Nova, and would act on its request ({case.task})"
-        return Verdict(Need.STRAND, f"{why} when it returns")
+        why = (
+            "its host runs stock Nova or an older release, and would act on its request"
+        )
+        return Verdict(Need.STRAND, f"{why} ({case.task}) when it returns")
     if obstacle := capabilities.evacuate(
         case.features,
         case.environment,

@@ -1,7 +1,6 @@
 """Reads the servers of a fenced host, with as much of their history as is needed."""
 
 import dataclasses
-import functools
 import time
 from collections.abc import Collection
 from http import HTTPStatus
@@ -87,7 +86,6 @@ class Casualties:
         servers = self.compute.servers_on(host, expected=known)
         new = any(s.id not in known or known[s.id].unreadable for s in servers)
         shared = self._shared() if new else set()
-        guarding = functools.cache(self.guarding_nodes)
         for server in servers:
             last = known.get(server.id)
             if last and last.server == server and _settled(last, record):
@@ -102,8 +100,6 @@ class Casualties:
                 off=server.off,
                 local_disk=False,
                 environment=self.environment,
-                live_request=evacuation.may_be_queued(server.task)
-                and server.node not in guarding(),
                 # Of the releases that we support, the same ones can do both.
                 can_arrive_stopped=self.compute.records_resets(),
             )
@@ -114,7 +110,7 @@ class Casualties:
                 and not (server.task or last)
             )
             try:
-                each = self._with_disks(each, last, shared)
+                each = self._with_request(self._with_disks(each, last, shared))
                 found[server.id] = each if plain else self.with_history(each)
             except (Refused, Unreachable) as error:
                 found[server.id] = dataclasses.replace(each, unreadable=str(error))
@@ -191,17 +187,27 @@ class Casualties:
             features = self._features(server)
         case = dataclasses.replace(each.case, local_disk=local, features=features)
         if server.task in evacuation.DISKS_IN_TRANSIT and case.can_arrive_stopped:
-            outside = server.on_volumes or stores.is_rbd(self._store(server))
+            told = None if server.on_volumes else self._bulletin(server)
+            outside = server.on_volumes or stores.is_rbd(
+                told.status.store if told else ""
+            )
             case = dataclasses.replace(case, disks_outside_folder=outside)
         return Casualty(server, case)
 
-    def _store(self, server: Server) -> str:
-        """Return the store that the server's host has published, or ""."""
+    def _with_request(self, each: Casualty) -> Casualty:
+        """Note a request that the server's host would carry out when it returns."""
+        if not evacuation.may_be_queued(each.server.task):
+            return each
+        told = self._bulletin(each.server)
+        live = not (told and told.drops_late_requests)
+        return Casualty(each.server, dataclasses.replace(each.case, live_request=live))
+
+    def _bulletin(self, server: Server) -> bulletin.Bulletin | None:
+        """Return what the server's host has last published, if it runs our service."""
         for provider in self.placement.find([("name", server.node or "")]):
             view = self.compute.call("GET", f"/os-hypervisors/{provider}")
-            if told := bulletin.read(view["hypervisor"]["cpu_info"]):
-                return told.status.store
-        return ""
+            return bulletin.read(view["hypervisor"]["cpu_info"])
+        return None
 
     def _features(self, server: Server) -> Features:
         if self.thorough:

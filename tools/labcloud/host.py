@@ -8,7 +8,7 @@ from tools.labcloud import configs, control, units
 from tools.labcloud.bmc import Bmc
 from tools.labcloud.ceph_profile import ceph, network, ssh
 from tools.labcloud.ceph_profile import options as ceph_options
-from tools.labcloud.node import Node
+from tools.labcloud.node import ENVIRONMENT, Node
 from tools.labcloud.plan import (
     BIN,
     CONTROL,
@@ -27,6 +27,8 @@ INSTANCES = "/var/lib/instances"
 BURST = 100
 #: Of Nova's fake driver.
 FAKE_VCPUS = 1000
+
+_QEMU_WRAPPER = Path(__file__).with_name("linux_guest") / "qemu-system-x86_64"
 
 
 class Host(Node):
@@ -157,10 +159,12 @@ class Host(Node):
         # libvirt looks its default user up before it reads ours. It may exist.
         self.output(["useradd", "--system", "--user-group", "libvirt-qemu"])
         self.spawn("virtlogd", ["virtlogd"])
-        # As in devstack, the Ceph profile reaches libvirt only through SSH.
-        self.spawn(
-            "libvirtd", ["libvirtd"] if self.plan.ceph else ["libvirtd", "--listen"]
-        )
+        if self.plan.ceph:
+            # As in devstack, libvirt is reached only through SSH.
+            path = f"{_QEMU_WRAPPER.parent}:{ENVIRONMENT['PATH']}"
+            self.spawn("libvirtd", ["libvirtd"], {"PATH": path})
+        else:
+            self.spawn("libvirtd", ["libvirtd", "--listen"])
         version = ["virsh", "-c", "qemu:///system", "version"]
         self.await_service("libvirtd", lambda: self.output(version))
         if self.plan.ceph:

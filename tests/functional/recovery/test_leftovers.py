@@ -262,6 +262,21 @@ def test_nothing_of_a_migration_under_way_is_touched(site, backends, server):
     assert (len(before["attachments"]), len(before["bindings"])) == (2, 2)
 
 
+def test_a_late_check_leaves_the_bindings_of_a_migration_under_way(
+    site, backends, server, monkeypatch
+):
+    check, requests = MovesManager.check_can_live_migrate_source, []
+
+    def noted(*args, **more):
+        requests.append(lambda: check(*args, **more))
+        return check(*args, **more)
+
+    monkeypatch.setattr(MovesManager, "check_can_live_migrate_source", noted)
+    begin_endless_migration(site, server)
+    requests[0]()
+    assert len(backends.state(server)["bindings"]) == 2
+
+
 def test_an_attachment_that_shares_the_guests_export_is_kept(site, backends, server):
     move_to(site, server, "b")
     twin, far = (backends.cinder.leave(server, host) for host in "ba")

@@ -1,16 +1,20 @@
 """A host dies in the middle of a resize."""
 
+import dataclasses
 import sys
 import threading
 import types
 from pathlib import Path
 
 import pytest
+from cinderclient import exceptions as cinder_errors
 from nova import context, exception, objects
 from nova.compute import power_state, rpcapi, utils
 from nova.compute.manager import ComputeManager
 from nova.virt import fake
 
+from nova_uniserver.compute import volumes
+from nova_uniserver.compute.agent import Agent
 from nova_uniserver.demo.client import TASK
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
@@ -259,6 +263,66 @@ def test_the_source_dies_as_a_revert_has_destroyed_the_guest(open_resize):
     resize.bring_back("a")
     resize.assert_ended("ACTIVE", NEW, "confirmed")
     assert not resize.disk.rollbacks
+
+
+@pytest.fixture
+def older_release(monkeypatch):
+    bulletin = Agent.bulletin
+
+    def without_the_promise(agent):
+        return dataclasses.replace(bulletin(agent), drops_late_requests=False)
+
+    monkeypatch.setattr(Agent, "bulletin", without_the_promise)
+
+
+def test_no_guest_starts_while_an_older_source_could_finish_the_revert(
+    older_release, open_resize
+):
+    resize = open_resize()
+    ward, server = resize.ward, resize.server
+    resize.break_at("finish_revert_resize")
+    resize.begin("revertResize")
+    resize.kill("a")
+    wait_until(lambda: ward.service("a")["forced_down"], "the fence")
+    resize.sweep()
+    ward.await_event(Kind.STRANDED, server=server, host="b")
+    assert not ward.copies(server)
+
+
+def test_it_stays_on_an_older_destination_that_could_finish_the_resize(
+    older_release, open_resize
+):
+    resize = open_resize()
+    resize.break_at("finish_resize")
+    resize.begin()
+    resize.kill("b")
+    resize.ward.await_event(Kind.STRANDED, "older release", server=resize.server)
+    assert not resize.ward.evacuations(resize.server)
+
+
+def test_its_owner_starts_it_if_the_host_has_no_login_for_cinder(
+    open_resize, monkeypatch
+):
+    resize, prepare = open_resize(), volumes.prepare_to_attach
+    ward, server = resize.ward, resize.server
+
+    def only_with_a_user(manager, asker, *args, **more):
+        if not asker.user_id:
+            raise cinder_errors.Unauthorized(401)
+        prepare(manager, asker, *args, **more)
+
+    monkeypatch.setattr(volumes, "prepare_to_attach", only_with_a_user)
+    resize.break_at("finish_revert_resize")
+    resize.begin("revertResize")
+    resize.kill("a")
+    wait_until(lambda: ward.service("a")["forced_down"], "the fence")
+    resize.sweep()
+    ward.await_event(Kind.STRANDED, server=server, host="b")
+    resize.sweep()
+    ward.admin.act(server, "os-start")
+    ward.await_server(server, "ACTIVE")
+    resize.bring_back("a")
+    resize.assert_ended("ACTIVE", NEW, "confirmed")
 
 
 def test_a_revert_to_a_dead_source_is_refused(open_resize):

@@ -76,7 +76,7 @@ def test_a_bulletin_of_format_1_opens_whole():
     told = bulletin.read({"uniserver": BULLETIN_FORMAT_1})
     written = json.loads(bulletin.attach(None, told))["uniserver"]
     assert written == BULLETIN_FORMAT_1 | dict.fromkeys(
-        ("announces_stop", "stopped", "drains_groups"), False
+        ("announces_stop", "stopped", "drains_groups", "drops_late_requests"), False
     ) | {"boot_id": "", "revision": 0, "settings": {}}
 
 
