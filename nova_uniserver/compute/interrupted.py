@@ -19,7 +19,7 @@ from nova.compute import power_state
 from oslo_config import cfg
 
 from nova_uniserver.cloud import records
-from nova_uniserver.compat import libraries
+from nova_uniserver.compat import abilities, libraries, neutron
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compute import allocations, volumes
 from nova_uniserver.reporting import events
@@ -206,7 +206,7 @@ class Interrupted:
             # Somebody has reset it, but its guest has left all the same.
             instance.task_state = "migrating"
             instance.save(expected_task_state=[None])
-        manager.network_api.migrate_instance_start(context, instance, migration)
+        self._activate_bindings(instance, migration)
         self._disconnect(instance)
         if records.forced_down(context, migration.dest_compute):
             self._hand_over(instance, migration.dest_compute)
@@ -215,6 +215,20 @@ class Interrupted:
                 context, instance, False, migration.dest_compute
             )
         self._close(instance, migration)
+
+    def _activate_bindings(self, instance: Any, migration: Any) -> None:
+        """Switch the ports to the destination, and see that they have been.
+
+        Nova passes over a binding that it fails to read. The destination's update of
+        that port would then hang in Neutron for minutes.
+        """
+        context, destination = self._context, migration.dest_compute
+        self._manager.network_api.migrate_instance_start(context, instance, migration)
+        if not (abilities.CLAIMS and compat.network_info(instance)):
+            return
+        for port in neutron.ports(context, instance.uuid):
+            if destination in port.inactive:
+                raise ConnectionError(f"Neutron has not activated port {port.id} there")
 
     def _disconnect(self, instance: Any) -> None:
         """Remove the devices of a guest that has left, if Nova has not begun to.
