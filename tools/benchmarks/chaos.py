@@ -55,7 +55,6 @@ _OPTIONS: Options = {
         "probe_timeout": 3,
         "agent_timeout": 6,
         "retry_interval": 3,
-        "max_fences_per_hour": 1000,
     },
     "uniserver_evacuation": {
         "retry_interval": 3,

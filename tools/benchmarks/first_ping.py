@@ -17,7 +17,6 @@ HOSTS, NOVA_BEAT = 3, 10
 _OPTIONS: Options = {
     "DEFAULT": {"report_interval": NOVA_BEAT},
     "uniserver_recovery": {"interval": 10, "restore_delay": 60},
-    "uniserver_fencing": {"max_fences_per_hour": 100},
 }
 
 

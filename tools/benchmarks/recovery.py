@@ -25,7 +25,6 @@ _HOSTS: dict[str, Any] = {
     "cpu_allocation_ratio": 1,
 }
 _FENCING = {
-    "max_fences_per_hour": 100,
     "probe_command": "virsh --readonly --connect qemu+tcp://{host}/system list --uuid",
 }
 _TUNED = {"silence": 6, "watch_interval": 1, "probe_timeout": 2}

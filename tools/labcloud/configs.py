@@ -137,6 +137,8 @@ def _write_nova(plan: Plan, options: Options) -> None:
         "uniserver_fencing": {
             "devices_file": DEVICES,
             "settle_time": SETTLE_TIME,
+            # The lab's hosts are killed far more often than real ones die.
+            "max_fences_per_hour": 1000,
             # A fake host has no hypervisor to ask.
             **({"probe_command": ""} if plan.fake else {}),
         },
