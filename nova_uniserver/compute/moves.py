@@ -12,7 +12,7 @@ from nova import objects
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
-from nova_uniserver.compute import connections, victims, volumes
+from nova_uniserver.compute import connections, outages, victims, volumes
 from nova_uniserver.compute.evacuations import EvacuationsManager, among
 from nova_uniserver.compute.reconciler import Reconciler
 from nova_uniserver.reporting import events
@@ -203,8 +203,14 @@ class MovesManager(EvacuationsManager):
             return
         with _logging_failure(f"check the ports of server {instance.uuid}"):
             self._reconciler.before_move(instance)
-        with _logging_failure(f"check the volumes of server {instance.uuid}"):
+        try:
             volumes.prepare_to_attach(self, context, instance, reserve=reserve)
+        except Exception as error:
+            # If Cinder came back just now, Nova would connect the attachment to this
+            # host while the volume is still exported to the last one.
+            if reserve and outages.explains(error, probes=()):
+                raise
+            events.LOG.exception("Cannot check the volumes of %s:", instance.uuid)
         self.check_later(instance.uuid)
 
     def _delete_leftovers(self, context: Any, instance: Any) -> None:

@@ -6,6 +6,7 @@ import pytest
 from nova import context, objects
 from nova.compute.manager import ComputeManager
 
+from nova_uniserver.compute import volumes
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -57,6 +58,26 @@ def test_an_eviction_ends_while_cinder_is_down(site, backends, root):
     backends.cinder.come_back()
     backends.await_only_on(victim, "b")
     assert site.runs(newcomer)
+
+
+def test_cinder_comes_back_just_before_nova_attaches_a_victims_volume(
+    site, backends, monkeypatch
+):
+    victim = backends.boot(0)
+    backends.cinder.go_down()
+    site.boot(3, vcpus=4)
+    prepare = volumes.prepare_to_attach
+
+    def as_the_outage_ends(*args, **more):
+        try:
+            prepare(*args, **more)
+        finally:
+            backends.cinder.come_back()
+
+    monkeypatch.setattr(volumes, "prepare_to_attach", as_the_outage_ends)
+    site.add("b", vcpus=4)
+    site.start_recovery()
+    backends.await_only_on(victim, "b")
 
 
 def test_an_offload_that_breaks_off_is_undone(site, backends, monkeypatch):
