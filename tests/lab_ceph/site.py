@@ -167,7 +167,8 @@ class CephSite(Site):
             try:
                 until(lambda s=server: not self.faults(s, host), "it", timeout, pause=1)
             except LabError:
-                assert not self.faults(server, host)
+                faults = self.faults(server, host)
+                assert not faults, faults
         before = {each.id: self.consoles.acknowledged(each.id) for each in servers}
 
         def written(server):

@@ -116,5 +116,7 @@ def test_a_server_that_was_off_stays_off(site):
     found = site.settled(stopped.id)
     assert (found["status"], found[HOST]) == ("SHUTOFF", site.source.name)
     assert site.boots(stopped) == 1
+    site.source.repair()
+    site.await_state(site.source.name, "Reliable")
     site.act(stopped.id, "os-start")
     site.await_sound([stopped], site.source)
