@@ -72,7 +72,7 @@ def cinder(plan: Plan) -> Options:
         },
         "nova": {**login(plan, "nova"), "interface": "internal"},
         "service_user": {"send_service_user_token": True, **login(plan, "nova")},
-        "key_manager": {"fixed_key": volume_key(plan)},
+        "key_manager": _key_manager(plan, "cinder"),
     }
 
 
@@ -82,7 +82,7 @@ def nova(plan: Plan) -> Options:
         # The Linux guest shuts down when it is asked to.
         "DEFAULT": {"shutdown_timeout": 60},
         "cinder": {**login(plan, "nova"), "catalog_info": "volumev3::internalURL"},
-        "key_manager": {"fixed_key": volume_key(plan)},
+        "key_manager": _key_manager(plan, "nova"),
     }
 
 
@@ -106,3 +106,8 @@ def compute() -> Options:
 def volume_key(plan: Plan) -> str:
     """Return the one key of all encrypted volumes, since the lab has no Barbican."""
     return plan.secret("volumes") * 2
+
+
+def _key_manager(plan: Plan, project: str) -> dict[str, str]:
+    backend = f"{project}.keymgr.conf_key_mgr.ConfKeyManager"
+    return {"backend": backend, "fixed_key": volume_key(plan)}
