@@ -2,13 +2,28 @@
 
 import pytest
 
+from tools.labcloud import configs
 from tools.labcloud.client import HOST
 
 ZONED = {"cinder": {"cross_az_attach": False}}
 
 
 @pytest.fixture
-def zones(site, servers):
+def upcalls(site):
+    """Let the cell's conductor read the API's database, as Nova's zone check needs."""
+
+    def configure(options):
+        configs.write_all(site.plan, options)
+        site.control.stop("cell-conductor")
+        site.control.start("cell-conductor")
+
+    configure({"api_database": configs.database_group("nova_api")})
+    yield
+    configure({})
+
+
+@pytest.fixture
+def zones(site, upcalls, servers):
     """Put the destination into a zone of its own. Only the hosts have the option."""
     fields = {"name": "far", "availability_zone": "far"}
     zone = site.admin.create("compute", "/os-aggregates", "aggregate", **fields)

@@ -32,7 +32,7 @@ def database(name: str) -> str:
     return f"mysql+pymysql://root@127.0.0.1/{name}?charset=utf8"
 
 
-def _database_group(name: str) -> dict[str, Any]:
+def database_group(name: str) -> dict[str, Any]:
     """With the default retries, a start without MariaDB takes minutes to fail."""
     return {"connection": database(name), "retry_interval": 1}
 
@@ -62,7 +62,7 @@ def write_all(plan: Plan, options: Options) -> None:
     _write(
         "keystone",
         {
-            "database": _database_group("keystone"),
+            "database": database_group("keystone"),
             "identity": {"password_hash_rounds": 4},
             "cache": {"enabled": True, "backend": "oslo_cache.dict"},
             "fernet_tokens": {"key_repository": "/run/fernet"},
@@ -107,7 +107,7 @@ def write_all(plan: Plan, options: Options) -> None:
     _write(
         "placement",
         _api(plan, "placement", "placement"),
-        {"placement_database": _database_group("placement")},
+        {"placement_database": database_group("placement")},
     )
     _write_nova(plan, options)
 
@@ -123,7 +123,7 @@ def _write_nova(plan: Plan, options: Options) -> None:
             "transport_url": queue(plan, "top"),
             "allow_resize_to_same_host": True,
         },
-        "api_database": _database_group("nova_api"),
+        "api_database": database_group("nova_api"),
         "wsgi": {"api_paste_config": ETC / "nova/api-paste.ini"},
         "scheduler": {"workers": SCHEDULER_WORKERS},
         # In the split layout hosts cannot reach the scheduler.
@@ -146,14 +146,14 @@ def _write_nova(plan: Plan, options: Options) -> None:
     _write("nova", _api(plan, "nova-api", "cell0"), common, own, top, options)
     cell: Options = {
         "DEFAULT": {"transport_url": queue(plan, "cell1")},
-        "database": _database_group("cell1"),
+        "database": database_group("cell1"),
     }
     _write("nova-cell1", common, own, options, cell)
 
 
 def _api(plan: Plan, api: str, schema: str) -> Options:
     return {
-        "database": _database_group(schema),
+        "database": database_group(schema),
         "oslo_concurrency": {"lock_path": "/run/lock"},
         "keystone_authtoken": {
             **login(plan, "nova"),
