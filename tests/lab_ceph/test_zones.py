@@ -4,6 +4,7 @@ import pytest
 
 from tools.labcloud import configs
 from tools.labcloud.client import HOST
+from tools.labcloud.waiting import until
 
 ZONED = {"cinder": {"cross_az_attach": False}}
 
@@ -23,7 +24,7 @@ def upcalls(site):
 
 
 @pytest.fixture
-def zones(site, upcalls, servers):
+def zones(site, upcalls, servers, kept):
     """Put the destination into a zone of its own. Only the hosts have the option."""
     fields = {"name": "far", "availability_zone": "far"}
     zone = site.admin.create("compute", "/os-aggregates", "aggregate", **fields)
@@ -32,6 +33,10 @@ def zones(site, upcalls, servers):
     for name in site.hosts:
         site.restart(name, ZONED)
     yield
+    # Nova lets only an empty host change its zone.
+    site.delete(kept)
+    kept.clear()
+    until(lambda: not site.admin.servers_on(host["host"]), "the servers to go")
     site.compute("POST", f"{path}/action", {"remove_host": host})
     site.compute("DELETE", path)
 
