@@ -7,7 +7,7 @@ from keystoneauth1.exceptions import Conflict
 
 from tools.labcloud.ceph_profile import ceph
 from tools.labcloud.ceph_profile.servers import Kind
-from tools.labcloud.client import HOST, TASK
+from tools.labcloud.client import TASK
 from tools.labcloud.linux_guest import records
 from tools.labcloud.waiting import until
 
@@ -69,7 +69,8 @@ def test_a_service_is_down_during_the_eviction_and_the_restore(site, victims, pa
     newcomer = request_their_room(site)
     until(lambda: any(site.server(each.id)[TASK] for each in victims), "a shelve")
     with site.outage(part, at_least=45):
-        assert any(site.server(each.id)[HOST] for each in victims)
+        # The compute API shows no server while Neutron is down.
+        assert any(each.id in site.consumers(site.source.name) for each in victims)
     site.settled(newcomer)
     for each in victims:
         site.settled(each.id)
