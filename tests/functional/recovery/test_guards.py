@@ -17,6 +17,10 @@ def fencing(**options):
     return {"uniserver_fencing": options}
 
 
+def await_settled(lookout):
+    wait_until(lambda: (now := lookout.sight) and not now.unsettled, "it to settle")
+
+
 def test_a_host_is_cut_off_and_the_fence_fails(ward):
     server = ward.boot(3, host="a")
     ward.watch()
@@ -62,7 +66,7 @@ def test_the_queue_is_down_and_then_hosts_return_one_by_one(open_ward):
     ward = open_ward(4, fencing(probe_command=""))
     server = ward.boot(3, host="d")
     ward.watch(fencing(settle_time=8))
-    wait_until(lambda: not ward.recovery.lookout.sight.unsettled, "it to settle")
+    await_settled(ward.recovery.lookout)
     # To the service, the hosts behind a queue that is down are silent.
     ward.silence(*"abcd")
     for name in "abcd":
@@ -119,7 +123,7 @@ def test_the_recovery_service_is_cut_off_from_the_hosts(ward):
 def test_the_recovery_service_is_cut_off_from_the_api(ward):
     server = ward.boot(3, host="a")
     recovery = ward.watch(fencing(settle_time=5))
-    wait_until(lambda: not recovery.lookout.sight.unsettled, "it to settle")
+    await_settled(recovery.lookout)
     ward.front.down.add("compute")
     ward.die("a")
     ward.await_event(Kind.FAULT, "watch the heartbeats")

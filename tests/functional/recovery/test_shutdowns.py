@@ -62,7 +62,7 @@ def test_a_reboot_that_outlasts_its_grace_is_fenced(ward):
     lookout = ward.watch(fencing(shutdown_grace=8)).lookout
     shut_down(ward, "a")
     wait_until(ward.fences, "the fence")
-    assert lookout.sight.hosts["a"].quiet >= 8
+    assert wait_until(lambda: lookout.sight, "a look").hosts["a"].quiet >= 8
     ward.await_rescue(server)
 
 

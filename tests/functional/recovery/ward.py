@@ -143,8 +143,9 @@ class Ward(Site):
     def await_looks(self, seconds=1.5):
         """Until the service has looked for this long, by its own clock."""
         lookout = self.recovery.lookout
-        goal = lookout.sight.taken + seconds
-        wait_until(lambda: lookout.sight.taken > goal, "more looks")
+        # There is no sight while the last poll is stale.
+        goal = wait_until(lambda: lookout.sight, "a look").taken + seconds
+        wait_until(lambda: (now := lookout.sight) and now.taken > goal, "more looks")
 
     def await_silence(self, *names):
         wait_until(lambda: all(map(self.recovery.lookout.silent, names)), "silence")
