@@ -60,6 +60,11 @@ def bind(context: Any, interface: Any, host: str) -> None:
     _client(context).create_port_binding(interface["id"], {"binding": binding})
 
 
+def activate(context: Any, port: str, host: str) -> None:
+    """Make the port's inactive binding on this host its active one."""
+    _client(context).activate_port_binding(port, host)
+
+
 def _client(context: Any) -> Any:
     """Return a client with the host's own login, from [neutron]."""
     return importlib.import_module("nova.network.neutron").get_client(context, True)

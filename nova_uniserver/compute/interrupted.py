@@ -217,7 +217,7 @@ class Interrupted:
         self._close(instance, migration)
 
     def _activate_bindings(self, instance: Any, migration: Any) -> None:
-        """Switch the ports to the destination, and see that they have been.
+        """Switch each of the server's ports to the destination.
 
         Nova passes over a binding that it fails to read. The destination's update of
         that port would then hang in Neutron for minutes.
@@ -228,7 +228,7 @@ class Interrupted:
             return
         for port in neutron.ports(context, instance.uuid):
             if destination in port.inactive:
-                raise ConnectionError(f"Neutron has not activated port {port.id} there")
+                neutron.activate(context, port.id, destination)
 
     def _disconnect(self, instance: Any) -> None:
         """Remove the devices of a guest that has left, if Nova has not begun to.

@@ -1,4 +1,4 @@
-"""The devstack plug-in turns a stock lab into ours, and back.
+"""The devstack plug-in configures a lab's services as ours, and as stock Nova again.
 
 devstack's own functions and systemd are stand-ins. The services are real, and start
 with the commands and the files that the plug-in writes.
@@ -112,6 +112,10 @@ def test_a_stacked_cloud_drains_evicts_and_restores_and_is_stock_afterwards(site
         each.machine.stop(SERVICE)
         each.run("run_phase unstack; run_phase clean")
     assert not credentials(site)
+    assert controller.command("n-sch")[0].endswith("/nova-scheduler")
+    for each in hosts.values():
+        assert each.command("n-cpu")[0].endswith("/nova-compute")
+        assert not [name for name in each.ini("nova-cpu.conf") if "uniserver" in name]
     stock = ["nova-scheduler", f"--config-file={controller.root}/etc/nova.conf"]
     control.start_nova("scheduler", stock)
     stock = ["nova-compute", f"--config-file={hosts['host2'].root}/etc/nova-cpu.conf"]

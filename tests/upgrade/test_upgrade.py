@@ -1,6 +1,6 @@
 """A cloud with unfinished work goes from the released commit to the checkout.
 
-The steps are those of the manual's section on upgrading, and of the changelog.
+The services are upgraded in the order of the manual, with the hosts' new access rules.
 """
 
 import dataclasses
@@ -55,6 +55,11 @@ def marks(site):
     return next(each["metadata"] for each in found if each["name"] == "uniserver")
 
 
+def snapshots(site, server):
+    images = site.admin.call("image", "GET", "/v2/images?visibility=all")["images"]
+    return [each for each in images if each.get("instance_uuid") == server]
+
+
 def runs_the_release(node, service):
     environment = f"/proc/{node.service_pid(service)}/environ"
     return str(RELEASE) in node.output(["cat", environment])
@@ -72,6 +77,7 @@ def leave_unfinished_work(site):
     site.boot(3)
     assert site.settled(victim)["status"] == "SHELVED_OFFLOADED"
     assert "uniserver_evict" in site.admin.actions(victim)
+    assert snapshots(site, victim)
 
     command(site, "pause", FAILING, "--for", "2h", old=True)
     site.hosts[FAILING].inject()
@@ -88,8 +94,7 @@ def leave_unfinished_work(site):
 
 
 def upgrade(node, service, start):
-    # gunicorn overwrites its environment with its title.
-    assert service == "nova-api" or runs_the_release(node, service)
+    assert runs_the_release(node, service)
     node.stop(service)
     node.install(service, None)
     start()
@@ -105,7 +110,12 @@ def test_every_record_is_read_whole_and_the_work_finishes(site):
     assert records(site) == stored
 
     site.plan.credential = population.host_credential(site.plan, ROOT)
-    for service in ("nova-api", *RECOVERY, "scheduler"):
+    # gunicorn overwrites its environment, which would tell the release that it runs.
+    site.control.stop("nova-api")
+    site.control.install("nova-api", None)
+    site.control.start("nova-api")
+    assert records(site) == stored
+    for service in (*RECOVERY, "scheduler"):
         upgrade(site.control, service, lambda name=service: site.control.start(name))
         assert records(site) == stored
     for name in (FAILING, FULL, ROOMY):
@@ -136,11 +146,7 @@ def test_every_record_is_read_whole_and_the_work_finishes(site):
     site.await_state(DEAD, "Unreliable")
     assert not dead.guests()
 
-    def snapshots():
-        images = site.admin.call("image", "GET", "/v2/images?visibility=all")["images"]
-        return [each for each in images if each.get("instance_uuid") == victim]
-
-    until(lambda: not snapshots(), "the victim's snapshot to go")
+    until(lambda: not snapshots(site, victim), "the victim's snapshot to go")
     logs = [site.control.log(each) for each in (*RECOVERY, "scheduler")]
     logs += [host.log(SERVICE) for host in site.hosts.values()]
     assert not re.findall("ALERT fault: .*", "".join(log.read_text() for log in logs))

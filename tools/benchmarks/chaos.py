@@ -44,6 +44,7 @@ _OPTIONS: Options = {
         "report_interval": 2,
         "rpc_response_timeout": 20,
         "long_rpc_timeout": 60,
+        "vif_plugging_timeout": 90,
     },
     # Or every host would soon be Unreliable for good.
     "uniserver": {"bin_width": 1, "probation": 15},
@@ -106,10 +107,14 @@ class _Storm:
                 time.sleep(self._chance.uniform(*GAP))
             self._say("healing")
             until(lambda: not self._busy(), "the last faults", timeout=900)
-            in_parallel(*(functools.partial(mend, host) for host in self._hosts))
+            harm = self._await_health(watch, 0 if lying else HEALING)
+            if not lying:
+                until(self._all_released, "each host to rejoin")
             if sabotage and isinstance(self._guests, LinuxGuests):
+                if any(_joined(harm, self._guests.lasting_harm()).values()):
+                    raise LabError("the guests are not well before the sabotage")
                 self._guests.sabotage()
-            harm = self._await_health(watch, 0 if lying or sabotage else HEALING)
+                harm = self._await_health(watch, 0)
         harm = _joined(harm, self._guests.lasting_harm())
         for name, found in harm.items():
             for each in list(found)[:10]:
@@ -141,7 +146,7 @@ class _Storm:
         )
         free = [host for host in self._hosts if host.name not in self._busy()]
         # An empty host has nothing to lose.
-        choices = [host for host in free if host.on and host.guests()] or free
+        choices = [host for host in free if _guests_on(host)] or free
         host = choices[int(pick * len(choices))]
         mend(host)
         self._running[host.name] = pool.submit(fault, host, seconds)
@@ -157,6 +162,7 @@ class _Storm:
         """Return the harm once there is none, or once the time is up."""
         servers, deadline = self._guests.ids, time.monotonic() + patience
         while time.monotonic() < deadline + HEALING:
+            self._mend_hosts()
             self._guests.note_progress()
             time.sleep(_LOOK)
             with contextlib.suppress(ClientException):
@@ -169,9 +175,18 @@ class _Storm:
                     return harm
         raise LabError("the APIs have not come back")
 
+    def _mend_hosts(self) -> None:
+        """Start each host that is off. A fence may land after the last fault."""
+        in_parallel(*(functools.partial(mend, host) for host in self._hosts))
+
+    def _all_released(self) -> bool:
+        self._mend_hosts()
+        services = (self._admin.service(host.name) for host in self._hosts)
+        return all(each["state"] == "up" for each in services)
+
     def _lost(self, servers: list[str], watch: QemuWatch) -> set[str]:
         """Those that are not ACTIVE, or do not run on the host that Nova names."""
-        guests = {host.name: host.guests() for host in self._hosts}
+        guests = {host.name: _guests_on(host) for host in self._hosts}
         return {
             each["id"]
             for each in map(self._admin.server, servers)
@@ -196,6 +211,13 @@ class _Storm:
             if host.bmc.log.exists()
             for moment in host.bmc.log.read_text().split()
         )
+
+
+def _guests_on(host: Host) -> set[str]:
+    """Return the host's guests, or none if a fence has just switched it off."""
+    with contextlib.suppress(LabError):
+        return host.guests()
+    return set()
 
 
 def _joined(first: Harm, second: Harm) -> Harm:

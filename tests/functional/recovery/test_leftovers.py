@@ -198,25 +198,25 @@ def test_a_drain_finishes_after_an_outage(
 def test_the_destination_takes_over_only_once_its_bindings_are_active(
     site, backends, server, monkeypatch
 ):
-    activate, tries, found = releases.NETWORK_API.migrate_instance_start, [], []
+    tries, found = [], []
 
     def as_neutron_comes_back(*args):
+        """After an error such as 503, Nova returns without having done anything."""
         tries.append(args)
         if len(tries) == 1:
             raise ConnectionError("Neutron is down")
-        # On an error such as 503, Nova returns without having done anything.
-        if len(tries) > 2:
-            activate(*args)
+
+    def note():
+        found.append(backends.neutron.bindings(backends.port)["b"])
 
     monkeypatch.setattr(
         releases.NETWORK_API, "migrate_instance_start", as_neutron_comes_back
     )
-    note = lambda: found.append(len(tries))  # noqa: E731
     once_before(monkeypatch, ComputeManager, "post_live_migration_at_destination", note)
     site.make_unreliable("a")
     keep_sweeping(site)
     backends.await_only_on(server, "b")
-    assert found == [3]
+    assert found == ["ACTIVE"]
 
 
 def test_the_ports_are_never_plugged_on_the_first_try(
