@@ -65,6 +65,11 @@ def activate(context: Any, port: str, host: str) -> None:
     _client(context).activate_port_binding(port, host)
 
 
+def notify_agents(context: Any, port: str) -> None:
+    """Make Neutron send the port to its agents again, by an update of nothing."""
+    _client(context).update_port(port, {"port": {}})
+
+
 def _client(context: Any) -> Any:
     """Return a client with the host's own login, from [neutron]."""
     return importlib.import_module("nova.network.neutron").get_client(context, True)

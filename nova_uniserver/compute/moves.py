@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from nova import objects
+from nova import exception, objects
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
@@ -71,9 +71,21 @@ class MovesManager(EvacuationsManager):
                 last = records.newest_migration(self._admin, instance.uuid)
                 if last.status not in _BOUND:
                     self._reconciler.before_move(instance)
+        if self._reconciles:
+            self._drop_old_claim(instance)
         # If the conductor fails, this host hears no more of the migration.
         self.check_later(instance.uuid)
         return super().check_can_live_migrate_source(ctxt, instance, *args, **more)
+
+    def _drop_old_claim(self, instance: Any) -> None:
+        """Drop the claim that a destination has left by dying during a move.
+
+        While it exists, Nova's audit of resources marks each later move as failed.
+        """
+        claim = instance.migration_context
+        last = records.newest_migration(self._admin, instance.uuid)
+        if claim and claim.migration_id != last.id:
+            instance.drop_migration_context()
 
     def _do_live_migration(
         self,
@@ -105,17 +117,23 @@ class MovesManager(EvacuationsManager):
         migration = records.newest_migration(self._admin, server)
         if (migration.status, migration.dest_compute) == ("preparing", self.host):
             self._delete_leftovers(context, instance)
+        failed = False
         try:
-            return super().pre_live_migration(context, instance, *args, **more)
+            prepared = super().pre_live_migration(context, instance, *args, **more)
         finally:
             with _logging_failure(f"undo the preparations for server {server}"):
                 last = records.newest_migration(self._admin, server)
-                if last.id == migration.id and _failed_towards(last, self.host):
+                failed = last.id == migration.id and _failed_towards(last, self.host)
+                if failed:
                     volumes.write_back(self.host, self._admin, server, before)
                     self._delete_leftovers(context, instance)
                     self.network_api.setup_networks_on_host(
                         context, instance, self.host, teardown=True
                     )
+        if failed:
+            # Somebody else may have set that status, and the source would then go on.
+            raise exception.MigrationError(reason="it has been marked as failed")
+        return prepared
 
     def _rollback_volume_bdms(
         self, context: Any, bdms: Any, original_bdms: Any, instance: Any

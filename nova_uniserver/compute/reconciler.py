@@ -65,6 +65,8 @@ class Reconciler:
         def delete() -> None:
             for port in self._ports(instance):
                 self._delete_inactive(instance, port)
+                if port.active is not None:
+                    self._notify_agents(port)
 
         _locked(instance.uuid, delete)()
 
@@ -92,12 +94,13 @@ class Reconciler:
             return True
         self._sources.restore(server)
         ports = self._ports(instance)
-        if all(port.only_on(instance.host) for port in ports):
-            return True
-        # A move that began meanwhile may have made what has just been read.
-        if self._read(server)[1] != mark:
-            return False
-        self._repair(instance, ports)
+        if not all(port.only_on(instance.host) for port in ports):
+            # A move that began meanwhile may have made what has just been read.
+            if self._read(server)[1] != mark:
+                return False
+            self._repair(instance, ports)
+        for port in ports:
+            self._notify_agents(port)
         return True
 
     def _read(self, server: str) -> tuple[Any, tuple[str, int] | None]:
@@ -143,6 +146,14 @@ class Reconciler:
         for host in port.inactive:
             self._manager.network_api.delete_port_binding(self._context, port.id, host)
             self._report(instance, f"deletes the binding to {host} of port {port.id}")
+
+    def _notify_agents(self, port: neutron.Port) -> None:
+        """Tell the agents that a binding has been deleted, which Neutron does not.
+
+        While Open vSwitch's agent knows of an inactive binding on another host, it does
+        not connect the port. The guest would be unreachable from its next start.
+        """
+        neutron.notify_agents(self._context, port.id)
 
     def _report(self, instance: Any, predicate: str) -> None:
         host = self._manager.host

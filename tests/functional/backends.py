@@ -188,6 +188,8 @@ class Neutron:
 
     def __init__(self):
         self.outage, self.calls = threading.Event(), []
+        #: By port, its bindings as the agents know them. They hear of no deletion.
+        self.cached = {}
 
     def install(self, monkeypatch, fixture):
         self.fixture = fixture
@@ -200,6 +202,7 @@ class Neutron:
             made = create(port, body)
             if "ACTIVE" not in self.bindings(port).values():
                 made["binding"]["status"] = "ACTIVE"
+            self.cached[port] = self.bindings(port)
             return made
 
         def move_active(port, body):
@@ -210,6 +213,7 @@ class Neutron:
             for old, status in before.items():
                 if host and old != host and status == "ACTIVE":
                     del fixture._port_bindings[port][old]
+            self.cached[port] = self.bindings(port)
             return changed
 
         fixture.create_port_binding, fixture.update_port = create_once, move_active
@@ -292,6 +296,7 @@ class Backends:
             },
             "connection": mapping.attachment_id in mapping.connection_info,
             "bindings": self.neutron.bindings(self.port),
+            "cached_bindings": self.neutron.cached.get(self.port),
             "migrating_to": self.neutron.migrating_to(self.port),
             "guests": self.site.running_on(server),
         }
@@ -302,6 +307,7 @@ class Backends:
             "exports": {host},
             "connection": True,
             "bindings": {host: "ACTIVE"},
+            "cached_bindings": {host: "ACTIVE"},
             "migrating_to": None,
             "guests": [host],
         }

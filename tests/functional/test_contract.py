@@ -38,7 +38,9 @@ compute.main()
 @pytest.mark.parametrize("service", ["compute", "scheduler"])
 @pytest.mark.core
 def test_this_release_keeps_the_contract(service):
-    assert contract.breaches(service) == []
+    # In a new process, since other tests replace parts of Nova in this one.
+    command = [sys.executable, "-m", contract.__name__, service]
+    assert subprocess.check_output(command, text=True).strip() == ""
 
 
 @pytest.mark.core

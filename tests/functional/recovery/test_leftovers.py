@@ -5,10 +5,11 @@ import threading
 import oslo_messaging
 import pytest
 from cinderclient import exceptions as cinder_errors
-from nova import exception
+from nova import context, exception, objects
 from nova.compute import rpcapi
 from nova.compute.manager import ComputeManager
 
+from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.compute.moves import MovesManager
 from nova_uniserver.demo.machine import MachineDriver
@@ -114,11 +115,17 @@ def test_the_source_gives_up_while_the_destination_prepares(
     prepare, ask = MovesManager.pre_live_migration, rpcapi.ComputeAPI.pre_live_migration
 
     def noting_the_end(*args, **more):
-        prepare(*args, **more)
-        ended.set()
+        try:
+            prepare(*args, **more)
+        finally:
+            ended.set()
+
+    def ask_in_vain(*args):
+        with pytest.raises(exception.MigrationError):
+            ask(*args)
 
     def time_out(*args):
-        threading.Thread(target=ask, args=args).start()
+        threading.Thread(target=ask_in_vain, args=args).start()
         begun.wait(60)
         raise oslo_messaging.MessagingTimeout("no reply")
 
@@ -129,6 +136,42 @@ def test_the_source_gives_up_while_the_destination_prepares(
     go.set()
     assert ended.wait(60)
     backends.await_only_on(server, "a")
+
+
+def test_somebody_marks_it_as_failed_while_the_destination_prepares(
+    site, backends, server, monkeypatch
+):
+    """The source does not look at the status, and must not go on without a volume."""
+
+    def mark():
+        move = records.newest_migration(context.get_admin_context(), server)
+        move.status = "error"
+        move.save()
+
+    marked = once_before(monkeypatch, MachineDriver, "pre_live_migration", mark)
+    site.live_migrate(server)
+    assert marked.wait(60)
+    backends.await_only_on(server, "a")
+
+
+def test_the_claim_of_an_earlier_move_does_not_fail_a_migration(
+    site, backends, server, monkeypatch
+):
+    admin = context.get_admin_context()
+    instance = records.instance(admin, server)
+    instance.migration_context = objects.MigrationContext(
+        instance_uuid=server, migration_id=-1
+    )
+    instance.save()
+    prepare = ComputeManager.pre_live_migration
+
+    def audit_and_prepare(manager, *args, **more):
+        manager.update_available_resource(admin)
+        return prepare(manager, *args, **more)
+
+    monkeypatch.setattr(ComputeManager, "pre_live_migration", audit_and_prepare)
+    move_to(site, server, "b")
+    backends.await_only_on(server, "b")
 
 
 @pytest.mark.parametrize(

@@ -64,14 +64,15 @@ def fail(monkeypatch, faults):
     outage.set()
 
     def patch(owner, name, error):
+        if owner is cinder.API:
+            # Undoing a patch of its fixture's mock would put the mock back for good.
+            owner, name = getattr(owner, name), "side_effect"
         original = getattr(owner, name)
 
-        def unless_away(own, *args, **more):
+        def unless_away(*args, **more):
             if outage.is_set():
                 raise error
-            # The fixture for Cinder puts mocks in the place of methods.
-            mocked = owner is cinder.API
-            return original(*args if mocked else (own, *args), **more)
+            return original(*args, **more)
 
         monkeypatch.setattr(owner, name, unless_away)
 

@@ -201,9 +201,9 @@ def test_an_sriov_port_gets_the_device_of_the_host_where_it_starts(
 @releases.PORT_RESOURCES
 def test_its_volume_is_attached_at_home_again_and_only_once(open_ward, monkeypatch):
     ward, hosts = open_ward(2, ONE_TRY), {}
-    update = cinder.API.attachment_update
+    update = cinder.API.attachment_update.side_effect
 
-    def note_host(_, context, attachment, connector, *args):
+    def note_host(context, attachment, connector, *args):
         hosts[attachment] = connector["host"]
         return update(context, attachment, connector, *args)
 
@@ -218,7 +218,7 @@ def test_its_volume_is_attached_at_home_again_and_only_once(open_ward, monkeypat
         assert volume.attachment_id in volume.connection_info
         return hosts[volume.attachment_id]
 
-    monkeypatch.setattr(cinder.API, "attachment_update", note_host)
+    monkeypatch.setattr(cinder.API.attachment_update, "side_effect", note_host)
     monkeypatch.setattr(
         MachineDriver, "get_volume_connector", lambda d, _: {"host": d.machine.name}
     )
