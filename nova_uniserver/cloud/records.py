@@ -44,5 +44,13 @@ def service(context: Any, host: str) -> Any:
     return objects.Service.get_by_host_and_binary(context, host, "nova-compute")
 
 
+def nodes(context: Any, host: str) -> list[Any]:
+    """Return the host's compute nodes. It has none before its first report."""
+    try:
+        return list(objects.ComputeNodeList.get_all_by_host(context, host))
+    except exception.ComputeHostNotFound:
+        return []
+
+
 def forced_down(context: Any, host: str) -> bool:
     return bool(objects.Service.get_by_compute_host(context, host).forced_down)

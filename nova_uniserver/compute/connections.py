@@ -154,7 +154,7 @@ def bind_ports(manager: Any, context: Any, instance: Any) -> None:
 
 def _with_local_devices(context: Any, instance: Any, host: str) -> Any:
     """Return a copy of the server with only the PCI devices that it has on the host."""
-    nodes = {each.id for each in objects.ComputeNodeList.get_all_by_host(context, host)}
+    nodes = {each.id for each in records.nodes(context, host)}
     copy = records.instance(context, instance.uuid, "pci_devices", "pci_requests")
     devices = copy.pci_devices
     devices.objects = [each for each in devices if each.compute_node_id in nodes]

@@ -11,7 +11,7 @@ from typing import Any
 
 from nova import exception, objects
 
-from nova_uniserver.cloud import bulletin, marks
+from nova_uniserver.cloud import bulletin, marks, records
 from nova_uniserver.compat import compute
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting import events
@@ -50,10 +50,8 @@ def publish(
 def last(context: Any, host: str) -> bulletin.Bulletin | None:
     """Return the bulletin that the host's last service left in Nova's database."""
     try:
-        for node in objects.ComputeNodeList.get_all_by_host(context, host):
+        for node in records.nodes(context, host):
             return bulletin.read(json.loads(node.cpu_info or "{}"))
-    except exception.ComputeHostNotFound:
-        pass
     except Exception:
         events.LOG.exception("Cannot read the published state, so the file must do.")
     return None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nova import exception, objects
+from nova import objects
 from nova.compute import power_state
 
 from nova_uniserver.cloud import actions as action_list
@@ -85,12 +85,7 @@ def settle_interrupted_restores(manager: Any, context: Any) -> None:
     cannot be unshelved, and would leave one that has no host yet spawning for ever.
     """
     placement = manager.reportclient
-    try:
-        nodes = objects.ComputeNodeList.get_all_by_host(context, manager.host)
-    except exception.ComputeHostNotFound:
-        # This is the host's first start.
-        return
-    for node in nodes:
+    for node in records.nodes(context, manager.host):
         held = placement.get_allocations_for_resource_provider(context, node.uuid)
         if not held.allocations:
             continue

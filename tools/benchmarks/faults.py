@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from keystoneauth1.exceptions import ClientException
 
-from tools.labcloud.ceph_profile import network
 from tools.labcloud.client import Client
 from tools.labcloud.control import RECOVERY, Control
 from tools.labcloud.host import SERVICE, Host
@@ -130,8 +129,7 @@ def mend(host: Host) -> None:
                 host.boot()
             if not host.service_pid(SERVICE):
                 host.start_service()
-            if host.plan.ceph and not host.service_pid(network.AGENT):
-                host.start_network_agent()
+            host.ensure_network_agent()
         except LabError:
             if not tries_left:
                 raise

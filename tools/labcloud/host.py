@@ -90,13 +90,14 @@ class Host(Node):
         self.overrides.touch()
         ours, *arguments = units.COMPUTE.command(self._write_conf(), self.overrides)
         command = ["nova-compute" if stock else ours, *arguments]
-        jobs = [lambda: self.start_nova(SERVICE, command)]
-        if self.plan.ceph and not self.service_pid(network.AGENT):
-            jobs.append(self.start_network_agent)
-        control.in_parallel(*jobs)
+        control.in_parallel(
+            lambda: self.start_nova(SERVICE, command), self.ensure_network_agent
+        )
 
-    def start_network_agent(self) -> None:
-        network.start_agent(self.plan, self)
+    def ensure_network_agent(self) -> None:
+        """Start Neutron's agent if the profile has one and it does not run."""
+        if self.plan.ceph and not self.service_pid(network.AGENT):
+            network.start_agent(self.plan, self)
 
     def inject(self) -> None:
         with self.values.open("a") as file:
