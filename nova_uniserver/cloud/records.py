@@ -26,6 +26,12 @@ def migration(context: Any, number: int) -> Any:
     return None if found.deleted else found
 
 
+def migration_in(migrate_data: Any) -> Any:
+    """Return the record that a live migration's data carries, or None."""
+    recorded = migrate_data is not None and "migration" in migrate_data
+    return migrate_data.migration if recorded else None
+
+
 def newest_migration(context: Any, server: str, **filters: Any) -> Any:
     """Only the newest record counts: an older one can stay unfinished for good."""
     return next(iter(migrations(context, 1, instance_uuid=server, **filters)), None)

@@ -103,7 +103,7 @@ class DeparturesManager(MovesManager):
 
     def copying(self, migrate_data: Any) -> contextlib.AbstractContextManager[None]:
         """Around the driver's work, which can break off after the guest has left."""
-        return self._noting(_record(migrate_data), Ending.BROKEN)
+        return self._noting(records.migration_in(migrate_data), Ending.BROKEN)
 
     def _rollback_live_migration(
         self,
@@ -114,7 +114,7 @@ class DeparturesManager(MovesManager):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        migration = _record(migrate_data)
+        migration = records.migration_in(migrate_data)
         with self._noting(migration, Ending.BROKEN):
             super()._rollback_live_migration(
                 context, instance, dest, migrate_data, *args, **kwargs
@@ -133,7 +133,7 @@ class DeparturesManager(MovesManager):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        migration = _record(migrate_data)
+        migration = records.migration_in(migrate_data)
         if self._watches(migration):
             self._finishing.add(migration.id)
             self._wake("drain")
@@ -232,8 +232,3 @@ class DeparturesManager(MovesManager):
         self._arrivals.settle()
         more = self._overtaken.check() or self._interrupted.open
         return self._settings.drain.retry_interval if more else None
-
-
-def _record(migrate_data: Any) -> Any:
-    recorded = migrate_data is not None and "migration" in migrate_data
-    return migrate_data.migration if recorded else None

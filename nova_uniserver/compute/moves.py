@@ -12,7 +12,7 @@ from nova import exception, objects
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
-from nova_uniserver.compute import connections, outages, victims, volumes
+from nova_uniserver.compute import connections, incoming, outages, victims, volumes
 from nova_uniserver.compute.evacuations import EvacuationsManager, among
 from nova_uniserver.compute.reconciler import Reconciler
 from nova_uniserver.reporting import events
@@ -110,20 +110,24 @@ class MovesManager(EvacuationsManager):
         self, context: Any, instance: Any, *args: Any, **more: Any
     ) -> Any:
         """Prepare this destination, and undo that if the source gives up meanwhile."""
+        self._await_removals()
         if not self._reconciles:
             return super().pre_live_migration(context, instance, *args, **more)
         server = instance.uuid
         before = volumes.connections(self._admin, server)
         migration = records.newest_migration(self._admin, server)
-        if (migration.status, migration.dest_compute) == ("preparing", self.host):
-            self._delete_leftovers(context, instance)
+        if migration.status != "preparing" or not incoming.leads_to(
+            migration, self.host
+        ):
+            self._refuse("pre_live_migration", instance)
+        self._delete_leftovers(context, instance)
         failed = False
         try:
             prepared = super().pre_live_migration(context, instance, *args, **more)
         finally:
             with _logging_failure(f"undo the preparations for server {server}"):
                 last = records.newest_migration(self._admin, server)
-                failed = last.id == migration.id and _failed_towards(last, self.host)
+                failed = last.id == migration.id and last.status in records.FAILED
                 if failed:
                     volumes.write_back(self.host, self._admin, server, before)
                     self._delete_leftovers(context, instance)
@@ -134,6 +138,30 @@ class MovesManager(EvacuationsManager):
             # Somebody else may have set that status, and the source would then go on.
             raise exception.MigrationError(reason="it has been marked as failed")
         return prepared
+
+    def rollback_live_migration_at_destination(
+        self, context: Any, instance: Any, destroy_disks: bool, migrate_data: Any
+    ) -> None:
+        migration = records.migration_in(migrate_data)
+        with self.resizes.removing:
+            if not self._settings.dry_run and incoming.rollback_is_late(
+                self._admin, instance.uuid, migration, self.host
+            ):
+                self._drop("rollback_live_migration_at_destination", instance)
+                return
+            super().rollback_live_migration_at_destination(
+                context, instance, destroy_disks, migrate_data
+            )
+
+    def _await_removals(self) -> None:
+        """Wait for a rollback that began before the arriving move had a record."""
+        with self.resizes.removing:
+            pass
+
+    def _refuse(self, request: str, instance: Any) -> None:
+        """Drop an old request with an error, in case its sender still waits."""
+        self._drop(request, instance)
+        raise exception.MigrationError(reason="the server has moved on")
 
     def _rollback_volume_bdms(
         self, context: Any, bdms: Any, original_bdms: Any, instance: Any
@@ -155,6 +183,11 @@ class MovesManager(EvacuationsManager):
     def post_live_migration_at_destination(
         self, context: Any, instance: Any, *args: Any, **more: Any
     ) -> None:
+        if self._reconciles and not self.driver.instance_exists(instance):
+            last = records.newest_migration(self._admin, instance.uuid)
+            if not incoming.leads_to(last, self.host):
+                # It would take the ports from the host that runs the server now.
+                self._refuse("post_live_migration_at_destination", instance)
         try:
             super().post_live_migration_at_destination(context, instance, *args, **more)
         finally:
@@ -217,6 +250,7 @@ class MovesManager(EvacuationsManager):
 
     def _prepare_arrival(self, context: Any, instance: Any, *, reserve: bool) -> None:
         """Remove the leftovers of a server that is about to be started on this host."""
+        self._await_removals()
         if not self._reconciles or self.driver.instance_exists(instance):
             return
         with _logging_failure(f"check the ports of server {instance.uuid}"):
@@ -234,13 +268,6 @@ class MovesManager(EvacuationsManager):
     def _delete_leftovers(self, context: Any, instance: Any) -> None:
         with _logging_failure(f"check the volumes of server {instance.uuid}"):
             volumes.delete_leftovers(self, context, instance)
-
-
-def _failed_towards(migration: Any, host: str) -> bool:
-    live = migration.migration_type == "live-migration"
-    return (
-        live and migration.status in records.FAILED and migration.dest_compute == host
-    )
 
 
 @contextlib.contextmanager

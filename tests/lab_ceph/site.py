@@ -120,9 +120,17 @@ class CephSite(Site):
     def await_plugs(self, host, servers):
         def plugged():
             ports = host.output(["ovs-vsctl", "list-ports", "br-int"])
-            return all(each.port[:11] in ports for each in servers)
+            # A host that has died may still have the ports of an earlier migration.
+            return all(
+                each.port[:11] in ports and self.last_status(each) == "preparing"
+                for each in servers
+            )
 
         until(plugged, f"the ports to be plugged on {host.name}")
+
+    def last_status(self, server):
+        """The status of the server's newest migration, if it has one."""
+        return next((each["status"] for each in self.migrations(server.id)[-1:]), None)
 
     def migration_counts(self, servers):
         return {each.id: len(self.migrations(each.id)) for each in servers}

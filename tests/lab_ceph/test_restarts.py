@@ -11,14 +11,11 @@ def test_a_guest_answers_after_an_aborted_migration_and_a_reboot(site):
     request = {"host": site.destination.name, "block_migration": "auto"}
     site.act(server.id, "os-migrateLive", request)
 
-    def has_status(status):
-        return [each["status"] for each in site.migrations(server.id)] == [status]
-
     until(lambda: server.id in site.destination.guests(), "the copy to begin")
-    until(lambda: has_status("running"), "the migration to run")
+    until(lambda: site.last_status(server) == "running", "the migration to run")
     (migration,) = site.migrations(server.id)
     site.compute("DELETE", f"/servers/{server.id}/migrations/{migration['id']}")
-    until(lambda: has_status("cancelled"), "the rollback")
+    until(lambda: site.last_status(server) == "cancelled", "the rollback")
     site.await_sound([server], site.source)
 
     site.act(server.id, "reboot", {"type": "HARD"})

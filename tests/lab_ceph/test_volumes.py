@@ -40,14 +40,9 @@ def test_stopped_servers_are_cold_migrated_and_the_migrations_confirmed(site, se
     for each in servers:
         assert site.settled(each.id)["status"] == "SHUTOFF"
 
-    def is_confirmed(server):
-        return [each["status"] for each in site.migrations(server.id)[-1:]] == [
-            "confirmed"
-        ]
-
     site.drain()
     for each in servers:
-        until(lambda server=each: is_confirmed(server), "a confirmation")
+        until(lambda s=each: site.last_status(s) == "confirmed", "a confirmation")
         assert site.settled(each.id)["status"] == "SHUTOFF"
         site.act(each.id, "os-start")
     site.await_sound(servers, site.destination)
