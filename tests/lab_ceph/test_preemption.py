@@ -70,7 +70,8 @@ def test_a_service_is_down_during_the_eviction_and_the_restore(site, victims, pa
     until(lambda: any(site.server(each.id)[TASK] for each in victims), "a shelve")
     with site.outage(part, at_least=45):
         # The compute API shows no server while Neutron is down.
-        assert any(each.id in site.consumers(site.source.name) for each in victims)
+        defined = site.source.output(["virsh", "list", "--all", "--uuid"])
+        assert any(each.id in defined for each in victims)
     site.settled(newcomer)
     for each in victims:
         site.settled(each.id)
