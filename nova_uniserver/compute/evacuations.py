@@ -58,7 +58,7 @@ def _unless_overtaken(name: str) -> Callable[..., Any]:
         instance = among(objects.Instance, *args, *more.values())
         if migration and not self._settings.dry_run:
             # Waits for the removal of the server's old guest, if one is under way.
-            with self.resizes.removing:
+            with self.resizes.removing(migration.instance_uuid):
                 late = self.resizes.overtaken(migration, reverting="revert" in name)
             if late:
                 return self._drop(name, instance)

@@ -110,14 +110,14 @@ class MovesManager(EvacuationsManager):
         self, context: Any, instance: Any, *args: Any, **more: Any
     ) -> Any:
         """Prepare this destination, and undo that if the source gives up meanwhile."""
-        self._await_removals()
+        self._await_removal(instance)
         if not self._reconciles:
             return super().pre_live_migration(context, instance, *args, **more)
         server = instance.uuid
         before = volumes.connections(self._admin, server)
         migration = records.newest_migration(self._admin, server)
-        if migration.status != "preparing" or not incoming.leads_to(
-            migration, self.host
+        if incoming.preparation_is_late(
+            self._admin, context.request_id, migration, self.host
         ):
             self._refuse("pre_live_migration", instance)
         self._delete_leftovers(context, instance)
@@ -143,9 +143,9 @@ class MovesManager(EvacuationsManager):
         self, context: Any, instance: Any, destroy_disks: bool, migrate_data: Any
     ) -> None:
         migration = records.migration_in(migrate_data)
-        with self.resizes.removing:
+        with self.resizes.removing(instance.uuid):
             if not self._settings.dry_run and incoming.rollback_is_late(
-                self._admin, instance.uuid, migration, self.host
+                self._admin, context.request_id, instance.uuid, migration, self.host
             ):
                 self._drop("rollback_live_migration_at_destination", instance)
                 return
@@ -153,9 +153,9 @@ class MovesManager(EvacuationsManager):
                 context, instance, destroy_disks, migrate_data
             )
 
-    def _await_removals(self) -> None:
+    def _await_removal(self, instance: Any) -> None:
         """Wait for a rollback that began before the arriving move had a record."""
-        with self.resizes.removing:
+        with self.resizes.removing(instance.uuid):
             pass
 
     def _refuse(self, request: str, instance: Any) -> None:
@@ -183,11 +183,10 @@ class MovesManager(EvacuationsManager):
     def post_live_migration_at_destination(
         self, context: Any, instance: Any, *args: Any, **more: Any
     ) -> None:
-        if self._reconciles and not self.driver.instance_exists(instance):
-            last = records.newest_migration(self._admin, instance.uuid)
-            if not incoming.leads_to(last, self.host):
-                # It would take the ports from the host that runs the server now.
-                self._refuse("post_live_migration_at_destination", instance)
+        if self._reconciles and incoming.completion_is_late(
+            self._admin, instance, self.host, self.driver.instance_exists(instance)
+        ):
+            self._refuse("post_live_migration_at_destination", instance)
         try:
             super().post_live_migration_at_destination(context, instance, *args, **more)
         finally:
@@ -250,7 +249,7 @@ class MovesManager(EvacuationsManager):
 
     def _prepare_arrival(self, context: Any, instance: Any, *, reserve: bool) -> None:
         """Remove the leftovers of a server that is about to be started on this host."""
-        self._await_removals()
+        self._await_removal(instance)
         if not self._reconciles or self.driver.instance_exists(instance):
             return
         with _logging_failure(f"check the ports of server {instance.uuid}"):

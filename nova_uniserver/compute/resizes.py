@@ -5,11 +5,11 @@ folder. The next resize would fail at that snapshot, or roll the disk back to it
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from nova import exception, objects, utils
+from oslo_concurrency import lockutils
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
@@ -31,10 +31,12 @@ class BrokenResizes:
     def __init__(self, manager: Any, context: Any, store: DiskStore) -> None:
         self._manager, self._context, self._store = manager, context, store
         self._host = manager.host
-        #: Held while an old guest is removed. A server that arrives waits for it.
-        self.removing = threading.Lock()
         #: The reverts that have been reported as waiting for their dead source.
         self._waiting: set[int] = set()
+
+    def removing(self, server: str) -> contextlib.AbstractContextManager[Any]:
+        """Return the lock for removing its old guest, which its arrival waits for."""
+        return lockutils.lock(f"uniserver-removing-{self._host}-{server}", do_log=False)
 
     def overtaken(self, migration: Any, reverting: bool) -> bool:
         """Return whether a request of this resize has waited until it would do harm."""
@@ -66,7 +68,7 @@ class BrokenResizes:
         move, resize = self._last_resize(instance)
         if move:
             # Nova refuses a server whose old guest is still defined here.
-            with self.removing:
+            with self.removing(instance.uuid):
                 self._remove_guest(instance)
             if not resizes.needs_its_snapshot(resize):
                 self._remove_snapshot(instance, resize)
@@ -117,7 +119,7 @@ class BrokenResizes:
                     utils.synchronized(instance.uuid)(self._end_stopped)(instance.uuid)
         here = {*self._manager.driver.list_instance_uuids(), *folders.renamed()}
         for server in here.difference(each.uuid for each in own):
-            with self._about(server), self.removing:
+            with self._about(server), self.removing(server):
                 self._remove_leftovers(server)
 
     def _keep_new_flavor(self, instance: Any, move: Any) -> None:

@@ -1,8 +1,11 @@
 """A request of an earlier live migration reaches its destination after a later move."""
 
+import datetime
+
 import pytest
 from nova import context, exception
 from nova.compute.manager import ComputeManager
+from nova.compute.rpcapi import ComputeAPI
 
 from nova_uniserver.cloud import records
 from nova_uniserver.demo.machine import MachineDriver
@@ -50,12 +53,15 @@ def fail_once(site, server, monkeypatch):
     return sent[0]
 
 
+@pytest.mark.parametrize("named", [True, False], ids=["named", "unnamed"])
 @pytest.mark.parametrize("later", [None, "copying", "arrived"])
 def test_a_rollback_spares_the_guest_of_a_later_migration(
-    site, monkeypatch, destroyed, later
+    site, monkeypatch, destroyed, later, named
 ):
     server = site.boot(3, host="a")
     rollback = fail_once(site, server, monkeypatch)
+    if not named and "migration" in rollback[-1]:
+        del rollback[-1].migration
     if later:
         begin_copy(site, server)
     if later == "arrived":
@@ -64,6 +70,70 @@ def test_a_rollback_spares_the_guest_of_a_later_migration(
     site.machines["b"].manager.rollback_live_migration_at_destination(*rollback)
     assert destroyed == ([] if later else ["b"])
     assert bool(site.told(Kind.REFUSED, "old request")) == bool(later)
+
+
+def test_a_rollback_spares_a_server_that_is_being_unshelved(
+    site, monkeypatch, destroyed
+):
+    server, spawn = site.boot(3, host="a"), MachineDriver.spawn
+    rollback = fail_once(site, server, monkeypatch)
+    site.admin.act(server, "shelve")
+    site.await_server(server, "SHELVED_OFFLOADED")
+    site.admin.settled(server)
+    site.set_service("a", status="disabled")
+
+    def interrupted(driver, *args, **more):
+        spawn(driver, *args, **more)
+        site.machines["b"].manager.rollback_live_migration_at_destination(*rollback)
+
+    monkeypatch.setattr(MachineDriver, "spawn", interrupted)
+    site.admin.act(server, "unshelve")
+    site.await_server(server, "ACTIVE")
+    assert site.host(server) == "b"
+    assert not destroyed
+
+
+def test_a_slow_rollback_holds_up_no_other_server(site, monkeypatch):
+    server, other = site.boot(3, host="a"), site.boot(3, host="a")
+    rollback = fail_once(site, server, monkeypatch)
+
+    def slow(*args, **more):
+        site.live_migrate(other)
+        wait_until(lambda: site.host(other) == "b", "the arrival")
+
+    monkeypatch.setattr(MachineDriver, "rollback_live_migration_at_destination", slow)
+    site.machines["b"].manager.rollback_live_migration_at_destination(*rollback)
+    assert site.host(other) == "b"
+
+
+@releases.CLAIMS
+def test_a_preparation_is_refused_while_a_later_one_is_awaited(site, monkeypatch):
+    server, destination = site.boot(3, host="a"), site.machines["b"].manager
+    request, old, *_ = fail_once(site, server, monkeypatch)
+    prepare, refusals = ComputeAPI.pre_live_migration, []
+
+    def preceded(*args, **more):
+        try:
+            destination.pre_live_migration(request, old, disk=None, migrate_data=None)
+        except exception.MigrationError as error:
+            refusals.append(str(error))
+        return prepare(*args, **more)
+
+    monkeypatch.setattr(ComputeAPI, "pre_live_migration", preceded)
+    begin_copy(site, server)
+    assert ["moved on" in each for each in refusals] == [True]
+
+
+@releases.CLAIMS
+def test_a_completion_is_refused_while_a_later_migration_copies(site):
+    server, admin = site.boot(3, host="a"), context.get_admin_context()
+    # The server has been evacuated since this copy of it was sent.
+    old = records.instance(admin, server)
+    old.launched_at -= datetime.timedelta(minutes=1)
+    begin_copy(site, server)
+    with pytest.raises(exception.MigrationError, match="moved on"):
+        site.machines["b"].manager.post_live_migration_at_destination(admin, old, False)
+    assert site.host(server) == "a"
 
 
 @releases.CLAIMS
