@@ -60,6 +60,12 @@ def snapshots(site, server):
     return [each for each in images if each.get("instance_uuid") == server]
 
 
+def faults(site):
+    logs = [site.control.log(each) for each in (*RECOVERY, "scheduler")]
+    logs += [host.log(SERVICE) for host in site.hosts.values()]
+    return re.findall("ALERT fault: .*", "".join(log.read_text() for log in logs))
+
+
 def runs_the_release(node, service):
     environment = f"/proc/{node.service_pid(service)}/environ"
     return str(RELEASE) in node.output(["cat", environment])
@@ -110,14 +116,13 @@ def test_every_record_is_read_whole_and_the_work_finishes(site):
     assert records(site) == stored
 
     site.plan.credential = population.host_credential(site.plan, ROOT)
-    # gunicorn overwrites its environment, which would tell the release that it runs.
-    site.control.stop("nova-api")
-    site.control.install("nova-api", None)
-    site.control.start("nova-api")
-    assert records(site) == stored
-    for service in (*RECOVERY, "scheduler"):
+    assert not faults(site)
+    for service in ("nova-api", *RECOVERY, "scheduler"):
         upgrade(site.control, service, lambda name=service: site.control.start(name))
         assert records(site) == stored
+    # The lab has one API, whose restart the services notice.
+    outage = faults(site)
+    assert all("the compute API or Keystone" in each for each in outage)
     for name in (FAILING, FULL, ROOMY):
         host = site.hosts[name]
         upgrade(host, SERVICE, host.start_service)
@@ -147,6 +152,4 @@ def test_every_record_is_read_whole_and_the_work_finishes(site):
     assert not dead.guests()
 
     until(lambda: not snapshots(site, victim), "the victim's snapshot to go")
-    logs = [site.control.log(each) for each in (*RECOVERY, "scheduler")]
-    logs += [host.log(SERVICE) for host in site.hosts.values()]
-    assert not re.findall("ALERT fault: .*", "".join(log.read_text() for log in logs))
+    assert faults(site) == outage

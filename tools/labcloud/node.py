@@ -26,6 +26,8 @@ ENVIRONMENT = {
     "HOME": "/run",
     "PYTHONPATH": f"{ROOT}:{MODULES}",
     "OPENBLAS_NUM_THREADS": "1",
+    # Or setproctitle overwrites the environment that /proc shows.
+    "SPT_NOENV": "1",
 }
 # What Nova's daemons log once they take requests, and what our own does.
 _STARTED = rb"Join ServiceGroup|The recovery service has started"
