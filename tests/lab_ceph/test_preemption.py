@@ -65,7 +65,7 @@ def test_victims_are_restored_and_their_snapshots_go(site, victims):
 
 
 @pytest.mark.parametrize("part", ["cinder", "neutron", "ceph"])
-def test_a_service_is_down_during_the_eviction_and_the_restore(site, victims, part):
+def test_a_service_is_down_during_the_eviction(site, victims, part):
     newcomer = request_their_room(site)
     until(lambda: any(site.server(each.id)[TASK] for each in victims), "a shelve")
     with site.outage(part, at_least=45):
@@ -78,6 +78,9 @@ def test_a_service_is_down_during_the_eviction_and_the_restore(site, victims, pa
     site.compute("DELETE", f"/servers/{newcomer}")
     await_restore(site, victims)
 
+
+@pytest.mark.parametrize("part", ["cinder", "neutron", "ceph"])
+def test_a_service_is_down_during_the_restore(site, victims, part):
     newcomer = request_their_room(site)
     assert site.settled(newcomer)["status"] == "ACTIVE"
     await_eviction(site, victims)

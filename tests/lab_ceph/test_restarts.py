@@ -15,7 +15,9 @@ def test_a_guest_answers_after_an_aborted_migration_and_a_reboot(site):
     until(lambda: site.last_status(server) == "running", "the migration to run")
     (migration,) = site.migrations(server.id)
     site.compute("DELETE", f"/servers/{server.id}/migrations/{migration['id']}")
-    until(lambda: site.last_status(server) == "cancelled", "the rollback")
+    # After the rollback, Nova 34 puts the server of an operator's migration into ERROR.
+    until(lambda: site.server(server.id)["status"] == "ERROR", "the rollback")
+    site.act(server.id, "os-resetState", {"state": "active"})
     site.await_sound([server], site.source)
 
     site.act(server.id, "reboot", {"type": "HARD"})
