@@ -230,5 +230,8 @@ class DeparturesManager(MovesManager):
         for server in list(self._interrupted.open):
             self._settle(server)
         self._arrivals.settle()
-        more = self._overtaken.check() or self._interrupted.open
+        guarded = self._overtaken.check()
+        more = (
+            self._interrupted.release_abandoned() or guarded or self._interrupted.open
+        )
         return self._settings.drain.retry_interval if more else None

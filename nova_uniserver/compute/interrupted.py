@@ -55,14 +55,20 @@ class Interrupted:
         self.accepted: set[str] = set()
         patience = libraries.rpc_timeout(cfg.CONF)
         for each in filter(self._is_last, unfinished):
-            if each.status != "accepted":
-                self.open[each.instance_uuid] = each
-            elif time.time() - each.created_at.timestamp() < patience:
+            age = time.time() - each.created_at.timestamp()
+            if each.status == "accepted" and age < patience:
                 self.accepted.add(each.instance_uuid)
+            else:
+                self.open[each.instance_uuid] = each
         #: Those of them that Nova has yet to initialise.
         self.inherited = set(self.open)
         self._endings: dict[int, Ending] = {}
         self._reported: set[str] = set()
+        newest = records.migrations(
+            context.elevated(read_deleted="yes"), 1, source_compute=manager.host
+        )
+        #: The id of the newest migration that may have abandoned an allocation here.
+        self._last_old = newest[0].id if newest and abilities.CLAIMS else None
 
     def adopt(self, migration: Any, ending: Ending) -> None:
         """One that Nova has stopped working on while this service ran."""
@@ -107,6 +113,33 @@ class Interrupted:
         self._endings.pop(migration.id, None)
         return stayed
 
+    def release_abandoned(self) -> bool:
+        """Free the room of servers that left while this service was away.
+
+        Only the source frees it, in a migration's last step. The server may have moved
+        on since, and the record then tells nothing. Return whether to look again.
+        """
+        if self._last_old is None:
+            return False
+        placement, context = self._manager.reportclient, self._context
+        found = False
+        for each in allocations.holders(placement, context, self._manager.host):
+            if each.id <= self._last_old and self._is_abandoned(each):
+                found = True
+                allocations.release(placement, context, each)
+                why = "and frees its room here, because the server has left"
+                self._emit(Kind.REPAIRED, each, "ends", why)
+        if not found:
+            self._last_old = None
+        return found
+
+    def _is_abandoned(self, migration: Any) -> bool:
+        server = migration.instance_uuid
+        if server in self.open or server in self.accepted:
+            return False
+        instance = records.instance(self._context, server)
+        return instance is None or instance.host != self._manager.host
+
     def _is_last(self, migration: Any) -> bool:
         last = records.newest_migration(self._context, migration.instance_uuid)
         return bool(last.id == migration.id)
@@ -119,12 +152,7 @@ class Interrupted:
         server = migration.instance_uuid
         instance = records.instance(self._context, server, "flavor", "info_cache")
         if instance is None:
-            self._manager.reportclient.delete_allocation_for_instance(
-                self._context,
-                compat.holder(migration),
-                consumer_type="migration",
-                force=False,
-            )
+            allocations.release(self._manager.reportclient, self._context, migration)
             return None
         if instance.host == migration.dest_compute:
             self._close(instance, migration)
@@ -148,7 +176,10 @@ class Interrupted:
             self._report(migration, "finished", "runs there", here)
             return None
         self._undo(instance, migration)
-        self._report(migration, "undid", "did not get there", migration.dest_compute)
+        if destination := migration.dest_compute:
+            self._report(migration, "undid", "did not get there", destination)
+        else:
+            self._emit(Kind.REPAIRED, migration, "undid", "because it was never placed")
         return instance
 
     def _got_through(self, instance: Any, migration: Any) -> bool:
@@ -274,7 +305,7 @@ class Interrupted:
         events.emit(
             kind,
             f"Host {host} {verb} the interrupted migration of server {server} to "
-            f"{migration.dest_compute}, {rest}",
+            f"{migration.dest_compute or 'another host'}, {rest}",
             host=host,
             server=server,
         )

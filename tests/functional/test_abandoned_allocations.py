@@ -1,0 +1,69 @@
+"""A source that dies at the very start or end of a live migration leaks no room."""
+
+import threading
+
+import pytest
+from nova import exception
+from nova.compute import rpcapi
+from nova.compute.manager import ComputeManager
+from nova.conductor.tasks.live_migrate import LiveMigrationTask
+
+from nova_uniserver.demo.waiting import wait_until
+from tests.functional import releases
+
+pytestmark = releases.CLAIMS
+
+
+@pytest.mark.parametrize("since", ["stayed", "moved on", "deleted"])
+def test_the_room_of_a_server_that_has_left_is_freed(open_site, monkeypatch, since):
+    site = open_site(3)
+    server, skipped = site.boot(3, host="a"), []
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ComputeManager,
+            "_delete_allocation_after_move",
+            lambda *args: skipped.append(args),
+        )
+        site.live_migrate(server, "b")
+        wait_until(lambda: skipped, "the last step")
+    site.admin.settled(server)
+    if since == "moved on":
+        site.live_migrate(server, "c")
+        wait_until(lambda: site.statuses(server) == ["completed"] * 2, "the next move")
+    elif since == "deleted":
+        site.delete(server)
+    assert site.allocations()["a"]
+
+    site.restart("a", cleanly=False)
+    site.await_true_books()
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(rpcapi.ComputeAPI, "live_migration"), (LiveMigrationTask, "_find_destination")],
+    ids=["with a destination", "without one"],
+)
+def test_an_old_migration_that_never_arrived_is_undone(
+    open_site, monkeypatch, owner, step
+):
+    site = open_site(2)
+    server = site.boot(3, host="a")
+    reached, over = threading.Event(), threading.Event()
+
+    def hang(*args, **more):
+        reached.set()
+        over.wait()
+        raise exception.NoValidHost(reason="the test is over")
+
+    monkeypatch.setattr(owner, step, hang)
+    monkeypatch.setattr("nova_uniserver.compat.libraries.rpc_timeout", lambda conf: 0)
+    try:
+        site.live_migrate(server)
+        wait_until(reached.is_set, "the conductor")
+        assert server not in site.allocations()["a"]
+        site.restart("a", cleanly=False)
+        site.await_server(server, "ACTIVE")
+        site.await_true_books()
+        assert site.statuses(server) == ["error"]
+    finally:
+        over.set()
