@@ -33,6 +33,8 @@ class DeparturesManager(MovesManager):
 
     def init_host(self, *service: Any) -> None:
         self._interrupted = Interrupted(self, self._admin)
+        # The order to begin one of them may still wait in the queue.
+        self._given_up.update(each.id for each in self._interrupted.open.values())
         super().init_host(*service)
 
     def live_migration(

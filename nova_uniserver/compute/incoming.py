@@ -4,6 +4,7 @@ A request to a dead host waits in the queue. It can be delivered a minute after 
 has returned, when the server has been sent there again.
 """
 
+import itertools
 from typing import Any
 
 from nova import objects
@@ -27,8 +28,9 @@ def completion_is_late(context: Any, sent: Any, host: str, has_guest: bool) -> b
     now = records.instance(context, sent.uuid)
     if now and (now.host not in (sent.host, host) or _launch(now) != _launch(sent)):
         return True
-    newest = records.newest_migration(context, sent.uuid)
-    return not (has_guest or _leads_to(newest, host))
+    if _leads_to(records.newest_migration(context, sent.uuid), host):
+        return False
+    return not has_guest or bool(now and now.host == host)
 
 
 def rollback_is_late(
@@ -40,15 +42,17 @@ def rollback_is_late(
     name the migration.
     """
     now = records.instance(context, server)
-    # An unshelve has no migration record.
-    unshelving = now and now.vm_state == "shelved_offloaded" and now.task_state
+    # An unshelve has no migration record, and names no host before its claim.
+    unshelving = now and now.host is None and now.task_state
     if unshelving or (now and now.host == host):
         return True
     moves = records.migrations(context, instance_uuid=server)
     if migration is not None:
         later = [move for move in moves if move.id > migration.id]
+    elif _was_repeated(context, server, request):
+        later = moves[:1]
     else:
-        later = moves[:1] if _was_repeated(context, server, request) else []
+        later = list(itertools.takewhile(lambda move: not _is_live(move), moves))
     return any(
         move.dest_compute == host
         or (move.dest_compute is None and move.status not in records.FAILED)
@@ -56,9 +60,12 @@ def rollback_is_late(
     )
 
 
+def _is_live(migration: Any) -> bool:
+    return bool(migration.migration_type == "live-migration")
+
+
 def _leads_to(migration: Any, host: str) -> bool:
-    live = migration.migration_type == "live-migration"
-    return bool(live and migration.dest_compute == host)
+    return _is_live(migration) and migration.dest_compute == host
 
 
 def _was_repeated(context: Any, server: str, request: str) -> bool:

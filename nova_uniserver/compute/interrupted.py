@@ -163,8 +163,9 @@ class Interrupted:
             # An operator has taken over.
             return instance
         ending = self._endings.get(migration.id)
+        reset_is_harmless = ending or migration.status == "accepted"
+        tasks = ("migrating", None) if reset_is_harmless else ("migrating",)
         # After a whole rollback, a task is the next migration's.
-        tasks = ("migrating", None) if ending else ("migrating",)
         if instance.task_state not in tasks or ending is Ending.ROLLBACK:
             if migration.status in records.FAILED:
                 self._give_back(migration)

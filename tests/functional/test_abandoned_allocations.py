@@ -8,7 +8,10 @@ from nova.compute import rpcapi
 from nova.compute.manager import ComputeManager
 from nova.conductor.tasks.live_migrate import LiveMigrationTask
 
+from nova_uniserver.compute import allocations
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.exception import Unreachable
+from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 
 pytestmark = releases.CLAIMS
@@ -67,3 +70,52 @@ def test_an_old_migration_that_never_arrived_is_undone(
         assert site.statuses(server) == ["error"]
     finally:
         over.set()
+
+
+def hold_the_order(site, server, monkeypatch):
+    """Begin a migration, and return what delivers its order to the source."""
+    send, held = rpcapi.ComputeAPI.live_migration, []
+    monkeypatch.setattr(
+        rpcapi.ComputeAPI,
+        "live_migration",
+        lambda *args, **more: held.append(lambda: send(*args, **more)),
+    )
+    site.live_migrate(server)
+    wait_until(lambda: held, "the order")
+    return held[0]
+
+
+def test_a_young_migration_keeps_its_room_and_goes_on(open_site, monkeypatch):
+    site = open_site(2)
+    server = site.boot(3, host="a")
+    deliver = hold_the_order(site, server, monkeypatch)
+    before = site.allocations()
+    site.restart("a", cleanly=False)
+    site.await_polls("a")
+    assert site.allocations() == before
+    deliver()
+    wait_until(lambda: site.statuses(server) == ["completed"], "the arrival")
+    site.await_true_books()
+
+
+@pytest.mark.parametrize("reset", [False, True], ids=["migrating", "reset"])
+def test_the_order_is_refused_while_the_undoing_waits(open_site, monkeypatch, reset):
+    site = open_site(2)
+    server = site.boot(3, host="a")
+    deliver = hold_the_order(site, server, monkeypatch)
+    if reset:
+        site.admin.act(server, "os-resetState", {"state": "active"})
+
+    def fail(*args):
+        raise Unreachable("placement")
+
+    monkeypatch.setattr("nova_uniserver.compat.libraries.rpc_timeout", lambda conf: 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(allocations, "give_back", fail)
+        site.restart("a", cleanly=False)
+        site.await_event(Kind.STRANDED, "cannot settle", server=server)
+        deliver()
+        site.await_event(Kind.REFUSED, "live_migration", server=server)
+    wait_until(lambda: site.statuses(server) == ["error"], "the undoing")
+    site.await_true_books()
+    assert site.running_on(server) == ["a"]

@@ -75,21 +75,41 @@ def test_a_rollback_spares_the_guest_of_a_later_migration(
 def test_a_rollback_spares_a_server_that_is_being_unshelved(
     site, monkeypatch, destroyed
 ):
-    server, spawn = site.boot(3, host="a"), MachineDriver.spawn
+    server, unshelve = site.boot(3, host="a"), ComputeManager._unshelve_instance
     rollback = fail_once(site, server, monkeypatch)
     site.admin.act(server, "shelve")
     site.await_server(server, "SHELVED_OFFLOADED")
     site.admin.settled(server)
     site.set_service("a", status="disabled")
 
-    def interrupted(driver, *args, **more):
-        spawn(driver, *args, **more)
-        site.machines["b"].manager.rollback_live_migration_at_destination(*rollback)
+    def preceded(manager, *args, **more):
+        manager.rollback_live_migration_at_destination(*rollback)
+        unshelve(manager, *args, **more)
 
-    monkeypatch.setattr(MachineDriver, "spawn", interrupted)
+    monkeypatch.setattr(ComputeManager, "_unshelve_instance", preceded)
     site.admin.act(server, "unshelve")
     site.await_server(server, "ACTIVE")
     assert site.host(server) == "b"
+    assert not destroyed
+
+
+def test_an_unnamed_rollback_spares_a_server_that_is_being_evacuated(
+    site, monkeypatch, destroyed
+):
+    server, spawn = site.boot(3, host="a"), MachineDriver.spawn
+    rollback = fail_once(site, server, monkeypatch)
+    if "migration" in rollback[-1]:
+        del rollback[-1].migration
+
+    def followed(*args, **more):
+        spawn(*args, **more)
+        site.machines["b"].manager.rollback_live_migration_at_destination(*rollback)
+
+    monkeypatch.setattr(MachineDriver, "spawn", followed)
+    site.set_service("a", forced_down=True)
+    site.admin.act(server, "evacuate", {})
+    wait_until(lambda: site.host(server) == "b", "the evacuation")
+    assert site.told(Kind.REFUSED, "old request")
     assert not destroyed
 
 
@@ -134,6 +154,18 @@ def test_a_completion_is_refused_while_a_later_migration_copies(site):
     with pytest.raises(exception.MigrationError, match="moved on"):
         site.machines["b"].manager.post_live_migration_at_destination(admin, old, False)
     assert site.host(server) == "a"
+
+
+@releases.CLAIMS
+def test_a_second_completion_is_refused_while_the_server_leaves_again(site):
+    server, admin = site.boot(3, host="b"), context.get_admin_context()
+    old = records.instance(admin, server)
+    site.live_migrate(server)
+    wait_until(lambda: site.statuses(server) == ["completed"], "the arrival")
+    begin_copy(site, server)
+    with pytest.raises(exception.MigrationError, match="moved on"):
+        site.machines["a"].manager.post_live_migration_at_destination(admin, old, False)
+    assert site.status(server) == "MIGRATING"
 
 
 @releases.CLAIMS
