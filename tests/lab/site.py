@@ -132,7 +132,8 @@ class Site:
         until(lambda: max(self.console(server), default=before) > arrived, "a count")
         lines = self.console(server)
         assert {line.boots for line in lines} == {before.boots}
-        assert lines == sorted(set(lines))
+        assert len(lines) == len(set(lines)), f"a count is repeated in {lines}"
+        assert lines == sorted(lines), f"the counts are out of order in {lines}"
         return found[HOST]
 
     def tidy_up(self):
