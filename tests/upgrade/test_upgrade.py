@@ -120,9 +120,10 @@ def test_every_record_is_read_whole_and_the_work_finishes(site):
     for service in ("nova-api", *RECOVERY, "scheduler"):
         upgrade(site.control, service, lambda name=service: site.control.start(name))
         assert records(site) == stored
-    # The lab has one API, whose restart the services notice.
+    # The lab has one API and one scheduler, without which no aggregate can be written.
     outage = faults(site)
-    assert all("the compute API or Keystone" in each for each in outage)
+    away = "the compute API or Keystone|MessageDeliveryFailure"
+    assert not [each for each in outage if not re.search(away, each)]
     for name in (FAILING, FULL, ROOMY):
         host = site.hosts[name]
         upgrade(host, SERVICE, host.start_service)
