@@ -10,13 +10,13 @@ from pathlib import Path
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.compute import monitor, startup, state_file
+from nova_uniserver.compute.health import monitor, startup, state_file
 from nova_uniserver.conf.sources import SourceSettings
-from nova_uniserver.policy import health as policy
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
-from nova_uniserver.policy.health import Health, HealthSettings
+from nova_uniserver.policy.health import judgement as policy
+from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.policy.lifecycle import Cause, State
-from nova_uniserver.sources import echoes, reader
+from nova_uniserver.sources import deduplication, reader
 from nova_uniserver.sources.base import Incomplete, Source, SourceError, add_up
 from nova_uniserver.sources.injector import InjectorSource
 
@@ -76,14 +76,18 @@ def _injector(options: cfg.ConfigOpts) -> list[Source]:
     return [InjectorSource(settings, lambda: mode)] if settings else []
 
 
-def _recall(path: Path | None) -> tuple[startup.Past, list[str]]:
+def _recall(path: Path | None) -> tuple[startup.PreviousRun, list[str]]:
     """Return what the last service has left, and advice about that."""
     try:
-        return startup.Past(state_file.load(path) if path else None), []
-    except state_file.Unreadable as cause:
+        return startup.PreviousRun(state_file.load(path) if path else None), []
+    except state_file.UnreadableStateFile as cause:
         if path and not os.access(path, os.R_OK):
-            return startup.Past(), [f"Run this command as root, to include {cause}"]
-        return startup.Past(unreadable=True), [f"The state file is damaged: {cause}"]
+            return startup.PreviousRun(), [
+                f"Run this command as root, to include {cause}"
+            ]
+        return startup.PreviousRun(unreadable=True), [
+            f"The state file is damaged: {cause}"
+        ]
 
 
 def _totals(sources: Sequence[Source]) -> Sequence[ErrorCount]:
@@ -101,7 +105,7 @@ def _totals(sources: Sequence[Source]) -> Sequence[ErrorCount]:
             shared[source.name] = totals
         else:
             rows += totals
-    return add_up([*(each for _, each in echoes.fullest(shared)), *rows])
+    return add_up([*(each for _, each in deduplication.fullest(shared)), *rows])
 
 
 def _about_state(health: Health) -> Iterator[str]:

@@ -23,7 +23,7 @@ STEP_TIMEOUT, _TIMEOUT = 10, 60
 
 
 @dataclasses.dataclass(frozen=True)
-class Login:
+class CephLogin:
     user: str
     #: The path of ceph.conf, empty for Ceph's default, or None for no file.
     configuration: str | None = None
@@ -32,7 +32,7 @@ class Login:
     key: str = dataclasses.field(default="", repr=False)
 
 
-def allowed(login: Login) -> bool:
+def allowed(login: CephLogin) -> bool:
     """Return whether this user may blocklist. Raise Unreachable if that is unknown."""
     request = json.dumps([dataclasses.asdict(login), STEP_TIMEOUT])
     done = programs.run([sys.executable, "-m", __name__], _TIMEOUT, request)
@@ -58,7 +58,7 @@ def ask_monitor(cluster: Any) -> bool:
     raise Unreachable(f"the monitor answers {status}: {message}")
 
 
-def _connect(login: Login, timeout: int) -> Any:
+def _connect(login: CephLogin, timeout: int) -> Any:
     import rados
 
     settings = {
@@ -80,7 +80,7 @@ def _connect(login: Login, timeout: int) -> Any:
 if __name__ == "__main__":
     fields, seconds = json.load(sys.stdin)
     try:
-        connection = _connect(Login(**fields), seconds)
+        connection = _connect(CephLogin(**fields), seconds)
         try:
             print(ask_monitor(connection))
         finally:

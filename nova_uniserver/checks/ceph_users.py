@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks import blocklist
-from nova_uniserver.checks.blocklist import Login
+from nova_uniserver.checks.blocklist import CephLogin
 from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.names import some
@@ -29,7 +29,7 @@ _BY_HAND = "With ceph auth get, check that its mon capability is 'profile rbd'"
 class _InUse:
     """What libvirt knows. Cinder names a volume's user only when it is attached."""
 
-    logins: list[Login]
+    logins: list[CephLogin]
     #: The UUIDs of the Ceph secrets that no guest uses.
     idle_secrets: set[str]
 
@@ -42,7 +42,9 @@ def check(node: Node) -> Result | None:
         return None
     logins, findings, known = [], [], set()
     if options.images_type == "rbd":
-        logins.append(Login(options.rbd_user or "admin", options.images_rbd_ceph_conf))
+        logins.append(
+            CephLogin(options.rbd_user or "admin", options.images_rbd_ceph_conf)
+        )
         known.add((options.rbd_secret_uuid or "").lower())
     try:
         in_use = _ask_libvirt(options.connection_uri or "qemu:///system")
@@ -60,7 +62,7 @@ def check(node: Node) -> Result | None:
     return verdict(findings, f"These may blocklist a dead host: {users}")
 
 
-def _findings(logins: list[Login]) -> Iterator[Result]:
+def _findings(logins: list[CephLogin]) -> Iterator[Result]:
     for login in logins:
         try:
             if not blocklist.allowed(login):
@@ -116,7 +118,9 @@ def _in_use(connection: Any) -> _InUse:
     }
     disks = {disk for guest in connection.listAllDomains() for disk in _disks(guest)}
     logins = [
-        Login(user, None, monitors, base64.b64encode(secrets[uuid].value()).decode())
+        CephLogin(
+            user, None, monitors, base64.b64encode(secrets[uuid].value()).decode()
+        )
         for user, uuid, monitors in sorted(disks)
         if uuid in secrets
     ]

@@ -7,11 +7,11 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks.node import RECOVERY, Node, failure, verdict, warning
-from nova_uniserver.cloud.overview import Host
 from nova_uniserver.policy.names import some
-from nova_uniserver.recovery import probe
+from nova_uniserver.recovery.detection import probe
 from nova_uniserver.recovery.fencing import readings
 from nova_uniserver.recovery.fencing.devices import Devices
+from nova_uniserver.status.hosts import HostOverview
 
 _AT_ONCE = 16
 
@@ -54,7 +54,7 @@ def _findings(node: Node) -> Iterator[Result]:
         )
 
 
-def _fault(host: Host, reading: readings.Reading) -> str | None:
+def _fault(host: HostOverview, reading: readings.PowerReading) -> str | None:
     name = f"[{host.name} {reading.device.label}]"
     if reading.cause:
         return f"{name} does not answer status ({reading.cause})"

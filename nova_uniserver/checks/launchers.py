@@ -27,7 +27,7 @@ def _findings(node: Node) -> Iterator[Result]:
             yield warning(f"{ours} does not run on this node", "Start it")
     if node.controls:
         hosts = node.hosts.values()
-        if stock := [each.name for each in hosts if each.usable and not each.bulletin]:
+        if stock := [each.name for each in hosts if each.usable and not each.summary]:
             yield warning(
                 f"Nothing watches the errors of {some(stock)}",
                 "Start nova-uniserver-compute there in the place of nova-compute",

@@ -7,7 +7,7 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict
-from nova_uniserver.compute.regulator import Regulator
+from nova_uniserver.compute.margins.controller import MarginController
 from nova_uniserver.conf.margins import Commands
 
 _REMEDY = "Mend it in [uniserver_margins]"
@@ -25,5 +25,7 @@ def _findings(node: Node, commands: Commands) -> Iterator[Result]:
         if not shutil.which(program):
             yield failure(f"{mode}_command: {program} is not installed", _REMEDY)
     settings = conf.margins.settings(node.options)
-    if fault := Regulator(node.options.host, settings, commands, dry_run=True).look():
+    if fault := MarginController(
+        node.options.host, settings, commands, dry_run=True
+    ).look():
         yield failure(fault, _REMEDY)

@@ -9,9 +9,9 @@ from oslo_config import cfg
 from oslo_upgradecheck.upgradecheck import Code, Result
 
 from nova_uniserver import conf
-from nova_uniserver.cloud import overview
-from nova_uniserver.cloud.board import Board, Marks
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore
+from nova_uniserver.status import hosts
 
 COMPUTE, SCHEDULER, RECOVERY = "compute", "scheduler", "recovery"
 
@@ -33,11 +33,11 @@ class Node:
 
     @functools.cached_property
     def marks(self) -> Marks:
-        return Board(self.compute, self.options.uniserver_fencing.rack_key).read()
+        return MarkStore(self.compute, self.options.uniserver_fencing.rack_key).read()
 
     @functools.cached_property
-    def hosts(self) -> dict[str, overview.Host]:
-        return overview.hosts(self.compute, self.marks)
+    def hosts(self) -> dict[str, hosts.HostOverview]:
+        return hosts.hosts(self.compute, self.marks)
 
 
 def failure(cause: str, remedy: str) -> Result:

@@ -5,12 +5,12 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks.node import COMPUTE, RECOVERY, Node, verdict
-from nova_uniserver.cloud import settings_in_force
 from nova_uniserver.conf import nova
-from nova_uniserver.recovery.databases import Databases
+from nova_uniserver.recovery.detection.databases import Databases
 from nova_uniserver.recovery.leadership import Leadership
 from nova_uniserver.reporting import outlets
 from nova_uniserver.sources.injector import InjectorSource
+from nova_uniserver.status import settings_in_force
 
 
 def check(node: Node) -> Result:

@@ -7,9 +7,10 @@ from oslo_upgradecheck.upgradecheck import Result
 from nova_uniserver import conf
 from nova_uniserver.checks import options
 from nova_uniserver.checks.node import SCHEDULER, Node, verdict, warning
-from nova_uniserver.cloud import flavors, projects, settings_in_force
+from nova_uniserver.cloud import flavors, projects
 from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.priority_audit import Finding, Flavor
+from nova_uniserver.status import settings_in_force
 
 
 def check(node: Node) -> Result | None:

@@ -4,14 +4,14 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks import options as node_options
 from nova_uniserver.checks.node import Node, failure, verdict, warning
-from nova_uniserver.recovery.forecast import Forecast
+from nova_uniserver.status.plans import HostPlanner
 
 
 def check(node: Node) -> Result | None:
     if not node.controls:
         return None
     options = node_options.in_force(node)
-    forecast = Forecast(node.compute, node.hosts, options)
+    forecast = HostPlanner(node.compute, node.hosts, options)
 
     def load(name: str) -> tuple[int, int]:
         flavors = [each.flavor for each in forecast.servers.get(name, ())]

@@ -7,7 +7,8 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
-from nova_uniserver.compute import line, state_file
+from nova_uniserver.compute import admin_socket
+from nova_uniserver.compute.health import state_file
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.names import some
@@ -51,7 +52,9 @@ def _sight(node: Node) -> tuple[bool, list[str]]:
     settings = conf.sources.settings(options)
     sources = reader.linux_sources(settings)
     with contextlib.suppress(BadInput):
-        told = line.call(path.with_suffix(line.SUFFIX), {"command": "explain"})
+        told = admin_socket.call(
+            path.with_suffix(admin_socket.SUFFIX), {"command": "explain"}
+        )
         return _causes(told["blind"], told.get("unwatched", {}), told["source_faults"])
     if not sources and conf.injector.settings(options):
         return False, []

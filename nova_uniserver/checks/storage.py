@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks.node import COMPUTE, Node, verdict, warning
-from nova_uniserver.compute import store
+from nova_uniserver.compute.guests import store
 from nova_uniserver.policy.names import some
-from nova_uniserver.policy.stores import Match, match
+from nova_uniserver.policy.scheduling.stores import Match, match
 
 _LOSS = "so only servers on volumes would be recovered"
 _REMEDY = (
@@ -28,7 +28,7 @@ def _findings(node: Node) -> Iterator[Result]:
         return
     stores = collections.defaultdict(list)
     for host in node.hosts.values():
-        if host.usable and host.bulletin and not host.status.dry_run:
+        if host.usable and host.summary and not host.status.dry_run:
             stores[host.status.store].append(host.name)
     if local := stores.pop("", None):
         yield warning(f"The disks of {some(local)} are local, {_LOSS}", _REMEDY)

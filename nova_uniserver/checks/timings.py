@@ -13,8 +13,9 @@ from nova_uniserver.checks.node import (
     verdict,
     warning,
 )
-from nova_uniserver.policy import heartbeats, preemption
 from nova_uniserver.policy.names import some
+from nova_uniserver.policy.recovery import heartbeats
+from nova_uniserver.policy.scheduling import preemption
 
 
 def check(node: Node) -> Result:
@@ -45,7 +46,7 @@ def _findings(node: Node) -> Iterator[Result]:
                 told.report_interval, fencing.watch_interval
             )
             for name, host in node.hosts.items()
-            if (told := host.bulletin)
+            if (told := host.summary)
         }
         if slow := [h for h, least in needs.items() if least > fencing.guards.silence]:
             yield failure(

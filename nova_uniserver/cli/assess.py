@@ -21,7 +21,7 @@ class Assess(output.Card):
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
         from nova_uniserver.checks import assessment
-        from nova_uniserver.compute import explanation
+        from nova_uniserver.compute.health import explanation
 
         if (root := parsed_args.sysfs_root) and not root.is_dir():
             raise BadInput(f"--sysfs-root: {root} is not a directory")
@@ -44,7 +44,7 @@ def _state_file(options: Any) -> Path | None:
     """Return the service's state file, if the configuration says where that is."""
     from oslo_config import cfg
 
-    from nova_uniserver.compute import state_file
+    from nova_uniserver.compute.health import state_file
 
     options.register_opts(
         [

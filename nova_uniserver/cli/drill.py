@@ -8,7 +8,7 @@ from nova_uniserver.cli import arguments, local, output
 _END = "end"
 
 
-class Drill(local.Command):
+class Drill(local.LocalCommand):
     """On a host: rehearse a state for a time. Unless in a dry run, it really drains."""
 
     def get_parser(self, prog_name: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from nova_uniserver.cli import output, source_options
 from nova_uniserver.policy.errors import Component
 from nova_uniserver.reporting.text import printable
-from nova_uniserver.sources import echoes
+from nova_uniserver.sources import deduplication
 from nova_uniserver.sources.base import Incomplete, NothingToRead, SourceError
 
 LOG = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Errors(output.Table):
                 shared[source.name] = totals
             else:
                 rows += [(source.name, each) for each in totals]
-        rows = echoes.fullest(shared) + rows
+        rows = deduplication.fullest(shared) + rows
         if not rows:
             causes = broken or absent or ["no source is enabled"]
             raise SourceError(printable(f"blind: {'; '.join(causes)}"))

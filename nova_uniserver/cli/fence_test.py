@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _LONGEST_BOOT = 86400
 
 
-class FenceTest(fleet.Command, output.Table):
+class FenceTest(fleet.FleetCommand, output.Table):
     """Switch an empty host off and on with each fence level. Exits 1 if one fails."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -36,9 +36,9 @@ class FenceTest(fleet.Command, output.Table):
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver import conf
-        from nova_uniserver.cloud import overview
-        from nova_uniserver.cloud.board import Board
-        from nova_uniserver.recovery.fencing.power_test import PowerTest, Result
+        from nova_uniserver.cloud.marks.aggregate import MarkStore
+        from nova_uniserver.recovery.fencing.power_test import LevelResult, PowerTest
+        from nova_uniserver.status import hosts as overview
 
         name, boot_timeout = parsed_args.host, parsed_args.boot_timeout
         if not 1 <= boot_timeout <= _LONGEST_BOOT:
@@ -47,13 +47,13 @@ class FenceTest(fleet.Command, output.Table):
         if not devices.switches(name):
             raise BadInput(f"{name} has no device that switches its power")
         api = self._api(parsed_args, options)
-        hosts = overview.hosts(api, Board(api).read())
+        hosts = overview.hosts(api, MarkStore(api).read())
         arguments.check_known(name, hosts, fleet.NO_SUCH_HOST)
         settings = conf.fencing.settings(options)
         with _deferred_signals() as interrupted:
             test = PowerTest(api, hosts[name], settings, boot_timeout, interrupted)
             outcomes = test.run(devices.levels(name))
-        good = (Result.PASSED, Result.SKIPPED)
+        good = (LevelResult.PASSED, LevelResult.SKIPPED)
         self.status = int(any(each.result not in good for each in outcomes))
         return ("host", "level", "result", "details"), [
             (name, each.level.label, each.result.value, each.details)

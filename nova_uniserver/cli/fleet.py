@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 NO_SUCH_HOST = "no compute service has the host"
 
 
-class Command(command.Command):
+class FleetCommand(command.Command):
     """Runs in nova-uniserver, and in the openstack client with its credentials."""
 
     auth_required = True

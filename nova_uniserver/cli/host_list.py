@@ -12,7 +12,7 @@ COLUMNS = (
 )
 
 
-class HostList(fleet.Command, output.Table):
+class HostList(fleet.FleetCommand, output.Table):
     """List the hosts with their states, those in trouble first."""
 
     def get_parser(self, prog_name: str) -> Any:

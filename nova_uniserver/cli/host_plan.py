@@ -8,7 +8,7 @@ from nova_uniserver.cli import arguments, fleet, output
 COLUMNS = ("server", "name", "priority", "host", "outcome", "destination", "reason")
 
 
-class HostPlan(fleet.Command, output.Table):
+class HostPlan(fleet.FleetCommand, output.Table):
     """Show what would become of each server if a host died now. Changes nothing."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -18,11 +18,11 @@ class HostPlan(fleet.Command, output.Table):
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver.cli.survey import Survey
-        from nova_uniserver.recovery.forecast import Forecast
+        from nova_uniserver.status.plans import HostPlanner
 
         survey = Survey(self.connect(parsed_args), parsed_args.config_file)
         host, rows = survey.host(parsed_args.host), list[tuple[Any, ...]]()
-        for each in Forecast(survey.api, survey.hosts, survey.options).of(host):
+        for each in HostPlanner(survey.api, survey.hosts, survey.options).of(host):
             server, fate = each.server, each.fate
             who = (server.id, server.name, each.priority, host.name)
             if fate is None:

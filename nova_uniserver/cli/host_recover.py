@@ -7,7 +7,7 @@ from nova_uniserver.cli import fleet, output
 from nova_uniserver.exception import BadInput
 
 
-class HostRecover(fleet.Command, output.Table):
+class HostRecover(fleet.FleetCommand, output.Table):
     """Have the recovery service fence and evacuate silent hosts, past its limits."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -22,10 +22,10 @@ class HostRecover(fleet.Command, output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cloud.board import Board, Order
+        from nova_uniserver.cloud.marks.aggregate import MarkStore, Order
 
         api, vouched = self.connect(parsed_args), parsed_args.confirm_off
-        board, services = Board(api), fleet.services(api, parsed_args.hosts)
+        board, services = MarkStore(api), fleet.services(api, parsed_args.hosts)
         marks = board.read()
         for each in services:
             if each.up:

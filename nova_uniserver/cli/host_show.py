@@ -6,7 +6,7 @@ from typing import Any
 from nova_uniserver.cli import arguments, fleet, output
 
 
-class HostShow(fleet.Command, output.Card):
+class HostShow(fleet.FleetCommand, output.Card):
     """Show one host's state, the part behind it, and how its drain stands."""
 
     def get_parser(self, prog_name: str) -> Any:

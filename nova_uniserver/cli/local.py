@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nova_uniserver.cli import arguments, output
-from nova_uniserver.compute import line
+from nova_uniserver.compute import admin_socket
 
 _TIMES = ("since", "drill_ends", "probation_ends", "first_uncorrected")
 
 
-class Command(output.Card):
+class LocalCommand(output.Card):
     def get_parser(self, prog_name: str) -> Any:
         return arguments.add_config_files(
             super().get_parser(prog_name), "those that nova-compute finds"
@@ -19,14 +19,14 @@ class Command(output.Card):
     def ask(self, parsed_args: argparse.Namespace, **request: Any) -> dict[str, Any]:
         """How things stand after the request, with each component's facts apart."""
         from nova_uniserver import conf
-        from nova_uniserver.compute import state_file
+        from nova_uniserver.compute.health import state_file
         from nova_uniserver.conf import nova
 
         files = nova.files(parsed_args.config_file, "nova-compute")
         # An edit that the service has yet to read must not lock its operator out.
         options = nova.register(conf.load(files, strict=False))
         path = state_file.location(options.state_path, options.host)
-        answer = dict(line.call(path.with_suffix(line.SUFFIX), request))
+        answer = dict(admin_socket.call(path.with_suffix(admin_socket.SUFFIX), request))
         components = answer.pop("components")
         holding = answer.get("conditions", ())
         answer["conditions"] = conditions(holding, parsed_args.formatter)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from nova_uniserver.cli import arguments, fleet, output
 
 if TYPE_CHECKING:
-    from nova_uniserver.cloud.board import Board
+    from nova_uniserver.cloud.marks.aggregate import MarkStore
 
 
-class Pause(fleet.Command, output.Table):
+class Pause(fleet.FleetCommand, output.Table):
     """Stop fencing, evacuations, drains and evictions for a time."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -21,17 +21,17 @@ class Pause(fleet.Command, output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cloud.board import FLEET, Board, Until
+        from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore, Until
 
         seconds = arguments.seconds(parsed_args.duration)
         api = self.connect(parsed_args)
         hosts = [each.host for each in fleet.services(api, parsed_args.hosts)]
-        board, pause = Board(api), Until(round(time.time() + seconds, 1))
+        board, pause = MarkStore(api), Until(round(time.time() + seconds, 1))
         board.write(*((Until, host, pause) for host in hosts or [FLEET]))
         return table(board)
 
 
-def table(board: "Board") -> output.Rows:
+def table(board: "MarkStore") -> output.Rows:
     """The pauses in force."""
     return ("paused", "until"), [
         (host or "the fleet", output.moment(pause.until))

@@ -5,7 +5,7 @@ import argparse
 from nova_uniserver.cli import local, output
 
 
-class Reset(local.Command):
+class Reset(local.LocalCommand):
     """On a host, after its repair: forget its errors and make it Reliable."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:

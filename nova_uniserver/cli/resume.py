@@ -6,7 +6,7 @@ from typing import Any
 from nova_uniserver.cli import fleet, output, pause
 
 
-class Resume(fleet.Command, output.Table):
+class Resume(fleet.FleetCommand, output.Table):
     """End a pause early, and show those that remain."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -20,10 +20,10 @@ class Resume(fleet.Command, output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cloud.board import FLEET, Board, Until
+        from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore, Until
 
         api = self.connect(parsed_args)
-        board = Board(api)
+        board = MarkStore(api)
         pauses, hosts = board.read().pauses, parsed_args.hosts
         # A host that has been removed since may still have a pause.
         fleet.services(api, [host for host in hosts if host not in pauses])

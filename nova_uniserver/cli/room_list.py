@@ -11,7 +11,7 @@ COLUMNS = ("project", "code", "servers", *_SIZES, "reason")
 SERVER_COLUMNS = ("project", "code", "server", "name", "host", *_SIZES, "reason")
 
 
-class RoomList(fleet.Command, output.Table):
+class RoomList(fleet.FleetCommand, output.Table):
     """Show the room that each project's low-priority servers keep from evictions."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -23,7 +23,7 @@ class RoomList(fleet.Command, output.Table):
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver.cli.survey import Survey
-        from nova_uniserver.recovery import kept_room
+        from nova_uniserver.status import kept_room
 
         survey = Survey(self.connect(parsed_args), parsed_args.config_file)
         found = kept_room.find(survey.api, survey.hosts, survey.options)

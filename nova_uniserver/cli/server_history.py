@@ -41,7 +41,7 @@ _MEANINGS = {
 }
 
 
-class ServerHistory(fleet.Command, output.Table):
+class ServerHistory(fleet.FleetCommand, output.Table):
     """Show what has been done to a server, by whom and why."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -50,14 +50,14 @@ class ServerHistory(fleet.Command, output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cloud.board import Board
-        from nova_uniserver.recovery import roll
+        from nova_uniserver.cloud.marks.aggregate import MarkStore
+        from nova_uniserver.status import servers
 
         api = self.connect(parsed_args)
         server = _find(api, parsed_args.server)
         actions = list(api.actions(server))[::-1]
         moves = api.migrations_of(server)[::-1]
-        ours, rows = roll.our_users(Board(api).read(), actions), []
+        ours, rows = servers.our_users(MarkStore(api).read(), actions), []
         for index, action in enumerate(actions):
             name, user = action["action"], action["user_id"]
             move = _move(action, actions[index + 1 :], moves)

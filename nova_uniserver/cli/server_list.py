@@ -9,7 +9,7 @@ COLUMNS = ("server", "name", "project", "priority", "host", "status", "reason")
 _STATUSES = ("stranded", "waiting", "moving", "evicted")
 
 
-class ServerList(fleet.Command, output.Table):
+class ServerList(fleet.FleetCommand, output.Table):
     """List the servers that are stranded, waiting, on their way or evicted."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -33,7 +33,7 @@ class ServerList(fleet.Command, output.Table):
                 entries += roll.on_draining(host, servers, departures[host.name])
             elif not host.alive:
                 entries += roll.on_dead(host)
-        entries.sort(key=lambda each: (_STATUSES.index(each.plight), -each.priority))
+        entries.sort(key=lambda each: (_STATUSES.index(each.status), -each.priority))
         return COLUMNS, [
             (
                 s.id,
@@ -41,9 +41,9 @@ class ServerList(fleet.Command, output.Table):
                 s.project,
                 each.priority,
                 s.host,
-                each.plight.value,
+                each.status.value,
                 each.reason,
             )
             for each in entries
-            if (s := each.server) and wanted in (None, each.plight)
+            if (s := each.server) and wanted in (None, each.status)
         ]

@@ -8,19 +8,20 @@ from typing import Any
 
 from nova_uniserver import conf
 from nova_uniserver.cli import arguments, fleet, output
-from nova_uniserver.cloud import overview, published_settings, settings_in_force
-from nova_uniserver.cloud.board import Board, Marks, Stage
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.overview import Host
+from nova_uniserver.cloud.marks import published_settings
+from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.conf import nova
 from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
-from nova_uniserver.recovery import roll
-from nova_uniserver.recovery.roll import Migration, Plight
+from nova_uniserver.status import hosts, settings_in_force
+from nova_uniserver.status import servers as roll
+from nova_uniserver.status.hosts import HostOverview
+from nova_uniserver.status.servers import Migration, ServerStatus
 
 LOG = logging.getLogger(__name__)
-_RECOVERY = {Stage.FENCING: "fencing", Stage.OFF: "fenced"}
+_RECOVERY = {RecoveryStage.FENCING: "fencing", RecoveryStage.OFF: "fenced"}
 
 
 class Survey:
@@ -29,19 +30,22 @@ class Survey:
     def __init__(self, api: ComputeApi, config_files: Sequence[str]) -> None:
         self.api, self.options = api, conf.load(nova.files(config_files))
         self.marks = self._adopt_published_options()
-        self.hosts = overview.hosts(api, self.marks)
-        self.roll = roll.Roll(api, self.marks, self.hosts, self.options)
+        self.hosts = hosts.hosts(api, self.marks)
+        self.roll = roll.ServerList(api, self.marks, self.hosts, self.options)
         self._priorities = conf.priority.settings(self.options)
         self._warn_of_other_rules()
 
-    def host(self, name: str) -> Host:
+    def host(self, name: str) -> HostOverview:
         arguments.check_known(name, self.hosts, fleet.NO_SUCH_HOST)
         return self.hosts[name]
 
     def describe(
-        self, host: Host, servers: Sequence[Server], departures: Sequence[Migration]
+        self,
+        host: HostOverview,
+        servers: Sequence[Server],
+        departures: Sequence[Migration],
     ) -> dict[str, Any]:
-        told, status = host.bulletin, host.status
+        told, status = host.summary, host.status
         counts = collections.Counter(s.rank(self._priorities).priority for s in servers)
         return {
             "host": host.name,
@@ -69,7 +73,7 @@ class Survey:
     def _adopt_published_options(self) -> Marks:
         fencing = self.options.uniserver_fencing
         rack_key = fencing.rack_key
-        marks = Board(self.api, rack_key).read()
+        marks = MarkStore(self.api, rack_key).read()
         settings_in_force.adopt(self.options, marks)
         # A service in a dry run publishes nothing, so only its own node can tell.
         active = settings_in_force.running(marks, published_settings.RECOVERY)
@@ -77,7 +81,7 @@ class Survey:
             self.options.set_override("dry_run", False, "uniserver")
         if fencing.rack_key == rack_key:
             return marks
-        return Board(self.api, fencing.rack_key).read()
+        return MarkStore(self.api, fencing.rack_key).read()
 
     def _warn_of_other_rules(self) -> None:
         """Warn if a service ranks servers otherwise than this command does."""
@@ -92,17 +96,22 @@ class Survey:
             LOG.warning("What is shown may be wrong, because %s.", each.cause)
 
     def _progress(
-        self, host: Host, servers: Iterable[Server], departures: Sequence[Migration]
+        self,
+        host: HostOverview,
+        servers: Iterable[Server],
+        departures: Sequence[Migration],
     ) -> dict[str, int] | None:
         if not host.draining:
             return None
         entries = self.roll.on_draining(host, servers, departures)
-        counts = collections.Counter(each.plight for each in entries)
-        left = {each.value: counts[each] for each in reversed(Plight) if counts[each]}
+        counts = collections.Counter(each.status for each in entries)
+        left = {
+            each.value: counts[each] for each in reversed(ServerStatus) if counts[each]
+        }
         return {"moved": roll.moved(departures), **left}
 
 
-def _service(host: Host) -> str:
+def _service(host: HostOverview) -> str:
     if host.recovery:
         return _RECOVERY.get(host.recovery.stage, "returning")
     life = "forced down" if host.service.forced_down else "up" if host.alive else "down"

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _NAMED = 5
 
 
-class Uninstall(fleet.Command, output.Table):
+class Uninstall(fleet.FleetCommand, output.Table):
     """Remove our marks from Nova and placement. Stop our services first."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -23,8 +23,8 @@ class Uninstall(fleet.Command, output.Table):
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver.cli.survey import Survey
-        from nova_uniserver.cloud import erasure
-        from nova_uniserver.cloud.board import Board
+        from nova_uniserver.cloud.marks import erasure
+        from nova_uniserver.cloud.marks.aggregate import MarkStore
         from nova_uniserver.cloud.placement import PlacementApi
 
         survey = Survey(self.connect(parsed_args), parsed_args.config_file)
@@ -33,7 +33,7 @@ class Uninstall(fleet.Command, output.Table):
             raise BadInput(f"nothing was removed, because {'; and '.join(obstacles)}")
         return ("removed", "name"), [
             *(("trait", name) for name in erasure.traits(placement)),
-            *Board(survey.api).erase(),
+            *MarkStore(survey.api).erase(),
         ]
 
 
@@ -52,7 +52,7 @@ def _obstacles(survey: "Survey", placement: "PlacementApi") -> Iterator[str]:
             f"hosts are being recovered ({some(dead, _NAMED)}): power them on, or "
             "delete their services"
         )
-    if ours := [h.name for h in survey.hosts.values() if h.bulletin and h.alive]:
+    if ours := [h.name for h in survey.hosts.values() if h.summary and h.alive]:
         yield (
             f"hosts still run nova-uniserver-compute and would mark themselves again "
             f"({some(ours, _NAMED)}): start nova-compute in its place"

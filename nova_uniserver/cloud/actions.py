@@ -4,18 +4,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nova_uniserver.cloud import times
-from nova_uniserver.policy import aftercare
-from nova_uniserver.policy.aftercare import Action, By
+from nova_uniserver.policy.recovery import restore
+from nova_uniserver.policy.recovery.restore import Requester, ServerAction
 
 
-def read(records: Iterable[Mapping[str, Any]], our_user: str) -> list[Action]:
+def read(records: Iterable[Mapping[str, Any]], our_user: str) -> list[ServerAction]:
     """Return the requests among these records. Both are newest first."""
-    who = {our_user: By.US, None: By.NOVA}
-    return aftercare.without_entries(
+    who = {our_user: Requester.US, None: Requester.NOVA}
+    return restore.without_entries(
         [
-            Action(
+            ServerAction(
                 each["action"],
-                who.get(each["user_id"], By.SOMEONE),
+                who.get(each["user_id"], Requester.SOMEONE),
                 times.seconds(each["start_time"]),
                 failed=bool(each["message"]),
             )

@@ -6,7 +6,7 @@ from typing import Any
 from keystoneauth1 import exceptions
 
 from nova_uniserver.compat import libraries
-from nova_uniserver.compat.old_compute import Send
+from nova_uniserver.compat.ocata.compute_api import Send
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused, Unreachable
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from nova_uniserver.policy.leftovers import Attachment
+from nova_uniserver.policy.repair.leftovers import VolumeAttachment
 
 #: The first microversion at which an attachment can be completed.
 MICROVERSION = "3.44"
@@ -13,19 +13,19 @@ _NOT_MIGRATING = (None, "success", "error")
 
 def of_server(
     get: Callable[[str], Any], server: str, *, all_projects: bool = True
-) -> dict[str, list[Attachment]]:
+) -> dict[str, list[VolumeAttachment]]:
     """Return the server's attachments by volume. Get returns the JSON of a path.
 
     An admin sees another project's only with all_projects, and nobody else may set it.
     """
     scope = "&all_tenants=1" if all_projects else ""
-    found: dict[str, list[Attachment]] = {}
+    found: dict[str, list[VolumeAttachment]] = {}
     for view in get(f"/attachments/detail?instance_id={server}{scope}")["attachments"]:
         # Cinder drops a filter that its operator has not allowed.
         if view["instance"] != server:
             continue
         connection = view.get("connection_info")
-        attachment = Attachment(
+        attachment = VolumeAttachment(
             view["id"],
             view["volume_id"],
             view["status"],
@@ -37,8 +37,8 @@ def of_server(
 
 
 def with_hosts(
-    get: Callable[[str], Any], attachments: list[Attachment]
-) -> list[Attachment]:
+    get: Callable[[str], Any], attachments: list[VolumeAttachment]
+) -> list[VolumeAttachment]:
     """Return one volume's attachments with their hosts, or none while it migrates.
 
     Cinder then exchanges attachments itself.

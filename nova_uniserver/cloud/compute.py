@@ -18,7 +18,7 @@ from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.placement import PlacementApi, short_name
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.cloud.service import COMPUTE, Service
-from nova_uniserver.compat import old_compute
+from nova_uniserver.compat.ocata import compute_api
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused, Unreachable
 
@@ -50,9 +50,9 @@ class ComputeApi(Api):
         slow = method == "GET" and path.startswith(_LISTS_OF_ALL_CELLS)
         return max(usual, _CELL_TIMEOUT) if usual and slow else usual
 
-    def translator(self) -> old_compute.Send:
-        send = functools.partial(self.send, old_compute.MICROVERSION)
-        return old_compute.OldCompute(send, self._placement.providers)
+    def translator(self) -> compute_api.Send:
+        send = functools.partial(self.send, compute_api.MICROVERSION)
+        return compute_api.OldCompute(send, self._placement.providers)
 
     def server(self, server: str) -> Server | None:
         try:

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import DISABLED, PlacementApi
-from nova_uniserver.policy import placement
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.placement import Census
+from nova_uniserver.policy.scheduling import placement
+from nova_uniserver.policy.scheduling.placement import Census
 
 # Every libvirt host has this trait, and no bare-metal node, unlike COMPUTE_NODE.
 _HYPERVISOR = "COMPUTE_VOLUME_EXTEND"

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib import parse
 
-from nova_uniserver.cloud import bulletin
 from nova_uniserver.cloud.api import Api
-from nova_uniserver.compat import old_compute, old_placement
+from nova_uniserver.cloud.marks import host_summary
+from nova_uniserver.compat.ocata import compute_api, placement_api
 from nova_uniserver.conf.auth import Access
-from nova_uniserver.policy.planner import Inventory, Resources, total
+from nova_uniserver.policy.scheduling.eviction_plan import Inventory, Resources, total
 
 MICROVERSION = "1.36"
 DISABLED, SHARING = "COMPUTE_STATUS_DISABLED", "MISC_SHARES_VIA_AGGREGATE"
@@ -57,12 +57,12 @@ class PlacementApi(Api):
     def __init__(self, access: Access) -> None:
         super().__init__(access, "placement", access.placement_endpoint, MICROVERSION)
 
-    def translator(self) -> old_compute.Send:
+    def translator(self) -> compute_api.Send:
         endpoint = self.access.compute_endpoint
-        return old_placement.OldPlacement(
-            functools.partial(self.send, old_placement.MICROVERSION),
-            Api(self.access, "compute", endpoint, old_compute.MICROVERSION).call,
-            bulletin.traits,
+        return placement_api.OldPlacement(
+            functools.partial(self.send, placement_api.MICROVERSION),
+            Api(self.access, "compute", endpoint, compute_api.MICROVERSION).call,
+            host_summary.traits,
         )
 
     def traits(self, prefix: str) -> set[str]:

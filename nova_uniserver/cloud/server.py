@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from nova_uniserver.policy import capabilities, priority, victims
+from nova_uniserver.policy import capabilities, priority
 from nova_uniserver.policy.capabilities import Environment, Features
-from nova_uniserver.policy.victims import Resident
+from nova_uniserver.policy.scheduling import victims
+from nova_uniserver.policy.scheduling.victims import Resident
 
 # Nova's power states.
 _RUNNING, _SHUTDOWN, _CRASHED = 1, 4, 6

@@ -10,7 +10,7 @@ from oslo_log import log
 from nova_uniserver import conf
 from nova_uniserver.exception import BadInput
 from nova_uniserver.recovery import health_socket
-from nova_uniserver.recovery.service import Recovery
+from nova_uniserver.recovery.service import RecoveryService
 from nova_uniserver.reporting import events, outlets
 
 _STOP = {signal.SIGTERM, signal.SIGINT}
@@ -20,7 +20,7 @@ def main() -> None:
     log.register_options(cfg.CONF)
     try:
         cfg.CONF(sys.argv[1:], project="nova")
-        service = Recovery(conf.checked(cfg.CONF))
+        service = RecoveryService(conf.checked(cfg.CONF))
         outlets.check(cfg.CONF)
         log.setup(cfg.CONF, "nova-uniserver")
     except (cfg.Error, UnicodeError) as error:

@@ -51,7 +51,7 @@ class _Driver(nova_driver.ComputeDriver):
         super().spawn(context, instance, *args, **more)
 
 
-class _Claiming(manager.ComputeManager):
+class _ClaimingComputeManager(manager.ComputeManager):
     def __init__(self, *args: Any, **more: Any) -> None:
         super().__init__(*args, **more)
         self._keep_off: set[str] = set()
@@ -186,5 +186,5 @@ class _OldDriver(nova_driver.ComputeDriver):
         )
 
 
-ComputeManager: Any = _Claiming if abilities.CLAIMS else _Old
+ComputeManager: Any = _ClaimingComputeManager if abilities.CLAIMS else _Old
 ComputeDriver: Any = _Driver if abilities.CLAIMS else _OldDriver

@@ -82,7 +82,7 @@ FakeDriver: Any
 if abilities.CLAIMS:
     ControlPlane, FakeDriver, creation = _ControlPlane, _FakeDriver, _as_it_is
 else:
-    from nova_uniserver.compat import old_embedded
+    from nova_uniserver.compat.ocata import fixtures as old_embedded
 
-    ControlPlane, FakeDriver = old_embedded.ControlPlane, old_embedded.FakeDriver
+    ControlPlane, FakeDriver = old_embedded.OcataControlPlane, old_embedded.FakeDriver
     creation = old_embedded.creation

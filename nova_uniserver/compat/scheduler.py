@@ -8,9 +8,9 @@ from nova import exception, objects
 from nova.scheduler import manager, utils
 
 from nova_uniserver.compat import abilities
-from nova_uniserver.compat.claims import HoldMarks
-from nova_uniserver.compat.old_compute import Send
-from nova_uniserver.policy.planner import Resources
+from nova_uniserver.compat.ocata.claims import HoldMarks
+from nova_uniserver.compat.ocata.compute_api import Send
+from nova_uniserver.policy.scheduling.eviction_plan import Resources
 
 #: Takes a request spec, and returns a list of selections for each server.
 Select = Callable[[Any], Any]
@@ -29,7 +29,7 @@ def most_per_host(group: Any) -> int:
     return int((rules or {}).get("max_server_per_host", 1))
 
 
-class _Claiming(manager.SchedulerManager):
+class _ClaimingSchedulerManager(manager.SchedulerManager):
     #: Whether placement can tell what is free on all hosts in one call.
     sums_up = True
     wrap_placement_client: Callable[[Any], Any] | None = None
@@ -99,8 +99,8 @@ class _Claiming(manager.SchedulerManager):
 
 def _manager() -> Any:
     if abilities.CLAIMS:
-        return _Claiming
-    from nova_uniserver.compat.old_scheduler import OldSchedulerManager
+        return _ClaimingSchedulerManager
+    from nova_uniserver.compat.ocata.scheduler_manager import OldSchedulerManager
 
     return OldSchedulerManager
 

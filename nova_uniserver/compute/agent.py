@@ -13,17 +13,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nova_uniserver.cloud.bulletin import Bulletin
-from nova_uniserver.compute import herald, startup, state_file
-from nova_uniserver.compute.drill import Drill
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.compute.admin_socket import SUFFIX, AdminSocket, Message
 from nova_uniserver.compute.driver import UniServerDriver
-from nova_uniserver.compute.line import SUFFIX, Line, Message
-from nova_uniserver.compute.monitor import Monitor
+from nova_uniserver.compute.health import startup, state_events, state_file
+from nova_uniserver.compute.health.drill import ActiveDrill
+from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.clock import is_ageing
+from nova_uniserver.policy.health.time_gaps import is_ageing
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.placement import HostStatus
+from nova_uniserver.policy.scheduling.placement import HostStatus
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.loop import Loop
@@ -40,7 +40,7 @@ ANNOUNCE_TIMEOUT = 10.0
 CHECKPOINT_INTERVAL = 600.0
 
 
-class Agent:
+class HostAgent:
     def __init__(
         self,
         host: str,
@@ -52,7 +52,7 @@ class Agent:
         fenced: bool,
         tested: Callable[[], bool],
         monotonic: Callable[[], float],
-        published: Bulletin | None,
+        published: HostSummary | None,
     ) -> None:
         """Work out the host's health, so that Nova's first report is true.
 
@@ -60,12 +60,12 @@ class Agent:
         """
         self._host, self._settings = host, settings
         self._clock, self._monotonic = clock, monotonic
-        self._regulator = settings.regulator
-        self._drill: Drill | None = None
+        self._margin_controller = settings.margin_controller
+        self._drill: ActiveDrill | None = None
         #: What has last been announced, and the real state then.
-        self._told: Bulletin | None = None
+        self._told: HostSummary | None = None
         self._real: State | None = None
-        self._line: Line | None = None
+        self._line: AdminSocket | None = None
         self._loops: dict[str, Loop] = {}
         self._save_lock = threading.Lock()
         self._poll_lock, self._memory_lock = threading.Lock(), threading.Lock()
@@ -88,7 +88,7 @@ class Agent:
             rebooted=past.file_predates(boot_id),
             timeout=settings.source_timeout,
         )
-        driver.uniserver_bulletin = self.bulletin
+        driver.uniserver_summary = self.summary
         self._record = dataclasses.replace(record, cursors=self._reader.cursors)
         assert record.watched_until is not None
         self._checkpoint = record.watched_until
@@ -100,23 +100,23 @@ class Agent:
             record.watched_until,
             began,
         )
-        self._regulator.retreated = record.retreated
-        self._regulator.look()
+        self._margin_controller.retreated = record.retreated
+        self._margin_controller.look()
         # The poll announces the state. Its loop will meet a fault again, and report it.
         with contextlib.suppress(Exception):
             self._poll()
 
-    def bulletin(self) -> Bulletin:
+    def summary(self) -> HostSummary:
         settings, health, drill = self._settings, self.monitor.health, self._drill
         status = HostStatus(
             health.state,
-            self._regulator.mode,
+            self._margin_controller.mode,
             self.monitor.blind,
             settings.dry_run,
             settings.store,
             settings.verifies_images,
         )
-        told = Bulletin(
+        told = HostSummary(
             status,
             health.since,
             health.reason,
@@ -125,6 +125,7 @@ class Agent:
             announces_stop=True,
             stopped=self._stop_announced,
             drains_groups=True,
+            drained_by_service=True,
             drops_late_requests=not self._settings.dry_run,
             boot_id=self._record.boot_id,
             revision=self._record.revision,
@@ -151,7 +152,7 @@ class Agent:
 
     def drill(self, state: State, seconds: float) -> None:
         now = time.time()
-        drill = Drill(state, now, now + seconds) if seconds else None
+        drill = ActiveDrill(state, now, now + seconds) if seconds else None
         if drill and not drill.covers(real := self.monitor.health.state):
             raise BadInput(
                 f"the host is {real.title()} already, which a drill must not hide"
@@ -163,13 +164,12 @@ class Agent:
     def start(
         self,
         publish: Callable[[], None],
-        drain: Callable[[], float | None],
         settle: Callable[[], float | None],
         answer: Callable[[Message], Message],
         reconcile: Callable[[], float | None],
     ) -> None:
         self._publish = publish
-        self._line = Line(self._settings.state_file.with_suffix(SUFFIX), answer)
+        self._line = AdminSocket(self._settings.state_file.with_suffix(SUFFIX), answer)
         # Its loop tries again, and reports the failure.
         with contextlib.suppress(OSError):
             self._line.open()
@@ -188,7 +188,6 @@ class Agent:
             ("poll", self._poll, "judge its errors", Kind.FAULT, poll),
             ("save", self._save, "write its state file", Kind.STATE_UNSAVED, poll),
             ("publish", publish_and_tell, "publish its state", Kind.FAULT, retry),
-            ("drain", drain, "drain", Kind.FAULT, retry),
             ("settle", settle, "settle old migrations", Kind.FAULT, retry),
             ("reconcile", reconcile, "check its moved servers", Kind.FAULT, retry),
             ("margins", self._regulate, "set its margins", Kind.FAULT, retry),
@@ -264,24 +263,23 @@ class Agent:
     def _regulate(self) -> float | None:
         """A drill is no reason to touch a voltage."""
         try:
-            return self._regulator.run(self.monitor.health.state)
+            return self._margin_controller.run(self.monitor.health.state)
         finally:
-            self._remember(retreated=self._regulator.retreated)
+            self._remember(retreated=self._margin_controller.retreated)
             self._announce()
 
     def _announce(self) -> None:
         with self._memory_lock:
-            real, told = self.monitor.health.state, self.bulletin()
+            real, told = self.monitor.health.state, self.summary()
             if real is not State.RELIABLE:
                 self._drill = None
             before, self._told = self._told, told
             changed, self._real = real is not self._real, real
-            herald.report(self._host, before, told)
+            state_events.report(self._host, before, told)
             if told != before:
                 self._published.clear()
         if told != before:
             self.wake("publish")
-            self.wake("drain")
         if changed:
             self.wake("margins")
 
@@ -323,18 +321,18 @@ class Agent:
 
 
 def _recall(
-    host: str, path: Path, now: float, published: Bulletin | None
-) -> startup.Past:
+    host: str, path: Path, now: float, published: HostSummary | None
+) -> startup.PreviousRun:
     """Read the state file, and set it aside if it cannot be used."""
     try:
         record = state_file.load(path)
-    except state_file.Unreadable as cause:
+    except state_file.UnreadableStateFile as cause:
         try:
             kept = f"set it aside as {state_file.set_aside(path, now).name}"
         except OSError as error:
             kept = f"cannot set it aside ({error.strerror})"
         sentence = f"Host {host} cannot use its state file and {kept}: {cause}"
         events.emit(Kind.STATE_LOST, sentence, host=host)
-        return startup.Past(unreadable=True, published=published)
+        return startup.PreviousRun(unreadable=True, published=published)
     deleted = record is None and state_file.take_deletion(path)
-    return startup.Past(record, deleted=deleted, published=published)
+    return startup.PreviousRun(record, deleted=deleted, published=published)

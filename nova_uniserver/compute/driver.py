@@ -11,11 +11,12 @@ from typing import Any
 
 from oslo_config import cfg
 
-from nova_uniserver.cloud import bulletin, marks
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.compat import compute, libvirt_events
-from nova_uniserver.compute import folders, partial_disks
+from nova_uniserver.compute.guests import folders, partial_disks
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.placement import ZONED_VOLUMES
+from nova_uniserver.policy.scheduling.placement import ZONED_VOLUMES
 from nova_uniserver.sources.reader import Harvest, Reader
 
 # libvirt.VIR_ERR_NO_SUPPORT. That module is absent beside other drivers.
@@ -24,7 +25,7 @@ _NO_SUPPORT = 3
 
 class UniServerDriver(compute.ComputeDriver):
     uniserver_reader: Reader
-    uniserver_bulletin: Callable[[], bulletin.Bulletin]
+    uniserver_summary: Callable[[], host_summary.HostSummary]
     uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[None]]
 
     def getErrorsUniserver(self, now: float) -> Harvest:
@@ -78,7 +79,7 @@ class UniServerDriver(compute.ComputeDriver):
         apart = "is_shared_instance_path" in migrate_data and (
             not migrate_data.is_shared_instance_path
         )
-        if apart and not self.uniserver_bulletin().status.dry_run:
+        if apart and not self.uniserver_summary().status.dry_run:
             folders.remove_unused(folders.of(instance.uuid))
         rest = (block_device_info, network_info, disk_info, migrate_data)
         return super().pre_live_migration(context, instance, *rest)
@@ -88,7 +89,7 @@ class UniServerDriver(compute.ComputeDriver):
     ) -> Any:
         with contextlib.ExitStack() as stack:
             shelved = instance.vm_state == "shelved_offloaded"
-            if shelved and not self.uniserver_bulletin().status.dry_run:
+            if shelved and not self.uniserver_summary().status.dry_run:
                 stack.enter_context(partial_disks.marked(self, context, instance))
             return super()._create_image(context, instance, *args, **more)
 
@@ -104,16 +105,16 @@ class UniServerDriver(compute.ComputeDriver):
 
     def get_available_resource(self, nodename: str) -> Any:
         resources = super().get_available_resource(nodename)
-        told = self.uniserver_bulletin()
-        guests = bulletin.GuestList(time.time(), tuple(self.list_instance_uuids()))
-        cpu_info = bulletin.attach_guests(resources.get("cpu_info"), guests)
+        told = self.uniserver_summary()
+        guests = host_summary.GuestList(time.time(), tuple(self.list_instance_uuids()))
+        cpu_info = host_summary.attach_guests(resources.get("cpu_info"), guests)
         stats = {**(resources.get("stats") or {}), **marks.stats(told.status)}
         if not cfg.CONF.cinder.cross_az_attach:
             stats[ZONED_VOLUMES] = "True"
         return {
             **resources,
             "stats": stats,
-            "cpu_info": bulletin.attach(cpu_info, told),
+            "cpu_info": host_summary.attach(cpu_info, told),
         }
 
     def update_provider_tree(
@@ -121,7 +122,7 @@ class UniServerDriver(compute.ComputeDriver):
     ) -> None:
         super().update_provider_tree(provider_tree, nodename, allocations=allocations)
         others = provider_tree.data(nodename).traits - marks.HOST_TRAITS
-        provider_tree.update_traits(nodename, others | self.uniserver_bulletin().traits)
+        provider_tree.update_traits(nodename, others | self.uniserver_summary().traits)
 
 
 def extend(driver: Any) -> UniServerDriver:

@@ -7,32 +7,19 @@ from typing import Any
 from nova import exception
 from oslo_config import cfg
 
-from nova_uniserver import conf
 from nova_uniserver.cloud import records
-from nova_uniserver.cloud.fleet import Fleet
-from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compute import (
-    driver,
-    fence_test,
-    publication,
-    settings,
-    startup,
-    victims,
-)
-from nova_uniserver.compute.agent import Agent
-from nova_uniserver.compute.departures import DeparturesManager
-from nova_uniserver.compute.desk import Desk
-from nova_uniserver.compute.drain import Drain
-from nova_uniserver.compute.servers import Servers, note_start_of_copy
-from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.compute import driver, settings
+from nova_uniserver.compute.admin_commands import AdminCommands
+from nova_uniserver.compute.agent import HostAgent
+from nova_uniserver.compute.guests import victims
+from nova_uniserver.compute.health import fence_test, publication, startup
+from nova_uniserver.compute.migration.outgoing import DeparturesManager
 from nova_uniserver.reporting import events, outlets
-from nova_uniserver.reporting.fleet import FleetReporter
 
 
 class UniServerComputeManager(DeparturesManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._settings = settings.read(cfg.CONF, kwargs.get("host") or cfg.CONF.host)
-        self._environment = conf.auth.environment(cfg.CONF)
         super().__init__(*args, **kwargs)
         self._shim = driver.extend(self.driver)
         self._shim.uniserver_copying = self.copying
@@ -51,62 +38,30 @@ class UniServerComputeManager(DeparturesManager):
         super().init_host(*service)
 
     def pre_start_hook(self, *service: Any) -> None:
-        self.agent = Agent(
+        self.agent = HostAgent(
             self.host,
             self._settings,
             self._shim,
             self.now,
             self.boot_id(),
-            fenced=self.comeback.held or records.forced_down(self._admin, self.host),
+            fenced=self.rejoin.held or records.forced_down(self._admin, self.host),
             tested=lambda: fence_test.under_way(
                 self.reportclient, self._admin, self.host
             ),
             monotonic=self.monotonic,
             published=publication.last(self._admin, self.host),
         )
-        self.comeback.end()
+        self.rejoin.end()
         super().pre_start_hook(*service)
 
     def post_start_hook(self) -> None:
         super().post_start_hook()
         agent, ours = self.agent, self._settings
         assert agent is not None
-        context, api = self._admin, self._api
-
-        def state() -> tuple[State, bool]:
-            told = agent.bulletin()
-            return told.status.state, told.drill_ends is not None
-
-        drain = Drain(
-            self.host,
-            state,
-            Servers(
-                self.host,
-                context,
-                ours.priorities,
-                api.user,
-                self.reportclient,
-                self._interrupted.open,
-                self._finishing,
-                self._environment,
-            ),
-            api,
-            Fleet(
-                PlacementApi(ours.access),
-                ours.placement,
-                ours.fleet_cache_time,
-                FleetReporter(f"Host {self.host}"),
-            ),
-            ours.drain,
-            ours.dry_run,
-            self.give_up,
-            agent.await_publication,
-        )
         agent.start(
-            lambda: self._publish(context),
-            drain.run,
+            lambda: self._publish(self._admin),
             self._settle_the_rest,
-            Desk(self.host, agent, ours).answer,
+            AdminCommands(self.host, agent, ours).answer,
             self.reconcile,
         )
 
@@ -123,17 +78,13 @@ class UniServerComputeManager(DeparturesManager):
     def _init_instance(self, context: Any, instance: Any) -> None:
         if not self._settings.dry_run:
             try:
-                if self.comeback.held:
+                if self.rejoin.held:
                     # Nova read it before the wait.
                     instance.refresh()
                 victims.fail_interrupted_shelve(context, instance)
             except exception.InstanceNotFound:
                 return
         super()._init_instance(context, instance)
-
-    def copying(self, migrate_data: Any) -> contextlib.AbstractContextManager[None]:
-        note_start_of_copy(migrate_data)
-        return super().copying(migrate_data)
 
     def _shelve_instance(
         self, context: Any, instance: Any, *args: Any, **more: Any
@@ -189,4 +140,4 @@ class UniServerComputeManager(DeparturesManager):
     def _publish(self, context: Any) -> None:
         # In a reboot libvirt may stop first, and the driver needs it for the names.
         for node in list(self.rt.compute_nodes) or self.driver.get_available_nodes():
-            publication.publish(self.rt, context, node, self._shim.uniserver_bulletin)
+            publication.publish(self.rt, context, node, self._shim.uniserver_summary)

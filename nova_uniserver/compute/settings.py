@@ -7,13 +7,14 @@ from pathlib import Path
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.compute import state_file, store
-from nova_uniserver.compute.regulator import Regulator
+from nova_uniserver.compute.guests import store
+from nova_uniserver.compute.health import state_file
+from nova_uniserver.compute.margins.controller import MarginController
 from nova_uniserver.conf.auth import Access
-from nova_uniserver.policy.drain import DrainSettings
-from nova_uniserver.policy.health import HealthSettings
-from nova_uniserver.policy.placement import PlacementSettings
+from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.priority import PrioritySettings
+from nova_uniserver.policy.recovery.drain import DrainSettings
+from nova_uniserver.policy.scheduling.placement import PlacementSettings
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.base import Source
 from nova_uniserver.sources.injector import InjectorSource
@@ -24,7 +25,7 @@ class HostSettings:
     dry_run: bool
     poll_interval: float
     state_file: Path
-    regulator: Regulator
+    margin_controller: MarginController
     disks: store.DiskStore
     #: Nova's option, which starts guests after a mere restart of the service too.
     resume_guests: bool
@@ -54,7 +55,7 @@ class HostSettings:
 
 def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
     conf.checked(options)
-    regulator = Regulator(
+    margin_controller = MarginController(
         host,
         conf.margins.settings(options),
         conf.margins.commands(options),
@@ -66,12 +67,14 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         dry_run=options.uniserver.dry_run,
         poll_interval=options.uniserver.poll_interval,
         state_file=state_file.location(options.state_path, host),
-        regulator=regulator,
+        margin_controller=margin_controller,
         disks=store.DiskStore(options, host),
         resume_guests=options.resume_guests_state_on_host_boot,
         predictor=options.uniserver.predictor,
         health=conf.health.settings(options),
-        injector=[InjectorSource(injector, lambda: regulator.mode)] if injector else [],
+        injector=[InjectorSource(injector, lambda: margin_controller.mode)]
+        if injector
+        else [],
         linux_sources=reader.linux_sources(sources),
         source_timeout=sources.timeout,
         priorities=conf.priority.settings(options),

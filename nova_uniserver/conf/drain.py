@@ -4,7 +4,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.drain import DrainSettings, OnDeadline
+from nova_uniserver.policy.recovery.drain import DrainSettings, OnDeadline
 
 _DAY = 86400
 

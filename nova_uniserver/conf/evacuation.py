@@ -4,7 +4,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.evacuation import EvacuationSettings
+from nova_uniserver.policy.recovery.evacuation import EvacuationSettings
 
 _DAY = 86400
 

@@ -8,8 +8,8 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy import heartbeats
-from nova_uniserver.policy.guards import GuardSettings
+from nova_uniserver.policy.recovery import heartbeats
+from nova_uniserver.policy.recovery.guards import GuardSettings
 
 _DAY = 86400
 # Nova's, for a service that runs without Nova.

@@ -5,7 +5,7 @@ from oslo_config import cfg
 from nova_uniserver.conf import plugins, types
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
-from nova_uniserver.policy.health import HealthSettings
+from nova_uniserver.policy.health.judgement import HealthSettings
 
 PREDICTORS = "nova_uniserver.predictors"
 _DAY = 86400

@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.injection import InjectionRule
+from nova_uniserver.policy.health.injection import InjectionRule
 
 GROUP = "uniserver_injector"
 OPTS = [

@@ -7,7 +7,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.margins import Margins, MarginSettings
+from nova_uniserver.policy.health.margins import Margins, MarginSettings
 
 GROUP = "uniserver_margins"
 OPTS = [

@@ -3,7 +3,7 @@
 from oslo_config import cfg
 
 from nova_uniserver.conf import types
-from nova_uniserver.policy.placement import (
+from nova_uniserver.policy.scheduling.placement import (
     HighPriorityHosts,
     LowPriorityHosts,
     PlacementSettings,

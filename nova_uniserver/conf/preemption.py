@@ -4,9 +4,12 @@ from oslo_config import cfg
 from oslo_config import types as oslo_types
 
 from nova_uniserver.conf import types
-from nova_uniserver.policy.placement import Purpose
-from nova_uniserver.policy.preemption import EvictionAction, PreemptionSettings
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
+from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.policy.scheduling.preemption import (
+    EvictionAction,
+    PreemptionSettings,
+)
 
 _DAY = 86400
 

@@ -4,7 +4,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import preemption, types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.aftercare import RecoverySettings
+from nova_uniserver.policy.recovery.restore import RecoverySettings
 
 _DAY = 86400
 

@@ -6,7 +6,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.margins import EXTENDED_MTTF
+from nova_uniserver.policy.health.margins import EXTENDED_MTTF
 
 _HOUR, _DAY = 3600, 86400
 

@@ -12,14 +12,14 @@ from nova import service
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.demo import front, panel
 from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.control_plane import ControlPlane
 from nova_uniserver.demo.machine import Machine, MachineDriver
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.recovery.service import Recovery
+from nova_uniserver.recovery.service import RecoveryService
 from nova_uniserver.reporting import events
 
 #: Values by group and name, as in nova.conf.
@@ -90,20 +90,20 @@ class Cloud:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start_recovery(self, options: Options | None = None) -> Recovery:
+    def start_recovery(self, options: Options | None = None) -> RecoveryService:
         """It can fence the machines that have been started so far."""
         devices = self.directory / "devices"
         devices.write_text(panel.devices(each.panel for each in self.machines.values()))
         wiring = {conf.fencing.GROUP: {"devices_file": str(devices)}}
         with _overridden(wiring), _overridden(options or {}):
-            recovery = Recovery(cfg.CONF)
+            recovery = RecoveryService(cfg.CONF)
         recovery.start()
         self._stack.callback(recovery.stop)
         return recovery
 
     def await_trust(self, hosts: Iterable[str]) -> None:
         """Wait until a recovery service trusts a fence device of each host."""
-        board = Board(ComputeApi(self.admin.access))
+        board = MarkStore(ComputeApi(self.admin.access))
         wait_until(
             lambda: set(hosts) <= board.read().trust.keys(),
             "the fence devices to be trusted",

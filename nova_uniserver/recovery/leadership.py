@@ -10,7 +10,7 @@ from urllib import parse
 
 from nova_uniserver.conf import recovery
 from nova_uniserver.exception import BadInput, Deposed, Unreachable
-from nova_uniserver.recovery.voice import WHO
+from nova_uniserver.recovery import WHO
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 

@@ -8,21 +8,22 @@ from collections.abc import Iterable
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud import (
-    bulletin,
-    flavors,
-    projects,
-    published_settings,
-    settings_in_force,
-)
-from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud import flavors, projects
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.published_settings import RECOVERY, SCHEDULER, Publication
+from nova_uniserver.cloud.marks import host_summary, published_settings
+from nova_uniserver.cloud.marks.aggregate import MarkStore
+from nova_uniserver.cloud.marks.published_settings import (
+    RECOVERY,
+    SCHEDULER,
+    Publication,
+)
 from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.priority_audit import Finding
-from nova_uniserver.recovery.voice import WHO, Voice
+from nova_uniserver.recovery import WHO
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.status import settings_in_force
 
 # Multiples of the service's interval between two readings of each. The lists of hosts
 # and of servers are slow to make in a large cloud.
@@ -35,9 +36,13 @@ class PriorityMonitor:
     """Each public method is one loop's round, and returns the seconds to the next."""
 
     def __init__(
-        self, compute: ComputeApi, board: Board, voice: Voice, options: cfg.ConfigOpts
+        self,
+        compute: ComputeApi,
+        board: MarkStore,
+        executor: Executor,
+        options: cfg.ConfigOpts,
     ) -> None:
-        self._compute, self._board, self._voice = compute, board, voice
+        self._compute, self._board, self._executor = compute, board, executor
         self._priorities = conf.priority.settings(options)
         self._values = conf.shared.values(options, conf.shared.RECOVERY)
         self._interval: float = options.uniserver_recovery.interval
@@ -57,7 +62,7 @@ class PriorityMonitor:
             **published_settings.changes(stored, own),
         }
         if changes:
-            self._voice.quietly(lambda: self._board.write_settings(changes))
+            self._executor.write(lambda: self._board.write_settings(changes))
         return _MARKS * self._interval
 
     def compare(self, *, active: bool) -> float:
@@ -102,7 +107,7 @@ class PriorityMonitor:
         if time.monotonic() - self._hosts_read >= _HOSTS * self._interval:
             self._hosts = settings_in_force.of_hosts(
                 {
-                    view["service"]["host"]: bulletin.read(view["cpu_info"])
+                    view["service"]["host"]: host_summary.read(view["cpu_info"])
                     for view in self._compute.hypervisors()
                     if view["state"] == "up" and view["hypervisor_type"] != "ironic"
                 }

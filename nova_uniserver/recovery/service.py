@@ -10,48 +10,48 @@ from collections.abc import Callable
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud.board import FLEET, Login
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.images import ImageApi
+from nova_uniserver.cloud.marks.aggregate import FLEET, Login
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.conf.fencing import DEFAULT_PROBE, FencingSettings
 from nova_uniserver.exception import BadInput, Deposed
-from nova_uniserver.recovery.absence import Absence
-from nova_uniserver.recovery.attachments import LeftoverAttachments
-from nova_uniserver.recovery.books import Books
-from nova_uniserver.recovery.casualties import Casualties
-from nova_uniserver.recovery.databases import Databases
-from nova_uniserver.recovery.disabled_hosts import DisabledHosts
-from nova_uniserver.recovery.evacuating import Evacuating
-from nova_uniserver.recovery.fence import Fence
-from nova_uniserver.recovery.fenced import Fenced
-from nova_uniserver.recovery.fences import Fences
+from nova_uniserver.recovery import WHO
+from nova_uniserver.recovery.detection.databases import Databases
+from nova_uniserver.recovery.detection.disabled_hosts import DisabledHosts
+from nova_uniserver.recovery.detection.guest_lists import GuestLists
+from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot, HeartbeatMonitor
+from nova_uniserver.recovery.detection.nodes import Nodes
+from nova_uniserver.recovery.detection.watch import Watch
 from nova_uniserver.recovery.fencing.devices import Devices
+from nova_uniserver.recovery.fencing.fence import Fence
+from nova_uniserver.recovery.fencing.release import Release
+from nova_uniserver.recovery.fencing.threads import FenceThreads
 from nova_uniserver.recovery.fencing.trust import DeviceMonitor
-from nova_uniserver.recovery.guest_lists import GuestLists
+from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.recovery.leadership import Leadership
-from nova_uniserver.recovery.lookout import Lookout, Sight
-from nova_uniserver.recovery.nodes import Nodes
+from nova_uniserver.recovery.moves.evacuations import Evacuations
+from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
+from nova_uniserver.recovery.moves.restores import Restores
 from nova_uniserver.recovery.priority_monitor import PriorityMonitor
-from nova_uniserver.recovery.release import Release
-from nova_uniserver.recovery.remembered_board import RememberedBoard
-from nova_uniserver.recovery.restoring import Restoring
-from nova_uniserver.recovery.snapshots import Snapshots
-from nova_uniserver.recovery.stale_holds import StaleHolds
-from nova_uniserver.recovery.strays import Strays
-from nova_uniserver.recovery.victims import Victims
-from nova_uniserver.recovery.voice import WHO, Voice
-from nova_uniserver.recovery.watch import Watch
+from nova_uniserver.recovery.repair.allocations import AllocationRepair, UnusedClaims
+from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
+from nova_uniserver.recovery.repair.mark_store import RestoringMarkStore
+from nova_uniserver.recovery.repair.snapshots import Snapshots
+from nova_uniserver.recovery.repair.stale_holds import StaleHolds
+from nova_uniserver.recovery.repair.victims import Victims
 from nova_uniserver.recovery.watchdog import Watchdog
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.status.evacuees import EvacueeReader
 
 # Seconds that a stopping service waits for all its loops to finish their rounds.
 STOP_TIMEOUT = 5.0
 _COMPARE_RETRY, _NODES_RETRY = 60.0, 10.0
 
 
-class Recovery:
+class RecoveryService:
     """All that a successor needs is in Nova and placement."""
 
     def __init__(self, options: cfg.ConfigOpts) -> None:
@@ -63,8 +63,8 @@ class Recovery:
         # A dry run must not keep the lock from a service that would act.
         url = None if dry_run else options.uniserver_recovery.coordination_url
         self.leadership = Leadership(url)
-        self._voice = Voice(dry_run, self._verify)
-        self._board = RememberedBoard(self._compute, self._fencing.rack_key)
+        self._executor = Executor(WHO, dry_run, self._verify)
+        self._board = RestoringMarkStore(self._compute, self._fencing.rack_key)
         self._stopped = False
         self._loops: dict[str, Loop] = {}
         self._add("leadership", self._campaign, "choose the active one")
@@ -94,30 +94,30 @@ class Recovery:
 
     def watch(self) -> float:
         """One pass over all heartbeats. Returns the seconds until the next."""
-        sight = self.lookout.look()
+        sight = self.heartbeat_monitor.look()
         self._if_active(lambda: self._act(sight))
         return self._fencing.watch_interval
 
-    def _act(self, sight: Sight) -> None:
-        self._board.repair(sight.marks, self._voice)
+    def _act(self, sight: FleetSnapshot) -> None:
+        self._board.repair(sight.marks, self._executor)
         self._watch.act(sight)
 
     def _identify_hosts(self) -> float:
-        self._nodes.refresh(self.lookout.compute_services())
+        self._nodes.refresh(self.heartbeat_monitor.compute_services())
         return self._fencing.watch_interval
 
     def _judge_disabled_hosts(self) -> float:
-        if sight := self.lookout.sight:
-            late = filter(self.lookout.late, sight.hosts)
+        if sight := self.heartbeat_monitor.sight:
+            late = filter(self.heartbeat_monitor.late, sight.hosts)
             self._disabled.judge(sight.services[host] for host in late)
         return self._fencing.watch_interval
 
-    def _add_host_loops(self, options: cfg.ConfigOpts) -> Evacuating:
-        compute, placement, voice = self._compute, self._placement, self._voice
+    def _add_host_loops(self, options: cfg.ConfigOpts) -> Evacuations:
+        compute, placement, executor = self._compute, self._placement, self._executor
         fencing, settings = self._fencing, conf.evacuation.settings(options)
         board, devices = self._board, Devices(fencing.devices_file)
         self._nodes = nodes = Nodes(compute, placement)
-        self._disabled = DisabledHosts(compute, nodes, voice)
+        self._disabled = DisabledHosts(compute, nodes, executor)
 
         def is_host(name: str) -> bool:
             unused = name in nodes.nodeless and not devices.levels(name)
@@ -134,48 +134,68 @@ class Recovery:
             databases = Databases(fencing.databases, compute)
             self._add("cells", databases.compare, "watch every cell", _COMPARE_RETRY)
             services = databases.services
-        self.lookout = lookout = Lookout(
+        self.heartbeat_monitor = heartbeat_monitor = HeartbeatMonitor(
             services, board, fencing.guards, is_host, self._disabled.left_alone
         )
         self._monitor = monitor = DeviceMonitor(
-            devices, board, voice, lookout.beat_since, fencing.agent_timeout
+            devices,
+            board,
+            executor,
+            heartbeat_monitor.beat_since,
+            fencing.agent_timeout,
         )
-        absence = Absence(lookout, devices, GuestLists(nodes), fencing, wake)
+        power_verifier = PowerVerifier(
+            heartbeat_monitor, devices, GuestLists(nodes), fencing, wake
+        )
         fence = Fence(
             compute,
             board,
-            lookout,
+            heartbeat_monitor,
             devices,
             nodes,
-            absence,
-            voice,
+            power_verifier,
+            executor,
             fencing,
             offer_the_lock,
         )
-        fences = Fences(fence.run, fencing.retry_interval, wake)
+        fences = FenceThreads(fence.run, fencing.retry_interval, wake)
         self._watch = Watch(
-            compute, board, lookout, fences, voice, fencing.guards, wake
+            compute, board, heartbeat_monitor, fences, executor, fencing.guards, wake
         )
-        casualties = Casualties(
+        evacuees = EvacueeReader(
             compute,
             placement,
             conf.priority.settings(options),
-            voice,
+            executor,
             environment=conf.auth.environment(options),
         )
-        books = Books(compute, placement, voice)
-        evacuating = Evacuating(
-            compute, placement, casualties, absence, books, voice, settings
+        allocations = AllocationRepair(compute, placement, executor)
+        evacuating = Evacuations(
+            compute,
+            placement,
+            evacuees,
+            power_verifier,
+            allocations,
+            executor,
+            settings,
         )
-        fenced = Fenced(
+        fenced = FencedHosts(
             compute,
             board,
-            lookout,
-            casualties,
+            heartbeat_monitor,
+            evacuees,
             evacuating,
-            Release(compute, board, casualties, absence, books, voice, settings),
-            books,
-            voice,
+            Release(
+                compute,
+                board,
+                evacuees,
+                power_verifier,
+                allocations,
+                executor,
+                settings,
+            ),
+            allocations,
+            executor,
             self._watch.more_expected,
             self._settings.interval,
         )
@@ -188,25 +208,25 @@ class Recovery:
         return evacuating
 
     def _add_victim_loops(
-        self, options: cfg.ConfigOpts, evacuating: Evacuating
+        self, options: cfg.ConfigOpts, evacuating: Evacuations
     ) -> None:
-        compute, placement, voice = self._compute, self._placement, self._voice
-        settings, stale_holds = self._settings, StaleHolds(placement, compute, voice)
+        compute, placement, executor = self._compute, self._placement, self._executor
+        settings, stale_holds = self._settings, StaleHolds(placement, compute, executor)
         snapshots = Snapshots(
-            compute, ImageApi(compute.access), voice, settings.interval
+            compute, ImageApi(compute.access), executor, settings.interval
         )
         victims = Victims(
             compute,
-            Strays(placement, compute, voice),
-            Restoring(
+            UnusedClaims(placement, compute, executor),
+            Restores(
                 placement,
                 compute,
-                voice,
+                executor,
                 settings,
                 evacuating,
                 conf.preemption.settings(options),
             ),
-            voice,
+            executor,
             conf.priority.settings(options),
             settings,
             snapshots,
@@ -223,7 +243,7 @@ class Recovery:
             "look after evicted servers",
             settings.interval,
         )
-        attachments = LeftoverAttachments(compute, voice, settings.interval)
+        attachments = LeftoverAttachments(compute, executor, settings.interval)
         self._add(
             "attachments",
             lambda: self._if_active(attachments.run),
@@ -238,7 +258,7 @@ class Recovery:
         )
 
     def _add_priority_loops(self, options: cfg.ConfigOpts) -> None:
-        monitor = PriorityMonitor(self._compute, self._board, self._voice, options)
+        monitor = PriorityMonitor(self._compute, self._board, self._executor, options)
         interval = self._settings.interval
 
         def compare() -> float:
@@ -256,12 +276,13 @@ class Recovery:
         self, name: str, job: Callable[[], float | None], words: str, retry: float = 0
     ) -> None:
         retry = retry or self._fencing.watch_interval
-        self._loops[name] = Loop(f"uniserver-{name}", job, Outage(WHO, words), retry)
+        outage = Outage(self._executor.who, words)
+        self._loops[name] = Loop(f"uniserver-{name}", job, outage, retry)
 
     def _campaign(self) -> float:
         patience = self._fencing.guards.silence + self._settings.interval
         obstacle = None
-        if not self.lookout.sight:
+        if not self.heartbeat_monitor.sight:
             obstacle = "it cannot read the heartbeats"
         elif time.monotonic() - self._placement_seen > patience:
             obstacle = "it cannot reach placement"
@@ -276,7 +297,7 @@ class Recovery:
     def _sign(self) -> None:
         board, login = self._board, Login(self._compute.user())
         if board.read().user != login.user:
-            self._voice.quietly(lambda: board.write((Login, FLEET, login)))
+            self._executor.write(lambda: board.write((Login, FLEET, login)))
 
     def _if_active(self, job: Callable[[], float | None]) -> float | None:
         try:

@@ -103,6 +103,8 @@ class Event:
     server: str | None = None
     #: What the sentence says, for programs.
     facts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: Why, as a code that programs and tests can rely on.
+    reason: str = ""
 
     @property
     def alert(self) -> bool:
@@ -116,13 +118,15 @@ def emit(
     kind: Kind,
     sentence: str,
     *,
+    reason: str = "",
     host: str | None = None,
     server: str | None = None,
     **facts: str,
 ) -> None:
     # Parts of a sentence come from other programs, and must not start a log line.
     text = printable(" ".join(sentence.split())).rstrip(".") + "."
-    event = Event(kind, text, host, server, {k: str(v) for k, v in facts.items() if v})
+    known = {name: str(value) for name, value in facts.items() if value}
+    event = Event(kind, text, host, server, known, reason)
     LOG.log(
         logging.ERROR if event.alert else logging.INFO,
         "%s %s: %s",

@@ -1,6 +1,6 @@
 """Reports when trouble starts and stops looking fleet-wide."""
 
-from nova_uniserver.policy.placement import Census
+from nova_uniserver.policy.scheduling.placement import Census
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage

@@ -5,8 +5,8 @@ import threading
 
 import prometheus_client
 
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
 from nova_uniserver.reporting.events import ALERTS, Event, Kind
 
 

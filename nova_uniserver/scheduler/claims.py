@@ -13,7 +13,7 @@ from typing import Any
 from nova import exception
 
 from nova_uniserver.cloud import placement
-from nova_uniserver.policy.planner import Resources
+from nova_uniserver.policy.scheduling.eviction_plan import Resources
 from nova_uniserver.reporting.outage import Outage
 
 _TRIES = 4

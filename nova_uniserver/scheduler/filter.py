@@ -10,18 +10,19 @@ from nova_uniserver import conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.policy import placement, refusals
-from nova_uniserver.policy.destinations import Heartbeat
-from nova_uniserver.policy.placement import Purpose
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.stores import Match
+from nova_uniserver.policy.scheduling import placement, refusals
+from nova_uniserver.policy.scheduling.destinations import Heartbeat
+from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler import refusal, request, zones
+from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.identity import Identity
-from nova_uniserver.scheduler.move import (
+from nova_uniserver.scheduler.moves import zones
+from nova_uniserver.scheduler.moves.facts import (
     in_affinity_group,
     on_volumes,
     runs_our_service,

@@ -6,8 +6,9 @@ import time
 from nova import context as nova_context
 from nova import objects
 
-from nova_uniserver.cloud import board, codec
+from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.marks import aggregate
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.outage import Outage
 
@@ -40,9 +41,11 @@ class Identity:
 
 def _recorded() -> set[str]:
     """Return the user that the recovery service has left in its aggregate."""
-    key, users = board.key_of(board.Login, board.FLEET), set()
+    key, users = aggregate.key_of(aggregate.Login, aggregate.FLEET), set()
     admin = nova_context.get_admin_context()
     for each in objects.AggregateList.get_by_metadata_key(admin, key):
         with contextlib.suppress(codec.Unreadable):
-            users.add(codec.decode(board.Login, codec.parse(each.metadata[key])).user)
+            users.add(
+                codec.decode(aggregate.Login, codec.parse(each.metadata[key])).user
+            )
     return users

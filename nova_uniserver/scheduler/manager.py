@@ -10,15 +10,16 @@ from oslo_service import periodic_task  # type: ignore[import-untyped]
 
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat.scheduler import SchedulerManager, Select
-from nova_uniserver.policy import destinations
+from nova_uniserver.policy.scheduling import destinations
 from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler import anti_affinity, refusal, request
-from nova_uniserver.scheduler.affinity import GroupMove
+from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.claims import CheckingClient
 from nova_uniserver.scheduler.filter import UniServerFilter
-from nova_uniserver.scheduler.move import Move, in_affinity_group
-from nova_uniserver.scheduler.preemptor import Preemptor
+from nova_uniserver.scheduler.moves import anti_affinity
+from nova_uniserver.scheduler.moves.affinity import GroupMove
+from nova_uniserver.scheduler.moves.facts import MoveFacts, in_affinity_group
+from nova_uniserver.scheduler.preemption.preemptor import Preemptor
 from nova_uniserver.scheduler.publisher import INTERVAL, SettingsPublisher
 from nova_uniserver.scheduler.refusal import REFUSALS
 from nova_uniserver.scheduler.weigher import UniServerWeigher
@@ -89,7 +90,7 @@ class UniServerSchedulerManager(SchedulerManager):
         self._flavors.worked()
         return True
 
-    def _our_move(self, spec: Any) -> tuple[Move | None, str | None]:
+    def _our_move(self, spec: Any) -> tuple[MoveFacts | None, str | None]:
         """Return our evacuation or drain, and the host on which it keeps failing."""
         try:
             move = None if self._dry_run else request.move(spec, self._filter.identity)
@@ -108,7 +109,7 @@ class UniServerSchedulerManager(SchedulerManager):
         context: Any,
         spec: Any,
         servers: Sequence[str],
-        move: Move | None,
+        move: MoveFacts | None,
     ) -> Any:
         if move and abilities.CLAIMS and in_affinity_group(spec):
             return self._place_with_group(select, context, spec, move)
@@ -125,7 +126,7 @@ class UniServerSchedulerManager(SchedulerManager):
         return self.preemptor.place(plainly, context, spec, servers)
 
     def _place_with_group(
-        self, select: Select, context: Any, spec: Any, move: Move
+        self, select: Select, context: Any, spec: Any, move: MoveFacts
     ) -> Any:
         def preempt(plainly: Any, own: Any, company: Any) -> Any:
             servers = [spec.instance_uuid]

@@ -13,8 +13,9 @@ from nova import objects
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud import board, published_settings
-from nova_uniserver.cloud.published_settings import SCHEDULER, Publication
+from nova_uniserver.cloud.marks import aggregate as board
+from nova_uniserver.cloud.marks import published_settings
+from nova_uniserver.cloud.marks.published_settings import SCHEDULER, Publication
 from nova_uniserver.reporting.outage import Outage
 
 #: Seconds between two calls of publish().

@@ -8,7 +8,7 @@ import oslo_messaging
 from nova import exception
 
 from nova_uniserver.compat.scheduler import IMPOSSIBLE, Select
-from nova_uniserver.policy import refusals
+from nova_uniserver.policy.scheduling import refusals
 
 #: Nova's scheduler wraps its NoValidHost, to keep it out of the log.
 REFUSALS = (exception.NoValidHost, oslo_messaging.ExpectedException)

@@ -10,9 +10,9 @@ from nova_uniserver.cloud import records
 from nova_uniserver.compat import cells
 from nova_uniserver.compat import records as compat
 from nova_uniserver.policy import priority
-from nova_uniserver.policy.placement import Purpose
+from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.scheduler.identity import Identity
-from nova_uniserver.scheduler.move import BEING_SCHEDULED, Move
+from nova_uniserver.scheduler.moves.facts import BEING_SCHEDULED, MoveFacts
 
 
 def rank(spec: Any, settings: priority.PrioritySettings) -> priority.Rank:
@@ -59,14 +59,14 @@ def purpose(spec: Any, identity: Identity) -> Purpose:
     with cells.as_admin(mapping) as context:
         if compat.moves_unrecorded(context, spec.instance_uuid):
             return Purpose.MOVE
-    found = Move.read(spec, identity)
+    found = MoveFacts.read(spec, identity)
     return found.purpose if found else Purpose.BOOT
 
 
-def move(spec: Any, identity: Identity) -> Move | None:
+def move(spec: Any, identity: Identity) -> MoveFacts | None:
     """Return the move of a server that leaves its host. A boot costs no query."""
     leaves = "ignore_hosts" in spec and spec.ignore_hosts
-    return Move.read(spec, identity) if leaves else None
+    return MoveFacts.read(spec, identity) if leaves else None
 
 
 def ticket(spec: Any, servers: Sequence[str]) -> object:

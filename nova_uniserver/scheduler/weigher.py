@@ -7,9 +7,10 @@ from nova.scheduler import weights
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.cloud import board, marks
-from nova_uniserver.policy import placement
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.marks import aggregate
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.scheduling import placement
 from nova_uniserver.scheduler import request
 
 
@@ -36,5 +37,7 @@ class UniServerWeigher(weights.BaseHostWeigher):
 
     def _weight(self, host_state: Any, rank: Rank) -> float:
         status = marks.status(host_state.stats)
-        quarantined = any(board.quarantined(a.metadata) for a in host_state.aggregates)
+        quarantined = any(
+            aggregate.quarantined(a.metadata) for a in host_state.aggregates
+        )
         return placement.weight(status, rank, self._rule, quarantined)

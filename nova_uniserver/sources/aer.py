@@ -14,7 +14,7 @@ from nova_uniserver.sources.base import (
     SourceError,
     add_up,
 )
-from nova_uniserver.sources.pcie import Access
+from nova_uniserver.sources.pcie import ConfigSpaceAccess
 
 # A root port's aer_rootport_total_* files repeat what its children count here.
 _FILES = {
@@ -121,14 +121,14 @@ def _recall(cursor: Cursor | None, key: str) -> _Counts | None:
 
 
 def _errors(
-    file: Path, before: _Counts, now: _Counts, access: Mapping[str, Access]
+    file: Path, before: _Counts, now: _Counts, access: Mapping[str, ConfigSpaceAccess]
 ) -> ErrorCount:
     """Return the fewest new reports that must have come from the hardware."""
     severity, device = _FILES[file.name], file.parent.name
 
     def counts(kind: str) -> bool:
         reach, corrected = (
-            access.get(device, Access.NONE),
+            access.get(device, ConfigSpaceAccess.NONE),
             severity is Severity.CORRECTED,
         )
         return pcie.is_hardware_error(kind, reach, corrected=corrected)

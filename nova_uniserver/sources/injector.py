@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from nova_uniserver.conf.injector import InjectorSettings
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy import injection
 from nova_uniserver.policy.errors import Component, ErrorCount
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.health import injection
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.sources.base import Cursor, Reading, SourceError
 from nova_uniserver.sources.values import ValuesFile
 

@@ -11,7 +11,7 @@ _ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _GUEST_DRIVERS = re.compile(r"vfio|pci.?stub|pciback")
 
 
-class Access(enum.IntEnum):
+class ConfigSpaceAccess(enum.IntEnum):
     """How much a guest can do to a device."""
 
     NONE = 0
@@ -58,13 +58,13 @@ _FAILED_REQUESTS = {
 }
 
 
-def is_hardware_error(name: str, access: Access, *, corrected: bool) -> bool:
+def is_hardware_error(name: str, access: ConfigSpaceAccess, *, corrected: bool) -> bool:
     """Tell whether only the hardware can cause this error. "" is an unknown kind."""
     key = _key(name)
     # Among the corrected errors, bit 15 is the overflow of the header log.
-    if access is Access.FULL or key in _REFUSED_REQUESTS or key == "bit15":
+    if access is ConfigSpaceAccess.FULL or key in _REFUSED_REQUESTS or key == "bit15":
         return False
-    return access is Access.NONE or corrected or key not in _FAILED_REQUESTS
+    return access is ConfigSpaceAccess.NONE or corrected or key not in _FAILED_REQUESTS
 
 
 def guest_access(sysfs_root: Path) -> dict[str, int]:
@@ -75,31 +75,35 @@ def guest_access(sysfs_root: Path) -> dict[str, int]:
     return found
 
 
-def either(before: Mapping[str, int], now: Mapping[str, int]) -> dict[str, Access]:
+def either(
+    before: Mapping[str, int], now: Mapping[str, int]
+) -> dict[str, ConfigSpaceAccess]:
     """Return the greater access of two polls, since a guest may just have left."""
     return {
-        address: Access(max(before.get(address, 0), now.get(address, 0)))
+        address: ConfigSpaceAccess(max(before.get(address, 0), now.get(address, 0)))
         for address in {*before, *now}
     }
 
 
-def _reached(sysfs_root: Path) -> Iterator[tuple[str, Access]]:
+def _reached(sysfs_root: Path) -> Iterator[tuple[str, ConfigSpaceAccess]]:
     devices = sysfs.entries(sysfs_root / "bus/pci/devices")
     for device in filter(_is_passed_through, devices):
         ports = _above(device)
-        yield device.name, Access.FULL
-        yield from ((port, Access.REQUESTS) for port in ports)
+        yield device.name, ConfigSpaceAccess.FULL
+        yield from ((port, ConfigSpaceAccess.REQUESTS) for port in ports)
         if (device / "physfn").is_symlink():
-            yield (device / "physfn").resolve().name, Access.REQUESTS
+            yield (device / "physfn").resolve().name, ConfigSpaceAccess.REQUESTS
             continue
         # The functions of one card share its link.
         card = device.name.rpartition(".")[0] + "."
         link = [each.name for each in devices if each.name.startswith(card)]
-        yield from ((address, Access.FULL) for address in link + ports[-1:])
+        yield from ((address, ConfigSpaceAccess.FULL) for address in link + ports[-1:])
     for mediated in sysfs.entries(sysfs_root / "bus/mdev/devices"):
-        yield from ((address, Access.REQUESTS) for address in _above(mediated))
+        yield from (
+            (address, ConfigSpaceAccess.REQUESTS) for address in _above(mediated)
+        )
         if (parent := mediated.resolve().parent / "physfn").is_symlink():
-            yield parent.resolve().name, Access.REQUESTS
+            yield parent.resolve().name, ConfigSpaceAccess.REQUESTS
 
 
 def _is_passed_through(device: Path) -> bool:

@@ -44,13 +44,13 @@ class Context:
     """What the meaning of a row depends on, besides the row."""
 
     #: By PCI address, for the devices that a guest can reach.
-    guest_access: Mapping[str, pcie.Access]
+    guest_access: Mapping[str, pcie.ConfigSpaceAccess]
     #: Tells whether this rasdaemon is known to have the type Deferred (0.8.3).
     has_deferred: Callable[[], bool]
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class RasTable:
     #: Rows that agree in these columns are read as one.
     needed: tuple[str, ...]
     #: Likewise, but some versions lack them.
@@ -88,8 +88,13 @@ def _pcie(row: Row, rows: int, context: Context) -> ErrorCount | None:
         kinds = [each for each in kinds if each.strip() != "Flow Control Protocol"]
     # A row without a name may be of any device.
     reach = context.guest_access
-    devices = [reach.get(device, pcie.Access.NONE)] if device else reach.values()
-    access, corrected = max(devices, default=pcie.Access.NONE), severity is _CORRECTED
+    devices = (
+        [reach.get(device, pcie.ConfigSpaceAccess.NONE)] if device else reach.values()
+    )
+    access, corrected = (
+        max(devices, default=pcie.ConfigSpaceAccess.NONE),
+        severity is _CORRECTED,
+    )
     if not any(pcie.is_hardware_error(k, access, corrected=corrected) for k in kinds):
         return None
     return _error(Component.PCIE, severity, rows, device)
@@ -133,20 +138,20 @@ def _poisoned_page(row: Row, rows: int, context: Context) -> ErrorCount | None:
 
 
 TABLES = {
-    "mc_event": Table(
+    "mc_event": RasTable(
         ("err_type", "err_count"),
         ("label", "driver_detail", "err_msg"),
         _memory_controller,
         {"driver_detail": 4, "err_msg": max(map(len, _BEYOND_ECC))},
     ),
-    "aer_event": Table(("err_type",), ("dev_name", "err_msg"), _pcie),
-    "extlog_event": Table(("severity",), ("fru_text",), _firmware),
-    "mce_record": Table(
+    "aer_event": RasTable(("err_type",), ("dev_name", "err_msg"), _pcie),
+    "extlog_event": RasTable(("severity",), ("fru_text",), _firmware),
+    "mce_record": RasTable(
         ("status",),
         ("cpuvendor", "bank", "bank_name", "socketid", "mcgcap"),
         _machine_check,
     ),
-    "memory_failure_event": Table((), (), _poisoned_page),
+    "memory_failure_event": RasTable((), (), _poisoned_page),
 }
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.sources import echoes, lockless, pcie
+from nova_uniserver.sources import deduplication, lockless, pcie
 from nova_uniserver.sources.base import Cursor, Reading, SourceError, add_up
 from nova_uniserver.sources.edac import EdacSource
 from nova_uniserver.sources.kernel import Kernel
@@ -66,7 +66,9 @@ class RasdaemonSource:
         if faults := self._faults(tables):
             raise SourceError(faults[0])
         self.warnings = self._warnings(tables)
-        rows = echoes.fullest({name: each.errors for name, each in tables.items()})
+        rows = deduplication.fullest(
+            {name: each.errors for name, each in tables.items()}
+        )
         quiet = (ErrorCount(Component.MEMORY, Severity.CORRECTED, 0),)
         return add_up(row for _, row in rows) or quiet
 
@@ -134,7 +136,7 @@ class RasdaemonSource:
                 "taken for old"
             )
         reports = {name: each.errors for name, each in tables.items()}
-        news, expected = echoes.sift(cursor["echoes"], reports, tables, now)
+        news, expected = deduplication.sift(cursor["echoes"], reports, tables, now)
         return Reading(
             news,
             _cursor(tables, inode, expected),
@@ -166,7 +168,7 @@ class RasdaemonSource:
         self,
         places: Mapping[str, Place] | None,
         limit: int | None,
-        access: Mapping[str, pcie.Access],
+        access: Mapping[str, pcie.ConfigSpaceAccess],
         database: sqlite3.Connection,
         again: Mapping[str, _Extract] | None,
     ) -> Mapping[str, _Extract]:
@@ -201,7 +203,7 @@ def _date(timestamp: object, now: float) -> float | None:
         date = datetime.datetime.strptime(str(timestamp), "%Y-%m-%d %H:%M:%S %z")
     except ValueError:
         return None
-    return date.timestamp() if date.timestamp() < now + echoes.PATIENCE else None
+    return date.timestamp() if date.timestamp() < now + deduplication.PATIENCE else None
 
 
 def _has_deferred(database: sqlite3.Connection) -> bool:
@@ -210,7 +212,7 @@ def _has_deferred(database: sqlite3.Connection) -> bool:
 
 
 def _cursor(
-    tables: Mapping[str, _Extract], inode: int, expected: echoes.Expected
+    tables: Mapping[str, _Extract], inode: int, expected: deduplication.Expected
 ) -> Cursor:
     places = {name: each.end for name, each in tables.items()}
     return {"inode": inode, "places": places, "echoes": expected}

@@ -12,7 +12,7 @@ from nova_uniserver.compat import threads
 from nova_uniserver.conf import plugins
 from nova_uniserver.conf.sources import GROUP, SOURCES, SourceSettings
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount
-from nova_uniserver.sources import echoes
+from nova_uniserver.sources import deduplication
 from nova_uniserver.sources.base import (
     Cursor,
     NothingToRead,
@@ -89,7 +89,7 @@ class Reader:
         self._feeds = [_Feed(source, cursors, rebooted) for source in sources]
         #: Set whenever a source answers.
         self._answered = threading.Event()
-        self._expected: echoes.Expected = {
+        self._expected: deduplication.Expected = {
             feed.source.name: owed
             for feed in self._feeds
             if feed.cursor is not None
@@ -192,7 +192,7 @@ class Reader:
             and (feed.cursor is not None or feed.source.name in self._expected)
         }
         seen = {name: reports[f] for name, f in witnesses.items() if f in reports}
-        news, self._expected = echoes.sift(
+        news, self._expected = deduplication.sift(
             self._expected, seen, witnesses, now, earliest
         )
         others = (reports[feed] for feed in reports if feed.source.name not in seen)

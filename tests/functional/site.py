@@ -15,7 +15,7 @@ from nova_uniserver.demo.cloud import Cloud
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.policy.planner import total
+from nova_uniserver.policy.scheduling.eviction_plan import total
 from nova_uniserver.reporting.events import Kind
 
 UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
@@ -82,7 +82,7 @@ class Site(Cloud):
     def running_on(self, server):
         return [name for name, each in self.machines.items() if server in each.guests]
 
-    def books(self):
+    def consumers(self):
         """Each host's consumers, as the scheduler finds them."""
         api = PlacementApi(self.admin.access)
         api.route = self.scheduler.keeping_holds(api.route, marks)
@@ -91,13 +91,13 @@ class Site(Cloud):
 
     def used_vcpus(self):
         """What is allocated, on the hosts where that is anything."""
-        used = {name: total(each.values()) for name, each in self.books().items()}
+        used = {name: total(each.values()) for name, each in self.consumers().items()}
         return {name: each["VCPU"] for name, each in used.items() if "VCPU" in each}
 
     def allocations(self):
-        return {name: set(consumers) for name, consumers in self.books().items()}
+        return {name: set(consumers) for name, consumers in self.consumers().items()}
 
-    def await_true_books(self):
+    def await_true_allocations(self):
         """Each server has its allocation on its host, and there is no other."""
 
         def wanted():

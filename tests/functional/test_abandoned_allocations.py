@@ -8,7 +8,7 @@ from nova.compute import rpcapi
 from nova.compute.manager import ComputeManager
 from nova.conductor.tasks.live_migrate import LiveMigrationTask
 
-from nova_uniserver.compute import allocations
+from nova_uniserver.compute.migration import allocations
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.events import Kind
@@ -38,7 +38,7 @@ def test_the_room_of_a_server_that_has_left_is_freed(open_site, monkeypatch, sin
     assert site.allocations()["a"]
 
     site.restart("a", cleanly=False)
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_an_old_migration_that_never_arrived_is_undone(
         assert server not in site.allocations()["a"]
         site.restart("a", cleanly=False)
         site.await_server(server, "ACTIVE")
-        site.await_true_books()
+        site.await_true_allocations()
         assert site.statuses(server) == ["error"]
     finally:
         over.set()
@@ -95,7 +95,7 @@ def test_a_young_migration_keeps_its_room_and_goes_on(open_site, monkeypatch):
     assert site.allocations() == before
     deliver()
     wait_until(lambda: site.statuses(server) == ["completed"], "the arrival")
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize("reset", [False, True], ids=["migrating", "reset"])
@@ -117,5 +117,5 @@ def test_the_order_is_refused_while_the_undoing_waits(open_site, monkeypatch, re
         deliver()
         site.await_event(Kind.REFUSED, "live_migration", server=server)
     wait_until(lambda: site.statuses(server) == ["error"], "the undoing")
-    site.await_true_books()
+    site.await_true_allocations()
     assert site.running_on(server) == ["a"]

@@ -10,7 +10,7 @@ from nova.compute.manager import ComputeManager
 from nova.scheduler.client.report import SchedulerReportClient
 
 from nova_uniserver.cloud import records
-from nova_uniserver.compute import allocations
+from nova_uniserver.compute.migration import allocations
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
@@ -53,7 +53,7 @@ def test_the_server_moves_once_when_it_returns(
     site.await_server(server, "ACTIVE")
     assert site.statuses(server).count("completed") == 1
     assert site.running_on(server) == ["b"]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize("meanwhile", ["reset", "killed"])
@@ -92,7 +92,7 @@ def test_a_destination_that_has_not_heard_is_told_later(
     site.await_server(server, "ACTIVE")
     wait_until(lambda: site.statuses(server) == ["completed"], "the migration")
     assert site.running_on(server) == ["b"]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize("deleted", [False, True])
@@ -116,4 +116,4 @@ def test_a_rollback_that_placement_missed_is_made_up_for(
     outage.clear()
     if not deleted:
         site.await_move(server)
-    site.await_true_books()
+    site.await_true_allocations()

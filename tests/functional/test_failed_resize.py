@@ -60,7 +60,7 @@ def test_a_high_priority_is_rescued_with_its_own_size(open_site):
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
     assert site.evicted() == set(victims)
-    site.await_true_books()
+    site.await_true_allocations()
     assert site.used_vcpus() == {"b": 2}
 
 

@@ -12,12 +12,12 @@ import keystoneauth1.exceptions
 import pytest
 from nova import context, objects
 
-from nova_uniserver.compute import state_file
+from nova_uniserver.compute.health import state_file
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.policy.trend import Trend
+from nova_uniserver.policy.health.trend import Trend
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.site import UNCORRECTED

@@ -11,10 +11,10 @@ from unittest import mock
 from nova import context, exception
 from nova.storage import rbd_utils
 from nova.virt import fake
-from nova_uniserver.cloud.bulletin import Bulletin
+from nova_uniserver.cloud.marks.host_summary import Bulletin
 from nova_uniserver.compute import store
 from nova_uniserver.conf import register
-from nova_uniserver.policy.placement import HostStatus
+from nova_uniserver.policy.scheduling.placement import HostStatus
 
 register(config.CONF)
 config.CONF.set_override("instances_path", sys.argv[1])

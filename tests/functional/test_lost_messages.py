@@ -7,10 +7,10 @@ import oslo_messaging
 import pytest
 from nova import objects
 from nova.compute import rpcapi
+from nova_uniserver.compute.servers import Servers
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compute import lull
-from nova_uniserver.compute.servers import Servers
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -44,7 +44,7 @@ def await_one_move(site, server):
     site.await_server(server, "ACTIVE")
     assert set(site.statuses(server)[:-1]) <= {"error"}
     assert site.running_on(server) == [site.host(server)] == ["b"]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize("arrives", [False, True], ids=["call", "answer"])
@@ -125,7 +125,7 @@ def test_the_order_to_begin_is_given_up_and_refused_if_it_comes(
         site.make_unreliable("a")
         site.await_event(Kind.INTERRUPTED, "has not arrived", server=server)
         site.await_server(server, "ACTIVE")
-    site.await_true_books()
+    site.await_true_allocations()
     if restart:
         site.front.down.add("compute")
         site.restart("a", cleanly=False)

@@ -15,7 +15,8 @@ from oslo_config import cfg
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
-from nova_uniserver.compute import driver, state_file
+from nova_uniserver.compute import driver
+from nova_uniserver.compute.health import state_file
 from nova_uniserver.demo.client import TASK
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until

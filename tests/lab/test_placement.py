@@ -12,8 +12,8 @@ from nova.scheduler.client.report import SchedulerReportClient
 from nova_uniserver.cloud.placement import MICROVERSION, PlacementApi
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Conflict
-from nova_uniserver.scheduler import group_holds
 from nova_uniserver.scheduler.claims import CheckingClient
+from nova_uniserver.scheduler.moves import group_holds
 from tools.labcloud import lab
 from tools.labcloud.client import Client
 

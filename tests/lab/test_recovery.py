@@ -11,7 +11,7 @@ import pytest
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Unreachable
-from nova_uniserver.recovery.databases import Databases
+from nova_uniserver.recovery.detection.databases import Databases
 from tools.labcloud.client import HOST
 from tools.labcloud.control import RECOVERY
 from tools.labcloud.host import SERVICE

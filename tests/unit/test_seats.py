@@ -1,16 +1,16 @@
 import threading
 
-from nova_uniserver.policy.budget import Account, Budget, Cause
-from nova_uniserver.scheduler import cap
+from nova_uniserver.policy.scheduling.budget import Account, Budget, EvictionCause
+from nova_uniserver.scheduler.preemption import cap
 
-A, B = (Account(Cause.REQUEST, name) for name in "ab")
+A, B = (Account(EvictionCause.REQUEST, name) for name in "ab")
 
 
 def test_a_rescue_gets_its_seat_while_a_boot_waits_for_a_cell(monkeypatch):
     seats, got = cap.Seats(Budget(2, 0.5)), []
 
     def rescue():
-        with seats.taken(Account(Cause.EVACUATION)) as seated:
+        with seats.taken(Account(EvictionCause.EVACUATION)) as seated:
             got.append(seated)
 
     def slow_cell(project):
@@ -20,7 +20,7 @@ def test_a_rescue_gets_its_seat_while_a_boot_waits_for_a_cell(monkeypatch):
         got.append("answered")
         return False
 
-    monkeypatch.setattr(cap.ledger, "only_project", slow_cell)
+    monkeypatch.setattr(cap.history, "only_project", slow_cell)
     with seats.taken(A), seats.taken(A) as second:
         assert (got, second) == ([True, "answered"], False)
 

@@ -10,7 +10,7 @@ from typing import Any
 from keystoneauth1.exceptions import BadRequest, NotFound
 
 from nova_uniserver import conf
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.simulation.experiment import draws, policies, report, scenarios
 from nova_uniserver.simulation.experiment.report import Report
 from nova_uniserver.simulation.experiment.settings import Settings

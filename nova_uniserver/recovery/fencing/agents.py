@@ -15,7 +15,7 @@ _OFF = 2
 _KDUMP_PORT = threading.Lock()
 
 
-class Failed(Exception):
+class AgentFailed(Exception):
     """A device has not done or confirmed what was asked. The message says why."""
 
 
@@ -28,7 +28,7 @@ def switch_off(level: Level, timeout: float) -> None:
         with _KDUMP_PORT:
             done = _call(level.devices[0], "off", timeout)
         if done.returncode:
-            raise Failed("no crash kernel has called")
+            raise AgentFailed("no crash kernel has called")
         return
     for device in level.devices:
         with _naming(device, level):
@@ -41,14 +41,14 @@ def confirm_off(level: Level, timeout: float) -> None:
     for device in level.devices:
         with _naming(device, level):
             if is_on(device, timeout):
-                raise Failed("the power is on")
+                raise AgentFailed("the power is on")
 
 
 def switch_on(device: Device, timeout: float) -> None:
     """Switch a device on, and return only once it reads on."""
     _switch(device, "on", timeout)
     if not is_on(device, timeout):
-        raise Failed("the power is still off")
+        raise AgentFailed("the power is still off")
 
 
 @contextlib.contextmanager
@@ -56,15 +56,15 @@ def _naming(device: Device, level: Level) -> Iterator[None]:
     """Add the device to a failure's message, if its level has several."""
     try:
         yield
-    except Failed as cause:
+    except AgentFailed as cause:
         if len(level.devices) == 1:
             raise
-        raise Failed(f"{cause} ({device.label})") from None
+        raise AgentFailed(f"{cause} ({device.label})") from None
 
 
 def _switch(device: Device, action: str, timeout: float) -> None:
     if (done := _call(device, action, timeout)).returncode:
-        raise Failed(_complaint(device, done))
+        raise AgentFailed(_complaint(device, done))
 
 
 def is_on(device: Device, timeout: float) -> bool:
@@ -74,7 +74,7 @@ def is_on(device: Device, timeout: float) -> bool:
         return True
     # A program that cannot even start may exit with 2 as well.
     if done.returncode != _OFF or "status: off" not in done.stdout.lower():
-        raise Failed(_complaint(device, done))
+        raise AgentFailed(_complaint(device, done))
     return False
 
 
@@ -87,9 +87,9 @@ def _call(
     try:
         done = programs.run([device.agent.program], timeout, lines)
     except OSError as error:
-        raise Failed(f"the agent cannot be run: {error.strerror}") from None
+        raise AgentFailed(f"the agent cannot be run: {error.strerror}") from None
     if done is None:
-        raise Failed(f"the agent gave no answer in {timeout:g} s")
+        raise AgentFailed(f"the agent gave no answer in {timeout:g} s")
     return done
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nova_uniserver.exception import BadInput
 from nova_uniserver.recovery.fencing import metadata, targets
-from nova_uniserver.recovery.fencing.metadata import KDUMP, Agent
+from nova_uniserver.recovery.fencing.metadata import KDUMP, FenceAgent
 
 MAX_BYTES = 2**24
 #: For one host. The fingerprints of its trusted devices must fit into one mark.
@@ -37,7 +37,7 @@ class Device:
 
     #: Its section's label, and the plug if the section has several.
     label: str
-    agent: Agent
+    agent: FenceAgent
     settings: Mapping[str, str] = dataclasses.field(repr=False)
 
     @property
@@ -159,7 +159,7 @@ def _section(
     label: str,
     shared: Mapping[str, str],
     own: Mapping[str, str],
-    load: Callable[[str], Agent],
+    load: Callable[[str], FenceAgent],
 ) -> _Section:
     agent = load(own.get("agent", shared.get("agent", "")))
     settings = _current_names(agent, shared) | _current_names(agent, own)
@@ -176,7 +176,7 @@ def _section(
     return _Section(label, None if level is None else int(level), devices)
 
 
-def _current_names(agent: Agent, settings: Mapping[str, str]) -> dict[str, str]:
+def _current_names(agent: FenceAgent, settings: Mapping[str, str]) -> dict[str, str]:
     """Rename old settings, so that a host's "plug" overrides a shared "port"."""
     renamed: dict[str, str] = {}
     for name, value in settings.items():
@@ -186,7 +186,7 @@ def _current_names(agent: Agent, settings: Mapping[str, str]) -> dict[str, str]:
     return renamed
 
 
-def _check(agent: Agent, settings: Mapping[str, str]) -> None:
+def _check(agent: FenceAgent, settings: Mapping[str, str]) -> None:
     for name, value in settings.items():
         if name in _OURS or (name in _IDLE and "plug_separator" in agent.parameters):
             raise BadInput(f"{name} must not be set")

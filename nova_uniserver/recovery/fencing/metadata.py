@@ -49,7 +49,7 @@ _PLUG_UNDECLARED = frozenset({"fence_powerman", "fence_vmware"})
 
 
 @dataclasses.dataclass(frozen=True)
-class Agent:
+class FenceAgent:
     program: str
     #: Its file's name, and that of the agent behind a link or a wrapper.
     names: frozenset[str] = frozenset()
@@ -68,7 +68,7 @@ def plain(name: str) -> str:
     return name.lower().replace("-", "_")
 
 
-def load(name: str) -> Agent:
+def load(name: str) -> FenceAgent:
     """Find an agent and read its metadata. Raise BadInput if it cannot fence."""
     _refuse_known(Path(name).name)
     program = _find(name)
@@ -81,12 +81,12 @@ def load(name: str) -> Agent:
     for each in sorted(names):
         _refuse_known(each)
     if root is None:
-        return Agent(program, frozenset(names))
+        return FenceAgent(program, frozenset(names))
     if KDUMP not in names:
         _check_actions(root)
     port = root.find(".//parameter[@name='ipport']/content")
     default_port = None if port is None else port.get("default")
-    return Agent(program, frozenset(names), _parameters(root), default_port)
+    return FenceAgent(program, frozenset(names), _parameters(root), default_port)
 
 
 def _find(name: str) -> str:

@@ -8,15 +8,15 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from nova_uniserver.cloud import overview
-from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.conf.fencing import FencingSettings
 from nova_uniserver.exception import BadInput, Conflict, Refused, Unreachable
-from nova_uniserver.recovery import probe
+from nova_uniserver.recovery.detection import probe
 from nova_uniserver.recovery.fencing import agents, reservation
 from nova_uniserver.recovery.fencing.devices import Level
+from nova_uniserver.status import hosts
 
 LOG = logging.getLogger(__name__)
 _SWITCH_ON_TRIES = 3
@@ -24,7 +24,7 @@ _SWITCH_ON_TRIES = 3
 _BEATS = 2
 
 
-class Result(enum.StrEnum):
+class LevelResult(enum.StrEnum):
     PASSED = "passed"
     FAILED = "failed"
     #: Only a crash could test fence_kdump.
@@ -34,20 +34,20 @@ class Result(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class LevelOutcome:
     level: Level
-    result: Result
+    result: LevelResult
     details: str
 
 
-class _Failed(Exception):
+class _TestFailed(Exception):
     """A level has not been proven. The message says why."""
 
 
 @dataclasses.dataclass
 class PowerTest:
     compute: ComputeApi
-    host: overview.Host
+    host: hosts.HostOverview
     settings: FencingSettings
     #: Seconds that the host has to come back.
     boot_timeout: float
@@ -56,16 +56,16 @@ class PowerTest:
     interrupted: threading.Event
 
     def __post_init__(self) -> None:
-        self._name, self._board = self.host.name, Board(self.compute)
+        self._name, self._board = self.host.name, MarkStore(self.compute)
         self._placement = PlacementApi(self.compute.access)
-        self._pause = reservation.Pause(self._board, self._name)
+        self._pause = reservation.TestPause(self._board, self._name)
         #: Whether the probe listed guests, and got any answer, while the host ran.
         self._lists_guests = self._responded = False
         #: From a switch-off until the host is seen to run.
         self._may_be_down = False
         self._left_off = False
 
-    def run(self, levels: Sequence[Level]) -> list[Outcome]:
+    def run(self, levels: Sequence[Level]) -> list[LevelOutcome]:
         """Test each level. Raise BadInput, with nothing switched, if that is unsafe."""
         with contextlib.ExitStack() as stack:
             try:
@@ -74,32 +74,38 @@ class PowerTest:
                 held = stack.enter_context(
                     reservation.holding_all_room(self._placement, self.host.provider)
                 )
-            except _Failed as cause:
+            except _TestFailed as cause:
                 raise BadInput(f"{self._name} is not tested: {cause}") from None
             except Conflict:
                 raise BadInput(f"{self._name} has just been given a server") from None
             stack.callback(self._end_pause)
             return [self._outcome(level, held) for level in levels]
 
-    def _outcome(self, level: Level, held: Collection[str]) -> Outcome:
+    def _outcome(self, level: Level, held: Collection[str]) -> LevelOutcome:
         if not level.switches_power:
-            return Outcome(level, Result.SKIPPED, "it switches no power")
+            return LevelOutcome(level, LevelResult.SKIPPED, "it switches no power")
         if self.interrupted.is_set():
-            return Outcome(level, Result.NOT_TESTED, "the test was interrupted")
+            return LevelOutcome(
+                level, LevelResult.NOT_TESTED, "the test was interrupted"
+            )
         if self._may_be_down or self._left_off:
-            return Outcome(level, Result.NOT_TESTED, "an earlier level is not restored")
+            return LevelOutcome(
+                level, LevelResult.NOT_TESTED, "an earlier level is not restored"
+            )
         try:
             self._test(level, held)
-        except (_Failed, agents.Failed, Refused, Unreachable) as cause:
-            return Outcome(level, Result.FAILED, str(cause))
-        return Outcome(level, Result.PASSED, "the host went silent, and is back")
+        except (_TestFailed, agents.AgentFailed, Refused, Unreachable) as cause:
+            return LevelOutcome(level, LevelResult.FAILED, str(cause))
+        return LevelOutcome(
+            level, LevelResult.PASSED, "the host went silent, and is back"
+        )
 
     def _test(self, level: Level, held: Collection[str]) -> None:
         timeout = self.settings.agent_timeout
         for device in level.devices:
             # We switch on only what we have switched off.
             if not agents.is_on(device, timeout):
-                raise _Failed(f"{device.label} reads off while the host runs")
+                raise _TestFailed(f"{device.label} reads off while the host runs")
         calls = 2 * (1 + _SWITCH_ON_TRIES) * len(level.devices)
         waits = 3 * self.settings.guards.silence + self.boot_timeout
         self._pause.extend(calls * timeout + waits)
@@ -130,21 +136,21 @@ class PowerTest:
             for _ in range(_SWITCH_ON_TRIES):
                 try:
                     agents.switch_on(device, self.settings.agent_timeout)
-                except agents.Failed as cause:
+                except agents.AgentFailed as cause:
                     causes[device.label] = f"switch {device.label} on by hand: {cause}"
                 else:
                     causes.pop(device.label, None)
                     break
         if causes:
             self._left_off = True
-            raise _Failed("; ".join(causes.values()))
+            raise _TestFailed("; ".join(causes.values()))
 
     def _check_empty(self, held: Collection[str] = ()) -> None:
         """Ask Nova, placement and the hypervisor, since each may miss a server."""
         if servers := self.compute.servers_on(self._name):
-            raise _Failed(f"it has servers ({len(servers)}); move them away first")
+            raise _TestFailed(f"it has servers ({len(servers)}); move them away first")
         if others := self._placement.consumers(self.host.provider).keys() - held:
-            raise _Failed(
+            raise _TestFailed(
                 f"placement has an allocation on it for {min(others)}, "
                 "so a server may be on its way there"
             )
@@ -154,16 +160,16 @@ class PowerTest:
             self._name, self.settings
         )
         if guests:
-            raise _Failed(f"its hypervisor runs the guest {min(guests)}")
+            raise _TestFailed(f"its hypervisor runs the guest {min(guests)}")
 
     def _check_running(self) -> None:
         if self.host.recovery or not self.host.alive:
-            raise _Failed("it is down, or is being recovered")
+            raise _TestFailed("it is down, or is being recovered")
         if not self._responded:
             LOG.warning("The probe gets no answer, so only the heartbeat is watched.")
         LOG.info("Waiting for the heartbeat of %s.", self._name)
         if not self._await_heartbeats(2 * self.settings.guards.silence, lambda: True):
-            raise _Failed("it has no heartbeat")
+            raise _TestFailed("it has no heartbeat")
 
     def _await_silence(self) -> None:
         silence, stamp = self.settings.guards.silence, self._stamp()
@@ -176,7 +182,7 @@ class PowerTest:
             # If this is another host's device, that host is not yet being recovered.
             if last_sign - off > silence / 2:
                 self._may_be_down = False
-                raise _Failed(
+                raise _TestFailed(
                     "the host still answers, so this level switches another machine "
                     "or only a part of its power"
                 )
@@ -184,7 +190,7 @@ class PowerTest:
     def _await_return(self) -> None:
         LOG.info("Waiting for %s to come back.", self._name)
         if not self._await_heartbeats(self.boot_timeout, self._hypervisor_is_back):
-            raise _Failed(
+            raise _TestFailed(
                 f"the power is on, but the host is not back after "
                 f"{self.boot_timeout:g} s; it may be set to stay off after a power cut"
             )
@@ -223,7 +229,7 @@ class PowerTest:
 
     def _check_interrupted(self) -> None:
         if self.interrupted.is_set():
-            raise _Failed("the test was interrupted")
+            raise _TestFailed("the test was interrupted")
 
     def _end_pause(self) -> None:
         """End our pause, unless the recovery service would then cut a boot short."""

@@ -19,7 +19,7 @@ class Power(enum.StrEnum):
 
 
 @dataclasses.dataclass
-class Reading:
+class PowerReading:
     device: Device
     power: Power = Power.UNKNOWN
     #: Why the power is unknown.
@@ -28,19 +28,19 @@ class Reading:
 
 def read(
     devices: Devices, hosts: Iterable[str], timeout: float
-) -> dict[str, list[Reading]]:
+) -> dict[str, list[PowerReading]]:
     """Return, by host, a reading of each device that switches power."""
-    found = {host: list(map(Reading, devices.switches(host))) for host in hosts}
-    queues: dict[object, list[Reading]] = collections.defaultdict(list)
+    found = {host: list(map(PowerReading, devices.switches(host))) for host in hosts}
+    queues: dict[object, list[PowerReading]] = collections.defaultdict(list)
     for readings in found.values():
         for each in readings:
             queues[each.device.endpoint].append(each)
 
-    def fill_in(queue: Sequence[Reading]) -> None:
+    def fill_in(queue: Sequence[PowerReading]) -> None:
         for each in queue:
             try:
                 on = agents.is_on(each.device, timeout)
-            except agents.Failed as cause:
+            except agents.AgentFailed as cause:
                 each.cause = str(cause)
             else:
                 each.power = Power.ON if on else Power.OFF
@@ -50,7 +50,7 @@ def read(
     return found
 
 
-def power(levels: Sequence[Level], readings: Sequence[Reading]) -> Power:
+def power(levels: Sequence[Level], readings: Sequence[PowerReading]) -> Power:
     """Return on if any device reads on, or else off if a whole level reads off."""
     if any(each.power is Power.ON for each in readings):
         return Power.ON

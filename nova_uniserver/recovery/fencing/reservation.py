@@ -9,8 +9,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-from nova_uniserver.cloud import holds, marks
-from nova_uniserver.cloud.board import Board, Until
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.marks import holds
+from nova_uniserver.cloud.marks.aggregate import MarkStore, Until
 from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.exception import Conflict, Refused, Unreachable
 
@@ -21,10 +22,10 @@ _LEASE = 120.0
 
 
 @dataclasses.dataclass
-class Pause:
+class TestPause:
     """A pause of one host, which gives way to an operator's own."""
 
-    board: Board
+    board: MarkStore
     host: str
     _ours: Until | None = None
     _theirs: Until | None = None

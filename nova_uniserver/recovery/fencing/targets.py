@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 
-from nova_uniserver.recovery.fencing.metadata import KDUMP, Agent, plain
+from nova_uniserver.recovery.fencing.metadata import KDUMP, FenceAgent, plain
 
 SECRET = re.compile("pass|secret|token|key|community|credential|hexadecimal_kg", re.I)
 # These say how to talk to a device. Any other setting may say which device it is.
@@ -38,7 +38,7 @@ _DNS_TIMEOUT = 3.0
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    agent: Agent
+    agent: FenceAgent
     #: Empty if the settings name none.
     address: str
     port: str
@@ -58,7 +58,7 @@ def unquoted(value: str) -> str:
     return re.sub(r'^"(.*)"$', r"\1", value)
 
 
-def target(agent: Agent, settings: Mapping[str, str]) -> Target:
+def target(agent: FenceAgent, settings: Mapping[str, str]) -> Target:
     """Return what these settings select, in one spelling."""
     values = {plain(name): unquoted(value) for name, value in settings.items()}
     for old, new in (("ipaddr", "ip"), ("port", "plug")):

@@ -13,11 +13,11 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 
-from nova_uniserver.cloud.board import Board, Marks, Trust
+from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, Trust
 from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.recovery.fencing.devices import Device, Devices, Level
-from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
 
 #: Seconds between two readings of a device that works.
 INTERVAL = 3600.0
@@ -86,14 +86,14 @@ class DeviceMonitor:
     def __init__(
         self,
         devices: Devices,
-        board: Board,
-        voice: Voice,
+        board: MarkStore,
+        executor: Executor,
         beating: Callable[[str, float], bool],
         timeout: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """beating(host, since) tells whether a heartbeat has followed that time."""
-        self._devices, self._board, self._voice = devices, board, voice
+        self._devices, self._board, self._executor = devices, board, executor
         self._beating, self._timeout, self._clock = beating, timeout, clock
         self._watched = [
             _Watched(host, device)
@@ -137,7 +137,9 @@ class DeviceMonitor:
             each.on, each.off_readings = None, 0
             each.retry_soon()
             # Another kind of error might quote a setting.
-            cause = error if isinstance(error, agents.Failed) else type(error).__name__
+            cause = (
+                error if isinstance(error, agents.AgentFailed) else type(error).__name__
+            )
             self._alert(each, f"cannot read {each.name}: {cause}")
             return
         each.on = reading.result()
@@ -146,7 +148,7 @@ class DeviceMonitor:
         each.interval = INTERVAL
         if each.on:
             each.retry = _FIRST_RETRY
-            self._voice.forget(each.name)
+            self._executor.clear_alerts(each.name)
         elif each.off_readings >= _OFF_READINGS:
             self._verdicts[each.host][each.device.fingerprint] = False
             each.retry_soon()
@@ -165,7 +167,9 @@ class DeviceMonitor:
             each.due = -math.inf
 
     def _alert(self, each: _Watched, predicate: str) -> None:
-        self._voice.once(Kind.FENCE_DEVICE, predicate, host=each.host, topic=each.name)
+        self._executor.report_once(
+            Kind.FENCE_DEVICE, predicate, host=each.host, topic=each.name
+        )
 
     def _begin_readings(self) -> None:
         now = self._clock()
@@ -202,13 +206,13 @@ class DeviceMonitor:
     def _store(self) -> None:
         """Write the verdicts that change a mark. A failed write is tried again."""
         now = self._clock()
-        if self._voice.dry_run:
+        if self._executor.dry_run:
             self._verdicts.clear()
         elif self._changes() or now - self._compared >= _COMPARE:
             self._stored = stored = dict(self._board.read().trust)
             if changes := self._changes():
                 marks = [(Trust, host, mark) for host, mark in changes.items()]
-                self._voice.quietly(lambda: self._board.write(*marks))
+                self._executor.write(lambda: self._board.write(*marks))
             merged = (stored | changes).items()
             self._stored = {host: mark for host, mark in merged if mark}
             self._compared = now

@@ -7,23 +7,30 @@ from typing import Any
 
 import simpy
 
-from nova_uniserver.policy import aftercare, budget, preemption
-from nova_uniserver.policy.margins import Margins
-from nova_uniserver.policy.placement import Purpose
-from nova_uniserver.policy.preemption import EvictionAction
-from nova_uniserver.simulation.experiment.model import Host, Journey, Server
+from nova_uniserver.policy.health.margins import Margins
+from nova_uniserver.policy.recovery import restore
+from nova_uniserver.policy.scheduling import budget, preemption
+from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.policy.scheduling.preemption import EvictionAction
+from nova_uniserver.simulation.experiment.model import (
+    Journey,
+    SimulatedHost,
+    SimulatedServer,
+)
 from nova_uniserver.simulation.experiment.scheduler import Scheduler
 from nova_uniserver.simulation.experiment.settings import Settings
 
 
-class Cloud:
+class SimulatedCloud:
     #: Told of each server that has been shelved, and of each host that has changed.
-    on_shelve: Callable[[Server], None]
-    on_change: Callable[[Host], None]
+    on_shelve: Callable[[SimulatedServer], None]
+    on_change: Callable[[SimulatedHost], None]
 
     def __init__(self, margins: Sequence[Margins], settings: Settings) -> None:
         self.env, self.settings = simpy.Environment(), settings
-        self.hosts = [Host(number, each) for number, each in enumerate(margins)]
+        self.hosts = [
+            SimulatedHost(number, each) for number, each in enumerate(margins)
+        ]
         self.scheduler = Scheduler(self.hosts, settings)
         # All simulated servers belong to one project.
         self._budget = settings.preemption.per_hour.unshared()
@@ -36,11 +43,13 @@ class Cloud:
         if delay < math.inf:
             self.env.timeout(delay).callbacks.append(lambda _: job(*arguments))
 
-    def changed(self, host: Host) -> None:
+    def changed(self, host: SimulatedHost) -> None:
         self.scheduler.note(host)
         self.on_change(host)
 
-    def room_for(self, server: Server, purpose: Purpose) -> Host | None:
+    def room_for(
+        self, server: SimulatedServer, purpose: Purpose
+    ) -> SimulatedHost | None:
         """Evicts if it must and may, which takes no time."""
         priority, now = server.rank.priority, self.env.now
         if host := self.scheduler.find(priority, purpose):
@@ -59,15 +68,15 @@ class Cloud:
             self.evict(victim, self.settings.preemption.action)
         return host
 
-    def evict(self, server: Server, action: EvictionAction) -> None:
-        entry = aftercare.Action("shelve", aftercare.By.US, self.env.now)
+    def evict(self, server: SimulatedServer, action: EvictionAction) -> None:
+        entry = restore.ServerAction("shelve", restore.Requester.US, self.env.now)
         server.evictions = (entry, *server.evictions)
         self.stop(server)
         self.remove(server)
         if action is EvictionAction.SHELVE:
             self.on_shelve(server)
 
-    def put(self, server: Server, host: Host) -> None:
+    def put(self, server: SimulatedServer, host: SimulatedHost) -> None:
         """It runs there from now on, and holds no other room."""
         self.remove(server)
         self.end_downtime(server)
@@ -75,7 +84,7 @@ class Cloud:
         host.free -= server.size
         self.changed(host)
 
-    def remove(self, server: Server) -> None:
+    def remove(self, server: SimulatedServer) -> None:
         self.call_off(server)
         if host := server.host:
             server.host = None
@@ -84,29 +93,29 @@ class Cloud:
             host.free += server.size
             self.changed(host)
 
-    def send(self, server: Server, destination: Host) -> Journey:
+    def send(self, server: SimulatedServer, destination: SimulatedHost) -> Journey:
         server.journey = Journey(destination, self.env.now)
         destination.incoming[server.id] = server
         destination.free -= server.size
         self._note_ends(server, destination)
         return server.journey
 
-    def call_off(self, server: Server) -> None:
+    def call_off(self, server: SimulatedServer) -> None:
         if journey := server.journey:
             server.journey = None
             del journey.destination.incoming[server.id]
             journey.destination.free += server.size
             self._note_ends(server, journey.destination)
 
-    def stop(self, server: Server) -> None:
+    def stop(self, server: SimulatedServer) -> None:
         server.down_since = self.env.now
 
-    def end_downtime(self, server: Server) -> None:
+    def end_downtime(self, server: SimulatedServer) -> None:
         if server.down_since is not None and server.rank.high:
             self.high_downtime += self.env.now - server.down_since
         server.down_since = None
 
-    def _note_ends(self, server: Server, destination: Host) -> None:
+    def _note_ends(self, server: SimulatedServer, destination: SimulatedHost) -> None:
         self.changed(destination)
         if server.host:
             self.scheduler.note(server.host)

@@ -5,8 +5,8 @@ import dataclasses
 import math
 from collections.abc import Generator, Iterator, Sequence
 
-from nova_uniserver.policy import health, injection
-from nova_uniserver.policy.health import Health
+from nova_uniserver.policy.health import injection, judgement
+from nova_uniserver.policy.health.judgement import Health
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.experiment.draws import Change
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -20,7 +20,7 @@ def follow(
     errors: Sequence[float], failures: Sequence[float], end: float, settings: Settings
 ) -> Iterator[Change]:
     """Both are sorted times, one for each corrected error and each failure."""
-    now, current = 0.0, health.start(None, 0.0, settings.health)
+    now, current = 0.0, judgement.start(None, 0.0, settings.health)
     for failure in failures:
         if failure >= end:
             break
@@ -30,7 +30,7 @@ def follow(
         # The model's repair ends Unavailable. The crash still costs a probation.
         if current.state is State.UNAVAILABLE:
             current = dataclasses.replace(current, state=State.UNRELIABLE)
-        current = health.start(
+        current = judgement.start(
             current, now, settings.health, rebooted=True, stopped_cleanly=False
         )
         yield Change(now, current.state)
@@ -46,7 +46,9 @@ def _live(
         if current.state is not State.RELIABLE:
             if current.histories and current.probation_ends >= now + rules.probation:
                 step = max(step, rules.bin_width / _POLLS_PER_BIN)
-            idle = max(health.settled_until(current, now, rules), now + rules.bin_width)
+            idle = max(
+                judgement.settled_until(current, now, rules), now + rules.bin_width
+            )
             due = min(idle, current.probation_ends)
         if seen < len(errors):
             due = min(due, max(math.ceil(errors[seen] / step) * step, errors[seen]))
@@ -55,6 +57,6 @@ def _live(
         before, state = seen, current.state
         seen = bisect.bisect_right(errors, now, seen)
         news = [injection.as_errors(seen - before)]
-        current = health.observe(current, news, now, rules)
+        current = judgement.observe(current, news, now, rules)
         if current.state is not state:
             yield Change(now, current.state)

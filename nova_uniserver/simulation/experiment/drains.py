@@ -2,37 +2,41 @@
 
 import random
 
-from nova_uniserver.policy import drain
-from nova_uniserver.policy.drain import Action, OnDeadline
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.placement import Purpose
-from nova_uniserver.policy.preemption import EvictionAction
-from nova_uniserver.simulation.experiment.cloud import Cloud
-from nova_uniserver.simulation.experiment.model import Host, Journey, Server
+from nova_uniserver.policy.recovery import drain
+from nova_uniserver.policy.recovery.drain import DrainAction, OnDeadline
+from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.policy.scheduling.preemption import EvictionAction
+from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
+from nova_uniserver.simulation.experiment.model import (
+    Journey,
+    SimulatedHost,
+    SimulatedServer,
+)
 
 
 class Drains:
-    def __init__(self, cloud: Cloud) -> None:
+    def __init__(self, cloud: SimulatedCloud) -> None:
         self._cloud, self._settings = cloud, cloud.settings.drain
         self._jitter = random.Random(0)
-        self._woken: set[Host] = set()
+        self._woken: set[SimulatedHost] = set()
 
-    def wake(self, host: Host) -> None:
+    def wake(self, host: SimulatedHost) -> None:
         if host not in self._woken and self._has_work(host):
             self._woken.add(host)
             self._cloud.later(0, self._round, host)
 
-    def _has_work(self, host: Host) -> bool:
+    def _has_work(self, host: SimulatedHost) -> bool:
         return (
             host.up
             and host.state is not State.RELIABLE
             and any(drain.must_leave(s.rank, host.state) for s in host.servers.values())
         )
 
-    def _round(self, host: Host) -> None:
+    def _round(self, host: SimulatedHost) -> None:
         while host.up and (step := self._next_step(host)):
             server = host.servers[step.server.id]
-            if step.action is Action.DELETE:
+            if step.action is DrainAction.DELETE:
                 self._cloud.evict(server, EvictionAction.DELETE)
             elif destination := self._cloud.room_for(server, Purpose.DRAIN):
                 self._migrate(host, server, destination)
@@ -40,7 +44,7 @@ class Drains:
                 self._back_off(host, server)
         self._woken.remove(host)
 
-    def _next_step(self, host: Host) -> drain.Step | None:
+    def _next_step(self, host: SimulatedHost) -> drain.DrainStep | None:
         cloud = self._cloud
         steps = drain.plan(
             host.state,
@@ -52,7 +56,9 @@ class Drains:
         )
         return next((each for each in steps if each.action in drain.DEPARTURES), None)
 
-    def _migrate(self, host: Host, server: Server, destination: Host) -> None:
+    def _migrate(
+        self, host: SimulatedHost, server: SimulatedServer, destination: SimulatedHost
+    ) -> None:
         cloud = self._cloud
         needed = server.size * cloud.settings.assumed.migration_time
         limit = drain.deadline(_as_seen(server), self._settings)
@@ -61,7 +67,9 @@ class Drains:
         journey = cloud.send(server, destination)
         cloud.later(seconds, self._finish, host, server, journey, seconds == needed)
 
-    def _finish(self, host: Host, server: Server, journey: Journey, done: bool) -> None:
+    def _finish(
+        self, host: SimulatedHost, server: SimulatedServer, journey: Journey, done: bool
+    ) -> None:
         if server.journey is not journey:
             self.wake(host)
         elif done:
@@ -72,7 +80,7 @@ class Drains:
             self._back_off(host, server)
             self.wake(host)
 
-    def _back_off(self, host: Host, server: Server) -> None:
+    def _back_off(self, host: SimulatedHost, server: SimulatedServer) -> None:
         now, tries = self._cloud.env.now, host.tries.get(server.id, drain.Tries())
         tries = drain.failed(tries, "", now, self._jitter.random(), self._settings)
         host.tries[server.id] = tries
@@ -80,8 +88,10 @@ class Drains:
         self._cloud.later(tries.not_before - now + 1e-3, self.wake, host)
 
 
-def _as_seen(server: Server) -> drain.Server:
+def _as_seen(server: SimulatedServer) -> drain.DrainServer:
     move = None
     if server.journey:
-        move = drain.Move(0, server.journey.started, drain.Stage.RUNNING, ours=True)
-    return drain.Server(server.id, "", server.rank, server.size, move=move)
+        move = drain.OpenMigration(
+            0, server.journey.started, drain.MigrationStage.RUNNING, ours=True
+        )
+    return drain.DrainServer(server.id, "", server.rank, server.size, move=move)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
 from nova_uniserver.simulation.experiment.policies import Insight
 
 #: Of a host. Its 40 GB never run out before them.
@@ -16,7 +16,7 @@ SHARES = (0.4, 0.3, 0.2, 0.1)
 PRIORITIES = range(len(SIZES))
 
 
-class Request(NamedTuple):
+class BootRequest(NamedTuple):
     time: float
     priority: int
     lifetime: float
@@ -41,7 +41,7 @@ class Draws(Protocol):
         """With which each host starts."""
 
     @property
-    def requests(self) -> Sequence[Request]:
+    def requests(self) -> Sequence[BootRequest]:
         """Oldest first."""
 
     def course(self, host: int, insight: Insight) -> Course: ...

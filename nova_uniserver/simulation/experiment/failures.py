@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 
 from nova_uniserver.conf.simulation import Assumptions
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.health.margins import Margins
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ import numpy as np
 from nova_uniserver.conf.simulation import Assumptions
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.experiment import courses, draws, failures
-from nova_uniserver.simulation.experiment.draws import Change, Course, Request
+from nova_uniserver.simulation.experiment.draws import BootRequest, Change, Course
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.settings import Settings
 
@@ -20,7 +20,7 @@ _HOUR = 3600
 _MEAN_SIZE = sum(a * b for a, b in zip(draws.SIZES, draws.SHARES, strict=True))
 
 
-class Fleet:
+class SimulatedFleet:
     """Each kind of draw has its own generator, so a sweep changes only what it must."""
 
     def __init__(self, hosts: int, seed: int, settings: Settings) -> None:
@@ -51,7 +51,7 @@ class Fleet:
             self.bursts[chance.randrange(hosts)].append(chance.uniform(0, end))
 
     @functools.cached_property
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[BootRequest]:
         """Drawn late, so that they are not sent to each process that draws courses."""
         return _requests(len(self.margins), self._assumed, self._chance("requests"))
 
@@ -94,12 +94,14 @@ class Fleet:
         return np.random.default_rng([self._seed, round(time * 1000)])
 
 
-def _requests(hosts: int, assumed: Assumptions, chance: random.Random) -> list[Request]:
+def _requests(
+    hosts: int, assumed: Assumptions, chance: random.Random
+) -> list[BootRequest]:
     servers = assumed.load * hosts * draws.CORES / _MEAN_SIZE
 
-    def request(time: float) -> Request:
+    def request(time: float) -> BootRequest:
         (priority,) = chance.choices(draws.PRIORITIES, draws.SHARES)
-        return Request(time, priority, chance.expovariate(1 / assumed.lifetime))
+        return BootRequest(time, priority, chance.expovariate(1 / assumed.lifetime))
 
     def arrivals() -> Iterator[float]:
         time = 0.0

@@ -2,19 +2,19 @@
 
 import dataclasses
 
-from nova_uniserver.policy.aftercare import Action
-from nova_uniserver.policy.drain import Tries
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.recovery.drain import Tries
+from nova_uniserver.policy.recovery.restore import ServerAction
 from nova_uniserver.simulation.experiment.draws import CORES, SIZES
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Server:
+class SimulatedServer:
     id: str
     rank: Rank
-    host: "Host | None" = None
+    host: "SimulatedHost | None" = None
     journey: "Journey | None" = None
     #: When it stopped running, if its owner still wants it.
     down_since: float | None = None
@@ -22,7 +22,7 @@ class Server:
     rejected: bool = False
     kills: int = 0
     #: Newest first.
-    evictions: tuple[Action, ...] = ()
+    evictions: tuple[ServerAction, ...] = ()
 
     @property
     def size(self) -> int:
@@ -33,12 +33,12 @@ class Server:
 class Journey:
     """A migration or an evacuation, which holds room at both ends."""
 
-    destination: "Host"
+    destination: "SimulatedHost"
     started: float
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Host:
+class SimulatedHost:
     number: int
     margins: Margins
     #: Its last word, if it is dead.
@@ -47,7 +47,7 @@ class Host:
     quarantined: bool = False
     retreated: bool = False
     free: int = CORES
-    servers: dict[str, Server] = dataclasses.field(default_factory=dict)
-    incoming: dict[str, Server] = dataclasses.field(default_factory=dict)
+    servers: dict[str, SimulatedServer] = dataclasses.field(default_factory=dict)
+    incoming: dict[str, SimulatedServer] = dataclasses.field(default_factory=dict)
     #: The memory of its drain.
     tries: dict[str, Tries] = dataclasses.field(default_factory=dict)

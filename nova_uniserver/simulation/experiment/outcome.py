@@ -5,16 +5,16 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
-from nova_uniserver.policy.margins import Margins
-from nova_uniserver.simulation.experiment.cloud import Cloud
+from nova_uniserver.policy.health.margins import Margins
+from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
 from nova_uniserver.simulation.experiment.draws import PRIORITIES, SIZES
-from nova_uniserver.simulation.experiment.model import Server
+from nova_uniserver.simulation.experiment.model import SimulatedServer
 
 #: The figures that exist for each priority, as NAME_PRIORITY.
 BY_PRIORITY = ("killed", "rejected", "unserved")
 
 
-class Snapshot(NamedTuple):
+class FleetSample(NamedTuple):
     time: float
     #: Servers, by priority.
     running: Sequence[int]
@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
     power: float
 
     @classmethod
-    def of(cls, cloud: Cloud) -> Self:
+    def of(cls, cloud: SimulatedCloud) -> Self:
         assumed, running = cloud.settings.assumed, [0] * len(SIZES)
         extended = (assumed.extended_voltage / assumed.nominal_voltage) ** 2
         nominal, busy, power = 0, 0, 0.0
@@ -40,14 +40,17 @@ class Snapshot(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     figures: Mapping[str, float]
-    snapshots: Sequence[Snapshot]
+    snapshots: Sequence[FleetSample]
     requests: int
 
     @classmethod
     def of(
-        cls, cloud: Cloud, servers: Sequence[Server], snapshots: Sequence[Snapshot]
+        cls,
+        cloud: SimulatedCloud,
+        servers: Sequence[SimulatedServer],
+        snapshots: Sequence[FleetSample],
     ) -> Self:
         figures: dict[str, float] = {
             "high_killed": sum(each.kills for each in servers if each.rank.high),

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from nova_uniserver.simulation.experiment import policies
 from nova_uniserver.simulation.experiment.draws import PRIORITIES
-from nova_uniserver.simulation.experiment.outcome import Snapshot
+from nova_uniserver.simulation.experiment.outcome import FleetSample
 from nova_uniserver.simulation.experiment.results import Result
 from nova_uniserver.simulation.experiment.sweeps import Point
 
@@ -96,7 +96,7 @@ def _nominal(results: Sequence[Result]) -> Figure:
 
 
 def _over_time(
-    axes: Any, results: Sequence[Result], value: Callable[[Snapshot], float]
+    axes: Any, results: Sequence[Result], value: Callable[[FleetSample], float]
 ) -> None:
     times = [each.time for each in results[0].outcomes[0].snapshots]
     unit, name = (_DAY, "Days") if times[-1] > 2 * _DAY else (_HOUR, "Hours")

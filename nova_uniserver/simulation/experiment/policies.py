@@ -4,9 +4,13 @@ import dataclasses
 import enum
 import sys
 
-from nova_uniserver.policy.placement import HighPriorityHosts, LowPriorityHosts, Purpose
-from nova_uniserver.policy.preemption import EvictionAction
 from nova_uniserver.policy.priority import HIGHEST
+from nova_uniserver.policy.scheduling.placement import (
+    HighPriorityHosts,
+    LowPriorityHosts,
+    Purpose,
+)
+from nova_uniserver.policy.scheduling.preemption import EvictionAction
 from nova_uniserver.simulation.experiment.settings import Settings
 
 

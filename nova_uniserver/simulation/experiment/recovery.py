@@ -2,33 +2,37 @@
 
 import collections
 
-from nova_uniserver.policy import aftercare, evacuation
-from nova_uniserver.policy.placement import Purpose
-from nova_uniserver.simulation.experiment.cloud import Cloud
+from nova_uniserver.policy.recovery import evacuation, restore
+from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
 from nova_uniserver.simulation.experiment.draws import PRIORITIES
-from nova_uniserver.simulation.experiment.model import Host, Journey, Server
+from nova_uniserver.simulation.experiment.model import (
+    Journey,
+    SimulatedHost,
+    SimulatedServer,
+)
 
 # By priority, oldest first. All in one have one size, so the first speaks for them.
-_Queues = list[collections.OrderedDict[str, Server]]
+_Queues = list[collections.OrderedDict[str, SimulatedServer]]
 
 
-class Recovery:
-    def __init__(self, cloud: Cloud) -> None:
+class SimulatedRecovery:
+    def __init__(self, cloud: SimulatedCloud) -> None:
         self._cloud, self._settings = cloud, cloud.settings
         self._dead: _Queues = [collections.OrderedDict() for _ in PRIORITIES]
         self._shelved: _Queues = [collections.OrderedDict() for _ in PRIORITIES]
         self._slots = cloud.settings.concurrent_evacuations
-        self._deaths = collections.Counter[Host]()
+        self._deaths = collections.Counter[SimulatedHost]()
         self._fences = collections.Counter[int]()
-        self._fenced: set[Host] = set()
+        self._fenced: set[SimulatedHost] = set()
         self._woken = False
 
-    def died(self, host: Host) -> None:
+    def died(self, host: SimulatedHost) -> None:
         self._deaths[host] += 1
         delay = self._settings.assumed.detection_time
         self._cloud.later(delay, self._fence, host, self._deaths[host])
 
-    def returned(self, host: Host) -> None:
+    def returned(self, host: SimulatedHost) -> None:
         """It starts the servers that it still has."""
         self._fenced.discard(host)
         for server in list(host.servers.values()):
@@ -36,12 +40,12 @@ class Recovery:
             if not server.journey:
                 self._cloud.end_downtime(server)
 
-    def shelved(self, server: Server) -> None:
-        case = aftercare.Case("shelved_offloaded", None, server.evictions)
-        due = aftercare.restore_due(case, self._settings.recovery)
+    def shelved(self, server: SimulatedServer) -> None:
+        case = restore.VictimCase("shelved_offloaded", None, server.evictions)
+        due = restore.restore_due(case, self._settings.recovery)
         self._cloud.later(due - self._cloud.env.now, self._may_restore, server)
 
-    def forget(self, server: Server) -> None:
+    def forget(self, server: SimulatedServer) -> None:
         for queues in (self._dead, self._shelved):
             queues[server.rank.priority].pop(server.id, None)
 
@@ -56,7 +60,7 @@ class Recovery:
         self._evacuate()
         self._restore()
 
-    def _fence(self, host: Host, death: int) -> None:
+    def _fence(self, host: SimulatedHost, death: int) -> None:
         if host.up or death != self._deaths[host]:
             return
         self._fenced.add(host)
@@ -96,7 +100,7 @@ class Recovery:
             else:
                 del queues[server.rank.priority]
 
-    def _arrive(self, server: Server, journey: Journey) -> None:
+    def _arrive(self, server: SimulatedServer, journey: Journey) -> None:
         self._slots += 1
         if server.journey is journey:
             self._cloud.put(server, journey.destination)
@@ -107,7 +111,7 @@ class Recovery:
                 self._dead[server.rank.priority][server.id] = server
         self._evacuate()
 
-    def _may_restore(self, server: Server) -> None:
+    def _may_restore(self, server: SimulatedServer) -> None:
         if not server.ended:
             self._shelved[server.rank.priority][server.id] = server
             self.wake()

@@ -4,11 +4,11 @@ import itertools
 import math
 import random
 
-from nova_uniserver.policy import injection
+from nova_uniserver.policy.health import injection
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
 from nova_uniserver.simulation.experiment import courses, draws
-from nova_uniserver.simulation.experiment.draws import Change, Course, Request
+from nova_uniserver.simulation.experiment.draws import BootRequest, Change, Course
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.settings import Settings
 from nova_uniserver.sources import weibull
@@ -43,7 +43,7 @@ class Report:
         order = [p for p in draws.PRIORITIES for _ in range(edges[p], edges[p + 1])]
         chance.shuffle(order)
         self.requests = [
-            Request(
+            BootRequest(
                 index * self.duration / count,
                 priority,
                 chance.uniform(*_LIFETIMES[priority])

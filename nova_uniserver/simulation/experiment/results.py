@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from scipy import stats
 
-from nova_uniserver.simulation.experiment.outcome import Outcome
+from nova_uniserver.simulation.experiment.outcome import TrialOutcome
 from nova_uniserver.simulation.experiment.policies import Policy
 from nova_uniserver.simulation.experiment.scenarios import Scenario
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -37,7 +37,7 @@ class Estimate(NamedTuple):
 class Result:
     policy: str
     #: One for each seed.
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[TrialOutcome]
 
     def __getitem__(self, figure: str) -> Estimate:
         return Estimate.of([each.figures[figure] for each in self.outcomes])

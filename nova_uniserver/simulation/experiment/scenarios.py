@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from nova_uniserver.simulation.experiment import fleet, policies, report
 from nova_uniserver.simulation.experiment.draws import Course, Draws
-from nova_uniserver.simulation.experiment.outcome import Outcome
+from nova_uniserver.simulation.experiment.outcome import TrialOutcome
 from nova_uniserver.simulation.experiment.policies import Insight, Policy
 from nova_uniserver.simulation.experiment.settings import Settings
 from nova_uniserver.simulation.experiment.trial import Trial
@@ -41,7 +41,7 @@ class Scenario:
         settings: Settings,
         seed: int,
         starmap: Callable[..., Iterable[Course]] = itertools.starmap,
-    ) -> list[Outcome]:
+    ) -> list[TrialOutcome]:
         """No host's course depends on another's, so a pool's starmap will do."""
         draws = self.draw(hosts, seed, settings)
         courses: dict[Insight, list[Course]] = {
@@ -65,7 +65,7 @@ REPORT = Scenario(
     switch_cures=True,
 )
 FLEET = Scenario(
-    fleet.Fleet,
+    fleet.SimulatedFleet,
     policies.OF_THE_REPORT + policies.OURS,
     fleet.HOSTS,
     seeds=10,

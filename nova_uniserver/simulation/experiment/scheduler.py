@@ -5,14 +5,14 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from nova_uniserver.policy import placement, planner, preemption
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
-from nova_uniserver.policy.placement import Census, HostStatus, Purpose
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.victims import Resident, evictable
+from nova_uniserver.policy.scheduling import eviction_plan, placement, preemption
+from nova_uniserver.policy.scheduling.placement import Census, HostStatus, Purpose
+from nova_uniserver.policy.scheduling.victims import Resident, evictable
 from nova_uniserver.simulation.experiment.draws import CORES, PRIORITIES, SIZES
-from nova_uniserver.simulation.experiment.model import Host, Server
+from nova_uniserver.simulation.experiment.model import SimulatedHost, SimulatedServer
 from nova_uniserver.simulation.experiment.settings import Settings
 
 # All that the filter and the weigher can tell apart: state, margins and quarantine.
@@ -33,7 +33,7 @@ class _Offer(NamedTuple):
     """Ordered as the planner orders hosts, with the weighers' order last."""
 
     tier: int
-    harm: planner.Harm
+    harm: eviction_plan.Harm
     priorities: int
     cores: int
     unpopularity: float
@@ -41,17 +41,17 @@ class _Offer(NamedTuple):
 
 
 # A set whose oldest member is quick to find.
-_Hosts = collections.OrderedDict[Host, None]
+_Hosts = collections.OrderedDict[SimulatedHost, None]
 
 
 class Scheduler:
-    def __init__(self, hosts: list[Host], settings: Settings) -> None:
+    def __init__(self, hosts: list[SimulatedHost], settings: Settings) -> None:
         self._settings, self._count = settings, len(hosts)
         self.ranks = [Rank(n, n >= settings.high_threshold) for n in PRIORITIES]
         self._by_room = [[_Hosts() for _ in range(CORES + 1)] for _ in _KINDS]
         self._by_shape: dict[_Shape, _Hosts] = {}
-        self._shapes: dict[Host, _Shape] = {}
-        self._not_reliable: set[Host] = set()
+        self._shapes: dict[SimulatedHost, _Shape] = {}
+        self._not_reliable: set[SimulatedHost] = set()
         self._merits = functools.cache(self._weigh)
         self._offers: dict[tuple[int, Purpose], dict[_Shape, _Offer | None]]
         self._offers = collections.defaultdict(dict)
@@ -63,7 +63,7 @@ class Scheduler:
         census = Census(len(self._not_reliable), self._count)
         return placement.in_trouble(census, self._settings.placement)
 
-    def note(self, host: Host) -> None:
+    def note(self, host: SimulatedHost) -> None:
         """After any change to it."""
         if old := self._shapes.pop(host, None):
             del self._by_room[old.kind][old.free][host], self._by_shape[old][host]
@@ -82,7 +82,7 @@ class Scheduler:
             self._by_room[kind][host.free][host] = None
             self._by_shape.setdefault(new, _Hosts())[host] = None
 
-    def find(self, priority: int, purpose: Purpose) -> Host | None:
+    def find(self, priority: int, purpose: Purpose) -> SimulatedHost | None:
         """Nova's own weighers prefer the emptiest host."""
         best, chosen = None, None
         for kind, suits, weight in self._merits(priority, purpose, self.in_trouble):
@@ -94,7 +94,9 @@ class Scheduler:
                     break
         return chosen
 
-    def plan(self, priority: int, purpose: Purpose) -> tuple[Host, list[Server]] | None:
+    def plan(
+        self, priority: int, purpose: Purpose
+    ) -> tuple[SimulatedHost, list[SimulatedServer]] | None:
         """Where to make room, and whom to evict."""
         rank, settings = self.ranks[priority], self._settings.preemption
         if not preemption.may_preempt(rank, purpose, settings) or (
@@ -108,7 +110,7 @@ class Scheduler:
         if not found:
             return None
         offer, shape = min(found)
-        host, victims = next(iter(self._by_shape[shape])), list[Server]()
+        host, victims = next(iter(self._by_shape[shape])), list[SimulatedServer]()
         for wanted, count in collections.Counter(offer.victims).items():
             idle = sorted(
                 (each for each in host.servers.values() if not each.journey),
@@ -140,15 +142,15 @@ class Scheduler:
         if (tier := preemption.tier(status, rank, purpose, settings.placement)) is None:
             return None
         victims = [
-            planner.Victim(f"{each.priority}-{n}", each.priority, _cores(each))
+            eviction_plan.Victim(f"{each.priority}-{n}", each.priority, _cores(each))
             for each, count in zip(self.ranks, shape.idle, strict=True)
             if evictable(Resident("", "", each), rank, settings.preemption)
             for n in range(count)
         ]
-        books = {"VCPU": planner.Inventory(CORES)}, {"VCPU": CORES - shape.free}
-        host = planner.Host("", *books, victims)
-        plan = planner.plan([host], planner.Request(_cores(rank)))
-        if isinstance(plan, planner.NoPlan):
+        books = {"VCPU": eviction_plan.Inventory(CORES)}, {"VCPU": CORES - shape.free}
+        host = eviction_plan.CandidateHost("", *books, victims)
+        plan = eviction_plan.plan([host], eviction_plan.Request(_cores(rank)))
+        if isinstance(plan, eviction_plan.NoPlan):
             return None
         chosen = tuple(each.priority for each in plan.victims)
         weight = placement.weight(status, rank, settings.placement, quarantined)

@@ -7,12 +7,12 @@ from oslo_config import cfg
 
 from nova_uniserver import conf
 from nova_uniserver.conf.simulation import Assumptions
-from nova_uniserver.policy.aftercare import RecoverySettings
-from nova_uniserver.policy.drain import DrainSettings
-from nova_uniserver.policy.health import HealthSettings
-from nova_uniserver.policy.injection import InjectionRule
-from nova_uniserver.policy.placement import PlacementSettings
-from nova_uniserver.policy.preemption import PreemptionSettings
+from nova_uniserver.policy.health.injection import InjectionRule
+from nova_uniserver.policy.health.judgement import HealthSettings
+from nova_uniserver.policy.recovery.drain import DrainSettings
+from nova_uniserver.policy.recovery.restore import RecoverySettings
+from nova_uniserver.policy.scheduling.placement import PlacementSettings
+from nova_uniserver.policy.scheduling.preemption import PreemptionSettings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,17 +5,17 @@ from collections.abc import Generator, Sequence
 
 import simpy
 
-from nova_uniserver.policy import margins
+from nova_uniserver.policy.health import margins
+from nova_uniserver.policy.health.margins import Margins, MarginSettings
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins, MarginSettings
-from nova_uniserver.policy.placement import Purpose
-from nova_uniserver.simulation.experiment.cloud import Cloud
+from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
 from nova_uniserver.simulation.experiment.drains import Drains
-from nova_uniserver.simulation.experiment.draws import Course, Draws, Request
-from nova_uniserver.simulation.experiment.model import Host, Server
-from nova_uniserver.simulation.experiment.outcome import Outcome, Snapshot
+from nova_uniserver.simulation.experiment.draws import BootRequest, Course, Draws
+from nova_uniserver.simulation.experiment.model import SimulatedHost, SimulatedServer
+from nova_uniserver.simulation.experiment.outcome import FleetSample, TrialOutcome
 from nova_uniserver.simulation.experiment.policies import Policy
-from nova_uniserver.simulation.experiment.recovery import Recovery
+from nova_uniserver.simulation.experiment.recovery import SimulatedRecovery
 from nova_uniserver.simulation.experiment.settings import Settings
 
 SNAPSHOTS = 128
@@ -28,14 +28,14 @@ class Trial:
     ) -> None:
         """With switch_cures, a host that is switched to nominal fails no more."""
         self._draws, self._policy, self._switch_cures = draws, policy, switch_cures
-        self.cloud = cloud = Cloud(draws.margins, policy.adapt(settings))
-        self._drains, self._recovery = Drains(cloud), Recovery(cloud)
+        self.cloud = cloud = SimulatedCloud(draws.margins, policy.adapt(settings))
+        self._drains, self._recovery = Drains(cloud), SimulatedRecovery(cloud)
         cloud.on_change, cloud.on_shelve = self._changed, self._recovery.shelved
-        self.servers: list[Server] = []
-        self._snapshots: list[Snapshot] = []
+        self.servers: list[SimulatedServer] = []
+        self._snapshots: list[FleetSample] = []
         self._next_switch = -math.inf
 
-    def run(self, courses: Sequence[Course]) -> Outcome:
+    def run(self, courses: Sequence[Course]) -> TrialOutcome:
         cloud = self.cloud
         cloud.env.process(self._ask())
         cloud.env.process(self._observe())
@@ -44,7 +44,7 @@ class Trial:
         cloud.env.run(self._draws.duration)
         for server in self.servers:
             cloud.end_downtime(server)
-        return Outcome.of(cloud, self.servers, self._snapshots)
+        return TrialOutcome.of(cloud, self.servers, self._snapshots)
 
     def _until(self, time: float) -> simpy.Event:
         return self.cloud.env.timeout(max(time - self.cloud.env.now, 0))
@@ -52,16 +52,18 @@ class Trial:
     def _observe(self) -> _Process:
         for number in range(SNAPSHOTS):
             yield self._until((number + 0.5) * self._draws.duration / SNAPSHOTS)
-            self._snapshots.append(Snapshot.of(self.cloud))
+            self._snapshots.append(FleetSample.of(self.cloud))
 
     def _ask(self) -> _Process:
         for request in self._draws.requests:
             yield self._until(request.time)
             self._boot(request)
 
-    def _boot(self, request: Request) -> None:
+    def _boot(self, request: BootRequest) -> None:
         cloud = self.cloud
-        server = Server(str(len(self.servers)), cloud.scheduler.ranks[request.priority])
+        server = SimulatedServer(
+            str(len(self.servers)), cloud.scheduler.ranks[request.priority]
+        )
         self.servers.append(server)
         if self._policy.switches and server.rank.high:
             self._switch_for(server)
@@ -71,7 +73,7 @@ class Trial:
         else:
             server.rejected = True
 
-    def _switch_for(self, server: Server) -> None:
+    def _switch_for(self, server: SimulatedServer) -> None:
         cloud, now = self.cloud, self.cloud.env.now
         priority = server.rank.priority
         if now < self._next_switch or cloud.scheduler.find(priority, Purpose.BOOT):
@@ -82,13 +84,13 @@ class Trial:
             host.margins = Margins.NOMINAL
             cloud.changed(host)
 
-    def _delete(self, server: Server) -> None:
+    def _delete(self, server: SimulatedServer) -> None:
         server.ended = True
         self._recovery.forget(server)
         self.cloud.remove(server)
         self.cloud.end_downtime(server)
 
-    def _live(self, host: Host, course: Course) -> _Process:
+    def _live(self, host: SimulatedHost, course: Course) -> _Process:
         for time, state in course:
             yield self._until(time)
             if self._switch_cures and host.margins is Margins.NOMINAL:
@@ -98,7 +100,7 @@ class Trial:
             elif host.up:
                 self._die(host)
 
-    def _enter(self, host: Host, state: State) -> None:
+    def _enter(self, host: SimulatedHost, state: State) -> None:
         settings = self.cloud.settings
         if not host.up:
             self._recovery.returned(host)
@@ -112,7 +114,7 @@ class Trial:
             host.retreated = host.margins is not mode
         self.cloud.changed(host)
 
-    def _die(self, host: Host) -> None:
+    def _die(self, host: SimulatedHost) -> None:
         cloud = self.cloud
         host.up = False
         host.tries.clear()
@@ -129,7 +131,7 @@ class Trial:
         if self._policy.recovers:
             self._recovery.died(host)
 
-    def _changed(self, host: Host) -> None:
+    def _changed(self, host: SimulatedHost) -> None:
         if self._policy.drains:
             self._drains.wake(host)
         self._recovery.wake()

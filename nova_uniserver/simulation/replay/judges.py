@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from nova_uniserver.policy import health
 from nova_uniserver.policy.errors import Component, Severity
+from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.replay.errorlog import Entry
 
 
-class Verdict(NamedTuple):
+class ReplayVerdict(NamedTuple):
     flagged: bool
     #: Before this time, a look without new entries would change nothing.
     holds_until: float
@@ -20,30 +20,32 @@ class Verdict(NamedTuple):
 class Judge(Protocol):
     """Follows one host through a log."""
 
-    def look(self, entries: Sequence[Entry], now: float) -> Verdict:
+    def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
         """Take in the entries since the last look."""
 
 
 class HostJudge:
     """The predictor and lifecycle that a host runs, with each look as one poll."""
 
-    def __init__(self, settings: health.HealthSettings) -> None:
+    def __init__(self, settings: judgement.HealthSettings) -> None:
         self._settings = settings
-        self._health = health.start(None, 0.0, settings)
+        self._health = judgement.start(None, 0.0, settings)
 
     @property
     def state(self) -> State:
         return self._health.state
 
     def risk(self, now: float) -> float:
-        return health.predict(self._health, Component.MEMORY, now, self._settings).risk
+        return judgement.predict(
+            self._health, Component.MEMORY, now, self._settings
+        ).risk
 
-    def look(self, entries: Sequence[Entry], now: float) -> Verdict:
+    def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
         errors = [error for _, errors in entries for error in errors]
-        self._health = health.observe(self._health, errors, now, self._settings)
-        return Verdict(
+        self._health = judgement.observe(self._health, errors, now, self._settings)
+        return ReplayVerdict(
             self._health.state is not State.RELIABLE,
-            health.settled_until(self._health, now, self._settings),
+            judgement.settled_until(self._health, now, self._settings),
         )
 
 
@@ -56,7 +58,7 @@ class PlainRule:
         self._expiries: collections.deque[tuple[float, int]] = collections.deque()
         self._total = 0
 
-    def look(self, entries: Sequence[Entry], now: float) -> Verdict:
+    def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
         for time, errors in entries:
             count = sum(e.count for e in errors if e.severity is Severity.CORRECTED)
             self._expiries.append((time + self._seconds, count))
@@ -64,5 +66,5 @@ class PlainRule:
         while self._expiries and self._expiries[0][0] <= now:
             self._total -= self._expiries.popleft()[1]
         if self._total < self._errors:
-            return Verdict(False, math.inf)
-        return Verdict(True, self._expiries[0][0])
+            return ReplayVerdict(False, math.inf)
+        return ReplayVerdict(True, self._expiries[0][0])

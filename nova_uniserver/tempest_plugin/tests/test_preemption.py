@@ -23,24 +23,24 @@ class FullCloudTest(FailingHostTest):
 
     @decorators.idempotent_id("5c0a7c3e-2f0b-4f43-9a55-6d1e0b7a84c9")
     def test_a_drain_evicts_and_the_victim_returns(self) -> None:
-        refuge = next((h for h in self.others if not self.count_servers(h)), None)
-        if refuge is None:
+        destination = next((h for h in self.others if not self.count_servers(h)), None)
+        if destination is None:
             raise self.skipException("it needs a second sound host, with no servers")
         providers = self.providers()
         scarcity = Scarcity(self.os_admin.resource_providers_client)
         self.addCleanup(scarcity.undo)
         scarcity.open(providers[self.host])
-        scarcity.open(providers[refuge])
+        scarcity.open(providers[destination])
         high = self.boot(HIGHEST, trait=scarcity.trait, host=self.host)
-        victim = self.boot(LOWEST, trait=scarcity.trait, host=refuge)
+        victim = self.boot(LOWEST, trait=scarcity.trait, host=destination)
         self._assert_counts(high, boots=1)
         self._assert_counts(victim, boots=1)
         scarcity.close(providers[self.host])
-        scarcity.fill(providers[refuge])
+        scarcity.fill(providers[destination])
 
         self.make_unreliable()
 
-        self.wait(lambda: self.get_host_for_server(high) == refuge, "the drain")
+        self.wait(lambda: self.get_host_for_server(high) == destination, "the drain")
         self.await_status(high, "ACTIVE")
         self._assert_counts(high, boots=1)
         self.assertEqual("SHELVED_OFFLOADED", self.server(victim)["status"])

@@ -6,7 +6,7 @@ from concurrent import futures
 
 import pytest
 
-from nova_uniserver.cloud.board import Board, Until
+from nova_uniserver.cloud.marks.aggregate import MarkStore, Until
 from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.demo import panel
 from nova_uniserver.demo.cloud import WATCHFUL, merged
@@ -117,7 +117,7 @@ def test_ctrl_c_and_a_host_that_stays_down_leave_the_power_on(open_ward, in_turn
         assert len(pdu.switched) == 4
         assert not pdu.off
 
-        Board(ward.admin).write((Until, "a", None))
+        MarkStore(ward.admin).write((Until, "a", None))
         pdu.on_change = lambda: pdu.off == {7, 19} and in_turn(ward.die, "a")
         status, rows = fence_test(ward, "a", "--boot-timeout", "1")
         assert (status, rows[1]["result"]) == (1, "not tested")

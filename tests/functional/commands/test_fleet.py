@@ -1,6 +1,6 @@
 """The commands that look at the fleet tell what is so."""
 
-from nova_uniserver.cloud.board import Board
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 
@@ -70,7 +70,7 @@ def test_a_drain_as_the_commands_show_it_and_then_an_uninstall(open_ward):
     theirs = {"rack": "rack", "uniserver:rack": "an operator's own"}
     path = f"/os-aggregates/{ward.marks().racks['a'].id}/action"
     ward.admin.call("POST", path, {"set_metadata": {"metadata": theirs}})
-    Board(ward.admin).quarantine(ward.marks().racks["a"], 2e9)
+    MarkStore(ward.admin).quarantine(ward.marks().racks["a"], 2e9)
     for name in "abd":
         ward.stop(ward.machines[name])
         ward.start(ward.machines[name], stock=True)

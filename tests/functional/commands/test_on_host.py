@@ -2,7 +2,7 @@
 
 import stat
 
-from nova_uniserver.compute import state_file
+from nova_uniserver.compute.health import state_file
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind

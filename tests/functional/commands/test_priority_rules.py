@@ -3,8 +3,8 @@
 import pytest
 from oslo_config import cfg
 
-from nova_uniserver.cloud import published_settings
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks import published_settings
 from nova_uniserver.demo import front
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind

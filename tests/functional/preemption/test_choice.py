@@ -3,12 +3,12 @@
 import pytest
 from nova import context, objects
 
-from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.cloud.marks.holds import Hold
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.front import SERVICE_USER
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler import prospects
+from nova_uniserver.scheduler.preemption import bounds
 from tests.functional import releases
 
 
@@ -20,12 +20,12 @@ def test_the_host_whose_victims_matter_least_is_chosen(small):
     assert site.host(site.boot(3, vcpus=4)) == "c"
     assert site.evicted() == set(two)
     assert {site.status(each) for each in two} == {"SHELVED_OFFLOADED"}
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @releases.CLAIMS
 def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
-    monkeypatch.setattr(prospects, "FIRST_BATCH", 1)
+    monkeypatch.setattr(bounds, "FIRST_BATCH", 1)
     site = small(3)
     site.fill("a", 1, vcpus=4)
     site.fill("b", 0, 0, 0, vcpus=1)
@@ -44,7 +44,7 @@ def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
 
 
 def test_among_many_hosts_a_hold_whose_victim_has_gone_is_found(small, monkeypatch):
-    monkeypatch.setattr(prospects, "FIRST_BATCH", 1)
+    monkeypatch.setattr(bounds, "FIRST_BATCH", 1)
     site = small(2)
     (victim,), _ = site.fill("a", 0, vcpus=4), site.fill("b", 1, 1)
     hand_over, second = Hold.hand_over, []
@@ -135,7 +135,7 @@ def test_a_drain_evicts_even_for_an_unmarked_server(small):
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
     assert site.evicted() == {victim}
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_an_evacuation_evicts_and_keeps_its_old_allocation(small):
@@ -187,7 +187,7 @@ def test_one_request_boots_several_servers(small):
             site.await_server(each["id"], "ACTIVE")
     assert site.evicted() == set(victims)
     assert site.used_vcpus() == {"a": 4, "b": 4}
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_deletion_by_choice(small):
@@ -197,7 +197,7 @@ def test_deletion_by_choice(small):
     server = site.boot(3)
     assert set(site.machines["a"].guests) == {spared, server}
     assert "uniserver_evict" in site.actions(victim)
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_dry_run_only_reports(small):
@@ -206,7 +206,7 @@ def test_a_dry_run_only_reports(small):
     assert site.refuses(3)
     assert site.told(Kind.DRY_RUN, "would shelve", server=victim)
     assert site.actions(victim) == ["create"]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @releases.WORKERS

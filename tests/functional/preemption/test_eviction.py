@@ -8,14 +8,14 @@ from nova import exception
 from nova.compute import rpcapi
 
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.cloud.marks.holds import Hold
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST, IMAGE, Client
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler.eviction import Eviction
+from nova_uniserver.scheduler.preemption.eviction import Eviction
 from tests.functional import releases
 
 
@@ -43,7 +43,7 @@ def test_low_priority_boots_compete_for_the_freed_room(small, monkeypatch):
     site.machines["a"].calm_down()
     site.await_server(server, "ACTIVE")
     assert refused == [True]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize(("vcpus", "victims"), [(2, 2), (1, 1)])
@@ -67,7 +67,7 @@ def test_two_scheduler_workers_preempt_at_once(small, monkeypatch, vcpus, victim
     assert not both_have_a_plan.broken
     assert len(site.evicted()) == len(site.told(Kind.EVICTING)) == victims
     assert site.used_vcpus() == {"a": 4}
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @releases.WORKERS
@@ -96,7 +96,7 @@ def test_two_workers_that_choose_other_victims_do_not_pass_the_cap(small, monkey
         if "uniserver_evict" in site.actions(s["id"])
     }
     assert told == site.evicted()
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_request_waits_for_what_another_eviction_leaves_over(small):
@@ -144,7 +144,7 @@ def test_a_victim_will_not_go_away(small):
     assert site.status(stuck) == "SHELVED_OFFLOADED"
     site.delete(server)
     site.await_server(stuck, "ACTIVE")
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_victims_shelve_fails(small):
@@ -160,7 +160,7 @@ def test_a_victims_shelve_fails(small):
     site.boot(3, vcpus=2)
     assert site.evicted() == {broken, victim, other}
     assert site.actions(broken) == ["create", "uniserver_evict", "shelve", "reboot"]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_glance_is_down_as_the_shelve_is_asked_for(small, monkeypatch):
@@ -176,7 +176,7 @@ def test_glance_is_down_as_the_shelve_is_asked_for(small, monkeypatch):
     site.await_event(Kind.RESET, server=victim)
     site.await_server(victim, "ACTIVE")
     assert site.runs(victim)
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_shelve_that_was_taken_for_lost_arrives_after_all(small, monkeypatch):
@@ -245,7 +245,7 @@ def test_slow_evictions_end_within_the_callers_timeout(small):
     fault = wait_until(lambda: site.admin.server(server).get("fault"), "a refusal", 150)
     assert "No valid host" in fault["message"]
     assert len(site.evicted()) == 3
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_the_destinations_pre_check_fails_after_the_eviction(small, monkeypatch):
@@ -316,7 +316,7 @@ def test_the_host_turns_unreliable_during_the_eviction(small):
     site.machines["a"].calm_down()
     assert site.admin.settled(server)[HOST] == "b"
     assert site.evicted() == {first, second}
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_the_newcomer_is_deleted_during_the_eviction(small):
@@ -338,7 +338,7 @@ def test_a_victim_is_locked_just_as_it_is_chosen(small, monkeypatch):
     )
     site.boot(3, vcpus=2)
     assert site.evicted() == {victim}
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize("service", ["compute", "placement", "keystone"])
@@ -349,7 +349,7 @@ def test_a_fault_in_making_room_is_an_alert_and_a_plain_refusal(small, service):
     assert site.refuses(3)
     assert site.told(Kind.FAULT, "cannot make room")
     assert site.runs(victim)
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_the_compute_api_goes_down_once_the_hold_is_taken(small, monkeypatch):
@@ -365,7 +365,7 @@ def test_the_compute_api_goes_down_once_the_hold_is_taken(small, monkeypatch):
     site.start_recovery()
     if abilities.CLAIMS:
         site.await_event(Kind.REPAIRED, server=victim)
-    site.await_true_books()
+    site.await_true_allocations()
     assert site.runs(victim)
 
 

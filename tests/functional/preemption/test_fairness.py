@@ -4,7 +4,7 @@ import pytest
 
 from nova_uniserver.demo.client import IMAGE, Client
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler import ledger
+from nova_uniserver.scheduler.preemption import history
 from tests.functional import releases
 
 HEEDING = {
@@ -86,7 +86,7 @@ def test_a_tenant_cannot_shield_its_own_server(small, options, rule):
     server = boot(site, tenant, 3, 2, hints=hints or {rule: own})
     assert site.evicted() == {own}
     assert (site.status(server), site.host(server)) == ("ACTIVE", "a")
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_to_be_beside_its_own_server_a_tenant_evicts_none_of_higher_priority(small):
@@ -101,7 +101,7 @@ def test_to_be_beside_its_own_server_a_tenant_evicts_none_of_higher_priority(sma
 
 @pytest.mark.parametrize("sizes", [(2,), (1, 1, 1)], ids=["one host", "three hosts"])
 def test_equal_servers_take_turns(open_site, monkeypatch, sizes):
-    monkeypatch.setattr("nova_uniserver.scheduler.prospects.FIRST_BATCH", 1)
+    monkeypatch.setattr("nova_uniserver.scheduler.preemption.bounds.FIRST_BATCH", 1)
     site = open_site(0)
     for name, vcpus in zip("abc", sizes, strict=False):
         site.add(name, vcpus=vcpus)
@@ -126,7 +126,7 @@ def test_a_victim_takes_its_room_back_from_a_later_server_of_lower_priority(smal
     site.await_server(victim, "ACTIVE")
     assert site.evicted() == {victim, later}
     assert site.actions(later) == ["create", "uniserver_evict", "shelve"]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_restore_does_not_take_a_rebuilt_server_for_a_later_one(small):
@@ -162,7 +162,8 @@ def test_a_project_keeps_to_its_share_while_a_cell_does_not_answer(
         return False
 
     monkeypatch.setattr(
-        "nova_uniserver.scheduler.ledger._has_other_project", has_other_project
+        "nova_uniserver.scheduler.preemption.history._has_other_project",
+        has_other_project,
     )
     assert site.refuses(3, vcpus=2)
     assert site.told(Kind.EVICTION_CAP)
@@ -175,13 +176,13 @@ def test_the_evictions_in_a_lost_cell_still_count(open_site, monkeypatch):
     site.boot(3, vcpus=2)
     site.add("b", vcpus=2, cell="cell2")
     site.fill("b", 0)
-    lost, read = site._nova.cell_mappings["cell1"].uuid, ledger._evictions_since
+    lost, read = site._nova.cell_mappings["cell1"].uuid, history._evictions_since
 
     def evictions_since(context, since):
         if context.cell_uuid == lost:
             raise ConnectionError
         return read(context, since)
 
-    monkeypatch.setattr(ledger, "_evictions_since", evictions_since)
+    monkeypatch.setattr(history, "_evictions_since", evictions_since)
     assert site.refuses(3, vcpus=2)
     assert site.told(Kind.EVICTION_CAP)

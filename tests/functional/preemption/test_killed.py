@@ -7,14 +7,14 @@ import pytest
 from nova.compute import utils
 
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.holds import Hold
+from nova_uniserver.cloud.marks.holds import Hold
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler import departure
-from nova_uniserver.scheduler.eviction import Eviction
-from nova_uniserver.scheduler.preemptor import Preemptor
+from nova_uniserver.scheduler.preemption import departure
+from nova_uniserver.scheduler.preemption.eviction import Eviction
+from nova_uniserver.scheduler.preemption.preemptor import Preemptor
 from tests.functional import releases
 
 # The owner and the name of each step, and which of its calls is meant.
@@ -78,7 +78,7 @@ def assert_all_is_well(site, servers):
     wait_until(lambda: all(map(site.runs, servers)), "every server to run")
     for server in servers:
         site.await_server(server, "ACTIVE")
-    site.await_true_books()
+    site.await_true_allocations()
     assert all(site.actions(server).count("shelve") <= 1 for server in servers)
 
 
@@ -128,7 +128,7 @@ def test_a_drain_whose_room_has_gone_back_to_the_victim(small, kill_after):
     assert killed.wait(60)
     site.start_recovery()
     site.await_server(victim, "ACTIVE")
-    site.await_true_books()
+    site.await_true_allocations()
     site.restart("a")
     assert site.await_move(server) == "b"
 

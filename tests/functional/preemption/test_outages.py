@@ -6,7 +6,7 @@ import pytest
 from nova import context, objects
 from nova.compute.manager import ComputeManager
 
-from nova_uniserver.compute import volumes
+from nova_uniserver.compute.migration import volumes
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -139,7 +139,7 @@ def test_a_restore_is_tried_until_the_outage_ends(site, backends, monkeypatch, d
     backends.await_only_on(victim, "a")
     wait_until(lambda: not snapshots(site), "the snapshot to go")
     assert image(victim) == booted_from
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @pytest.mark.parametrize(

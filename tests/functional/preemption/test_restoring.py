@@ -36,7 +36,7 @@ def test_victims_return_by_priority_as_room_does(small):
     site.delete(second)
     site.await_server(low, "ACTIVE")
     assert site.actions(low) == ["create", "uniserver_evict", "shelve", "unshelve"]
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_victim_that_does_not_fit_holds_up_no_smaller_one(small):
@@ -95,7 +95,7 @@ def test_room_that_will_not_do_for_one_victim_goes_to_the_next(small):
 
     site.delete(server)
     site.await_server(choosy, "ACTIVE")
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_victim_whose_snapshot_is_gone_raises_an_alert(small):
@@ -125,7 +125,7 @@ def test_a_restore_that_fails_on_the_host_is_an_alert_and_is_retried(
         site.start_recovery()
         site.await_event(Kind.STRANDED, "failed to start", server=victim)
     site.await_server(victim, "ACTIVE")
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 @releases.TRAITS

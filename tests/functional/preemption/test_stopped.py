@@ -51,7 +51,7 @@ def test_a_stopped_server_is_evicted_and_its_guest_does_not_start(small, starts)
     if abilities.CLAIMS:
         assert starts.count(victim) == 1
     assert site.running_on(victim) == ["a"]
-    site.await_true_books()
+    site.await_true_allocations()
 
     site.admin.act(victim, "os-start")
     site.await_server(victim, "ACTIVE")

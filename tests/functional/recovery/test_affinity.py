@@ -5,7 +5,7 @@ from dataclasses import replace
 from nova import exception
 
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.compute.agent import Agent
+from nova_uniserver.compute.agent import HostAgent
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -42,7 +42,7 @@ def test_two_workers_evacuate_it_to_the_host_with_room_for_all(open_ward):
     ward.die("a")
     assert {ward.await_rescue(each) for each in members} == {"large"}
     assert [ward.evacuations(each) for each in members] == [1, 1, 1]
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_it_waits_until_one_host_has_room_for_all(open_ward):
@@ -75,7 +75,7 @@ def test_room_is_made_for_a_whole_group_of_high_priority(open_ward):
     ward.die("a")
     assert {ward.await_rescue(each) for each in members} == {"large"}
     assert ward.evicted() == set(victims)
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_it_goes_elsewhere_if_its_first_member_fails(open_ward, monkeypatch):
@@ -93,7 +93,7 @@ def test_it_goes_elsewhere_if_its_first_member_fails(open_ward, monkeypatch):
     ward.die("a")
     assert {ward.await_rescue(each) for each in members} == {"b"}
     assert sum(map(ward.evacuations, members)) == 3
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_a_drain_that_is_killed_half_way_keeps_the_room_and_goes_on(open_site):
@@ -113,7 +113,7 @@ def test_a_drain_that_is_killed_half_way_keeps_the_room_and_goes_on(open_site):
     site.restart("a", cleanly=False)
     assert (site.host(high), site.await_move(low)) == ("large", "large")
     assert site.host(bystander) == "a"
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_a_drain_without_upcalls_asks_the_api_for_the_groups(open_site):
@@ -163,9 +163,9 @@ def test_one_member_of_high_priority_wins_no_room_for_the_others(open_ward):
 
 
 def test_a_host_of_an_earlier_release_does_not_split_it(open_site, monkeypatch):
-    bulletin = Agent.bulletin
+    summary = HostAgent.summary
     monkeypatch.setattr(
-        Agent, "bulletin", lambda self: replace(bulletin(self), drains_groups=False)
+        HostAgent, "summary", lambda self: replace(summary(self), drains_groups=False)
     )
     site = open_site(2)
     high, low = group_on_a(site, 3, 0)

@@ -17,8 +17,8 @@ from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.panel import AGENT, Panel
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery.fencing import agents
-from nova_uniserver.recovery.room import Room
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.status.room import Room
 from tests.functional import releases
 from tests.functional.faults import fail_while
 from tests.functional.recovery.ward import SOON_DOWN
@@ -44,7 +44,7 @@ def test_a_host_that_is_cut_off_is_fenced_and_leaves_no_allocation(ward):
     assert order_of(ward) == [servers[n] for n in (2, 1, 3, 0)]
     assert ward.fences() == {"a": 1}
     assert ward.service("a")["forced_down"]
-    ward.await_true_books()
+    ward.await_true_allocations()
     ward.await_event(Kind.EVACUATED, server=servers[0])
 
 
@@ -92,7 +92,7 @@ def test_an_order_for_two_hosts_meets_a_try_on_one_of_them(open_ward, monkeypatc
             tries.append(device)
             if len(tries) > 1:
                 go_on.wait(60)
-        raise agents.Failed("no answer")
+        raise agents.AgentFailed("no answer")
 
     monkeypatch.setattr(agents, "switch_off", fail)
     ward.watch({"uniserver_fencing": {"max_silent": 2, "max_silent_share": 1}})
@@ -172,7 +172,7 @@ def test_each_kind_of_server_has_its_end(open_ward):
         ward.await_server(servers[name], "SHUTOFF")
     for name, reason in stranded.items():
         ward.await_event(Kind.STRANDED, reason, server=servers[name])
-    ward.await_true_books()
+    ward.await_true_allocations()
     moved = {name for name, each in servers.items() if ward.evacuations(each)}
     assert moved == ran | frozen
     # On a busy machine a live host's heartbeat is rightly refused as overdue.
@@ -280,7 +280,7 @@ def test_one_evacuation_fails_and_the_others_go_on(open_ward, monkeypatch):
     assert [ward.evacuations(each) for each in (doomed, lucky, plain)] == [3, 2, 1]
     assert ward.told(Kind.EVACUATION_FAILED, server=lucky)
     assert not ward.copies(doomed)
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 @releases.BUSY_EVACUATION
@@ -303,7 +303,7 @@ def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch)
     ward.watch()
     ward.die("a")
     assert ward.await_rescue(server) == "c"
-    ward.await_true_books()
+    ward.await_true_allocations()
 
     # The request has waited for it in the queue.
     ward.power_on("b")
@@ -389,7 +389,7 @@ def test_the_destination_dies_as_the_guest_starts(open_ward, monkeypatch):
     ward.power_on("b")
     ward.await_rejoined("b")
     assert not ward.machines["b"].guests
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_an_evacuation_that_ends_during_a_look_is_not_repeated(open_ward, monkeypatch):
@@ -447,7 +447,7 @@ def test_the_database_goes_away_just_as_the_guest_has_started(
 
     ward.await_rescue(server)
     assert ward.statuses(server)[0] == "failed"
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 @releases.PORT_RESOURCES
@@ -462,7 +462,7 @@ def test_an_outage_of_neutron_uses_up_no_attempt(open_ward, monkeypatch):
     ward.await_rescue(server)
     ward.power_on("a")
     ward.await_rejoined("a")
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_a_drains_destination_dies_just_after_the_switchover(ward, monkeypatch):
@@ -481,7 +481,7 @@ def test_a_drains_destination_dies_just_after_the_switchover(ward, monkeypatch):
     ward.die(destination)
     ward.await_event(Kind.EVACUATED, server=server, host=destination)
     assert ward.copies(server) == list({"b", "c"} - {destination})
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def start_a_migration(ward):
@@ -515,7 +515,7 @@ def test_a_draining_host_dies_before_a_switchover(ward):
 
     destination.panel.switch_on()
     ward.await_rescue(server)
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 @releases.BUSY_EVACUATION
@@ -545,14 +545,14 @@ def test_a_draining_host_dies_while_the_conductor_checks_a_destination(
         ward.watch()
         ward.die("a")
         assert ward.await_rescue(server) == "b"
-        ward.await_true_books()
+        ward.await_true_allocations()
         assert ward.statuses(server) == ["error", "done"]
         mended = len(ward.told(Kind.REPAIRED, "overtook"))
     finally:
         go_on.set()
         wait_until(lambda: ended(server), "the conductor to give up")
     wait_until(lambda: len(ward.told(Kind.REPAIRED, "overtook")) > mended, "a repair")
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_the_alert_and_the_list_name_the_rule_that_refuses(open_ward):

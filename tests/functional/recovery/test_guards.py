@@ -4,11 +4,11 @@ import threading
 
 import pytest
 
-from nova_uniserver.cloud.board import Stage
+from nova_uniserver.cloud.marks.aggregate import RecoveryStage
 from nova_uniserver.demo.cloud import merged
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.recovery.fence import Fence
 from nova_uniserver.recovery.fencing import agents
+from nova_uniserver.recovery.fencing.fence import Fence
 from nova_uniserver.reporting.events import Kind
 from tests.functional.recovery.ward import SOON_DOWN
 
@@ -17,8 +17,10 @@ def fencing(**options):
     return {"uniserver_fencing": options}
 
 
-def await_settled(lookout):
-    wait_until(lambda: (now := lookout.sight) and not now.unsettled, "it to settle")
+def await_settled(heartbeat_monitor):
+    wait_until(
+        lambda: (now := heartbeat_monitor.sight) and not now.unsettled, "it to settle"
+    )
 
 
 def test_a_host_is_cut_off_and_the_fence_fails(ward):
@@ -66,7 +68,7 @@ def test_the_queue_is_down_and_then_hosts_return_one_by_one(open_ward):
     ward = open_ward(4, fencing(probe_command=""))
     server = ward.boot(3, host="d")
     ward.watch(fencing(settle_time=8))
-    await_settled(ward.recovery.lookout)
+    await_settled(ward.recovery.heartbeat_monitor)
     # To the service, the hosts behind a queue that is down are silent.
     ward.silence(*"abcd")
     for name in "abcd":
@@ -123,7 +125,7 @@ def test_the_recovery_service_is_cut_off_from_the_hosts(ward):
 def test_the_recovery_service_is_cut_off_from_the_api(ward):
     server = ward.boot(3, host="a")
     recovery = ward.watch(fencing(settle_time=5))
-    await_settled(recovery.lookout)
+    await_settled(recovery.heartbeat_monitor)
     ward.front.down.add("compute")
     ward.die("a")
     ward.await_event(Kind.FAULT, "watch the heartbeats")
@@ -150,9 +152,9 @@ def test_the_heartbeat_returns_before_the_fence(ward, monkeypatch):
     ward.watch()
     ward.die("a", cut=True)
     assert marked.wait(60)
-    assert ward.marks().records["a"].stage == Stage.FENCING
+    assert ward.marks().records["a"].stage == RecoveryStage.FENCING
     ward.start(ward.machines["a"])
-    wait_until(lambda: ward.recovery.lookout.beating("a"), "its heartbeat")
+    wait_until(lambda: ward.recovery.heartbeat_monitor.beating("a"), "its heartbeat")
     back.set()
 
     ward.await_event(Kind.CANCELLED, "its heartbeat is back", host="a")

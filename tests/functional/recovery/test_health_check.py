@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[3]
 # The victims' loop blocks for good, or its thread ends, once the file exists.
 BREAK = """
 import pathlib, threading
-from nova_uniserver.recovery.victims import Victims
+from nova_uniserver.recovery.repair.victims import Victims
 def run(self):
     if pathlib.Path({path!r}).exists():
         {fault}

@@ -2,13 +2,13 @@
 
 import threading
 
-from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Deposed
-from nova_uniserver.recovery.books import Books
-from nova_uniserver.recovery.fence import Fence
 from nova_uniserver.recovery.fencing import agents
+from nova_uniserver.recovery.fencing.fence import Fence
+from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.recovery.ward import SOON_DOWN
@@ -17,12 +17,12 @@ from tests.functional.recovery.ward import SOON_DOWN
 STEPS = [
     (Fence, "_mark"),
     (agents, "switch_off"),
-    (Board, "quarantine"),
-    (Board, "write"),
+    (MarkStore, "quarantine"),
+    (MarkStore, "write"),
     (ComputeApi, "force_down_by_host"),
     (ComputeApi, "evacuate"),
     (ComputeApi, "evacuate"),
-    (Board, "write"),
+    (MarkStore, "write"),
     (ComputeApi, "force_down"),
 ]
 
@@ -39,7 +39,7 @@ def recover_and_return(ward, servers):
     assert ward.fences() == {"a": 1}
     assert [ward.evacuations(each) for each in servers] == [1, 1]
     assert len(ward.marks().tallies) == 1
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 @releases.TOOZ
@@ -102,9 +102,15 @@ def test_likewise_on_an_operators_word_and_without_room(
     ward = open_ward(2, SOON_DOWN | {"uniserver_fencing": {"max_silent": 0}}, vcpus=2)
     # A higher one would be drained as soon as its host is back.
     (server,), _ = ward.fill("a", 1), ward.fill("b", 3)
-    write, force = (Board, "write"), (ComputeApi, "force_down")
+    write, force = (MarkStore, "write"), (ComputeApi, "force_down")
     down = ComputeApi, "force_down_by_host"
-    steps = [write, down, (Books, "settle"), (ComputeApi, "reset_state"), force]
+    steps = [
+        write,
+        down,
+        (AllocationRepair, "settle"),
+        (ComputeApi, "reset_state"),
+        force,
+    ]
     left = kill_leaders(ward, tmp_path, monkeypatch, steps)
     ward.die("a")
     ward.order("a", "--confirm-off")

@@ -11,12 +11,12 @@ from nova.compute.manager import ComputeManager
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.compute.moves import MovesManager
+from nova_uniserver.compute.migration.moves import MovesManager
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.recovery.attachments import LeftoverAttachments
-from nova_uniserver.recovery.voice import Voice
+from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 from tests.functional import releases
@@ -42,7 +42,7 @@ def server(site, backends):
 
 def sweeper(site, dry_run=False):
     api = ComputeApi(site.admin.access)
-    return LeftoverAttachments(api, Voice(dry_run, lambda: None), 0.3)
+    return LeftoverAttachments(api, Executor("The recovery service", dry_run), 0.3)
 
 
 def keep_sweeping(site):
@@ -235,7 +235,7 @@ def test_a_drain_finishes_after_an_outage(
     neutron.outage.clear()
     keep_sweeping(site)
     backends.await_only_on(server, "b")
-    site.await_true_books()
+    site.await_true_allocations()
 
 
 def test_the_destination_takes_over_only_once_its_bindings_are_active(

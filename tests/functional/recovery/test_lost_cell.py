@@ -59,7 +59,7 @@ def test_a_host_is_fenced_evacuated_and_released_beside_a_lost_cell():
             assert ComputeApi(ward.admin.access).host_of(provider) == "b"
             ward.power_on("a")
             ward.await_rejoined("a")
-        ward.await_true_books()
+        ward.await_true_allocations()
 
 
 def test_a_server_whose_request_times_out_holds_up_no_other(open_ward, monkeypatch):

@@ -9,7 +9,7 @@ from keystoneauth1 import exceptions as keystone_errors
 from nova import exception
 from nova.volume import cinder
 
-from nova_uniserver.compute.store import DiskStore
+from nova_uniserver.compute.guests.store import DiskStore
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -95,7 +95,7 @@ def test_it_uses_up_no_attempt(open_ward, monkeypatch, service):
     ward.await_event(Kind.EVACUATED, server=server)
     assert ward.copies(server) == ["b"]
     assert connected.hosts(server) == (["b"], ["b"])
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_a_refusal_is_no_outage(open_ward, monkeypatch):

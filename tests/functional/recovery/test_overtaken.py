@@ -57,8 +57,8 @@ def test_the_server_keeps_its_allocation(open_ward, monkeypatch, mishap):
         ward.watch()
         ward.die("a")
         assert ward.await_rescue(server) == "b"
-        ward.await_true_books()
+        ward.await_true_allocations()
         ward.recovery.stop()
         if mishap == "restart":
             ward.restart("b", cleanly=False)
-    ward.await_true_books()
+    ward.await_true_allocations()

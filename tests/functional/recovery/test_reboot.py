@@ -6,7 +6,7 @@ import pytest
 from nova import context, objects
 from nova.compute import power_state
 
-from nova_uniserver.compute import state_file
+from nova_uniserver.compute.health import state_file
 from nova_uniserver.demo.client import TASK
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
@@ -164,7 +164,7 @@ def test_a_start_that_hangs_stops_neither_heartbeats_nor_the_others(ward, monkey
     wait_until(
         lambda: stamps.add(ward.service("a")["updated_at"]) or len(stamps) > 2, "beats"
     )
-    monkeypatch.setattr("nova_uniserver.compute.boot.START_TIMEOUT", 0)
+    monkeypatch.setattr("nova_uniserver.compute.guests.boot.START_TIMEOUT", 0)
     wait_until(lambda: ward.copies(other), "the other to start")
     assert not ward.copies(slow)
     go_on.set()

@@ -13,8 +13,8 @@ from nova.compute import power_state, rpcapi, utils
 from nova.compute.manager import ComputeManager
 from nova.virt import fake
 
-from nova_uniserver.compute import volumes
-from nova_uniserver.compute.agent import Agent
+from nova_uniserver.compute.agent import HostAgent
+from nova_uniserver.compute.migration import volumes
 from nova_uniserver.demo.client import TASK
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
@@ -156,7 +156,7 @@ class Resize:
         assert view["flavor"]["vcpus"] == vcpus
         assert ward.running_on(server) == [host]
         assert ward.copies(server) == [host] * (status == "ACTIVE")
-        ward.await_true_books()
+        ward.await_true_allocations()
         assert ward.used_vcpus() == {host: vcpus}
         assert ward.statuses(server)[0] == record
         assert connected.hosts(server) == ([host], [host])
@@ -267,12 +267,12 @@ def test_the_source_dies_as_a_revert_has_destroyed_the_guest(open_resize):
 
 @pytest.fixture
 def older_release(monkeypatch):
-    bulletin = Agent.bulletin
+    summary = HostAgent.summary
 
     def without_the_promise(agent):
-        return dataclasses.replace(bulletin(agent), drops_late_requests=False)
+        return dataclasses.replace(summary(agent), drops_late_requests=False)
 
-    monkeypatch.setattr(Agent, "bulletin", without_the_promise)
+    monkeypatch.setattr(HostAgent, "summary", without_the_promise)
 
 
 def test_no_guest_starts_while_an_older_source_could_finish_the_revert(

@@ -40,7 +40,7 @@ def test_it_is_powered_on_while_its_servers_wait_for_room(open_ward):
     ward.watch()
     ward.await_rejoined("a")
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["a"])
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 def test_it_comes_back_in_mid_recovery(open_ward, monkeypatch):
@@ -74,7 +74,7 @@ def test_it_comes_back_in_mid_recovery(open_ward, monkeypatch):
     assert set(ward.machines["a"].guests) == {waiting}
     assert wiped == [False, False]
     assert ward.told(Kind.STATE, "Unreliable, because it was fenced", host="a")
-    ward.await_true_books()
+    ward.await_true_allocations()
 
 
 @releases.BUSY_EVACUATION
@@ -131,4 +131,4 @@ def test_a_lost_evacuation_does_not_destroy_a_server_that_has_come_back(open_war
 
     ward.restart("a")
     assert ward.copies(server) == ["a"]
-    ward.await_true_books()
+    ward.await_true_allocations()

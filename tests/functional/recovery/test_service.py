@@ -9,7 +9,7 @@ from nova_uniserver.cloud.api import Api
 from nova_uniserver.demo import panel
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
-from nova_uniserver.recovery.absence import Absence
+from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.recovery.test_leaders import sharing
@@ -102,7 +102,7 @@ def test_ironics_services_are_no_hosts(open_ward):
 def test_an_old_view_of_the_heartbeats_is_not_acted_on(open_ward, monkeypatch):
     ward = open_ward(2, SOON_DOWN, vcpus=2)
     (server,), (other,) = ward.fill("a", 1), ward.fill("b", 3)
-    lookout = ward.watch().lookout
+    heartbeat_monitor = ward.watch().heartbeat_monitor
     ward.machines["a"].panel.break_bmc()
     ward.die("a")
     ward.order("a", "--confirm-off")
@@ -114,7 +114,7 @@ def test_an_old_view_of_the_heartbeats_is_not_acted_on(open_ward, monkeypatch):
         raise Unreachable("the database")
 
     with monkeypatch.context() as patch:
-        patch.setattr(lookout, "_services", fail)
+        patch.setattr(heartbeat_monitor, "_services", fail)
         wait_until(lambda: len(failures) > 8, "the last look to grow old")
         tries = ward.evacuations(server)
         ward.delete(other)
@@ -132,14 +132,14 @@ def test_a_fault_in_one_reading_of_the_power_stops_no_other(open_ward, monkeypat
     ward.die("a", "b")
     ward.await_server(first, "ERROR"), ward.await_server(second, "ERROR")
     recovery.stop()
-    mended, power = threading.Event(), Absence._power
+    mended, power = threading.Event(), PowerVerifier._power
 
     def fail_for_a(self, host):
         if host == "a" and not mended.is_set():
             raise RuntimeError
         return power(self, host)
 
-    monkeypatch.setattr(Absence, "_power", fail_for_a)
+    monkeypatch.setattr(PowerVerifier, "_power", fail_for_a)
     ward.set_service("d", status="enabled")
     ward.watch()
     ward.await_rescue(second, source="b")
@@ -267,15 +267,15 @@ def test_a_host_is_recovered_while_each_list_of_services_is_slow(
 ):
     ward = open_ward(2, {"uniserver_fencing": {"settle_time": 1}})
     server = ward.boot(3, host="a")
-    lookout = ward.watch().lookout
-    services = lookout._services
+    heartbeat_monitor = ward.watch().heartbeat_monitor
+    services = heartbeat_monitor._services
 
     def wait_for_a_cell_that_hangs():
         found = services()
         threading.Event().wait(3.5)
         return found
 
-    monkeypatch.setattr(lookout, "_services", wait_for_a_cell_that_hangs)
+    monkeypatch.setattr(heartbeat_monitor, "_services", wait_for_a_cell_that_hangs)
     ward.die("a")
     ward.await_rescue(server)
     assert ward.fences() == {"a": 1}

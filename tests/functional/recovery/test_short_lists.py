@@ -83,7 +83,7 @@ def test_an_allocation_is_freed_although_the_hosts_evacuations_are_missing(open_
     with failing(*MIGRATIONS, "migrations.source_compute = ") as failed:
         ward.die("a")
         ward.await_rescue(server)
-        ward.await_true_books()
+        ward.await_true_allocations()
         assert failed
 
 

@@ -40,7 +40,7 @@ def test_a_clean_reboot_is_not_cut_short_though_libvirt_stops_first(ward):
 
     # The announcement does not outlast the next start.
     ward.power_on("a").join()
-    wait_until(lambda: ward.recovery.lookout.beating("a"), "its heartbeat")
+    wait_until(lambda: ward.recovery.heartbeat_monitor.beating("a"), "its heartbeat")
     assert "STOPPED" not in ward.admin.marks("a")
     ward.die("a")
     ward.await_rescue(server)
@@ -59,10 +59,10 @@ def test_a_clean_shutdown_is_recovered_once_the_power_reads_off(ward):
 
 def test_a_reboot_that_outlasts_its_grace_is_fenced(ward):
     server = ward.boot(3, host="a")
-    lookout = ward.watch(fencing(shutdown_grace=8)).lookout
+    heartbeat_monitor = ward.watch(fencing(shutdown_grace=8)).heartbeat_monitor
     shut_down(ward, "a")
     wait_until(ward.fences, "the fence")
-    assert wait_until(lambda: lookout.sight, "a look").hosts["a"].quiet >= 8
+    assert wait_until(lambda: heartbeat_monitor.sight, "a look").hosts["a"].quiet >= 8
     ward.await_rescue(server)
 
 

@@ -108,7 +108,7 @@ def test_a_server_goes_only_to_the_cluster_that_has_its_image(open_ward, ceph):
 
 
 def test_ceph_is_away_while_a_host_starts(open_ward, ceph, monkeypatch):
-    monkeypatch.setattr("nova_uniserver.compute.store.START_TIMEOUT", 0.2)
+    monkeypatch.setattr("nova_uniserver.compute.guests.store.START_TIMEOUT", 0.2)
     ward = open_ward(0)
     for host in "ab":
         ward.add(host, on_rbd(ward, "east"))

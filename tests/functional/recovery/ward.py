@@ -7,8 +7,8 @@ from unittest import mock
 from nova import context, objects
 
 from nova_uniserver.cli import fleet
-from nova_uniserver.cloud.board import Board
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.demo.client import HOST, TASK
 from nova_uniserver.demo.cloud import WATCHFUL, merged
 from nova_uniserver.demo.waiting import wait_until
@@ -27,7 +27,7 @@ class Ward(Site):
 
     def __exit__(self, *_):
         for machine, thread in self._booting:
-            machine.manager.comeback.abandoned.set()
+            machine.manager.rejoin.abandoned.set()
             thread.join()
         super().__exit__()
 
@@ -35,7 +35,7 @@ class Ward(Site):
         """Start a recovery service, and wait until it knows heartbeats and devices."""
         self.recovery = self.start_recovery(options)
         wait_until(
-            lambda: all(map(self.recovery.lookout.beating, self._services)),
+            lambda: all(map(self.recovery.heartbeat_monitor.beating, self._services)),
             "the recovery service to see the heartbeats",
         )
         self.await_trust(list(self._services) if trusted is None else trusted)
@@ -79,7 +79,7 @@ class Ward(Site):
         return self.admin.call("GET", path)["services"][0]
 
     def marks(self):
-        return Board(self.admin, "rack").read()
+        return MarkStore(self.admin, "rack").read()
 
     def rack(self, name, *hosts):
         made = self.admin.call("POST", "/os-aggregates", {"aggregate": {"name": name}})
@@ -91,7 +91,7 @@ class Ward(Site):
     def command(self, *words):
         """Returns the exit status, and the rows or the message."""
         api = ComputeApi(self.admin.access)
-        with mock.patch.object(fleet.Command, "connect", lambda *_: api):
+        with mock.patch.object(fleet.FleetCommand, "connect", lambda *_: api):
             done = command.run(*words)
         return done.status, "".join(done.messages) or done.result
 
@@ -142,13 +142,17 @@ class Ward(Site):
 
     def await_looks(self, seconds=1.5):
         """Until the service has looked for this long, by its own clock."""
-        lookout = self.recovery.lookout
+        heartbeat_monitor = self.recovery.heartbeat_monitor
         # There is no sight while the last poll is stale.
-        goal = wait_until(lambda: lookout.sight, "a look").taken + seconds
-        wait_until(lambda: (now := lookout.sight) and now.taken > goal, "more looks")
+        goal = wait_until(lambda: heartbeat_monitor.sight, "a look").taken + seconds
+        wait_until(
+            lambda: (now := heartbeat_monitor.sight) and now.taken > goal, "more looks"
+        )
 
     def await_silence(self, *names):
-        wait_until(lambda: all(map(self.recovery.lookout.silent, names)), "silence")
+        wait_until(
+            lambda: all(map(self.recovery.heartbeat_monitor.silent, names)), "silence"
+        )
         self.await_looks()
 
     def assert_untouched(self, *servers):

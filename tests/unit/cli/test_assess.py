@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from nova_uniserver.compute import state_file
+from nova_uniserver.compute.health import state_file
 from tests import command
 from tests.unit.compute.test_state_file import RECORD
 from tests.unit.sources.disks import Disks, case

@@ -2,8 +2,16 @@
 
 import types
 
-from nova_uniserver.cloud import board
-from nova_uniserver.cloud.board import Board, Marks, Order, Rack, Record, Tally, Until
+from nova_uniserver.cloud.marks import aggregate
+from nova_uniserver.cloud.marks.aggregate import (
+    FenceCount,
+    Marks,
+    MarkStore,
+    Order,
+    Rack,
+    RecoveryRecord,
+    Until,
+)
 
 FORMAT_1 = {
     "uniserver:pause:": '{"format":1,"until":1800000000.5}',
@@ -23,25 +31,27 @@ def test_they_open_whole():
         {"id": 2, "name": "r1", "hosts": ["a"], "metadata": RACK},
     ]
     api = types.SimpleNamespace(call=lambda *_: {"aggregates": aggregates})
-    assert Board(api, "rack").read() == Marks(
+    assert MarkStore(api, "rack").read() == Marks(
         {"": Until(1800000000.5)},
         {"a": Order("2027-01-15T08:00:00", confirm_off=True)},
-        {"a": Record("s", 1800000000.5, "off", True, False, True)},
-        {"a:1800000000": Tally(1800000000, "rack r1")},
+        {"a": RecoveryRecord("s", 1800000000.5, "off", True, False, True)},
+        {"a:1800000000": FenceCount(1800000000, "rack r1")},
         {"a": Rack(2, "r1", Until(9800000000.5))},
     )
 
 
 def test_a_quarantine_expires_and_a_mangled_one_is_none():
-    assert board.quarantined(RACK)
+    assert aggregate.quarantined(RACK)
     for text in ('{"format":1,"until":5}', "yes", '{"until":"soon"}', "[]"):
-        assert not board.quarantined({"uniserver:quarantine": text})
+        assert not aggregate.quarantined({"uniserver:quarantine": text})
 
 
 def test_a_mangled_mark_stops_only_its_own_host():
     metadata = {"uniserver:recovery:a": "{", "uniserver:fence:b:1": '{"time":"x"}'}
     own = {"id": 1, "name": "uniserver", "hosts": [], "metadata": metadata}
-    marks = Board(types.SimpleNamespace(call=lambda *_: {"aggregates": [own]})).read()
+    marks = MarkStore(
+        types.SimpleNamespace(call=lambda *_: {"aggregates": [own]})
+    ).read()
     assert [marks.paused("a"), marks.paused("b"), marks.paused()] == [
         True,
         False,

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nova_uniserver.cli import output
-from nova_uniserver.cloud import bulletin, marks
-from nova_uniserver.cloud.board import Board, Order, Record
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.marks import host_summary
+from nova_uniserver.cloud.marks.aggregate import MarkStore, Order, RecoveryRecord
 from nova_uniserver.policy.lifecycle import State
 
 STATUS = {
@@ -38,7 +39,9 @@ JSON = st.recursive(
 
 def read(metadata):
     own = {"id": 1, "name": "uniserver", "hosts": [], "metadata": metadata}
-    return Board(types.SimpleNamespace(call=lambda *_: {"aggregates": [own]})).read()
+    return MarkStore(
+        types.SimpleNamespace(call=lambda *_: {"aggregates": [own]})
+    ).read()
 
 
 def test_a_mark_may_lack_fields_and_have_others():
@@ -48,7 +51,9 @@ def test_a_mark_may_lack_fields_and_have_others():
             "uniserver:order:a": '{"format":1,"stamp":null}',
         }
     )
-    assert found.records == {"a": Record("s", 5, "fencing", False, False, False)}
+    assert found.records == {
+        "a": RecoveryRecord("s", 5, "fencing", False, False, False)
+    }
     assert found.orders == {"a": Order(None, confirm_off=False)}
     assert not (found.paused("a") or found.unreadable)
 
@@ -73,24 +78,24 @@ def test_a_hold_out_of_range_has_expired_and_still_names_its_victim(expires):
 
 
 def test_a_bulletin_of_format_1_opens_whole():
-    told = bulletin.read({"uniserver": BULLETIN_FORMAT_1})
-    written = json.loads(bulletin.attach(None, told))["uniserver"]
+    told = host_summary.read({"uniserver": BULLETIN_FORMAT_1})
+    written = json.loads(host_summary.attach(None, told))["uniserver"]
     assert written == BULLETIN_FORMAT_1 | dict.fromkeys(
         ("announces_stop", "stopped", "drains_groups", "drops_late_requests"), False
-    ) | {"boot_id": "", "revision": 0, "settings": {}}
+    ) | {"drained_by_service": False, "boot_id": "", "revision": 0, "settings": {}}
 
 
 @pytest.mark.parametrize("field", BULLETIN_FORMAT_1)
 def test_a_bulletin_may_lack_a_field_but_not_pass_for_health_without_a_status(field):
     fields = {k: v for k, v in BULLETIN_FORMAT_1.items() if k != field}
-    told = bulletin.read({"uniserver": fields | {"more": 1}})
+    told = host_summary.read({"uniserver": fields | {"more": 1}})
     assert (told.status.state is State.RELIABLE) == (field != "status")
 
 
 @given(st.sampled_from(list(BULLETIN_FORMAT_1)), JSON)
 def test_any_value_in_a_bulletin_can_be_shown(field, value):
     for fields in (BULLETIN_FORMAT_1 | {field: value}, value):
-        told = bulletin.read({"uniserver": fields})
+        told = host_summary.read({"uniserver": fields})
         assert output.moment(told.since) <= "9999-12-31T23:59:59Z"
         assert output.moment(told.drill_ends or 0) >= "1970"
         assert isinstance(told.reason + told.part + told.status.store, str)

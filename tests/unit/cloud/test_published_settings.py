@@ -4,9 +4,14 @@ import time
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.cloud import published_settings, settings_in_force
-from nova_uniserver.cloud.board import Marks
-from nova_uniserver.cloud.published_settings import RECOVERY, SCHEDULER, Publication
+from nova_uniserver.cloud.marks import published_settings
+from nova_uniserver.cloud.marks.aggregate import Marks
+from nova_uniserver.cloud.marks.published_settings import (
+    RECOVERY,
+    SCHEDULER,
+    Publication,
+)
+from nova_uniserver.status import settings_in_force
 
 DEFAULT, FLAVORS = "[uniserver] default_priority", "[uniserver] exempt_flavors"
 LONG = Publication(SCHEDULER, "Ctl/1", 1000, {FLAVORS: ["gr\u00f6\u00dfe " * 200]})

@@ -6,14 +6,14 @@ import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.cloud import codec
-from nova_uniserver.cloud.bulletin import Bulletin
-from nova_uniserver.compute import startup, state_file
-from nova_uniserver.compute.monitor import Monitor
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.compute.health import startup, state_file
+from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
-from nova_uniserver.policy.health import History
+from nova_uniserver.policy.health.judgement import ErrorHistory
 from nova_uniserver.policy.lifecycle import Cause, State
-from nova_uniserver.policy.placement import HostStatus
 from nova_uniserver.policy.prediction import Sample
+from nova_uniserver.policy.scheduling.placement import HostStatus
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.metrics import Metrics
@@ -40,7 +40,7 @@ class Host:
     def __init__(self, past=None):
         self.wall, self.boots, self.conditions, self.blind = START, 0, (), ()
         self.replaced = ()
-        self.begin(past or startup.Past())
+        self.begin(past or startup.PreviousRun())
 
     def begin(self, past):
         self.uptime, self.boots = 0, self.boots + 1
@@ -56,9 +56,9 @@ class Host:
             health=self.monitor.health,
             watched_until=self.monitor.now,
         )
-        stored = codec.decode(state_file.Record, codec.parse(codec.encode(record)))
+        stored = codec.decode(state_file.StateRecord, codec.parse(codec.encode(record)))
         self.wall += clock_jump
-        self.begin(startup.Past(stored))
+        self.begin(startup.PreviousRun(stored))
 
     def read(self, now):
         unwatched = dict.fromkeys(self.blind, "nobody watches")
@@ -111,7 +111,7 @@ def test_time_while_off_lies_between_two_uncorrected_errors():
 
 
 def test_a_file_of_the_first_release_loses_no_probation_to_the_clock():
-    host = Host(startup.Past(RECORD))
+    host = Host(startup.PreviousRun(RECORD))
     assert host.poll(after=7 * DAY - 10) is UNRELIABLE
     assert host.poll(after=10) is RELIABLE
 
@@ -121,9 +121,9 @@ def test_a_harmless_error_in_a_file_of_the_first_release_is_no_suspect():
         RECORD.health,
         cause=Cause.CRASH,
         reason="it crashed",
-        histories={Component.PCIE: History((Sample(1699999000, 1),))},
+        histories={Component.PCIE: ErrorHistory((Sample(1699999000, 1),))},
     )
-    host = Host(startup.Past(dataclasses.replace(RECORD, health=health)))
+    host = Host(startup.PreviousRun(dataclasses.replace(RECORD, health=health)))
     host.blind = [Component.PCIE]
     assert host.poll(after=7 * DAY) is RELIABLE
 
@@ -131,13 +131,13 @@ def test_a_harmless_error_in_a_file_of_the_first_release_is_no_suspect():
 @pytest.mark.parametrize(
     ("saved", "published", "state"),
     [
-        (RELIABLE, Bulletin(HostStatus(UNAVAILABLE), revision=4), UNAVAILABLE),
-        (UNAVAILABLE, Bulletin(HostStatus(UNRELIABLE), revision=4), UNAVAILABLE),
-        (UNRELIABLE, Bulletin(HostStatus(RELIABLE), revision=4), UNRELIABLE),
-        (RELIABLE, Bulletin(HostStatus(UNAVAILABLE), revision=3), RELIABLE),
+        (RELIABLE, HostSummary(HostStatus(UNAVAILABLE), revision=4), UNAVAILABLE),
+        (UNAVAILABLE, HostSummary(HostStatus(UNRELIABLE), revision=4), UNAVAILABLE),
+        (UNRELIABLE, HostSummary(HostStatus(RELIABLE), revision=4), UNRELIABLE),
+        (RELIABLE, HostSummary(HostStatus(UNAVAILABLE), revision=3), RELIABLE),
         (
             RELIABLE,
-            Bulletin(HostStatus(UNRELIABLE), drill_ends=1, revision=4),
+            HostSummary(HostStatus(UNRELIABLE), drill_ends=1, revision=4),
             RELIABLE,
         ),
     ],
@@ -147,7 +147,7 @@ def test_a_published_state_counts_if_it_is_newer_worse_and_real(
 ):
     health = dataclasses.replace(RECORD.health, state=saved)
     record = dataclasses.replace(RECORD, health=health, revision=3)
-    assert Host(startup.Past(record, published=published)).poll() is state
+    assert Host(startup.PreviousRun(record, published=published)).poll() is state
 
 
 class TestBlindness:

@@ -1,7 +1,7 @@
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.compute.regulator import Regulator
+from nova_uniserver.compute.margins.controller import MarginController
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting import events
@@ -20,7 +20,7 @@ def knob(tmp_path):
     return path
 
 
-def regulator(knob, dry_run=False, **options):
+def margin_controller(knob, dry_run=False, **options):
     values = {
         "driver": "command",
         "mode": "extended",
@@ -35,7 +35,7 @@ def regulator(knob, dry_run=False, **options):
         "[uniserver_margins]\n" + "".join(f"{k} = {v}\n" for k, v in values.items())
     )
     loaded = conf.load([str(path)])
-    return Regulator(
+    return MarginController(
         "a", conf.margins.settings(loaded), conf.margins.commands(loaded), dry_run
     )
 
@@ -52,13 +52,13 @@ def modes(host, knob, *states):
 @pytest.mark.parametrize(("returns", "last"), [(False, "nominal"), (True, "extended")])
 def test_it_retreats_at_once_and_returns_only_by_the_setting(knob, returns, last):
     knob.write_text("nominal")
-    host = regulator(knob, return_to_extended=returns)
+    host = margin_controller(knob, return_to_extended=returns)
     states = (State.RELIABLE, State.UNRELIABLE, State.UNAVAILABLE, State.RELIABLE)
     assert modes(host, knob, *states) == ["extended", "nominal", "nominal", last]
 
 
 def test_an_operators_own_switch_stands_only_while_the_host_is_reliable(knob):
-    host = regulator(knob)
+    host = margin_controller(knob)
     for state, mode in ((State.UNRELIABLE, "nominal"), (State.RELIABLE, "extended")):
         knob.write_text("extended")
         assert modes(host, knob, state) == [mode]
@@ -77,7 +77,7 @@ def test_an_operators_own_switch_stands_only_while_the_host_is_reliable(knob):
 def test_a_failed_switch_alerts_once_and_the_mode_stays_true(
     knob, told, command, cause
 ):
-    host = regulator(
+    host = margin_controller(
         knob, nominal_command=command, timeout=2 if "sleep" in command else 60
     )
     rounds = [State.UNRELIABLE] * (1 if "sleep" in command else 2)
@@ -88,17 +88,19 @@ def test_a_failed_switch_alerts_once_and_the_mode_stays_true(
 
 
 def test_margins_that_cannot_be_read_are_published_as_extended_and_left(knob, told):
-    host = regulator(knob, read_command="echo 0x1f")
+    host = margin_controller(knob, read_command="echo 0x1f")
     host.run(State.RELIABLE)
     assert (host.mode, knob.read_text()) == ("extended", "nominal\n")
     assert "read_command prints '0x1f'" in told[0].sentence
 
 
 def test_a_dry_run_switches_nothing(knob, told):
-    assert modes(regulator(knob, dry_run=True), knob, State.UNRELIABLE) == ["extended"]
+    assert modes(margin_controller(knob, dry_run=True), knob, State.UNRELIABLE) == [
+        "extended"
+    ]
     assert "would switch to nominal" in told[0].sentence
 
 
 def test_a_missing_command_refuses_the_start(knob):
     with pytest.raises(BadInput, match="read_command: the command driver needs it"):
-        regulator(knob, read_command="")
+        margin_controller(knob, read_command="")

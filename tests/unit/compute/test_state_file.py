@@ -2,14 +2,14 @@ from pathlib import Path
 
 import pytest
 
-from nova_uniserver.compute import state_file
+from nova_uniserver.compute.health import state_file
 from nova_uniserver.policy.errors import Component
-from nova_uniserver.policy.health import Health, History
+from nova_uniserver.policy.health.judgement import ErrorHistory, Health
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.prediction import Sample
 
 FORMAT_1 = Path(__file__).with_name("state-1.json")
-RECORD = state_file.Record(
+RECORD = state_file.StateRecord(
     "0b9e4f0e-5d1c-4f57-9d0b-3f6c1f0a7a11",
     stopped_cleanly=True,
     health=Health(
@@ -18,7 +18,7 @@ RECORD = state_file.Record(
         Cause.UNCORRECTED,
         "it had an uncorrected error (memory)",
         1700604800,
-        {Component.MEMORY: History((Sample(1699999000, 3),), 1700000000)},
+        {Component.MEMORY: ErrorHistory((Sample(1699999000, 3),), 1700000000)},
     ),
     cursors={"edac": {"mc/mc0/ce_count": {"count": 3, "age": 500}}},
 )
@@ -32,7 +32,7 @@ def test_a_file_set_aside_is_still_unreadable_to_a_successor(tmp_path):
     path = tmp_path / "host.json"
     path.write_text("{half")
     kept = state_file.set_aside(path, 0)
-    with pytest.raises(state_file.Unreadable):
+    with pytest.raises(state_file.UnreadableStateFile):
         state_file.load(path)
     state_file.save(path, RECORD)
     assert kept.read_text() == "{half"
@@ -63,7 +63,7 @@ def test_what_is_saved_is_loaded(tmp_path):
 def test_a_damaged_file_is_unreadable(tmp_path, old, new):
     path = tmp_path / "host.json"
     path.write_text(FORMAT_1.read_text().replace(old, new))
-    with pytest.raises(state_file.Unreadable, match=r"host\.json"):
+    with pytest.raises(state_file.UnreadableStateFile, match=r"host\.json"):
         state_file.load(path)
 
 

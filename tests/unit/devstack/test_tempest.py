@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from nova_uniserver.conf import injector
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.sources.injector import InjectorSource
 from tests.unit.devstack.node import CHECKOUT, CONTROLLER, Node
 

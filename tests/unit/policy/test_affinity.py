@@ -3,22 +3,23 @@ import dataclasses
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.policy import affinity, drain
-from nova_uniserver.policy.affinity import Host, Member
-from nova_uniserver.policy.drain import Action, Server
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.placement import HostStatus, Purpose
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.recovery import drain
+from nova_uniserver.policy.recovery.drain import DrainAction, DrainServer
+from nova_uniserver.policy.scheduling import affinity
+from nova_uniserver.policy.scheduling.affinity import GroupHost, Member
+from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
 
 OPTIONS = conf.load()
 SETTINGS = affinity.GroupSettings(conf.placement.settings(OPTIONS), False, False, False)
 HIGH, LOW = Rank(3, True), Rank(0, False)
-MOVE, STRAND = Action.LIVE_MIGRATE, Action.STRAND
+MOVE, STRAND = DrainAction.LIVE_MIGRATE, DrainAction.STRAND
 STOPPED = {"live_obstacle": "it is stopped", "runs": False}
 
 
 def host(name, state=State.RELIABLE, store="nfs", dead=False):
-    return Host(name, name, HostStatus(state, store=store), dead)
+    return GroupHost(name, name, HostStatus(state, store=store), dead)
 
 
 def party(member, purpose):
@@ -53,9 +54,9 @@ def steps(first, second, state=State.UNRELIABLE, **changes):
         conf.drain.settings(OPTIONS), max_concurrent=9, **changes
     )
     servers = [
-        Server("high", "", HIGH, 1, group="g", **first),
-        Server("low", "", LOW, 1, group="g", **second),
-        Server("bystander", "", LOW, 1),
+        DrainServer("high", "", HIGH, 1, group="g", **first),
+        DrainServer("low", "", LOW, 1, group="g", **second),
+        DrainServer("bystander", "", LOW, 1),
     ]
     return {s.server.id: s.action for s in drain.plan(state, servers, {}, 0, settings)}
 

@@ -4,31 +4,36 @@ import dataclasses
 
 import pytest
 
-from nova_uniserver.policy import boot
-from nova_uniserver.policy.boot import MAX_ATTEMPTS, STARTING, Case, Step
+from nova_uniserver.policy.repair import boot
+from nova_uniserver.policy.repair.boot import (
+    MAX_ATTEMPTS,
+    STARTING,
+    BootStep,
+    GuestAtBoot,
+)
 
-RAN = Case("active", None, recorded_off=False, up=False)
+RAN = GuestAtBoot("active", None, recorded_off=False, up=False)
 
 
 @pytest.mark.parametrize(
     ("changes", "step"),
     [
-        ({}, Step.START),
-        ({"state": "resized"}, Step.START),
-        ({"task": STARTING}, Step.START),
-        ({"failures": MAX_ATTEMPTS - 1}, Step.START),
-        ({"failures": MAX_ATTEMPTS}, Step.GIVE_UP),
-        ({"task": STARTING, "up": True, "failures": MAX_ATTEMPTS}, Step.FINISH),
-        ({"task": "migrating"}, Step.WAIT),
-        ({"evacuating": True}, Step.WAIT),
-        ({"up": True}, Step.NOTHING),
-        ({"recorded_off": True}, Step.NOTHING),
-        ({"state": "stopped", "task": STARTING}, Step.NOTHING),
-        ({"state": "error"}, Step.NOTHING),
-        ({"state": "paused"}, Step.NOTHING),
-        ({"task": "powering-off"}, Step.NOTHING),
-        ({"task": "rebuild_spawning"}, Step.NOTHING),
-        ({"task": "deleting"}, Step.NOTHING),
+        ({}, BootStep.START),
+        ({"state": "resized"}, BootStep.START),
+        ({"task": STARTING}, BootStep.START),
+        ({"failures": MAX_ATTEMPTS - 1}, BootStep.START),
+        ({"failures": MAX_ATTEMPTS}, BootStep.GIVE_UP),
+        ({"task": STARTING, "up": True, "failures": MAX_ATTEMPTS}, BootStep.FINISH),
+        ({"task": "migrating"}, BootStep.WAIT),
+        ({"evacuating": True}, BootStep.WAIT),
+        ({"up": True}, BootStep.NOTHING),
+        ({"recorded_off": True}, BootStep.NOTHING),
+        ({"state": "stopped", "task": STARTING}, BootStep.NOTHING),
+        ({"state": "error"}, BootStep.NOTHING),
+        ({"state": "paused"}, BootStep.NOTHING),
+        ({"task": "powering-off"}, BootStep.NOTHING),
+        ({"task": "rebuild_spawning"}, BootStep.NOTHING),
+        ({"task": "deleting"}, BootStep.NOTHING),
     ],
     ids=str,
 )
@@ -61,6 +66,6 @@ def test_a_port_gets_a_provider_with_its_resources_and_its_traits():
 
 def test_a_guest_that_its_own_failed_start_has_undefined_is_tried_again():
     def step(task):
-        return boot.next_step(Case("active", task, False, False, False, 1, True))
+        return boot.next_step(GuestAtBoot("active", task, False, False, False, 1, True))
 
-    assert (step(boot.STARTING), step(None)) == (Step.START, Step.NOTHING)
+    assert (step(boot.STARTING), step(None)) == (BootStep.START, BootStep.NOTHING)

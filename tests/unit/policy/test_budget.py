@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nova_uniserver.cloud import charges
-from nova_uniserver.policy.budget import Account, Budget, Cause
+from nova_uniserver.cloud.marks import charges
+from nova_uniserver.policy.scheduling.budget import Account, Budget, EvictionCause
 
-EVACUATIONS, DRAINS = Account(Cause.EVACUATION), Account(Cause.DRAIN)
-A, B, C = (Account(Cause.REQUEST, name) for name in "abc")
+EVACUATIONS, DRAINS = Account(EvictionCause.EVACUATION), Account(EvictionCause.DRAIN)
+A, B, C = (Account(EvictionCause.REQUEST, name) for name in "abc")
 
 
 def greedy(budget, accounts):
@@ -42,7 +42,10 @@ def test_neither_budget_is_ever_exceeded(size, accounts):
 
 
 def test_a_note_tells_its_project_only_to_one_who_names_it():
-    account, other = Account(Cause.REQUEST, "shop"), Account(Cause.REQUEST)
+    account, other = (
+        Account(EvictionCause.REQUEST, "shop"),
+        Account(EvictionCause.REQUEST),
+    )
     note = charges.encode(account, "req-1")
     assert "shop" not in note
     assert note != charges.encode(account, "req-2")
@@ -53,4 +56,4 @@ def test_a_note_tells_its_project_only_to_one_who_names_it():
 
 @pytest.mark.parametrize("note", [None, "Traceback", "[]", '{"cause":"later"}'])
 def test_an_eviction_by_another_release_uses_no_rescues_budget(note):
-    assert charges.decode(note, "req-1", "shop") == Account(Cause.REQUEST)
+    assert charges.decode(note, "req-1", "shop") == Account(EvictionCause.REQUEST)

@@ -1,7 +1,7 @@
 import pytest
 
-from nova_uniserver.policy import destinations
-from nova_uniserver.policy.destinations import Heartbeat, Heartbeats
+from nova_uniserver.policy.scheduling import destinations
+from nova_uniserver.policy.scheduling.destinations import Heartbeat, Heartbeats
 
 SOUND = [991, 995, 1000]
 

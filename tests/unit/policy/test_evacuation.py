@@ -4,10 +4,17 @@ import dataclasses
 
 import pytest
 
-from nova_uniserver.policy import evacuation, refusals
-from nova_uniserver.policy.aftercare import Action, By
-from nova_uniserver.policy.evacuation import Case, EvacuationSettings, Move, Need, Wish
+from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.recovery import evacuation
+from nova_uniserver.policy.recovery.evacuation import (
+    EvacuationCase,
+    EvacuationNeed,
+    EvacuationSettings,
+    WantedPower,
+)
+from nova_uniserver.policy.recovery.restore import Requester, ServerAction
+from nova_uniserver.policy.scheduling import refusals
 
 NOW = 10_000
 SETTINGS = EvacuationSettings(8, 3, 10, 900, 1800, False, False)
@@ -15,14 +22,16 @@ SETTINGS = EvacuationSettings(8, 3, 10, 900, 1800, False, False)
 
 def case(state="active", task=None, actions=(), moves=(), off=False):
     records = [
-        Move(len(moves) - n, "", kind, status, "a", destination)
+        Migration(len(moves) - n, "", kind, status, "a", destination)
         for n, (kind, status, destination) in enumerate(moves)
     ]
-    return Case("a", 5000, Rank(3, True), state, task, off, False, actions, records)
+    return EvacuationCase(
+        "a", 5000, Rank(3, True), state, task, off, False, actions, records
+    )
 
 
 def asked(age=1, failed=False):
-    return Action("evacuate", By.US, NOW - age, failed)
+    return ServerAction("evacuate", Requester.US, NOW - age, failed)
 
 
 def borrowed(destination):
@@ -36,37 +45,62 @@ def move(status, destination=None):
 @pytest.mark.parametrize(
     ("task", "action", "moves", "need"),
     [
-        ("rebuilding", asked(), [], Need.SCHEDULING),
-        ("rebuilding", asked(), [move("accepted")], Need.SCHEDULING),
-        ("rebuilding", asked(), [move("accepted", "b")], Need.STARTING),
-        ("rebuilding", asked(), [move("accepted", "dead")], Need.EVACUATE),
-        ("rebuilding", asked(1800), [move("accepted", "b")], Need.EVACUATE),
-        ("rebuilding", asked(failed=True), [move("accepted")], Need.EVACUATE),
-        ("rebuild_spawning", asked(4000), [move("pre-migrating", "b")], Need.STARTING),
-        ("rebuild_spawning", asked(), [move("pre-migrating", "dead")], Need.EVACUATE),
-        (None, asked(), [move("pre-migrating", "b")], Need.STARTING),
-        ("rebuild_spawning", asked(), [move("failed", "b")], Need.STARTING),
-        ("rebuild_spawning", asked(failed=True), [move("failed", "b")], Need.STARTING),
+        ("rebuilding", asked(), [], EvacuationNeed.SCHEDULING),
+        ("rebuilding", asked(), [move("accepted")], EvacuationNeed.SCHEDULING),
+        ("rebuilding", asked(), [move("accepted", "b")], EvacuationNeed.STARTING),
+        ("rebuilding", asked(), [move("accepted", "dead")], EvacuationNeed.EVACUATE),
+        ("rebuilding", asked(1800), [move("accepted", "b")], EvacuationNeed.EVACUATE),
+        ("rebuilding", asked(failed=True), [move("accepted")], EvacuationNeed.EVACUATE),
+        (
+            "rebuild_spawning",
+            asked(4000),
+            [move("pre-migrating", "b")],
+            EvacuationNeed.STARTING,
+        ),
+        (
+            "rebuild_spawning",
+            asked(),
+            [move("pre-migrating", "dead")],
+            EvacuationNeed.EVACUATE,
+        ),
+        (None, asked(), [move("pre-migrating", "b")], EvacuationNeed.STARTING),
+        ("rebuild_spawning", asked(), [move("failed", "b")], EvacuationNeed.STARTING),
+        (
+            "rebuild_spawning",
+            asked(failed=True),
+            [move("failed", "b")],
+            EvacuationNeed.STARTING,
+        ),
         (
             "rebuild_spawning",
             asked(4000),
             [move("accepted"), borrowed("b")],
-            Need.STARTING,
+            EvacuationNeed.STARTING,
         ),
-        (None, asked(), [move("accepted"), borrowed("b")], Need.STARTING),
-        ("rebuilding", asked(4000), [move("accepted"), borrowed("b")], Need.EVACUATE),
+        (None, asked(), [move("accepted"), borrowed("b")], EvacuationNeed.STARTING),
+        (
+            "rebuilding",
+            asked(4000),
+            [move("accepted"), borrowed("b")],
+            EvacuationNeed.EVACUATE,
+        ),
         (
             "rebuild_spawning",
             asked(),
             [move("accepted"), borrowed("dead")],
-            Need.EVACUATE,
+            EvacuationNeed.EVACUATE,
         ),
-        ("rebuild_spawning", asked(), [move("failed", "dead")], Need.EVACUATE),
+        (
+            "rebuild_spawning",
+            asked(),
+            [move("failed", "dead")],
+            EvacuationNeed.EVACUATE,
+        ),
         (
             "rebuilding",
             asked(),
             [move("accepted"), move("pre-migrating", "dead")],
-            Need.SCHEDULING,
+            EvacuationNeed.SCHEDULING,
         ),
     ],
 )
@@ -78,27 +112,32 @@ def test_it_is_asked_for_again_only_when_the_last_cannot_end(task, action, moves
 @pytest.mark.parametrize(
     ("each", "need"),
     [
-        (case(task="resize_migrating"), Need.STRAND),
-        (case("rescued"), Need.STRAND),
-        (case("stopped", "deleting", off=True), Need.NOTHING),
-        (case(off=True), Need.NOTHING),
-        (case(task="shelving", actions=[Action("shelve", By.US, 0)]), Need.EVACUATE),
+        (case(task="resize_migrating"), EvacuationNeed.STRAND),
+        (case("rescued"), EvacuationNeed.STRAND),
+        (case("stopped", "deleting", off=True), EvacuationNeed.NOTHING),
+        (case(off=True), EvacuationNeed.NOTHING),
         (
-            case(task="shelving", actions=[Action("shelve", By.SOMEONE, 0)]),
-            Need.NOTHING,
+            case(task="shelving", actions=[ServerAction("shelve", Requester.US, 0)]),
+            EvacuationNeed.EVACUATE,
+        ),
+        (
+            case(
+                task="shelving", actions=[ServerAction("shelve", Requester.SOMEONE, 0)]
+            ),
+            EvacuationNeed.NOTHING,
         ),
         (
             case("error", None, [asked(failed=True)], [move("failed")], True),
-            Need.EVACUATE,
+            EvacuationNeed.EVACUATE,
         ),
         (
             case(
                 "error",
                 None,
-                [asked(failed=True), Action("stop", By.SOMEONE, 0)],
+                [asked(failed=True), ServerAction("stop", Requester.SOMEONE, 0)],
                 [move("error")],
             ),
-            Need.STRAND,
+            EvacuationNeed.STRAND,
         ),
     ],
 )
@@ -119,13 +158,13 @@ def test_only_failures_of_this_recovery_count_and_no_room_is_none():
 @pytest.mark.parametrize(
     ("last", "ran"),
     [
-        (Action("stop", By.SOMEONE, 1, failed=True), True),
-        (Action("unrescue", By.SOMEONE, 1), True),
-        (Action("stop", By.NOVA, 1), False),
+        (ServerAction("stop", Requester.SOMEONE, 1, failed=True), True),
+        (ServerAction("unrescue", Requester.SOMEONE, 1), True),
+        (ServerAction("stop", Requester.NOVA, 1), False),
     ],
 )
 def test_after_a_failed_try_its_actions_tell_whether_it_ran(last, ran):
-    actions = [asked(failed=True), last, Action("create", By.SOMEONE, 0)]
+    actions = [asked(failed=True), last, ServerAction("create", Requester.SOMEONE, 0)]
     assert evacuation.ran(case("error", None, actions, [move("error")], True)) is ran
 
 
@@ -163,53 +202,73 @@ def test_a_lower_priority_does_not_race_for_tight_room(ahead, slots, tight, chos
 
 
 def pending(name):
-    return Action(name, By.SOMEONE, NOW - 100, unfinished=True)
+    return ServerAction(name, Requester.SOMEONE, NOW - 100, unfinished=True)
 
 
 OUR_RESET, THEIR_RESET = (
-    Action("resetState", by, NOW - 2) for by in (By.US, By.SOMEONE)
+    ServerAction("resetState", by, NOW - 2) for by in (Requester.US, Requester.SOMEONE)
 )
-LOCK = Action("lock", By.SOMEONE, NOW - 3)
+LOCK = ServerAction("lock", Requester.SOMEONE, NOW - 3)
 
 
 @pytest.mark.parametrize(
     ("each", "wish", "need", "reset"),
     [
-        (case("stopped", "powering-on", off=True), Wish.START, Need.EVACUATE, True),
-        (case("stopped", "rebooting_hard", off=True), Wish.START, Need.EVACUATE, True),
-        (case("error", "rebooting_hard", off=True), Wish.START, Need.EVACUATE, False),
         (
-            case(actions=[OUR_RESET, LOCK, pending("start")], off=True),
-            Wish.START,
-            Need.EVACUATE,
+            case("stopped", "powering-on", off=True),
+            WantedPower.START,
+            EvacuationNeed.EVACUATE,
+            True,
+        ),
+        (
+            case("stopped", "rebooting_hard", off=True),
+            WantedPower.START,
+            EvacuationNeed.EVACUATE,
+            True,
+        ),
+        (
+            case("error", "rebooting_hard", off=True),
+            WantedPower.START,
+            EvacuationNeed.EVACUATE,
             False,
         ),
         (
-            case(actions=[Action("start", By.SOMEONE, 0)], off=True),
+            case(actions=[OUR_RESET, LOCK, pending("start")], off=True),
+            WantedPower.START,
+            EvacuationNeed.EVACUATE,
+            False,
+        ),
+        (
+            case(actions=[ServerAction("start", Requester.SOMEONE, 0)], off=True),
             None,
-            Need.NOTHING,
+            EvacuationNeed.NOTHING,
             False,
         ),
         (
             case("active", None, [asked(9000), pending("start")], [move("done")], True),
             None,
-            Need.NOTHING,
+            EvacuationNeed.NOTHING,
             False,
         ),
         (
             case("active", "powering-off", [pending("stop")]),
-            Wish.STOP,
-            Need.EVACUATE,
+            WantedPower.STOP,
+            EvacuationNeed.EVACUATE,
             False,
         ),
         (
             case("error", None, [asked(failed=True), pending("stop")], [move("error")]),
-            Wish.STOP,
-            Need.EVACUATE,
+            WantedPower.STOP,
+            EvacuationNeed.EVACUATE,
             True,
         ),
-        (case(actions=[OUR_RESET, pending("stop")]), Wish.STOP, Need.EVACUATE, False),
-        (case(actions=[LOCK, pending("stop")]), None, Need.EVACUATE, False),
+        (
+            case(actions=[OUR_RESET, pending("stop")]),
+            WantedPower.STOP,
+            EvacuationNeed.EVACUATE,
+            False,
+        ),
+        (case(actions=[LOCK, pending("stop")]), None, EvacuationNeed.EVACUATE, False),
         (
             case(
                 "error",
@@ -218,7 +277,7 @@ LOCK = Action("lock", By.SOMEONE, NOW - 3)
                 [move("error")],
             ),
             None,
-            Need.EVACUATE,
+            EvacuationNeed.EVACUATE,
             False,
         ),
         (
@@ -229,7 +288,7 @@ LOCK = Action("lock", By.SOMEONE, NOW - 3)
                 [move("error"), move("done")],
             ),
             None,
-            Need.STRAND,
+            EvacuationNeed.STRAND,
             False,
         ),
     ],
@@ -243,9 +302,9 @@ def test_a_request_that_the_dead_host_owes_is_carried_out(each, wish, need, rese
 @pytest.mark.parametrize(
     ("status", "dropping", "need"),
     [
-        ("accepted", {"b"}, Need.EVACUATE),
-        ("accepted", {"c"}, Need.STARTING),
-        ("pre-migrating", {"b"}, Need.STARTING),
+        ("accepted", {"b"}, EvacuationNeed.EVACUATE),
+        ("accepted", {"c"}, EvacuationNeed.STARTING),
+        ("pre-migrating", {"b"}, EvacuationNeed.STARTING),
     ],
 )
 def test_a_request_to_a_silent_host_is_repeated_unless_begun(status, dropping, need):
@@ -269,10 +328,11 @@ def test_the_schedulers_reason_is_passed_on(fault, start):
 
 
 @pytest.mark.parametrize(
-    ("state", "need"), [("active", Need.EVACUATE), ("stopped", Need.NOTHING)]
+    ("state", "need"),
+    [("active", EvacuationNeed.EVACUATE), ("stopped", EvacuationNeed.NOTHING)],
 )
 def test_a_victim_whose_host_dies_in_its_shelve_starts_only_if_it_ran(state, need):
-    shelve = Action("shelve", By.US, NOW, keep_stopped=state == "stopped")
+    shelve = ServerAction("shelve", Requester.US, NOW, keep_stopped=state == "stopped")
     found = evacuation.judge(case(state, "shelving", [shelve]), ["a"], NOW, SETTINGS)
     assert found.need is need
 
@@ -282,56 +342,73 @@ def modern(*args, outside=True, **more):
     return dataclasses.replace(case(*args, **more), **facts)
 
 
-PAUSE, STOP, START = (Action(n, By.SOMEONE, 0) for n in ("pause", "stop", "start"))
-RESTORED_OFF = Action("unshelve", By.US, 0, keep_stopped=True)
+PAUSE, STOP, START = (
+    ServerAction(n, Requester.SOMEONE, 0) for n in ("pause", "stop", "start")
+)
+RESTORED_OFF = ServerAction("unshelve", Requester.US, 0, keep_stopped=True)
 FAILED_TRY = [move("failed", "b")]
 
 
 @pytest.mark.parametrize(
     ("each", "wish", "need", "reset"),
     [
-        (modern("paused", None, [PAUSE]), Wish.STOP, Need.EVACUATE, True),
-        (case("paused", None, [PAUSE]), None, Need.STRAND, True),
+        (
+            modern("paused", None, [PAUSE]),
+            WantedPower.STOP,
+            EvacuationNeed.EVACUATE,
+            True,
+        ),
+        (case("paused", None, [PAUSE]), None, EvacuationNeed.STRAND, True),
         # A reset would leave no trace that it was off.
-        (modern("paused", None, [START]), None, Need.STRAND, True),
-        (modern(actions=[OUR_RESET, PAUSE]), Wish.STOP, Need.EVACUATE, False),
-        (modern(actions=[THEIR_RESET, PAUSE]), None, Need.EVACUATE, False),
+        (modern("paused", None, [START]), None, EvacuationNeed.STRAND, True),
+        (
+            modern(actions=[OUR_RESET, PAUSE]),
+            WantedPower.STOP,
+            EvacuationNeed.EVACUATE,
+            False,
+        ),
+        (modern(actions=[THEIR_RESET, PAUSE]), None, EvacuationNeed.EVACUATE, False),
         (
             modern(actions=[OUR_RESET, pending("unpause"), PAUSE]),
-            Wish.START,
-            Need.EVACUATE,
+            WantedPower.START,
+            EvacuationNeed.EVACUATE,
             False,
         ),
         (
             modern("error", None, [asked(failed=True), RESTORED_OFF], FAILED_TRY),
-            Wish.STOP,
-            Need.EVACUATE,
+            WantedPower.STOP,
+            EvacuationNeed.EVACUATE,
             True,
         ),
         (
             modern("stopped", None, [OUR_RESET, PAUSE], off=True),
             None,
-            Need.NOTHING,
+            EvacuationNeed.NOTHING,
             False,
         ),
         (
             modern("stopped", "resize_migrating", [STOP], off=True),
-            Wish.STOP,
-            Need.EVACUATE,
+            WantedPower.STOP,
+            EvacuationNeed.EVACUATE,
             False,
         ),
-        (modern(task="resize_migrating", outside=False), None, Need.STRAND, False),
+        (
+            modern(task="resize_migrating", outside=False),
+            None,
+            EvacuationNeed.STRAND,
+            False,
+        ),
         (
             modern(task="resize_finish", moves=[("resize", "post-migrating", "a")]),
             None,
-            Need.EVACUATE,
+            EvacuationNeed.EVACUATE,
             False,
         ),
         # It is still on its source, so the resize goes to another cell.
         (
             modern(task="resize_finish", moves=[("resize", "post-migrating", "b")]),
             None,
-            Need.STRAND,
+            EvacuationNeed.STRAND,
             False,
         ),
     ],

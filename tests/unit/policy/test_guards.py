@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nova_uniserver.policy import guards, heartbeats
-from nova_uniserver.policy.guards import GuardSettings, Watched
+from nova_uniserver.policy.recovery import guards, heartbeats
+from nova_uniserver.policy.recovery.guards import GuardSettings, Watched
 
 SETTINGS = GuardSettings(
     30, 120, max_silent=3, max_silent_share=0.5, max_fences_per_hour=2

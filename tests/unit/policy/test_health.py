@@ -6,8 +6,8 @@ import itertools
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.policy import health
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import Cause, State
 
 HOUR, DAY = 3600, 86400
@@ -26,10 +26,10 @@ def uncorrected(component: Component = Component.MEMORY) -> ErrorCount:
 
 
 class Host:
-    def __init__(self, settings: health.HealthSettings = SETTINGS) -> None:
+    def __init__(self, settings: judgement.HealthSettings = SETTINGS) -> None:
         self.settings = settings
         self.now = 1_700_000_000.0
-        self.health = health.start(None, self.now, settings)
+        self.health = judgement.start(None, self.now, settings)
         self.states_seen = {self.health.state}
 
     @property
@@ -38,7 +38,7 @@ class Host:
 
     def poll(self, *errors: ErrorCount) -> State:
         self.now += POLL
-        self.health = health.observe(self.health, errors, self.now, self.settings)
+        self.health = judgement.observe(self.health, errors, self.now, self.settings)
         self.states_seen.add(self.state)
         return self.state
 
@@ -52,8 +52,8 @@ class Host:
             self.poll(corrected(10))
         return self.state
 
-    def restart(self, **facts: bool) -> health.Health:
-        return health.start(self.health, self.now + 300, self.settings, **facts)
+    def restart(self, **facts: bool) -> judgement.Health:
+        return judgement.start(self.health, self.now + 300, self.settings, **facts)
 
 
 def host_in(state: State) -> Host:
@@ -68,7 +68,7 @@ def host_in(state: State) -> Host:
 
 class TestStart:
     def test_a_first_start_is_reliable(self) -> None:
-        first = health.start(None, 0, SETTINGS)
+        first = judgement.start(None, 0, SETTINGS)
         assert (first.state, first.cause) == (RELIABLE, Cause.FIRST_START)
 
     def test_a_clean_reboot_from_reliable_is_reliable(self) -> None:
@@ -105,7 +105,7 @@ class TestStart:
         assert host.restart(rebooted=True).probation_ends == host.now + 7 * DAY
 
     def test_a_lost_state_file_means_unreliable(self) -> None:
-        assert health.start(None, 0, SETTINGS, state_lost=True).state is UNRELIABLE
+        assert judgement.start(None, 0, SETTINGS, state_lost=True).state is UNRELIABLE
 
     @pytest.mark.parametrize("state", State)
     def test_a_killed_service_changes_nothing(self, state: State) -> None:
@@ -195,7 +195,7 @@ class TestWorsening:
         host = Host(dataclasses.replace(SETTINGS, bin_width=6 * HOUR, storm_bins=1))
         host.storm(2 * DAY)
         samples = host.health.histories[Component.MEMORY].samples
-        assert len(samples) <= 4 * health.SAMPLES_PER_BIN
+        assert len(samples) <= 4 * judgement.SAMPLES_PER_BIN
         assert sum(sample.errors for sample in samples) == 10 * DAY / POLL
 
 
@@ -230,7 +230,7 @@ class TestProbation:
         host = Host()
         host.poll(uncorrected())
         host.now += 7 * DAY
-        host.health = health.postpone(host.health, HOUR)
+        host.health = judgement.postpone(host.health, HOUR)
         assert host.wait(HOUR - POLL) is UNRELIABLE
         assert host.poll() is RELIABLE
 
@@ -238,7 +238,7 @@ class TestProbation:
     def test_a_reset_means_reliable_and_clears_the_history(self, state: State) -> None:
         host = host_in(state)
         host.poll(corrected(1))
-        host.health = health.reset(host.health, host.now)
+        host.health = judgement.reset(host.health, host.now)
         assert (host.state, host.health.histories) == (RELIABLE, {})
         assert host.poll(corrected(1)) is RELIABLE
 

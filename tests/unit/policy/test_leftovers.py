@@ -1,11 +1,11 @@
 import pytest
 
-from nova_uniserver.policy import leftovers
-from nova_uniserver.policy.leftovers import Attachment, LastMove
+from nova_uniserver.policy.repair import leftovers
+from nova_uniserver.policy.repair.leftovers import LastMove, VolumeAttachment
 
 
 def attachment(name, host=None, kind="iscsi", since="5"):
-    return Attachment(name, "volume", "attached", kind, host, since)
+    return VolumeAttachment(name, "volume", "attached", kind, host, since)
 
 
 @pytest.mark.parametrize(

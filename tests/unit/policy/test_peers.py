@@ -1,9 +1,9 @@
 import pytest
 
-from nova_uniserver.policy import peers, planner
-from nova_uniserver.policy.peers import Peers, Verdict
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.victims import Resident
+from nova_uniserver.policy.scheduling import eviction_plan, peers
+from nova_uniserver.policy.scheduling.peers import Peers, PeerVerdict
+from nova_uniserver.policy.scheduling.victims import Resident
 
 EVICTABLE = {name: Resident(name, "", Rank(int(name), False)) for name in "10"}
 BOTH = frozenset(EVICTABLE)
@@ -11,7 +11,7 @@ BOTH = frozenset(EVICTABLE)
 
 @pytest.mark.parametrize(("most", "required"), [(1, "01"), (2, "0"), (3, "")])
 def test_only_as_many_members_must_go_as_the_group_demands(most, required):
-    assert Peers(BOTH, most).judge(BOTH, EVICTABLE) == Verdict(frozenset(required))
+    assert Peers(BOTH, most).judge(BOTH, EVICTABLE) == PeerVerdict(frozenset(required))
 
 
 def test_one_server_of_a_same_host_hint_stays_and_a_safe_one_will_do():
@@ -22,8 +22,12 @@ def test_one_server_of_a_same_host_hint_stays_and_a_safe_one_will_do():
 
 @pytest.mark.parametrize(("vcpus", "left"), [(1, ["own"]), (3, ["own", "other"])])
 def test_beside_an_anchor_a_higher_priority_goes_only_if_it_would_anyway(vcpus, left):
-    anchor = planner.Victim("anchor", 0, {"VCPU": 1})
-    victims = [planner.Victim(name, 1, {"VCPU": 2}) for name in ("own", "other")]
-    host = planner.Host("a", {"VCPU": planner.Inventory(5)}, {"VCPU": 5}, victims)
-    host = peers.beside_anchor(host, anchor, {"own"}, planner.Request({"VCPU": vcpus}))
+    anchor = eviction_plan.Victim("anchor", 0, {"VCPU": 1})
+    victims = [eviction_plan.Victim(name, 1, {"VCPU": 2}) for name in ("own", "other")]
+    host = eviction_plan.CandidateHost(
+        "a", {"VCPU": eviction_plan.Inventory(5)}, {"VCPU": 5}, victims
+    )
+    host = peers.beside_anchor(
+        host, anchor, {"own"}, eviction_plan.Request({"VCPU": vcpus})
+    )
     assert [each.id for each in host.victims] == left

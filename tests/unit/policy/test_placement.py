@@ -5,11 +5,12 @@ import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.cloud import marks
-from nova_uniserver.policy import placement, priority
+from nova_uniserver.policy import priority
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
-from nova_uniserver.policy.placement import Census, HostStatus, Purpose
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.scheduling import placement
+from nova_uniserver.policy.scheduling.placement import Census, HostStatus, Purpose
 
 RULE = conf.placement.settings(conf.load())
 HIGH, LOW = Rank(2, high=True), Rank(1, high=False)

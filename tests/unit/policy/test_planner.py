@@ -5,8 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nova_uniserver.policy import planner
-from nova_uniserver.policy.planner import Host, Inventory, NoPlan, Plan, Request, Victim
+from nova_uniserver.policy.scheduling import eviction_plan
+from nova_uniserver.policy.scheduling.eviction_plan import (
+    CandidateHost,
+    Inventory,
+    NoPlan,
+    Plan,
+    Request,
+    Victim,
+)
 
 CLASSES = ("VCPU", "MEMORY_MB", "CUSTOM_SEAT")
 
@@ -41,7 +48,7 @@ def cloud(seed):
                 step_size=draw.choice([1] * 19 + [2]),
             )
         slots = draw.choice([9, 9, 9, 9, 1, 1, 0])
-        hosts.append(Host(str(number), inventories, used, victims, slots))
+        hosts.append(CandidateHost(str(number), inventories, used, victims, slots))
     return hosts, Request(amounts(), draw.choice([1, 1, 2, 3]), draw.random() < 0.2)
 
 
@@ -107,7 +114,7 @@ def assert_sound(plan, hosts, request):
 @given(st.integers(0, 2**32))
 def test_it_finds_the_best_plan_whenever_there_is_one(seed):
     hosts, request = cloud(seed)
-    plan, best = planner.plan(hosts, request), brute_force(hosts, request)
+    plan, best = eviction_plan.plan(hosts, request), brute_force(hosts, request)
     if best is None:
         assert isinstance(plan, NoPlan)
     else:
@@ -116,7 +123,7 @@ def test_it_finds_the_best_plan_whenever_there_is_one(seed):
 
 
 def test_the_generated_clouds_cover_every_outcome():
-    plans = [planner.plan(*cloud(seed)) for seed in range(500)]
+    plans = [eviction_plan.plan(*cloud(seed)) for seed in range(500)]
     found = [plan for plan in plans if isinstance(plan, Plan)]
     assert sum(len(plan.victims) > 1 for plan in found) > 50
     assert sum(len(plan.shares) > 1 for plan in found) > 10
@@ -126,9 +133,9 @@ def test_the_generated_clouds_cover_every_outcome():
 
 @pytest.mark.parametrize("steps", [0, 3])
 def test_a_search_that_is_cut_short_still_gives_a_sound_plan(monkeypatch, steps):
-    monkeypatch.setattr(planner, "SEARCH_STEPS", steps)
+    monkeypatch.setattr(eviction_plan, "SEARCH_STEPS", steps)
     for hosts, request in map(cloud, range(300)):
-        plan = planner.plan(hosts, request)
+        plan = eviction_plan.plan(hosts, request)
         assert isinstance(plan, Plan) == (brute_force(hosts, request) is not None)
         if isinstance(plan, Plan):
             assert_sound(plan, hosts, request)
@@ -140,7 +147,7 @@ def full(name, *victims):
         for index, (priority, vcpus) in enumerate(victims)
     ]
     used = sum(vcpus for _, vcpus in victims)
-    return Host(name, {"VCPU": Inventory(used)}, {"VCPU": used}, servers)
+    return CandidateHost(name, {"VCPU": Inventory(used)}, {"VCPU": used}, servers)
 
 
 @pytest.mark.parametrize(
@@ -154,17 +161,19 @@ def full(name, *victims):
     ids=["priority", "then count", "then size", "then the order of the hosts"],
 )
 def test_preferences(hosts, victims):
-    plan = planner.plan(hosts, Request({"VCPU": 2}))
+    plan = eviction_plan.plan(hosts, Request({"VCPU": 2}))
     assert sorted(victim.id for victim in plan.victims) == victims
 
 
 def test_of_equal_servers_on_unequal_hosts_the_one_evicted_longest_ago_goes():
     def host(name, size, *times):
         victims = [Victim(f"{name}{t}", 0, {"VCPU": 1}, t) for t in times]
-        return Host(name, {"VCPU": Inventory(size)}, {"VCPU": size}, victims)
+        return CandidateHost(name, {"VCPU": Inventory(size)}, {"VCPU": size}, victims)
 
     hosts = [host("a", 64, 30, 20), host("b", 8, 40, 10)]
-    assert [v.id for v in planner.plan(hosts, Request({"VCPU": 1})).victims] == ["b10"]
+    assert [v.id for v in eviction_plan.plan(hosts, Request({"VCPU": 1})).victims] == [
+        "b10"
+    ]
 
 
 def test_a_recent_eviction_does_not_outweigh_priority_or_size():
@@ -173,8 +182,8 @@ def test_a_recent_eviction_does_not_outweigh_priority_or_size():
         Victim("higher", 1, {"VCPU": 1}),
         Victim("larger", 0, {"VCPU": 2}),
     ]
-    host = Host("a", {"VCPU": Inventory(4)}, {"VCPU": 4}, victims)
-    assert planner.plan([host], Request({"VCPU": 1})).victims == victims[:1]
+    host = CandidateHost("a", {"VCPU": Inventory(4)}, {"VCPU": 4}, victims)
+    assert eviction_plan.plan([host], Request({"VCPU": 1})).victims == victims[:1]
 
 
 @pytest.mark.parametrize(("priority", "gone"), [(0, ["peer"]), (2, ["b0"])])
@@ -183,8 +192,13 @@ def test_a_required_victim_goes_with_its_host_and_counts_as_harm(priority, gone)
         Victim("peer", priority, {"VCPU": 2}, required=True),
         Victim("other", 0, {"VCPU": 1}),
     ]
-    hosts = [Host("a", {"VCPU": Inventory(3)}, {"VCPU": 3}, victims), full("b", (1, 1))]
-    assert [v.id for v in planner.plan(hosts, Request({"VCPU": 1})).victims] == gone
+    hosts = [
+        CandidateHost("a", {"VCPU": Inventory(3)}, {"VCPU": 3}, victims),
+        full("b", (1, 1)),
+    ]
+    assert [
+        v.id for v in eviction_plan.plan(hosts, Request({"VCPU": 1})).victims
+    ] == gone
 
 
 def test_a_host_with_hundreds_of_unlike_servers():
@@ -193,10 +207,12 @@ def test_a_host_with_hundreds_of_unlike_servers():
         Victim(str(n), 0, {name: draw.randint(1, 50) for name in CLASSES})
         for n in range(400)
     ]
-    used = planner.total(each.resources for each in victims)
-    hosts = [Host("a", {n: Inventory(used[n]) for n in CLASSES}, used, victims)]
+    used = eviction_plan.total(each.resources for each in victims)
+    hosts = [
+        CandidateHost("a", {n: Inventory(used[n]) for n in CLASSES}, used, victims)
+    ]
     request = Request(dict.fromkeys(CLASSES, 2000))
-    assert_sound(planner.plan(hosts, request), hosts, request)
+    assert_sound(eviction_plan.plan(hosts, request), hosts, request)
 
 
 @settings(max_examples=500)
@@ -205,13 +221,18 @@ def test_no_plan_beats_the_quick_bound(seed):
     (host, *_), request = cloud(seed)
     request = Request(request.resources)
     free = {n: each.capacity - host.used[n] for n, each in host.inventories.items()}
-    best, lack = brute_force([host], request), planner.excess(request.resources, free)
+    best, lack = (
+        brute_force([host], request),
+        eviction_plan.excess(request.resources, free),
+    )
     if best and lack:
-        assert planner.least_harm(host.victims, lack) <= best[:2]
+        assert eviction_plan.least_harm(host.victims, lack) <= best[:2]
 
 
 def test_the_quick_bound_counts_the_largest_of_the_lowest_priority_that_suffices():
     sizes = ((0, 1), (0, 2), (0, 1), (1, 5))
     victims = [Victim("", priority, {"VCPU": size}) for priority, size in sizes]
-    bounds = [planner.least_harm(victims, {"VCPU": lack}) for lack in (2, 4, 5, 10)]
+    bounds = [
+        eviction_plan.least_harm(victims, {"VCPU": lack}) for lack in (2, 4, 5, 10)
+    ]
     assert bounds == [(0, 1), (0, 3), (1, 1), None]

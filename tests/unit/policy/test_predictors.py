@@ -3,9 +3,9 @@
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.policy import health
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.policy.flipflop import FlipFlop
+from nova_uniserver.policy.health import judgement
+from nova_uniserver.policy.health.flipflop import FlipFlop
 from nova_uniserver.policy.lifecycle import State
 
 HOUR = 3600
@@ -14,10 +14,10 @@ NAMES = ("trend", "bucket", "flipflop")
 
 def after(predictor, polls, component=Component.MEMORY):
     settings = conf.health.settings(conf.load(), predictor)
-    host = health.start(None, 0, settings)
+    host = judgement.start(None, 0, settings)
     for now, count, *part in polls:
         errors = [ErrorCount(component, Severity.CORRECTED, count, *part)]
-        host = health.observe(host, errors, now, settings)
+        host = judgement.observe(host, errors, now, settings)
     return host
 
 
@@ -76,10 +76,10 @@ def test_the_reason_names_the_part_with_the_most_recent_errors():
 
 def test_a_host_that_has_crashed_names_the_part_that_errs_afterwards():
     settings = conf.health.settings(conf.load())
-    host = health.start(None, 0, settings, rebooted=True, stopped_cleanly=False)
+    host = judgement.start(None, 0, settings, rebooted=True, stopped_cleanly=False)
     parts = []
     for severity, part in ((Severity.CORRECTED, "A1"), (Severity.UNCORRECTED, "B2")):
-        host = health.observe(
+        host = judgement.observe(
             host, [ErrorCount(Component.MEMORY, severity, 50, part)], 1, settings
         )
         parts.append(host.part)

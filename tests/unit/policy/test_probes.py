@@ -2,8 +2,8 @@
 
 import pytest
 
-from nova_uniserver.policy import probes
-from nova_uniserver.policy.probes import Reply, Sign
+from nova_uniserver.policy.recovery import probes
+from nova_uniserver.policy.recovery.probes import Reply, Sign
 
 LETTERS = {
     "a": Reply.ANSWER,

@@ -3,17 +3,22 @@ import dataclasses
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.policy import rehearsal
-from nova_uniserver.policy.budget import Account, Cause
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.placement import HostStatus
-from nova_uniserver.policy.planner import Inventory
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.rehearsal import Group, Mover, Past, Refuge
-from nova_uniserver.policy.victims import Resident
+from nova_uniserver.policy.recovery import what_if
+from nova_uniserver.policy.recovery.what_if import (
+    Destination,
+    Group,
+    MovingServer,
+    PastEvictions,
+)
+from nova_uniserver.policy.scheduling.budget import Account, EvictionCause
+from nova_uniserver.policy.scheduling.eviction_plan import Inventory
+from nova_uniserver.policy.scheduling.placement import HostStatus
+from nova_uniserver.policy.scheduling.victims import Resident
 
 OPTIONS = conf.load()
-RULES = rehearsal.Rules(
+RULES = what_if.Rules(
     conf.placement.settings(OPTIONS), conf.preemption.settings(OPTIONS), 100
 )
 ONE = {"VCPU": 1}
@@ -24,17 +29,17 @@ def host(name, size, *priorities, state=State.RELIABLE, **more):
         Resident(f"{name}{n}", "", Rank(p, p >= 2)) for n, p in enumerate(priorities)
     ]
     consumers = {each.id: ONE for each in residents}
-    return Refuge(
+    return Destination(
         name, HostStatus(state), {"VCPU": Inventory(size)}, consumers, residents, **more
     )
 
 
 def fates(priorities, hosts, rules=RULES, past=None, **more):
     movers = [
-        Mover(f"s{n}", Rank(p, p >= 2), ONE, "abc", **more)
+        MovingServer(f"s{n}", Rank(p, p >= 2), ONE, "abc", **more)
         for n, p in enumerate(priorities)
     ]
-    found = rehearsal.rehearse(movers, hosts, rules, past)
+    found = what_if.rehearse(movers, hosts, rules, past)
     return [
         (found[m.id].destination, *(v.id for v in found[m.id].victims)) for m in movers
     ]
@@ -77,15 +82,19 @@ def test_nobody_is_evicted_on_a_paused_host_past_the_cap_or_in_doubt():
 
 @pytest.mark.parametrize(
     ("cause", "fate"),
-    [(Cause.REQUEST, ("a", "a0")), (Cause.DRAIN, (None,)), (Cause.EVACUATION, (None,))],
+    [
+        (EvictionCause.REQUEST, ("a", "a0")),
+        (EvictionCause.DRAIN, (None,)),
+        (EvictionCause.EVACUATION, (None,)),
+    ],
 )
 def test_only_earlier_rescues_use_up_the_cap(cause, fate):
-    past = Past({Account(cause): RULES.preemption.max_per_hour})
+    past = PastEvictions({Account(cause): RULES.preemption.max_per_hour})
     assert fates([3], [host("a", 1, 0)], past=past) == [fate]
 
 
 def test_equal_servers_take_turns():
-    past = Past(last_evicted={"a0": 30, "b0": 20, "b1": 10})
+    past = PastEvictions(last_evicted={"a0": 30, "b0": 20, "b1": 10})
     assert fates([3], [host("a", 1, 0), host("b", 2, 0, 0)], past=past) == [("b", "b1")]
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nova_uniserver.policy import resizes
-from nova_uniserver.policy.resizes import Resize
+from nova_uniserver.policy.repair import resizes
+from nova_uniserver.policy.repair.resizes import Resize
 
 
 def resize(status, kept=True, at_source=True, evacuated=True, superseded=False):

@@ -1,6 +1,6 @@
 import pytest
 
-from nova_uniserver.policy.stores import Match, match
+from nova_uniserver.policy.scheduling.stores import Match, match
 
 OLD = "rbd:vms"
 EAST = "rbd:vms@11111111-1111-4111-8111-11111111111a"

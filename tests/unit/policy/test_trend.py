@@ -7,8 +7,8 @@ import pytest
 import scipy.stats
 from hypothesis import strategies as st
 
+from nova_uniserver.policy.health.trend import Trend, TrendCase
 from nova_uniserver.policy.prediction import Sample, bin_counts
-from nova_uniserver.policy.trend import Case, Trend
 
 TREND = Trend(
     bins=24, bin_width=3600, window=6, horizon=6, errors_per_failure=100, burst_errors=5
@@ -35,14 +35,14 @@ def test_the_line_agrees_with_scipy(counts: list[int], data: st.DataObject) -> N
 @pytest.mark.parametrize(
     ("counts", "case"),
     [
-        ([0] * 24, Case.NONE),
-        ([0] * 11 + [1, 1] + [0] * 11, Case.OCCASIONAL),
-        ([3] * 24, Case.STEADY),
-        (list(range(24)), Case.RISING),
-        (list(range(24, 0, -1)), Case.FALLING),
+        ([0] * 24, TrendCase.NONE),
+        ([0] * 11 + [1, 1] + [0] * 11, TrendCase.OCCASIONAL),
+        ([3] * 24, TrendCase.STEADY),
+        (list(range(24)), TrendCase.RISING),
+        (list(range(24, 0, -1)), TrendCase.FALLING),
     ],
 )
-def test_each_shape_of_series_is_named(counts: list[int], case: Case) -> None:
+def test_each_shape_of_series_is_named(counts: list[int], case: TrendCase) -> None:
     assert TREND.fit(counts).case is case
 
 
@@ -71,7 +71,7 @@ def trickle(hour: float, errors: int = 4) -> list[Sample]:
 def test_two_mild_bursts_carry_no_risk_and_a_third_does() -> None:
     two, now = trickle(0) + trickle(5), 7 * 3600
     assert TREND.predict(two, now).risk == 0
-    assert TREND.predict(two, now).case is Case.OCCASIONAL
+    assert TREND.predict(two, now).case is TrendCase.OCCASIONAL
     assert TREND.predict([*two, Sample(now, 1)], now).risk > 0.5
 
 

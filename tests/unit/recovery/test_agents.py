@@ -6,7 +6,7 @@ import pytest
 
 from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.recovery.fencing.devices import Device, Devices, Level
-from nova_uniserver.recovery.fencing.metadata import Agent
+from nova_uniserver.recovery.fencing.metadata import FenceAgent
 from tests.fence_devices import APC, EATON, Bmc, Pdu
 from tools.labcloud.waiting import until
 
@@ -19,7 +19,9 @@ def level(tmp_path):
         program = tmp_path / "fence_test"
         program.write_text(f"#!/bin/sh\ncd {tmp_path}\n{script}\n")
         program.chmod(0o700)
-        return Level((Device("bmc", Agent(str(program)), {"password": "hunter2"}),))
+        return Level(
+            (Device("bmc", FenceAgent(str(program)), {"password": "hunter2"}),)
+        )
 
     return make
 
@@ -43,12 +45,12 @@ def test_settings_go_through_standard_input_alone(level, tmp_path):
     ],
 )
 def test_anything_else_is_a_failure(level, script, cause):
-    with pytest.raises(agents.Failed, match=cause):
+    with pytest.raises(agents.AgentFailed, match=cause):
         agents.switch_off(level(script), 60)
 
 
 def test_an_agent_that_hangs_is_killed_with_its_children(level, tmp_path):
-    with pytest.raises(agents.Failed, match="no answer in 2 s"):
+    with pytest.raises(agents.AgentFailed, match="no answer in 2 s"):
         agents.switch_off(level("sleep 600 & echo $! >child; wait"), 2)
     stat = Path("/proc", (tmp_path / "child").read_text().strip(), "stat")
 
@@ -78,7 +80,7 @@ def test_each_plug_of_a_list_is_switched_and_read(first_level, agent):
         assert pdu.off == {7, 19}
         agents.switch_on(level.devices[1], 60)
         assert pdu.off == {7}
-        with pytest.raises(agents.Failed, match=r"the power is on \(pdu:19\)"):
+        with pytest.raises(agents.AgentFailed, match=r"the power is on \(pdu:19\)"):
             agents.confirm_off(level, 60)
 
 
@@ -88,7 +90,7 @@ def test_a_level_fails_if_one_of_its_pdus_stays_on(first_level):
             left.section("a left", 7, level=1), right.section("a right", 7, level=1)
         )
         right.stuck.add(7)
-        with pytest.raises(agents.Failed, match=r"\(right\)"):
+        with pytest.raises(agents.AgentFailed, match=r"\(right\)"):
             agents.switch_off(level, 60)
         right.stuck.clear()
         agents.switch_off(level, 60)
@@ -98,7 +100,7 @@ def test_a_level_fails_if_one_of_its_pdus_stays_on(first_level):
 def test_an_outlet_that_comes_back_before_the_last_is_off_fails(first_level):
     with Pdu() as pdu:
         pdu.on_change = lambda: pdu.power.update({7: not pdu.power[19]})
-        with pytest.raises(agents.Failed, match=r"\(pdu:7\)"):
+        with pytest.raises(agents.AgentFailed, match=r"\(pdu:7\)"):
             agents.switch_off(first_level(pdu.section("a pdu", "7,19")), 60)
 
 

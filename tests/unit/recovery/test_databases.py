@@ -4,7 +4,7 @@ import sqlite3
 import pytest
 
 from nova_uniserver.exception import BadInput, Unreachable
-from nova_uniserver.recovery.databases import Databases
+from nova_uniserver.recovery.detection.databases import Databases
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 

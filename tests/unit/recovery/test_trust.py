@@ -7,12 +7,12 @@ import time
 
 import pytest
 
-from nova_uniserver.cloud.board import Marks, Trust
+from nova_uniserver.cloud.marks.aggregate import Marks, Trust
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.recovery.fencing import agents, trust
 from nova_uniserver.recovery.fencing.devices import Devices
-from nova_uniserver.recovery.voice import Voice
 from nova_uniserver.reporting import events
+from nova_uniserver.reporting.executor import Executor
 from tests.fence_devices import section
 
 
@@ -49,7 +49,7 @@ class Rig:
         self.monitor = trust.DeviceMonitor(
             self.devices,
             self.board,
-            Voice(dry_run, lambda: None),
+            Executor("The recovery service", dry_run),
             lambda host, since: self.beats.get(host, -math.inf) > since,
             60,
             lambda: self.now,
@@ -123,7 +123,7 @@ def test_a_level_needs_trust_in_each_of_its_devices(rig):
 def test_off_for_a_live_host_ends_trust_and_a_failure_does_not(rig):
     rig.start("abc")
     rig.run(10)
-    faults = {"a": False, "b": agents.Failed("no answer"), "c": KeyError("a bug")}
+    faults = {"a": False, "b": agents.AgentFailed("no answer"), "c": KeyError("a bug")}
     for times in (1, 2):
         rig.power = faults
         rig.run(trust.INTERVAL + 120, step=5)
@@ -151,7 +151,7 @@ def test_a_host_that_was_off_and_has_booted_keeps_trust(
     assert (rig.trusted(), rig.alerts, rig.board.writes) == ("a", [], 1)
 
 
-@pytest.mark.parametrize("before", [True, False, agents.Failed("no answer")])
+@pytest.mark.parametrize("before", [True, False, agents.AgentFailed("no answer")])
 def test_a_device_is_read_again_as_its_host_starts(rig, before):
     rig.power, rig.silent = {"a": before}, {"a"}
     rig.start()

@@ -12,7 +12,7 @@ import pytest
 
 from nova_uniserver import conf, programs
 from nova_uniserver.policy.errors import Component
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.injector import InjectorSource
 from tests import command

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nova_uniserver.policy.injection import as_errors
-from nova_uniserver.sources import echoes, reader
+from nova_uniserver.policy.health.injection import as_errors
+from nova_uniserver.sources import deduplication, reader
 from tests.unit.sources.polling import Host
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -42,7 +42,7 @@ def test_however_long_the_other_source_is_away(host, sysfs, ras):
 
 def test_what_one_source_missed_does_not_hide_its_later_errors(host, sysfs, ras):
     sysfs.dimm("DIMM_A1", 53)
-    assert [host.poll(), host.poll(echoes.PATIENCE)] == [{A1: 3}, {}]
+    assert [host.poll(), host.poll(deduplication.PATIENCE)] == [{A1: 3}, {}]
     ras.memory(2)
     assert host.poll() == {A1: 2}
 
@@ -101,7 +101,7 @@ def test_witnesses_that_answer_in_any_order_count_each_error_once(polls):
         unread = {name: count + new for name, count in unread.items()}
         reports = {name: [as_errors(unread[name])] for name in sorted(answering)}
         unread |= dict.fromkeys(answering, 0)
-        news, expected = echoes.sift(expected, reports, "abc", tick * 1000)
+        news, expected = deduplication.sift(expected, reports, "abc", tick * 1000)
         counted += sum(each.count for each in news)
     assert (counted, expected) == (sum(new for new, _ in polls), {})
 

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from nova_uniserver.conf.injector import InjectorSettings
-from nova_uniserver.policy import injection
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.health import injection
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.sources import injector
 from nova_uniserver.sources.base import Cursor, SourceError
 

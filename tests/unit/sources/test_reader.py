@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nova_uniserver.policy.errors import ErrorCount
-from nova_uniserver.policy.injection import as_errors
+from nova_uniserver.policy.health.injection import as_errors
 from nova_uniserver.sources.base import Cursor, Reading, SourceError
 from nova_uniserver.sources.reader import Harvest, Reader
 

@@ -6,7 +6,7 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_uniserver import conf
-from nova_uniserver.recovery.service import Recovery
+from nova_uniserver.recovery.service import RecoveryService
 from tools.benchmarks import figures
 from tools.benchmarks.inside.crowd import Crowd
 from tools.labcloud import configs
@@ -21,11 +21,11 @@ def watch() -> dict[str, Any]:
     conf.checked(cfg.CONF).set_override("coordination_url", None, "uniserver_recovery")
     # The API's list of so many hosts can outlast the default.
     cfg.CONF.set_override("timeout", 300, conf.auth.GROUP)
-    through_api = Recovery(cfg.CONF)
+    through_api = RecoveryService(cfg.CONF)
     urls = [configs.database(cell) for cell in ("cell0", "cell1")]
     cfg.CONF.set_override("heartbeat_database", urls, "uniserver_fencing")
-    direct = Recovery(cfg.CONF)
-    times: dict[Recovery, list[float]] = {through_api: [], direct: []}
+    direct = RecoveryService(cfg.CONF)
+    times: dict[RecoveryService, list[float]] = {through_api: [], direct: []}
     for _ in range(ROUNDS + 1):
         crowd.beat()
         for service, passes in times.items():
@@ -34,7 +34,7 @@ def watch() -> dict[str, Any]:
             passes.append(time.perf_counter() - began)
         print(*(f"{each[-1]:.3f}" for each in times.values()), flush=True)
     for service in times:
-        sight = service.lookout.sight
+        sight = service.heartbeat_monitor.sight
         if not sight or sum(p.changes > 0 for p in sight.pulses.values()) != HOSTS:
             raise LabError("the watch has not seen every heartbeat")
     return {

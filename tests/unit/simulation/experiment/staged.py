@@ -5,9 +5,9 @@ import math
 import types
 
 from nova_uniserver import conf
-from nova_uniserver.policy.margins import Margins
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.simulation.experiment import policies
-from nova_uniserver.simulation.experiment.draws import Request
+from nova_uniserver.simulation.experiment.draws import BootRequest
 from nova_uniserver.simulation.experiment.settings import Settings
 from nova_uniserver.simulation.experiment.trial import Trial
 
@@ -21,7 +21,7 @@ def assuming(**changes):
 
 
 def lasting(*priorities, time=0):
-    return [Request(time, each, math.inf) for each in priorities]
+    return [BootRequest(time, each, math.inf) for each in priorities]
 
 
 def play(requests, courses, policy=policies.FULL, settings=DEFAULTS, **more):

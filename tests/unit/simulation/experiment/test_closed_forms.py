@@ -3,10 +3,10 @@ import random
 
 import pytest
 
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
 from nova_uniserver.simulation.experiment import policies
-from nova_uniserver.simulation.experiment.draws import Change, Request
+from nova_uniserver.simulation.experiment.draws import BootRequest, Change
 from nova_uniserver.simulation.experiment.results import Estimate
 from tests.unit.simulation.experiment.staged import (
     DAY,
@@ -31,7 +31,7 @@ def test_one_host_rejects_by_erlangs_loss_formula():
     chance, load, time, requests = random.Random(1), 5, 0, []
     for _ in range(20_000):
         time += chance.expovariate(load)
-        requests.append(Request(time, 1, chance.expovariate(1)))
+        requests.append(BootRequest(time, 1, chance.expovariate(1)))
     expected = 1
     for places in range(1, 7):
         expected = load * expected / (places + load * expected)
@@ -48,7 +48,7 @@ def test_a_killed_server_is_down_for_detection_and_evacuation():
 
 
 def test_without_recovery_it_is_down_for_the_rest_of_its_life():
-    figures = play([Request(0, 3, 5000)], [DIES, []], policies.SM_R)
+    figures = play([BootRequest(0, 3, 5000)], [DIES, []], policies.SM_R)
     assert seconds_down(figures) == 4000
 
 
@@ -91,7 +91,11 @@ def test_a_migration_that_misses_its_deadline_saves_nobody():
 
 
 def test_a_victim_is_restored_once_the_newcomer_has_gone():
-    requests = [*lasting(1, 1, 1), Request(10, 3, 100), *lasting(1, 1, 1, 1, time=500)]
+    requests = [
+        *lasting(1, 1, 1),
+        BootRequest(10, 3, 100),
+        *lasting(1, 1, 1, 1, time=500),
+    ]
     figures = play(requests, [[]])
     assert figures["evictions"] == 1
     assert figures["rejected_1"] == 1 / 8

@@ -10,12 +10,12 @@ import scipy.stats
 
 from nova_uniserver import conf
 from nova_uniserver.conf.injector import InjectorSettings
-from nova_uniserver.policy import health, injection
+from nova_uniserver.policy.health import injection, judgement
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
 from nova_uniserver.simulation.experiment import courses, failures, policies, scenarios
 from nova_uniserver.simulation.experiment.draws import SIZES, Change
-from nova_uniserver.simulation.experiment.fleet import Fleet
+from nova_uniserver.simulation.experiment.fleet import SimulatedFleet
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.report import Report
 from nova_uniserver.simulation.experiment.trial import Trial
@@ -27,7 +27,7 @@ MTTF, REPAIR = 518_400, 4 * 3600
 
 @pytest.fixture(scope="module")
 def fleet():
-    return Fleet(200, 1, DEFAULTS)
+    return SimulatedFleet(200, 1, DEFAULTS)
 
 
 def gaps(hosts, end, **changes):
@@ -77,7 +77,7 @@ def test_half_of_the_failures_are_announced_and_as_many_bursts_are_harmless(flee
 
 
 def test_an_announcement_rises_from_1_to_600_errors_an_hour():
-    fleet = Fleet(1, 1, assuming(min_warning=DAY))
+    fleet = SimulatedFleet(1, 1, assuming(min_warning=DAY))
     ahead = [end - t for end in range(DAY, DAY + 50) for t in fleet.announcement(end)]
     hours = collections.Counter(int(each // 3600) for each in ahead)
     for hour in (0, 12, 23):
@@ -116,12 +116,12 @@ def test_a_crashed_host_serves_a_probation():
 
 
 def test_skipping_polls_delays_no_alarm_and_shifts_the_rest_by_less_than_a_bin():
-    errors = sorted(Fleet(1, 1, assuming(min_warning=DAY)).announcement(DAY))
+    errors = sorted(SimulatedFleet(1, 1, assuming(min_warning=DAY)).announcement(DAY))
     news = collections.Counter(math.ceil(time / 10) * 10 for time in errors)
-    current, polled = health.start(None, 0, DEFAULTS.health), []
+    current, polled = judgement.start(None, 0, DEFAULTS.health), []
     for now in range(0, 5 * DAY, 10):
         before, found = current.state, [injection.as_errors(news[now])]
-        current = health.observe(current, found, now, DEFAULTS.health)
+        current = judgement.observe(current, found, now, DEFAULTS.health)
         if current.state is not before:
             polled.append(Change(now, current.state))
 
@@ -149,12 +149,12 @@ def test_a_report_host_turns_unreliable_when_a_real_injector_would_make_it(tmp_p
     )
     cursor, current = (
         source.read(None, -10).cursor,
-        health.start(None, 0, settings.health),
+        judgement.start(None, 0, settings.health),
     )
     for now in range(0, 7680, 10):
         reading = source.read(cursor, now)
         cursor = reading.cursor
-        current = health.observe(current, reading.errors, now, settings.health)
+        current = judgement.observe(current, reading.errors, now, settings.health)
         if current.state is not State.RELIABLE:
             break
 
@@ -172,7 +172,7 @@ def test_a_mild_burst_does_not_lengthen_a_probation():
 def test_the_books_balance_when_hosts_die_faster_than_servers_move(seed):
     hectic = {"evacuation_time": 3600, "repair_time": 60, "extended_mttf": 7200}
     settings = assuming(duration=2 * DAY, **hectic)
-    fleet = Fleet(10, seed, settings)
+    fleet = SimulatedFleet(10, seed, settings)
     trial = Trial(fleet, policies.REACTIVE, settings, switch_cures=False)
     trial.run([fleet.course(host, Insight.CRASHES) for host in range(10)])
     for host in trial.cloud.hosts:

@@ -1,13 +1,13 @@
 import hypothesis
 from hypothesis import strategies as st
 
-from nova_uniserver.policy import placement, planner
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.margins import Margins
-from nova_uniserver.policy.placement import HostStatus, Purpose
-from nova_uniserver.simulation.experiment.cloud import Cloud
+from nova_uniserver.policy.scheduling import eviction_plan, placement
+from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
+from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
 from nova_uniserver.simulation.experiment.draws import CORES, SIZES
-from nova_uniserver.simulation.experiment.model import Server
+from nova_uniserver.simulation.experiment.model import SimulatedServer
 from tests.unit.simulation.experiment.staged import DEFAULTS
 
 HOST = st.tuples(
@@ -16,7 +16,7 @@ HOST = st.tuples(
 
 
 def build(hosts):
-    cloud = Cloud([margins for _, margins, _ in hosts], DEFAULTS)
+    cloud = SimulatedCloud([margins for _, margins, _ in hosts], DEFAULTS)
     cloud.on_change = lambda host: None
     for host, (state, _, priorities) in zip(cloud.hosts, hosts, strict=True):
         host.state = state
@@ -24,7 +24,7 @@ def build(hosts):
         for number, priority in enumerate(priorities):
             if SIZES[priority] <= host.free:
                 rank = cloud.scheduler.ranks[priority]
-                cloud.put(Server(f"{host.number}-{number}", rank), host)
+                cloud.put(SimulatedServer(f"{host.number}-{number}", rank), host)
     return cloud
 
 
@@ -50,12 +50,12 @@ def test_the_index_finds_as_good_a_host_as_asking_each(hosts, priority):
 def test_it_evicts_as_the_planner_would_among_all_hosts(hosts, priority):
     cloud = build(hosts)
     books = [
-        planner.Host(
+        eviction_plan.CandidateHost(
             str(host.number),
-            {"VCPU": planner.Inventory(CORES)},
+            {"VCPU": eviction_plan.Inventory(CORES)},
             {"VCPU": CORES - host.free},
             [
-                planner.Victim(each.id, each.rank.priority, {"VCPU": each.size})
+                eviction_plan.Victim(each.id, each.rank.priority, {"VCPU": each.size})
                 for each in host.servers.values()
                 if not each.rank.high
             ],
@@ -63,11 +63,11 @@ def test_it_evicts_as_the_planner_would_among_all_hosts(hosts, priority):
         for host in cloud.hosts
         if host.state is State.RELIABLE
     ]
-    wanted = planner.plan(books, planner.Request({"VCPU": SIZES[priority]}))
+    wanted = eviction_plan.plan(books, eviction_plan.Request({"VCPU": SIZES[priority]}))
 
     found = cloud.scheduler.plan(priority, Purpose.BOOT)
 
-    if isinstance(wanted, planner.NoPlan):
+    if isinstance(wanted, eviction_plan.NoPlan):
         assert found is None
     else:
         host, victims = found

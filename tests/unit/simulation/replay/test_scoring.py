@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.policy import health
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.prediction import Prediction, Sample
 from nova_uniserver.simulation.replay.errorlog import Entry, Log
-from nova_uniserver.simulation.replay.judges import HostJudge, PlainRule, Verdict
+from nova_uniserver.simulation.replay.judges import HostJudge, PlainRule, ReplayVerdict
 from nova_uniserver.simulation.replay.scoring import Score, score
 
 HOUR, DAY = 3600, 86400
@@ -108,10 +108,10 @@ def test_skipping_ticks_scores_a_host_as_polling_at_each_does(
     settings, log = SETTINGS[name], generated_log(seed)
 
     def poll_always(entries: list[Entry], ticks: range) -> list[bool]:
-        host, flags = health.start(None, ticks[0], settings), []
+        host, flags = judgement.start(None, ticks[0], settings), []
         for now in ticks:
             news = [e for t, errors in entries if now - 600 < t <= now for e in errors]
-            host = health.observe(host, news, now, settings)
+            host = judgement.observe(host, news, now, settings)
             flags.append(host.state is not State.RELIABLE)
         return flags
 
@@ -166,7 +166,7 @@ def test_centuries_of_silence_and_a_year_of_probation_take_few_looks() -> None:
     looks = []
 
     class Counting(HostJudge):
-        def look(self, entries: Sequence[Entry], now: float) -> Verdict:
+        def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
             looks.append(now)
             return super().look(entries, now)
 

@@ -1,0 +1,102 @@
+"""What a host tells operators and the recovery service about itself.
+
+The API shows no compute node's stats, and a trait holds neither a time nor a reason.
+But a hypervisor's cpu_info is free JSON, which only an admin sees.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from nova_uniserver.cloud import codec, marks
+from nova_uniserver.policy.scheduling.placement import HostStatus
+
+_KEY, _GUESTS_KEY = "uniserver", "uniserver_guests"
+# A status that cannot be read must not pass for health.
+_NO_STATUS = {"uniserver_state": "unknown"}
+
+
+@dataclasses.dataclass(frozen=True)
+class HostSummary:
+    status: HostStatus
+    since: float = 0.0
+    reason: str = ""
+    #: The one whose errors led to the state.
+    part: str = ""
+    #: The end of the drill that the state is, if it is one.
+    drill_ends: float | None = None
+    report_interval: int = 10
+    #: Whether this release of the compute service sets the next field.
+    announces_stop: bool = False
+    #: The compute service has been stopped cleanly, as in a planned reboot.
+    stopped: bool = False
+    #: Whether its drain sends all members of an affinity group after the first.
+    drains_groups: bool = False
+    #: Whether it leaves its drain to the recovery service. An older release does not.
+    drained_by_service: bool = False
+    #: Whether it drops each request for a server that has left while it was down.
+    drops_late_requests: bool = False
+    #: The kernel's boot id, as of this bulletin.
+    boot_id: str = ""
+    #: As in the state file. A file with a lower one has missed a change.
+    revision: int = 0
+    #: The options that others compare or predict it by, as conf.shared sums them up.
+    settings: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+
+    @property
+    def traits(self) -> set[str]:
+        return marks.traits(self.status) | ({marks.STOPPED} if self.stopped else set())
+
+
+@dataclasses.dataclass(frozen=True)
+class GuestList:
+    """The servers that have a guest on the host, as of Nova's last report."""
+
+    #: By the host's clock. It tells one list from the next.
+    listed: float
+    servers: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stats:
+    status: Mapping[str, str]
+
+
+def attach(cpu_info: str | None, summary: HostSummary) -> str:
+    fields = dataclasses.asdict(summary) | {"status": marks.stats(summary.status)}
+    return _with(cpu_info, _KEY, fields)
+
+
+def attach_guests(cpu_info: str | None, guests: GuestList) -> str:
+    return _with(cpu_info, _GUESTS_KEY, dataclasses.asdict(guests))
+
+
+def read(cpu_info: Mapping[str, Any] | None) -> HostSummary | None:
+    """Return the host's bulletin, or None for a host that runs stock Nova."""
+    if not cpu_info or _KEY not in cpu_info:
+        return None
+    fields = cpu_info[_KEY]
+    stats = codec.salvage(_Stats({}), fields).status
+    status = marks.status({**_NO_STATUS, **stats})
+    return dataclasses.replace(
+        codec.salvage(HostSummary(status), fields), status=status
+    )
+
+
+def read_guests(cpu_info: Mapping[str, Any] | None) -> GuestList | None:
+    """Return the host's list of guests, or None if it has published none."""
+    try:
+        return codec.decode(GuestList, (cpu_info or {}).get(_GUESTS_KEY))
+    except codec.Unreadable:
+        return None
+
+
+def traits(cpu_info: Mapping[str, Any] | None) -> set[str]:
+    """Return the traits that the host would have, if placement had traits."""
+    told = read(cpu_info)
+    return told.traits if told else set()
+
+
+def _with(cpu_info: str | None, key: str, fields: Mapping[str, Any]) -> str:
+    return json.dumps({**json.loads(cpu_info or "{}"), key: fields})

@@ -1,0 +1,60 @@
+"""Answers the commands that an operator runs on a host."""
+
+import dataclasses
+from typing import Any
+
+from nova_uniserver.compute.admin_socket import Message
+from nova_uniserver.compute.agent import HostAgent
+from nova_uniserver.compute.health import explanation
+from nova_uniserver.compute.settings import HostSettings
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.lifecycle import State
+
+
+@dataclasses.dataclass(frozen=True)
+class AdminCommands:
+    host: str
+    agent: HostAgent
+    settings: HostSettings
+
+    def answer(self, request: Message) -> Message:
+        """Each command is answered with how things stand after it."""
+        match request:
+            case {"command": "explain"}:
+                pass
+            case {"command": "reset"}:
+                self.agent.reset()
+            case {"command": "drill", "state": str(state), "seconds": float(seconds)}:
+                self.agent.drill(State(state), seconds)
+            case {"command": "end drill"}:
+                self.agent.drill(State.RELIABLE, 0)
+            case _:
+                raise BadInput("the service does not know this command; restart it")
+        return self._explain()
+
+    def _explain(self) -> dict[str, Any]:
+        told, monitor = self.agent.summary(), self.agent.monitor
+        health, rules = monitor.health, self.settings.health
+        serving = health.probation_ends > monitor.now
+        harvest = monitor.harvest
+        return {
+            "host": self.host,
+            "state": told.status.state,
+            "since": told.since,
+            "reason": told.reason,
+            "part": told.part,
+            "drill_ends": told.drill_ends,
+            "real_state": health.state,
+            "probation_ends": health.probation_ends if serving else None,
+            "margins": told.status.margins,
+            "dry_run": told.status.dry_run,
+            "blind": told.status.blind,
+            "unwatched": dict(harvest.unwatched) if harvest else {},
+            "source_faults": list(harvest.faults) if harvest else [],
+            "conditions": explanation.conditions(harvest.conditions if harvest else ()),
+            "predictor": self.settings.predictor,
+            "unreliable_threshold": rules.unreliable_threshold,
+            "unavailable_threshold": rules.unavailable_threshold,
+            "bin_width": rules.bin_width,
+            "components": explanation.components(health, monitor.now, rules),
+        }

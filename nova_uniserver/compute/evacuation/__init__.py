@@ -1,0 +1,1 @@
+"""Keeps evacuations to and from this host safe."""

@@ -1,0 +1,1 @@
+"""Looks after the guests and disks on this host."""

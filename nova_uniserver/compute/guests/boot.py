@@ -1,0 +1,283 @@
+"""Starts the guests that were running before this host booted, by priority.
+
+Each gets its first try before the service takes requests, and a loop goes on with those
+that must wait. From its first try a server has a task in Nova's database, which keeps
+other actions and the drain away from it.
+"""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from nova import exception, objects, utils
+from nova.compute import power_state
+
+from nova_uniserver.cloud import records
+from nova_uniserver.compute.evacuation.rejoin import INTERVAL, RejoinGate
+from nova_uniserver.compute.health import state_file
+from nova_uniserver.compute.migration import connections
+from nova_uniserver.compute.settings import HostSettings
+from nova_uniserver.policy import priority
+from nova_uniserver.policy.repair import boot
+from nova_uniserver.policy.repair.boot import STARTING, BootStep, GuestAtBoot
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+# Seconds for which one start holds up the next, or waits without an alert.
+START_TIMEOUT = 60.0
+_DETAILS = ("flavor", "info_cache", "metadata", "numa_topology", "system_metadata")
+
+
+@dataclasses.dataclass
+class _PendingStart:
+    server: str
+    label: str
+    priority: int
+    since: float = dataclasses.field(default_factory=time.monotonic)
+    failures: int = 0
+    not_before: float = 0.0
+    #: A thread is at work on it.
+    busy: bool = False
+    #: The alerts that have been raised about it.
+    alerts: set[str] = dataclasses.field(default_factory=set)
+
+
+class GuestStarter:
+    def __init__(
+        self, manager: Any, context: Any, settings: HostSettings, rejoin: RejoinGate
+    ) -> None:
+        self._manager, self._context, self._settings = manager, context, settings
+        self._host, self._rejoin = manager.host, rejoin
+        #: It exists until the last start, so that a successor goes on with them.
+        self._note = settings.state_file.with_suffix(".starting")
+        #: By server, highest priority first.
+        self.pending: dict[str, _PendingStart] = {}
+        #: The servers that must stay off, since they may run on another host.
+        self.withheld: set[str] = set()
+
+    def due(self) -> bool:
+        """Return whether this start of the service must start guests."""
+        if self._rejoin.held or self._settings.resume_guests or self._note.exists():
+            return True
+        try:
+            record = state_file.load(self._settings.state_file)
+        except state_file.UnreadableStateFile:
+            record = None
+        guests_up = () if record else map(self._up, self._instances())
+        recorded = record.boot_id if record else None
+        return boot.has_booted(self._manager.boot_id(), recorded, guests_up)
+
+    def collect(self, evacuated: Collection[str]) -> None:
+        """Find the servers to start. Call it before Nova has cleared any task."""
+        found = []
+        for instance in self._instances():
+            if instance.uuid in evacuated:
+                continue
+            flavor, case = instance.flavor, self._case(instance)
+            rank = priority.rank(
+                flavor.name,
+                flavor.extra_specs,
+                instance.project_id,
+                self._settings.priorities,
+            )
+            label = events.server_label(instance.display_name, instance.uuid)
+            start = _PendingStart(instance.uuid, label, rank.priority)
+            ran = instance.power_state == power_state.RUNNING
+            if boot.next_step(case) is not BootStep.NOTHING:
+                found.append(start)
+            elif (case.state == "error" or case.may_have_left) and ran and not case.up:
+                why = "because it may run on another host"
+                self._alert(start, "does not start", why)
+                self.withheld.add(instance.uuid)
+            elif case.state == "rescued" and ran and not self._settings.resume_guests:
+                self._alert(start, "does not start", "because it is in rescue")
+        found.sort(key=lambda each: (-each.priority, each.server))
+        self.pending = {each.server: each for each in found}
+        if self.pending:
+            # A full disk must not keep the guests down.
+            with contextlib.suppress(OSError):
+                self._note.parent.mkdir(parents=True, exist_ok=True)
+                self._note.touch()
+
+    def start_all(self) -> None:
+        """Give each guest its first try. Nova's own heartbeat has not begun yet."""
+
+        def released() -> bool:
+            self._rejoin.wait_if_forced_down()
+            return True
+
+        self._round(released, self._rejoin.keep_beating)
+
+    def retry(self) -> float | None:
+        """Go on with those that are left. Return the seconds until the next round."""
+        self._round(
+            lambda: not records.forced_down(self._context, self._host), lambda: None
+        )
+        return self._settings.drain.retry_interval if self.pending else None
+
+    def _round(self, released: Callable[[], bool], beat: Callable[[], None]) -> None:
+        for start in list(self.pending.values()):
+            if self._rejoin.abandoned.is_set():
+                return
+            if start.busy or time.monotonic() < start.not_before:
+                continue
+            try:
+                if released():
+                    self._advance_in_a_thread(start, beat)
+            except Exception as error:
+                self._alert_waiting(start, error)
+        if not self.pending:
+            with contextlib.suppress(OSError):
+                self._note.unlink()
+
+    def _advance_in_a_thread(
+        self, start: _PendingStart, beat: Callable[[], None]
+    ) -> None:
+        """Take the server's next step, but do not wait for ever for one that hangs."""
+        outcome = concurrent.futures.Future[None]()
+
+        def work() -> None:
+            try:
+                # Nova's own actions on a server take this lock too.
+                utils.synchronized(start.server)(self._advance)(start)
+            except BaseException as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
+            finally:
+                start.busy = False
+
+        thread = threading.Thread(target=work, name="uniserver-start", daemon=True)
+        start.busy, began = True, time.monotonic()
+        thread.start()
+        while not concurrent.futures.wait([outcome], INTERVAL).done:
+            if self._rejoin.abandoned.is_set():
+                return
+            if time.monotonic() - began > START_TIMEOUT:
+                self._alert(start, "is still starting", "and goes on with the others")
+                return
+            beat()
+        outcome.result()
+
+    def _advance(self, start: _PendingStart) -> None:
+        # Read first: an evacuation clears the task before it sets the new host.
+        moves = records.migrations(
+            self._context,
+            instance_uuid=start.server,
+            source_compute=self._host,
+            migration_type="evacuation",
+            status=["accepted", "pre-migrating"],
+        )
+        instance = records.instance(self._context, start.server, *_DETAILS)
+        step = BootStep.NOTHING
+        if instance and instance.host == self._host:
+            step = boot.next_step(self._case(instance, bool(moves), start.failures))
+        if step is BootStep.WAIT:
+            if time.monotonic() - start.since > START_TIMEOUT:
+                why = f"because its task ({instance.task_state}) does not end"
+                self._alert(start, "still waits to start", why)
+            return
+        if step is BootStep.START and not self._try(start, instance):
+            return
+        if step is BootStep.FINISH:
+            self._finish(start, instance)
+        elif step is BootStep.GIVE_UP:
+            self._give_up(start, instance)
+        del self.pending[start.server]
+
+    def _try(self, start: _PendingStart, instance: Any) -> bool:
+        """Start the guest, and return whether nothing is left to do for it."""
+        if instance.task_state is None:
+            state, instance.task_state = instance.vm_state, STARTING
+            try:
+                instance.save(expected_vm_state=[state], expected_task_state=[None])
+            except exception.InstanceUpdateConflict:
+                return False
+        try:
+            self._manager.resizes.end_here(self._context, instance)
+            connections.bring_home(self._manager, self._context, instance)
+            if self._taken_away(instance):
+                return False
+            self._manager.start_guest(self._context, instance)
+        except connections.ServiceAway as error:
+            self._alert_waiting(start, error)
+            return False
+        except Exception as error:
+            events.LOG.exception("Cannot start server %s.", start.server)
+            start.failures += 1
+            start.not_before = time.monotonic() + boot.retry_delay(
+                start.failures, self._settings.drain.retry_interval
+            )
+            rest = f"and tries at most {boot.MAX_ATTEMPTS} times: {error}"
+            self._alert(start, "has failed to start", rest)
+            return False
+        self._finish(start, instance)
+        return True
+
+    def _taken_away(self, instance: Any) -> bool:
+        """Return whether an evacuation has begun, which Nova lets pass any task."""
+        now = records.instance(self._context, instance.uuid)
+        return bool(
+            now and (now.host != self._host or "rebuild" in (now.task_state or ""))
+        )
+
+    def _finish(self, start: _PendingStart, instance: Any) -> None:
+        if self._up(instance):
+            instance.power_state = self._manager._get_power_state(instance)
+        instance.task_state = None
+        try:
+            instance.save(expected_task_state=[STARTING])
+        except (exception.InstanceUpdateConflict, exception.InstanceNotFound):
+            if self._taken_away(instance):
+                self._manager.driver.power_off(instance)
+                why = "again, because its evacuation has begun"
+                self._emit(Kind.REFUSED, start, "switches off", why)
+        else:
+            why = f"of priority {start.priority}, because it was running here"
+            self._emit(Kind.RESTARTED, start, "has started", why)
+
+    def _give_up(self, start: _PendingStart, instance: Any) -> None:
+        """Leave the server stopped. In ERROR, Nova would not let its owner start it."""
+        task, instance.task_state = instance.task_state, None
+        instance.power_state = power_state.SHUTDOWN
+        if instance.vm_state == "active":
+            instance.vm_state = "stopped"
+        instance.save(expected_task_state=[task])
+        why = f"for its owner to start, because {start.failures} starts have failed"
+        self._alert(start, "leaves", why)
+
+    def _instances(self) -> Any:
+        return objects.InstanceList.get_by_host(self._context, self._host, ["flavor"])
+
+    def _case(
+        self, instance: Any, evacuating: bool = False, failures: int = 0
+    ) -> GuestAtBoot:
+        # A failed evacuation leaves NOSTATE in the record of a server that ran.
+        off, up = instance.power_state == power_state.SHUTDOWN, self._up(instance)
+        gone = self._manager._get_power_state(instance) == power_state.NOSTATE
+        left = gone and any(
+            move.migration_type != "evacuation"
+            for move in connections.failed_moves(instance)
+        )
+        return GuestAtBoot(
+            instance.vm_state, instance.task_state, off, up, evacuating, failures, left
+        )
+
+    def _up(self, instance: Any) -> bool:
+        return self._manager._get_power_state(instance) not in connections.DOWN
+
+    def _alert_waiting(self, start: _PendingStart, error: Exception) -> None:
+        self._alert(start, "cannot yet start", f"and keeps trying: {error}")
+
+    def _alert(self, start: _PendingStart, verb: str, rest: str) -> None:
+        if verb not in start.alerts:
+            start.alerts.add(verb)
+            self._emit(Kind.STRANDED, start, verb, rest)
+
+    def _emit(self, kind: Kind, start: _PendingStart, verb: str, rest: str) -> None:
+        sentence = f"Host {self._host} {verb} {start.label} {rest}"
+        events.emit(kind, sentence, host=self._host, server=start.server)

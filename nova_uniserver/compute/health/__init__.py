@@ -1,0 +1,1 @@
+"""Judges the host's health, stores it and publishes it."""

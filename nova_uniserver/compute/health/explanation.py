@@ -1,0 +1,47 @@
+"""All that a host's verdict rests on, for `explain`."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from nova_uniserver.policy import prediction
+from nova_uniserver.policy.errors import Component, Condition
+from nova_uniserver.policy.health import judgement as policy
+from nova_uniserver.policy.health.judgement import ErrorHistory, Health, HealthSettings
+from nova_uniserver.sources.base import encode_conditions
+
+_MAX_BINS = 1000
+
+
+def conditions(holding: Iterable[Condition]) -> list[dict[str, Any]]:
+    """Return each condition as plain values, and failing ones first."""
+    return encode_conditions(sorted(holding, key=lambda each: not each.failing))
+
+
+def components(
+    health: Health, now: float, settings: HealthSettings
+) -> dict[str, dict[str, Any]]:
+    """Memory, and each other component that has had errors."""
+    bins = min(math.ceil(settings.predictor.memory / settings.bin_width), _MAX_BINS)
+    found = {}
+    for component in Component:
+        history = health.histories.get(component, ErrorHistory())
+        counts = prediction.bin_counts(history.samples, now, settings.bin_width, bins)
+        recent = any(counts) or history.first_uncorrected is not None
+        if recent or component is Component.MEMORY:
+            verdict = policy.predict(health, component, now, settings)
+            found[component.value] = {
+                "counts": counts,
+                "tolerance": settings.tolerances.get(component, 1),
+                "slope": verdict.slope,
+                "case": verdict.case,
+                "risk": verdict.risk,
+                "first_uncorrected": history.first_uncorrected,
+                "parts": {
+                    part or "(unknown)": count
+                    for part, count in policy.errors_by_part(
+                        history, now, settings
+                    ).items()
+                },
+            }
+    return found

@@ -1,0 +1,126 @@
+"""Polls a host's errors and conditions, and keeps its health up to date."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection
+
+from nova_uniserver.compute.health.state_events import ConditionReporter
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.health import conditions, time_gaps
+from nova_uniserver.policy.health import judgement as policy
+from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.sources.reader import Harvest
+
+# Seconds within which every source has answered again after a reset.
+RESET_WINDOW = 600.0
+
+
+def judge(
+    health: Health, harvest: Harvest, now: float, settings: HealthSettings
+) -> Health:
+    """Return the health after one poll."""
+    health = policy.observe(health, harvest.errors, now, settings)
+    return conditions.observe(
+        health, harvest.conditions, harvest.replaced, now, settings
+    )
+
+
+@dataclasses.dataclass
+class Monitor:
+    host: str
+    health: Health
+    settings: HealthSettings
+    read: Callable[[float], Harvest]
+    #: The time of the last poll, as the health counts it and on the monotonic clock.
+    now: float
+    monotonic: float
+
+    def __post_init__(self) -> None:
+        self.blind = False
+        #: The last harvest whose errors the health includes.
+        self.harvest: Harvest | None = None
+        self._started = self.now
+        #: The parts that were failing at the last reset, and the time of that.
+        self._reset_parts: Collection[str] = ()
+        self._reset_at = self.monotonic
+        self._faults: frozenset[str] = frozenset()
+        self._unjudged = collections.Counter[tuple[Component, Severity, str]]()
+        self._conditions = ConditionReporter(self.host, self.settings.probation)
+
+    def poll(self, wall: float, monotonic: float) -> None:
+        elapsed = self._advance(wall, monotonic)
+        try:
+            harvest = self.read(wall)
+            self._judge(harvest, elapsed)
+        except Exception as error:
+            self.health = policy.postpone(self.health, elapsed)
+            self._go_blind(f"judging its errors failed: {error!r}")
+            raise
+        self.harvest = harvest
+        why = harvest.unwatched.get(Component.MEMORY, "")
+        if harvest.blind:
+            self._go_blind(why)
+        elif self.blind:
+            self.blind = False
+            self._emit(Kind.SIGHTED, "sees its memory's errors again")
+        for fault in sorted(set(harvest.faults) - self._faults):
+            if fault not in why:
+                self._emit(Kind.SOURCE_FAULT, f"may miss errors: {fault}")
+        self._faults = frozenset(harvest.faults)
+        self._conditions.report(harvest.conditions, monotonic)
+
+    def reset(self) -> None:
+        self._unjudged.clear()
+        self._reset_parts = {each.part for each in self.health.failing}
+        self._reset_at = self.monotonic
+        self.health = policy.reset(self.health, self.now)
+
+    def _advance(self, wall: float, monotonic: float) -> float:
+        """Move on to the present, and return the seconds that have really passed."""
+        elapsed, self.monotonic = max(0.0, monotonic - self.monotonic), monotonic
+        expected = self.now + elapsed
+        self.now = time_gaps.follow(expected, wall)
+        if jump := self.now - expected:
+            health = time_gaps.shift(self.health, jump)
+            # A state that began in this run was dated by the clock that has jumped.
+            if self._started <= health.since <= expected:
+                health = dataclasses.replace(health, since=max(0, health.since + jump))
+            self.health, self._started = health, self._started + jump
+        return elapsed
+
+    def _judge(self, harvest: Harvest, elapsed: float) -> None:
+        # The sources have moved on, so errors are kept until a predictor takes them.
+        for error in harvest.errors:
+            self._unjudged[error.component, error.severity, error.part] += error.count
+        errors = (
+            ErrorCount(c, s, n, part) for (c, s, part), n in self._unjudged.items()
+        )
+        unwatched = {*harvest.unwatched, *(self.harvest or harvest).unwatched}
+        replaced = (*harvest.replaced, *self._ended_by_reset(harvest))
+        share = policy.unproven_share(self.health, unwatched, self.settings)
+        self.health = judge(
+            policy.postpone(self.health, share * elapsed),
+            dataclasses.replace(harvest, errors=tuple(errors), replaced=replaced),
+            self.now,
+            self.settings,
+        )
+        self._unjudged.clear()
+
+    def _ended_by_reset(self, harvest: Harvest) -> set[str]:
+        """Return the parts whose conditions end now, because of an operator's reset."""
+        if self.monotonic - self._reset_at > RESET_WINDOW:
+            return set()
+        before = {each.part for each in self.health.failing}
+        still = {each.part for each in harvest.conditions if each.failing}
+        return (before - still).intersection(self._reset_parts)
+
+    def _go_blind(self, why: str) -> None:
+        if not self.blind:
+            self.blind = True
+            state = self.health.state.title()
+            self._emit(Kind.BLIND, f"is {state}, but blind for memory: {why}")
+
+    def _emit(self, kind: Kind, predicate: str) -> None:
+        events.emit(kind, f"Host {self.host} {predicate}", host=self.host)

@@ -1,0 +1,112 @@
+"""Works out the health with which a service starts, from what the last one left.
+
+That is the state file, and the bulletin in Nova's database. The bulletin counts where
+the file is lost or out of date, as it is after a time on a full or read-only disk.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.compute.health.state_file import StateRecord
+from nova_uniserver.policy.health import judgement, time_gaps
+from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.lifecycle import Cause, State
+
+
+@dataclasses.dataclass(frozen=True)
+class PreviousRun:
+    record: StateRecord | None = None
+    #: There is a state file, which cannot be used.
+    unreadable: bool = False
+    #: There is none, because an operator has deleted it to start afresh.
+    deleted: bool = False
+    published: HostSummary | None = None
+
+    def file_predates(self, boot_id: str) -> bool:
+        """Return whether the state file is from an earlier boot than this one."""
+        return self.record is not None and self.record.boot_id != boot_id
+
+    @property
+    def unsaved(self) -> HostSummary | None:
+        """Return the published bulletin, if it is newer than the state file."""
+        if self.deleted or not self.published:
+            return None
+        missed = not self.record or self.published.revision > self.record.revision
+        return self.published if missed else None
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def first_record(
+    past: PreviousRun,
+    boot_id: str,
+    wall: float,
+    settings: HealthSettings,
+    *,
+    fenced: bool = False,
+    tested: Callable[[], bool] = lambda: False,
+) -> StateRecord:
+    """Return the new service's record, which has no cursors yet.
+
+    A loss of power is no crash if tested() says that a fence test has caused it.
+    """
+    record, unsaved, now = past.record, past.unsaved, max(wall, time_gaps.EARLIEST)
+    previous = _resumed(record, boot_id, now, settings) if record else None
+    last_boot, clean = boot_id, True
+    if record:
+        last_boot, clean = record.boot_id, record.stopped_cleanly
+    if unsaved and unsaved.boot_id:
+        last_boot, clean = unsaved.boot_id, unsaved.stopped
+    # Only a Reliable host drills.
+    if unsaved and not unsaved.drill_ends:
+        told = unsaved.status.state, unsaved.since, unsaved.reason, unsaved.part
+        previous = judgement.recover(previous, *told, now, settings)
+    rebooted = last_boot != boot_id
+    first = judgement.start(
+        previous,
+        now,
+        settings,
+        rebooted=rebooted,
+        stopped_cleanly=clean or (rebooted and tested()),
+        fenced=fenced,
+        state_lost=past.unreadable,
+    )
+    revisions = (each.revision for each in (record, past.published) if each)
+    return StateRecord(
+        boot_id,
+        False,
+        first,
+        retreated=bool(record and record.retreated),
+        watched_until=now,
+        revision=max(revisions, default=0) + 1,
+    )
+
+
+def _resumed(
+    record: StateRecord, boot_id: str, now: float, settings: HealthSettings
+) -> Health:
+    saved, watched_until = record.health, record.watched_until
+    if watched_until is None:
+        # The first release stored neither that time nor the suspects.
+        watched_until = time_gaps.latest(saved, settings)
+        if record.boot_id == boot_id:
+            watched_until = max(watched_until, now)
+        if saved.state is not State.RELIABLE:
+            saved = dataclasses.replace(saved, suspects=_suspects(saved))
+    return time_gaps.resume(saved, watched_until, now, settings)
+
+
+def _suspects(saved: Health) -> tuple[judgement.SuspectPart, ...]:
+    """Return the suspects of a record of the first release, whose reason names one."""
+    suspects = [
+        judgement.SuspectPart(component)
+        for component, history in saved.histories.items()
+        if history.first_uncorrected is not None or f"({component}" in saved.reason
+    ]
+    if not suspects or saved.cause in (Cause.CRASH, Cause.FENCE, Cause.STATE_LOST):
+        suspects.append(judgement.UNKNOWN)
+    return tuple(suspects)

@@ -1,0 +1,86 @@
+"""Reports a host's state and its parts' conditions when they have changed."""
+
+from collections.abc import Iterable
+
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.policy.errors import Component, Condition
+from nova_uniserver.policy.health import conditions
+from nova_uniserver.policy.health.margins import RISK_PERIOD, Margins, extended_risk
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+
+class ConditionReporter:
+    def __init__(self, host: str, quiet_period: float) -> None:
+        """A warning that comes back within the quiet period raises no new alert."""
+        self._host, self._quiet_period = host, quiet_period
+        self._current: dict[tuple[Component, str, str], Condition] = {}
+        self._last_seen: dict[tuple[Component, str, str], float] = {}
+
+    def report(self, holding: Iterable[Condition], now: float) -> None:
+        before = self._current
+        self._current = {conditions.identity(each): each for each in holding}
+        self._last_seen = {
+            key: seen
+            for key, seen in self._last_seen.items()
+            if key in before or now - seen < self._quiet_period
+        }
+        for key, each in before.items():
+            if key not in self._current:
+                self._emit(Kind.CONDITION, "no longer has", each, holds="")
+        for key, each in self._current.items():
+            if key not in before:
+                self._emit(Kind.CONDITION, "has", each, holds="true")
+            if not each.failing and key not in self._last_seen:
+                self._emit(Kind.PART_WARNING, "keeps its state, but has", each)
+            self._last_seen[key] = now
+
+    def _emit(self, kind: Kind, verb: str, condition: Condition, **more: str) -> None:
+        events.emit(
+            kind,
+            f"Host {self._host} {verb} the condition {condition.code} in "
+            f"{condition.component} {condition.part!r}: {condition.detail}",
+            host=self._host,
+            server=None,
+            component=condition.component,
+            condition=condition.code,
+            part=condition.part,
+            failing="true" if condition.failing else "",
+            **more,
+        )
+
+
+def report(host: str, before: HostSummary | None, now: HostSummary) -> None:
+    if not before or (before.status.state, before.since) != (
+        now.status.state,
+        now.since,
+    ):
+        _report_state(host, before, now)
+    if now.part and not (before and before.part == now.part):
+        events.emit(
+            Kind.FAILING_PART,
+            f"Host {host} should have {now.part!r} checked or replaced, because its "
+            f"errors keep the host {now.status.state.title()}",
+            host=host,
+            part=now.part,
+        )
+
+
+def _report_state(host: str, before: HostSummary | None, now: HostSummary) -> None:
+    state, margins, reason = now.status.state, now.status.margins, now.reason
+    if before and before.drill_ends and now.since < before.since:
+        reason = "its drill is over"
+    if margins is Margins.EXTENDED:
+        reason += (
+            f"; its extended margins add a risk of {extended_risk():.3g} "
+            f"per {RISK_PERIOD} s"
+        )
+    events.emit(
+        Kind.STATE,
+        f"Host {host} is {state.title()}, because {reason}",
+        host=host,
+        state=state,
+        margins=margins,
+        part=now.part,
+        drill="true" if now.drill_ends else "",
+    )

@@ -1,0 +1,1 @@
+"""Sets the host's voltage margins."""

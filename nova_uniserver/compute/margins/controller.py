@@ -1,0 +1,114 @@
+"""Keeps a host at the margins that its state allows, and knows those in force."""
+
+import reprlib
+from collections.abc import Sequence
+
+from nova_uniserver import programs
+from nova_uniserver.conf.margins import Commands
+from nova_uniserver.policy.health import margins
+from nova_uniserver.policy.health.margins import Margins, MarginSettings
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+
+class _CommandFailed(Exception):
+    pass
+
+
+class MarginController:
+    def __init__(
+        self,
+        host: str,
+        settings: MarginSettings,
+        commands: Commands | None,
+        dry_run: bool,
+    ) -> None:
+        """Without commands the mode is a mere statement."""
+        self._host, self._settings, self._dry_run = host, settings, dry_run
+        self._commands = commands
+        self._known = None if commands else settings.mode
+        self._said: tuple[Kind, str] | None = None
+        #: Whether it has left extended margins because it was not Reliable.
+        self.retreated = False
+
+    @property
+    def mode(self) -> Margins:
+        """Margins that are not known must not pass for safe."""
+        return self._known or Margins.EXTENDED
+
+    def look(self) -> str | None:
+        """Read the margins back. Returns why that failed, if it did."""
+        if self._commands is None:
+            return None
+        try:
+            word = self._run(self._commands.read, "read_command").strip()
+            if word.lower() not in list(Margins):
+                raise _CommandFailed(f"read_command prints {reprlib.repr(word)}")
+        except _CommandFailed as error:
+            self._known = None
+            return str(error)
+        self._known = Margins(word.lower())
+        return None
+
+    def run(self, state: State) -> float | None:
+        """One round. Returns the seconds until the next."""
+        if (commands := self._commands) is None:
+            return None
+        before, fault = self._known, self.look()
+        if state is not State.RELIABLE and not self._dry_run:
+            self.retreated = self._settings.mode is Margins.EXTENDED
+        goal = margins.wanted(self._known, state, self.retreated, self._settings)
+        why = "its commands say so"
+        if goal is not self._known and self._dry_run:
+            self._say(Kind.DRY_RUN, f"would switch to {goal} margins")
+            return commands.read_interval
+        if goal is not self._known:
+            why = f"it is {state.title()}"
+            fault = self._switch(commands, goal) or fault
+        if self._known is not goal:
+            told = self._known or "extended, to be safe"
+            self._say(
+                Kind.MARGINS_FAILED,
+                f"cannot switch to {goal} margins, publishes {told} and keeps trying: "
+                f"{fault or 'read_command shows no change'}",
+            )
+            return commands.retry_interval
+        if state is State.RELIABLE and goal is Margins.EXTENDED:
+            self.retreated = False
+        if goal is not before or (self._said and self._said[0] is Kind.MARGINS_FAILED):
+            self._say(Kind.MARGINS, f"runs at {goal} margins, because {why}")
+        return commands.read_interval
+
+    def _switch(self, commands: Commands, goal: Margins) -> str | None:
+        """Even a command that fails may have switched."""
+        fault = None
+        try:
+            self._run(commands.switch[goal], f"{goal}_command")
+        except _CommandFailed as error:
+            fault = str(error)
+        unread = self.look()
+        return fault or unread
+
+    def _run(self, command: Sequence[str], name: str) -> str:
+        assert self._commands is not None
+        try:
+            done = programs.run(command, self._commands.timeout)
+        except OSError as error:
+            raise _CommandFailed(f"{name} cannot be run: {error.strerror}") from None
+        if done is None:
+            raise _CommandFailed(
+                f"{name} gave no answer in {self._commands.timeout:g} s"
+            )
+        if done.returncode:
+            words = done.stderr.strip()[-200:] or "no message"
+            raise _CommandFailed(f"{name} exits with {done.returncode}: {words}")
+        return done.stdout
+
+    def _say(self, kind: Kind, predicate: str) -> None:
+        # What a failing command prints may differ each time.
+        said = kind, predicate.partition(":")[0]
+        if said != self._said or kind is Kind.MARGINS:
+            self._said = said
+            sentence = f"Host {self._host} {predicate}"
+            events.emit(kind, sentence, host=self._host, margins=self.mode)

@@ -1,0 +1,1 @@
+"""Keeps migrations to and from this host safe, and repairs interrupted ones."""

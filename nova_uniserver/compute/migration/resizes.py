@@ -1,0 +1,290 @@
+"""Ends the resizes and cold migrations that a dead host has broken off.
+
+Nova leaves their records open, and keeps RBD's snapshot, the source's guest and its
+folder. The next resize would fail at that snapshot, or roll the disk back to it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from nova import exception, objects, utils
+from oslo_concurrency import lockutils
+
+from nova_uniserver.cloud import records
+from nova_uniserver.compat import abilities
+from nova_uniserver.compat import records as compat
+from nova_uniserver.compute.guests import folders
+from nova_uniserver.compute.guests.store import DiskStore
+from nova_uniserver.compute.health import publication
+from nova_uniserver.compute.migration import allocations, connections
+from nova_uniserver.policy.migrations import EVACUATION, RESIZES
+from nova_uniserver.policy.repair import resizes
+from nova_uniserver.policy.repair.boot import STARTING
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+_SNAPSHOT = "nova-resize"
+_REVERTING = "resize_reverting"
+_DETAILS = ("flavor", "info_cache", "system_metadata")
+
+
+class BrokenResizes:
+    def __init__(self, manager: Any, context: Any, store: DiskStore) -> None:
+        self._manager, self._context, self._store = manager, context, store
+        self._host = manager.host
+        #: The reverts that have been reported as waiting for their dead source.
+        self._waiting: set[int] = set()
+
+    def removing(self, server: str) -> contextlib.AbstractContextManager[Any]:
+        """Return the lock for removing its old guest, which its arrival waits for."""
+        return lockutils.lock(f"uniserver-removing-{self._host}-{server}", do_log=False)
+
+    def overtaken(self, migration: Any, reverting: bool) -> bool:
+        """Return whether a request of this resize has waited until it would do harm."""
+        server = migration.instance_uuid
+        last = records.newest_migration(self._context, server)
+        if last and last.id != migration.id:
+            return True
+        now = records.instance(self._context, server) if reverting else None
+        return bool(now and now.task_state != _REVERTING)
+
+    def refuse_revert(self, instance: Any, migration: Any) -> bool:
+        """Call off a revert to a host that is forced down, and return whether it is.
+
+        Nova would destroy the guest here, and then wait for that host.
+        """
+        if not (abilities.CLAIMS and self._forced_down(migration.source_compute)):
+            return False
+        migration.status = "finished"
+        migration.save()
+        instance.task_state = None
+        instance.save(expected_task_state=[_REVERTING])
+        why = f"because host {migration.source_compute} is forced down"
+        self._emit(Kind.REFUSED, instance, "does not revert the resize of", why)
+        return True
+
+    @contextlib.contextmanager
+    def evacuating(self, instance: Any) -> Iterator[None]:
+        """Prepare for the server's evacuation to this host, and then end its resize."""
+        move, resize = self._last_resize(instance)
+        if move:
+            # Nova refuses a server whose old guest is still defined here.
+            with self.removing(instance.uuid):
+                self._remove_guest(instance)
+            if not resizes.needs_its_snapshot(resize):
+                self._remove_snapshot(instance, resize)
+        yield
+        if move and resizes.broken_off(resize):
+            folders.remove_unused(folders.of(instance.uuid, folders.RESIZE_SUFFIX))
+            self._close(instance, move, resizes.final_status(resize))
+
+    def pending(self, instance: Any) -> bool:
+        """Return whether end_here() has anything to do for the server."""
+        if instance.vm_state == "resized":
+            return False
+        if (instance.task_state or "").startswith("resize"):
+            return False
+        move, resize = self._last_resize(instance)
+        broken = bool(move) and resizes.broken_off(resize)
+        return broken and self._disks_outside_folder(instance)
+
+    def end_here(self, context: Any, instance: Any) -> None:
+        """End the resize of a server that has stayed here. Its guest must be off."""
+        if not self.pending(instance):
+            return
+        move, resize = self._last_resize(instance)
+        self._remove_snapshot(instance, resize)
+        if resize.at_source:
+            folders.undo_rename(instance.uuid)
+        folders.remove_unused(folders.of(instance.uuid, folders.RESIZE_SUFFIX))
+        if resize.at_source and instance.flavor.id == move.old_instance_type_id:
+            allocations.give_back(self._manager.reportclient, self._context, move)
+            status = resizes.final_status(resize)
+        else:
+            self._keep_new_flavor(instance, move)
+            status = "confirmed"
+        if move.status != "pre-migrating":
+            connections.reconnect(self._manager, context, instance, move.id)
+        self._close(instance, move, status)
+
+    def sweep(self) -> None:
+        """Deal with the resizes for which no request will ever reach this host."""
+        if not abilities.CLAIMS:
+            return
+        own = objects.InstanceList.get_by_host(self._context, self._host, ["flavor"])
+        for instance in own:
+            with self._about(instance.uuid):
+                if instance.task_state == _REVERTING:
+                    self._take_back(instance.uuid)
+                elif instance.vm_state == "stopped" and instance.new_flavor:
+                    utils.synchronized(instance.uuid)(self._end_stopped)(instance.uuid)
+        here = {*self._manager.driver.list_instance_uuids(), *folders.renamed()}
+        for server in here.difference(each.uuid for each in own):
+            with self._about(server), self.removing(server):
+                self._remove_leftovers(server)
+
+    def _keep_new_flavor(self, instance: Any, move: Any) -> None:
+        """Match the server to its allocation here, which is for the new flavor."""
+        if instance.new_flavor and instance.flavor.id != instance.new_flavor.id:
+            self._manager._set_instance_info(instance, instance.new_flavor)
+            claim = instance.migration_context
+            if claim and claim.migration_id == move.id:
+                instance.apply_migration_context()
+            instance.save()
+        self._manager._delete_allocation_after_move(self._context, instance, move)
+
+    def _end_stopped(self, server: str) -> None:
+        instance = records.instance(self._context, server, *_DETAILS)
+        idle = (self._host, "stopped", None)
+        if instance and (instance.host, instance.vm_state, instance.task_state) == idle:
+            self.end_here(self._context, instance)
+
+    def _take_back(self, server: str) -> None:
+        """Keep a server whose guest a revert has destroyed here, for a dead source."""
+        instance = records.instance(self._context, server, *_DETAILS)
+        move = records.newest_migration(self._context, server)
+        if not (instance and move and move.status == "reverted"):
+            return
+        if not (instance.host == self._host and self._disks_outside_folder(instance)):
+            return
+        if not self._forced_down(move.source_compute):
+            return
+        source = publication.last(self._context, move.source_compute)
+        if not (source and source.drops_late_requests):
+            self._wait_for_source(instance, move)
+            return
+        # First, so that an outage leaves the server as it is for the next sweep.
+        if not self._reconnect(instance, move):
+            return
+        ran = instance.system_metadata.get("old_vm_state") != "stopped"
+        # If this service is killed now, Nova's own start-up goes on with this task.
+        instance.vm_state, instance.task_state = "stopped", STARTING if ran else None
+        instance.save(expected_task_state=[_REVERTING])
+        why = f"with its new flavor, because host {move.source_compute} is forced down"
+        self._emit(Kind.REPAIRED, instance, "keeps", why)
+        if ran:
+            self._manager.start_instance(self._context, instance)
+        else:
+            utils.synchronized(server)(self._end_stopped)(server)
+
+    def _wait_for_source(self, instance: Any, move: Any) -> None:
+        """Alert once. That host would record the server as its own when it returns."""
+        if move.id not in self._waiting:
+            self._waiting.add(move.id)
+            why = f"because host {move.source_compute} would still finish its revert"
+            self._emit(Kind.STRANDED, instance, "cannot start", why)
+
+    def _reconnect(self, instance: Any, move: Any) -> bool:
+        """Connect the server here, or leave it stopped if that is refused.
+
+        A start brings its owner's token, with which end_here() connects it.
+        """
+        try:
+            connections.reconnect(self._manager, self._context, instance, move.id)
+        except connections.ServiceAway:
+            raise
+        except Exception as error:
+            instance.vm_state, instance.task_state = "stopped", None
+            instance.save(expected_task_state=[_REVERTING])
+            why = f"for its owner to start, because it cannot connect it: {error}"
+            self._emit(Kind.STRANDED, instance, "leaves", why)
+            return False
+        return True
+
+    def _remove_leftovers(self, server: str) -> None:
+        """Remove what is here of a server whose resize was never confirmed."""
+        moves = records.migrations(self._context, instance_uuid=server)
+        instance = records.instance(self._context, server, *_DETAILS)
+        if not instance or instance.host == self._host:
+            return
+        if instance.task_state or instance.vm_state == "resized":
+            return
+        own = [m for m in moves if m.migration_type in RESIZES]
+        move = next((m for m in own if m.source_compute == self._host), None)
+        if move and (move.status == "confirmed" or _evacuated_since(move, moves)):
+            self._remove_guest(instance)
+            folders.remove_unused(folders.of(server, folders.RESIZE_SUFFIX))
+
+    def _remove_guest(self, instance: Any) -> None:
+        manager = self._manager
+        if not manager.driver.instance_exists(instance):
+            return
+        if manager._get_power_state(instance) in connections.DOWN:
+            network = compat.network_info(instance)
+            manager.driver.destroy(self._context, instance, network, None, False)
+            why = "but not its disks, because its resize was never finished here"
+            self._emit(Kind.REPAIRED, instance, "removes its old guest of", why)
+
+    def _remove_snapshot(self, instance: Any, resize: resizes.Resize) -> None:
+        # Only the libvirt driver has these, and only its RBD disks have snapshots.
+        backend = getattr(self._manager.driver, "image_backend", None)
+        disk = backend.by_name(instance, "disk") if backend else None
+        if not (disk and disk.SUPPORTS_CLONE and disk.exists()):
+            return
+        actions = objects.InstanceActionList.get_by_instance_uuid(
+            self._context, instance.uuid
+        )
+        if resizes.may_be_half_rolled_back(resize, (a.action for a in actions)):
+            # The source removes it only once its rollback is complete.
+            with contextlib.suppress(exception.SnapshotNotFound):
+                disk.rollback_to_snap(_SNAPSHOT)
+        disk.remove_snap(_SNAPSHOT, ignore_errors=True)
+
+    def _close(self, instance: Any, move: Any, status: str) -> None:
+        move.status = status
+        move.save()
+        self._manager._delete_stashed_flavor_info(instance)
+        why = f"with the flavor {instance.flavor.name}, because it has broken off"
+        self._emit(Kind.REPAIRED, instance, "ends the resize of", why)
+
+    def _last_resize(self, instance: Any) -> tuple[Any, Any]:
+        """Return its record and the facts about it, or two times None."""
+        moves = records.migrations(self._context, instance_uuid=instance.uuid)
+        move = next((m for m in moves if m.migration_type in RESIZES), None)
+        if move is None or not abilities.CLAIMS:
+            return None, None
+        later = [each for each in moves if each.id > move.id]
+        evacuations = [each for each in later if each.migration_type == EVACUATION]
+        return move, resizes.Resize(
+            move.status,
+            flavors_kept=bool(instance.old_flavor or instance.new_flavor),
+            at_source=instance.host == move.source_compute,
+            evacuated=bool(evacuations),
+            superseded=len(later) > len(evacuations) or _evacuated_since(move, moves),
+        )
+
+    def _disks_outside_folder(self, instance: Any) -> bool:
+        if self._store.in_rbd:
+            return True
+        root = objects.BlockDeviceMappingList.get_by_instance_uuid(
+            self._context, instance.uuid
+        ).root_bdm()
+        return bool(root and root.is_volume and not instance.flavor.ephemeral_gb)
+
+    def _forced_down(self, host: str) -> bool:
+        try:
+            return bool(host != self._host and records.forced_down(self._context, host))
+        except exception.ComputeHostNotFound:
+            # It is in another cell.
+            return False
+
+    @contextlib.contextmanager
+    def _about(self, server: str) -> Iterator[None]:
+        """Log a fault that concerns one server, and go on with the others."""
+        try:
+            yield
+        except Exception:
+            events.LOG.exception("Cannot end the resize of server %s yet.", server)
+
+    def _emit(self, kind: Kind, instance: Any, verb: str, rest: str) -> None:
+        sentence = f"Host {self._host} {verb} server {instance.uuid} {rest}"
+        events.emit(kind, sentence, host=self._host, server=instance.uuid)
+
+
+def _evacuated_since(resize: Any, moves: list[Any]) -> bool:
+    return any(
+        each.migration_type == EVACUATION and each.status in ("done", "completed")
+        for each in moves
+        if each.id > resize.id
+    )

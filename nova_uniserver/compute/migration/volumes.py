@@ -1,0 +1,242 @@
+"""Keeps a server's block device mappings and its attachments in step through a move.
+
+A host has no login for Cinder unless [cinder] gives it one. So it calls Cinder only
+with the token of a request, and recovery/attachments.py deletes what is left later.
+"""
+
+import dataclasses
+import threading
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import Any
+
+from nova import exception, objects
+
+from nova_uniserver.cloud import attachments, records
+from nova_uniserver.compat import cinder
+from nova_uniserver.compute import files
+from nova_uniserver.policy.repair import leftovers
+from nova_uniserver.policy.repair.leftovers import VolumeAttachment
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Connection:
+    """The fields of a block device mapping that a live migration overwrites."""
+
+    volume: str
+    attachment: str | None
+    info: str | None
+
+
+#: By the id of the mapping.
+Connections = Mapping[str, Connection]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Departure:
+    migration: int
+    connections: Connections
+
+
+@dataclasses.dataclass(frozen=True)
+class _Departures:
+    by_server: Mapping[str, _Departure]
+
+
+class SourceConnections:
+    """Remembers how the servers that are being live-migrated are connected here.
+
+    The destination writes its own connections into the mappings before the copy begins.
+    Nova keeps the old ones only in memory, and restores them only if Cinder answers.
+    """
+
+    def __init__(self, host: str, context: Any, path: Path) -> None:
+        self._host, self._context, self._path = host, context, path
+        self._lock = threading.RLock()
+        stored = files.load(path, _Departures)
+        self._departures = dict(stored.by_server) if stored else {}
+
+    def servers(self) -> list[str]:
+        return list(self._departures)
+
+    def remember(self, server: str, migration: int) -> None:
+        """Record the server's connections. Call it before the destination is asked."""
+        with self._lock:
+            self.restore(server)
+            if found := connections(self._context, server):
+                self._departures[server] = _Departure(migration, found)
+                self._save()
+
+    def restore(self, server: str) -> None:
+        """Write the connections back. Call it only if the guest has stayed here."""
+        with self._lock:
+            if not (departure := self._departures.get(server)):
+                return
+            if self._still_valid(server, departure):
+                write_back(self._host, self._context, server, departure.connections)
+            self.forget(server)
+
+    def forget(self, server: str) -> Connections:
+        """Drop the server's record, and return the connections that it held."""
+        with self._lock:
+            if not (departure := self._departures.pop(server, None)):
+                return {}
+            self._save()
+            return departure.connections
+
+    def _still_valid(self, server: str, departure: _Departure) -> bool:
+        """Return whether no move has replaced the recorded attachments since."""
+        return not any(
+            move.status == "completed"
+            or (move.migration_type != "live-migration" and move.dest_compute)
+            for move in records.migrations(self._context, instance_uuid=server)
+            if move.id >= departure.migration
+        )
+
+    def _save(self) -> None:
+        record = _Departures(self._departures) if self._departures else None
+        try:
+            files.save(self._path, record)
+        except OSError as error:
+            sentence = f"Host {self._host} cannot write {self._path}: {error}"
+            events.emit(Kind.STATE_UNSAVED, sentence, host=self._host)
+
+
+def mappings(context: Any, server: str) -> list[Any]:
+    found = objects.BlockDeviceMappingList.get_by_instance_uuid(context, server)
+    return [each for each in found if each.is_volume and each.volume_id]
+
+
+def connections(context: Any, server: str) -> Connections:
+    return {str(each.id): _connection(each) for each in mappings(context, server)}
+
+
+def as_they_were(context: Any, server: str, before: Connections) -> list[Any]:
+    """Return the mappings that differ from these connections, reset but not saved."""
+    changed = []
+    for mapping in mappings(context, server):
+        old = before.get(str(mapping.id))
+        if old and old.volume == mapping.volume_id and old != _connection(mapping):
+            mapping.attachment_id, mapping.connection_info = old.attachment, old.info
+            changed.append(mapping)
+    return changed
+
+
+def write_back(host: str, context: Any, server: str, before: Connections) -> None:
+    for mapping in as_they_were(context, server, before):
+        mapping.save()
+        events.emit(
+            Kind.REPAIRED,
+            f"Host {host} restores the mapping of volume {mapping.volume_id} of server "
+            f"{server}, because a failed live migration has overwritten it",
+            host=host,
+            server=server,
+        )
+
+
+def delete_leftovers(manager: Any, context: Any, instance: Any) -> None:
+    """Delete the attachments that the server's guest neither names nor uses."""
+    for mapping, found in _attachments(context, instance):
+        if len(found) > 1:
+            get = cinder.reader(context, attachments.MICROVERSION)
+            found = attachments.with_hosts(get, found)
+            _delete(manager, context, mapping, found, instance.host)
+
+
+def prepare_to_attach(
+    manager: Any,
+    context: Any,
+    instance: Any,
+    only: Container[str] | None = None,
+    *,
+    reserve: bool = False,
+) -> None:
+    """Leave each volume one attachment, which its mapping names. No guest may run.
+
+    Cinder connects no attachment while another is connected, and adds none while one is
+    half attached. With reserve, the one that is left is connected to no host. Only
+    limits the work to these volumes.
+    """
+    api = manager.volume_api
+    for mapping, found in _attachments(context, instance):
+        if only is not None and mapping.volume_id not in only:
+            continue
+        named = next((each for each in found if each.id == mapping.attachment_id), None)
+        if named is None and _exists(api, context, mapping.attachment_id):
+            # This token cannot list the volume's attachments.
+            if reserve:
+                release(manager, context, mapping)
+            continue
+        renews = named is None or (reserve and named.kind is not None)
+        for each in found:
+            if each.status == "attaching" and (renews or each is named):
+                api.attachment_complete(context, each.id)
+        if renews:
+            _reserve(api, context, mapping)
+            new = VolumeAttachment(mapping.attachment_id, mapping.volume_id, "reserved")
+            found = [*found, new]
+        _delete(manager, context, mapping, found, None)
+
+
+def release(manager: Any, context: Any, mapping: Any) -> None:
+    """Replace the mapping's attachment by a reservation.
+
+    Unlike in Nova's order of steps, the mapping never names one that has been deleted.
+    """
+    old = mapping.attachment_id
+    _reserve(manager.volume_api, context, mapping)
+    manager.volume_api.attachment_delete(context, old)
+
+
+def _connection(mapping: Any) -> Connection:
+    return Connection(mapping.volume_id, mapping.attachment_id, mapping.connection_info)
+
+
+def _attachments(
+    context: Any, instance: Any
+) -> list[tuple[Any, list[VolumeAttachment]]]:
+    """Return each mapping that names an attachment, with all those of its volume."""
+    if not any(each.attachment_id for each in mappings(context, instance.uuid)):
+        return []
+    found = attachments.of_server(
+        cinder.reader(context, attachments.MICROVERSION),
+        instance.uuid,
+        all_projects=context.project_id != instance.project_id,
+    )
+    # Read after the list, so that an attachment that is made meanwhile is not in it.
+    named = (each for each in mappings(context, instance.uuid) if each.attachment_id)
+    return [(each, found.get(each.volume_id, [])) for each in named]
+
+
+def _exists(api: Any, context: Any, attachment: str) -> bool:
+    try:
+        api.attachment_get(context, attachment)
+    except exception.VolumeAttachmentNotFound:
+        return False
+    return True
+
+
+def _reserve(api: Any, context: Any, mapping: Any) -> None:
+    new = api.attachment_create(context, mapping.volume_id, mapping.instance_uuid)
+    mapping.attachment_id = new["id"]
+    mapping.save()
+
+
+def _delete(
+    manager: Any,
+    context: Any,
+    mapping: Any,
+    found: list[VolumeAttachment],
+    guest_host: str | None,
+) -> None:
+    for each in leftovers.removable(found, mapping.attachment_id, guest_host):
+        manager.volume_api.attachment_delete(context, each.id)
+        events.emit(
+            Kind.REPAIRED,
+            f"Host {manager.host} deletes attachment {each.id} of volume {each.volume} "
+            f"of server {mapping.instance_uuid}, because a move has left it behind",
+            host=manager.host,
+            server=mapping.instance_uuid,
+        )

@@ -1,0 +1,1 @@
+"""Decides a host's state from its errors."""

@@ -1,0 +1,92 @@
+"""The trend predictor: a line through moving averages of the error counts."""
+
+import dataclasses
+import enum
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from nova_uniserver.policy import prediction
+
+# A line is flat if it moves by at most this share of its mean from end to end.
+FLAT_SHARE = 0.1
+# So many mild bursts, each at most a bin long, are not yet a trend.
+MILD_BURSTS = 2
+
+
+class TrendCase(enum.StrEnum):
+    NONE = "no errors"
+    OCCASIONAL = "occasional errors"
+    STEADY = "steady errors"
+    RISING = "rising errors"
+    FALLING = "falling errors"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Fit:
+    slope: float
+    intercept: float
+    #: The positive part of the line, added up over the horizon.
+    expected_errors: float
+    case: TrendCase
+
+
+@dataclasses.dataclass(frozen=True)
+class Trend:
+    bins: int
+    bin_width: float
+    window: int
+    horizon: int
+    errors_per_failure: float
+    #: A burst is mild while each of its samples holds fewer errors.
+    burst_errors: float
+
+    @property
+    def memory(self) -> float:
+        return self.bins * self.bin_width
+
+    def predict(
+        self, samples: Sequence[prediction.Sample], now: float
+    ) -> prediction.Prediction:
+        fit = self.fit(prediction.bin_counts(samples, now, self.bin_width, self.bins))
+        if fit.case is not TrendCase.NONE and self._only_mild_bursts(samples, now):
+            return prediction.Prediction(0.0, TrendCase.OCCASIONAL, fit.slope)
+        risk = -math.expm1(-fit.expected_errors / self.errors_per_failure)
+        return prediction.Prediction(risk, fit.case, fit.slope)
+
+    def fit(self, counts: Sequence[float]) -> Fit:
+        """Fit the line to one count per bin, oldest first."""
+        sums = [0, *itertools.accumulate(counts)]
+        if not sums[-1]:
+            return Fit(0.0, 0.0, 0.0, TrendCase.NONE)
+        totals = list(map(operator.sub, sums[self.window :], sums))
+        points, total = len(totals), sum(totals)
+        # Least squares through the averages. Even steps make it this short, and quick.
+        moment = sum(map(operator.mul, range(1 - points, points, 2), totals))
+        slope = 6 * moment / (points * (points**2 - 1) * self.window)
+        mean = total / (points * self.window)
+        intercept = mean - slope * (points - 1) / 2
+        ahead = [intercept + slope * x for x in range(points, points + self.horizon)]
+        expected = sum([each for each in ahead if each > 0], 0.0)
+        if abs(slope) * (points - 1) > FLAT_SHARE * mean:
+            case = TrendCase.RISING if slope > 0 else TrendCase.FALLING
+        elif min(totals) > 0:
+            # The cumulative sum grows in every window.
+            case = TrendCase.STEADY
+        else:
+            case = TrendCase.OCCASIONAL
+        return Fit(slope, intercept, expected, case)
+
+    def _only_mild_bursts(
+        self, samples: Sequence[prediction.Sample], now: float
+    ) -> bool:
+        bursts, end, memory = 0, -math.inf, self.memory
+        for time, errors in samples:
+            if now - time >= memory:
+                continue
+            if time >= end:
+                bursts, end = bursts + 1, time + self.bin_width
+            if errors >= self.burst_errors or bursts > MILD_BURSTS:
+                return False
+        return True

@@ -1,0 +1,280 @@
+"""What we owe a server that we have shelved, or tried to.
+
+Nova's record of the server's actions is the only memory.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+
+#: The seconds for which an eviction makes the next restore of that server later.
+MEMORY = 86400.0
+#: The seconds after which a victim's task counts as stuck, or a lost shelve as gone.
+STUCK = 3600.0
+#: Actions that say nothing about whether the owner wants the guest to run.
+NEUTRAL = frozenset({"lock", "unlock"})
+#: The scheduler's own entries among a server's actions begin with this.
+ENTRY_PREFIX = "uniserver_"
+#: The entries that it writes before it shelves a victim. The second follows if it finds
+#: the victim's guest off.
+EVICT_ENTRY, KEEP_STOPPED_ENTRY = "uniserver_evict", "uniserver_keep_stopped"
+#: How often we ask Nova to stop a victim that must not run.
+STOP_ATTEMPTS = 3
+
+_STARTS = ("start", "reboot", "unpause", "resume", "unrescue", "restore")
+_STOPS = ("stop", "pause", "suspend")
+# With any other request, somebody else takes over the decision whether the guest runs.
+_KEEP_POWER = NEUTRAL | {
+    *("attach_volume", "detach_volume", "extend_volume", "swap_volume"),
+    *("attach_interface", "detach_interface", "createImage", "createBackup"),
+    *("live-migration", "migrate", "confirmResize"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class RecoverySettings:
+    interval: float
+    restore_delay: float
+    max_restore_delay: float
+    #: Seconds after which a shelve that has not begun counts as lost.
+    lost_after: float
+
+
+class Requester(enum.Enum):
+    US = enum.auto()
+    #: As when it finds that a guest is off, and marks the server stopped.
+    NOVA = enum.auto()
+    SOMEONE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class ServerAction:
+    name: str
+    by: Requester
+    time: float
+    failed: bool = False
+    #: No host has carried it out. Known only for the last request to start or stop.
+    unfinished: bool = False
+    #: After this action we still owe it to the owner that the guest does not run: it
+    #: was off when we evicted it.
+    keep_stopped: bool = False
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class VictimCase:
+    #: Nova's vm_state and task_state.
+    state: str
+    task: str | None
+    #: Newest first.
+    actions: Sequence[ServerAction]
+    locked: bool = False
+    #: When it left its host, which can be long after its shelve began. For one that
+    #: is still there, when it last changed.
+    left: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Demand:
+    """Where a dead host's server that waits for its evacuation could go."""
+
+    #: The hosts that have room for it now.
+    ready: frozenset[str]
+    #: If there are none, the hosts that will have room once more servers have left.
+    too_full: frozenset[str] = frozenset()
+
+
+class VictimNeed(enum.Enum):
+    NOTHING = enum.auto()
+    #: Something may be needed later.
+    PATIENCE = enum.auto()
+    OFFLOAD = enum.auto()
+    RESTORE = enum.auto()
+    RESTART = enum.auto()
+    #: It was off when it was evicted, and Nova now takes it for running.
+    STOP = enum.auto()
+    #: It is paused or suspended, but our failed shelve has shut its guest down. Nova
+    #: stops only an active server.
+    RESET = enum.auto()
+    #: Its shelve has been going on for long, and may be lost.
+    INQUIRY = enum.auto()
+    #: Our restart, restore or stop failed.
+    OPERATOR = enum.auto()
+
+
+def without_entries(actions: Sequence[ServerAction]) -> list[ServerAction]:
+    """Return the actions without the scheduler's entries, and with keep_stopped set.
+
+    Both lists are newest first. The owner may start or stop the server while the
+    scheduler looks at it, so a request after the first entry outranks the second.
+    """
+    found: list[ServerAction] = []
+    owed = seen_off = False
+    asked_off: bool | None = None
+    for each in reversed(actions):
+        if each.name == EVICT_ENTRY:
+            seen_off, asked_off = False, None
+        seen_off |= each.name == KEEP_STOPPED_ENTRY
+        if each.name.startswith(ENTRY_PREFIX):
+            continue
+        if each.name == "shelve" and each.by is Requester.US:
+            # It may be evicted again before we have stopped it.
+            owed = (seen_off or owed) if asked_off is None else asked_off
+        elif not each.failed:
+            if each.name in (*_STARTS, *_STOPS):
+                asked_off = each.name in _STOPS
+            if each.name == "stop" or (
+                each.by is Requester.SOMEONE and each.name not in _KEEP_POWER
+            ):
+                owed = False
+        found.append(dataclasses.replace(each, keep_stopped=True) if owed else each)
+    return found[::-1]
+
+
+def keep_stopped(actions: Sequence[ServerAction]) -> bool:
+    """Return whether the server is a victim whose guest must not be started."""
+    return bool(actions) and actions[0].keep_stopped
+
+
+def need(case: VictimCase, now: float, settings: RecoverySettings) -> VictimNeed:
+    shelve, since = _last_shelve(case.actions)
+    if shelve is None or shelve.by is not Requester.US:
+        return VictimNeed.NOTHING
+    if case.state in ("shelved", "shelved_offloaded"):
+        if case.task or case.locked:
+            return VictimNeed.PATIENCE
+        # Unshelved in place, a server whose offload broke off would lose its disk.
+        return VictimNeed.OFFLOAD if case.state == "shelved" else VictimNeed.RESTORE
+    if keep_stopped(case.actions) and (stop := _need_to_stop(case, shelve, since)):
+        return stop
+    since = [a for a in since if a.by is not Requester.NOVA and a.name not in NEUTRAL]
+    resets = [a for a in since if a.by is Requester.US and a.name == "resetState"]
+    if since := [a for a in since if a not in resets]:
+        last = since[0]
+        broken = last.by is Requester.US and last.name in ("reboot", "unshelve")
+        down = case.state == "error" or (last.failed and not case.task)
+        return VictimNeed.OPERATOR if broken and down else VictimNeed.NOTHING
+    if case.task:
+        late = now - shelve.time >= settings.lost_after
+        shelving = case.task.startswith("shelving")
+        return VictimNeed.INQUIRY if late and shelving else VictimNeed.PATIENCE
+    if not shelve.failed:
+        # A request that we took for lost may yet arrive, stop the guest and fail.
+        # Not every release records the reset.
+        due = shelve.time + settings.lost_after
+        reset = resets[0].time if resets else max(due, case.left)
+        given_up = bool(resets) or now >= due
+        return (
+            VictimNeed.PATIENCE
+            if given_up and now - reset < STUCK
+            else VictimNeed.NOTHING
+        )
+    if shelve.keep_stopped or case.state not in ("active", "stopped", "error"):
+        return VictimNeed.NOTHING
+    return VictimNeed.PATIENCE if case.locked else VictimNeed.RESTART
+
+
+def _need_to_stop(
+    case: VictimCase, shelve: ServerAction, since: Sequence[ServerAction]
+) -> VictimNeed | None:
+    """Return what it takes to have a victim end up stopped, if anything."""
+    if case.task or case.state not in ("active", "error", "paused", "suspended"):
+        return None
+    if case.state == "error" and any(a.name in ("unshelve", "evacuate") for a in since):
+        # It may have no disk on its host.
+        return None
+    if case.state != "active" and not shelve.failed:
+        return None
+    if sum(a.name == "stop" and a.by is Requester.US for a in since) >= STOP_ATTEMPTS:
+        return VictimNeed.OPERATOR
+    if case.locked:
+        return VictimNeed.PATIENCE
+    return (
+        VictimNeed.RESET if case.state in ("paused", "suspended") else VictimNeed.STOP
+    )
+
+
+def next_restart(case: VictimCase, settings: RecoverySettings) -> float | None:
+    """Return when to restart a victim again, or None unless only our restarts failed.
+
+    The outage that has broken its shelve usually breaks the first restart too.
+    """
+    shelve, since = _last_shelve(case.actions)
+    since = [a for a in since if a.by is not Requester.NOVA and a.name not in NEUTRAL]
+    tries = [a for a in since if a.by is not Requester.US or a.name != "resetState"]
+    if not (shelve and shelve.failed and tries) or case.task or case.locked:
+        return None
+    if any((a.name, a.by) != ("reboot", Requester.US) for a in tries):
+        return None
+    return tries[0].time + _delay(len(tries), settings)
+
+
+def awaits_stop(case: VictimCase, now: float) -> bool:
+    """Return whether the last action is a recent stop of ours, which may yet fail."""
+    return any(
+        (last.name, last.by, last.failed) == ("stop", Requester.US, False)
+        and now - last.time < STUCK
+        for last in case.actions[:1]
+    )
+
+
+def stuck(case: VictimCase, now: float) -> bool:
+    began = next((a.time for a in case.actions if a.name not in NEUTRAL), now)
+    return bool(case.task) and now - began >= STUCK
+
+
+def evicted_at(case: VictimCase) -> float:
+    shelve, _ = _last_shelve(case.actions)
+    return shelve.time if shelve else 0.0
+
+
+def restore_due(case: VictimCase, settings: RecoverySettings) -> float:
+    """Later with each recent eviction, so that no server goes back and forth."""
+    last = evicted_at(case)
+    evictions = sum(
+        each.name == "shelve" and each.by is Requester.US and each.time > last - MEMORY
+        for each in case.actions
+    )
+    return max(last, case.left) + _delay(evictions, settings)
+
+
+def try_due(case: VictimCase, room: bool, settings: RecoverySettings) -> float:
+    """When to ask Nova, if the room stays as it is.
+
+    Where none is seen it is still asked, rarely: an image can change what counts.
+    """
+    _, since = _last_shelve(case.actions)
+    tries = [a.time for a in since if a.name == "unshelve" and a.by is Requester.US]
+    if not room:
+        return max([evicted_at(case), *tries]) + settings.max_restore_delay
+    return tries[0] + _delay(len(tries), settings) if tries else 0.0
+
+
+def takes_room_of(
+    demand: Demand, hosts: frozenset[str], roomy: frozenset[str], waiting: int
+) -> bool:
+    """Return whether a restore could take the room that a dead host's server needs.
+
+    The scheduler may put the victim on any of these hosts. Roomy are those with room
+    for the victim and for all the waiting servers together.
+    """
+    if not demand.ready:
+        return bool(demand.too_full & hosts)
+    if demand.ready & roomy or len(demand.ready) > waiting:
+        return False
+    # A victim for which placement shows no room may still find some anywhere.
+    return not hosts or bool(demand.ready & hosts)
+
+
+def _delay(times: int, settings: RecoverySettings) -> float:
+    doubled = settings.restore_delay * 2.0 ** min(times - 1, 32)
+    return min(doubled, settings.max_restore_delay)
+
+
+def _last_shelve(
+    actions: Sequence[ServerAction],
+) -> tuple[ServerAction | None, Sequence[ServerAction]]:
+    """And what came after it."""
+    for index, action in enumerate(actions):
+        if action.name == "shelve":
+            return action, actions[:index]
+    return None, ()

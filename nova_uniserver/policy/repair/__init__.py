@@ -1,0 +1,1 @@
+"""Decides how an interrupted move or eviction is repaired."""

@@ -1,0 +1,1 @@
+"""Decides where a server goes, and who is evicted for it."""

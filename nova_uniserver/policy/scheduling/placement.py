@@ -1,0 +1,122 @@
+"""Which hosts a server may go to, and which of those it prefers."""
+
+import dataclasses
+import enum
+
+from nova_uniserver.policy.health.margins import Margins
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.priority import Rank
+
+#: A host has this among its stats if its [cinder] cross_az_attach is false.
+ZONED_VOLUMES = "uniserver_zoned_volumes"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class HostStatus:
+    """What a host publishes. The defaults stand for one that publishes nothing."""
+
+    state: State = State.RELIABLE
+    margins: Margins = Margins.NOMINAL
+    blind: bool = False
+    dry_run: bool = False
+    #: The name of the storage that it shares with others, if its disks are not local.
+    store: str = ""
+    #: Whether it refuses an unsigned image, such as a snapshot. None if unknown.
+    verifies_images: bool | None = None
+
+
+class Purpose(enum.StrEnum):
+    """Why a server needs a host."""
+
+    #: Also a resize or an unshelve: all that its owner asks for.
+    BOOT = "boot"
+    DRAIN = "drain"
+    EVACUATION = "evacuation"
+    #: An operator's own migration.
+    MOVE = "move"
+
+
+class HighPriorityHosts(enum.StrEnum):
+    RELIABLE = "reliable"
+    NOMINAL = "nominal"
+
+
+class LowPriorityHosts(enum.StrEnum):
+    """The hosts that low priority takes first."""
+
+    EXTENDED = "extended"
+    #: UniServer's own rule: Unreliable hosts as well as extended ones.
+    UNRELIABLE = "unreliable"
+
+
+@dataclasses.dataclass(frozen=True)
+class PlacementSettings:
+    high_priority_hosts: HighPriorityHosts
+    low_priority_hosts: LowPriorityHosts
+    max_unreliable_share: float
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Census:
+    """Of the enabled hosts."""
+
+    not_reliable: int
+    hosts: int
+
+
+def in_trouble(census: Census, settings: PlacementSettings) -> bool:
+    """Whether so many hosts are not Reliable that the cause looks fleet-wide."""
+    share = census.not_reliable / census.hosts if census.hosts else 0
+    return share > settings.max_unreliable_share
+
+
+def suits(host: HostStatus, rank: Rank, settings: PlacementSettings) -> bool:
+    """The rule without its exceptions."""
+    host = _binding(host)
+    if not rank.high and settings.low_priority_hosts is LowPriorityHosts.UNRELIABLE:
+        return host.state is not State.UNAVAILABLE
+    return host.state is State.RELIABLE and (
+        not rank.high
+        or settings.high_priority_hosts is HighPriorityHosts.RELIABLE
+        or host.margins is Margins.NOMINAL
+    )
+
+
+def admits(
+    host: HostStatus,
+    rank: Rank,
+    purpose: Purpose,
+    fleet_in_trouble: bool,
+    settings: PlacementSettings,
+) -> bool:
+    """The rule with its exceptions. A host that does not suit is a last resort."""
+    host = _binding(host)
+    if host.state is State.UNAVAILABLE:
+        return False
+    if purpose is Purpose.DRAIN:
+        return host.state is State.RELIABLE and suits(host, rank, settings)
+    return (
+        suits(host, rank, settings)
+        or not rank.high
+        or purpose is Purpose.EVACUATION
+        or (purpose is Purpose.BOOT and fleet_in_trouble)
+    )
+
+
+def weight(
+    host: HostStatus, rank: Rank, settings: PlacementSettings, quarantined: bool = False
+) -> float:
+    """From 0 to 1. Low priority leaves the safest hosts to high priority."""
+    host = _binding(host)
+    if not suits(host, rank, settings):
+        return 0.125 if host.state is State.RELIABLE else 0.0
+    if rank.high:
+        # Extended margins fail a host far more often than the other two suggest.
+        extended = host.margins is Margins.EXTENDED
+        return (1 - 0.5 * extended) - 0.125 * (host.blind + quarantined)
+    risky = host.state is State.UNRELIABLE or host.margins is Margins.EXTENDED
+    return 1.0 if risky else 0.5
+
+
+def _binding(host: HostStatus) -> HostStatus:
+    return HostStatus() if host.dry_run else host

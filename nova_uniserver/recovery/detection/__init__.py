@@ -1,0 +1,1 @@
+"""Detects hosts that have gone silent."""

@@ -1,0 +1,100 @@
+"""Asks a host directly whether it is alive, without the queue.
+
+probe_command can list the guests, but needs access to libvirt. The ports need none:
+libvirt and SSH both answer before they ask for a login.
+"""
+
+import errno
+import os
+import re
+import socket
+import struct
+import subprocess
+from collections.abc import Sequence
+from concurrent import futures
+
+from nova_uniserver import programs
+from nova_uniserver.conf.fencing import FencingSettings
+from nova_uniserver.policy.recovery import probes
+from nova_uniserver.policy.recovery.probes import COMMAND, Replies, Reply
+
+# A host picks its own name, which must not become an option or part of a URL.
+_PLAIN = re.compile(r"\w[\w.-]*")
+_SSH = 22
+# libvirt's call that lists the ways to log in: the length, the program and its version,
+# the procedure, "call", a serial number and "OK".
+_AUTH_LIST = struct.pack(">7I", 28, 0x20008086, 1, 66, 0, 0, 0)
+
+
+def guests(host: str, settings: FencingSettings) -> set[str] | None:
+    """Return the servers that run there, or None if probe_command cannot tell."""
+    done = _run_command(host, settings) if _can_probe(host, settings) else None
+    return set(done.stdout.split()) if done and done.returncode == 0 else None
+
+
+def responds(host: str, settings: FencingSettings) -> bool:
+    """Return whether the host gives any sign of life."""
+    return probes.responds(replies([host], settings)[0])
+
+
+def replies(hosts: Sequence[str], settings: FencingSettings) -> list[Replies]:
+    """Probe these hosts at once, each on all channels."""
+    channels = [COMMAND, *map(str, settings.probe_ports)]
+    with futures.ThreadPoolExecutor(len(hosts) * len(channels)) as pool:
+        asked = [
+            {each: pool.submit(_reply, host, each, settings) for each in channels}
+            for host in hosts
+        ]
+    return [{each: job.result() for each, job in jobs.items()} for jobs in asked]
+
+
+def _can_probe(host: str, settings: FencingSettings) -> bool:
+    return bool(settings.probe_command and _PLAIN.fullmatch(host))
+
+
+def _reply(host: str, channel: str, settings: FencingSettings) -> Reply:
+    if not _can_probe(host, settings):
+        return Reply.UNRESOLVED
+    if channel != COMMAND:
+        return _connect(host, int(channel), settings.probe_timeout)
+    done = _run_command(host, settings)
+    if done is None:
+        return Reply.HANG
+    if done.returncode == 0:
+        return Reply.ANSWER
+    refused = os.strerror(errno.ECONNREFUSED) in done.stderr
+    return Reply.REFUSAL if refused else Reply.NONE
+
+
+def _run_command(
+    host: str, settings: FencingSettings
+) -> subprocess.CompletedProcess[str] | None:
+    """Return None if the command hangs."""
+    command = [word.replace("{host}", host) for word in settings.probe_command]
+    try:
+        return programs.run(command, settings.probe_timeout)
+    except FileNotFoundError:
+        # The default command is optional, since the ports need no program.
+        return subprocess.CompletedProcess(command, 127, "", "")
+
+
+def _connect(host: str, port: int, timeout: float) -> Reply:
+    try:
+        connection = socket.create_connection((host, port), timeout, all_errors=True)
+    except ExceptionGroup as errors:
+        refused = errors.subgroup(ConnectionRefusedError)
+        return Reply.REFUSAL if refused else Reply.NONE
+    except (OSError, UnicodeError):
+        return Reply.UNRESOLVED
+    with connection:
+        try:
+            # SSH speaks first, and would log anything else as an attack.
+            if port != _SSH:
+                connection.sendall(_AUTH_LIST)
+            # Closing the connection, as TLS does, takes a running program too.
+            connection.recv(1)
+        except ConnectionError:
+            return Reply.ANSWER
+        except OSError:
+            return Reply.HANG
+    return Reply.ANSWER

@@ -1,0 +1,1 @@
+"""Evacuates, drains and restores servers, in one order."""

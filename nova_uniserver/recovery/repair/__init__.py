@@ -1,0 +1,1 @@
+"""Repairs what an interrupted move or eviction has left behind."""

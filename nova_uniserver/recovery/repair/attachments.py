@@ -1,0 +1,139 @@
+"""Deletes the volume attachments that a move or an eviction has left behind.
+
+A host can call Cinder only with the token of a request. This service needs no service
+token for it: Cinder lets an admin delete an attachment once Nova has told it that the
+server's mapping names another.
+"""
+
+import dataclasses
+import functools
+from http import HTTPStatus
+from typing import Any
+
+from nova_uniserver.cloud import attachments
+from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.policy.repair import leftovers
+from nova_uniserver.policy.repair.leftovers import VolumeAttachment
+from nova_uniserver.recovery.repair.changed_servers import ChangedServers
+from nova_uniserver.reporting import events
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
+
+_MOVES = ("live-migration", "evacuate", "migrate", "resize", "shelve", "unshelve")
+# From here the compute API shows the attachment that a mapping names.
+_SHOWS_ATTACHMENTS = "2.89"
+# Cinder's type in the catalog is not the name by which it finds its microversion.
+_CINDER_VERSION = f"{attachments.MICROVERSION}, volume {attachments.MICROVERSION}"
+
+
+@dataclasses.dataclass
+class LeftoverAttachments:
+    compute: ComputeApi
+    executor: Executor
+    interval: float
+
+    def __post_init__(self) -> None:
+        self._cinder = Api(self.compute.access, "block-storage", None, _CINDER_VERSION)
+        self._get = functools.partial(self._cinder.call, "GET")
+        self._changes = ChangedServers(self.compute)
+        self._due: set[str] = set()
+        #: By server, the request of the last move after which it has been checked.
+        self._checked: dict[str, str] = {}
+
+    def run(self) -> float:
+        """Check each server with volumes that has moved. Return the seconds to wait."""
+        for each in self._changes.fetch():
+            if each.state == "deleted":
+                self._checked.pop(each.id, None)
+            elif each.has_volumes:
+                self._due.add(each.id)
+        outages = []
+        for server in sorted(self._due):
+            topic = f"attachments of {server}"
+            try:
+                if self._check(server):
+                    self._due.remove(server)
+                    self.executor.clear_alerts(topic)
+            except Refused as error:
+                predicate = f"cannot clean up the attachments of server {server}"
+                self.executor.report_once(
+                    Kind.LEFTOVERS, f"{predicate}: {error}", server, topic=topic
+                )
+            except Unreachable as error:
+                # It may concern only this server's cell.
+                outages.append(error)
+        if outages:
+            raise outages[0]
+        return self.interval
+
+    def _check(self, server_id: str) -> bool:
+        """Delete the server's leftovers. Return False if it is not settled yet."""
+        server = self.compute.server(server_id)
+        # Ocata's compute API needs a translator, and has no attachments.
+        if server is None or not self.compute.records_resets():
+            return True
+        moves = (a for a in self.compute.actions(server_id) if a["action"] in _MOVES)
+        request = next((each["request_id"] for each in moves), None)
+        if request in (None, self._checked.get(server_id)):
+            return True
+        if not self._settled(server):
+            return False
+        # In this order: what existed before a moment without a move, and is not named
+        # after that moment, belongs to no move.
+        found = attachments.of_server(self._get, server_id)
+        server = self.compute.server(server_id)
+        if server is None or not self._settled(server):
+            return server is None
+        for mapping in self._mappings(server_id):
+            if of_volume := found.get(mapping["volumeId"]):
+                self._clean(server, of_volume, mapping["attachment_id"])
+        self._checked[server_id] = str(request)
+        return True
+
+    def _settled(self, server: Server) -> bool:
+        if server.task:
+            return False
+        moves = (
+            leftovers.LastMove(each["status"], each["dest_compute"])
+            for each in self.compute.migrations_of(server.id)
+        )
+        return leftovers.settled(server.state, None, server.host, next(moves, None))
+
+    def _mappings(self, server: str) -> list[dict[str, Any]]:
+        path = f"/servers/{server}/os-volume_attachments"
+        answer = self.compute.send(_SHOWS_ATTACHMENTS, "GET", path)
+        return [each for each in answer["volumeAttachments"] if each["attachment_id"]]
+
+    def _clean(self, server: Server, found: list[VolumeAttachment], named: str) -> None:
+        offloaded = server.state == "shelved_offloaded"
+        if [each.id for each in found] == [named] or not (server.host or offloaded):
+            return
+        found = attachments.with_hosts(self._get, found)
+        label = events.server_label(server.name, server.id)
+        doomed = leftovers.removable(found, named, None if offloaded else server.host)
+        for each in doomed:
+            self.executor.run(
+                functools.partial(self._delete, each.id),
+                Kind.REPAIRED,
+                "delete",
+                f"attachment {each.id} of volume {each.volume} of {label}, because a "
+                "move has left it behind",
+                server.id,
+            )
+        for each in found:
+            if each.id != named and each not in doomed and server.state != "error":
+                predicate = (
+                    f"keeps attachment {each.id} of volume {each.volume} of {label}, "
+                    "because the server may depend on it, though Nova names another"
+                )
+                self.executor.report_once(Kind.LEFTOVERS, predicate, server.id)
+
+    def _delete(self, attachment: str) -> None:
+        try:
+            self._cinder.call("DELETE", f"/attachments/{attachment}")
+        except Refused as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise

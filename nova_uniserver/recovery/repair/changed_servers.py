@@ -1,0 +1,48 @@
+"""Finds the servers that may need looking after, without listing them all."""
+
+import datetime
+import time
+from collections.abc import Mapping
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.server import Server
+
+# Seconds by which two lists overlap, for clocks that differ and slow transactions.
+_OVERLAP = 120
+# A list silently leaves out a cell whose query fails. So those in the states below are
+# listed again every few minutes, and all changes of the last day every hour.
+_RECHECK, _RESCAN = 300, 3600
+_LOOK_BACK = 86400
+_IN_TROUBLE = (
+    {"vm_state": "shelved"},
+    {"vm_state": "shelved_offloaded"},
+    {"vm_state": "error"},
+    {"task_state": "shelving"},
+    {"task_state": "rebuilding"},
+)
+
+
+class ChangedServers:
+    def __init__(self, api: ComputeApi) -> None:
+        self._api = api
+        self._known: dict[str, Server] = {}
+        self._listed = self._checked = self._scanned = 0.0
+
+    def fetch(self) -> list[Server]:
+        """Those that are new or have changed, deleted ones included."""
+        now = time.time()
+        scan = now - self._scanned >= _RESCAN
+        since = now - _LOOK_BACK if scan else self._listed - _OVERLAP
+        check = scan or now - self._checked >= _RECHECK
+        queries = [*(_IN_TROUBLE if check else ()), _changed_since(since)]
+        found = {each.id: each for q in queries for each in self._api.servers(q)}
+        changed = [each for each in found.values() if self._known.get(each.id) != each]
+        self._known = found if scan else self._known | found
+        self._listed, self._scanned = now, now if scan else self._scanned
+        self._checked = now if check else self._checked
+        return changed
+
+
+def _changed_since(moment: float) -> Mapping[str, str]:
+    when = datetime.datetime.fromtimestamp(moment, datetime.UTC)
+    return {"changes-since": f"{when:%Y-%m-%dT%H:%M:%SZ}"}

@@ -1,0 +1,1 @@
+"""Places servers that already exist, with their groups and volumes."""

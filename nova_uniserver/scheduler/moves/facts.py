@@ -1,0 +1,247 @@
+"""Reads from a cell's database what the scheduler must know of a server that moves."""
+
+import collections
+import dataclasses
+import datetime
+import functools
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nova import objects
+from oslo_config import cfg
+from oslo_utils import timeutils
+
+from nova_uniserver.cloud import marks, records
+from nova_uniserver.cloud.marks import host_summary
+from nova_uniserver.compat import cells, scheduler
+from nova_uniserver.compat import records as compat
+from nova_uniserver.compat.cells import db, models
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.scheduling import destinations, stores
+from nova_uniserver.policy.scheduling.destinations import Heartbeat, Heartbeats
+from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
+from nova_uniserver.policy.scheduling.stores import Match
+from nova_uniserver.scheduler.identity import Identity
+
+#: The statuses of a migration that has no destination yet.
+BEING_SCHEDULED = ("accepted", "pre-migrating")
+_ACTIONS = ("evacuate", "live-migration", "migrate")
+
+
+@dataclasses.dataclass(frozen=True)
+class Failures:
+    """The recent moves of a server, or of its affinity group, by destination."""
+
+    #: All that ended without moving their server.
+    setbacks: collections.Counter[str]
+    #: Those on which the destination has worked, and has failed.
+    faults: collections.Counter[str]
+
+
+class MoveFacts:
+    """An evacuation or a migration that is being scheduled. Facts are read once."""
+
+    def __init__(
+        self, spec: Any, cell: Any, migration: Any, identity: Identity
+    ) -> None:
+        self.cell, self.migration = cell, migration
+        self._spec, self._identity = spec, identity
+        self.evacuation: bool = migration.migration_type == "evacuation"
+        self._published = _PublishedStores(cell)
+
+    @classmethod
+    def read(cls, spec: Any, identity: Identity) -> "MoveFacts | None":
+        """Return None for a boot, and for all else that a server's owner asks for.
+
+        The migration's record tells, because a tenant can forge hints.
+        """
+        if (cell := cells.of(spec)) is None:
+            return None
+        with cells.as_admin(cell) as context:
+            migration = records.newest_migration(context, spec.instance_uuid)
+        if migration is None or migration.status not in BEING_SCHEDULED:
+            return None
+        resize = migration.migration_type == "resize"
+        return None if resize else cls(spec, cell, migration, identity)
+
+    @functools.cached_property
+    def ours(self) -> bool:
+        """Whether one of our services is known to have asked for it."""
+        return compat.requester(self.migration) in self._users
+
+    @property
+    def purpose(self) -> Purpose:
+        if self.evacuation:
+            return Purpose.EVACUATION
+        # A host drains without a recovery service, and so without a recorded user.
+        if self.ours or (not self._users and self.source.state is not State.RELIABLE):
+            return Purpose.DRAIN
+        return Purpose.MOVE
+
+    @property
+    def rescue(self) -> bool:
+        """Whether it is held to the rules for our own evacuations and drains."""
+        return self.ours or self.purpose is Purpose.DRAIN
+
+    @functools.cached_property
+    def source(self) -> HostStatus:
+        return marks.status(self._source_node.stats)
+
+    @property
+    def takes_its_group(self) -> bool:
+        """Whether the other members of an affinity group will be sent after it."""
+        told = _summary(self._source_node)
+        return self.evacuation or bool(told and told.drains_groups)
+
+    def match(self, host: Any, spec: Any, store: str) -> Match:
+        """Return how surely the host sees the disks that a server has in this store."""
+        if not store or on_volumes(spec, live=not self.evacuation):
+            return Match.PROVEN
+        status = marks.status(host.stats)
+        silent = not status.store and (status.dry_run or not runs_our_service(host))
+        # Nova itself tests whether a live host shares files, but not RBD.
+        if silent and not (self.evacuation or stores.is_rbd(store)):
+            return Match.ASSUMED
+        return stores.match(store, status.store, self._published)
+
+    def heartbeat(self, host: Any) -> Heartbeat:
+        last = host.service.get("last_seen_up")
+        # The other drivers write no heartbeat into the database.
+        if not last or cfg.CONF.servicegroup_driver != "db":
+            return Heartbeat.ON_TIME
+        return self._heartbeats.judge(_seconds(last), _report_interval(host))
+
+    @functools.cached_property
+    def failures(self) -> Failures:
+        spec, source = self._spec, self.migration.source_compute
+        servers = [spec.instance_uuid]
+        if in_affinity_group(spec):
+            servers += spec.instance_group.members
+        window = datetime.timedelta(seconds=destinations.FAILURE_WINDOW)
+        since = timeutils.utcnow() - window
+        with cells.as_admin(self.cell) as context:
+            moves = _failed_moves(context, servers, source, since)
+            steps = _failed_steps(context, servers, source, since) if moves else []
+        ended = collections.Counter(host for host, _ in moves if host)
+        failed = (host for host, status in moves if host and status == "failed")
+        faults = collections.Counter(failed) | collections.Counter(steps)
+        return Failures(ended | faults, faults)
+
+    @functools.cached_property
+    def _source_node(self) -> Any:
+        with cells.as_admin(self.cell) as context:
+            host = self.migration.source_compute
+            return objects.ComputeNodeList.get_all_by_host(context, host)[0]
+
+    @functools.cached_property
+    def _users(self) -> set[str]:
+        return self._identity.users()
+
+    @functools.cached_property
+    def _heartbeats(self) -> Heartbeats:
+        with cells.as_admin(self.cell) as context:
+            return Heartbeats.among(_last_heartbeats(context), time.time())
+
+
+@dataclasses.dataclass
+class _PublishedStores:
+    """Those of a cell's hosts, full or not. They are read when first needed."""
+
+    cell: Any
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        with cells.as_admin(self.cell) as context:
+            found = _all_stats(context)
+        return {marks.status(json.loads(stats or "{}")).store for stats in found}
+
+
+def in_affinity_group(spec: Any) -> bool:
+    group = spec.instance_group if "instance_group" in spec else None
+    return scheduler.policy(group) == "affinity"
+
+
+def on_volumes(spec: Any, *, live: bool = False) -> bool:
+    """Return whether a server needs no disk of its host's. Swap counts if it runs."""
+    flavor = spec.flavor
+    own = flavor.ephemeral_gb or (live and flavor.swap)
+    return bool("is_bfv" in spec and spec.is_bfv and not own)
+
+
+def runs_our_service(host: Any) -> bool:
+    return "uniserver_state" in (host.stats or {})
+
+
+def _summary(host: Any) -> host_summary.HostSummary | None:
+    try:
+        return host_summary.read(json.loads(host.cpu_info))
+    except (TypeError, ValueError):
+        return None
+
+
+def _report_interval(host: Any) -> float:
+    told = _summary(host)
+    # Nova turns the heartbeat off for an interval of 0.
+    seconds = told.report_interval if told else cfg.CONF.report_interval
+    return float(seconds if seconds > 0 else "inf")
+
+
+def _seconds(moment: datetime.datetime) -> float:
+    return moment.replace(tzinfo=datetime.UTC).timestamp()
+
+
+@db.pick_context_manager_reader
+def _last_heartbeats(context: Any) -> list[float]:
+    query = db.model_query(context, models.Service, (models.Service.last_seen_up,))
+    return [_seconds(stamp) for (stamp,) in query if stamp]
+
+
+@db.pick_context_manager_reader
+def _all_stats(context: Any) -> list[str | None]:
+    query = db.model_query(context, models.ComputeNode, (models.ComputeNode.stats,))
+    return [stats for (stats,) in query]
+
+
+@db.pick_context_manager_reader
+def _failed_moves(
+    context: Any, servers: list[str], source: str, since: datetime.datetime
+) -> list[Any]:
+    move = models.Migration
+    query = db.model_query(context, move, (move.dest_compute, move.status))
+    return list(
+        query.filter(
+            move.instance_uuid.in_(servers),
+            move.source_compute == source,
+            move.status.in_(records.FAILED),
+            move.created_at > since,
+        )
+    )
+
+
+@db.pick_context_manager_reader
+def _failed_steps(
+    context: Any, servers: list[str], source: str, since: datetime.datetime
+) -> list[str]:
+    """Return a host for each move that failed there, perhaps before Nova named it."""
+    action, step = models.InstanceAction, models.InstanceActionEvent
+    if not hasattr(step, "host"):
+        return []
+    query = (
+        context.session.query(step.host, step.action_id)
+        .select_from(step)
+        .join(action, action.id == step.action_id)
+        .filter(
+            action.instance_uuid.in_(servers),
+            action.action.in_(_ACTIONS),
+            action.start_time > since,
+            step.event.startswith("compute_"),
+            step.result == "Error",
+            step.host != source,
+        )
+    )
+    return [host for host, _ in query.distinct()]

@@ -1,0 +1,1 @@
+"""Evicts servers to make room for a newcomer."""

@@ -1,0 +1,79 @@
+"""All hosts at a glance, in a number of calls that does not depend on theirs."""
+
+import dataclasses
+import time
+
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks import host_summary
+from nova_uniserver.cloud.marks.aggregate import (
+    FLEET,
+    Marks,
+    RecoveryRecord,
+    RecoveryStage,
+)
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.cloud.service import COMPUTE, Service
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.scheduling.placement import HostStatus
+
+
+@dataclasses.dataclass(frozen=True)
+class HostOverview:
+    service: Service
+    #: Its UUID in placement.
+    provider: str
+    #: Its last word. None if it runs stock Nova.
+    summary: HostSummary | None
+    paused_until: float | None
+    rack: str | None
+    quarantined_until: float | None
+    recovery: RecoveryRecord | None
+
+    @property
+    def name(self) -> str:
+        return self.service.host
+
+    @property
+    def status(self) -> HostStatus:
+        return self.summary.status if self.summary else HostStatus()
+
+    @property
+    def alive(self) -> bool:
+        return self.service.up and not self.service.forced_down
+
+    @property
+    def usable(self) -> bool:
+        return self.alive and not self.service.disabled
+
+    @property
+    def fenced(self) -> bool:
+        return self.recovery is not None and self.recovery.stage == RecoveryStage.OFF
+
+    @property
+    def draining(self) -> bool:
+        return self.alive and self.status.state is not State.RELIABLE
+
+
+def hosts(api: ComputeApi, marks: Marks) -> dict[str, HostOverview]:
+    """By name, in order. Bare-metal nodes are none of ours."""
+    services = {each.host: each for each in api.services() if each.binary == COMPUTE}
+    found = {}
+    for view in api.hypervisors():
+        name = view["service"]["host"]
+        if name in services and view["hypervisor_type"] != "ironic":
+            rack = marks.racks.get(name)
+            pauses = (marks.pauses.get(each) for each in (FLEET, name))
+            found[name] = HostOverview(
+                services[name],
+                view["id"],
+                host_summary.read(view["cpu_info"]),
+                _ahead(max((each.until for each in pauses if each), default=0)),
+                rack.name if rack else None,
+                _ahead(rack.quarantine.until if rack and rack.quarantine else 0),
+                marks.records.get(name),
+            )
+    return dict(sorted(found.items()))
+
+
+def _ahead(moment: float) -> float | None:
+    return moment if moment > time.time() else None
