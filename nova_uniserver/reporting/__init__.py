@@ -1,1 +1,1 @@
-"""One event for each state change, action and alert."""
+"""Events, and their outlets: the log, notifications and metrics."""

@@ -123,16 +123,18 @@ def emit(
     server: str | None = None,
     **facts: str,
 ) -> None:
+    """Log an event, and pass it to the listeners."""
     # Parts of a sentence come from other programs, and must not start a log line.
     text = printable(" ".join(sentence.split())).rstrip(".") + "."
     known = {name: str(value) for name, value in facts.items() if value}
     event = Event(kind, text, host, server, known, reason)
     LOG.log(
         logging.ERROR if event.alert else logging.INFO,
-        "%s %s: %s",
+        "%s %s: %s%s",
         "ALERT" if event.alert else "EVENT",
         kind,
         event.sentence,
+        f" [{reason}]" if reason else "",
     )
     for listener in tuple(_listeners):
         try:
@@ -151,5 +153,5 @@ def listening(listener: Callable[[Event], None]) -> Iterator[None]:
 
 
 def server_label(name: str, server: str) -> str:
-    """Tenants choose the name, so it is quoted."""
+    """Return how a sentence names a server. Tenants choose the name: it is quoted."""
     return f"server {name!r} ({server})"

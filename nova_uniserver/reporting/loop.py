@@ -5,9 +5,9 @@ Nova's periodic tasks share one timer and stall for many seconds under load.
 
 import math
 import threading
-import time
 from collections.abc import Callable
 
+from nova_uniserver import clock
 from nova_uniserver.reporting.outage import Outage
 
 
@@ -19,7 +19,7 @@ class Loop:
         outage: Outage,
         retry_interval: float,
     ) -> None:
-        """The job returns the seconds until its next run, or None to await wake()."""
+        """Take a job that returns the seconds to its next run, or None for wake()."""
         self._job, self._outage, self._retry_interval = job, outage, retry_interval
         self.name = name
         #: When the current round began or the next will, on the monotonic clock.
@@ -44,7 +44,7 @@ class Loop:
 
     def _run(self) -> None:
         while not self._stopped:
-            self.due = time.monotonic()
+            self.due = clock.monotonic()
             try:
                 pause = self._job()
             except Exception as error:
@@ -52,6 +52,6 @@ class Loop:
                 pause = self._retry_interval
             else:
                 self._outage.worked()
-            self.due = math.inf if pause is None else time.monotonic() + pause
+            self.due = math.inf if pause is None else clock.monotonic() + pause
             if self._woken.wait(pause):
                 self._woken.clear()

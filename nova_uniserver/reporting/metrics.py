@@ -54,7 +54,7 @@ class Metrics:
                 self._follow_host(event.host, event)
 
     def serve(self, address: str, ports: range) -> None:
-        """On the first of these ports that is free."""
+        """Serve the metrics on the first of these ports that is free."""
         for port in ports:
             try:
                 self._server, _ = prometheus_client.start_http_server(

@@ -3,39 +3,62 @@
 import datetime
 import queue
 import threading
-import time
 from typing import Any
 
 import oslo_messaging
 from oslo_config import cfg
+from oslo_versionedobjects import base, exception, fields
 
+from nova_uniserver import clock
 from nova_uniserver.reporting.events import LOG, Event
 
-#: A minor version adds fields, kinds or facts. Only a major one changes any.
-VERSION = "1.0"
 #: Events that wait for the broker. When there are more, the newest are dropped.
 BACKLOG = 10_000
 # Seconds for which a service that stops goes on sending.
-_FAREWELL = 2.0
+_FLUSH_TIME = 2.0
+
+
+# Not registered: a process has one registry, and in Nova's services it is Nova's.
+@base.VersionedObjectRegistry.objectify
+class EventPayload(base.VersionedObject):
+    """An event, in the form of Nova's own versioned notifications."""
+
+    OBJ_SERIAL_NAMESPACE = "nova_object"
+    OBJ_PROJECT_NAMESPACE = "nova_uniserver"
+    # A minor version adds fields, kinds or facts. Only a major one changes any.
+    # 1.1 adds reason.
+    VERSION = "1.1"
+
+    fields = {  # noqa: RUF012
+        "kind": fields.StringField(),
+        "alert": fields.BooleanField(),
+        "time": fields.DateTimeField(),
+        "sentence": fields.StringField(),
+        "host": fields.StringField(nullable=True),
+        "server": fields.StringField(nullable=True),
+        "facts": fields.DictOfStringsField(),
+        "reason": fields.StringField(),
+    }
+
+    def obj_make_compatible(self, primitive: Any, target_version: str) -> None:
+        if target_version == "1.0":
+            primitive.pop("reason", None)
+
+    @classmethod
+    def obj_class_from_name(cls, objname: str, objver: str) -> type["EventPayload"]:
+        """Return this class for any payload of version 1, without the registry."""
+        if objname != cls.obj_name() or not objver.startswith("1."):
+            raise exception.UnsupportedObjectError(objtype=f"{objname} {objver}")
+        return cls
 
 
 def payload(event: Event, moment: float) -> dict[str, Any]:
-    """In the form of Nova's own versioned notifications."""
+    """Return the payload of an event's notification."""
     when = datetime.datetime.fromtimestamp(moment, datetime.UTC)
-    return {
-        "nova_object.namespace": "nova_uniserver",
-        "nova_object.name": "EventPayload",
-        "nova_object.version": VERSION,
-        "nova_object.data": {
-            "kind": event.kind.value,
-            "alert": event.alert,
-            "time": f"{when:%Y-%m-%dT%H:%M:%SZ}",
-            "sentence": event.sentence,
-            "host": event.host,
-            "server": event.server,
-            "facts": dict(event.facts),
-        },
-    }
+    made = EventPayload(**vars(event), alert=event.alert, time=when)
+    # Or the envelope would list the changed fields.
+    made.obj_reset_changes()
+    return dict(made.obj_to_primitive())
 
 
 class Notifications:
@@ -56,7 +79,7 @@ class Notifications:
 
     def __call__(self, event: Event) -> None:
         try:
-            self._waiting.put_nowait((event, time.time()))
+            self._waiting.put_nowait((event, clock.now()))
         except queue.Full:
             if not self._overflowing:
                 LOG.warning("Notifications are dropped until the broker is back.")
@@ -67,10 +90,10 @@ class Notifications:
     def close(self) -> None:
         if not self._waiting.full():
             self._waiting.put(None)
-            self._thread.join(_FAREWELL)
+            self._thread.join(_FLUSH_TIME)
 
     def _send_all(self) -> None:
-        # The notifier waits for a broker that is away, and logs any other failure.
+        # The notifier waits for a broker that is down, and logs any other failure.
         while item := self._waiting.get():
             event, moment = item
             send = self._notifier.error if event.alert else self._notifier.info

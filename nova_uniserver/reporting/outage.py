@@ -6,11 +6,25 @@ from nova_uniserver.reporting.events import Kind
 
 
 class Outage:
+    """Reports that a job fails, once for each type of error, and that it works again.
+
+    The job completes "<who> cannot ...". The reason code names the job, as in
+    Outage("The scheduler", "make room", reason="preemption"). Both events carry that
+    code, so a consumer can pair them: the failure has the given kind, and its end
+    has the kind RECOVERED.
+    """
+
     def __init__(
-        self, who: str, job: str, *, host: str | None = None, kind: Kind = Kind.FAULT
+        self,
+        who: str,
+        job: str,
+        *,
+        reason: str = "",
+        host: str | None = None,
+        kind: Kind = Kind.FAULT,
     ) -> None:
-        """The job completes "<who> cannot ..."."""
         self._who, self._job, self._host, self._kind = who, job, host, kind
+        self._reason = reason
         self._failure: type[Exception] | None = None
 
     def failed(self, error: Exception) -> None:
@@ -22,10 +36,10 @@ class Outage:
             cause = f"{type(error).__name__}: {error}"
             events.LOG.error("Traceback of the fault below:", exc_info=error)
         sentence = f"{self._who} cannot {self._job} and keeps trying: {cause}"
-        events.emit(self._kind, sentence, host=self._host)
+        events.emit(self._kind, sentence, reason=self._reason, host=self._host)
 
     def worked(self) -> None:
         if self._failure:
             self._failure = None
             sentence = f"{self._who} can {self._job} again"
-            events.emit(Kind.RECOVERED, sentence, host=self._host)
+            events.emit(Kind.RECOVERED, sentence, reason=self._reason, host=self._host)

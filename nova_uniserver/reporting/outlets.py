@@ -16,47 +16,38 @@ _PORTS = {"compute": 1, "recovery": 8, "scheduler": 256}
 
 
 def check(options: cfg.ConfigOpts) -> None:
+    """Refuse to start with an outlet whose package is missing."""
     if options[GROUP].metrics and not importlib.util.find_spec("prometheus_client"):
         raise BadInput(f"[{GROUP}] metrics: needs the package prometheus-client")
 
 
 def connect(options: cfg.ConfigOpts, service: str, host: str) -> contextlib.ExitStack:
-    """Call it in each worker. An outlet that fails leaves the service running."""
-    stack = contextlib.ExitStack()
-    if options[GROUP].notifications:
-        with _tolerated("send notifications", service, host):
-            _notify(stack, options, f"nova-uniserver-{service}:{host}")
-    if options[GROUP].metrics:
-        with _tolerated("serve metrics", service, host):
-            _measure(stack, options, service)
+    """Open the outlets of one worker. One that fails leaves the service running."""
+
+    @contextlib.contextmanager
+    def report_failure(job: str, reason: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            who = f"The {service} service on {host}"
+            sentence = f"{who} cannot {job} until its restart: {error}"
+            events.emit(Kind.FAULT, sentence, reason=reason)
+
+    stack, group = contextlib.ExitStack(), options[GROUP]
+    if group.notifications:
+        with report_failure("send notifications", reason="notifications"):
+            from nova_uniserver.reporting.notifications import Notifications
+
+            publisher = f"nova-uniserver-{service}:{host}"
+            sender = Notifications(options, group.notification_topic, publisher)
+            stack.callback(sender.close)
+            stack.enter_context(events.listening(sender))
+    if group.metrics:
+        with report_failure("serve metrics", reason="metrics"):
+            from nova_uniserver.reporting.metrics import Metrics
+
+            metrics, first = Metrics(service), group[f"{service}_metrics_port"]
+            metrics.serve(group.metrics_address, range(first, first + _PORTS[service]))
+            stack.callback(metrics.close)
+            stack.enter_context(events.listening(metrics))
     return stack
-
-
-def _notify(stack: contextlib.ExitStack, options: cfg.ConfigOpts, who: str) -> None:
-    from nova_uniserver.reporting.notifications import Notifications
-
-    outlet = Notifications(options, options[GROUP].notification_topic, who)
-    stack.callback(outlet.close)
-    stack.enter_context(events.listening(outlet))
-
-
-def _measure(
-    stack: contextlib.ExitStack, options: cfg.ConfigOpts, service: str
-) -> None:
-    from nova_uniserver.reporting.metrics import Metrics
-
-    outlet, first = Metrics(service), options[GROUP][f"{service}_metrics_port"]
-    outlet.serve(options[GROUP].metrics_address, range(first, first + _PORTS[service]))
-    stack.callback(outlet.close)
-    stack.enter_context(events.listening(outlet))
-
-
-@contextlib.contextmanager
-def _tolerated(job: str, service: str, host: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        events.emit(
-            Kind.FAULT,
-            f"The {service} service on {host} cannot {job} until its restart: {error}",
-        )

@@ -87,7 +87,7 @@ def test_a_port_that_is_taken_is_an_alert_and_no_crash(tmp_path):
             tmp_path, metrics=True, compute_metrics_port=taken.getsockname()[1]
         )
         outlets.connect(busy, "compute", "a").close()
-    assert [each.kind for each in told] == [Kind.FAULT]
+    assert [(each.kind, each.reason) for each in told] == [(Kind.FAULT, "metrics")]
 
 
 def test_a_broker_that_is_down_blocks_nothing_and_gets_the_backlog(
@@ -111,7 +111,7 @@ def test_a_broker_that_is_down_blocks_nothing_and_gets_the_backlog(
     monkeypatch.setattr(notifications, "BACKLOG", 2)
     with outlets.connect(options(tmp_path, notifications=True), "compute", "a"):
         for number in range(9):
-            events.emit(Kind.WAITING, str(number))
+            events.emit(Kind.WAITING, str(number), reason="no_room")
             assert entered.wait(60)
         assert not sent
         back.set()
@@ -144,5 +144,5 @@ def test_each_kind_is_in_the_manual_and_each_alert_has_a_rule():
 
 def test_a_name_cannot_start_a_log_line_or_move_the_cursor():
     with events.listening((told := []).append):
-        events.emit(Kind.STRANDED, f"Host {ODD} %s waits")
+        events.emit(Kind.STRANDED, f"Host {ODD} %s waits", reason="no_room")
     assert told[0].sentence.isprintable()
