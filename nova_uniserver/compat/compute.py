@@ -11,7 +11,6 @@ from nova.virt import driver as nova_driver
 from oslo_config import cfg
 
 from nova_uniserver.compat import abilities, records
-from nova_uniserver.exception import BadInput
 
 #: A host's provider in placement has traits.
 TRAITS = abilities.CLAIMS
@@ -56,6 +55,7 @@ class _ClaimingComputeManager(manager.ComputeManager):
         super().__init__(*args, **more)
         self._keep_off: set[str] = set()
         self.driver.uniserver_keep_off = self._keep_off
+        self.placement_reader = self.reportclient
 
     @contextlib.contextmanager
     def spawning_stopped(self, server: str) -> Iterator[None]:
@@ -111,13 +111,9 @@ class _Old(manager.ComputeManager):
     reportclient = _NoClaims()
 
     def __init__(self, *args: Any, **more: Any) -> None:
-        if cfg.CONF.uniserver_drain.cold_migration:
-            raise BadInput(
-                "[uniserver_drain] cold_migration: this Nova records a cold migration "
-                "only after it is scheduled, so it could go to an Unreliable host"
-            )
         self._dry_run = cfg.CONF.uniserver.dry_run
         super().__init__(*args, **more)
+        self.placement_reader = self.scheduler_client.reportclient
 
     @property
     def rt(self) -> Any:

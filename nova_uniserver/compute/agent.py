@@ -167,6 +167,7 @@ class HostAgent:
         settle: Callable[[], float | None],
         answer: Callable[[Message], Message],
         reconcile: Callable[[], float | None],
+        users: Callable[[], float],
     ) -> None:
         self._publish = publish
         self._line = AdminSocket(self._settings.state_file.with_suffix(SUFFIX), answer)
@@ -183,13 +184,14 @@ class HostAgent:
                     if self._told == told:
                         self._published.set()
 
-        poll, retry = self._settings.poll_interval, self._settings.drain.retry_interval
+        poll, retry = self._settings.poll_interval, self._settings.retry_interval
         jobs = [
             ("poll", self._poll, "judge its errors", Kind.FAULT, poll),
             ("save", self._save, "write its state file", Kind.STATE_UNSAVED, poll),
             ("publish", publish_and_tell, "publish its state", Kind.FAULT, retry),
             ("settle", settle, "settle old migrations", Kind.FAULT, retry),
             ("reconcile", reconcile, "check its moved servers", Kind.FAULT, retry),
+            ("users", users, "read the recovery service's users", Kind.FAULT, retry),
             ("margins", self._regulate, "set its margins", Kind.FAULT, retry),
             ("line", self._line.serve, "take commands", Kind.FAULT, retry),
         ]

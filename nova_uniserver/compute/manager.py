@@ -63,6 +63,7 @@ class UniServerComputeManager(DeparturesManager):
             self._settle_the_rest,
             AdminCommands(self.host, agent, ours).answer,
             self.reconcile,
+            self.users.refresh,
         )
 
     def set_shutdown_in_progress(self) -> None:

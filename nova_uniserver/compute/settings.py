@@ -10,20 +10,22 @@ from nova_uniserver import conf
 from nova_uniserver.compute.guests import store
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.margins.controller import MarginController
-from nova_uniserver.conf.auth import Access
 from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.priority import PrioritySettings
-from nova_uniserver.policy.recovery.drain import DrainSettings
-from nova_uniserver.policy.scheduling.placement import PlacementSettings
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.base import Source
 from nova_uniserver.sources.injector import InjectorSource
+
+# The loops retry at the poll interval, but within these seconds.
+_MIN_RETRY, _MAX_RETRY = 0.25, 10.0
 
 
 @dataclasses.dataclass(frozen=True)
 class HostSettings:
     dry_run: bool
     poll_interval: float
+    #: Seconds after which a loop repeats work that has failed or must wait.
+    retry_interval: float
     state_file: Path
     margin_controller: MarginController
     disks: store.DiskStore
@@ -36,13 +38,9 @@ class HostSettings:
     linux_sources: Sequence[Source]
     source_timeout: float
     priorities: PrioritySettings
-    drain: DrainSettings
-    placement: PlacementSettings
-    fleet_cache_time: float
     #: The most seconds that a victim's image may ask for, to shut down.
     victim_shutdown: int
     report_interval: int
-    access: Access
     verifies_images: bool
     #: The options that the host publishes, so that others can compare them.
     published: Mapping[str, str]
@@ -61,14 +59,16 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         conf.margins.commands(options),
         options.uniserver.dry_run,
     )
+    retry_interval = min(max(options.uniserver.poll_interval, _MIN_RETRY), _MAX_RETRY)
     injector = conf.injector.settings(options)
     sources = conf.sources.settings(options)
     return HostSettings(
         dry_run=options.uniserver.dry_run,
         poll_interval=options.uniserver.poll_interval,
+        retry_interval=retry_interval,
         state_file=state_file.location(options.state_path, host),
         margin_controller=margin_controller,
-        disks=store.DiskStore(options, host),
+        disks=store.DiskStore(options, host, retry_interval),
         resume_guests=options.resume_guests_state_on_host_boot,
         predictor=options.uniserver.predictor,
         health=conf.health.settings(options),
@@ -78,14 +78,10 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         linux_sources=reader.linux_sources(sources),
         source_timeout=sources.timeout,
         priorities=conf.priority.settings(options),
-        drain=conf.drain.settings(options),
-        placement=conf.placement.settings(options),
-        fleet_cache_time=options.uniserver.fleet_cache_time,
         victim_shutdown=max(
             options.shutdown_timeout, int(conf.preemption.settings(options).timeout / 2)
         ),
         report_interval=options.report_interval,
-        access=conf.auth.access(options),
         verifies_images=conf.auth.verifies_images(options),
         published=conf.shared.of_host(options),
     )

@@ -101,7 +101,7 @@ class EvacuationsManager(ComputeManager):
             "uniserver-starts",
             self._starter.retry,
             Outage(f"Host {self.host}", "start its guests", host=self.host),
-            ours.drain.retry_interval,
+            ours.retry_interval,
         )
 
     # All that start a guest or remove its disks without checking its task first.

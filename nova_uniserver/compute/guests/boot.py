@@ -117,7 +117,7 @@ class GuestStarter:
         self._round(
             lambda: not records.forced_down(self._context, self._host), lambda: None
         )
-        return self._settings.drain.retry_interval if self.pending else None
+        return self._settings.retry_interval if self.pending else None
 
     def _round(self, released: Callable[[], bool], beat: Callable[[], None]) -> None:
         for start in list(self.pending.values()):
@@ -210,7 +210,7 @@ class GuestStarter:
             events.LOG.exception("Cannot start server %s.", start.server)
             start.failures += 1
             start.not_before = time.monotonic() + boot.retry_delay(
-                start.failures, self._settings.drain.retry_interval
+                start.failures, self._settings.retry_interval
             )
             rest = f"and tries at most {boot.MAX_ATTEMPTS} times: {error}"
             self._alert(start, "has failed to start", rest)

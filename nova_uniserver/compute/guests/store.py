@@ -57,7 +57,9 @@ class _Cluster:
 
 
 class DiskStore:
-    def __init__(self, options: cfg.ConfigOpts, host: str) -> None:
+    def __init__(
+        self, options: cfg.ConfigOpts, host: str, retry_interval: float = 10.0
+    ) -> None:
         libvirt, self._host = options.libvirt, host
         self._pool = None
         if libvirt.images_type == "rbd":
@@ -65,7 +67,7 @@ class DiskStore:
                 libvirt.images_rbd_pool, libvirt.images_rbd_ceph_conf, libvirt.rbd_user
             )
         self._path = state_file.location(options.state_path, host).with_suffix(".ceph")
-        self._retry_interval = options.uniserver_drain.retry_interval
+        self._retry_interval = retry_interval
         self._loop: Loop | None = None
         #: The pool, if the name depends on its cluster.
         self._unnamed: ceph.Pool | None = None

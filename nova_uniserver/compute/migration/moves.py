@@ -52,7 +52,7 @@ class MovesManager(EvacuationsManager):
     def reconcile(self) -> float | None:
         """Check the servers that have moved. Return the seconds until the next try."""
         more = self._reconciles and self._reconciler.run()
-        return self._settings.drain.retry_interval if more else None
+        return self._settings.retry_interval if more else None
 
     def check_later(self, server: str) -> None:
         if self._reconciles:

@@ -12,17 +12,16 @@ from typing import Any
 from nova import exception, objects
 
 from nova_uniserver.cloud import records
-from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.compute.migration.interrupted import Ending, Interrupted
 from nova_uniserver.compute.migration.moves import MovesManager
-from nova_uniserver.exception import Unreachable
+from nova_uniserver.compute.migration.users import RecoveryUsers
 from nova_uniserver.reporting import events
 
 
 class DeparturesManager(MovesManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._api = ComputeApi(self._settings.access)
+        self.users = RecoveryUsers(self.placement_reader)
         #: Lets a migration either begin or be given up, never both.
         self._gate = threading.Lock()
         self._given_up: set[int] = set()
@@ -183,9 +182,7 @@ class DeparturesManager(MovesManager):
         return migration is not None and migration.id in self._underway
 
     def _ours(self, context: Any) -> bool:
-        with contextlib.suppress(Unreachable):
-            return not self._settings.dry_run and context.user_id == self._api.user()
-        return False
+        return not self._settings.dry_run and context.user_id in self.users
 
     def _validate_instance_group_policy(
         self, context: Any, instance: Any, *args: Any, **more: Any
@@ -236,4 +233,4 @@ class DeparturesManager(MovesManager):
         more = (
             self._interrupted.release_abandoned() or guarded or self._interrupted.open
         )
-        return self._settings.drain.retry_interval if more else None
+        return self._settings.retry_interval if more else None

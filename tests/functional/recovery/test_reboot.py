@@ -126,7 +126,7 @@ def test_a_successor_starts_the_rest(ward, monkeypatch):
 def test_a_guest_that_cannot_start_is_left_for_its_owner_to_start(
     open_ward, monkeypatch
 ):
-    ward = open_ward(1, {"uniserver_drain": {"retry_interval": 0.05}})
+    ward = open_ward(1, {"uniserver": {"poll_interval": 0.05}})
     locked, late, plain = ward.fill("a", 3, 2, 1)
     failures = {locked: 100, late: 1}
 
@@ -211,7 +211,7 @@ def test_nova_does_not_take_a_server_that_awaits_its_start_for_stopped(ward):
     server, admin = ward.boot(3, host="a"), context.get_admin_context()
     # A request that waits in the queue.
     ward.edit(server, task_state="updating_password")
-    reboot(ward, {"uniserver_drain": {"retry_interval": 2}})
+    reboot(ward, {"uniserver": {"poll_interval": 2}})
     assert not ward.copies(server)
 
     ward.edit(server, task_state=None)
