@@ -56,7 +56,7 @@ def count(text: str) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def time(text: str) -> float:
-    """Epoch seconds. A date without a zone is in UTC."""
+    """Return epoch seconds. A date without a zone is in UTC."""
     number = _number(text)
     if number is None:
         moment = _date(text)
@@ -98,10 +98,10 @@ def _date(text: str) -> datetime.datetime:
 
 
 def _readings(text: str) -> set[datetime.datetime]:
-    """Every moment that the text could mean.
+    """Return every moment that the text could mean.
 
     dateutil guesses the order of the fields and fills in missing ones, so it is
-    asked with each order and with two different fillings.
+    called with each order and with two different fillings.
     """
     orders = [(False, True)]
     if not re.match(r"\d{4}\D", text):

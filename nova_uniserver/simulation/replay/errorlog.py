@@ -1,22 +1,32 @@
 """Reads a log of hardware errors: a CSV of host, time, severity and count."""
 
 import collections
+import csv
 import difflib
+import itertools
+import os
 import re
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.simulation.replay import cells, table
+from nova_uniserver.simulation.replay import cells
 
 #: All errors of one host at one time.
 Entry = tuple[float, tuple[ErrorCount, ...]]
 Log = dict[str, list[Entry]]
 
 MAX_YEARS = 40
+MAX_BYTES = 100_000_000
+#: The most characters in a row, which a quoted cell may spread over several lines.
+MAX_ROW = 65_536
+MAX_HEADER_LINE = 100
+_SEPARATORS = ",;\t|"
+# What the error handler "surrogateescape" makes of a byte that is no UTF-8.
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _REQUIRED = ("host", "time", "severity")
 _COUNT_IN_OTHER_WORDS = re.compile(
     r"(.*[^a-z])?(error)?(counts?|cnt)([^a-z].*)?|((num|number|no|n)\b.*|num_|n_)?errors"
@@ -33,27 +43,47 @@ _Value = TypeVar("_Value")
 
 
 def read(path: str | Path) -> Log:
-    """Each host's entries, oldest first, one for each distinct time.
+    """Return each host's entries, oldest first, one for each distinct time.
 
     Hosts whose names differ only in case are one, under the first spelling.
     """
-    rows = table.rows(path, _REQUIRED)
-    line, header = next(rows)
+    try:
+        with Path(path).open(
+            encoding="utf-8-sig", errors="surrogateescape", newline=""
+        ) as file:
+            return _read(_Lines(file))
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def _read(lines: "_Lines") -> Log:
+    separator, header = _find_header(lines)
+    line = lines.row_start
+    lines.end_row()
     spellings: dict[str, str] = {}
     first_lines: dict[float, int] = {}
     totals: dict[str, collections.Counter[tuple[float, Severity]]]
     totals = collections.defaultdict(collections.Counter)
     try:
         _check_header(header)
-        for line, row in rows:
-            host, time, severity, count = _parse(dict(zip(header, row, strict=True)))
+        for row in _rows(lines, separator, header):
+            line = lines.row_start
+            host, time = _cell(row, "host", cells.host), _cell(row, "time", cells.time)
+            severity = _cell(row, "severity", cells.severity)
+            count = _cell(row, "count", cells.count) if "count" in row else 1
             totals[spellings.setdefault(host.casefold(), host)][time, severity] += count
             first_lines.setdefault(time, line)
         if not totals:
             raise ValueError("no rows below the header")
+    except csv.Error as error:
+        raise BadInput(
+            f"line {lines.row_start}: {error}; check its quotes and separators"
+        ) from None
     except ValueError as error:
-        raise BadInput(f"{path}: line {line}: {error}") from None
-    _check_times(path, first_lines)
+        raise BadInput(f"line {line}: {error}") from None
+    _check_times(first_lines)
     return {host: _entries(totals.pop(host)) for host in sorted(totals)}
 
 
@@ -72,15 +102,6 @@ def _check_header(header: list[str]) -> None:
             )
 
 
-def _parse(row: Mapping[str, str]) -> tuple[str, float, Severity, int]:
-    return (
-        _cell(row, "host", cells.host),
-        _cell(row, "time", cells.time),
-        _cell(row, "severity", cells.severity),
-        _cell(row, "count", cells.count) if "count" in row else 1,
-    )
-
-
 def _cell(row: Mapping[str, str], name: str, parse: Callable[[str], _Value]) -> _Value:
     text = row[name]
     if not text:
@@ -91,7 +112,7 @@ def _cell(row: Mapping[str, str], name: str, parse: Callable[[str], _Value]) -> 
         raise ValueError(f"{name} {text[:40]!r} {error}") from None
 
 
-def _check_times(path: str | Path, first_lines: Mapping[float, int]) -> None:
+def _check_times(first_lines: Mapping[float, int]) -> None:
     """Refuse times that can be read one by one but make no sense together."""
     first, last = min(first_lines), max(first_lines)
     if last - first > MAX_YEARS * 365.25 * 86400:
@@ -100,13 +121,13 @@ def _check_times(path: str | Path, first_lines: Mapping[float, int]) -> None:
             (first, last) if middle - first > last - middle else (last, first)
         )
         raise BadInput(
-            f"{path}: line {first_lines[stray]}: time is more than {MAX_YEARS} years "
+            f"line {first_lines[stray]}: time is more than {MAX_YEARS} years "
             f"from that on line {first_lines[other]}, the most that a log may span"
         )
     for kind, (low, high) in _DATES_AS_NUMBERS.items():
         if low <= first and last <= high:
             raise BadInput(
-                f"{path}: line {first_lines[first]}: the times look like {kind}, not "
+                f"line {first_lines[first]}: the times look like {kind}, not "
                 "epoch seconds; write them as ISO 8601, such as 2024-02-01T13:30:00Z"
             )
 
@@ -118,3 +139,81 @@ def _entries(totals: Mapping[tuple[float, Severity], int]) -> list[Entry]:
         errors = (ErrorCount(Component.MEMORY, severity, count),) if count else ()
         entries[time] = entries.get(time, ()) + errors
     return list(entries.items())
+
+
+class _Lines:
+    """Reads a file's lines, and never more of one row than it may hold."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._number = self._total = self._in_row = 0
+        self.row_start = 1
+        self._check_size(os.fstat(file.fileno()).st_size)
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._file.readline(MAX_ROW + 1):
+            self._number += 1
+            self._in_row += len(line)
+            self._total += len(line)
+            if not line.isascii() and _UNDECODED.search(line):
+                raise BadInput(
+                    f"line {self._number}: not UTF-8 text; save the file as CSV UTF-8"
+                )
+            if self._in_row > MAX_ROW:
+                raise BadInput(
+                    f"line {self.row_start}: the row is longer than "
+                    f"{MAX_ROW:,} characters; check its quotes and line ends"
+                )
+            # A pipe has no size beforehand.
+            self._check_size(self._total)
+            yield line
+
+    def end_row(self) -> None:
+        self._in_row, self.row_start = 0, self._number + 1
+
+    def _check_size(self, size: int) -> None:
+        if size > MAX_BYTES:
+            raise BadInput(f"larger than the limit of {MAX_BYTES:,} bytes")
+
+
+def _rows(text: _Lines, separator: str, header: list[str]) -> Iterator[dict[str, str]]:
+    """Yield each row that holds data, by column. A short row gets empty cells."""
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=True)
+    for row in reader:
+        values = [cell.strip() for cell in row]
+        if any(values[len(header) :]):
+            raise csv.Error(f"more cells than the header's {len(header)}")
+        if _holds_data(values, header):
+            yield dict(zip(header, values + [""] * len(header), strict=False))
+        text.end_row()
+
+
+def _find_header(lines: _Lines) -> tuple[str, list[str]]:
+    """Return the separator and names of the first line with the required columns."""
+    closest_line, fewest_missing = 1, list(_REQUIRED)
+    for text in itertools.islice(lines, MAX_HEADER_LINE):
+        for separator in _SEPARATORS:
+            row = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+            names = [_name(cell) for cell in row]
+            missing = [name for name in _REQUIRED if name not in names]
+            if not missing:
+                return separator, names
+            if len(missing) < len(fewest_missing):
+                closest_line, fewest_missing = lines.row_start, missing
+        lines.end_row()
+    raise BadInput(
+        f"line {closest_line}: no column named {', '.join(fewest_missing)}; "
+        f"expected a header such as {','.join(_REQUIRED)}"
+    )
+
+
+def _name(cell: str) -> str:
+    # Files that were joined end to end have a byte-order mark at each header.
+    return cell.strip().lstrip("\ufeff#").strip().lower()
+
+
+def _holds_data(row: list[str], header: list[str]) -> bool:
+    """Return whether this is more than an empty row, a comment or the header again."""
+    if not any(row) or (row[0].startswith("#") and not any(row[1:])):
+        return False
+    return _name(row[0]) != header[0] or [_name(cell) for cell in row] != header

@@ -1,11 +1,9 @@
-"""What the replay scores: the host's own judgement, or a plain rule."""
+"""Replays a log through a rule, and scores its caught failures and its alarms."""
 
-import collections
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from nova_uniserver.policy.errors import Component, Severity
+from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.replay.errorlog import Entry
@@ -13,19 +11,19 @@ from nova_uniserver.simulation.replay.errorlog import Entry
 
 class ReplayVerdict(NamedTuple):
     flagged: bool
-    #: Before this time, a look without new entries would change nothing.
+    #: Before this time, a poll without new entries would change nothing.
     holds_until: float
 
 
-class Judge(Protocol):
-    """Follows one host through a log."""
+class FlagRule(Protocol):
+    """Decides at each tick of a log whether one host is flagged."""
 
-    def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
-        """Take in the entries since the last look."""
+    def poll(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
+        """Return the verdict, given the entries since the last poll."""
 
 
 class HostJudge:
-    """The predictor and lifecycle that a host runs, with each look as one poll."""
+    """The rule that a real host runs: its predictor and its lifecycle."""
 
     def __init__(self, settings: judgement.HealthSettings) -> None:
         self._settings = settings
@@ -36,35 +34,13 @@ class HostJudge:
         return self._health.state
 
     def risk(self, now: float) -> float:
-        return judgement.predict(
-            self._health, Component.MEMORY, now, self._settings
-        ).risk
+        found = judgement.predict(self._health, Component.MEMORY, now, self._settings)
+        return found.risk
 
-    def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
+    def poll(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
         errors = [error for _, errors in entries for error in errors]
         self._health = judgement.observe(self._health, errors, now, self._settings)
         return ReplayVerdict(
             self._health.state is not State.RELIABLE,
             judgement.settled_until(self._health, now, self._settings),
         )
-
-
-class PlainRule:
-    """Flags a host with so many corrected errors in the last so many seconds."""
-
-    def __init__(self, errors: int, seconds: float) -> None:
-        self._errors = errors
-        self._seconds = seconds
-        self._expiries: collections.deque[tuple[float, int]] = collections.deque()
-        self._total = 0
-
-    def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
-        for time, errors in entries:
-            count = sum(e.count for e in errors if e.severity is Severity.CORRECTED)
-            self._expiries.append((time + self._seconds, count))
-            self._total += count
-        while self._expiries and self._expiries[0][0] <= now:
-            self._total -= self._expiries.popleft()[1]
-        if self._total < self._errors:
-            return ReplayVerdict(False, math.inf)
-        return ReplayVerdict(True, self._expiries[0][0])

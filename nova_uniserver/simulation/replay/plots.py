@@ -35,15 +35,15 @@ def trade_off(
     scores: Mapping[str, Score],
     say: Callable[[str], None],
 ) -> Figure:
-    """The scores are those of the settings as they are."""
+    """Draw catches against flagged time. scores are for the unscaled settings."""
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     for name, own in settings.items():
         curve = []
         for factor in FACTORS:
             say(f"{name}: trying {factor:g} times its threshold")
-            judge = functools.partial(judges.HostJudge, scaled(own, factor))
-            curve.append(scores[name] if factor == 1 else scoring.score(log, judge))
+            rule = functools.partial(judges.HostJudge, scaled(own, factor))
+            curve.append(scores[name] if factor == 1 else scoring.score(log, rule))
         shares = [100 * each.flagged_share for each in curve]
         (drawn,) = axes.plot(
             shares, [s.caught for s in curve], ".-", label=name, alpha=0.8
@@ -64,7 +64,7 @@ def trade_off(
 
 
 def scaled(settings: HealthSettings, factor: float) -> HealthSettings:
-    """So that it takes this many times the errors to be Unreliable."""
+    """Return settings under which Unreliable takes this many times the errors."""
     threshold = 1 - (1 - settings.unreliable_threshold) ** factor
     return dataclasses.replace(
         settings,
@@ -80,11 +80,11 @@ def timeline(log: Log, host: str, settings: Settings) -> Figure:
     figure.suptitle(printable(host), parse_math=False)
     _draw_errors(errors, log[host])
     for row, (name, own) in enumerate(settings.items()):
-        looks = scoring.follow(log, host, judges.HostJudge(own))
-        when = [_date(each.time) for each in looks]
-        risks.step(when, [each.risk for each in looks], where="post", label=name, lw=1)
+        points = scoring.timeline(log, host, judges.HostJudge(own))
+        when = [_date(each.time) for each in points]
+        risks.step(when, [each.risk for each in points], where="post", label=name, lw=1)
         # A little apart, so that equal states do not hide each other.
-        levels = [list(State).index(each.state) + 0.06 * (row - 1) for each in looks]
+        levels = [list(State).index(each.state) + 0.06 * (row - 1) for each in points]
         states.step(when, levels, where="post")
     for threshold in (own.unreliable_threshold, own.unavailable_threshold):
         risks.axhline(threshold, color="black", linestyle=":", lw=1)

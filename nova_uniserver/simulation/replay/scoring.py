@@ -1,4 +1,4 @@
-"""Scores a judge on a log: the failures it saw coming, and at what price."""
+"""Scores a rule on a log: the failures that it caught, and its alarms."""
 
 import bisect
 import collections
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from nova_uniserver.policy.errors import Severity
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.replay.errorlog import Entry, Log
-from nova_uniserver.simulation.replay.judges import HostJudge, Judge
+from nova_uniserver.simulation.replay.judges import FlagRule, HostJudge
 
 TICK = 600
 #: An uncorrected error at most this long after another is the same failure.
@@ -28,7 +28,7 @@ class Score:
 
 
 @dataclasses.dataclass(frozen=True)
-class Look:
+class TimelinePoint:
     time: float
     risk: float
     state: State
@@ -43,21 +43,21 @@ class _Ticks:
         return self.first + tick * TICK
 
     def next_from(self, time: float) -> int:
-        """The first tick at or after this time, or count if there is none."""
+        """Return the first tick at or after this time, or count if there is none."""
         return math.ceil(min((time - self.first) / TICK, self.count))
 
 
 def score(
     log: Log,
-    new_judge: Callable[[], Judge],
+    new_rule: Callable[[], FlagRule],
     progress: Callable[[int], None] | None = None,
 ) -> Score:
-    """Give each host a judge of its own. progress is told how many are done."""
+    """Score a rule, with a new instance for each host. progress gets the count."""
     ticks = _ticks(log)
     failure_count = alarm_count = flagged_ticks = 0
     leads: list[float] = []
     for done, entries in enumerate(log.values(), 1):
-        alarms = list(_alarms(entries, new_judge(), ticks))
+        alarms = list(_alarms(entries, new_rule(), ticks))
         failures = list(_failures(entries))
         failure_count += len(failures)
         alarm_count += len(alarms)
@@ -74,20 +74,20 @@ def score(
     )
 
 
-def follow(log: Log, host: str, judge: HostJudge) -> list[Look]:
-    """How one host fares, from the tick before its first row until it is at rest."""
-    ticks, unseen, looks = _ticks(log), collections.deque(log[host]), []
+def timeline(log: Log, host: str, rule: HostJudge) -> list[TimelinePoint]:
+    """Return a host's risk and state, from before its first row until it is stable."""
+    ticks, unseen, points = _ticks(log), collections.deque(log[host]), []
     tick = ticks.next_from(unseen[0][0]) - 1
     while True:
-        now, news = ticks.time(tick), []
+        now, new = ticks.time(tick), []
         while unseen and unseen[0][0] <= now:
-            news.append(unseen.popleft())
-        _, holds_until = judge.look(news, now)
-        looks.append(Look(now, judge.risk(now), judge.state))
+            new.append(unseen.popleft())
+        _, holds_until = rule.poll(new, now)
+        points.append(TimelinePoint(now, rule.risk(now), rule.state))
         # While there is a risk, it moves with each tick.
-        until = now if looks[-1].risk else holds_until
+        until = now if points[-1].risk else holds_until
         if (until := min(until, unseen[0][0] if unseen else math.inf)) == math.inf:
-            return looks
+            return points
         tick = max(tick + 1, math.ceil((until - ticks.first) / TICK))
 
 
@@ -106,22 +106,22 @@ def _failures(entries: Sequence[Entry]) -> Iterator[float]:
             previous = time
 
 
-def _alarms(entries: Sequence[Entry], judge: Judge, ticks: _Ticks) -> Iterator[range]:
-    """The unbroken runs of flagged ticks. Ticks that change nothing are skipped."""
+def _alarms(entries: Sequence[Entry], rule: FlagRule, ticks: _Ticks) -> Iterator[range]:
+    """Yield each run of flagged ticks. Ticks that change nothing are skipped."""
     unseen = collections.deque(entries)
     tick, start = 0, None
     while tick < ticks.count:
-        news = []
+        new = []
         while unseen and ticks.next_from(unseen[0][0]) <= tick:
-            news.append(unseen.popleft())
-        flagged, holds_until = judge.look(news, ticks.time(tick))
+            new.append(unseen.popleft())
+        flagged, holds_until = rule.poll(new, ticks.time(tick))
         if flagged and start is None:
             start = tick
         elif not flagged and start is not None:
             yield range(start, tick)
             start = None
-        next_news = unseen[0][0] if unseen else math.inf
-        tick = max(tick + 1, ticks.next_from(min(holds_until, next_news)))
+        next_entry = unseen[0][0] if unseen else math.inf
+        tick = max(tick + 1, ticks.next_from(min(holds_until, next_entry)))
     if start is not None:
         yield range(start, ticks.count)
 
@@ -129,7 +129,7 @@ def _alarms(entries: Sequence[Entry], judge: Judge, ticks: _Ticks) -> Iterator[r
 def _leads(
     failures: Sequence[float], alarms: Sequence[range], ticks: _Ticks
 ) -> Iterator[float]:
-    """For each failure that was caught, the seconds since its alarm began."""
+    """Yield for each caught failure the seconds since its alarm began."""
     for time in failures:
         before = ticks.next_from(time) - 1
         begun = bisect.bisect_right(alarms, before, key=lambda alarm: alarm.start)

@@ -37,7 +37,7 @@ def test_each_spelling_of_one_moment_gives_the_same_time(text: str) -> None:
 
 
 @pytest.mark.parametrize("text", ["2024/4/5", "5 April 2024", "April 5, 2024"])
-def test_a_leading_year_or_a_month_name_settles_the_order(text: str) -> None:
+def test_a_leading_year_or_a_month_name_decides_the_order(text: str) -> None:
     assert cells.time(text) == cells.time("2024-04-05T00:00:00Z")
 
 

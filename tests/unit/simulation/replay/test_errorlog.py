@@ -5,7 +5,7 @@ import pytest
 
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.simulation.replay import errorlog, table
+from nova_uniserver.simulation.replay import errorlog
 
 HEADER = "host,time,severity,count\n"
 ROWS = "a,1700000000,corrected,3\nb,1700000000,deferred,1\na,1700000600,uncorrected,1\n"
@@ -110,7 +110,7 @@ def test_a_missing_file_is_named(tmp_path: Path) -> None:
 def test_a_file_past_the_size_limit_is_refused(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(table, "MAX_BYTES", len(CLEAN))
+    monkeypatch.setattr(errorlog, "MAX_BYTES", len(CLEAN))
     assert len(read(tmp_path, CLEAN)) == 2
     with pytest.raises(BadInput, match="larger than the limit"):
         read(tmp_path, CLEAN + "\n")

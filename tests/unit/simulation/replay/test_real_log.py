@@ -6,6 +6,7 @@ import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.simulation.replay import errorlog, judges, scoring
+from tests.unit.simulation.replay.plain_rule import PlainRule
 
 DAY = 86400
 
@@ -37,5 +38,5 @@ def test_trend_with_its_defaults_meets_the_target(log: errorlog.Log) -> None:
 def test_plain_rules_give_the_known_figures(
     log: errorlog.Log, errors: int, seconds: int, expected: tuple[int, int, float]
 ) -> None:
-    score = scoring.score(log, lambda: judges.PlainRule(errors, seconds))
+    score = scoring.score(log, lambda: PlainRule(errors, seconds))
     assert (score.caught, score.alarms, round(score.flagged_share, 4)) == expected

@@ -12,8 +12,9 @@ from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.prediction import Prediction, Sample
 from nova_uniserver.simulation.replay.errorlog import Entry, Log
-from nova_uniserver.simulation.replay.judges import HostJudge, PlainRule, ReplayVerdict
+from nova_uniserver.simulation.replay.judges import HostJudge, ReplayVerdict
 from nova_uniserver.simulation.replay.scoring import Score, score
+from tests.unit.simulation.replay.plain_rule import PlainRule
 
 HOUR, DAY = 3600, 86400
 DEFAULTS = conf.health.settings(conf.load())
@@ -162,15 +163,15 @@ def test_a_failure_does_not_catch_itself() -> None:
     assert (result.caught, result.alarms, result.median_lead) == (0, 1, None)
 
 
-def test_centuries_of_silence_and_a_year_of_probation_take_few_looks() -> None:
-    looks = []
+def test_centuries_of_silence_and_a_year_of_probation_take_few_polls() -> None:
+    polls = []
 
     class Counting(HostJudge):
-        def look(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
-            looks.append(now)
-            return super().look(entries, now)
+        def poll(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
+            polls.append(now)
+            return super().poll(entries, now)
 
     settings = dataclasses.replace(DEFAULTS, probation=365 * DAY)
     log = {"a": [entry(0, count=100), entry(500 * 365 * DAY)]}
     assert score(log, lambda: Counting(settings)).alarms == 1
-    assert len(looks) < 2 * DAY / 600
+    assert len(polls) < 2 * DAY / 600
