@@ -13,7 +13,7 @@ _DYING = 1.0
 def run(
     command: Sequence[str], timeout: float, text: str = ""
 ) -> subprocess.CompletedProcess[str] | None:
-    """None if it had to be killed."""
+    """Run a command with the text as its input. Return None if it timed out."""
     process = subprocess.Popen(
         command,
         stdin=subprocess.PIPE,

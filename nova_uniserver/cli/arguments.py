@@ -1,11 +1,21 @@
 """Arguments that several commands take."""
 
+import argparse
+import dataclasses
 import difflib
 import re
 from collections.abc import Collection
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from nova_uniserver.cli import arguments
 from nova_uniserver.exception import BadInput
+from nova_uniserver.sources.base import SourceError
+
+if TYPE_CHECKING:
+    from oslo_config import cfg
+
+    from nova_uniserver.conf.sources import SourceSettings
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 30 * _UNITS["d"]
@@ -52,3 +62,47 @@ def check_known(name: str, known: Collection[str], complaint: str) -> None:
         close = difflib.get_close_matches(name, known, n=1, cutoff=0)
         hint = f"; did you mean {close[0]!r}?" if close else ""
         raise BadInput(f"{complaint} {name!r}{hint}")
+
+
+def add_sources(parser: Any) -> Any:
+    """Add the options that choose this machine's sources, and return the parser."""
+    arguments.add_config_files(
+        parser, "none, and every source that this machine offers is read"
+    )
+    parser.add_argument(
+        "--sysfs-root",
+        metavar="DIR",
+        type=Path,
+        help="where sysfs is mounted (default: /sys)",
+    )
+    parser.add_argument(
+        "--rasdaemon-db",
+        metavar="PATH",
+        type=Path,
+        help="read this database of rasdaemon, and report it if that fails",
+    )
+    parser.add_argument(
+        "--smart",
+        action="store_true",
+        help="read the disks, and report it if that fails",
+    )
+    return parser
+
+
+def load_sources(
+    given: argparse.Namespace,
+) -> tuple["cfg.ConfigOpts", "SourceSettings"]:
+    """Return the configuration, and the sources' settings with the options applied."""
+    from nova_uniserver import conf
+
+    options = conf.load(given.config_file)
+    settings = conf.sources.settings(options)
+    if given.sysfs_root and not given.sysfs_root.is_dir():
+        raise SourceError(f"blind: {given.sysfs_root} is not a directory")
+    named = ["rasdaemon"] * bool(given.rasdaemon_db) + ["smart"] * given.smart
+    return options, dataclasses.replace(
+        settings,
+        enabled=tuple(dict.fromkeys([*settings.enabled, *named])),
+        sysfs_root=given.sysfs_root or settings.sysfs_root,
+        rasdaemon_db=given.rasdaemon_db or settings.rasdaemon_db,
+    )

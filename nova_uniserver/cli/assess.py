@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from nova_uniserver.cli import local, output, source_options
+from nova_uniserver.cli import arguments, local, output
 from nova_uniserver.exception import BadInput
 
 # With the table's frame, a line then fits 100 columns.
@@ -17,7 +17,7 @@ class Assess(output.Card):
     """Show what the service would conclude if it started on this host now."""
 
     def get_parser(self, prog_name: str) -> Any:
-        return source_options.add(super().get_parser(prog_name))
+        return arguments.add_sources(super().get_parser(prog_name))
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
         from nova_uniserver.checks import assessment
@@ -25,7 +25,7 @@ class Assess(output.Card):
 
         if (root := parsed_args.sysfs_root) and not root.is_dir():
             raise BadInput(f"--sysfs-root: {root} is not a directory")
-        options, settings = source_options.load(parsed_args)
+        options, settings = arguments.load_sources(parsed_args)
         found = assessment.assess(options, settings, _state_file(options))
         form = parsed_args.formatter
         conditions = local.conditions(explanation.conditions(found.conditions), form)

@@ -24,5 +24,5 @@ class Drill(local.LocalCommand):
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
         state, seconds = parsed_args.state, arguments.seconds(parsed_args.duration)
         command = "end drill" if state == _END else "drill"
-        answer = self.ask(parsed_args, command=command, state=state, seconds=seconds)
-        return local.brief(answer)
+        drill = {"command": command, "state": state, "seconds": seconds}
+        return local.brief(self.request(parsed_args, **drill))

@@ -9,4 +9,4 @@ class Explain(local.LocalCommand):
     """On a host: show the errors, risk and thresholds behind its state."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
-        return output.fields(self.ask(parsed_args, command="explain"))
+        return output.fields(self.request(parsed_args, command="explain"))

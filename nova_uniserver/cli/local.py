@@ -16,20 +16,20 @@ class LocalCommand(output.Card):
             super().get_parser(prog_name), "those that nova-compute finds"
         )
 
-    def ask(self, parsed_args: argparse.Namespace, **request: Any) -> dict[str, Any]:
-        """How things stand after the request, with each component's facts apart."""
+    def request(self, given: argparse.Namespace, **message: Any) -> dict[str, Any]:
+        """Send a request to the service, and return its answer as flat fields."""
         from nova_uniserver import conf
         from nova_uniserver.compute.health import state_file
         from nova_uniserver.conf import nova
 
-        files = nova.files(parsed_args.config_file, "nova-compute")
+        files = nova.files(given.config_file, "nova-compute")
         # An edit that the service has yet to read must not lock its operator out.
         options = nova.register(conf.load(files, strict=False))
         path = state_file.location(options.state_path, options.host)
-        answer = dict(admin_socket.call(path.with_suffix(admin_socket.SUFFIX), request))
+        answer = dict(admin_socket.call(path.with_suffix(admin_socket.SUFFIX), message))
         components = answer.pop("components")
         holding = answer.get("conditions", ())
-        answer["conditions"] = conditions(holding, parsed_args.formatter)
+        answer["conditions"] = conditions(holding, given.formatter)
         return _readable(answer) | {
             f"{component}_{name}": value
             for component, facts in components.items()

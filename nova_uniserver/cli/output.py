@@ -1,4 +1,4 @@
-"""The two shapes of a result, in which names that others have chosen stay text."""
+"""Base classes for commands' results. They escape names that others have chosen."""
 
 import argparse
 import re

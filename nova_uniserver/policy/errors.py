@@ -28,7 +28,7 @@ class ErrorCount:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Condition:
-    """A state of a part that holds until it ends. A count is news only once."""
+    """A lasting state of a part, which a source reports for as long as it holds."""
 
     component: Component
     #: A fixed word, such as disk_failing, no_spare, read_only, hot or worn.

@@ -1,4 +1,4 @@
-"""The states of a host, and the table of the ways between them."""
+"""The states of a host, and the table of the transitions between them."""
 
 import enum
 from typing import NamedTuple
@@ -83,7 +83,7 @@ TRANSITIONS = (
 
 
 def transition(source: State | None, *causes: Cause) -> Transition | None:
-    """The way out of a state for any of these causes, if there is one."""
+    """Return the first transition out of a state for any of these causes."""
     for row in TRANSITIONS:
         if row.cause in causes and source in row.sources:
             return row

@@ -39,7 +39,7 @@ class Predictor(Protocol):
 def bin_counts(
     samples: Sequence[Sample], now: float, width: float, bins: int
 ) -> list[float]:
-    """Errors per bin, oldest first. The newest bin is (now - width, now]."""
+    """Return the errors per bin, oldest first. The newest bin is (now - width, now]."""
     counts: list[float] = [0] * bins
     # The newest also takes samples that lie ahead, after the clock was set back.
     index, oldest = bins - 1, width

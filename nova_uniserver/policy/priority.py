@@ -1,4 +1,4 @@
-"""How much a server matters. Only its flavor and its project have a say."""
+"""A server's priority and exemption, which only its flavor and project decide."""
 
 import dataclasses
 import re

@@ -94,13 +94,13 @@ def unknown_flavors(
             )
 
 
-def unknown_project(project: str, namesakes: Sequence[str]) -> Finding:
+def unknown_project(project: str, same_name: Sequence[str]) -> Finding:
     """Return the finding for an ID of no project, given the projects of that name."""
     return Finding(
         ("exempt_projects", project),
         f"exempt_projects names {project!r}, but no project with that ID can be found",
-        f"Write the ID of the project with that name: {' or '.join(namesakes)}"
-        if namesakes
+        f"Write the ID of the project with that name: {' or '.join(same_name)}"
+        if same_name
         else "Write the ID that 'openstack project list' shows, not the name",
     )
 
@@ -131,7 +131,7 @@ def _bad_specs(flavor: Flavor, settings: PrioritySettings) -> Iterator[tuple[str
     for key, value in sorted(flavor.extra_specs.items()):
         if key == EXTRA_SPEC:
             bad = priority.parse(value) is None
-        elif ":" not in key and _is_the_word(key):
+        elif ":" not in key and _resembles_priority(key):
             # Beside a priority, it may be there to match an aggregate's metadata.
             bad = not _marked(flavor, settings)
         else:
@@ -147,10 +147,12 @@ def _meant_for_us(key: str, value: str) -> bool:
     if colon and spelling.resembles(namespace, spelling.NAME):
         return True
     text = f"{key} {value}"
-    ranks = "prio" in text.lower() or any(map(_is_the_word, re.split(r"[\W_]", text)))
+    ranks = "prio" in text.lower() or any(
+        map(_resembles_priority, re.split(r"[\W_]", text))
+    )
     return ranks and spelling.names_us(key)
 
 
-def _is_the_word(text: str) -> bool:
-    """Return whether it is "priority" with a slip. An "io_priority" is another's."""
+def _resembles_priority(text: str) -> bool:
+    """Return whether the text is "priority", perhaps mistyped, but no longer word."""
     return abs(len(text) - len(_WORD)) <= 1 and spelling.resembles(text, _WORD)

@@ -1,7 +1,7 @@
 """The kernel's counters of PCIe Advanced Error Reporting."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nova_uniserver.conf.sources import SourceSettings
@@ -14,7 +14,7 @@ from nova_uniserver.sources.base import (
     SourceError,
     add_up,
 )
-from nova_uniserver.sources.pcie import ConfigSpaceAccess
+from nova_uniserver.sources.pcie import GuestAccess
 
 # A root port's aer_rootport_total_* files repeat what its children count here.
 _FILES = {
@@ -51,7 +51,7 @@ class AerSource:
         self._root = settings.sysfs_root / "bus/pci/devices"
 
     def totals(self) -> Sequence[ErrorCount]:
-        access = pcie.either({}, pcie.guest_access(self._sysfs))
+        access = pcie.greater_access({}, pcie.guest_access(self._sysfs))
         rows = add_up(
             _errors(file, _ZERO, _counts(file), access) for file in self._files()
         )
@@ -61,12 +61,12 @@ class AerSource:
     def read(self, cursor: Cursor | None, now: float) -> Reading:
         files, errors, faults = self._files(), [], []
         reached, last = pcie.guest_access(self._sysfs), cursor or {}
-        access = pcie.either(last.get(_ACCESS, {}), reached)
+        access = pcie.greater_access(last.get(_ACCESS, {}), reached)
         doubtful = set(last.get(_DOUBTFUL, ())) & set(reached)
         kept: dict[str, _Counts | None] = {}
         for file in files:
             key = str(file.relative_to(self._root))
-            kept[key] = before = _recall(cursor, key)
+            kept[key] = before = _last_counts(cursor, key)
             try:
                 kept[key] = counts = _counts(file)
             except SourceError as error:
@@ -95,7 +95,8 @@ class AerSource:
         return Reading([e for e in errors if e.count], after, faults, conditions)
 
     def _files(self) -> list[Path]:
-        if found := list(self._discover()):
+        files = (each / name for each in sysfs.entries(self._root) for name in _FILES)
+        if found := [each for each in files if each.exists()]:
             return found
         raise NothingToRead(
             f"no device in {self._root} has AER counters: none supports AER, the "
@@ -103,12 +104,8 @@ class AerSource:
             "give the operating system control of AER in the firmware's setup"
         )
 
-    def _discover(self) -> Iterator[Path]:
-        for device in sysfs.entries(self._root):
-            yield from (device / name for name in _FILES if (device / name).exists())
 
-
-def _recall(cursor: Cursor | None, key: str) -> _Counts | None:
+def _last_counts(cursor: Cursor | None, key: str) -> _Counts | None:
     """Return a file's last numbers, or None if it has never been readable.
 
     A device's counters start at zero when it is plugged in or rescanned.
@@ -121,16 +118,14 @@ def _recall(cursor: Cursor | None, key: str) -> _Counts | None:
 
 
 def _errors(
-    file: Path, before: _Counts, now: _Counts, access: Mapping[str, ConfigSpaceAccess]
+    file: Path, before: _Counts, now: _Counts, access: Mapping[str, GuestAccess]
 ) -> ErrorCount:
     """Return the fewest new reports that must have come from the hardware."""
     severity, device = _FILES[file.name], file.parent.name
+    reach = access.get(device, GuestAccess.NONE)
+    corrected = severity is Severity.CORRECTED
 
     def counts(kind: str) -> bool:
-        reach, corrected = (
-            access.get(device, ConfigSpaceAccess.NONE),
-            severity is Severity.CORRECTED,
-        )
         return pcie.is_hardware_error(kind, reach, corrected=corrected)
 
     reports = max(0, now.total - before.total)
@@ -138,8 +133,8 @@ def _errors(
         kind: max(0, count - (before.kinds or {}).get(kind, 0))
         for kind, count in (now.kinds or {}).items()
     }
-    excused = sum(count for kind, count in new.items() if not counts(kind))
-    rest = reports - excused if counts("") else 0
+    by_guests = sum(count for kind, count in new.items() if not counts(kind))
+    rest = reports - by_guests if counts("") else 0
     # Without the last poll's kinds, a kind's count may be old.
     certain = [
         n for kind, n in new.items() if counts(kind) and before.kinds is not None

@@ -1,4 +1,4 @@
-"""What a source of errors is."""
+"""The interface of a source of errors."""
 
 import collections
 import dataclasses
@@ -48,15 +48,15 @@ class Reading:
 
 
 class Source(Protocol):
-    """It may also have `timeout`, in place of the configured seconds, and `overlaps`.
+    """A place where a host reads errors. It may also have these attributes.
 
-    What two sources with a true `overlaps` report at about one time counts once. One
-    with a true `may_be_late` can report an error at any later time, and dates it.
-    Under eventlet, one with a true `reads_files` runs in a real thread, and so must
-    neither start a program nor open a socket.
-
-    `components` names what it is meant to watch. One with a true `optional` may raise
-    NothingToRead without a fault, until it has worked once.
+    timeout: seconds for one read, in place of the configured ones.
+    components: the components that it is meant to watch.
+    overlaps: an error that another such source reports at about that time counts once.
+    may_be_late: it can report an error at any later time, and dates it.
+    reads_files: under eventlet it runs in a real thread, so it must neither start a
+        program nor open a socket.
+    optional: until it has worked once, NothingToRead is no fault.
     """
 
     #: The key of its cursor in the state file, and its name in messages.
@@ -65,13 +65,13 @@ class Source(Protocol):
     survives_reboot: bool
 
     def totals(self) -> Sequence[ErrorCount]:
-        """All that the source holds now. Rows do not overlap.
+        """Return all errors that the source holds now. Rows do not overlap.
 
         Raises SourceError, or Incomplete, rather than leave anything out.
         """
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
-        """The errors since the cursor. Without one, take a baseline.
+        """Return the errors since the cursor. Without one, take a baseline.
 
         Raises SourceError if the source does not work. The same cursor is then
         given again, so no error is lost.
@@ -101,7 +101,7 @@ def decode_conditions(rows: Iterable[Mapping[str, Any]]) -> tuple[Condition, ...
 
 
 def add_up(errors: Iterable[ErrorCount]) -> tuple[ErrorCount, ...]:
-    """One row for each component, severity and part, in their first order."""
+    """Return one row for each component, severity and part, in their first order."""
     sums: collections.Counter[tuple[Component, Severity, str]] = collections.Counter()
     for error in errors:
         sums[error.component, error.severity, error.part] += error.count

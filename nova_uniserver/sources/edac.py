@@ -1,5 +1,6 @@
 """The kernel's EDAC counters: memory controllers and CPU caches."""
 
+import collections
 import contextlib
 import dataclasses
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.sources import dimms, sysfs
+from nova_uniserver.sources import sysfs
 from nova_uniserver.sources.base import (
     Cursor,
     NothingToRead,
@@ -33,7 +34,7 @@ class _Counter:
     part: str = ""
 
     def dimms(self) -> dict[str, int]:
-        return {} if self.part else dimms.counts(self.path)
+        return {} if self.part else _dimm_counts(self.path)
 
     def errors(
         self, count: int, before: Mapping[str, int], now: Mapping[str, int]
@@ -41,12 +42,12 @@ class _Counter:
         severity = _FILES[self.path.name]
         return [
             ErrorCount(self.component, severity, n, label or (self.part if n else ""))
-            for label, n in dimms.share_out(count, before, now).items()
+            for label, n in _share_out(count, before, now).items()
         ]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sight:
+class _Value:
     count: int
     #: Seconds since the counter was reset, where the kernel says.
     age: int | None
@@ -63,7 +64,7 @@ class EdacSource:
         self.optional = self.name not in settings.enabled
         self._root = settings.sysfs_root / "devices/system/edac"
         self._kernel = Kernel(settings)
-        # The cursor must rest while nothing happens, so the ages in it grow old.
+        # The cursor must not change while nothing happens, so the ages in it grow old.
         # These are the last poll's, which show a reset more surely.
         self._ages: dict[str, int | None] = {}
 
@@ -80,27 +81,27 @@ class EdacSource:
         counters = _discover(self._root)
         # A counter that cannot be read keeps its entry, and later goes on from it.
         entries = dict(cursor or {})
-        sights, faults = _look(counters)
-        if not any(counters[key].component is Component.MEMORY for key in sights):
+        values, faults = _read_values(counters)
+        if not any(counters[key].component is Component.MEMORY for key in values):
             raise SourceError(faults[0])
         faults += [f"{self._root / k}: is gone" for k in entries if k not in counters]
         errors = []
-        for key, sight in sights.items():
+        for key, value in values.items():
             entry = entries.get(key, {})
-            before = _Sight(entry["count"], entry["age"]) if entry else None
-            new, kept = self._compare(key, before, sight)
+            before = _Value(entry["count"], entry["age"]) if entry else None
+            new, kept = self._compare(key, before, value)
             if kept != before:
                 now_by_dimm = counters[key].dimms()
                 entries[key] = {**dataclasses.asdict(kept), "dimms": now_by_dimm}
                 if new:
                     # After a reset, all that the DIMMs hold is new as well.
-                    old = entry.get("dimms", {}) if new != sight.count else {}
+                    old = entry.get("dimms", {}) if new != value.count else {}
                     errors += counters[key].errors(new, old, now_by_dimm)
         return Reading(
             add_up(errors),
             entries,
             sorted(set(faults)),
-            watches={counters[key].component for key in sights},
+            watches={counters[key].component for key in values},
             unwatched=self._unwatched(),
         )
 
@@ -112,33 +113,31 @@ class EdacSource:
         """Return why the counters of corrected memory errors cannot move, if so."""
         if not (cause := self._kernel.hides_from_edac()):
             return {}
-        for controller in _controllers(self._root):
-            with contextlib.suppress(SourceError):
-                if sysfs.text(controller / "mc_name") in _WITHOUT_MACHINE_CHECKS:
-                    return {}
-        return {Component.MEMORY: cause}
+        drivers = (sysfs.text_or_empty(c / "mc_name") for c in _controllers(self._root))
+        unaffected = any(each in _WITHOUT_MACHINE_CHECKS for each in drivers)
+        return {} if unaffected else {Component.MEMORY: cause}
 
     def _compare(
-        self, key: str, before: _Sight | None, sight: _Sight
-    ) -> tuple[int, _Sight]:
-        """The counter's new errors, and what the cursor is to keep of it."""
-        last_age, self._ages[key] = self._ages.get(key), sight.age
+        self, key: str, before: _Value | None, value: _Value
+    ) -> tuple[int, _Value]:
+        """Return the counter's new errors, and the value to keep in the cursor."""
+        last_age, self._ages[key] = self._ages.get(key), value.age
         if before is None:
-            return 0, sight
-        last = before if last_age is None else _Sight(before.count, last_age)
-        if _was_reset(last, sight):
-            return sight.count, sight
-        if sight.count == before.count:
-            return 0, sight if before.age is None else before
-        return _growth(last, sight), sight
+            return 0, value
+        last = before if last_age is None else _Value(before.count, last_age)
+        if _was_reset(last, value):
+            return value.count, value
+        if value.count == before.count:
+            return 0, value if before.age is None else before
+        return _growth(last, value), value
 
 
-def _was_reset(before: _Sight, after: _Sight) -> bool:
+def _was_reset(before: _Value, after: _Value) -> bool:
     return before.age is not None and after.age is not None and after.age < before.age
 
 
-def _growth(before: _Sight, after: _Sight) -> int:
-    """The new errors if no reset shows. A fall that is not a sure wrap gives none."""
+def _growth(before: _Value, after: _Value) -> int:
+    """Return the new errors of a counter that was not reset, but may have wrapped."""
     if after.count >= before.count:
         return after.count - before.count
     if before.age is None or after.age is None:
@@ -150,7 +149,7 @@ def _growth(before: _Sight, after: _Sight) -> int:
 
 
 def _discover(root: Path) -> dict[str, _Counter]:
-    """One level of each tree, since the kernel adds every error to all of them."""
+    """Return the counters of one level, since each error counts at every level."""
     if not (controllers := _controllers(root)):
         raise NothingToRead(
             f"no memory controller in {root / 'mc'}: no ECC memory, no EDAC driver "
@@ -174,7 +173,7 @@ def _controllers(root: Path) -> list[Path]:
 
 
 def _cache_blocks(root: Path) -> Iterator[Path]:
-    """Each <device>/<instance>/<block> with counters. Drivers choose the names."""
+    """Yield each <device>/<instance>/<block> with counters. Drivers name them."""
     for device in _folders(root):
         if device.name in ("mc", "pci"):
             continue
@@ -193,19 +192,19 @@ def _folders(folder: Path) -> list[Path]:
     ]
 
 
-def _look(counters: dict[str, _Counter]) -> tuple[dict[str, _Sight], list[str]]:
-    """The counters that can be read, and why the others cannot."""
-    sights = {}
+def _read_values(counters: dict[str, _Counter]) -> tuple[dict[str, _Value], list[str]]:
+    """Return the values that can be read, and why the others cannot."""
+    values = {}
     faults: list[str] = []
     for key, counter in counters.items():
         # The age comes first. After the count, a reset between the two would pair
-        # the old count with a new age, and make all of it news.
+        # the old count with a new age, and make all of it look new.
         age = _age(counter.path.with_name(_AGE), faults)
         try:
-            sights[key] = _Sight(sysfs.counter(counter.path), age)
+            values[key] = _Value(sysfs.counter(counter.path), age)
         except SourceError as error:
             faults.append(str(error))
-    return sights, faults
+    return values, faults
 
 
 def _age(path: Path, faults: list[str]) -> int | None:
@@ -216,3 +215,46 @@ def _age(path: Path, faults: list[str]) -> int | None:
         if not isinstance(error.__cause__, FileNotFoundError):
             faults.append(str(error))
         return None
+
+
+def _dimm_counts(counter: Path) -> dict[str, int]:
+    """Return the nonzero counts by DIMM, for a controller's ce_count or ue_count.
+
+    The controller's own count is the authority. These only say where its errors are.
+    """
+    found = collections.Counter[str]()
+    for file, label, place in _dimm_files(counter.parent, counter.name):
+        with contextlib.suppress(SourceError):
+            if count := sysfs.counter(file):
+                # The ranks of one DIMM share its label.
+                found[label or f"{counter.parent.name}/{place}"] += count
+    return dict(found)
+
+
+def _share_out(
+    total: int, before: Mapping[str, int], now: Mapping[str, int]
+) -> dict[str, int]:
+    """Divide new errors among the DIMMs. Those of no DIMM are under ""."""
+    shares = {}
+    for label, count in now.items():
+        if (share := min(total, count - before.get(label, 0))) > 0:
+            shares[label], total = share, total - share
+    return shares | {"": total} if total or not shares else shares
+
+
+def _dimm_files(controller: Path, name: str) -> Iterator[tuple[Path, str, str]]:
+    """Yield each DIMM's counter, label and folder. Two layouts would count twice."""
+    folders = sysfs.entries(controller)
+    dimms = [each for each in folders if re.fullmatch(r"(dimm|rank)\d+", each.name)]
+    if dimms := [each for each in dimms if (each / f"dimm_{name}").exists()]:
+        for each in dimms:
+            label = sysfs.text_or_empty(each / "dimm_label")
+            yield each / f"dimm_{name}", label, each.name
+        return
+    for row in (each for each in folders if re.fullmatch(r"csrow\d+", each.name)):
+        if name == "ue_count":
+            yield row / name, "", row.name
+        for file in sysfs.entries(row):
+            if channel := re.fullmatch(rf"(ch\d+)_{name}", file.name):
+                label = sysfs.text_or_empty(row / f"{channel[1]}_dimm_label")
+                yield file, label, f"{row.name}/{channel[1]}"

@@ -27,7 +27,7 @@ class _Place:
 
 
 class InjectorSource:
-    """The timer is the caller's clock: errors wait until a read asks for them."""
+    """Injects the errors that have come due at each read. It has no timer."""
 
     name = "injector"
     survives_reboot = True
@@ -45,7 +45,7 @@ class InjectorSource:
         self._injected = 0
 
     def totals(self) -> Sequence[ErrorCount]:
-        """What this process has injected."""
+        """Return the errors that this process has injected."""
         return [injection.as_errors(self._injected)]
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
@@ -67,11 +67,11 @@ class InjectorSource:
         return Reading(errors, dataclasses.asdict(after))
 
     def _follow(self, place: _Place, now: float) -> _Place:
-        """Go on in a file that has grown, and start again in any other."""
+        """Return the place in a changed file: the same if it only grew, else 0."""
         if place.digest == self._file.digest:
             return place
         grown = self._file.starts_with(place.length, place.digest)
-        # Time spent waiting for values is not owed, or they would come all at once.
+        # Time spent waiting for values is not made up, or they would come at once.
         running = grown and place.index < place.length
         return _Place(
             index=place.index if grown else 0,
@@ -91,14 +91,14 @@ class InjectorSource:
 
 
 def _advance(place: _Place, now: float, interval: float) -> _Place:
-    """The place after all the values that are due."""
+    """Return the place after all the values that are due."""
     if place.index >= place.length:
         return place
     # The clock may have been set back.
     due = min(place.due, now + interval)
-    owed = max(0, math.floor((now - due) / interval) + 1)
+    steps = max(0, math.floor((now - due) / interval) + 1)
     return dataclasses.replace(
         place,
-        index=min(place.index + min(owed, MAX_CATCH_UP), place.length),
-        due=due + owed * interval,
+        index=min(place.index + min(steps, MAX_CATCH_UP), place.length),
+        due=due + steps * interval,
     )

@@ -25,7 +25,7 @@ _COLLECTOR = (
 
 
 class Kernel:
-    """Each method that gives a cause returns "" if there is none, or none shows."""
+    """The running kernel. A method that returns a cause returns "" for none."""
 
     def __init__(self, settings: SourceSettings) -> None:
         self._sys = settings.sysfs_root

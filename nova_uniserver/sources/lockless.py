@@ -15,12 +15,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from nova_uniserver import clock
 from nova_uniserver.sources.base import NothingToRead, SourceError
 
 T = TypeVar("T")
+Query = Callable[[sqlite3.Connection, T | None], T]
 
 #: Seconds after which a lock is more than a commit.
-PATIENCE = 2.0
+LOCK_TIMEOUT = 2.0
 _PAUSE = 0.002
 _MAGIC = b"SQLite format 3\0"
 # In the header: the mark of a write-ahead log, and the count of commits.
@@ -30,13 +32,11 @@ _LOCKED_BYTES = (2**30 + 2, 510)
 _FLOCK = "hhqqi4x"
 
 
-def read(
-    path: Path, query: Callable[[sqlite3.Connection, T | None], T]
-) -> tuple[T, int]:
-    """The query's answer, and the file's inode.
+def read(path: Path, query: Query[T]) -> tuple[T, int]:
+    """Run a query without a lock. Return its answer and the file's inode.
 
     If a commit came between, the query is given its own last answer. It must then
-    look at the same rows again, and two equal answers count.
+    read the same rows again, and two equal answers count.
     """
     try:
         if not stat.S_ISREG(path.stat().st_mode):
@@ -56,11 +56,9 @@ def read(
         raise SourceError(f"{path}: cannot be read: {error.strerror}") from None
 
 
-def _read(
-    path: Path, file: BinaryIO, query: Callable[[sqlite3.Connection, T | None], T]
-) -> T:
+def _read(path: Path, file: BinaryIO, query: Query[T]) -> T:
     last: T | None = None
-    deadline = time.monotonic() + PATIENCE
+    deadline = clock.monotonic() + LOCK_TIMEOUT
     while True:
         header, cause = _header(file), "is locked by another program"
         if not _locked(file):
@@ -68,28 +66,23 @@ def _read(
                 what = "no SQLite database" if header else "empty"
                 raise SourceError(f"{path}: is {what}")
             try:
-                answer = _ask(path, header, query, last)
+                answer = _run_query(path, header, query, last)
             except sqlite3.Error as error:
                 last, cause = None, f"is corrupt: {error}"
-                if _at_rest(file, header):
+                if _unchanged(file, header):
                     raise SourceError(f"{path}: {cause}") from None
             else:
-                if _at_rest(file, header) or answer == last:
+                if _unchanged(file, header) or answer == last:
                     return answer
                 first, last, cause = last is None, answer, "changes too fast to be read"
                 if first:
                     continue
-        if time.monotonic() > deadline:
+        if clock.monotonic() > deadline:
             raise SourceError(f"{path}: {cause}")
         time.sleep(_PAUSE)
 
 
-def _ask(
-    path: Path,
-    header: bytes,
-    query: Callable[[sqlite3.Connection, T | None], T],
-    last: T | None,
-) -> T:
+def _run_query(path: Path, header: bytes, query: Query[T], last: T | None) -> T:
     # With a write-ahead log no reader delays a writer, and the newest rows are there.
     mode = "mode=ro" if header[_FORMAT:].startswith(bytes([_WAL])) else "immutable=1"
     uri = f"{path.absolute().as_uri()}?{mode}"
@@ -98,7 +91,7 @@ def _ask(
         return query(database, last)
 
 
-def _at_rest(file: BinaryIO, before: bytes) -> bool:
+def _unchanged(file: BinaryIO, before: bytes) -> bool:
     return not _locked(file) and _header(file)[_COMMITS] == before[_COMMITS]
 
 
@@ -107,7 +100,7 @@ def _header(file: BinaryIO) -> bytes:
 
 
 def _locked(file: BinaryIO) -> bool:
-    """Only asks whether a lock could be had."""
-    wish = struct.pack(_FLOCK, fcntl.F_RDLCK, os.SEEK_SET, *_LOCKED_BYTES, 0)
-    kind, *_ = struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_OFD_GETLK, wish))
+    """Return whether a writer holds the lock. This takes no lock itself."""
+    request = struct.pack(_FLOCK, fcntl.F_RDLCK, os.SEEK_SET, *_LOCKED_BYTES, 0)
+    kind, *_ = struct.unpack(_FLOCK, fcntl.fcntl(file, fcntl.F_OFD_GETLK, request))
     return bool(kind != fcntl.F_UNLCK)

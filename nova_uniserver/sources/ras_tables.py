@@ -7,6 +7,7 @@ from typing import Any
 
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.sources import pcie
+from nova_uniserver.sources.pcie import GuestAccess
 
 Row = Mapping[str, Any]
 
@@ -36,7 +37,7 @@ _BEYOND_ECC = ("multi-bit ecc", "scrub uncorrected error")
 
 
 class Ambiguous(ValueError):
-    """The row may or may not be an error, so an operator must look."""
+    """The row may or may not be an error, so an operator must check it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Context:
     """What the meaning of a row depends on, besides the row."""
 
     #: By PCI address, for the devices that a guest can reach.
-    guest_access: Mapping[str, pcie.ConfigSpaceAccess]
+    guest_access: Mapping[str, GuestAccess]
     #: Tells whether this rasdaemon is known to have the type Deferred (0.8.3).
     has_deferred: Callable[[], bool]
 
@@ -88,13 +89,8 @@ def _pcie(row: Row, rows: int, context: Context) -> ErrorCount | None:
         kinds = [each for each in kinds if each.strip() != "Flow Control Protocol"]
     # A row without a name may be of any device.
     reach = context.guest_access
-    devices = (
-        [reach.get(device, pcie.ConfigSpaceAccess.NONE)] if device else reach.values()
-    )
-    access, corrected = (
-        max(devices, default=pcie.ConfigSpaceAccess.NONE),
-        severity is _CORRECTED,
-    )
+    devices = [reach.get(device, GuestAccess.NONE)] if device else reach.values()
+    access, corrected = max(devices, default=GuestAccess.NONE), severity is _CORRECTED
     if not any(pcie.is_hardware_error(k, access, corrected=corrected) for k in kinds):
         return None
     return _error(Component.PCIE, severity, rows, device)
@@ -126,7 +122,7 @@ def _has_count(row: Row) -> bool:
 
 
 def _firmware(row: Row, rows: int, context: Context) -> ErrorCount | None:
-    """Its error_count is a sequence number."""
+    """Count one error for each row. The column error_count is a sequence number."""
     if row["severity"] not in _CPER_SEVERITIES:
         raise ValueError(f"severity {reprlib.repr(row['severity'])} is unknown")
     severity = _CPER_SEVERITIES[row["severity"]]

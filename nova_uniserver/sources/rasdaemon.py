@@ -25,6 +25,8 @@ MAX_ROWS = 100_000
 #: The id and the timestamp of a table's last row that has been read.
 Place = Sequence[Any]
 _START: Place = [0, None]
+# In the cursor: the duplicates that one table still expects from another.
+_EXPECTED = "echoes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,15 +62,13 @@ class RasdaemonSource:
         self.warnings: Sequence[str] = ()
 
     def totals(self) -> Sequence[ErrorCount]:
-        access = pcie.either({}, pcie.guest_access(self._sysfs))
+        access = pcie.greater_access({}, pcie.guest_access(self._sysfs))
         query = functools.partial(self._extract, {}, None, access)
         tables, _ = lockless.read(self._path, query)
         if faults := self._faults(tables):
             raise SourceError(faults[0])
         self.warnings = self._warnings(tables)
-        rows = deduplication.fullest(
-            {name: each.errors for name, each in tables.items()}
-        )
+        rows = deduplication.fullest({name: t.errors for name, t in tables.items()})
         quiet = (ErrorCount(Component.MEMORY, Severity.CORRECTED, 0),)
         return add_up(row for _, row in rows) or quiet
 
@@ -117,7 +117,7 @@ class RasdaemonSource:
         return found
 
     def _runs(self) -> bool:
-        """All processes are searched only when the last one is gone."""
+        """Return whether rasdaemon runs. The process found last time is tried first."""
         known = [self._daemon] if self._daemon else []
         for each in itertools.chain(known, Path("/proc").glob("[0-9]*/comm")):
             with contextlib.suppress(OSError):
@@ -127,7 +127,7 @@ class RasdaemonSource:
         return False
 
     def _since(self, cursor: Cursor, reached: Mapping[str, int], now: float) -> Reading:
-        access = pcie.either(cursor.get("access", {}), reached)
+        access = pcie.greater_access(cursor.get("access", {}), reached)
         query = functools.partial(self._extract, cursor["places"], MAX_ROWS, access)
         tables, inode = lockless.read(self._path, query)
         if inode != cursor["inode"] or any(each.rewritten for each in tables.values()):
@@ -136,9 +136,10 @@ class RasdaemonSource:
                 "taken for old"
             )
         reports = {name: each.errors for name, each in tables.items()}
-        news, expected = deduplication.sift(cursor["echoes"], reports, tables, now)
+        before = cursor[_EXPECTED]
+        new, expected = deduplication.drop_duplicates(before, reports, tables, now)
         return Reading(
-            news,
+            new,
             _cursor(tables, inode, expected),
             self._faults(tables) + self._warnings(tables),
             earliest=self._earliest(tables, now),
@@ -168,11 +169,11 @@ class RasdaemonSource:
         self,
         places: Mapping[str, Place] | None,
         limit: int | None,
-        access: Mapping[str, pcie.ConfigSpaceAccess],
+        access: Mapping[str, pcie.GuestAccess],
         database: sqlite3.Connection,
         again: Mapping[str, _Extract] | None,
     ) -> Mapping[str, _Extract]:
-        """Without places, only where each table ends."""
+        """Return what each table holds after its place, or without places, its end."""
         found = {}
         context = Context(access, functools.cache(lambda: _has_deferred(database)))
         for name, columns in self._columns(database).items():
@@ -183,7 +184,7 @@ class RasdaemonSource:
         return found
 
     def _columns(self, database: sqlite3.Connection) -> dict[str, set[str]]:
-        """Of the known tables that this build of rasdaemon has."""
+        """Return the columns of each known table that this rasdaemon has."""
         unknown = f"{self._path}: is of an unknown version of rasdaemon"
         found = {}
         for name, table in TABLES.items():
@@ -203,7 +204,7 @@ def _date(timestamp: object, now: float) -> float | None:
         date = datetime.datetime.strptime(str(timestamp), "%Y-%m-%d %H:%M:%S %z")
     except ValueError:
         return None
-    return date.timestamp() if date.timestamp() < now + deduplication.PATIENCE else None
+    return date.timestamp() if date.timestamp() < now + deduplication.WINDOW else None
 
 
 def _has_deferred(database: sqlite3.Connection) -> bool:
@@ -215,7 +216,7 @@ def _cursor(
     tables: Mapping[str, _Extract], inode: int, expected: deduplication.Expected
 ) -> Cursor:
     places = {name: each.end for name, each in tables.items()}
-    return {"inode": inode, "places": places, "echoes": expected}
+    return {"inode": inode, "places": places, _EXPECTED: expected}
 
 
 def _between(
@@ -226,7 +227,7 @@ def _between(
     most: int,
     context: Context,
 ) -> _Extract:
-    """Only by id, which has an index. Timestamps can be centuries off."""
+    """Read a table's rows by id, which has an index. Timestamps can be far off."""
 
     def place(highest: int) -> Place:
         row = database.execute(

@@ -1,13 +1,13 @@
-"""Reads all of a host's sources at once, and outlives their faults."""
+"""Reads all of a host's sources at once. A fault in one does not stop the others."""
 
 import dataclasses
 import functools
 import itertools
 import json
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 
+from nova_uniserver import clock
 from nova_uniserver.compat import threads
 from nova_uniserver.conf import plugins
 from nova_uniserver.conf.sources import GROUP, SOURCES, SourceSettings
@@ -15,6 +15,7 @@ from nova_uniserver.policy.errors import Component, Condition, ErrorCount
 from nova_uniserver.sources import deduplication
 from nova_uniserver.sources.base import (
     Cursor,
+    Incomplete,
     NothingToRead,
     Reading,
     Source,
@@ -28,7 +29,7 @@ from nova_uniserver.sources.hypervisor import HypervisorSource
 #: Seconds for which a reading waits for slower ones, which otherwise count later.
 GRACE = 0.25
 # Kept beside the cursors, since they must move together. Each is by source name.
-_ECHOES, _CONDITIONS, _WORKED = "(echoes)", "(conditions)", "(worked)"
+_EXPECTED, _CONDITIONS, _WORKED = "(echoes)", "(conditions)", "(worked)"
 _MAX_PART = 200
 _USUAL_SOURCE = {
     Component.MEMORY: "edac or rasdaemon",
@@ -55,8 +56,31 @@ def host_sources(
     return [*injector, *hypervisor, *linux]
 
 
+def totals(
+    sources: Sequence[Source],
+) -> tuple[list[tuple[str, ErrorCount]], dict[str, SourceError]]:
+    """Return all counted errors with their sources' names, and each source's failure.
+
+    What overlapping sources have both seen appears once.
+    """
+    shared, rows, failures = {}, [], {}
+    for source in sources:
+        try:
+            found = source.totals()
+        except SourceError as error:
+            failures[source.name] = error
+            found = error.totals if isinstance(error, Incomplete) else ()
+        if getattr(source, "overlaps", False):
+            shared[source.name] = found
+        else:
+            rows += [(source.name, each) for each in found]
+    return deduplication.fullest(shared) + rows, failures
+
+
 @dataclasses.dataclass(frozen=True)
 class Harvest:
+    """What one poll of all sources has found."""
+
     #: New errors: one row for each component, severity and part that has any.
     errors: tuple[ErrorCount, ...]
     #: For the state file, by source name. Equal to the last while nothing happens.
@@ -76,6 +100,8 @@ class Harvest:
 
 
 class Reader:
+    """Polls each source in a thread of its own, and combines their readings."""
+
     def __init__(
         self,
         sources: Sequence[Source],
@@ -86,176 +112,158 @@ class Reader:
     ) -> None:
         self._timeout = timeout
         self._lock = threading.Lock()
-        self._feeds = [_Feed(source, cursors, rebooted) for source in sources]
+        self._pollers = [_Poller(s, cursors, rebooted, timeout) for s in sources]
         #: Set whenever a source answers.
         self._answered = threading.Event()
         self._expected: deduplication.Expected = {
-            feed.source.name: owed
-            for feed in self._feeds
-            if feed.cursor is not None
-            and (owed := cursors.get(_ECHOES, {}).get(feed.source.name))
+            poller.name: expected
+            for poller in self._pollers
+            if poller.cursor is not None
+            and (expected := cursors.get(_EXPECTED, {}).get(poller.name))
         }
 
     @property
     def cursors(self) -> Mapping[str, Cursor]:
         """Return what the state file must keep, without what a reboot has spoilt."""
-        feeds = {feed.source.name: feed for feed in self._feeds}
+        pollers = self._pollers
         shared: dict[str, Cursor] = {
-            _ECHOES: self._expected,
+            _EXPECTED: self._expected,
             _CONDITIONS: {
-                name: encode_conditions(feed.conditions)
-                for name, feed in feeds.items()
-                if feed.conditions
+                p.name: encode_conditions(p.conditions) for p in pollers if p.conditions
             },
-            _WORKED: {
-                name: True for name, f in feeds.items() if f.optional and f.worked
-            },
+            _WORKED: {p.name: True for p in pollers if p.optional and p.worked},
         }
-        own = {name: f.cursor for name, f in feeds.items() if f.cursor is not None}
+        own = {p.name: p.cursor for p in pollers if p.cursor is not None}
         return own | {key: value for key, value in shared.items() if value}
 
     def read(self, now: float, *, wait_for_all: bool = False) -> Harvest:
         """Return the errors since the last call. Never raises, and waits one timeout.
 
-        With wait_for_all, it waits for each source for as long as that may take.
+        With wait_for_all, it waits for each source for as long as that may take. Only
+        one thread may poll.
         """
         with self._lock:
-            late = [feed.collect() for feed in self._feeds]
+            late = {poller: poller.collect() for poller in self._pollers}
             # A source that is still at work has had its wait.
-            idle = [feed for feed in self._feeds if not feed.busy]
-            calls = {feed: feed.start(now, self._answered) for feed in idle}
-            self._wait(calls)
-            if wait_for_all:
-                for feed in self._feeds:
-                    feed.join(self._timeout)
-            fresh = [feed.collect() for feed in self._feeds]
+            idle = [poller for poller in self._pollers if not poller.call]
+            calls = {poller: poller.start(now, self._answered) for poller in idle}
+        self._wait(calls)
+        if wait_for_all:
+            for poller in self._pollers:
+                poller.join()
+        with self._lock:
             reports = {
-                feed: readings
-                for feed, *answers in zip(self._feeds, late, fresh, strict=True)
-                if (readings := list(filter(None, answers)))
+                poller: readings
+                for poller, earlier in late.items()
+                if (readings := list(filter(None, (earlier, poller.collect()))))
             }
-            arrived = {
-                feed: each
-                for feed, each in zip(self._feeds, late, strict=True)
-                if each and each.errors
-            }
-            harvest = self._harvest(self._news(reports, now), arrived)
+            answers = {poller: poller.current_answer() for poller in self._pollers}
+            faults = [] if self._pollers else ["no source is enabled"]
+            for poller, answer in answers.items():
+                faults += [poller.line(why) for why in poller.faults(answer) if why]
+            # A source that brings errors late does see them.
+            arrived = {poller: r for poller, r in late.items() if r and r.errors}
+            unwatched = _unwatched(answers | dict(arrived))
             every = itertools.chain(*reports.values())
-            replaced = tuple(part for each in every for part in each.replaced)
-            return dataclasses.replace(harvest, replaced=replaced)
+            return Harvest(
+                errors=add_up(self._new_errors(reports, now)),
+                cursors=self.cursors,
+                faults=tuple(faults),
+                blind=Component.MEMORY in unwatched,
+                conditions=tuple(c for each in self._pollers for c in each.conditions),
+                unwatched=unwatched,
+                replaced=tuple(part for each in every for part in each.replaced),
+            )
 
     def forget(self) -> None:
         """Make the next reading of each source a baseline."""
         with self._lock:
             # What has been counted before a repair can still be recorded after it.
-            late = {feed.source.name for feed in self._feeds if feed.may_be_late}
+            late = {poller.name for poller in self._pollers if poller.may_be_late}
             self._expected = {n: e for n, e in self._expected.items() if n in late}
-            for feed in self._feeds:
-                feed.forget()
+            for poller in self._pollers:
+                poller.forget()
 
-    def _wait(self, calls: Mapping["_Feed", "_Call"]) -> None:
+    def _wait(self, calls: Mapping["_Poller", "_Call"]) -> None:
         """Wait for the answers. A slow source must not hold up one about the memory.
 
         First calls are the exception, so that a host's first verdict is complete.
         """
-        began = time.monotonic()
+        began = clock.monotonic()
         while True:
             self._answered.clear()
-            pending = [feed for feed, call in calls.items() if call.answer is None]
-            enough = not any(feed.is_new for feed in pending) and any(
-                feed.watches(Component.MEMORY, call.answer) and not feed.synthetic
-                for feed, call in calls.items()
+            pending = [poller for poller, call in calls.items() if call.answer is None]
+            enough = not any(poller.is_new for poller in pending) and any(
+                poller.watches(Component.MEMORY, call.answer) and not poller.synthetic
+                for poller, call in calls.items()
             )
             limit = min(self._timeout, GRACE) if enough else self._timeout
-            left = began + limit - time.monotonic()
+            left = began + limit - clock.monotonic()
             if left <= 0 or not pending:
                 return
             self._answered.wait(left)
 
-    def _news(
-        self, readings: Mapping["_Feed", Sequence[Reading]], now: float
+    def _new_errors(
+        self, readings: Mapping["_Poller", Sequence[Reading]], now: float
     ) -> list[ErrorCount]:
         reports = {
-            feed: [error for each in readings[feed] for error in each.errors]
-            for feed in readings
+            poller.name: [error for each in answers for error in each.errors]
+            for poller, answers in readings.items()
         }
         earliest = {
-            feed.source.name: min(each.earliest for each in readings[feed])
-            for feed in readings
-            if feed.may_be_late
+            poller.name: min(each.earliest for each in answers)
+            for poller, answers in readings.items()
+            if poller.may_be_late
         }
-        # One without a cursor begins with a baseline, and so owes no echo.
-        witnesses = {
-            feed.source.name: feed
-            for feed in self._feeds
-            if getattr(feed.source, "overlaps", False)
-            and (feed.cursor is not None or feed.source.name in self._expected)
-        }
-        seen = {name: reports[f] for name, f in witnesses.items() if f in reports}
-        news, self._expected = deduplication.sift(
-            self._expected, seen, witnesses, now, earliest
+        # One without a cursor begins with a baseline, so no duplicate will come.
+        overlapping = [
+            poller.name
+            for poller in self._pollers
+            if getattr(poller.source, "overlaps", False)
+            and (poller.cursor is not None or poller.name in self._expected)
+        ]
+        seen = {name: reports.pop(name) for name in overlapping if name in reports}
+        new, self._expected = deduplication.drop_duplicates(
+            self._expected, seen, overlapping, now, earliest
         )
-        others = (reports[feed] for feed in reports if feed.source.name not in seen)
-        return [*news, *itertools.chain(*others)]
-
-    def _harvest(
-        self, news: Sequence[ErrorCount], arrived: Mapping["_Feed", Reading]
-    ) -> Harvest:
-        answers = {feed: feed.standing(self._timeout) for feed in self._feeds}
-        faults = [] if self._feeds else ["no source is enabled"]
-        for feed, answer in answers.items():
-            faults += [_line(feed, cause) for cause in feed.faults(answer) if cause]
-        # A source that brings errors late does see them.
-        unwatched = _unwatched(answers | dict(arrived))
-        return Harvest(
-            errors=add_up(news),
-            cursors=self.cursors,
-            faults=tuple(faults),
-            blind=Component.MEMORY in unwatched,
-            conditions=tuple(each for f in self._feeds for each in f.conditions),
-            unwatched=unwatched,
-        )
+        return [*new, *itertools.chain(*reports.values())]
 
 
 #: A reading, or why there is none, or None while the source has not answered.
 _Answer = Reading | SourceError | None
 
 
-def _unwatched(answers: Mapping["_Feed", _Answer]) -> dict[Component, str]:
+def _unwatched(answers: Mapping["_Poller", _Answer]) -> dict[Component, str]:
     """Return each component that no source watches, with each source's reason."""
-    real = {f: a for f, a in answers.items() if not f.synthetic}
+    real = {p: a for p, a in answers.items() if not p.synthetic}
     # With every real source turned off, the injector stands for the hardware.
     answers = real or dict(answers)
     found = {}
     for component in Component:
-        if any(feed.watches(component, each) for feed, each in answers.items()):
+        if any(poller.watches(component, each) for poller, each in answers.items()):
             continue
         causes = []
-        for feed, answer in answers.items():
+        for poller, answer in answers.items():
             if isinstance(answer, Reading):
                 if cause := answer.unwatched.get(component):
-                    causes.append(_line(feed, cause))
-            elif feed.is_for(component):
-                causes.append(_line(feed, str(answer or "it has not answered yet")))
+                    causes.append(poller.line(cause))
+            elif poller.is_for(component):
+                causes.append(poller.line(str(answer or "it has not answered yet")))
         remedy = f"set up {_USUAL_SOURCE[component]}, and see [{GROUP}] enabled"
         why = "; ".join(causes) or f"no source reads them; {remedy}"
         found[component] = f"Nobody watches for {component} errors: {why}"
     return found
 
 
-def _line(feed: "_Feed", cause: str) -> str:
-    return " ".join(f"{feed.source.name}: {cause}".split())
-
-
 class _Call:
     """One read of a source, in a thread that cannot hold up the service's exit."""
 
     def __init__(
-        self, source: Source, cursor: Cursor | None, now: float, bell: threading.Event
+        self, source: Source, cursor: Cursor | None, now: float, wake: threading.Event
     ) -> None:
         self.answer: _Answer = None
         self.done = threading.Event()
-        self.began, self._bell = time.monotonic(), bell
+        self.began, self._wake = clock.monotonic(), wake
         thread = threading.Thread(
             target=self._run,
             args=(source, cursor, now),
@@ -267,52 +275,50 @@ class _Call:
         except RuntimeError as error:
             self.answer = SourceError(error)
 
-    def _read(self, source: Source, cursor: Cursor | None, now: float) -> Reading:
-        read = functools.partial(source.read, cursor, now)
-        blocks = getattr(source, "reads_files", False)
-        return threads.in_a_real_thread(read) if blocks else read()
-
     def _run(self, source: Source, cursor: Cursor | None, now: float) -> None:
         try:
-            self.answer = _checked(self._read(source, cursor, now))
+            read = functools.partial(source.read, cursor, now)
+            blocks = getattr(source, "reads_files", False)
+            self.answer = _checked(threads.in_a_real_thread(read) if blocks else read())
         except SourceError as error:
             self.answer = error
         except BaseException as error:  # eventlet's Timeout is no Exception.
             self.answer = SourceError(f"{type(error).__name__}: {error}")
         finally:
             self.done.set()
-            self._bell.set()
+            self._wake.set()
 
 
-class _Feed:
+class _Poller:
     """A source, its cursor, and at most one call to it.
 
     The cursor moves only as an answer is collected, so a late one loses nothing.
     """
 
     def __init__(
-        self, source: Source, kept: Mapping[str, Cursor], rebooted: bool
+        self, source: Source, kept: Mapping[str, Cursor], rebooted: bool, timeout: float
     ) -> None:
-        self.source, name = source, source.name
+        self.source = source
+        self.name = name = source.name
         self.cursor = kept.get(name) if source.survives_reboot or not rebooted else None
         self.conditions = decode_conditions(kept.get(_CONDITIONS, {}).get(name, ()))
+        self._timeout: float = getattr(source, "timeout", timeout)
         self.optional: bool = getattr(source, "optional", False)
         self.synthetic: bool = getattr(source, "synthetic", False)
         self.may_be_late: bool = getattr(source, "may_be_late", False)
         self.worked = name in kept or name in kept.get(_WORKED, {})
-        self._call: _Call | None = None
+        self.call: _Call | None = None
         self._call_is_stale = False
         self._skip_errors = False
         self._last: _Answer = None
 
     @property
-    def busy(self) -> bool:
-        return self._call is not None
-
-    @property
     def is_new(self) -> bool:
         """Tell whether nothing is known of the source: no cursor, and no answer."""
         return self.cursor is None and self._last is None
+
+    def line(self, cause: str) -> str:
+        return " ".join(f"{self.name}: {cause}".split())
 
     def is_for(self, component: Component) -> bool:
         return component in getattr(self.source, "components", Component)
@@ -330,33 +336,30 @@ class _Feed:
         """Return what an operator must be told about this answer."""
         if isinstance(answer, Reading):
             return answer.faults
-        lacking = (
-            isinstance(answer, NothingToRead) and self.optional and not self.worked
-        )
-        return [] if answer is None or lacking else [str(answer)]
+        if isinstance(answer, NothingToRead) and self.optional and not self.worked:
+            return []
+        return [] if answer is None else [str(answer)]
 
-    def join(self, timeout: float) -> None:
+    def join(self) -> None:
         """Wait until the call has ended or is overdue."""
-        if self._call and self._call.answer is None:
-            due = self._call.began + getattr(self.source, "timeout", timeout)
-            self._call.done.wait(max(0, due - time.monotonic()))
+        if (call := self.call) and call.answer is None:
+            call.done.wait(max(0, call.began + self._timeout - clock.monotonic()))
 
-    def standing(self, timeout: float) -> _Answer:
-        """Its last answer, unless the next is overdue."""
-        timeout = getattr(self.source, "timeout", timeout)
-        if self._call and time.monotonic() - self._call.began >= timeout:
-            return SourceError(f"no answer within {timeout:g} s")
+    def current_answer(self) -> _Answer:
+        """Return the last answer, or an error if the next is overdue."""
+        if self.call and clock.monotonic() - self.call.began >= self._timeout:
+            return SourceError(f"no answer within {self._timeout:g} s")
         return self._last
 
-    def start(self, now: float, bell: threading.Event) -> _Call:
-        self._call = _Call(self.source, self.cursor, now, bell)
+    def start(self, now: float, answered: threading.Event) -> _Call:
+        self.call = _Call(self.source, self.cursor, now, answered)
         self._call_is_stale = False
-        return self._call
+        return self.call
 
     def collect(self) -> Reading | None:
-        if self._call is None or self._call.answer is None:
+        if self.call is None or self.call.answer is None:
             return None
-        answer, self._call = self._call.answer, None
+        answer, self.call = self.call.answer, None
         self._last = answer
         if self._call_is_stale:
             return None
@@ -382,7 +385,7 @@ class _Feed:
 
 
 def _checked(reading: Reading) -> Reading:
-    """A plug-in's mistake must fail here, not in the predictor or the state file."""
+    """Return a clean copy of a reading, so that a plug-in's mistake fails here."""
     for error in reading.errors:
         if not isinstance(error.count, int) or error.count < 0:
             raise SourceError(f"{error.count!r} is not a count")

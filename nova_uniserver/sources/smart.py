@@ -16,7 +16,6 @@ from typing import Any
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 from nova_uniserver.sources import smart_data, smartctl
-from nova_uniserver.sources.attachment import Attachment
 from nova_uniserver.sources.base import (
     Cursor,
     Incomplete,
@@ -48,7 +47,7 @@ class SmartSource:
     name = "smart"
     components = (Component.DISK,)
     survives_reboot = True
-    #: A scan and many disks take far longer than a look at sysfs.
+    #: A scan and many disks take far longer than a read of sysfs.
     timeout = 3 * smartctl.TIMEOUT
 
     def __init__(self, settings: SourceSettings) -> None:
@@ -56,7 +55,7 @@ class SmartSource:
         self._settings = settings
         #: Those that totals() has last seen.
         self.conditions: Sequence[Condition] = ()
-        self._asked = -math.inf
+        self._last_query = -math.inf
         self._had_cursor = False
         #: The last cursor, for the failing disks that a reset must not forget.
         self._entries: Cursor = {}
@@ -66,7 +65,7 @@ class SmartSource:
         self._sudoers: list[int] = []
 
     def totals(self) -> Sequence[ErrorCount]:
-        answers = self._ask()
+        answers = self._query_disks()
         disks = _disks(answers).values()
         self.conditions = [each for disk in disks for each in disk.conditions]
         rows = [
@@ -84,7 +83,10 @@ class SmartSource:
         return rows
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
-        """Ask the disks rarely: that can itself raise a RAID controller's count."""
+        """Return the disks' new errors and conditions.
+
+        Disks are queried rarely, because that can raise a RAID controller's count.
+        """
         reset = cursor is None and (self._had_cursor or isinstance(self._last, Reading))
         self._had_cursor = cursor is not None
         self._entries = cursor or self._entries
@@ -95,14 +97,14 @@ class SmartSource:
                 return dataclasses.replace(
                     self._last, errors=(), cursor=cursor, replaced=()
                 )
-        self._asked, self._sudoers = now, self._sudoers_times()
+        self._last_query, self._sudoers = now, self._sudoers_times()
         try:
-            self._last = self._compare(cursor, self._ask())
+            self._last = self._compare(cursor, self._query_disks())
         except SourceError as error:
             refused = isinstance(error, smartctl.NotAllowed)
-            unasked = self.optional and cursor is None
+            never_worked = self.optional and cursor is None
             longer = min(2 * self._backoff, _MAX_BACKOFF)
-            self._last, self._backoff = error, longer if refused and unasked else 1
+            self._last, self._backoff = error, longer if refused and never_worked else 1
             raise
         self._backoff, self._entries = 1, self._last.cursor
         return self._last
@@ -112,7 +114,9 @@ class SmartSource:
         if refused and self._sudoers != self._sudoers_times():
             return True
         return (
-            not 0 <= now - self._asked < self._backoff * self._settings.smart_interval
+            not 0
+            <= now - self._last_query
+            < self._backoff * self._settings.smart_interval
         )
 
     def _sudoers_times(self) -> list[int]:
@@ -123,10 +127,10 @@ class SmartSource:
                 times.append(Path("/etc", name).stat().st_mtime_ns)
         return times
 
-    def _ask(self) -> _Answers:
+    def _query_disks(self) -> _Answers:
         command = self._settings.smartctl_command
 
-        def ask(device: Sequence[str]) -> Disk | SourceError | None:
+        def query(device: Sequence[str]) -> Disk | SourceError | None:
             try:
                 return smartctl.read_disk(command, device)
             except NothingToRead as error:
@@ -145,17 +149,17 @@ class SmartSource:
         if not devices:
             raise NothingToRead(_NO_DATA)
         # One rule of sudo covers all that the scan finds, and each refusal is logged.
-        answers = [] if named else [ask(devices[0])]
+        answers = [] if named else [query(devices[0])]
         if not any(isinstance(each, NothingToRead) for each in answers):
             with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
-                answers += pool.map(ask, devices[len(answers) :])
+                answers += pool.map(query, devices[len(answers) :])
         lacks = [each for each in answers if isinstance(each, NothingToRead)]
         if len(lacks) == len(answers):
             raise lacks[0]
         return dict(zip(map(" ".join, devices), answers, strict=True))
 
-    def _attachment(self, device: Sequence[str]) -> Attachment:
-        return Attachment(self._settings.sysfs_root, device)
+    def _attachment(self, device: Sequence[str]) -> smartctl.Attachment:
+        return smartctl.Attachment(self._settings.sysfs_root, device)
 
     def _compare(self, cursor: Cursor | None, answers: _Answers) -> Reading:
         known = cursor or {
@@ -173,7 +177,7 @@ class SmartSource:
         entries, errors = {}, []
         for device, disk in _disks(answers).items():
             before = known.get(disk.identity, {})
-            errors += _news(disk, before)
+            errors += _new_errors(disk, before)
             entries[disk.identity] = _entry(disk, device, before)
         unseen = {key: entry for key, entry in known.items() if key not in entries}
         new = [name for name, d in _disks(answers).items() if d.identity not in known]
@@ -244,7 +248,7 @@ def _highest(disk: Disk, before: _Entry) -> dict[Severity, int]:
     }
 
 
-def _news(disk: Disk, before: _Entry) -> list[ErrorCount]:
+def _new_errors(disk: Disk, before: _Entry) -> list[ErrorCount]:
     """Return what is above the highest count so far, since 197 and 198 also fall."""
     return [
         ErrorCount(
@@ -285,13 +289,13 @@ def _follow(
     only if it cannot be the one that answers now, or one of those that do not.
     """
     kept, replaced = dict(unseen), []
-    mute = [
+    silent = [
         device
         for device, answer in answers.items()
         if answer is None or isinstance(answer, smartctl.Unresponsive)
     ]
     places = {entry.get("device"): key for key, entry in kept.items()}
-    for device in sorted([*new, *mute], key=lambda each: each not in places):
+    for device in sorted([*new, *silent], key=lambda each: each not in places):
         gone = (k for k, e in kept.items() if _is_failing(e) and _is_gone(e, answers))
         key = places.get(device) or next(gone, None)
         answer = answers[device]
@@ -302,7 +306,7 @@ def _follow(
             had_serial = kept[key].get("label", key) != key
             if had_serial and not answer.serial:
                 continue
-            if had_serial and all(each in places for each in mute):
+            if had_serial and all(each in places for each in silent):
                 replaced += sorted(_labels(kept[key]))
             kept[key] = _only_counts(kept[key])
     for key, entry in kept.items():

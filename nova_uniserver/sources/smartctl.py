@@ -1,4 +1,4 @@
-"""Runs smartctl, and tells a disk that answers from one that sleeps or is dead."""
+"""Queries disks with smartctl, and tells a sleeping disk from a dead one."""
 
 import json
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from nova_uniserver import programs
-from nova_uniserver.sources import smart_data
+from nova_uniserver.sources import smart_data, sysfs
 from nova_uniserver.sources.base import NothingToRead, SourceError
 from nova_uniserver.sources.smart_data import Disk
 
 TIMEOUT = 60.0
 # The lines for sudoers in the manual allow exactly these arguments.
-_WISHES = ("-i", "-H", "-A", "-l", "error", "-n", "standby,255")
+_READ_ARGUMENTS = ("-i", "-H", "-A", "-l", "error", "-n", "standby,255")
 # Bits of the exit status: a bad command line, and a device that does not open. The
 # others tell of the disk's health or its past, which the JSON tells better.
 _NO_ANSWER, _NO_IDENTITY = 0b11, 0b10
@@ -27,6 +27,7 @@ _IO_ERROR = re.compile(
     r"|INQUIRY failed"
 )
 _NO_DEVICE = re.compile(r"open device: .* failed: No such (device|file)")
+_NVME = re.compile(r"nvme\d+")
 _SBIN = ("/usr/local/sbin", "/usr/sbin", "/sbin")
 
 
@@ -64,7 +65,7 @@ def scan(command: Sequence[str]) -> list[list[str]]:
 
 
 def _arguments(device: Mapping[str, str]) -> list[str]:
-    """The scan opens no disk, and takes SATA for SCSI. Told so, smartctl would too."""
+    """Return a device's arguments, without "-d scsi": the scan takes SATA for SCSI."""
     name, kind = device["name"], device["type"]
     return [name] if kind == "scsi" else [name, "-d", kind]
 
@@ -72,7 +73,7 @@ def _arguments(device: Mapping[str, str]) -> list[str]:
 def read_disk(command: Sequence[str], device: Sequence[str]) -> Disk | None:
     """Return the disk's SMART data, or None if it is in standby. It is not woken."""
     place = f"smartctl {' '.join(device)}"
-    status, answer = _run(command, [*_WISHES, *device], place)
+    status, answer = _run(command, [*_READ_ARGUMENTS, *device], place)
     try:
         messages = answer.get("smartctl", {}).get("messages", ())
         said = "; ".join(each["string"] for each in messages)
@@ -135,3 +136,37 @@ def _runnable(command: Sequence[str]) -> Sequence[str]:
     if not (program := shutil.which("smartctl", path=path)):
         raise NothingToRead("smartctl is not installed; install smartmontools")
     return [program] if os.geteuid() == 0 and not shutil.which("sudo") else command
+
+
+class Attachment:
+    """How a device, given as smartctl's arguments, is attached according to sysfs."""
+
+    def __init__(self, sysfs_root: Path, device: Sequence[str]) -> None:
+        name = Path(os.path.realpath(device[0])).name
+        controller = _NVME.match(name)
+        self._nvme, self._typed = bool(controller), len(device) > 1
+        self._folder = sysfs_root / (
+            f"class/nvme/{controller[0]}" if controller else f"block/{name}/device"
+        )
+
+    def is_remote(self) -> bool:
+        """Tell whether it is a volume over iSCSI, Fibre Channel or NVMe-oF."""
+        transport = sysfs.text_or_empty(self._folder / "transport")
+        fabric = transport in ("tcp", "rdma", "fc", "loop")
+        return fabric or self._is_below(r"session\d+|rport-[^/]+")
+
+    def is_offline(self) -> bool:
+        """Tell whether the kernel has given the device up."""
+        return sysfs.text_or_empty(self._folder / "state") in ("offline", "dead")
+
+    def is_direct(self) -> bool:
+        """Tell whether smartctl's commands surely reach the disk, by its only path.
+
+        With a type given, smartctl reports an ATA command that it may not send in the
+        same words as one that has failed.
+        """
+        ata = self._is_below(r"ata\d+") and not self._typed
+        return ata or (self._nvme and not self.is_remote())
+
+    def _is_below(self, parent: str) -> bool:
+        return bool(re.search(f"/({parent})/", os.path.realpath(self._folder)))

@@ -32,6 +32,13 @@ def text(path: Path) -> str:
     return content.strip()
 
 
+def text_or_empty(path: Path) -> str:
+    try:
+        return text(path)
+    except SourceError:
+        return ""
+
+
 def counter(path: Path) -> int:
     """Return a counter of 32 bits. Old kernels print it as a signed number."""
     word = text(path)
@@ -41,7 +48,7 @@ def counter(path: Path) -> int:
 
 
 def number(path: Path, word: str, limit: int) -> int:
-    """A word of that file, which must be below the limit."""
+    """Parse a word of that file as a whole number below the limit."""
     if not (word.isascii() and word.isdigit()) or int(word) >= limit:
         raise SourceError(
             f"{path}: {reprlib.repr(word)} is not a whole number from 0 to {limit - 1}"

@@ -45,7 +45,7 @@ class ValuesFile:
             self._content_hash = content_hash
 
     def starts_with(self, length: int, digest: str) -> bool:
-        """Whether the file still begins with all the values that it once held."""
+        """Return whether the file still begins with the values that it once held."""
         return digest == self.digest or digest == _digest(self.values[:length])
 
 

@@ -8,7 +8,7 @@ from nova_uniserver.sources.values import MAX_LINES
 
 
 def draw(shape: float, scale: float, count: int, seed: int) -> list[float]:
-    """Values from the Weibull distribution, truncated to [0, 1].
+    """Return values from the Weibull distribution, truncated to [0, 1].
 
     Clipping would heap the whole tail on 1, above every threshold, and dividing
     by the largest value would undo the scale.

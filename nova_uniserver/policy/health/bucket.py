@@ -1,4 +1,4 @@
-"""The bucket predictor: so many errors within so long."""
+"""The built-in predictor that limits the errors within a period."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from nova_uniserver.policy.prediction import Prediction, Sample
 
 @dataclasses.dataclass(frozen=True)
 class Bucket:
-    """Each error leaks out one period after it fell in.
+    """A leaky bucket, in which each error counts for one period.
 
     mcelog empties its bucket a period after the first error. Whenever that one
     overflows, so does this, which needs no memory of when a period began.

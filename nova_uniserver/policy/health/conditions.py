@@ -3,15 +3,9 @@
 import dataclasses
 from collections.abc import Collection, Iterable
 
-from nova_uniserver.policy import lifecycle
 from nova_uniserver.policy.errors import Component, Condition
-from nova_uniserver.policy.health.judgement import (
-    Health,
-    HealthSettings,
-    SuspectPart,
-    add_suspect,
-    held_by_condition,
-)
+from nova_uniserver.policy.health import judgement
+from nova_uniserver.policy.health.judgement import Health, HealthSettings, SuspectPart
 from nova_uniserver.policy.lifecycle import Cause
 
 
@@ -27,12 +21,12 @@ def observe(
     now: float,
     settings: HealthSettings,
 ) -> Health:
-    """Take in all the conditions that hold now, and the parts that have been replaced.
+    """Return the health, given all conditions that hold now and the replaced parts.
 
     Only failing conditions change the state, and only a replacement is a repair.
     """
     found = {identity(each): each for each in conditions if each.failing}
-    # The first words are kept, since a detail can change at every poll.
+    # A condition keeps its first detail, because that can change at every poll.
     kept = [each for each in health.failing if identity(each) in found]
     known = set(map(identity, kept))
     failing = (*kept, *(each for key, each in found.items() if key not in known))
@@ -40,21 +34,15 @@ def observe(
     gone = {each for each in (*ended, *health.suspects) if each.part in replaced}
     if failing == health.failing and not gone:
         return health
-    health = _acquit(dataclasses.replace(health, failing=failing), gone)
+    health = _forget_replaced(dataclasses.replace(health, failing=failing), gone)
     for part in ended:
         if part not in gone:
             health = _put_on_probation(health, part, now + settings.probation)
     if health.suspects:
         return health
     if failing:
-        return held_by_condition(health, now)
-    row = lifecycle.transition(health.state, Cause.REPAIR)
-    assert row is not None
-    histories = {
-        component: dataclasses.replace(history, first_uncorrected=None)
-        for component, history in health.histories.items()
-    }
-    return Health(row.target, now, row.cause, row.when, histories=histories)
+        return judgement.held_by_condition(health, now)
+    return judgement.improve(health, Cause.REPAIR, now, settings)
 
 
 def _parts(conditions: Iterable[Condition]) -> list[SuspectPart]:
@@ -66,10 +54,11 @@ def _put_on_probation(health: Health, part: SuspectPart, ends: float) -> Health:
     if health.cause is Cause.CONDITION:
         reason = f"a part was failing ({part.component} {part.part!r})"
         health = dataclasses.replace(health, reason=reason, part=part.part)
-    return add_suspect(health, part).until(max(health.probation_ends, ends))
+    ends = max(health.probation_ends, ends)
+    return judgement.add_suspect(health, part).with_probation_end(ends)
 
 
-def _acquit(health: Health, replaced: Collection[SuspectPart]) -> Health:
+def _forget_replaced(health: Health, replaced: Collection[SuspectPart]) -> Health:
     """Forget the errors of parts that have been replaced."""
     suspects = tuple(each for each in health.suspects if each not in replaced)
     cleared = {each.component for each in replaced} - {s.component for s in suspects}

@@ -1,14 +1,16 @@
-"""The flipflop predictor: the filter of the Muse hosting centre, on error counts."""
+"""The flipflop predictor."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 
-from nova_uniserver.policy import prediction
+from nova_uniserver.policy.prediction import Prediction, Sample, bin_counts
 
 
 @dataclasses.dataclass(frozen=True)
 class FlipFlop:
+    """The filter of the Muse hosting centre, applied to error counts."""
+
     bins: int
     bin_width: float
     #: The weight of the newest bin in the agile average.
@@ -22,19 +24,17 @@ class FlipFlop:
     def memory(self) -> float:
         return self.bins * self.bin_width
 
-    def predict(
-        self, samples: Sequence[prediction.Sample], now: float
-    ) -> prediction.Prediction:
-        counts = prediction.bin_counts(samples, now, self.bin_width, self.bins)
+    def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
+        counts = bin_counts(samples, now, self.bin_width, self.bins)
         if not any(counts):
-            return prediction.Prediction(0.0, "no errors")
+            return Prediction(0.0, "no errors")
         estimate, steady = self.estimate(counts)
         risk = -math.expm1(-estimate * self.horizon / self.errors_per_failure)
         case = "steady errors" if steady else "changing errors"
-        return prediction.Prediction(risk, case)
+        return Prediction(risk, case)
 
     def estimate(self, counts: Sequence[float]) -> tuple[float, bool]:
-        """The errors per bin, and whether the newest bin left that as it was."""
+        """Return the errors per bin, and whether the newest bin left that unchanged."""
         estimate = agile = 0.0
         steady = True
         for count in counts:

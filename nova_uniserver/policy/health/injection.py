@@ -25,7 +25,7 @@ def threshold(rule: InjectionRule, margins: Margins) -> float:
 
 
 def errors_for(rule: InjectionRule, margins: Margins, value: float, index: int) -> int:
-    """How many errors the value at this index of the series injects: 0 to 3."""
+    """Return how many errors the value at this index injects: 0 to 3."""
     if value < threshold(rule, margins):
         return 0
     edges = list(itertools.accumulate(rule.probabilities))
@@ -33,11 +33,11 @@ def errors_for(rule: InjectionRule, margins: Margins, value: float, index: int) 
 
 
 def as_errors(count: int) -> ErrorCount:
-    """Injected errors as a source reports them."""
+    """Return injected errors as a source reports them."""
     return ErrorCount(Component.MEMORY, Severity.CORRECTED, count)
 
 
 def _uniform(seed: int, index: int) -> float:
-    """A draw from [0, 1). A generator's state would not survive a restart."""
+    """Return a draw from [0, 1). A hash, unlike a generator, survives a restart."""
     digest = hashlib.sha256(f"{seed}:{index}".encode()).digest()
     return int.from_bytes(digest[:6]) / (1 << 48)

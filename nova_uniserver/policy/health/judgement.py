@@ -28,10 +28,19 @@ class HealthSettings:
     #: How many errors of a component weigh as one. 1 for those not named.
     tolerances: Mapping[Component, float] = dataclasses.field(default_factory=dict)
 
+    @property
+    def longest_probation(self) -> float:
+        return max(self.probation, self.uncorrected_probation)
+
+    @property
+    def memory(self) -> float:
+        """The age from which neither the predictor nor a storm needs a sample."""
+        return max(self.predictor.memory, self.storm_bins * self.bin_width)
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class ErrorHistory:
-    """What one component has done lately."""
+    """The recent errors of one component."""
 
     samples: tuple[Sample, ...] = ()
     #: Kept until the host is Reliable again.
@@ -41,7 +50,7 @@ class ErrorHistory:
 
 
 class SuspectPart(NamedTuple):
-    """What a host serves its probation for."""
+    """A part for which the host serves its probation."""
 
     #: None if that is not known, as after a crash.
     component: Component | None
@@ -55,6 +64,7 @@ UNKNOWN = SuspectPart(None)
 class Health:
     state: State
     since: float
+    #: Why the host has this state, as a reason code and in words.
     cause: Cause
     reason: str
     #: When the state improves if nothing happens. Means nothing while Reliable.
@@ -74,15 +84,15 @@ class Health:
         return self.failing[0].part if self.failing else self.part
 
     # Most polls make both changes, and dataclasses.replace takes three times as long.
-    def remembering(self, histories: Mapping[Component, ErrorHistory]) -> "Health":
-        told = self.state, self.since, self.cause, self.reason
-        blamed = self.part, self.suspects, self.failing
-        return Health(*told, self.probation_ends, histories, *blamed)
+    def with_histories(self, histories: Mapping[Component, ErrorHistory]) -> "Health":
+        head = self.state, self.since, self.cause, self.reason
+        tail = self.part, self.suspects, self.failing
+        return Health(*head, self.probation_ends, histories, *tail)
 
-    def until(self, probation_ends: float) -> "Health":
-        told = self.state, self.since, self.cause, self.reason
-        blamed = self.part, self.suspects, self.failing
-        return Health(*told, probation_ends, self.histories, *blamed)
+    def with_probation_end(self, probation_ends: float) -> "Health":
+        head = self.state, self.since, self.cause, self.reason
+        tail = self.part, self.suspects, self.failing
+        return Health(*head, probation_ends, self.histories, *tail)
 
 
 class _Finding(NamedTuple):
@@ -123,7 +133,7 @@ def start(
     before = previous or Health(row.target, now, row.cause, row.when)
     after = _enter(before, row, now, settings)
     if state is State.UNAVAILABLE:
-        after = before.until(after.probation_ends)
+        after = before.with_probation_end(after.probation_ends)
     if row.cause in (Cause.FENCE, Cause.STATE_LOST, Cause.CRASH):
         return add_suspect(after, UNKNOWN)
     return after
@@ -154,43 +164,49 @@ def recover(
             reason=reason,
             part=part,
         )
-    longest = max(settings.probation, settings.uncorrected_probation)
-    return add_suspect(health, UNKNOWN).until(now + longest)
+    return add_suspect(health, UNKNOWN).with_probation_end(
+        now + settings.longest_probation
+    )
 
 
 def reset(health: Health, now: float) -> Health:
     """Forget all errors, after a repair. A part that is failing still counts."""
-    row = lifecycle.transition(health.state, Cause.RESET)
-    assert row is not None
+    row = _row(health.state, Cause.RESET)
     fresh = Health(row.target, now, row.cause, row.when, failing=health.failing)
     return held_by_condition(fresh, now) if fresh.failing else fresh
 
 
+def improve(
+    health: Health, cause: Cause, now: float, settings: HealthSettings
+) -> Health:
+    """Return the health after a probation or a repair has ended the present state."""
+    return _enter(health, _row(health.state, cause), now, settings)
+
+
 def held_by_condition(health: Health, now: float) -> Health:
     """Return the health of a host that only its failing parts keep Unreliable."""
-    row = lifecycle.transition(State.RELIABLE, Cause.CONDITION)
-    assert row is not None
-    first = health.failing[0]
+    row, first = _row(State.RELIABLE, Cause.CONDITION), health.failing[0]
     evidence = _finding(first.component, first.part, f": {first.detail}").evidence
     since = health.since if health.state is row.target else now
-    told = row.target, since, row.cause, f"{row.when} ({evidence})"
-    return Health(*told, histories=health.histories, failing=health.failing)
+    head = row.target, since, row.cause, f"{row.when} ({evidence})"
+    return Health(*head, histories=health.histories, failing=health.failing)
 
 
 def postpone(health: Health, seconds: float) -> Health:
-    """Keep these seconds from counting towards the probation."""
+    """Return the health with its probation extended by these seconds."""
     if not (health.suspects and seconds):
         return health
-    return health.until(health.probation_ends + seconds)
+    return health.with_probation_end(health.probation_ends + seconds)
 
 
 def unproven_share(
     health: Health, unwatched: Collection[Component], settings: HealthSettings
 ) -> float:
-    """Return the share of time that is no evidence while these are not watched.
+    """Return the share of time that does not count towards the probation.
 
-    A host that is blind for memory still shows that it does not crash again. But its
-    crash may have been an uncorrected error, so it must show that for as long.
+    No time counts while a suspect component is unwatched. If the host has crashed and
+    is blind for memory, the crash may have been an uncorrected error. Its probation
+    is then stretched to uncorrected_probation.
     """
     if any(each.component in unwatched for each in health.suspects):
         return 1.0
@@ -202,17 +218,17 @@ def unproven_share(
 def observe(
     health: Health, errors: Iterable[ErrorCount], now: float, settings: HealthSettings
 ) -> Health:
-    """Take in one poll's new errors. Without any, a Reliable host stays as it is."""
-    news = [error for error in errors if error.count > 0]
-    if not news and health.state is State.RELIABLE:
+    """Return the health after one poll's new errors."""
+    new_errors = [error for error in errors if error.count > 0]
+    if not new_errors and health.state is State.RELIABLE:
         return health
-    health = _forget(_rewind(health, now, settings), now, settings)
-    health = _record(health, news, now, settings)
+    health = _drop_old_samples(_rewind(health, now, settings), now, settings)
+    health = _record(health, new_errors, now, settings)
     predictions = {
         component: predict(health, component, now, settings)
         for component in health.histories
     }
-    findings, suspects = _findings(health, news, predictions, now, settings)
+    findings, suspects = _findings(health, new_errors, predictions, now, settings)
     # Errors count against a host with a failing part as they do against any other.
     source = State.RELIABLE if health.cause is Cause.CONDITION else health.state
     row = lifecycle.transition(source, *findings)
@@ -242,7 +258,7 @@ def predict(
 def errors_by_part(
     history: ErrorHistory, now: float, settings: HealthSettings
 ) -> dict[str, float]:
-    """Those that the predictor still sees. The empty name has those without a part."""
+    """Return the recent errors of each part. Those of no known part are under ""."""
 
     def total(samples: tuple[Sample, ...]) -> float:
         return sum(count for _, count in _recent(samples, now, settings))
@@ -253,10 +269,9 @@ def errors_by_part(
 
 
 def settled_until(health: Health, now: float, settings: HealthSettings) -> float:
-    """After a poll at now: the time before which polls without errors are idle.
+    """Return the time until which polls without errors would change nothing.
 
-    They would change neither the state nor its probation, so a replay may skip
-    them.
+    Call it after a poll at now. A replay or a simulation may skip those polls.
     """
     if health.state is State.RELIABLE:
         return math.inf
@@ -286,19 +301,18 @@ def _serve_probation(
     if Cause.UNCORRECTED in findings:
         ends = max(ends, now + settings.uncorrected_probation)
     if now < ends:
-        return health if ends == health.probation_ends else health.until(ends)
+        return (
+            health if ends == health.probation_ends else health.with_probation_end(ends)
+        )
     if health.failing and health.state is State.UNRELIABLE:
         return held_by_condition(health, now)
-    row = lifecycle.transition(health.state, Cause.PROBATION)
-    assert row is not None
-    return _enter(health, row, now, settings)
+    return improve(health, Cause.PROBATION, now, settings)
 
 
 def _rewind(health: Health, now: float, settings: HealthSettings) -> Health:
     """Pull times that lie ahead back to now, after the clock was set back."""
-    longest = max(settings.probation, settings.uncorrected_probation)
-    if health.probation_ends > now + longest:
-        health = health.until(now + longest)
+    if health.probation_ends > now + settings.longest_probation:
+        health = health.with_probation_end(now + settings.longest_probation)
     for component, history in health.histories.items():
         samples, first = history.samples, history.first_uncorrected
         if samples and (ahead := samples[-1].time - now) > 0:
@@ -307,28 +321,28 @@ def _rewind(health: Health, now: float, settings: HealthSettings) -> Health:
             first = min(first, now)
         if samples is not history.samples or first != history.first_uncorrected:
             moved = ErrorHistory(samples, first, history.parts)
-            health = health.remembering({**health.histories, component: moved})
+            health = health.with_histories({**health.histories, component: moved})
     return health
 
 
-def _forget(health: Health, now: float, settings: HealthSettings) -> Health:
-    """Drop samples that no longer matter, lest a clock set back revive them."""
-    memory = max(settings.predictor.memory, settings.storm_bins * settings.bin_width)
+def _drop_old_samples(health: Health, now: float, settings: HealthSettings) -> Health:
+    """Drop samples that are too old, so that a clock set back cannot revive them."""
+    memory = settings.memory
     for component, history in health.histories.items():
         if history.samples and now - history.samples[0].time >= memory:
             kept = tuple([each for each in history.samples if now - each.time < memory])
             shorter = ErrorHistory(kept, history.first_uncorrected, history.parts)
-            health = health.remembering({**health.histories, component: shorter})
+            health = health.with_histories({**health.histories, component: shorter})
     return health
 
 
 def _record(
-    health: Health, news: list[ErrorCount], now: float, settings: HealthSettings
+    health: Health, new_errors: list[ErrorCount], now: float, settings: HealthSettings
 ) -> Health:
-    if not news:
+    if not new_errors:
         return health
     histories = dict(health.histories)
-    for error in news:
+    for error in new_errors:
         history = histories.get(error.component, ErrorHistory())
         samples = history.samples
         first = history.first_uncorrected
@@ -336,13 +350,12 @@ def _record(
         if error.severity is Severity.UNCORRECTED:
             first = now if first is None else first
         else:
-            samples = _add(
-                samples, error.count, now, settings.bin_width / SAMPLES_PER_BIN
-            )
+            grain = settings.bin_width / SAMPLES_PER_BIN
+            samples = _add(samples, error.count, now, grain)
             if parts or error.part:
                 parts = _by_part(history, error, now, settings)
         histories[error.component] = ErrorHistory(samples, first, parts)
-    return health.remembering(histories)
+    return health.with_histories(histories)
 
 
 def _add(
@@ -376,7 +389,7 @@ def _recent(
 
 def _findings(
     health: Health,
-    news: list[ErrorCount],
+    new_errors: list[ErrorCount],
     predictions: Mapping[Component, prediction.Prediction],
     now: float,
     settings: HealthSettings,
@@ -384,26 +397,24 @@ def _findings(
     """Return the causes for a worse state, with their evidence, and all suspects.
 
     A moving average goes on rising for hours after one burst, so only
-    components with new errors are asked.
+    components with new errors can worsen the state.
     """
     findings: dict[Cause, _Finding] = {}
     suspects: list[SuspectPart] = []
-    for error in news:
+    for error in new_errors:
         history = health.histories[error.component]
         if error.severity is Severity.UNCORRECTED:
             assert history.first_uncorrected is not None
             found = _finding(error.component, error.part)
             suspects.append(found.suspect)
-            # Of two that come together, the one with a name says more.
+            # Of two errors in one poll, prefer the one that names its part.
             if error.part or Cause.UNCORRECTED not in findings:
                 findings[Cause.UNCORRECTED] = found
             if now - history.first_uncorrected >= settings.bin_width:
                 findings[Cause.SECOND_UNCORRECTED] = found
             continue
-        risk, case = (
-            predictions[error.component].risk,
-            predictions[error.component].case,
-        )
+        predicted = predictions[error.component]
+        risk, case = predicted.risk, predicted.case
         parts = errors_by_part(history, now, settings) if history.parts else {}
         worst = max(parts, key=parts.__getitem__, default="")
         evidence = _finding(error.component, worst, f": {case}, risk {risk:.3g}")
@@ -433,6 +444,12 @@ def add_suspect(health: Health, suspect: SuspectPart) -> Health:
     return dataclasses.replace(health, suspects=(*health.suspects, suspect))
 
 
+def _row(source: State, cause: Cause) -> lifecycle.Transition:
+    row = lifecycle.transition(source, cause)
+    assert row is not None
+    return row
+
+
 def _enter(
     health: Health,
     row: lifecycle.Transition,
@@ -449,5 +466,5 @@ def _enter(
         return Health(row.target, now, row.cause, reason, histories=histories)
     ends = max(health.probation_ends, now + settings.probation)
     part = (finding.suspect.part if finding else "") or health.part
-    blamed = part, health.suspects, health.failing
-    return Health(row.target, now, row.cause, reason, ends, health.histories, *blamed)
+    tail = part, health.suspects, health.failing
+    return Health(row.target, now, row.cause, reason, ends, health.histories, *tail)

@@ -23,7 +23,7 @@ class MarginSettings:
 
 
 def extended_risk() -> float:
-    """The chance that extended margins alone fail a host within RISK_PERIOD.
+    """Return the chance that extended margins alone fail a host within RISK_PERIOD.
 
     It is reported, and never compared with the lifecycle's thresholds.
     """
@@ -33,9 +33,10 @@ def extended_risk() -> float:
 def wanted(
     now: Margins | None, state: State, retreated: bool, settings: MarginSettings
 ) -> Margins:
-    """The margins for a host that can switch. None for those that cannot be read.
+    """Return the margins to switch to. now is None if they cannot be read.
 
-    After a retreat it goes back only by the setting, or by an operator's own switch.
+    A host that has retreated to nominal margins returns to extended ones only with
+    return_to_extended, or when an operator switches them.
     """
     if state is not State.RELIABLE or settings.mode is Margins.NOMINAL:
         return Margins.NOMINAL

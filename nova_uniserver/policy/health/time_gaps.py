@@ -1,4 +1,4 @@
-"""Keeps the wall clock's mistakes, and time in which a host was off, out of its health.
+"""Keeps clock jumps, and time in which a host was off, from changing its health.
 
 A health holds times of the wall clock, but only the monotonic clock says how much time
 has passed. Whenever the wall clock jumps, all of the health's times jump with it.
@@ -35,19 +35,19 @@ def shift(health: Health, seconds: float) -> Health:
         for component, history in health.histories.items()
     }
     ends = health.probation_ends and _moved(health.probation_ends, seconds)
-    return health.remembering(histories).until(ends)
+    return health.with_histories(histories).with_probation_end(ends)
 
 
 def resume(
     health: Health, watched_until: float, now: float, settings: HealthSettings
 ) -> Health:
-    """Go on from where the last service ended, as if no time had passed since.
+    """Return the saved health as if no time had passed while the service was down.
 
-    The pause does count between two uncorrected errors, where it is no sign of health.
+    The pause still counts as time between a first and a second uncorrected error.
     """
     health = shift(health, now - watched_until)
     pause = min(max(now - watched_until, 0), settings.bin_width)
-    return health.remembering(
+    return health.with_histories(
         {
             component: dataclasses.replace(
                 history,
@@ -60,19 +60,14 @@ def resume(
 
 def latest(health: Health, settings: HealthSettings) -> float:
     """Return the latest time at which this health shows that its host was watched."""
-    longest = max(settings.probation, settings.uncorrected_probation)
-    samples = (
-        each for history in health.histories.values() for each in history.samples
-    )
-    times = (each.time for each in samples)
-    return max(health.since, health.probation_ends - longest, *times)
+    times = (time for each in health.histories.values() for time, _ in each.samples)
+    return max(health.since, health.probation_ends - settings.longest_probation, *times)
 
 
 def is_ageing(health: Health, now: float, settings: HealthSettings) -> bool:
     """Return whether time alone still changes the health, after now."""
-    memory = max(settings.predictor.memory, settings.storm_bins * settings.bin_width)
     return bool(health.suspects) or any(
-        history.samples and now - history.samples[-1].time < memory
+        history.samples and now - history.samples[-1].time < settings.memory
         for history in health.histories.values()
     )
 

@@ -1,4 +1,4 @@
-"""The trend predictor: a line through moving averages of the error counts."""
+"""Turns a component's recent errors into a risk."""
 
 import dataclasses
 import enum
@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from nova_uniserver.policy import prediction
+from nova_uniserver.policy.prediction import Prediction, Sample, bin_counts
 
 # A line is flat if it moves by at most this share of its mean from end to end.
 FLAT_SHARE = 0.1
@@ -34,6 +34,8 @@ class Fit:
 
 @dataclasses.dataclass(frozen=True)
 class Trend:
+    """Fits a line through moving averages of the error counts."""
+
     bins: int
     bin_width: float
     window: int
@@ -46,14 +48,12 @@ class Trend:
     def memory(self) -> float:
         return self.bins * self.bin_width
 
-    def predict(
-        self, samples: Sequence[prediction.Sample], now: float
-    ) -> prediction.Prediction:
-        fit = self.fit(prediction.bin_counts(samples, now, self.bin_width, self.bins))
+    def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
+        fit = self.fit(bin_counts(samples, now, self.bin_width, self.bins))
         if fit.case is not TrendCase.NONE and self._only_mild_bursts(samples, now):
-            return prediction.Prediction(0.0, TrendCase.OCCASIONAL, fit.slope)
+            return Prediction(0.0, TrendCase.OCCASIONAL, fit.slope)
         risk = -math.expm1(-fit.expected_errors / self.errors_per_failure)
-        return prediction.Prediction(risk, fit.case, fit.slope)
+        return Prediction(risk, fit.case, fit.slope)
 
     def fit(self, counts: Sequence[float]) -> Fit:
         """Fit the line to one count per bin, oldest first."""
@@ -78,9 +78,7 @@ class Trend:
             case = TrendCase.OCCASIONAL
         return Fit(slope, intercept, expected, case)
 
-    def _only_mild_bursts(
-        self, samples: Sequence[prediction.Sample], now: float
-    ) -> bool:
+    def _only_mild_bursts(self, samples: Sequence[Sample], now: float) -> bool:
         bursts, end, memory = 0, -math.inf, self.memory
         for time, errors in samples:
             if now - time >= memory:

@@ -226,7 +226,7 @@ class TestProbation:
         assert host.poll() is RELIABLE
         assert host.poll(uncorrected()) is UNRELIABLE
 
-    def test_time_in_which_nobody_looked_does_not_count(self) -> None:
+    def test_time_in_which_nobody_watched_does_not_count(self) -> None:
         host = Host()
         host.poll(uncorrected())
         host.now += 7 * DAY

@@ -14,16 +14,16 @@ class Host:
 
     @property
     def conditions(self):
-        return {each.code: each.failing for each in self.harvest.conditions}
+        return {each.code: each.failing for each in self.result.conditions}
 
     def poll(self, seconds=10, rebooted=False):
         self.now += seconds
         sources = reader.linux_sources(self.settings)
         fresh = reader.Reader(sources, self.cursors, rebooted=rebooted, timeout=60)
-        self.harvest = harvest = fresh.read(self.now)
-        self.cursors = json.loads(json.dumps(harvest.cursors))
-        self.blind, self.faults = harvest.blind, "\n".join(harvest.faults)
+        self.result = result = fresh.read(self.now)
+        self.cursors = json.loads(json.dumps(result.cursors))
+        self.blind, self.faults = result.blind, "\n".join(result.faults)
         return {
             f"{e.component} {e.severity} {e.part}".strip(): e.count
-            for e in harvest.errors
+            for e in result.errors
         }

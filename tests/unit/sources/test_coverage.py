@@ -19,7 +19,7 @@ from tests import command
 from tests.unit.sources.polling import Host
 from tests.unit.sources.ras import Ras
 from tests.unit.sources.sysfs import Sysfs
-from tests.unit.sources.test_reader import Tally
+from tests.unit.sources.test_reader import FakeSource
 
 pytestmark = pytest.mark.usefixtures("patient")
 DEFAULT = conf.sources.settings(conf.load()).enabled
@@ -59,18 +59,18 @@ def test_by_default_every_source_is_read(sysfs, disks):
     ras.add("mce_record", status=-(1 << 63) | 0x135)
     disks.disk(scsi_grown_defect_list=1)
     assert {key.split()[0] for key in host.poll()} == set(Component)
-    assert (host.faults, host.harvest.unwatched) == ("", {})
+    assert (host.faults, host.result.unwatched) == ("", {})
 
 
 def test_a_missing_source_is_a_fault_only_if_it_is_named_or_has_worked(sysfs):
     sysfs.controller()
     host = Host(sysfs.root, *DEFAULT, smartctl_command=[str(sysfs.root / "none")])
     assert (host.blind, host.faults) == (False, "")
-    assert set(host.harvest.unwatched) == set(Component) - {Component.MEMORY}
+    assert set(host.result.unwatched) == set(Component) - {Component.MEMORY}
     assert Host(sysfs.root, *DEFAULT, "aer").faults.startswith("aer: ")
     card = sysfs.card("x", cor=9)
     assert host.poll() == {}
-    assert Component.PCIE not in host.harvest.unwatched
+    assert Component.PCIE not in host.result.unwatched
     shutil.rmtree(card)
     for _ in range(2):
         host.poll(rebooted=True)
@@ -118,8 +118,8 @@ class Sudo:
 
     def calls_in(self, hours):
         for hour in hours:
-            self.harvest = self.reader.read(hour * 3600)
-            assert self.harvest.faults == ()
+            self.result = self.reader.read(hour * 3600)
+            assert self.result.faults == ()
         return len((self.root / "log").read_text())
 
 
@@ -132,11 +132,11 @@ def test_sudo_is_not_asked_for_a_smartctl_that_is_missing(disks, monkeypatch):
 def test_sudo_that_refuses_is_asked_ever_more_rarely_but_is_asked(disks, monkeypatch):
     sudo = Sudo(disks, monkeypatch)
     assert sudo.calls_in(range(240)) == 7
-    assert "sudoers" in sudo.harvest.unwatched[Component.DISK]
+    assert "sudoers" in sudo.result.unwatched[Component.DISK]
     disks.disk()
     (disks.root / "rule").touch()
     assert sudo.calls_in([254, 255]) == 9
-    assert Component.DISK not in sudo.harvest.unwatched
+    assert Component.DISK not in sudo.result.unwatched
 
 
 def test_other_sources_do_not_make_up_for_the_memory(sysfs):
@@ -144,7 +144,7 @@ def test_other_sources_do_not_make_up_for_the_memory(sysfs):
     host = Host(sysfs.root, "edac", "aer")
     sysfs.card("x", cor=2)
     assert (host.poll(), host.blind) == ({"pcie corrected x": 2}, True)
-    assert "no memory controller" in host.harvest.unwatched[Component.MEMORY]
+    assert "no memory controller" in host.result.unwatched[Component.MEMORY]
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ with tempfile.TemporaryDirectory() as name:
     t.Ras(root / "ras.db").path.chmod(0)
     (root / "kernel/debug").mkdir(0, parents=True)
     host = t.Host(root, *t.DEFAULT)
-    print(host.faults, host.harvest.unwatched[t.Component.MEMORY], sep="|")
+    print(host.faults, host.result.unwatched[t.Component.MEMORY], sep="|")
 """
     done = subprocess.run(
         [sys.executable, "-c", script],
@@ -240,8 +240,8 @@ with tempfile.TemporaryDirectory() as name:
 
 
 def test_a_plug_in_that_says_nothing_about_what_it_watches_blinds_nobody():
-    harvest = reader.Reader([Tally()], {}, rebooted=False, timeout=60).read(0)
-    assert (harvest.blind, harvest.unwatched) == (False, {})
+    result = reader.Reader([FakeSource()], {}, rebooted=False, timeout=60).read(0)
+    assert (result.blind, result.unwatched) == (False, {})
 
 
 @pytest.mark.parametrize(("enabled", "blind"), [("auto", True), ("", False)])
@@ -258,8 +258,8 @@ def test_the_injector_watches_memory_only_as_the_only_source(tmp_path, enabled, 
     )
     service = reader.Reader(sources, {}, rebooted=False, timeout=60)
     service.read(0)
-    harvest = service.read(10)
-    assert (bool(harvest.errors), harvest.blind) == (True, blind)
+    result = service.read(10)
+    assert (bool(result.errors), result.blind) == (True, blind)
 
 
 def test_what_the_hypervisor_and_edac_both_count_is_one_error(sysfs):

@@ -30,7 +30,7 @@ def test_at_one_poll(host, sysfs, ras):
     assert host.poll() == {A1: 3, "pcie corrected x": 1}
 
 
-def test_however_long_the_other_source_is_away(host, sysfs, ras):
+def test_however_long_the_other_source_is_out(host, sysfs, ras):
     sysfs.dimm("DIMM_A1", 53)
     ras.memory(3)
     away = ras.path.rename(ras.path.with_name("away"))
@@ -42,7 +42,7 @@ def test_however_long_the_other_source_is_away(host, sysfs, ras):
 
 def test_what_one_source_missed_does_not_hide_its_later_errors(host, sysfs, ras):
     sysfs.dimm("DIMM_A1", 53)
-    assert [host.poll(), host.poll(deduplication.PATIENCE)] == [{A1: 3}, {}]
+    assert [host.poll(), host.poll(deduplication.WINDOW)] == [{A1: 3}, {}]
     ras.memory(2)
     assert host.poll() == {A1: 2}
 
@@ -95,13 +95,15 @@ def test_a_deferred_error_is_not_also_an_uncorrected_one(host, sysfs, ras):
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.sets(st.sampled_from("abc")))))
-def test_witnesses_that_answer_in_any_order_count_each_error_once(polls):
+def test_sources_that_answer_in_any_order_count_each_error_once(polls):
     expected, unread, counted = {}, dict.fromkeys("abc", 0), 0
     for tick, (new, answering) in enumerate([*polls, (0, "abc")]):
         unread = {name: count + new for name, count in unread.items()}
         reports = {name: [as_errors(unread[name])] for name in sorted(answering)}
         unread |= dict.fromkeys(answering, 0)
-        news, expected = deduplication.sift(expected, reports, "abc", tick * 1000)
+        news, expected = deduplication.drop_duplicates(
+            expected, reports, "abc", tick * 1000
+        )
         counted += sum(each.count for each in news)
     assert (counted, expected) == (sum(new for new, _ in polls), {})
 

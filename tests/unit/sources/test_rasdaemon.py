@@ -201,7 +201,7 @@ def test_a_bad_database_stops_no_other_source_and_loses_nothing(
 
 
 def test_a_locked_database_says_so(tmp_path, ras, monkeypatch):
-    monkeypatch.setattr(lockless, "PATIENCE", 0.05)
+    monkeypatch.setattr(lockless, "LOCK_TIMEOUT", 0.05)
     host = Host(tmp_path, "rasdaemon")
     ras.memory(2)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -15,7 +15,7 @@ from nova_uniserver.sources.reader import Harvest, Reader
 PATIENCE = 60
 
 
-class Tally:
+class FakeSource:
     """A source with one total, which can be made to hang or fail."""
 
     def __init__(self, name: str = "a", *, survives_reboot: bool = False) -> None:
@@ -41,16 +41,16 @@ class Tally:
         return Reading([as_errors(total - cursor["n"] if cursor else 0)], {"n": total})
 
 
-def resumed(*sources: Tally, timeout: float = PATIENCE) -> Reader:
+def resumed(*sources: FakeSource, timeout: float = PATIENCE) -> Reader:
     cursors = {source.name: {"n": source.total} for source in sources}
     return Reader(sources, cursors, rebooted=False, timeout=timeout)
 
 
-def count(harvest: Harvest) -> int:
-    return sum(error.count for error in harvest.errors)
+def count(result: Harvest) -> int:
+    return sum(error.count for error in result.errors)
 
 
-def threads(source: Tally) -> list[threading.Thread]:
+def threads(source: FakeSource) -> list[threading.Thread]:
     name = f"uniserver-source-{source.name}"
     return [thread for thread in threading.enumerate() if thread.name == name]
 
@@ -59,9 +59,9 @@ def poll_until(reader: Reader, name: str, total: int) -> int:
     """The errors of all polls until a cursor gets there, however slow the machine."""
     found = 0
     for _ in range(2000):
-        harvest = reader.read(0)
-        found += count(harvest)
-        if harvest.cursors.get(name) == {"n": total}:
+        result = reader.read(0)
+        found += count(result)
+        if result.cursors.get(name) == {"n": total}:
             return found
         for thread in threading.enumerate():
             if thread.name == f"uniserver-source-{name}":
@@ -71,14 +71,16 @@ def poll_until(reader: Reader, name: str, total: int) -> int:
 
 @pytest.mark.usefixtures("patient")
 def test_quiet_sources_give_no_rows_and_the_same_cursors() -> None:
-    reader = Reader([Tally("a"), Tally("b")], {}, rebooted=False, timeout=PATIENCE)
+    reader = Reader(
+        [FakeSource("a"), FakeSource("b")], {}, rebooted=False, timeout=PATIENCE
+    )
     quiet = Harvest((), {"a": {"n": 100}, "b": {"n": 100}}, (), blind=False)
     assert [reader.read(0), reader.read(1)] == [quiet, quiet]
 
 
 @pytest.mark.usefixtures("patient")
 def test_errors_of_two_sources_add_up() -> None:
-    a, b = Tally("a"), Tally("b")
+    a, b = FakeSource("a"), FakeSource("b")
     reader = resumed(a, b)
     a.total, b.total = 101, 102
     assert reader.read(0).errors == (as_errors(3),)
@@ -89,11 +91,11 @@ def test_errors_of_two_sources_add_up() -> None:
 def test_reboot_drops_only_the_cursors_that_it_spoils(
     rebooted: bool, expected: int
 ) -> None:
-    sources = [Tally("a"), Tally("b", survives_reboot=True)]
+    sources = [FakeSource("a"), FakeSource("b", survives_reboot=True)]
     cursors = {"a": {"n": 90}, "b": {"n": 99}, "removed": {"n": 1}}
-    harvest = Reader(sources, cursors, rebooted=rebooted, timeout=PATIENCE).read(0)
-    assert count(harvest) == expected
-    assert set(harvest.cursors) == {"a", "b"}
+    result = Reader(sources, cursors, rebooted=rebooted, timeout=PATIENCE).read(0)
+    assert count(result) == expected
+    assert set(result.cursors) == {"a", "b"}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,7 @@ def test_reboot_drops_only_the_cursors_that_it_spoils(
 def test_failing_source_is_blind_and_loses_nothing(
     failure: BaseException, fault: str
 ) -> None:
-    source = Tally()
+    source = FakeSource()
     reader = resumed(source)
     source.total, source.failure = 105, failure
     assert reader.read(0) == Harvest((), {"a": {"n": 100}}, (fault,), blind=True)
@@ -117,10 +119,10 @@ def test_failing_source_is_blind_and_loses_nothing(
 
 @pytest.mark.usefixtures("patient")
 def test_one_working_source_is_enough_to_see() -> None:
-    broken = Tally("broken")
+    broken = FakeSource("broken")
     broken.failure = SourceError("no")
-    harvest = resumed(broken, Tally()).read(0)
-    assert (harvest.blind, harvest.faults) == (False, ("broken: no",))
+    result = resumed(broken, FakeSource()).read(0)
+    assert (result.blind, result.faults) == (False, ("broken: no",))
 
 
 def test_host_without_sources_is_blind_and_says_why() -> None:
@@ -133,10 +135,10 @@ def test_host_without_sources_is_blind_and_says_why() -> None:
 def test_plug_in_that_answers_nonsense_is_a_fault(
     monkeypatch: pytest.MonkeyPatch, reading: object
 ) -> None:
-    source = Tally()
+    source = FakeSource()
     monkeypatch.setattr(source, "read", lambda cursor, now: reading)
-    harvest = resumed(source).read(0)
-    assert (harvest.blind, harvest.errors, len(harvest.faults)) == (True, (), 1)
+    result = resumed(source).read(0)
+    assert (result.blind, result.errors, len(result.faults)) == (True, (), 1)
 
 
 def test_thread_that_cannot_start_is_a_fault(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -144,11 +146,11 @@ def test_thread_that_cannot_start_is_a_fault(monkeypatch: pytest.MonkeyPatch) ->
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert resumed(Tally()).read(0).faults == ("a: can't start new thread",)
+    assert resumed(FakeSource()).read(0).faults == ("a: can't start new thread",)
 
 
 def test_hung_source_holds_one_thread_stops_no_other_and_loses_nothing() -> None:
-    hung, other = Tally("hung"), Tally("other")
+    hung, other = FakeSource("hung"), FakeSource("other")
     reader = resumed(hung, other, timeout=0.02)
     hung.free.clear()
     hung.total = 103
@@ -164,19 +166,19 @@ def test_hung_source_holds_one_thread_stops_no_other_and_loses_nothing() -> None
 
 
 def test_a_hung_source_does_not_make_the_others_wait_out_its_timeout() -> None:
-    hung, other = Tally("hung"), Tally("other")
+    hung, other = FakeSource("hung"), FakeSource("other")
     reader = resumed(hung, other, timeout=3600)
     hung.free.clear()
     other.total = 101
-    harvest = reader.read(0)
+    result = reader.read(0)
     hung.free.set()
-    assert (count(harvest), harvest.faults) == (1, ())
+    assert (count(result), result.faults) == (1, ())
 
 
 def test_source_known_to_hang_is_not_waited_for_again(
     monkeypatch: pytest.MonkeyPatch,
 ) -> None:
-    source = Tally("stuck")
+    source = FakeSource("stuck")
     reader = resumed(source, timeout=0.01)
     source.free.clear()
     assert reader.read(0).blind
@@ -191,7 +193,7 @@ def test_source_known_to_hang_is_not_waited_for_again(
 
 @pytest.mark.parametrize("lasting", [False, True])
 def test_forgetting_skips_old_errors_but_keeps_a_lasting_place(lasting: bool) -> None:
-    source = Tally(survives_reboot=True)
+    source = FakeSource(survives_reboot=True)
     source.keeps_its_place = lasting
     reader = resumed(source)
     source.total = 150
@@ -203,7 +205,7 @@ def test_forgetting_skips_old_errors_but_keeps_a_lasting_place(lasting: bool) ->
 
 
 def test_late_answer_from_before_forgetting_is_not_news() -> None:
-    source = Tally("late")
+    source = FakeSource("late")
     reader = resumed(source, timeout=0.01)
     source.free.clear()
     source.total = 150

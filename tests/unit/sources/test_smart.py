@@ -276,7 +276,7 @@ def test_a_new_disk_replaces_one_failing_disk_and_none_that_is_still_there(disks
     disks.disk("sdd", "S4")
     disks.scan("sda", "sdd")
     host.poll()
-    assert [each.part[:3] for each in host.harvest.conditions] == ["sda", "sdc"]
+    assert [each.part[:3] for each in host.result.conditions] == ["sda", "sdc"]
 
 
 def test_a_sound_disk_may_be_removed(disks):
@@ -351,7 +351,7 @@ def test_a_dead_disk_stays_one_condition_under_any_name_until_it_is_replaced(dis
     for names in (["sda", "sdb"], ["sda", "sdb"], ["sdb"]):
         disks.scan(*names)
         host.poll(rebooted=True)
-        assert [each.code for each in host.harvest.conditions] == ["no_answer"]
+        assert [each.code for each in host.result.conditions] == ["no_answer"]
     disks.scan("sda", "sdb")
     disks.disk("sda", "S2")
     assert (host.poll(), host.conditions, host.faults) == ({}, {}, "")
@@ -497,7 +497,7 @@ def test_only_two_serial_numbers_prove_a_replacement(disks, old, new, replaced):
     host = disks.host("sda")
     disks.disk(serial=new)
     host.poll()
-    assert host.harvest.replaced == replaced
+    assert host.result.replaced == replaced
 
 
 def test_a_disk_that_may_sleep_under_another_name_has_not_been_replaced(disks):
@@ -508,7 +508,7 @@ def test_a_disk_that_may_sleep_under_another_name_has_not_been_replaced(disks):
     disks.disk(serial="S2")
     disks.answer("sdb", *STANDBY)
     host.poll()
-    assert host.harvest.replaced == ()
+    assert host.result.replaced == ()
 
 
 def test_a_renamed_disk_is_replaced_under_each_of_its_names(disks):
@@ -519,7 +519,7 @@ def test_a_renamed_disk_is_replaced_under_each_of_its_names(disks):
     for serial in ("S1", "S2"):
         disks.disk("sdb", serial, passed=serial == "S2")
         host.poll()
-    assert host.harvest.replaced == (SDA, "sdb (serial S1)")
+    assert host.result.replaced == (SDA, "sdb (serial S1)")
 
 
 @pytest.mark.parametrize(("names", "codes"), [(["sda"], ["no_answer"]), ([], [])])
