@@ -28,7 +28,6 @@ function uniserver_configure {
     if is_service_enabled keystone; then
         uniserver_create_user
     fi
-    uniserver_enforce_access_rules
     if is_service_enabled n-sch; then
         uniserver_configure_scheduler
         uniserver_write_scheduler_password
@@ -38,7 +37,6 @@ function uniserver_configure {
         uniserver_configure_host
         uniserver_make_state_directories
         uniserver_configure_injector
-        uniserver_create_host_credential
     fi
     uniserver_switch_units
 }
@@ -47,7 +45,7 @@ function uniserver_undo {
     # First, or a service would write its state again as it stops.
     uniserver_restore_units
     uniserver_remove_recovery
-    uniserver_remove_credentials
+    uniserver_remove_scheduler_password
     uniserver_remove_options
     uniserver_unconfigure_tempest
     uniserver_remove_state

@@ -32,7 +32,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "No recovery service is active, so a dead host would stay down."
+          summary: "No recovery service is active, so no host would be drained or evacuated."
 
       # The second half catches an alert that came before a process's first scrape.
       - alert: UniServerServersAtRisk

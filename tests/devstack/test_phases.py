@@ -63,7 +63,7 @@ def site():
 
 
 def advertise_as_devstack_does(admin):
-    """Let the public endpoints have devstack's paths, which access rules must match."""
+    """Let the public endpoints have devstack's paths."""
     endpoints = admin.call("identity", "GET", "/endpoints")["endpoints"]
     for service in admin.call("identity", "GET", "/services")["services"]:
         own = {e["interface"]: e for e in endpoints if e["service_id"] == service["id"]}
@@ -71,13 +71,6 @@ def advertise_as_devstack_does(admin):
         prefix = DEVSTACK_PREFIXES.get(service["type"], "")
         body = {"endpoint": {"url": "/".join([f"{scheme}//{address}{prefix}", *path])}}
         admin.call("identity", "PATCH", f"/endpoints/{own['public']['id']}", body)
-
-
-def credentials(site):
-    (user,) = site.admin.call("identity", "GET", "/users?name=uniserver")["users"]
-    path = f"/users/{user['id']}/application_credentials"
-    found = site.admin.call("identity", "GET", path)["application_credentials"]
-    return {each["name"] for each in found if each["name"].startswith("devstack-")}
 
 
 def test_a_stacked_cloud_drains_evicts_and_restores_and_is_stock_afterwards(site):
@@ -89,7 +82,8 @@ def test_a_stacked_cloud_drains_evicts_and_restores_and_is_stock_afterwards(site
     }
     for each in (controller, *hosts.values()):
         each.run("stack")
-    assert credentials(site) == {f"devstack-{name}" for name in hosts}
+    for each in hosts.values():
+        assert "uniserver_auth" not in each.ini("nova-cpu.conf")
     control.start_nova("scheduler", controller.command("n-sch"))
     control.start_nova(RECOVERY[0], controller.command("uniserver-recovery"))
     for each in hosts.values():
@@ -111,7 +105,6 @@ def test_a_stacked_cloud_drains_evicts_and_restores_and_is_stock_afterwards(site
     for each in (*hosts.values(), controller):
         each.machine.stop(SERVICE)
         each.run("run_phase unstack; run_phase clean")
-    assert not credentials(site)
     assert controller.command("n-sch")[0].endswith("/nova-scheduler")
     for each in hosts.values():
         assert each.command("n-cpu")[0].endswith("/nova-compute")

@@ -49,7 +49,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No recovery service is active, so a dead host would stay down.
+              summary: No recovery service is active, so no host would be drained or evacuated.
 
   - name: an event alerts for half an hour, also if it came before the first scrape
     interval: 1m

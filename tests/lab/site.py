@@ -7,11 +7,16 @@ from keystoneauth1.exceptions import NotFound
 
 from tools.labcloud import guest, population
 from tools.labcloud.client import HOST, Client
-from tools.labcloud.control import Control, in_parallel
+from tools.labcloud.control import RECOVERY, Control, in_parallel
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.waiting import until
 
 PREFIX = "CUSTOM_UNISERVER_"
+
+
+def _sentences(log, kind):
+    parts = (line.partition(f" {kind}: ") for line in log.splitlines())
+    return [text for head, _, text in parts if head.endswith(("EVENT", "ALERT"))]
 
 
 class Site:
@@ -29,6 +34,10 @@ class Site:
             name: len(host.log(SERVICE).read_text())
             for name, host in self.hosts.items()
         }
+        self._recovery_starts = {
+            name: len(self.control.log(name).read_text()) for name in RECOVERY
+        }
+        self._recovery_configured = False
 
     def use(self, name, *, reboot=False):
         self._used[name] = reboot or self._used.get(name, False)
@@ -39,6 +48,13 @@ class Site:
         host.stop(SERVICE, cleanly=False)
         host.configure(options or {})
         host.start_service(stock=stock)
+
+    def restart_recovery(self, options):
+        """Give the recovery services these options until the end of the test."""
+        self._recovery_configured = bool(options)
+        self.control.stop_recovery()
+        self.control.configure_recovery(options)
+        self.control.start_recovery()
 
     def compute(self, method, path, body=None):
         return self.admin.call("compute", method, path, body)
@@ -113,8 +129,17 @@ class Site:
     def told(self, name, kind):
         """The sentences of this kind that the host has logged during the test."""
         log = self.hosts[name].log(SERVICE).read_text()[self._log_starts[name] :]
-        parts = (line.partition(f" {kind}: ") for line in log.splitlines())
-        return [text for head, _, text in parts if head.endswith(("EVENT", "ALERT"))]
+        return _sentences(log, kind)
+
+    def recovery_told(self, kind):
+        """The same for the recovery services."""
+        return _sentences(self.recovery_log(), kind)
+
+    def recovery_log(self):
+        return "".join(
+            self.control.log(name).read_text()[start:]
+            for name, start in self._recovery_starts.items()
+        )
 
     def await_rescue(self, server, source, before):
         """It has moved once, runs in one place, and has counted on since `before`."""
@@ -144,6 +169,8 @@ class Site:
                 self.compute("DELETE", f"/servers/{server}")
         until(lambda: not self._left_over(), "the servers to go")
         in_parallel(*(lambda name=name: self._renew(name) for name in self._used))
+        if self._recovery_configured:
+            self.restart_recovery({})
 
     def _left_over(self):
         found = self.compute("GET", "/servers?all_tenants=1")["servers"]

@@ -70,11 +70,8 @@ def test_errors_in_an_edac_tree_move_the_guest_and_name_the_dimm(site):
 
 
 def test_check_finds_nothing_and_each_service_has_metrics(site):
-    files = [
-        f"--config-file={configs.path('nova')}",
-        f"--placement-config={configs.path('placement')}",
-    ]
-    assert site.control.attach(["nova-uniserver", "check", *files]) == 0
+    check = ["nova-uniserver", "check", f"--config-file={configs.path('nova')}"]
+    assert site.control.attach(check) == 0
     for port in (9750, 9751):
         assert 'service="scheduler"' in metrics(site.control, port)
     assert "uniserver_recovery_active{" in metrics(site.control, 9742)

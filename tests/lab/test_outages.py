@@ -15,8 +15,8 @@ def test_a_drain_outlasts_the_queue_then_keystone_then_the_api(site):
     pid = source.service_pid(SERVICE)
 
     def interrupt(part):
-        asked = len(site.told("host1", "migrating"))
-        until(lambda: len(site.told("host1", "migrating")) > asked, "a request", 600)
+        requests = len(site.recovery_told("migrating"))
+        until(lambda: len(site.recovery_told("migrating")) > requests, "a request", 600)
         site.control.stop(part, cleanly=False)
         end = time.monotonic() + OUTAGE
         try:

@@ -11,7 +11,7 @@ from tests.lab.site import Site
 from tools.labcloud.ceph_profile import ceph, network
 from tools.labcloud.ceph_profile.servers import Kind, Servers
 from tools.labcloud.client import HOST, TASK
-from tools.labcloud.control import RECOVERY, in_parallel
+from tools.labcloud.control import in_parallel
 from tools.labcloud.plan import LabError
 from tools.labcloud.waiting import until
 
@@ -25,9 +25,6 @@ class CephSite(Site):
         self.checks, self.consoles, self.ceph = Servers(plan), consoles, ceph.Cluster()
         self.watched = set()
         self._disabled = set()
-        self._recovery_starts = {
-            name: len(self.control.log(name).read_text()) for name in RECOVERY
-        }
         self.choose_source("host1")
 
     def choose_source(self, name):
@@ -143,12 +140,6 @@ class CephSite(Site):
             return {each["status"] for each in new} & {"error", "failed", "cancelled"}
 
         until(lambda: all(map(has_failed, servers)), "each move to fail", timeout=420)
-
-    def recovery_log(self):
-        return "".join(
-            self.control.log(name).read_text()[start:]
-            for name, start in self._recovery_starts.items()
-        )
 
     def boots(self, server):
         """How many boots of the guest have written a record."""

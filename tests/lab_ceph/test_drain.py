@@ -10,6 +10,8 @@ from tools.labcloud.waiting import until
 # All three servers move at once, so that a fault meets each kind at the same step.
 TOGETHER = {
     "DEFAULT": {"max_concurrent_live_migrations": 3, "vif_plugging_timeout": 45},
+}
+DRAIN_TOGETHER = {
     "uniserver_drain": {
         "max_concurrent": 3,
         "retry_interval": 3,
@@ -31,6 +33,7 @@ def no_guest_reboots(site, servers):
 def migrations_held(site, servers, step):
     """Drain until each server's migration is at this step, and keep them there."""
     site.restart(site.source.name, TOGETHER if step == "preparing" else SLOW_COPY)
+    site.restart_recovery(DRAIN_TOGETHER)
     if step == "preparing":
         with site.ports_held(site.destination):
             site.drain()
@@ -61,9 +64,10 @@ def test_a_drain_takes_ports_and_volumes_along(site, servers):
 @pytest.mark.parametrize("part", ["cinder", "neutron", "ceph"])
 def test_a_service_is_down_when_the_drain_begins(site, servers, part):
     site.restart(site.source.name, TOGETHER)
+    site.restart_recovery(DRAIN_TOGETHER)
     with site.outage(part, at_least=45):
         site.drain()
-        until(lambda: site.told(site.source.name, "migrating"), "a request")
+        until(lambda: site.recovery_told("migrating"), "a request")
     site.await_sound(servers, site.destination)
 
 

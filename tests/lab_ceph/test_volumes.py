@@ -34,7 +34,7 @@ def test_an_encrypted_volume_is_migrated_and_evacuated(site):
 
 
 def test_stopped_servers_are_cold_migrated_and_the_migrations_confirmed(site, servers):
-    site.restart(site.source.name, {"uniserver_drain": {"cold_migration": True}})
+    site.restart_recovery({"uniserver_drain": {"cold_migration": True}})
     for each in servers:
         site.act(each.id, "os-stop")
     for each in servers:

@@ -1,6 +1,7 @@
 """A cloud with unfinished work goes from the released commit to the checkout.
 
-The services are upgraded in the order of the manual, with the hosts' new access rules.
+The order is the manual's: the controllers, then the hosts one by one, and last the
+hosts' credential is deleted.
 """
 
 import dataclasses
@@ -11,22 +12,24 @@ import subprocess
 import pytest
 
 from tests.lab.site import Site
-from tools.labcloud import lab, population
+from tools.labcloud import lab, release
 from tools.labcloud.client import HOST
 from tools.labcloud.control import RECOVERY
 from tools.labcloud.host import SERVICE
-from tools.labcloud.plan import BIN, RELEASE, ROOT, Plan
+from tools.labcloud.plan import BIN, RELEASE, Plan
 from tools.labcloud.waiting import until
 
 RELEASED = "b1ca535"
 #: The hosts, by their parts.
 FAILING, DEAD, FULL, ROOMY = HOSTS = ("host1", "host2", "host3", "host4")
+#: The released hosts have it, and the upgrade moves it to the recovery service.
+DRAIN = {"uniserver_drain": {"retry_interval": 5}}
 
 
 @pytest.fixture
 def site():
     plan = dataclasses.replace(Plan.new(len(HOSTS)), release=RELEASED)
-    with lab.running(plan):
+    with lab.running(plan, by_host=dict.fromkeys(HOSTS, DRAIN)):
         yield Site(plan)
 
 
@@ -107,27 +110,40 @@ def upgrade(node, service, start):
     assert not runs_the_release(node, service)
 
 
+def upgrade_controllers(site, after_each=lambda: None):
+    site.control.configure_recovery(DRAIN)
+    for service in release.CONTROL_SERVICES:
+        upgrade(site.control, service, lambda name=service: site.control.start(name))
+        after_each()
+
+
+def upgrade_host(site, name):
+    """The host loses its [uniserver_auth] and its [uniserver_drain]."""
+    host = site.hosts[name]
+    host.configure({})
+    upgrade(host, SERVICE, host.start_service)
+
+
 @pytest.mark.timeout(1800)
 def test_every_record_is_read_whole_and_the_work_finishes(site):
     leaving, victim, stuck, evacuated = leave_unfinished_work(site)
     before, pause = site.console(leaving)[-1], marks(site)[f"uniserver:pause:{FAILING}"]
     stored = records(site, old=True)
     assert set(stored[1]) == {leaving, victim, stuck}
-    assert records(site) == stored
 
-    site.plan.credential = population.host_credential(site.plan, ROOT)
-    assert not faults(site)
-    for service in ("nova-api", *RECOVERY, "scheduler"):
-        upgrade(site.control, service, lambda name=service: site.control.start(name))
+    def check_records():
         assert records(site) == stored
+
+    check_records()
+    assert not faults(site)
+    upgrade_controllers(site, check_records)
     # The lab has one API and one scheduler, without which no aggregate can be written.
     outage = faults(site)
-    away = "the compute API or Keystone|MessageDeliveryFailure"
-    assert not [each for each in outage if not re.search(away, each)]
+    expected = "the compute API or Keystone|MessageDeliveryFailure"
+    assert not [each for each in outage if not re.search(expected, each)]
     for name in (FAILING, FULL, ROOMY):
-        host = site.hosts[name]
-        upgrade(host, SERVICE, host.start_service)
-        assert records(site) == stored
+        upgrade_host(site, name)
+        check_records()
     assert marks(site)[f"uniserver:pause:{FAILING}"] == pause
 
     command(site, "host", "recover", DEAD, "--confirm-off")
@@ -146,11 +162,56 @@ def test_every_record_is_read_whole_and_the_work_finishes(site):
 
     dead = site.hosts[DEAD]
     dead.install(SERVICE, None)
+    dead.configure({})
     dead.boot()
     dead.start_service()
+    release.delete_host_login(site.plan)
     until(lambda: not site.admin.service(DEAD)["forced_down"], "its release")
     site.await_state(DEAD, "Unreliable")
     assert not dead.guests()
 
     until(lambda: not snapshots(site, victim), "the victim's snapshot to go")
     assert faults(site) == outage
+
+
+@pytest.mark.timeout(1800)
+def test_old_and_new_hosts_are_drained_side_by_side_and_no_server_twice(site):
+    old, new, old_destination, new_destination = HOSTS
+    servers = {name: site.boot(3, 2, host=name) for name in (old, new)}
+    before = {s: site.console(s)[-1] for s in (*servers[old], *servers[new])}
+    upgrade_controllers(site)
+    for name in (new, new_destination):
+        upgrade_host(site, name)
+
+    # Both are Unreliable before either drains, so neither takes the other's servers.
+    for name in servers:
+        command(site, "pause", name, "--for", "2h")
+        site.hosts[name].inject()
+        site.await_state(name, "Unreliable")
+    for name in servers:
+        command(site, "resume", name)
+    for name in servers:
+        for server in servers[name]:
+            site.await_rescue(server, name, before[server])
+
+    def named(sentences):
+        return {each for each in before if each in "".join(sentences)}
+
+    assert named(site.told(old, "migrating")) == set(servers[old])
+    assert named(site.recovery_told("migrating")) == set(servers[new])
+    assert not site.told(new, "migrating")
+
+    for name in (old, old_destination):
+        upgrade_host(site, name)
+    release.delete_host_login(site.plan)
+    site.hosts[old].repair()
+    site.await_state(old, "Reliable")
+    (last,) = site.boot(3, host=old)
+    before[last] = site.console(last)[-1]
+    site.hosts[old].inject()
+    site.await_rescue(last, old, before[last])
+
+    assert named(site.recovery_told("migrating")) == {*servers[new], last}
+    for server in before:
+        assert len(site.migrations(server)) == 1
+        assert site.admin.actions(server).count("live-migration") == 1

@@ -56,7 +56,7 @@ class Client:
         return self.call(service, "POST", path, {kind: fields})[kind]
 
     def add_flavor(self, name: str, priority: int | None, vcpus: int, ram: int) -> None:
-        """Its name is also its id."""
+        """Create a flavor whose name is also its id."""
         sizes = {"vcpus": vcpus, "ram": ram, "disk": 1}
         self.create("compute", "/flavors", "flavor", id=name, name=name, **sizes)
         if priority is not None:
@@ -64,7 +64,7 @@ class Client:
             self.call("compute", "POST", f"/flavors/{name}/os-extra_specs", specs)
 
     def boot(self, flavor: str, image: str, **more: Any) -> str:
-        """Ask for a server without waiting for it."""
+        """Request a server without waiting for it."""
         fields = {"name": flavor, "flavorRef": flavor, "imageRef": image, **more}
         fields.setdefault("networks", "none")
         made = self.create("compute", "/servers", "server", **fields)
@@ -74,14 +74,14 @@ class Client:
         return dict(self.call("compute", "GET", f"/servers/{server}")["server"])
 
     def settled(self, server: str) -> dict[str, Any]:
-        def look() -> dict[str, Any] | None:
+        def poll() -> dict[str, Any] | None:
             found = self.server(server)
             return None if found[TASK] or found["status"] == "BUILD" else found
 
-        return until(look, f"server {server} to finish its task")
+        return until(poll, f"server {server} to finish its task")
 
     def actions(self, server: str) -> list[str]:
-        """Oldest first."""
+        """Return the names of the server's actions, the oldest first."""
         found = self.call("compute", "GET", f"/servers/{server}/os-instance-actions")
         return [each["action"] for each in reversed(found["instanceActions"])]
 
@@ -97,7 +97,7 @@ class Client:
         return {each["id"] for each in found["servers"]}
 
     def allocations(self, host: str) -> dict[str, dict[str, int]]:
-        """By consumer."""
+        """Return the host's allocations, by consumer."""
         path = f"/resource_providers/{self.provider(host)}/allocations"
         found = self.call("placement", "GET", path)["allocations"]
         return {consumer: each["resources"] for consumer, each in found.items()}

@@ -26,6 +26,8 @@ DATABASES = (
 SCHEDULER_WORKERS = 2
 SETTLE_TIME = 30
 DEVICES = DIRECTORY / "fence-devices.ini"
+#: The recovery services read it after nova.conf.
+RECOVERY_OVERRIDES = DIRECTORY / "recovery-overrides.conf"
 
 
 def database(name: str) -> str:
@@ -110,6 +112,7 @@ def write_all(plan: Plan, options: Options) -> None:
         {"placement_database": database_group("placement")},
     )
     _write_nova(plan, options)
+    write_ini(RECOVERY_OVERRIDES)
 
 
 def _write_nova(plan: Plan, options: Options) -> None:
@@ -158,11 +161,11 @@ def _api(plan: Plan, api: str, schema: str) -> Options:
         "keystone_authtoken": {
             **login(plan, "nova"),
             "www_authenticate_uri": plan.url("keystone", inside=False),
-            # So that the APIs notice when Keystone is away.
+            # So that the APIs notice when Keystone is down.
             "token_cache_time": 2,
-            # Access rules need the first, and can be bypassed without the second.
-            "service_type": APIS[api][0],
             "service_token_roles_required": True,
+            # Without it, an API refuses the credential of a released host.
+            **({"service_type": APIS[api][0]} if plan.release else {}),
         },
     }
 

@@ -22,6 +22,7 @@ from tools.labcloud.plan import (
     Options,
     Plan,
     queue,
+    write_ini,
 )
 
 BRIDGE = "switch"
@@ -81,6 +82,9 @@ class Control(Node):
             self._start_api(service)
         elif service in ceph.DAEMONS:
             ceph.Cluster().start(service)
+        elif service in RECOVERY:
+            files = configs.path("nova"), configs.RECOVERY_OVERRIDES
+            self.start_nova(service, units.RECOVERY.command(*files))
         elif service in self.units:
             self.start_nova(service, self.units[service].command(configs.path("nova")))
         elif service in _CONDUCTORS:
@@ -92,7 +96,7 @@ class Control(Node):
             self.start_until_logged(service, command, line)
 
     def restart_ours(self, *, stock: bool) -> None:
-        """Stock Nova has its own scheduler, and no recovery service."""
+        """Restart the scheduler and the recovery services, or run Nova's scheduler."""
         for service in ("scheduler", *RECOVERY):
             self.stop(service)
         if stock:
@@ -102,6 +106,13 @@ class Control(Node):
             in_parallel(
                 *(functools.partial(self.start, s) for s in ("scheduler", *RECOVERY))
             )
+
+    def configure_recovery(self, options: Options) -> None:
+        """Set the options that the recovery services add from their next start."""
+        write_ini(configs.RECOVERY_OVERRIDES, options)
+
+    def start_recovery(self) -> None:
+        in_parallel(*(functools.partial(self.start, each) for each in RECOVERY))
 
     def stop_recovery(self) -> None:
         for service in RECOVERY:
@@ -115,7 +126,7 @@ class Control(Node):
         self.run([*client, "-e", script], "mariadb")
 
     def start_fencing(self) -> None:
-        """The BMCs, and the Redis in which the recovery services keep their lock."""
+        """Start the BMCs, and the Redis that holds the recovery services' lock."""
         where = ["-keyout", str(bmc.CERTIFICATE), "-out", str(bmc.CERTIFICATE)]
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
         self.run(["openssl", "req", "-x509", "-subj", "/CN=bmc", *key, *where], "bmc")
@@ -149,7 +160,7 @@ class Control(Node):
         self.await_service("mariadb", lambda: self.listens(3306))
 
     def start_storage(self) -> None:
-        """libvirt takes only a network file system for shared."""
+        """Start Gluster, since libvirt takes only a network file system for shared."""
         volfile = self.home / "glusterd.vol"
         volfile.write_text(
             "volume management\n type mgmt/glusterd\n"

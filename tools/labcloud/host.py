@@ -69,7 +69,7 @@ class Host(Node):
             self.start_libvirt()
 
     def kill(self) -> None:
-        """The cable goes first, so that nothing says goodbye."""
+        """Cut the network and then the power, so that no connection is closed."""
         if self.on:
             # Its BMC may be doing the same.
             Node(CONTROL).output(["ip", "link", "delete", self.name])
@@ -82,7 +82,7 @@ class Host(Node):
         Node(CONTROL).ip("link", "set", self._port(), "master", control.BRIDGE, "up")
 
     def configure(self, *layers: Options) -> None:
-        """Takes effect when the service starts next."""
+        """Set the options that the service adds to the lab's from its next start."""
         write_ini(self.overrides, *layers)
 
     def start_service(self, *, stock: bool = False) -> None:
@@ -109,12 +109,12 @@ class Host(Node):
         self.start_service()
 
     def forget(self) -> None:
-        """Its errors and its state. The service must not be running."""
+        """Delete the host's errors and its state. Its service must be stopped."""
         self.values.write_text("")
         self.state_file.unlink(missing_ok=True)
 
     def guests(self) -> set[str]:
-        """The servers that QEMU runs here now."""
+        """Return the servers that QEMU runs here."""
         listed = self.output(["virsh", "-c", "qemu:///system", "list", "--uuid"])
         if listed is None:
             raise LabError(f"libvirt on {self.name} does not answer")
@@ -178,7 +178,6 @@ class Host(Node):
             if self.plan.fake
             else "libvirt.LibvirtDriver"
         )
-        credential, secret = self.plan.credential
         own: Options = {
             "DEFAULT": {
                 "host": self.name,
@@ -210,12 +209,6 @@ class Host(Node):
                 "enabled": True,
                 "values_file": self.values,
                 "interval": 0.01,
-            },
-            "uniserver_auth": {
-                "auth_type": "v3applicationcredential",
-                "auth_url": self.plan.url("keystone"),
-                "application_credential_id": credential,
-                "application_credential_secret": secret,
             },
         }
         return write_ini(

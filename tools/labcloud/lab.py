@@ -16,6 +16,7 @@ from tools.labcloud.node import Node
 from tools.labcloud.plan import CONTROL, HOME, LabError, Options, Plan
 
 _LAB_HOME = "this folder belongs to tools/lab, which empties it"
+_CONTROLLER_GROUPS = ("uniserver_auth", "uniserver_drain")
 
 
 def current() -> Plan:
@@ -31,7 +32,10 @@ def up(
     options: Options | None = None,
     by_host: Mapping[str, Options] | None = None,
 ) -> None:
-    """The options go to every service of Nova's. A failed start leaves only logs."""
+    """Start a lab. A failed start leaves only logs.
+
+    The options go to every service of Nova's that reads their group.
+    """
     if node.running():
         raise LabError("the lab is up already; to end it: tools/lab down")
     _clear_home()
@@ -56,7 +60,7 @@ def running(
 
 
 def down() -> None:
-    """Hosts go first, because their disks are on the control node."""
+    """Power the lab off: hosts first, because their disks are on the control node."""
     for name in sorted(node.running(), key=lambda name: name == CONTROL):
         Node(name).power_off()
 
@@ -128,8 +132,10 @@ def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None
         *start(*more if plan.ceph else ()),
     )
     say(f"starting the compute service on {len(hosts)} hosts")
+    shared = {k: v for k, v in options.items() if k not in _CONTROLLER_GROUPS}
+    login = release.create_host_login(plan) if plan.release else {}
     for host in hosts:
-        host.configure(options, by_host.get(host.name, {}))
+        host.configure(shared, login, by_host.get(host.name, {}))
     in_parallel(
         lambda: population.add_resources(plan),
         *(host.start_service for host in hosts),

@@ -52,8 +52,6 @@ class Plan:
     password: str
     #: Each API's port, both in the lab and on the machine's loopback.
     ports: dict[str, int]
-    #: The id and secret of the hosts' application credential.
-    credential: list[str] = dataclasses.field(default_factory=list)
     #: Whether it has Ceph, Cinder, Neutron's agents, SSH and Linux guests.
     ceph: bool = False
     #: The git commit of the release that it starts with, or none for the checkout.

@@ -1,17 +1,13 @@
 """What a new lab is filled with: users, a catalog, images, flavors and a network."""
 
-import json
-import uuid
-from pathlib import Path
 from typing import Any
 
 from tools.labcloud import guest
 from tools.labcloud.ceph_profile import network
 from tools.labcloud.client import Client
 from tools.labcloud.linux_guest import image as linux_image
-from tools.labcloud.plan import APIS, RELEASE_SOURCE, ROOT, Plan, login
+from tools.labcloud.plan import APIS, Plan, login
 
-ACCESS_RULES = "etc/nova/nova-uniserver-access-rules.json"
 IMAGES = ("counter", "counter-2")
 LINUX_IMAGES = ("linux", "linux-2")
 NETWORK, MULTIATTACH, ENCRYPTED = "guests", "multiattach", "encrypted"
@@ -55,20 +51,6 @@ def add_identities(plan: Plan) -> None:
                     interface=interface,
                     url=plan.url(api, inside=interface == "internal"),
                 )
-    plan.credential = host_credential(plan, RELEASE_SOURCE if plan.release else ROOT)
-
-
-def host_credential(plan: Plan, source: Path) -> list[str]:
-    """Create a credential for the hosts, with the access rules of this source tree."""
-    ours = Client.of(plan, "uniserver")
-    made = ours.create(
-        "identity",
-        f"/users/{ours.session.get_user_id()}/application_credentials",
-        "application_credential",
-        name=f"hosts-{uuid.uuid4()}",
-        access_rules=json.loads((source / ACCESS_RULES).read_text()),
-    )
-    return [made["id"], made["secret"]]
 
 
 def add_resources(plan: Plan) -> None:

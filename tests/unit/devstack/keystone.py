@@ -1,49 +1,30 @@
-"""As much of Keystone's API as logging in and application credentials need."""
+"""As much of Keystone's API as logging in needs."""
 
 import json
-import uuid
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
 # oslo.config and the shell both give some of these characters a meaning.
 PASSWORD = "pa$word & *more"
-CREDENTIALS = "/identity/v3/users/u1/application_credentials"
 
 
 class Keystone(HTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/identity"
-        self.credentials: dict[str, dict[str, Any]] = {}
-        self.up = True
 
     def answer(self, method: str, path: str, body: Any) -> tuple[int, Any]:
-        if not self.up:
-            return 503, {}
         if (method, path) == ("GET", "/identity"):
             link = {"rel": "self", "href": f"{self.url}/v3/"}
             version = {"id": "v3.14", "status": "stable", "links": [link]}
             return 300, {"versions": {"values": [version]}}
         if (method, path) == ("POST", "/identity/v3/auth/tokens"):
             return self._log_in(body["auth"]["identity"])
-        if (method, path) == ("GET", CREDENTIALS):
-            return 200, {"application_credentials": list(self.credentials.values())}
-        if (method, path) == ("POST", CREDENTIALS):
-            made = body["application_credential"]
-            made |= {"id": uuid.uuid4().hex, "secret": uuid.uuid4().hex}
-            self.credentials[made["id"]] = made
-            return 201, body
-        if method == "DELETE":
-            del self.credentials[path.removeprefix(f"{CREDENTIALS}/")]
-            return 200, {}
         return 404, {}
 
     def _log_in(self, identity: Any) -> tuple[int, Any]:
-        if given := identity.get("application_credential"):
-            valid = given["secret"] == self.credentials[given["id"]]["secret"]
-        else:
-            user = identity["password"]["user"]
-            valid = (user["name"], user["password"]) == ("uniserver", PASSWORD)
+        user = identity["password"]["user"]
+        valid = (user["name"], user["password"]) == ("uniserver", PASSWORD)
         token = {"user": {"id": "u1"}, "expires_at": "2999-01-01T00:00:00Z"}
         return (201, {"token": token}) if valid else (401, {})
 
@@ -61,4 +42,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
 
-    do_GET = do_POST = do_DELETE = _serve
+    do_GET = do_POST = _serve

@@ -1,12 +1,9 @@
 """What stack.sh leaves behind, on each kind of node."""
 
-import re
-
 import pytest
 
 from nova_uniserver.conf import injector
 from nova_uniserver.sources.values import ValuesFile
-from tests.unit.devstack.keystone import Keystone
 from tests.unit.devstack.node import CHECKOUT, CONTROLLER, Node
 
 
@@ -30,9 +27,7 @@ def test_a_single_node_needs_no_setting(node: Node) -> None:
     assert node.calls("async_wait") == ["configure_neutron_nova"]
 
 
-def test_a_controller_without_a_host_gets_the_filter_and_no_credential(
-    node: Node, keystone: Keystone
-) -> None:
+def test_a_controller_without_a_host_gets_the_filter(node: Node) -> None:
     node.env["ENABLED_SERVICES"] = CONTROLLER
     node.run("stack")
 
@@ -48,7 +43,6 @@ def test_a_controller_without_a_host_gets_the_filter_and_no_credential(
         "nova.scheduler.weights.all_weighers,"
         "nova_uniserver.scheduler.weigher.UniServerWeigher"
     ]
-    assert not keystone.credentials
     assert not list(node.root.glob("systemd/*n-cpu*"))
 
 
@@ -111,13 +105,13 @@ def test_the_recovery_service_waits_for_the_apis_and_local_conf(node: Node) -> N
 
 def test_a_second_controller_can_do_without_the_recovery_service(node: Node) -> None:
     node.env["DISABLED_SERVICES"] = "uniserver-recovery"
-    node.run("stack")
 
+    assert "\nWARNING uniserver-recovery is disabled" in node.run("stack").stderr
     assert node.command("n-sch")[0].endswith("/nova-uniserver-scheduler")
     assert not node.calls("run_process")
 
 
-def test_the_recovery_service_never_runs_on_a_hosts_credential(
+def test_the_recovery_service_never_runs_without_the_schedulers_login(
     compute_node: Node,
 ) -> None:
     compute_node.env["ENABLED_SERVICES"] += ",uniserver-recovery"
@@ -179,16 +173,9 @@ def test_the_package_goes_where_nova_is(node: Node, in_venv: bool) -> None:
     assert node.calls("pip_uninstall") == [f"nova-uniserver in {place}"]
 
 
-def test_stacking_twice_changes_only_the_credential(
-    node: Node, keystone: Keystone
-) -> None:
+def test_stacking_twice_changes_nothing(node: Node) -> None:
     def lines() -> dict[str, list[str]]:
-        return {
-            name: sorted(
-                re.sub("(application_credential_.* = ).*", r"\1", text).split("\n")
-            )
-            for name, text in node.files().items()
-        }
+        return {name: sorted(text.split("\n")) for name, text in node.files().items()}
 
     node.env["UNISERVER_INJECTOR"] = "empty"
     node.env["ENABLED_SERVICES"] += ",tempest"
@@ -197,8 +184,6 @@ def test_stacking_twice_changes_only_the_credential(
     node.run("stack")
 
     assert lines() == before
-    (credential,) = keystone.credentials
-    assert credential in node.files()["etc/nova-cpu.conf"]
 
 
 def test_a_devstack_that_gives_other_arguments_is_not_ignored(node: Node) -> None:
@@ -216,7 +201,6 @@ def test_a_devstack_that_gives_other_arguments_is_not_ignored(node: Node) -> Non
         ("UNISERVER_MARGINS", "nominal extended"),
         ("UNISERVER_INJECTOR", "True"),
         ("UNISERVER_WEIBULL_SEED", "1+1"),
-        ("UNISERVER_ACCESS_RULES", "missing.json"),
         ("NOVA_USE_SERVICE_TOKEN", "False"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.unit.devstack.keystone import Keystone
 from tests.unit.devstack.node import CONTROLLER, Node
 
 
@@ -14,7 +13,7 @@ from tests.unit.devstack.node import CONTROLLER, Node
     ],
 )
 def test_the_node_is_left_as_stock_devstack_makes_it(
-    node: Node, keystone: Keystone, phase: str, driver: str, units: list[str]
+    node: Node, phase: str, driver: str, units: list[str]
 ) -> None:
     node.env |= {
         "VIRT_DRIVER": driver,
@@ -33,7 +32,6 @@ def test_the_node_is_left_as_stock_devstack_makes_it(
     assert not list(node.root.rglob("*uniserver*"))
     assert not list(node.root.glob("systemd/*.d"))
     assert sorted(node.calls("stop_process")) == units
-    assert not keystone.credentials
 
 
 def test_a_recovery_service_that_was_disabled_since_is_stopped(node: Node) -> None:
@@ -59,7 +57,6 @@ def test_a_node_that_was_never_stacked(node: Node) -> None:
 def test_what_others_set_is_kept(node: Node) -> None:
     node.env["ENABLED_SERVICES"] = CONTROLLER
     node.run("""
-        iniset "$CINDER_CONF" keystone_authtoken service_type volumev3
         iniset "$NOVA_CONF" filter_scheduler weight_classes their.Weigher
         iniset "$NOVA_CONF" filter_scheduler available_filters their.Filter
         stack
@@ -68,9 +65,6 @@ def test_what_others_set_is_kept(node: Node) -> None:
         run_phase unstack
     """)
 
-    assert node.ini("cinder.conf")["keystone_authtoken"] == {
-        "service_type": ["volumev3"]
-    }
     nova = node.ini("nova.conf")
     assert nova["filter_scheduler"]["weight_classes"] == ["their.Weigher"]
     assert nova["filter_scheduler"]["available_filters"] == ["their.Filter"]
@@ -78,26 +72,9 @@ def test_what_others_set_is_kept(node: Node) -> None:
     assert [path.name for path in node.root.glob("systemd/*.d/*")] == ["theirs.conf"]
 
 
-def test_a_node_revokes_only_its_own_credential(
-    node: Node, compute_node: Node, keystone: Keystone
-) -> None:
-    node.run("stack")
-    compute_node.run("stack; run_phase unstack")
+def test_a_compute_only_node_is_stock_again(compute_node: Node) -> None:
+    said = compute_node.run("stack; run_phase unstack").stderr
 
-    assert [each["name"] for each in keystone.credentials.values()] == [
-        "devstack-alpha"
-    ]
-
-
-def test_a_compute_node_unstacks_after_its_controller(
-    compute_node: Node, keystone: Keystone
-) -> None:
-    compute_node.run("stack")
-    keystone.up = False
-
-    said = compute_node.run("run_phase unstack").stderr
-
-    assert "devstack-beta was not revoked" in said
-    assert "Traceback" not in said
+    assert "\nWARNING" not in said
     assert compute_node.command("n-cpu")[0].endswith("/nova-compute")
-    assert "uniserver_auth" not in compute_node.ini("nova-cpu.conf")
+    assert "uniserver" not in compute_node.files()["etc/nova-cpu.conf"]
