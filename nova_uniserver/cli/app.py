@@ -7,7 +7,7 @@ from cliff import app, commandmanager
 
 
 class App(app.App):
-    """cliff prints an exception as one line on standard error and exits 1."""
+    """The program. It prints an exception as one line on standard error and exits 1."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -19,7 +19,7 @@ class App(app.App):
 
     def initialize_app(self, argv: list[str]) -> None:
         if not self.options.debug:
-            # What libraries deprecate is nothing that an operator can mend.
+            # What libraries deprecate is nothing that an operator can fix.
             warnings.simplefilter("ignore")
 
     def interact(self) -> None:

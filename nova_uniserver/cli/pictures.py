@@ -1,10 +1,10 @@
-"""Where --plot draws to. It is checked before the work, which can take minutes."""
+"""Checks the target of --plot before minutes of work, and saves the figures."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
 
+from nova_uniserver.cli import extras
 from nova_uniserver.exception import BadInput
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -13,12 +13,12 @@ FORMATS = (".png", ".svg", ".pdf")
 def check_file(file: Path) -> None:
     if file.suffix.lower() not in FORMATS:
         raise BadInput(f"--plot: {file} does not end in {', '.join(FORMATS)}")
-    _check_library()
+    extras.require("--plot", "plot", "matplotlib")
     _check_folder(file.parent)
 
 
 def prepare_folder(folder: Path) -> None:
-    _check_library()
+    extras.require("--plot", "plot", "matplotlib")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -38,8 +38,3 @@ def _check_folder(folder: Path) -> None:
         raise BadInput(f"--plot: {folder} is not a directory")
     if not os.access(folder, os.W_OK):
         raise BadInput(f"--plot: {folder} is not writable")
-
-
-def _check_library() -> None:
-    if not importlib.util.find_spec("matplotlib"):
-        raise BadInput("--plot needs the package matplotlib")

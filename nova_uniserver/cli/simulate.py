@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nova_uniserver.cli import arguments, output, pictures
+from nova_uniserver.cli import arguments, extras, output, pictures
 from nova_uniserver.exception import BadInput
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ class Simulate(output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        extras.require("simulate", "simulate", "numpy", "scipy", "simpy")
         from nova_uniserver import conf
         from nova_uniserver.simulation.experiment import results, scenarios, sweeps
 
@@ -129,7 +130,7 @@ def _table(cells: Iterable[dict[str, Any]]) -> output.Rows:
 
 
 def _cells(result: "Result", form: str) -> dict[str, Any]:
-    """To fit a screen, a table has each interval and all priorities in one cell."""
+    """Return one row. A table has an interval, and all priorities, in one cell."""
     cells: dict[str, Any] = {"policy": result.policy}
     for figure in result.outcomes[0].figures:
         mean, margin = estimate = result[figure]

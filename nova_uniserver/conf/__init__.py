@@ -72,32 +72,36 @@ _MODULES = (
     evacuation,
     reporting,
     auth,
-    simulation,
 )
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
-    """Every group with its options, as oslo-config-generator wants them."""
+    """Return the services' groups and options, for the sample nova.conf."""
     groups: dict[str, list[cfg.Opt]] = {}
     for module in _MODULES:
         groups.setdefault(module.GROUP, []).extend(module.OPTS)
     return list(groups.items())
 
 
+def list_simulation_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    """Return the options that only nova-uniserver simulate reads."""
+    return [(simulation.GROUP, simulation.OPTS)]
+
+
 def register(conf: cfg.ConfigOpts) -> None:
-    for group, opts in list_opts():
+    for group, opts in list_opts() + list_simulation_opts():
         conf.register_opts(opts, group=group)
 
 
 def checked(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
-    """A service's own configuration, with our options registered and checked."""
+    """Register and check our options in a service's configuration, and return it."""
     register(conf)
     check(conf)
     return conf
 
 
 def load(paths: Sequence[str] = (), *, strict: bool = True) -> cfg.ConfigOpts:
-    """Our options from these files and directories alone, and if strict, checked."""
+    """Read our options from these files and directories. If strict, check them."""
     conf = cfg.ConfigOpts()
     register(conf)
     names = [
@@ -128,7 +132,8 @@ def check(conf: cfg.ConfigOpts) -> None:
     oslo.config would raise the first only when it is used and would ignore the
     others, so that a misplaced dry_run would let a service act.
     """
-    known = {group: {opt.dest: opt for opt in opts} for group, opts in list_opts()}
+    groups = list_opts() + list_simulation_opts()
+    known = {group: {opt.dest: opt for opt in opts} for group, opts in groups}
     written = files.assignments(conf)
     files.check_places(conf, written, known)
     places = {(each.group, each.name): f"{each.path}: " for each in written}

@@ -1,4 +1,4 @@
-"""The credentials with which the services call the compute and placement APIs."""
+"""The login of the schedulers and the recovery service. A compute host has none."""
 
 import dataclasses
 
@@ -60,7 +60,7 @@ class Access:
 
 
 def access(conf: cfg.ConfigOpts) -> Access:
-    """Keystone is not called yet, so a service can start while it is down."""
+    """Return a session that logs in at its first use, so Keystone may be down."""
     group = conf[GROUP]
     try:
         plugin = loading.load_auth_from_conf_options(conf, GROUP)

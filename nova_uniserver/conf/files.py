@@ -75,17 +75,17 @@ def check_places(
     conf: cfg.ConfigOpts, written: Sequence[Assignment], known: Known
 ) -> None:
     """Refuse an option of ours that stands where oslo.config would not find it."""
-    homes = _Homes(known)
+    index = _OptionGroups(known)
     logins = {each.value.lower() for each in written if each.name == "auth_section"}
     for each in written:
-        _check_indentation(each, homes)
+        _check_indentation(each, index)
         if each.group in known:
-            _check_own_group(each, known, homes)
+            _check_own_group(each, known, index)
         elif spelling.names_us(each.group) and each.group not in logins:
             hint = _hint(each.group, known) or f"; ours begin with {spelling.NAME}"
             raise BadInput(f"{each.path}: [{each.section}]: no such group{hint}")
-        elif (home := homes.of(each.name, each.group)) and not _registered(conf, each):
-            raise each.refusal(f"has no effect in this group; write {home}")
+        elif (place := index.locate(each.name, each.group)) and not _registered(conf, each):
+            raise each.refusal(f"has no effect in this group; write {place}")
 
 
 def check_values(written: Sequence[Assignment], known: Known) -> None:
@@ -126,21 +126,21 @@ def explain(error: Exception) -> str:
     return text
 
 
-class _Homes:
+class _OptionGroups:
     """Tells in which of our groups a name belongs, however it is spelt."""
 
     def __init__(self, known: Known) -> None:
-        self._homes: dict[str, tuple[str, list[str]]] = {}
+        self._index: dict[str, tuple[str, list[str]]] = {}
         for group, names in known.items():
             # Those of the login are keystoneauth's, and many groups have them.
             for name in names if group != auth.GROUP else ():
-                entry = self._homes.setdefault(spelling.letters(name), (name, []))
+                entry = self._index.setdefault(spelling.letters(name), (name, []))
                 entry[1].append(group)
 
-    def of(self, typed: str, group: str) -> str | None:
+    def locate(self, typed: str, group: str) -> str | None:
         """Return how and where to write the option, if it is ours in this group."""
         letters = spelling.letters(typed)
-        found = self._homes.get(letters.removeprefix(spelling.NAME))
+        found = self._index.get(letters.removeprefix(spelling.NAME))
         if not found:
             return None
         name, groups = found
@@ -167,13 +167,13 @@ def _registered(conf: cfg.ConfigOpts, each: Assignment) -> bool:
     return each.name in conf[each.group]
 
 
-def _check_own_group(each: Assignment, known: Known, homes: _Homes) -> None:
+def _check_own_group(each: Assignment, known: Known, index: _OptionGroups) -> None:
     names = known[each.group]
     if each.name in names:
         return
-    home = homes.of(each.name, each.group)
-    if home and f"[{each.group}]" not in home:
-        raise each.refusal(f"has no effect in this group; write {home}")
+    place = index.locate(each.name, each.group)
+    if place and f"[{each.group}]" not in place:
+        raise each.refusal(f"has no effect in this group; write {place}")
     # Each auth plug-in brings options of its own, and says which it misses.
     if each.group != auth.GROUP:
         raise each.refusal(f"no such option{_hint(each.name, names)}")
@@ -191,12 +191,12 @@ def _check_unambiguous(each: Assignment) -> None:
         )
 
 
-def _check_indentation(each: Assignment, homes: _Homes) -> None:
+def _check_indentation(each: Assignment, index: _OptionGroups) -> None:
     for line in each.value.split("\n")[1:]:
         found = _ASSIGNMENT.match(line)
         # A flavor may have the name of an option.
         pair = found and found[2] == ":" and each.name == "flavor_priorities"
-        if found and not pair and homes.of(found[1], each.group):
+        if found and not pair and index.locate(found[1], each.group):
             swallowed = found[1]
         elif re.fullmatch(r"\[[\w -]+\]", line) and spelling.names_us(line):
             swallowed = line

@@ -95,7 +95,7 @@ OPTS = [
 
 
 def settings(conf: cfg.ConfigOpts, predictor: str | None = None) -> HealthSettings:
-    """The settings with the configured predictor, or with the named one."""
+    """Return the settings, with the configured predictor or with the named one."""
     group = conf[GROUP]
     if group.unavailable_threshold < group.unreliable_threshold:
         raise BadInput(

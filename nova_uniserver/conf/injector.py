@@ -79,7 +79,7 @@ def rule(conf: cfg.ConfigOpts) -> InjectionRule:
 
 
 def settings(conf: cfg.ConfigOpts) -> InjectorSettings | None:
-    """None when the injector is off."""
+    """Return the injector's settings, or None if it is off."""
     group = conf[GROUP]
     if not group.enabled:
         return None

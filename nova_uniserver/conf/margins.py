@@ -63,7 +63,7 @@ def settings(conf: cfg.ConfigOpts) -> MarginSettings:
 
 
 def commands(conf: cfg.ConfigOpts) -> Commands | None:
-    """None for the static driver."""
+    """Return the commands that read and set margins, or None for the static driver."""
     group = conf[GROUP]
 
     def command(name: str) -> Sequence[str]:

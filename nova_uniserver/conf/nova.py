@@ -10,7 +10,7 @@ from oslo_config import cfg
 
 
 def files(given: Sequence[str], program: str = "nova") -> Sequence[str]:
-    """The files and directories that a service with these arguments would read."""
+    """Return the files and directories that a service given these would read."""
     folders = [each for each in given if Path(each).is_dir()]
     found = [
         *([] if len(folders) < len(given) else cfg.find_config_files("nova", program)),
@@ -25,7 +25,7 @@ def files(given: Sequence[str], program: str = "nova") -> Sequence[str]:
 
 
 def register(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
-    """Never on a service's own configuration, where Nova has registered them."""
+    """Register Nova's options for a command. In a service, Nova has done so."""
     nova = importlib.util.find_spec("nova")
     base = (
         str(Path(nova.origin).parents[1]) if nova and nova.origin else "/var/lib/nova"

@@ -8,7 +8,7 @@ from nova_uniserver.exception import BadInput
 
 
 def installed(namespace: str) -> dict[str, Any]:
-    """What each plug-in's entry point refers to, by name."""
+    """Return what each plug-in's entry point refers to, by name."""
     manager: Any = stevedore.ExtensionManager(namespace)
     return {name: manager[name].plugin for name in sorted(manager.names())}
 

@@ -78,7 +78,7 @@ class SourceSettings:
 
     @property
     def reads_this_machine(self) -> bool:
-        """Tell whether sysfs_root is a mounted sysfs, and not a copy or a mock-up."""
+        """Return whether sysfs_root is a mounted sysfs, and not a copy or a mock-up."""
         return self.sysfs_root == Path("/sys") or os.path.ismount(self.sysfs_root)
 
     @property

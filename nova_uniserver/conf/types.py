@@ -30,7 +30,7 @@ class Whole(types.Integer):
 
 
 def words(conf: cfg.ConfigOpts, group: str, name: str) -> tuple[str, ...]:
-    """An option that holds a command, split as a shell would."""
+    """Return the command in an option, split as a shell would split it."""
     try:
         return tuple(shlex.split(conf[group][name] or ""))
     except ValueError as error:
@@ -38,10 +38,10 @@ def words(conf: cfg.ConfigOpts, group: str, name: str) -> tuple[str, ...]:
 
 
 def number(name: str, default: float, low: float, high: float, help: str) -> cfg.Opt:
-    """An option for a real number from low to high."""
+    """Return an option for a real number from low to high."""
     return cfg.Opt(name, type=Finite(min=low, max=high), default=default, help=help)
 
 
 def whole(name: str, default: int, low: int, high: int, help: str) -> cfg.Opt:
-    """An option for a whole number from low to high."""
+    """Return an option for a whole number from low to high."""
     return cfg.Opt(name, type=Whole(min=low, max=high), default=default, help=help)

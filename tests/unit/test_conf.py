@@ -24,7 +24,7 @@ def value_type(opt):
 def each_option(kind=object):
     cases = [
         pytest.param(group, opt, id=f"{group}.{opt.dest}")
-        for group, opts in conf.list_opts()
+        for group, opts in conf.list_opts() + conf.list_simulation_opts()
         for opt in opts
         if group != FOREIGN_GROUP and isinstance(value_type(opt), kind)
     ]
@@ -66,6 +66,7 @@ def test_the_sample_is_current(tmp_path):
     sample = (ETC / "nova-uniserver.conf.sample").read_text()
     assert sample == fresh.read_text(), "regenerate it: tox -e genconfig"
     assert all(f"\n[{group}]\n" in sample for group, _ in conf.list_opts())
+    assert "uniserver_simulation" not in sample
 
 
 @each_option()

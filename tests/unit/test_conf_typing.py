@@ -216,7 +216,7 @@ def test_an_indented_option_is_refused(refusal, text):
 
 
 def test_every_option_is_refused_outside_its_group(refusal):
-    groups = dict(conf.list_opts())
+    groups = dict(conf.list_opts() + conf.list_simulation_opts())
     del groups["uniserver_auth"]
     for opt in (opt for opts in groups.values() for opt in opts):
         novas = opt.dest in ("enabled", "driver", "timeout")

@@ -59,7 +59,33 @@ def test_the_entry_points_load_without_scipy(tmp_path, points):
     modules = set(python("-c", LOAD, *names, cwd=tmp_path).split())
 
     assert {target.partition(":")[0] for *_, target in points} <= modules
-    assert "scipy" not in modules
+    assert not {"scipy", "simpy"} & modules
+
+
+@pytest.mark.parametrize(
+    ("missing", "words"),
+    [
+        ("numpy", ["simulate", "--scenario=report"]),
+        ("scipy", ["simulate", "--scenario=report"]),
+        ("simpy", ["simulate", "--scenario=report"]),
+        ("dateutil", ["replay", "errors.csv"]),
+    ],
+)
+def test_a_command_names_the_extra_that_it_lacks(tmp_path, missing, words):
+    script = (
+        f"import sys; sys.modules[{missing!r}] = None\n"
+        "from nova_uniserver.cmd.cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", script, *words]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert line.endswith(f"{missing}: pip install 'nova-uniserver[{words[0]}]'")
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    assert missing in setup["options.extras_require"][words[0]]
+    assert missing not in setup["options"]["install_requires"]
 
 
 def test_the_wheel_holds_the_package_and_nothing_else(tmp_path):
