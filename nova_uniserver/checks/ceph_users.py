@@ -1,4 +1,4 @@
-"""Could an evacuated guest take its disks' locks from the dead host?
+"""Checks that an evacuated guest could take its disks' locks from the dead host.
 
 librbd blocklists a lock's holder before it breaks the lock. If its Ceph user may not,
 the guest boots and every write fails.
@@ -47,7 +47,7 @@ def check(node: Node) -> Result | None:
         )
         known.add((options.rbd_secret_uuid or "").lower())
     try:
-        in_use = _ask_libvirt(options.connection_uri or "qemu:///system")
+        in_use = _read_libvirt(options.connection_uri or "qemu:///system")
     except Unreachable as error:
         findings.append(_unknown("the Ceph user of volumes", error))
     else:
@@ -80,7 +80,7 @@ def _unknown(who: str, why: object) -> Result:
     return warning(f"Cannot tell whether {who} may blocklist: {why}", _BY_HAND)
 
 
-def _ask_libvirt(uri: str) -> _InUse:
+def _read_libvirt(uri: str) -> _InUse:
     """Read libvirt in a thread, since its calls have no timeout."""
     answer: futures.Future[_InUse] = futures.Future()
 

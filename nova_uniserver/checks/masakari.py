@@ -1,4 +1,4 @@
-"""Would Masakari evacuate the same hosts as the recovery service?"""
+"""Checks that Masakari would not evacuate the same hosts as the recovery service."""
 
 import re
 from collections.abc import Iterator

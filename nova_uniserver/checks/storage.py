@@ -1,4 +1,4 @@
-"""Would the servers' disks outlive their host?"""
+"""Checks that the servers' disks would outlive their host."""
 
 import collections
 from collections.abc import Collection, Iterator, Mapping, Sequence

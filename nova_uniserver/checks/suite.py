@@ -1,7 +1,6 @@
 """Runs the checks that apply to a node."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from oslo_config import cfg
 from oslo_upgradecheck.upgradecheck import Result
@@ -10,73 +9,80 @@ from nova_uniserver import conf
 from nova_uniserver.checks import (
     ceph_users,
     credentials,
-    fence_agents,
-    hooks,
-    launchers,
-    margins,
+    hardware,
     masakari,
     options,
-    placement,
-    priorities,
-    room,
-    scheduler_filter,
-    service_token,
-    sources,
+    recovery,
+    services,
     storage,
-    timings,
 )
-from nova_uniserver.checks.node import COMPUTE, RECOVERY, SCHEDULER, Node, failure
+from nova_uniserver.checks.node import (
+    COMPUTE,
+    RECOVERY,
+    SCHEDULER,
+    Node,
+    failure,
+    verdict,
+)
 from nova_uniserver.conf import nova
 from nova_uniserver.exception import BadInput, Refused, Unreachable
 
 Check = Callable[[Node], Result | None]
 
+
+def _name_controller_checks(node: Node) -> Result | None:
+    skipped = (
+        "Not checked here; run nova-uniserver check on a controller for credentials, "
+        "drains, filter, masakari, fence agents, priorities and room, and for the "
+        "launchers, sources and storage of all hosts"
+    )
+    return None if node.controls else verdict((), skipped)
+
+
 # A check that does not apply to the node returns None.
 _CHECKS: dict[str, Check] = {
-    "options": options.check,
-    "launchers": launchers.check,
-    "hooks": hooks.check,
-    "filter": scheduler_filter.check,
-    "sources": sources.check,
-    "margins": margins.check,
-    "credentials": credentials.check,
-    "service token": service_token.check,
-    "placement": placement.check,
+    "options": options.check_options,
+    "moved options": options.check_moved_options,
+    "launchers": services.check_launchers,
+    "hooks": services.check_hooks,
+    "filter": services.check_filter,
+    "sources": hardware.check_sources,
+    "margins": hardware.check_margins,
+    "credentials": credentials.check_login,
+    "service token": credentials.check_service_token,
+    "drains": recovery.check_drains,
     "storage": storage.check,
     "ceph users": ceph_users.check,
     "masakari": masakari.check,
-    "fence agents": fence_agents.check,
-    "timings": timings.check,
-    "priorities": priorities.check,
-    "room": room.check,
+    "fence agents": recovery.check_fence_agents,
+    "timings": options.check_timings,
+    "priorities": options.check_priorities,
+    "room": recovery.check_room,
+    "controller": _name_controller_checks,
 }
 
 
-class Suite:
-    def __init__(
-        self,
-        files: Sequence[str],
-        roles: Sequence[str] | None,
-        placement_config: Path | None,
-    ) -> None:
-        program = f"nova-{roles[0]}" if roles else "nova-compute"
-        if not (files := nova.files(files, program)):
-            raise BadInput("no nova.conf can be found and read; give --config-file")
-        loaded = nova.register(conf.load(files, strict=False))
-        self._node = Node(loaded, roles or _roles(loaded), placement_config)
+def run(files: Sequence[str], roles: Sequence[str] | None) -> list[tuple[str, Result]]:
+    """Return the name and the result of each check that applies to this node.
 
-    def results(self) -> list[tuple[str, Result]]:
-        """oslo.upgradecheck would print them itself, and has no CSV or YAML."""
-        found = ((name, self._run(check)) for name, check in _CHECKS.items())
-        return [(name, result) for name, result in found if result]
+    oslo.upgradecheck's own runner would print them, and has no CSV or YAML.
+    """
+    program = f"nova-{roles[0]}" if roles else "nova-compute"
+    if not (files := nova.files(files, program)):
+        raise BadInput("no nova.conf can be found and read; give --config-file")
+    loaded = nova.register(conf.load(files, strict=False))
+    node = Node(loaded, roles or _roles(loaded))
+    found = ((name, _run_one(check, node)) for name, check in _CHECKS.items())
+    return [(name, result) for name, result in found if result]
 
-    def _run(self, check: Check) -> Result | None:
-        try:
-            return check(self._node)
-        except (BadInput, cfg.Error) as error:
-            return failure(" ".join(str(error).split()), "Mend that in nova.conf")
-        except (Refused, Unreachable) as error:
-            return failure(f"Not checked: {error}", "Mend the credentials first")
+
+def _run_one(check: Check, node: Node) -> Result | None:
+    try:
+        return check(node)
+    except (BadInput, cfg.Error) as error:
+        return failure(" ".join(str(error).split()), "Fix that in nova.conf")
+    except (Refused, Unreachable) as error:
+        return failure(f"Not checked: {error}", "Fix the credentials first")
 
 
 def _roles(loaded: cfg.ConfigOpts) -> list[str]:

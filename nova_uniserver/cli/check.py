@@ -1,7 +1,6 @@
 """nova-uniserver check"""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from nova_uniserver.cli import arguments, output
@@ -24,22 +23,15 @@ class Check(output.Table):
             "compute_driver, scheduler with an [api_database], and recovery with a "
             "devices_file or neither)",
         )
-        parser.add_argument(
-            "--placement-config",
-            metavar="PATH",
-            type=Path,
-            help="placement's file (default: /etc/placement/placement.conf, if it is "
-            "on this node)",
-        )
+        # Released, so a script may still give it.
+        parser.add_argument("--placement-config", help=argparse.SUPPRESS)
         parser.set_defaults(fit_width=True)
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.checks.suite import Suite
+        from nova_uniserver.checks import suite
 
-        found = Suite(
-            parsed_args.config_file, parsed_args.role, parsed_args.placement_config
-        ).results()
+        found = suite.run(parsed_args.config_file, parsed_args.role)
         self.status = max(int(result.code) for _, result in found)
         return ("check", "result", "details"), [
             (name, result.code.name.lower(), result.details) for name, result in found

@@ -16,6 +16,7 @@ from nova_uniserver.reporting import events, outlets
 
 
 def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
+    """Run Nova's main function, with the manager class at this import path."""
     service.SERVICE_MANAGERS[binary] = manager
     # oslo.config finds nova-compute.conf, and oslo.log names its file, by this.
     own, sys.argv[0] = sys.argv[0], str(Path(sys.argv[0]).with_name(binary))

@@ -84,7 +84,9 @@ def check_places(
         elif spelling.names_us(each.group) and each.group not in logins:
             hint = _hint(each.group, known) or f"; ours begin with {spelling.NAME}"
             raise BadInput(f"{each.path}: [{each.section}]: no such group{hint}")
-        elif (place := index.locate(each.name, each.group)) and not _registered(conf, each):
+        elif (place := index.locate(each.name, each.group)) and not _registered(
+            conf, each
+        ):
             raise each.refusal(f"has no effect in this group; write {place}")
 
 

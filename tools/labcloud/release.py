@@ -8,7 +8,15 @@ from tools.labcloud.client import Client
 from tools.labcloud.control import RECOVERY
 from tools.labcloud.host import SERVICE
 from tools.labcloud.node import Node
-from tools.labcloud.plan import CONTROL, RELEASE, RELEASE_SOURCE, ROOT, LabError, Options, Plan
+from tools.labcloud.plan import (
+    CONTROL,
+    RELEASE,
+    RELEASE_SOURCE,
+    ROOT,
+    LabError,
+    Options,
+    Plan,
+)
 
 #: The services on the control node that load the product.
 CONTROL_SERVICES = ("nova-api", *RECOVERY, "scheduler")

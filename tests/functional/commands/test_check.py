@@ -1,5 +1,6 @@
 """check finds each fault that it names, and nothing in a sound cloud."""
 
+import dataclasses
 import importlib
 import subprocess
 import sys
@@ -7,6 +8,10 @@ from unittest import mock
 
 import pytest
 
+from nova_uniserver import conf
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.marks import host_summary
+from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compat import contract
 from nova_uniserver.demo import front, panel
 from nova_uniserver.demo.cloud import merged
@@ -16,7 +21,7 @@ from tests.unit.sources.sysfs import Sysfs
 from tools.labcloud.plan import write_ini
 
 pytest.importorskip("oslo_upgradecheck", reason="this release lacks oslo.upgradecheck")
-launchers = importlib.import_module("nova_uniserver.checks.launchers")
+services = importlib.import_module("nova_uniserver.checks.services")
 
 OURS = [f"nova-uniserver-{each}" for each in ("compute", "scheduler", "recovery")]
 
@@ -29,9 +34,6 @@ def test_each_fault_when_it_is_planted(open_ward):
     ward.boot(3, 2, host="a")
     folder = ward.directory
     Sysfs(folder / "sys").controller()
-    placement = write_ini(
-        folder / "placement.conf", {"keystone_authtoken": {"service_type": "placement"}}
-    )
     login = {
         "auth_type": "v3password",
         "auth_url": front.KEYSTONE,
@@ -58,10 +60,8 @@ def test_each_fault_when_it_is_planted(open_ward):
 
     def faults(*words, programs=OURS, **changes):
         path = write_ini(folder / "check.conf", merged(sound, changes))
-        with mock.patch.object(launchers, "running", lambda: programs):
-            done = command.run(
-                "check", "--config-file", path, "--placement-config", placement, *words
-            )
+        with mock.patch.object(services, "running", lambda: programs):
+            done = command.run("check", "--config-file", path, *words)
         found = {r["check"]: f"{r['result']}: {r['details']}" for r in done.result}
         bad = {
             name: text for name, text in found.items() if not text.startswith("success")
@@ -109,7 +109,8 @@ def test_each_fault_when_it_is_planted(open_ward):
     )
     finds("credentials", "HTTP 403", uniserver_auth={"user_id": "member"})
     finds("credentials", "log in as one user", uniserver_auth={"user_id": front.ADMIN})
-    finds("credentials", "holds an admin's password", "--role", "compute")
+    finds("moved options", "[uniserver_auth] auth_type", "--role", "compute")
+    finds("options", "at least retry_interval", uniserver_drain={"retry_interval": 900})
     finds("service token", "failure", service_user={"send_service_user_token": False})
     with mock.patch.dict(front.ENDPOINTS, {"instance-ha": front.ENDPOINTS["compute"]}):
         finds("masakari", "its segments cannot be read")
@@ -136,7 +137,6 @@ def test_each_fault_when_it_is_planted(open_ward):
     finds("timings", "between two heartbeats", DEFAULT={"service_down_time": 10})
     finds("timings", "A victim has 16 s", DEFAULT={"long_rpc_timeout": 60})
 
-    write_ini(placement, {})
     ward.boot(None, 1, host="b")
     ward.machines["a"].panel.break_bmc()
     (ward.machines["b"].panel.path / "on").unlink()
@@ -155,7 +155,6 @@ def test_each_fault_when_it_is_planted(open_ward):
     for name, words in [
         ("launchers", "Nothing watches the errors of stock"),
         ("sources", "Blind: slow"),
-        ("placement", "service_type = placement"),
         ("storage", "No other host shares the disks of slow"),
         ("fence agents", "[a bmc] does not answer status"),
         ("fence agents", "[b bmc] says off while the host runs"),
@@ -164,6 +163,79 @@ def test_each_fault_when_it_is_planted(open_ward):
         ("room", "failure: If a died, 1 of its servers would find no room"),
     ]:
         assert words in found.get(name, ""), found
+
+
+def check(path, *words):
+    done = command.run("check", "--config-file", path, *words)
+    return {row["check"]: (row["result"], row["details"]) for row in done.result}
+
+
+def test_a_host_is_checked_without_a_login_and_told_what_has_moved(tmp_path):
+    Sysfs(tmp_path / "sys").controller()
+    host = {
+        "DEFAULT": {"compute_driver": "fake", "state_path": tmp_path},
+        "uniserver": {"disk_store": "shared"},
+        "uniserver_sources": {"sysfs_root": tmp_path / "sys"},
+    }
+    path = write_ini(tmp_path / "nova.conf", host)
+    with mock.patch.object(services, "running", lambda: OURS[:1]):
+        found = check(path, "--placement-config", tmp_path / "unread")
+    # This host's file has no [service_user].
+    assert found.pop("service token")[0] == "failure"
+    assert {result for result, _ in found.values()} == {"success"}
+    assert {"launchers", "hooks", "sources", "storage", "timings"} <= found.keys()
+    for name in ("drains", "filter", "masakari", "fence agents", "priorities", "room"):
+        assert name not in found
+        assert name in found["controller"][1]
+
+    moved = {
+        "uniserver_drain": {"cold_migration": True, "max_concurrent": 1},
+        "uniserver_auth": {"application_credential_secret": "hunter2", "timeout": 9},
+    }
+    result, details = check(write_ini(path, host, moved))["moved options"]
+    assert result == "warning"
+    for group, options in moved.items():
+        assert f"[{group}] {', '.join(options)}, set in {path}" in details
+    assert "hunter2" not in details
+
+
+def test_a_controller_tells_which_hosts_no_recovery_service_drains(open_ward):
+    ward = open_ward(2)
+    login = {
+        "auth_type": "v3password",
+        "auth_url": front.KEYSTONE,
+        "password": "none",
+        "project_id": "service",
+        "user_id": front.SERVICE_USER,
+    }
+    path = write_ini(ward.directory / "check.conf", {"uniserver_auth": login})
+
+    def drains():
+        found = check(path)
+        assert not {"controller", "moved options"} & found.keys()
+        return found["drains"]
+
+    assert drains()[0] == "failure"
+    assert "a, b" in drains()[1]
+
+    ward.watch()
+    wait_until(lambda: drains()[0] == "success", "the service's marks")
+    ward.recovery.stop()
+    user_class = marks.user_class(front.SERVICE_USER)
+    placement = PlacementApi(conf.auth.access(conf.load([str(path)])))
+    # A recovery service of the earlier release leaves only its user's mark.
+    placement.call("DELETE", f"/resource_classes/{user_class}")
+    assert drains()[0] == "failure"
+
+    read = host_summary.read
+
+    def of_the_earlier_release(cpu_info):
+        return dataclasses.replace(read(cpu_info), drained_by_service=False)
+
+    with mock.patch.object(host_summary, "read", of_the_earlier_release):
+        result, details = drains()
+    assert result == "warning"
+    assert "a, b" in details
 
 
 def test_a_launcher_is_known_through_a_link_and_a_title(tmp_path):
@@ -177,5 +249,5 @@ def test_a_launcher_is_known_through_a_link_and_a_title(tmp_path):
         subprocess.Popen([title], executable="cat", stdin=subprocess.PIPE),
     ):
         wanted = {"nova-uniserver-x", "nova-uniserver-y"}
-        wait_until(lambda: wanted <= set(launchers.running()), "both")
-        assert not {"nova-x", "nova-y"} & set(launchers.running())
+        wait_until(lambda: wanted <= set(services.running()), "both")
+        assert not {"nova-x", "nova-y"} & set(services.running())

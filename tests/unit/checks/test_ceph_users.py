@@ -131,7 +131,7 @@ def check(tmp_path, libvirt):
     def run_check(**options):
         groups = {"DEFAULT": {"compute_driver": "libvirt.LibvirtDriver"}}
         path = write_ini(tmp_path / "nova.conf", groups | {"libvirt": options})
-        node = Node(nova.register(conf.load([str(path)])), ["compute"], None)
+        node = Node(nova.register(conf.load([str(path)])), ["compute"])
         result = ceph_users.check(node)
         return result and (result.code.name, result.details)
 

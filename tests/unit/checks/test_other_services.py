@@ -9,7 +9,7 @@ from urllib import parse
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.checks import masakari, service_token
+from nova_uniserver.checks import credentials, masakari
 from nova_uniserver.checks.node import Node
 from nova_uniserver.conf import nova
 from tools.labcloud.plan import write_ini
@@ -73,12 +73,12 @@ def login(cloud, user):
 
 @pytest.fixture
 def run(cloud, tmp_path):
-    def run_check(module, role="recovery", **groups):
+    def run_check(check, role="recovery", **groups):
         groups["uniserver_auth"] = login(cloud, "uniserver")
         path = write_ini(tmp_path / "nova.conf", groups)
-        node = Node(nova.register(conf.load([str(path)])), [role], None)
+        node = Node(nova.register(conf.load([str(path)])), [role])
         node.hosts = dict.fromkeys(["node1", "node2"])
-        result = module.check(node)
+        result = check(node)
         return result and (result.code.name, result.details)
 
     return run_check
@@ -99,10 +99,10 @@ def test_a_shared_host_on_a_later_page_is_a_failure(cloud, run, endpoint, root):
     cloud.endpoint, cloud.root = cloud.url + endpoint, root
     add_segment(cloud, "off", "node1", enabled=False)
     add_segment(cloud, "foreign", "other1", enabled=True)
-    assert run(masakari)[0] == "SUCCESS"
+    assert run(masakari.check)[0] == "SUCCESS"
 
     add_segment(cloud, "rack7", "other2", "node2")
-    code, details = run(masakari)
+    code, details = run(masakari.check)
     assert code == "FAILURE"
     named = {each for each in ("node1", "node2", "other", "rack7") if each in details}
     assert named == {"node2", "rack7"}
@@ -110,23 +110,23 @@ def test_a_shared_host_on_a_later_page_is_a_failure(cloud, run, endpoint, root):
 
 def test_a_shared_host_is_a_warning_in_a_dry_run(cloud, run):
     add_segment(cloud, "rack7", "node1", enabled=True)
-    assert run(masakari, uniserver={"dry_run": True})[0] == "WARNING"
+    assert run(masakari.check, uniserver={"dry_run": True})[0] == "WARNING"
 
 
 def test_a_shared_host_on_maintenance_is_a_warning(cloud, run):
     add_segment(cloud, "rack7", "node1", on_maintenance=True)
-    assert run(masakari)[0] == "WARNING"
+    assert run(masakari.check)[0] == "WARNING"
 
 
 def test_a_masakari_that_cannot_be_read_is_a_warning_until_it_is_deleted(cloud, run):
     cloud.lists.clear()
-    assert run(masakari)[0] == "WARNING"
+    assert run(masakari.check)[0] == "WARNING"
     cloud.endpoint = None
-    assert run(masakari)[0] == "SUCCESS"
+    assert run(masakari.check)[0] == "SUCCESS"
 
 
 def test_a_compute_host_does_not_ask_masakari(run):
-    assert run(masakari, "compute") is None
+    assert run(masakari.check, "compute") is None
 
 
 @pytest.mark.parametrize(
@@ -142,8 +142,11 @@ def test_a_compute_host_does_not_ask_masakari(run):
 )
 def test_the_service_token(cloud, run, send, user, on_a_host, on_a_controller):
     group = {"send_service_user_token": send, **(login(cloud, user) if user else {})}
-    code, details = run(service_token, "compute", service_user=group)
+    code, details = run(credentials.check_service_token, "compute", service_user=group)
     assert code == on_a_host
     assert "hunter2" not in details
-    assert run(service_token, "scheduler", service_user=group)[0] == on_a_controller
-    assert run(service_token, "recovery", service_user=group) is None
+    assert (
+        run(credentials.check_service_token, "scheduler", service_user=group)[0]
+        == on_a_controller
+    )
+    assert run(credentials.check_service_token, "recovery", service_user=group) is None

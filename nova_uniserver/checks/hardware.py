@@ -1,6 +1,7 @@
-"""Can this host see its errors, and can the others?"""
+"""Checks that hosts see their errors and can read their margins. Nothing is set."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 from oslo_upgradecheck.upgradecheck import Result
@@ -9,31 +10,33 @@ from nova_uniserver import conf
 from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
 from nova_uniserver.compute import admin_socket
 from nova_uniserver.compute.health import state_file
+from nova_uniserver.compute.margins.controller import MarginController
+from nova_uniserver.conf.margins import Commands
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.names import some
 from nova_uniserver.sources import reader
 
-_REMEDY = (
+_SOURCE_REMEDY = (
     "Load the EDAC driver, let the service's user read each source, or change "
     "[uniserver_sources] enabled"
 )
 
 
-def check(node: Node) -> Result:
+def check_sources(node: Node) -> Result:
     whose = (
         "Each source" if COMPUTE in node.roles else "On each host a source for memory"
     )
-    return verdict(_findings(node), f"{whose} works")
+    return verdict(_source_findings(node), f"{whose} works")
 
 
-def _findings(node: Node) -> Iterator[Result]:
+def _source_findings(node: Node) -> Iterator[Result]:
     if COMPUTE in node.roles:
-        blind, causes = _sight(node)
+        blind, causes = _blindness(node)
         if blind:
-            yield failure(f"This host is blind: {'; '.join(causes)}", _REMEDY)
+            yield failure(f"This host is blind: {'; '.join(causes)}", _SOURCE_REMEDY)
         elif causes:
-            yield warning("; ".join(causes), _REMEDY)
+            yield warning("; ".join(causes), _SOURCE_REMEDY)
         if conf.injector.settings(node.options):
             yield warning(
                 "The injector is on, so made-up errors count beside the real ones",
@@ -45,8 +48,11 @@ def _findings(node: Node) -> Iterator[Result]:
             yield warning(f"Blind: {some(unseen)}", "Run nova-uniserver check there")
 
 
-def _sight(node: Node) -> tuple[bool, list[str]]:
-    """The service knows best, since it may have other rights than whoever asks."""
+def _blindness(node: Node) -> tuple[bool, list[str]]:
+    """Return whether this host is blind, and each source's fault.
+
+    A running service is asked first, since it may have other rights than the caller.
+    """
     options = node.options
     path = state_file.location(options.state_path, options.host)
     settings = conf.sources.settings(options)
@@ -71,3 +77,22 @@ def _causes(
     why = unwatched.get(Component.MEMORY, "")
     causes = [each for each in (why, *(f for f in faults if f not in why)) if each]
     return blind, causes or ["see the service's log"] * blind
+
+
+def check_margins(node: Node) -> Result | None:
+    commands = conf.margins.commands(node.options) if COMPUTE in node.roles else None
+    if commands is None:
+        return None
+    return verdict(_margin_findings(node, commands), "They can be read")
+
+
+def _margin_findings(node: Node, commands: Commands) -> Iterator[Result]:
+    remedy = "Fix it in [uniserver_margins]"
+    for mode, (program, *_) in commands.switch.items():
+        if not shutil.which(program):
+            yield failure(f"{mode}_command: {program} is not installed", remedy)
+    settings = conf.margins.settings(node.options)
+    if fault := MarginController(
+        node.options.host, settings, commands, dry_run=True
+    ).look():
+        yield failure(fault, remedy)
