@@ -25,10 +25,9 @@ class HostList(fleet.FleetCommand, output.Table):
         servers = collections.defaultdict(list)
         for server in survey.api.servers({}):
             servers[server.host].append(server)
-        departures = survey.roll.departures(survey.hosts.values())
         hosts = sorted(
             survey.hosts.values(),
             key=lambda host: (host.alive, not host.draining, not host.status.blind),
         )
-        rows = (survey.describe(h, servers[h.name], departures[h.name]) for h in hosts)
+        rows = (survey.describe(h, servers[h.name]) for h in hosts)
         return COLUMNS, [[row[column] for column in COLUMNS] for row in rows]

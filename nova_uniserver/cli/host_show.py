@@ -19,7 +19,4 @@ class HostShow(fleet.FleetCommand, output.Card):
 
         survey = Survey(self.connect(parsed_args), parsed_args.config_file)
         host = survey.host(parsed_args.host)
-        departures = survey.roll.departures([host])[host.name]
-        return output.fields(
-            survey.describe(host, survey.api.servers_on(host.name), departures)
-        )
+        return output.fields(survey.describe(host, survey.api.servers_on(host.name)))

@@ -26,11 +26,9 @@ class ServerList(fleet.FleetCommand, output.Table):
         roll, wanted = survey.roll, parsed_args.status
         entries = list(roll.evicted()) if wanted in (None, "evicted") else []
         hosts = [] if wanted == "evicted" else list(survey.hosts.values())
-        departures = roll.departures(hosts)
         for host in hosts:
             if host.draining:
-                servers = survey.api.servers_on(host.name)
-                entries += roll.on_draining(host, servers, departures[host.name])
+                entries += roll.on_draining(host)[0]
             elif not host.alive:
                 entries += roll.on_dead(host)
         entries.sort(key=lambda each: (_STATUSES.index(each.status), -each.priority))

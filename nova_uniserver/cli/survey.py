@@ -3,7 +3,7 @@
 import collections
 import logging
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from nova_uniserver import conf
@@ -16,9 +16,8 @@ from nova_uniserver.conf import nova
 from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
 from nova_uniserver.status import hosts, settings_in_force
-from nova_uniserver.status import servers as roll
 from nova_uniserver.status.hosts import HostOverview
-from nova_uniserver.status.servers import Migration, ServerStatus
+from nova_uniserver.status.servers import ServerList, ServerStatus
 
 LOG = logging.getLogger(__name__)
 _RECOVERY = {RecoveryStage.FENCING: "fencing", RecoveryStage.OFF: "fenced"}
@@ -31,7 +30,7 @@ class Survey:
         self.api, self.options = api, conf.load(nova.files(config_files))
         self.marks = self._adopt_published_options()
         self.hosts = hosts.hosts(api, self.marks)
-        self.roll = roll.ServerList(api, self.marks, self.hosts, self.options)
+        self.roll = ServerList(api, self.marks, self.hosts, self.options)
         self._priorities = conf.priority.settings(self.options)
         self._warn_of_other_rules()
 
@@ -39,12 +38,7 @@ class Survey:
         arguments.check_known(name, self.hosts, fleet.NO_SUCH_HOST)
         return self.hosts[name]
 
-    def describe(
-        self,
-        host: HostOverview,
-        servers: Sequence[Server],
-        departures: Sequence[Migration],
-    ) -> dict[str, Any]:
+    def describe(self, host: HostOverview, servers: Sequence[Server]) -> dict[str, Any]:
         told, status = host.summary, host.status
         counts = collections.Counter(s.rank(self._priorities).priority for s in servers)
         return {
@@ -67,7 +61,7 @@ class Survey:
                 for each in range(HIGHEST, LOWEST - 1, -1)
                 if counts[each]
             },
-            "drain": self._progress(host, servers, departures),
+            "drain": self._progress(host),
         }
 
     def _adopt_published_options(self) -> Marks:
@@ -95,20 +89,15 @@ class Survey:
         for each in priority_audit.differences(services):
             LOG.warning("What is shown may be wrong, because %s.", each.cause)
 
-    def _progress(
-        self,
-        host: HostOverview,
-        servers: Iterable[Server],
-        departures: Sequence[Migration],
-    ) -> dict[str, int] | None:
+    def _progress(self, host: HostOverview) -> dict[str, int] | None:
         if not host.draining:
             return None
-        entries = self.roll.on_draining(host, servers, departures)
+        entries, moved = self.roll.on_draining(host)
         counts = collections.Counter(each.status for each in entries)
         left = {
             each.value: counts[each] for each in reversed(ServerStatus) if counts[each]
         }
-        return {"moved": roll.moved(departures), **left}
+        return {"moved": moved, **left}
 
 
 def _service(host: HostOverview) -> str:

@@ -33,6 +33,7 @@ class Uninstall(fleet.FleetCommand, output.Table):
             raise BadInput(f"nothing was removed, because {'; and '.join(obstacles)}")
         return ("removed", "name"), [
             *(("trait", name) for name in erasure.traits(placement)),
+            *(("resource class", each) for each in erasure.resource_classes(placement)),
             *MarkStore(survey.api).erase(),
         ]
 

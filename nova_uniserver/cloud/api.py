@@ -19,6 +19,8 @@ class Api:
         self._endpoint, self._version = endpoint, version
         self._user: str | None = None
         self._translator: Send | None = None
+        #: Whether it is known if the API has our microversion.
+        self.has_answered = False
         #: The way that a call takes.
         self.route: Send = self._direct
 
@@ -51,12 +53,15 @@ class Api:
     def _direct(self, method: str, path: str, body: Any = None) -> Any:
         if self._translator is None:
             try:
-                return self.send(self._version, method, path, body)
+                answer = self.send(self._version, method, path, body)
             except Refused as error:
                 too_old = error.status == HTTPStatus.NOT_ACCEPTABLE
                 if not (translator := self.translator() if too_old else None):
                     raise
-                self._translator = translator
+                self._translator, self.has_answered = translator, True
+            else:
+                self.has_answered = True
+                return answer
         return self._translator(method, path, body)
 
     def send(self, version: str, method: str, path: str, body: Any = None) -> Any:

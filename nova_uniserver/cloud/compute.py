@@ -13,7 +13,7 @@ from http import HTTPStatus
 from typing import Any
 from urllib import parse
 
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import marks, times
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.placement import PlacementApi, short_name
 from nova_uniserver.cloud.server import Server
@@ -21,6 +21,7 @@ from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.compat.ocata import compute_api
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.policy.migrations import COLD, EVACUATION, Migration
 
 # The first at which a queued live migration can be aborted. From 2.95 an evacuation
 # would leave the server stopped.
@@ -34,12 +35,17 @@ _LISTS_OF_ALL_CELLS = ("/servers/detail", "/os-migrations", "/os-services")
 _CELL_TIMEOUT = 75.0
 # The actions for which Nova records a migration.
 _MOVES = ("evacuate", "live-migration", "migrate", "resize")
+_ACTIONS = {EVACUATION: "evacuate", COLD: "migrate"}
+# The first microversions that show who requested a migration, and why a step failed.
+_MIGRATION_USERS, _EVENT_DETAILS = "2.80", "2.84"
+_RECENT = 200
 
 
 class ComputeApi(Api):
     def __init__(self, access: Access, version: str = MICROVERSION) -> None:
         super().__init__(access, "compute", access.compute_endpoint, version)
         self._placement = PlacementApi(access)
+        self._requesters: dict[int, str | None] = {}
         #: The name of each host's provider.
         self._nodes: dict[str, str] = {}
         #: By host, its consumers that are no servers, or have come to rest elsewhere.
@@ -159,8 +165,10 @@ class ComputeApi(Api):
         views = self.pages("/servers/detail", query, "servers", "id")
         return {each["id"] for each in views if each["status"] == "DELETED"}
 
-    def records_resets(self) -> bool:
-        """Return whether resets and offloads are actions. Ask after another call."""
+    def is_newer_than_ocata(self) -> bool:
+        """Return whether the API has our microversion."""
+        if not self.has_answered:
+            self.call("GET", "/flavors?limit=1")
         return self._translator is None
 
     def migrations_of(
@@ -189,6 +197,61 @@ class ComputeApi(Api):
         """Newest first."""
         found = self.pages("/os-migrations", filters, "migrations", "uuid")
         return sorted(found, key=lambda each: -each["id"])
+
+    def departures(self, host: str | None = None) -> list[Migration]:
+        """Return the latest migrations off a host, or off any, with their requesters.
+
+        They are newest first. The list may be incomplete.
+        """
+        query = {"limit": _RECENT, **({"source_compute": host} if host else {})}
+        path = f"/os-migrations?{parse.urlencode(query)}"
+        if self.is_newer_than_ocata():
+            views = self.send(_MIGRATION_USERS, "GET", path)["migrations"]
+        else:
+            views = self.call("GET", path)["migrations"]
+        found = sorted(map(migration, views), key=lambda each: -each.id)[:_RECENT]
+        return (
+            found if self.is_newer_than_ocata() else list(map(self._with_user, found))
+        )
+
+    def events_of(self, move: Migration) -> list[dict[str, Any]]:
+        """Return the steps of the action that began a migration, and why any failed."""
+        if not (action := self._action_of(move)):
+            return []
+        path = f"/servers/{move.server}/os-instance-actions/{action['request_id']}"
+        version = _EVENT_DETAILS if self.is_newer_than_ocata() else _BEFORE_CELLS
+        return list(self.send(version, "GET", path)["instanceAction"]["events"])
+
+    def migration_progress(self, move: Migration) -> dict[str, Any]:
+        """Return the bytes that a live migration copies, or nothing if it has ended."""
+        path = f"/servers/{move.server}/migrations/{move.id}"
+        try:
+            return dict(self.call("GET", path)["migration"])
+        except Refused:
+            return {}
+
+    def _with_user(self, move: Migration) -> Migration:
+        """Add the requester, which Ocata records only in the server's actions."""
+        if move.id not in self._requesters:
+            action = self._action_of(move)
+            self._requesters[move.id] = action["user_id"] if action else None
+        return dataclasses.replace(move, user=self._requesters[move.id])
+
+    def _action_of(self, move: Migration) -> dict[str, Any] | None:
+        name = _ACTIONS.get(move.kind, move.kind)
+        # One of the two times may have been rounded to a whole second.
+        found = (
+            each
+            for each in self.actions(move.server)
+            if each["action"] == name
+            and times.seconds(each["start_time"]) <= move.created + 1
+        )
+        try:
+            return next(found, None)
+        except Refused as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
 
     def services(self) -> list[Service]:
         """A cell that is down is left out."""
@@ -319,6 +382,23 @@ class ComputeApi(Api):
 
     def _act(self, server: str, action: str, arguments: Any = None) -> None:
         self.call("POST", f"/servers/{server}/action", {action: arguments})
+
+
+def migration(view: Mapping[str, Any]) -> Migration:
+    """Return the migration that an item of Nova's list shows."""
+    return Migration(
+        view["id"],
+        view["uuid"],
+        view["migration_type"],
+        view["status"],
+        view["source_compute"],
+        view["dest_compute"],
+        view["instance_uuid"],
+        view.get("user_id"),
+        view["source_node"],
+        times.seconds(view["created_at"]),
+        times.seconds(view["updated_at"] or view["created_at"]),
+    )
 
 
 def _namesake(name: str, names: Sequence[str]) -> str | None:

@@ -68,6 +68,15 @@ class PlacementApi(Api):
     def traits(self, prefix: str) -> set[str]:
         return set(self.call("GET", f"/traits?name=startswith:{prefix}")["traits"])
 
+    def resource_classes(self, prefix: str) -> set[str]:
+        classes = self.call("GET", "/resource_classes")["resource_classes"]
+        return {each["name"] for each in classes if each["name"].startswith(prefix)}
+
+    def create_resource_class(self, name: str) -> None:
+        """Create the resource class, unless it exists."""
+        if name not in self.resource_classes(name):
+            self.call("POST", "/resource_classes", {"name": name})
+
     def providers(self, *required: str) -> dict[str, str]:
         """Names by UUID. Each trait must exist; one after "!" is forbidden."""
         return self.find([("required", ",".join(required))] if required else [])

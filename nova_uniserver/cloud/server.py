@@ -10,7 +10,7 @@ from nova_uniserver.policy.scheduling import victims
 from nova_uniserver.policy.scheduling.victims import Resident
 
 # Nova's power states.
-_RUNNING, _SHUTDOWN, _CRASHED = 1, 4, 6
+_RUNNING, _PAUSED, _SHUTDOWN, _CRASHED = 1, 3, 4, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,16 @@ class Server:
     @property
     def running(self) -> bool:
         return self.power == _RUNNING
+
+    @property
+    def paused(self) -> bool:
+        return self.power == _PAUSED
+
+    @property
+    def pci_aliases(self) -> set[str]:
+        """Return the names of the passthrough devices that its flavor requests."""
+        requests = self.extra_specs.get("pci_passthrough:alias", "").split(",")
+        return {each.partition(":")[0].strip() for each in requests if each}
 
     @property
     def off(self) -> bool:

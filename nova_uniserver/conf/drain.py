@@ -15,7 +15,7 @@ OPTS = [
         1,
         1,
         100,
-        "Migrations that may leave this host at once. Nova queues what exceeds "
+        "Migrations that may leave one host at once. Nova queues what exceeds "
         "max_concurrent_live_migrations, and the deadline runs meanwhile, so raise "
         "the two together.",
     ),
@@ -39,9 +39,9 @@ OPTS = [
         default=OnDeadline.ABORT.value,
         choices=[each.value for each in OnDeadline],
         help="What happens to a migration of ours at its deadline. abort leaves the "
-        "server here until its next try. force_complete pauses it until the copy is "
-        "done, or switches to post-copy if Nova permits that; a server in post-copy "
-        "is lost if this host dies.",
+        "server on its host until its next try. force_complete pauses it until the "
+        "copy is done, or switches to post-copy if Nova permits that; a server in "
+        "post-copy is lost if its source dies.",
     ),
     types.number(
         "retry_interval",
@@ -49,7 +49,7 @@ OPTS = [
         0.01,
         3600,
         "Seconds before a failed migration is tried again, doubled with each further "
-        "failure. Also how often a host that is not Reliable looks for new arrivals.",
+        "failure. Also how often a draining host is read for new arrivals.",
     ),
     types.number(
         "max_retry_interval",
@@ -74,9 +74,10 @@ OPTS = [
     cfg.BoolOpt(
         "delete_when_unavailable",
         default=False,
-        help="When the host is Unavailable, DELETE its low-priority servers and their "
-        "disks instead of migrating them. Unmarked, exempt and locked servers are "
-        "spared, and so are all while the trouble looks fleet-wide.",
+        help="DELETE the low-priority servers of an Unavailable host, and their disks, "
+        "once an operator has confirmed its state with `host confirm`. Until then "
+        "they are migrated. Unmarked, exempt and locked servers are spared, and so "
+        "are all while the trouble looks fleet-wide.",
     ),
 ]
 
@@ -89,7 +90,6 @@ def settings(conf: cfg.ConfigOpts) -> DrainSettings:
             f"least retry_interval ({group.retry_interval})"
         )
     return DrainSettings(
-        max_concurrent=group.max_concurrent,
         deadline=group.deadline,
         deadline_per_gib=group.deadline_per_gib,
         on_deadline=OnDeadline(group.on_deadline),

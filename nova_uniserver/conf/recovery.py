@@ -2,8 +2,9 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import preemption, types
+from nova_uniserver.conf import drain, evacuation, preemption, types
 from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.recovery.moves import MoveLimits
 from nova_uniserver.policy.recovery.restore import RecoverySettings
 
 _DAY = 86400
@@ -16,6 +17,14 @@ OPTS = [
         0.01,
         3600,
         "Seconds between two looks for evicted servers and stale holds.",
+    ),
+    cfg.IntOpt(
+        "max_moves",
+        min=2,
+        max=2000,
+        help="Evacuations, drains and restores at a time, in the whole cloud. Drains "
+        "and restores take at most half of them. The default is twice "
+        "[uniserver_evacuation] max_concurrent.",
     ),
     types.number(
         "restore_delay",
@@ -47,6 +56,13 @@ OPTS = [
         "one, such as redis://controller:6379?timeout=10. A single service needs none.",
     ),
 ]
+
+
+def limits(conf: cfg.ConfigOpts) -> MoveLimits:
+    """Return how many moves may be under way."""
+    evacuations = conf[evacuation.GROUP].max_concurrent
+    fleet = conf[GROUP].max_moves or 2 * evacuations
+    return MoveLimits(fleet, evacuations, conf[drain.GROUP].max_concurrent)
 
 
 def settings(conf: cfg.ConfigOpts) -> RecoverySettings:

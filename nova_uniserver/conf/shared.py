@@ -32,10 +32,7 @@ def _options(module: Any, *only: str) -> dict[str, tuple[str, cfg.Opt]]:
 
 
 PRIORITY = _options(priority)
-#: Hosts may differ in these.
-DRAIN = _options(drain, "migrate_locked", "cold_migration", "delete_when_unavailable")
-
-HOST = PRIORITY | DRAIN
+HOST = PRIORITY
 SCHEDULER = (
     PRIORITY
     | _options(placement, "high_priority_hosts", "low_priority_hosts")
@@ -46,6 +43,7 @@ SCHEDULER = (
 RECOVERY = (
     PRIORITY
     | _options(evacuation)
+    | _options(drain)
     | _options(preemption, "timeout")
     | _options(fencing, "rack_key")
 )
@@ -64,17 +62,8 @@ def summary(published: Values) -> dict[str, str]:
 
 
 def of_host(conf: cfg.ConfigOpts) -> dict[str, str]:
-    """Return what a compute host puts into its bulletin."""
+    """Return what a compute host puts into its summary."""
     return summary(values(conf, HOST))
-
-
-def drain_switches(host_summary: Mapping[str, str]) -> dict[str, bool]:
-    """Return the options of [uniserver_drain] that a host has published."""
-    return {
-        opt.dest: host_summary[name] == "true"
-        for name, (_, opt) in DRAIN.items()
-        if name in host_summary
-    }
 
 
 def adopt(conf: cfg.ConfigOpts, published: Values, *, keep_own: bool) -> None:

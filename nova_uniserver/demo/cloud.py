@@ -53,6 +53,7 @@ _DEFAULTS: Options = {
     "quota": {"instances": -1, "cores": -1, "ram": -1},
     "uniserver": {"poll_interval": 0.05, "fleet_cache_time": 1},
     "uniserver_drain": {"retry_interval": 0.3, "max_retry_interval": 2},
+    "uniserver_fencing": {"watch_interval": 0.3},
     "uniserver_recovery": {"interval": 0.3, "restore_delay": 0.3},
 }
 
@@ -90,10 +91,12 @@ class Cloud:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start_recovery(self, options: Options | None = None) -> RecoveryService:
-        """It can fence the machines that have been started so far."""
-        devices = self.directory / "devices"
-        devices.write_text(panel.devices(each.panel for each in self.machines.values()))
+    def start_recovery(
+        self, options: Options | None = None, coming: Iterable[str] = ()
+    ) -> RecoveryService:
+        """Start a recovery service that can fence the present and the coming hosts."""
+        devices, names = self.directory / "devices", (*self.machines, *coming)
+        devices.write_text(panel.devices(panel.Panel(self.directory, n) for n in names))
         wiring = {conf.fencing.GROUP: {"devices_file": str(devices)}}
         with _overridden(wiring), _overridden(options or {}):
             recovery = RecoveryService(cfg.CONF)

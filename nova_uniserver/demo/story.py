@@ -69,8 +69,11 @@ class Story:
             with events.listening(self._narrate):
                 self._start_hosts()
                 first = self._boot(self._first_servers())
+                self.tell("Starting the recovery service.")
+                cloud.start_recovery(coming=(DOOMED, SPARE))
                 self._play()
                 self._await_drain(first)
+                self._await_restores()
                 first |= self._lose_a_host()
             now = {each["id"]: each for each in cloud.admin.servers()}
             return [self._row(now[server], row) for server, row in first.items()]
@@ -173,9 +176,6 @@ class Story:
         cloud, doomed = self._cloud, Machine(DOOMED, len(ON_DOOMED))
         cloud.start(doomed, _IDLE)
         first = self._boot([(*each, DOOMED) for each in ON_DOOMED])
-        self.tell("Starting the recovery service.")
-        cloud.start_recovery()
-        self._await_restores()
         cloud.await_trust([DOOMED])
         self.tell(f"{DOOMED} dies without warning.")
         cloud.crash(doomed)

@@ -9,6 +9,8 @@ import dataclasses
 import enum
 from collections.abc import Mapping
 
+from nova_uniserver.policy.reasons import Reason
+
 #: The seconds for which a failed migration that unplugged SR-IOV ports is remembered.
 UNPLUG_MEMORY = 7 * 86400.0
 #: Of a server that has a snapshot when shelved. Glance allows 255 characters.
@@ -31,6 +33,10 @@ class Obstacle(enum.StrEnum):
         member = str.__new__(cls, code)
         member._value_, member.text = code, text
         return member
+
+    @property
+    def reason(self) -> Reason:
+        return Reason(self.value, self.text)
 
     BUILDING = "building", "it is being built"
     STOPPED = "stopped", "it is stopped"

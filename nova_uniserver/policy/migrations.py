@@ -46,6 +46,11 @@ class Migration:
     status: str
     source: str | None
     destination: str | None
+    server: str = ""
+    #: Who has requested it, where that has been read.
+    user: str | None = None
+    #: The name of the source's provider in placement.
+    source_node: str | None = None
     created: float = 0.0
     updated: float = 0.0
 

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from oslo_config import cfg
 
 from nova_uniserver import conf
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.images import ImageApi
 from nova_uniserver.cloud.marks.aggregate import FLEET, Login
 from nova_uniserver.cloud.placement import PlacementApi
@@ -30,8 +32,11 @@ from nova_uniserver.recovery.fencing.threads import FenceThreads
 from nova_uniserver.recovery.fencing.trust import DeviceMonitor
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.recovery.leadership import Leadership
+from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.recovery.moves.evacuations import Evacuations
 from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
+from nova_uniserver.recovery.moves.loop import MoveLoop
+from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.moves.restores import Restores
 from nova_uniserver.recovery.priority_monitor import PriorityMonitor
 from nova_uniserver.recovery.repair.allocations import AllocationRepair, UnusedClaims
@@ -42,9 +47,12 @@ from nova_uniserver.recovery.repair.stale_holds import StaleHolds
 from nova_uniserver.recovery.repair.victims import Victims
 from nova_uniserver.recovery.watchdog import Watchdog
 from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.status.drains import DrainReader
 from nova_uniserver.status.evacuees import EvacueeReader
+from nova_uniserver.status.groups import AffinityGroups
 
 # Seconds that a stopping service waits for all its loops to finish their rounds.
 STOP_TIMEOUT = 5.0
@@ -72,7 +80,7 @@ class RecoveryService:
         if url:
             self._add("placement", self._reach_placement, "reach placement")
         self._add("login", lambda: self._if_active(self._sign), "record its user")
-        self._add_victim_loops(options, self._add_host_loops(options))
+        self._add_victim_loops(options, self._add_move_loop(options))
         self._add_priority_loops(options)
         hang_timeout = options.uniserver_recovery.hang_timeout
         self.watchdog = Watchdog(self._loops.values(), hang_timeout)
@@ -112,7 +120,58 @@ class RecoveryService:
             self._disabled.judge(sight.services[host] for host in late)
         return self._fencing.watch_interval
 
-    def _add_host_loops(self, options: cfg.ConfigOpts) -> Evacuations:
+    def _add_move_loop(self, options: cfg.ConfigOpts) -> Restores:
+        compute, placement, executor = self._compute, self._placement, self._executor
+        self._fenced_hosts = fenced_hosts = self._add_host_loops(options)
+        interval = self._fencing.watch_interval
+        drains = Drains(
+            compute,
+            PublishedStates(compute, placement, interval),
+            DrainReader(
+                compute, conf.priority.settings(options), conf.auth.environment(options)
+            ),
+            self.heartbeat_monitor,
+            self._board,
+            Fleet(
+                placement,
+                conf.placement.settings(options),
+                options.uniserver.fleet_cache_time,
+                FleetReporter(WHO),
+            ),
+            fenced_hosts.allocations,
+            executor,
+            conf.drain.settings(options),
+        )
+        restores = Restores(
+            fenced_hosts,
+            self._settings,
+            conf.preemption.settings(options),
+            lambda: self._loops["victims"].wake(),
+        )
+        loop = MoveLoop(
+            placement,
+            AffinityGroups(compute),
+            fenced_hosts,
+            drains,
+            restores,
+            conf.recovery.limits(options),
+            interval,
+        )
+
+        @functools.cache
+        def name_user() -> None:
+            """Tell the hosts, once, which of Nova's requests are ours."""
+            name = marks.user_class(compute.user())
+            executor.write(lambda: placement.create_resource_class(name))
+
+        def move() -> float:
+            name_user()
+            return loop.run()
+
+        self._add("moves", lambda: self._if_active(move), "move servers")
+        return restores
+
+    def _add_host_loops(self, options: cfg.ConfigOpts) -> FencedHosts:
         compute, placement, executor = self._compute, self._placement, self._executor
         fencing, settings = self._fencing, conf.evacuation.settings(options)
         board, devices = self._board, Devices(fencing.devices_file)
@@ -127,7 +186,8 @@ class RecoveryService:
             self.leadership.offer(3 * fencing.watch_interval)
 
         def wake() -> None:
-            self._loops["evacuate"].wake()
+            self._fenced_hosts.wake()
+            self._loops["moves"].wake()
 
         services = compute.services
         if fencing.databases:
@@ -204,12 +264,9 @@ class RecoveryService:
         self._add("nodes", self._identify_hosts, "list the compute nodes", _NODES_RETRY)
         self._add("disabled", self._judge_disabled_hosts, "look after disabled hosts")
         self._add("devices", lambda: self._if_active(monitor.run), "read fence devices")
-        self._add("evacuate", lambda: self._if_active(fenced.run), "evacuate")
-        return evacuating
+        return fenced
 
-    def _add_victim_loops(
-        self, options: cfg.ConfigOpts, evacuating: Evacuations
-    ) -> None:
+    def _add_victim_loops(self, options: cfg.ConfigOpts, restores: Restores) -> None:
         compute, placement, executor = self._compute, self._placement, self._executor
         settings, stale_holds = self._settings, StaleHolds(placement, compute, executor)
         snapshots = Snapshots(
@@ -218,14 +275,8 @@ class RecoveryService:
         victims = Victims(
             compute,
             UnusedClaims(placement, compute, executor),
-            Restores(
-                placement,
-                compute,
-                executor,
-                settings,
-                evacuating,
-                conf.preemption.settings(options),
-            ),
+            restores,
+            lambda: self._loops["moves"].wake(),
             executor,
             conf.priority.settings(options),
             settings,

@@ -31,6 +31,7 @@ class Executor:
         rest: str,
         server: str | None = None,
         host: str | None = None,
+        topic: str | None = None,
         *,
         reason: str = "",
     ) -> bool:
@@ -42,7 +43,7 @@ class Executor:
             self.report(kind, f"{verb}s {rest}", server, host, reason=reason)
             return True
         predicate = f"would {verb} {rest}"
-        self.report_once(Kind.DRY_RUN, predicate, server, host, reason=reason)
+        self.report_once(Kind.DRY_RUN, predicate, server, host, topic, reason=reason)
         return False
 
     def write(self, action: Callable[[], object]) -> bool:

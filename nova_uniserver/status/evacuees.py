@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from nova_uniserver.cloud import actions as action_list
 from nova_uniserver.cloud import marks
-from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.compute import ComputeApi, migration
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.cloud.marks.aggregate import RecoveryRecord
@@ -25,7 +25,6 @@ from nova_uniserver.policy.scheduling import stores
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
-from nova_uniserver.status import history
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +103,7 @@ class EvacueeReader:
                 local_disk=False,
                 environment=self.environment,
                 # Of the releases that we support, the same ones can do both.
-                can_arrive_stopped=self.compute.records_resets(),
+                can_arrive_stopped=self.compute.is_newer_than_ocata(),
             )
             each = Evacuee(server, case)
             plain = (
@@ -132,7 +131,7 @@ class EvacueeReader:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             records = []
-        moves = history.moves(api.migrations_of(server.id, records))
+        moves = list(map(migration, api.migrations_of(server.id, records)))
         if server.task == "rebuilding":
             moves = self._with_destinations(server, moves)
         case = dataclasses.replace(

@@ -1,33 +1,30 @@
 """Which servers are evicted, wait for their rescue or are stranded. It only reads."""
 
-import collections
 import dataclasses
 import enum
-import time
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from oslo_config import cfg
 
-from nova_uniserver import conf
-from nova_uniserver.cloud import marks, times
+from nova_uniserver import clock, conf
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.marks.aggregate import Marks
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
+from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.recovery import drain, evacuation
 from nova_uniserver.policy.recovery.evacuation import EvacuationNeed
+from nova_uniserver.status.drains import DrainReader, HostReading
 from nova_uniserver.status.evacuees import EvacueeReader
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.room import Room
 
 _SHELVED = ("shelved", "shelved_offloaded")
-_ARRIVED = ("completed", "confirmed", "finished", "done")
-_FAILED = ("error", "failed", "cancelled")
-
-Migration = Mapping[str, Any]
 
 
 class ServerStatus(enum.StrEnum):
@@ -56,7 +53,8 @@ class ServerList:
         self._compute, self._board, self._hosts = compute, board, hosts
         self._priorities = conf.priority.settings(options)
         self._environment = conf.auth.environment(options)
-        self._features = FeatureReader(compute)
+        user = board.user or ""
+        self._reader = DrainReader(compute, self._priorities, self._environment, user)
         self._drain = conf.drain.settings(options)
         self._evacuation = conf.evacuation.settings(options)
 
@@ -68,41 +66,52 @@ class ServerList:
                 if shelve and shelve["user_id"] in our_users(self._board, records):
                     until = "it is unlocked" if server.locked else "there is room"
                     when = shelve["start_time"][:19]
-                    yield self._entry(
+                    yield self._row(
                         server, ServerStatus.EVICTED, f"since {when}Z, until {until}"
                     )
 
-    def departures(self, hosts: Iterable[HostOverview]) -> dict[str, list[Migration]]:
-        """By host, the migrations since it left Reliable. Newest first."""
-        since = {h.name: h.summary.since for h in hosts if h.summary and h.draining}
-        found = collections.defaultdict[str, list[Migration]](list)
-        if since:
-            start = time.strftime(
-                "%Y-%m-%dT%H:%M:%SZ", time.gmtime(min(since.values()))
+    def on_draining(self, host: HostOverview) -> tuple[list[ServerRow], int]:
+        """Return the servers that must leave the host, and how many have left it."""
+        now, state = clock.now(), host.status.state
+        reading = self._reader.read(host.name, state, host.summary, now)
+        # Nova keeps whole seconds.
+        since = (host.summary.since if host.summary else 0) - 1
+        departures = [each for each in reading.departures if each.created >= since]
+        draining = drain.DrainingHost(
+            host.name,
+            state,
+            reading.servers,
+            {each.id: self._tries(each, departures, now) for each in reading.servers},
+            paused=bool(host.paused_until),
+            no_reliable_host=not any(
+                h.usable and (h.status.state is State.RELIABLE or h.status.dry_run)
+                for h in self._hosts.values()
+            ),
+        )
+        steps = {
+            each.server.id: each for each in drain.plan(draining, now, self._drain)
+        }
+        rows = [
+            self._row(
+                reading.views[server.id],
+                *_drain_status(host, server, steps.get(server.id), reading),
             )
-            for each in self._compute.migrations(**{"changes-since": start}):
-                began = times.seconds(each["created_at"])
-                # Nova keeps whole seconds.
-                if began + 1 >= since.get(each["source_compute"], began + 2):
-                    found[each["source_compute"]].append(each)
-        return found
+            for server in reading.servers
+            if server.id in steps or drain.must_leave(server.rank, state)
+        ]
+        arrived = {e.server for e in departures if e.status in migrations.ARRIVED}
+        return rows, len(arrived)
 
-    def on_draining(
-        self,
-        host: HostOverview,
-        servers: Iterable[Server],
-        departures: Sequence[Migration],
-    ) -> list[ServerRow]:
-        """As the host's own drain judges them, from what the API shows."""
-        state, found = host.status.state, []
-        for server in servers:
-            rank = server.rank(self._priorities)
-            if server.state not in drain.GONE and drain.must_leave(rank, state):
-                own = [
-                    each for each in departures if each["instance_uuid"] == server.id
-                ]
-                found.append(self._entry(server, *self._status(host, server, own)))
-        return found
+    def _tries(
+        self, server: drain.DrainServer, departures: Sequence[Migration], now: float
+    ) -> drain.Tries:
+        """Return the server's tries, as far as Nova's records show them."""
+        own = [each for each in departures if each.server == server.id]
+        if not (failed := [each for each in own if each.status in migrations.FAILED]):
+            return drain.Tries()
+        rule = None if failed[0].destination else self._reader.refusal(failed[0])
+        why = drain.why_it_stayed(server, failed[0], drain.Tries(), rule)
+        return drain.Tries(failures=len(failed), not_before=math.inf, last_failure=why)
 
     def on_dead(self, host: HostOverview) -> Iterator[ServerRow]:
         evacuees = EvacueeReader.read_only(
@@ -120,7 +129,7 @@ class ServerList:
         else:
             found = evacuees.of_living(host.name)
         for each in found:
-            verdict = evacuation.judge(each.case, dead, time.time(), self._evacuation)
+            verdict = evacuation.judge(each.case, dead, clock.now(), self._evacuation)
             status, reason = (
                 ServerStatus.WAITING,
                 "its turn to be evacuated has not come",
@@ -147,75 +156,27 @@ class ServerList:
                 and evacuation.found_no_room(each.case)
             ):
                 status, reason = ServerStatus.STRANDED, evacuation.refusal(each.case)
-            yield self._entry(each.server, status, reason)
+            yield self._row(each.server, status, reason)
 
-    def _status(
-        self, host: HostOverview, server: Server, moves: Sequence[Migration]
-    ) -> tuple[ServerStatus, str]:
-        if host.status.dry_run:
-            return ServerStatus.WAITING, "its host is in a dry run"
-        last = moves[0] if moves else None
-        if server.task and last and last["status"] not in (*_ARRIVED, *_FAILED):
-            return (
-                ServerStatus.MOVING,
-                f"to {last['dest_compute'] or 'a host yet to be found'}",
-            )
-        failures = sum(each["status"] in _FAILED for each in moves)
-        why = "no Reliable host has room for it and passes Nova's checks"
-        if last and last["dest_compute"]:
-            why = f"its migration to {last['dest_compute']} failed"
-        tries = drain.Tries(None, failures, 0, float(bool(failures)), why)
-        nowhere = not any(
-            each.usable and (each.status.state is State.RELIABLE or each.status.dry_run)
-            for each in self._hosts.values()
-        )
-        for step in drain.plan(
-            host.status.state,
-            [self._as_drained(server, moves)],
-            {server.id: tries},
-            0,
-            dataclasses.replace(self._drain, **_drain_switches(host)),
-            nowhere_to_go=nowhere,
-            paused=bool(host.paused_until),
-        ):
-            if step.action is drain.DrainAction.STRAND:
-                return ServerStatus.STRANDED, step.reason
-            if step.action is drain.DrainAction.WAIT:
-                return ServerStatus.WAITING, step.reason
-        return ServerStatus.WAITING, "its turn to move has not come"
-
-    def _as_drained(
-        self, server: Server, moves: Sequence[Migration]
-    ) -> drain.DrainServer:
-        has = self._features.read(server)
-        live, cold = drain.obstacles(server.state, has, self._environment)
-        unplugged = sum(
-            each["migration_type"] == "live-migration" and each["status"] in _FAILED
-            for each in moves
-            if each["dest_compute"] and has.direct_ports
-        )
-        return drain.DrainServer(
-            server.id,
-            server.name,
-            server.rank(self._priorities),
-            server.flavor["ram"] / 1024,
-            locked=server.locked,
-            task=server.task or drain.PASSING.get(server.state),
-            live_obstacle=live,
-            cold_obstacle=cold,
-            unplugged=unplugged,
-        )
-
-    def _entry(self, server: Server, status: ServerStatus, reason: str) -> ServerRow:
+    def _row(self, server: Server, status: ServerStatus, reason: str) -> ServerRow:
         return ServerRow(server, server.rank(self._priorities).priority, status, reason)
 
 
-def moved(departures: Iterable[Migration]) -> int:
-    return len({m["instance_uuid"] for m in departures if m["status"] in _ARRIVED})
-
-
-def _drain_switches(host: HostOverview) -> dict[str, Any]:
-    return conf.shared.drain_switches(host.summary.settings if host.summary else {})
+def _drain_status(
+    host: HostOverview,
+    server: drain.DrainServer,
+    step: drain.DrainStep | None,
+    reading: HostReading,
+) -> tuple[ServerStatus, str]:
+    if host.status.dry_run:
+        return ServerStatus.WAITING, "its host is in a dry run"
+    if step and step.action is drain.DrainAction.STRAND:
+        return ServerStatus.STRANDED, step.reason.text
+    if server.move and (last := reading.last_migration(server.id)):
+        return ServerStatus.MOVING, f"to {last.destination or 'a host yet to be found'}"
+    if step and step.action is drain.DrainAction.WAIT:
+        return ServerStatus.WAITING, step.reason.text
+    return ServerStatus.WAITING, "its turn to move has not come"
 
 
 def our_users(board: Marks, actions: Iterable[Mapping[str, Any]]) -> set[str]:

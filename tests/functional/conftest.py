@@ -80,10 +80,12 @@ def open_site():
     """Starts an embedded cloud with hosts named a, b, c and so on."""
     with contextlib.ExitStack() as stack:
 
-        def start(hosts=3, options=None, vcpus=8, cells=1):
+        def start(hosts=3, options=None, vcpus=8, cells=1, recovery=False):
             site = stack.enter_context(Site(options, cells))
             for name in "abcdefgh"[:hosts]:
                 site.add(name, vcpus=vcpus)
+            if recovery:
+                site.start_drains()
             return site
 
         yield start

@@ -11,7 +11,7 @@ from nova.compute import power_state
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.demo.client import HOST, TASK
-from nova_uniserver.demo.cloud import Cloud
+from nova_uniserver.demo.cloud import Cloud, merged
 from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
@@ -24,6 +24,12 @@ UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
 class Site(Cloud):
     def add(self, name, options=None, vcpus=8, cell="cell1", **more):
         return self.start(Machine(name, vcpus, cell), options, **more)
+
+    def start_drains(self, options=None):
+        """Start a recovery service that has no fence devices."""
+        unfenced = {"uniserver_fencing": {"devices_file": None}}
+        self.recovery = self.start_recovery(merged(unfenced, options or {}))
+        return self.recovery
 
     def add_worker(self):
         """A second scheduler. The two share no memory, and take requests in turn."""

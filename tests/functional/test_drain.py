@@ -1,4 +1,5 @@
 import copy
+import functools
 import threading
 import time
 
@@ -18,6 +19,11 @@ from tests.functional.site import UNCORRECTED
 
 PATIENT = {"retry_interval": 3600, "max_retry_interval": 3600}
 SHORT_DEADLINE = {"deadline": 1, "deadline_per_gib": 0}
+
+
+@pytest.fixture
+def open_site(open_site):
+    return functools.partial(open_site, recovery=True)
 
 
 def time_out(*args, **kwargs):
@@ -48,8 +54,8 @@ def test_no_reliable_host_has_room(site):
     filler = site.boot(None, vcpus=8, host="b")
     site.make_unreliable("c", "a")
 
-    site.await_event(Kind.WAITING, "no Reliable host has room", server=server)
-    site.await_event(Kind.STRANDED, "no Reliable host has room", server=server)
+    site.await_event(Kind.WAITING, reason="no_valid_host", server=server)
+    site.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
     assert site.admin.settled(server)["status"] == "ACTIVE"
     assert site.running_on(server) == ["a"]
 
@@ -91,9 +97,9 @@ def test_servers_that_cannot_be_live_migrated_hold_up_nobody(site):
     site.make_unreliable("a")
 
     site.await_move(ordinary)
-    assert site.told(Kind.STRANDED, "passthrough device", server=device)
-    assert site.told(Kind.STRANDED, "stopped", server=stopped)
-    assert site.told(Kind.WAITING, "image_uploading", server=busy)
+    assert site.told(Kind.STRANDED, reason="passthrough", server=device)
+    assert site.told(Kind.STRANDED, reason="stopped", server=stopped)
+    assert site.told(Kind.WAITING, reason="busy", server=busy)
     assert [each["instance_uuid"] for each in site.migrations()] == [ordinary]
 
     set_task(busy, None)
@@ -134,7 +140,7 @@ def test_migration_that_does_not_converge_is_aborted_and_the_next_goes(open_site
 
     site.await_move(calm)
     site.await_status(restless, "cancelled")
-    site.await_event(Kind.WAITING, "missed the deadline", server=restless)
+    site.await_event(Kind.WAITING, reason="deadline_missed", server=restless)
     assert site.running_on(restless) == ["a"]
 
     site.machines["a"].calm_down()
@@ -158,7 +164,7 @@ def test_an_operators_slow_migration_is_left_alone(open_site):
     site.live_migrate(server)
     site.await_status(server, "running")
     site.make_unreliable("a")
-    site.await_event(Kind.STRANDED, "is not ours to stop", server=server)
+    site.await_event(Kind.STRANDED, reason="not_our_migration", server=server)
     assert site.statuses(server) == ["running"]
 
 
@@ -195,14 +201,14 @@ def test_an_api_is_down(site, service):
     server = site.boot(3, host="a")
     site.front.down.add(service)
     site.make_unreliable("a")
-    site.await_event(Kind.FAULT, "cannot drain", host="a")
+    site.await_event(Kind.FAULT, reason="drains")
     site.await_polls("a", 30)
     assert site.migrations() == []
 
     site.front.down.clear()
     site.await_move(server)
-    assert len(site.told(Kind.FAULT, "cannot drain")) == 1
-    assert len(site.told(Kind.RECOVERED, "can drain again")) == 1
+    assert len(site.told(Kind.FAULT, reason="drains")) == 1
+    assert len(site.told(Kind.RECOVERED, reason="drains")) == 1
 
 
 def test_the_queue_is_down_and_calls_to_the_conductor_time_out(site, monkeypatch):
@@ -213,7 +219,7 @@ def test_the_queue_is_down_and_calls_to_the_conductor_time_out(site, monkeypatch
         patch.setattr(objects.ComputeNode, "save", time_out)
         site.machines["a"].suffer(UNCORRECTED)
         site.await_event(Kind.FAULT, "cannot publish", host="a")
-        site.await_event(Kind.FAULT, "cannot drain", host="a")
+        site.await_event(Kind.FAULT, reason="drains")
         site.await_polls("a", 30)
     site.await_state("a", "unreliable")
     site.await_move(server)
@@ -379,12 +385,12 @@ def test_an_error_state_that_an_operator_set_is_not_reset(open_site):
     server = site.boot(3, host="a")
     site.boot(3, vcpus=8, host="b")
     site.make_unreliable("a")
-    site.await_event(Kind.WAITING, "has room", server=server)
+    site.await_event(Kind.WAITING, reason="no_valid_host", server=server)
     failed = int(time.time())
     wait_until(lambda: time.time() > failed + 1, "Nova's clock to tick")
     site.admin.act(server, "os-resetState", {"state": "error"})
     site.restart("a")
-    site.await_event(Kind.STRANDED, "in ERROR", server=server)
+    site.await_event(Kind.STRANDED, reason="error", server=server)
     assert not site.told(Kind.RESET)
 
 
@@ -419,10 +425,10 @@ def test_every_host_turns_unreliable_together(site):
     site.make_unreliable(*servers)
     site.front.down.clear()
     for server in servers.values():
-        site.await_event(Kind.STRANDED, "there is no Reliable host", server=server)
+        site.await_event(Kind.STRANDED, reason="no_reliable_host", server=server)
 
     site.boot(3)
-    assert site.told(Kind.FLEET_TROUBLE, "3 of 3 hosts")
+    assert site.told(Kind.FLEET_TROUBLE, reason="unreliable_share")
     assert moved(site) == []
     assert all(site.running_on(server) == [name] for name, server in servers.items())
 
@@ -440,7 +446,7 @@ def test_exempt_servers_stay_and_raise_an_alert(open_site):
     site.make_unreliable("a")
     site.await_move(ordinary)
     for server in (by_flavor, by_project):
-        assert site.told(Kind.STRANDED, "exempt", server=server)[0].alert
+        assert site.told(Kind.STRANDED, reason="exempt", server=server)[0].alert
         assert site.migrations(server) == []
 
 

@@ -1,5 +1,7 @@
 """Which hosts the scheduler rules out for a drain, and how it says why."""
 
+import functools
+
 import pytest
 from nova import exception
 from nova.tests import fixtures
@@ -8,6 +10,11 @@ from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+
+
+@pytest.fixture
+def open_site(open_site):
+    return functools.partial(open_site, recovery=True)
 
 
 def on(store):

@@ -1,5 +1,6 @@
 """Neutron or placement is away just as Nova rolls a migration back, or ends it."""
 
+import functools
 import threading
 
 import oslo_messaging
@@ -15,6 +16,11 @@ from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.faults import fail_while
+
+
+@pytest.fixture
+def open_site(open_site):
+    return functools.partial(open_site, recovery=True)
 
 
 @pytest.mark.parametrize(

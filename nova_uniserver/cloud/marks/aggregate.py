@@ -41,6 +41,13 @@ class Order:
     confirm_off: bool = False
 
 
+@dataclasses.dataclass(frozen=True)
+class Confirmation:
+    """An operator confirms that a host is Unavailable. A state can be forged."""
+
+    until: float
+
+
 class RecoveryStage(enum.StrEnum):
     FENCING = "fencing"
     #: It has been confirmed off, and is forced down next.
@@ -94,10 +101,13 @@ class Rack:
 
 
 _FOR_GOOD = Until(codec.LARGEST)
-Mark = TypeVar("Mark", Until, Order, RecoveryRecord, FenceCount, Login, Trust)
+Mark = TypeVar(
+    "Mark", Until, Order, Confirmation, RecoveryRecord, FenceCount, Login, Trust
+)
 _KINDS = {
     Until: "pause",
     Order: "order",
+    Confirmation: "confirmed",
     RecoveryRecord: "recovery",
     FenceCount: "fence",
     Login: "login",
@@ -126,6 +136,7 @@ class Marks:
     aggregates: tuple[str, ...] = (NAME,)
     #: The keys and values that published_settings reads.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    confirmations: Mapping[str, Confirmation] = dataclasses.field(default_factory=dict)
 
     def paused(self, host: str = FLEET) -> bool:
         """A pause of the fleet covers each host."""
@@ -165,6 +176,7 @@ class MarkStore:
         pauses |= {key.split(":", 2)[2]: _FOR_GOOD for key in bad}
         orders, tallies = _all(Order, metadata, bad), _all(FenceCount, metadata, bad)
         login, trust = _all(Login, metadata, bad).get(FLEET), _all(Trust, metadata, bad)
+        confirmations = _all(Confirmation, metadata, bad)
         return Marks(
             pauses,
             orders,
@@ -180,6 +192,7 @@ class MarkStore:
                 for k, v in metadata.items()
                 if k.startswith(published_settings.PREFIX)
             },
+            confirmations,
         )
 
     def write(self, *changes: tuple[type[Any], str, Any]) -> None:

@@ -19,6 +19,13 @@ def traits(placement: PlacementApi) -> Iterator[str]:
         yield trait
 
 
+def resource_classes(placement: PlacementApi) -> Iterator[str]:
+    """Delete each resource class that names our user, and yield its name."""
+    for name in sorted(placement.resource_classes(marks.USER_PREFIX)):
+        placement.call("DELETE", f"/resource_classes/{name}")
+        yield name
+
+
 def _strip(placement: PlacementApi, provider: str) -> None:
     path = f"/resource_providers/{provider}/traits"
     for tries_left in reversed(range(_TRIES)):

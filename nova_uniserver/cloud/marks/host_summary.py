@@ -35,6 +35,8 @@ class HostSummary:
     drains_groups: bool = False
     #: Whether it leaves its drain to the recovery service. An older release does not.
     drained_by_service: bool = False
+    #: Its [pci] aliases whose devices can be live-migrated.
+    migratable_aliases: tuple[str, ...] = ()
     #: Whether it drops each request for a server that has left while it was down.
     drops_late_requests: bool = False
     #: The kernel's boot id, as of this bulletin.

@@ -5,7 +5,9 @@ Nova's record of the server's actions is the only memory.
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from nova_uniserver.policy.reasons import Reason
 
 #: The seconds for which an eviction makes the next restore of that server later.
 MEMORY = 86400.0
@@ -81,6 +83,22 @@ class Demand:
     ready: frozenset[str]
     #: If there are none, the hosts that will have room once more servers have left.
     too_full: frozenset[str] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Victim:
+    """An evicted server, with the room that placement shows for it."""
+
+    id: str
+    priority: int
+    case: VictimCase
+    #: Those with room, counting what later arrivals of lower priority would give up.
+    hosts: frozenset[str]
+    has_free_room: bool
+    #: A host has gained room since its last try.
+    has_new_room: bool = False
+    #: Nova's API has refused its last request.
+    not_before: float = 0.0
 
 
 class VictimNeed(enum.Enum):
@@ -225,6 +243,40 @@ def stuck(case: VictimCase, now: float) -> bool:
 def evicted_at(case: VictimCase) -> float:
     shelve, _ = _last_shelve(case.actions)
     return shelve.time if shelve else 0.0
+
+
+def is_near(case: VictimCase, now: float, settings: RecoverySettings) -> bool:
+    """Return whether the restore is due, or so soon that room is kept for it."""
+    return restore_due(case, settings) - now <= settings.restore_delay
+
+
+def in_order(
+    victims: Iterable[Victim], now: float, settings: RecoverySettings
+) -> Iterator[tuple[Victim, Reason]]:
+    """Yield the victims that are worth a try now: by priority, then longest away first.
+
+    Only the scheduler knows whether room will do, so a try may fail.
+    """
+    floor = 0
+    for each in sorted(victims, key=lambda v: (-v.priority, evicted_at(v.case))):
+        case = each.case
+        if each.priority < floor or not is_near(case, now, settings):
+            continue
+        if restore_due(case, settings) > now:
+            # The room is kept for it from those of lower priority.
+            floor = each.priority if each.hosts else floor
+        elif now >= each.not_before and (
+            each.has_new_room or now >= try_due(case, bool(each.hosts), settings)
+        ):
+            yield each, _why_now(each)
+
+
+def _why_now(victim: Victim) -> Reason:
+    if victim.has_free_room:
+        return Reason("room_free", "there is room again")
+    if victim.hosts:
+        return Reason("room_reclaimed", "servers of lower priority have its room")
+    return Reason("waited_long", "it has waited long")
 
 
 def restore_due(case: VictimCase, settings: RecoverySettings) -> float:

@@ -1,4 +1,4 @@
-"""Evacuates the servers of all fenced hosts, in one order of priority."""
+"""Offers the planner the servers of fenced hosts, and evacuates those it chooses."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,9 @@ from nova_uniserver.policy.recovery.evacuation import (
     EvacuationSettings,
     WantedPower,
 )
+from nova_uniserver.policy.recovery.moves import PLACING_TIME, Move, Urgency
 from nova_uniserver.recovery.fencing.verification import PENDING, PowerVerifier
-from nova_uniserver.recovery.moves.group_priorities import GroupPriorities
+from nova_uniserver.recovery.moves.offers import Offer, Request
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -28,16 +29,8 @@ from nova_uniserver.status.room import Room
 
 # Seconds for which a request that got no answer may still arrive.
 _IN_DOUBT = 120.0
-# Seconds for which an evacuation that has no room yet keeps its place in the order.
-_PLACING = 60.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    #: How many evacuations are under way.
-    moving: int
-    #: Whether any server could go but for its turn.
-    queued: bool
+# Seconds between two rounds while evacuations are under way.
+POLL_INTERVAL = 3.0
 
 
 @dataclasses.dataclass
@@ -59,18 +52,18 @@ class Evacuations:
         self.unmovable: set[str] = set()
         #: The silent hosts that will drop a request once it has been repeated.
         self._dropping: Collection[str] = ()
-        self._group_priorities = GroupPriorities(self.compute)
 
-    def run(
+    def offer(
         self,
         servers: Sequence[Evacuee],
         dead: Mapping[str, RecoveryRecord],
         down: Collection[str],
         silent: Collection[str],
-    ) -> Progress:
-        """One round. Down are all hosts that can take no server.
+    ) -> Offer:
+        """Return the evacuations that could start now, and those under way.
 
-        Silent are those of them that have no heartbeat, and are not fenced.
+        Down are all hosts that can take no server. Silent are those of them that have
+        no heartbeat, and are not fenced.
         """
         present, now = {each.server.id for each in servers}, time.time()
         self.tried = {s: hosts for s, hosts in self.tried.items() if s in present}
@@ -85,31 +78,35 @@ class Evacuations:
         ready = self._on_hosts_that_are_off(
             [*ready, *needs[EvacuationNeed.CONFIRM]], dead
         )
-        placing = list(filter(self._being_placed, needs[EvacuationNeed.SCHEDULING]))
-        moving = len(placing) + sum(
-            self._timely(each, silent) for each in needs[EvacuationNeed.STARTING]
-        )
-        if not ready:
-            return Progress(moving, queued=False)
-        tight = not room.hosts(*(each.server for each in (*ready, *placing)))
-        by_id = {each.server.id: each for each in ready}
-        priorities: Mapping[str, int] = {
-            each.server.id: each.case.rank.priority
-            for each in (*needs[EvacuationNeed.EVACUATE], *ready, *placing)
-        }
-        if tight:
-            priorities = self._group_priorities.of(priorities)
-        chosen = evacuation.next_up(
-            [(priorities[server], server) for server in by_id],
-            [priorities[each.server.id] for each in placing if tight],
-            self.settings.max_concurrent - moving,
-            tight=tight,
-        )
         copies = self.power_verifier.copies(dead)
-        for server in chosen:
-            with self._about(by_id[server]):
-                moving += self._try(by_id[server], dead, room, copies)
-        return Progress(moving, queued=len(chosen) < len(ready))
+
+        def start(each: Evacuee) -> None:
+            with self._about(each):
+                self._try(each, dead, room, copies)
+
+        placing = filter(self._being_placed, needs[EvacuationNeed.SCHEDULING])
+        starting = (
+            e for e in needs[EvacuationNeed.STARTING] if self._timely(e, silent)
+        )
+        return Offer(
+            POLL_INTERVAL,
+            [
+                dataclasses.replace(self.request(e), start=functools.partial(start, e))
+                for e in ready
+            ],
+            [
+                *(self.request(e, placing=True) for e in placing),
+                *map(self.request, starting),
+            ],
+            list(map(self.request, needs[EvacuationNeed.EVACUATE])),
+        )
+
+    def request(self, each: Evacuee, *, placing: bool = False) -> Request:
+        """Return the server's evacuation as the planner sees it."""
+        server, priority = each.server, each.case.rank.priority
+        tried = self.tried.get(server.id) if evacuation.refused(each.case) else None
+        move = Move(server.id, priority, Urgency.EVACUATION, placing=placing)
+        return Request(move, server, turned_down=tried or frozenset())
 
     def _that_drop_old_requests(
         self, servers: Sequence[Evacuee], silent: Collection[str]
@@ -176,7 +173,7 @@ class Evacuations:
 
     def _being_placed(self, each: Evacuee) -> bool:
         """A request that got lost must not hold up the others until its timeout."""
-        if late := _age(each) >= _PLACING:
+        if late := _age(each) >= PLACING_TIME:
             why = "the scheduler evicts for it, or its request got lost"
             self._say(
                 Kind.WAITING, each, f"still waits for {each.label}, because {why}"

@@ -3,25 +3,25 @@
 One thread both evacuates and releases, so the two never meet on a server.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Mapping
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import MarkStore, RecoveryStage
-from nova_uniserver.cloud.service import COMPUTE
-from nova_uniserver.exception import Deposed, Refused, Unreachable
+from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.fencing.release import Release
-from nova_uniserver.recovery.moves.evacuations import Evacuations
+from nova_uniserver.recovery.moves.evacuations import POLL_INTERVAL, Evacuations
+from nova_uniserver.recovery.moves.offers import Offer
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.status.evacuees import EvacueeReader
 
-# Seconds between two rounds while servers await their turn, and while some move.
-_QUEUED, _MOVING = 0.5, 3.0
+# Seconds between two rounds while another host is about to be fenced.
+_EXPECTING = 0.5
 _OUTAGE = "an outage that stops evacuations"
 
 
@@ -31,7 +31,7 @@ class FencedHosts:
     board: MarkStore
     heartbeat_monitor: HeartbeatMonitor
     evacuees: EvacueeReader
-    evacuating: Evacuations
+    evacuations: Evacuations
     release: Release
     allocations: AllocationRepair
     executor: Executor
@@ -41,9 +41,39 @@ class FencedHosts:
     def __post_init__(self) -> None:
         #: By host, the servers that were on it when its books were last closed.
         self._closed: dict[str, set[str]] = {}
+        self._due = -math.inf
 
-    def run(self) -> float | None:
-        """One round. Returns the seconds until the next, or None when idle."""
+    def wake(self) -> None:
+        """Have the next round read the fenced hosts."""
+        self._due = -math.inf
+
+    def down_hosts(self) -> list[str]:
+        """Return the hosts that can take no server, or are late with a heartbeat."""
+        snapshot = self.heartbeat_monitor.sight
+        return self._down(snapshot.services if snapshot else {})
+
+    def observe(self, now: float, *, at_once: bool) -> Offer:
+        """Return the evacuations, if a reading is due or other moves want to start."""
+        if now < self._due and not at_once:
+            return Offer(self._due - now)
+        self._due = math.inf
+        try:
+            offer = self._observe()
+        except BaseException:
+            self.wake()
+            raise
+        # A call of wake() in the meantime stands.
+        self._due = min(self._due, now if offer.ready else clock.now() + offer.pause)
+        return offer
+
+    def _down(self, services: Mapping[str, Service]) -> list[str]:
+        return [
+            host
+            for host, each in services.items()
+            if each.forced_down or not each.up or self.heartbeat_monitor.late(host)
+        ]
+
+    def _observe(self) -> Offer:
         # Asked first: a fence that ends later is not in the marks below.
         expected = self.more_expected()
         marks = self.board.read()
@@ -66,13 +96,13 @@ class FencedHosts:
         }
         for host in back:
             self._closed.pop(host, None)
-            with self._about(host):
+            with self.executor.isolating(host):
                 self.release.step(services[host], records[host], dead)
         if dead and self._outage():
-            return min(self.interval, _MOVING)
+            return Offer(min(self.interval, POLL_INTERVAL))
         self.executor.clear_alerts(_OUTAGE)
         if dead and expected:
-            return min(self.interval, _QUEUED)
+            return Offer(min(self.interval, _EXPECTING), incomplete=True)
         servers = {}
         for host, record in dead.items():
             if marks.paused(host):
@@ -82,45 +112,27 @@ class FencedHosts:
                     host=host,
                 )
             else:
-                with self._about(host):
+                with self.executor.isolating(host):
                     servers[host] = self.evacuees.of(host, record)
-        down = [
-            host
-            for host, each in services.items()
-            if each.forced_down or not each.up or self.heartbeat_monitor.late(host)
-        ]
         silent = [
             h for h in services if h not in dead and self.heartbeat_monitor.silent(h)
         ]
         # The lists above can take long enough for the last look to expire.
         if dead and self._outage():
-            return min(self.interval, _MOVING)
-        progress = self.evacuating.run(
-            [s for each in servers.values() for s in each], dead, down, silent
-        )
-        if progress.queued or progress.moving:
+            return Offer(min(self.interval, POLL_INTERVAL))
+        evacuees = [each for found in servers.values() for each in found]
+        offer = self.evacuations.offer(evacuees, dead, self._down(services), silent)
+        if offer.ready or offer.under_way:
             self._closed.clear()
-            return min(self.interval, _QUEUED if progress.queued else _MOVING)
+            return dataclasses.replace(offer, pause=min(self.interval, offer.pause))
         for host, remaining in servers.items():
             ids = {each.server.id for each in remaining}
-            with self._about(host):
+            with self.executor.isolating(host):
                 if self._closed.get(host) != ids and self.allocations.close(host, ids):
                     self._closed[host] = ids
         # A host whose cell is missing from this list of services may be in the next.
-        return self.interval if marks.records else None
-
-    @contextlib.contextmanager
-    def _about(self, host: str) -> Iterator[None]:
-        """Report a fault that concerns one host, and go on with the others."""
-        try:
-            yield
-        except Deposed:
-            raise
-        except Exception as error:
-            if not isinstance(error, Refused | Unreachable):
-                events.LOG.exception("Traceback of the fault below:")
-            predicate = f"cannot look after host {host}: {error}"
-            self.executor.report_once(Kind.FAULT, predicate, host=host)
+        pause = self.interval if marks.records else math.inf
+        return dataclasses.replace(offer, pause=pause)
 
     def _outage(self) -> bool:
         sight = self.heartbeat_monitor.sight

@@ -1,125 +1,267 @@
-"""Unshelves our victims by priority when there is room for them."""
+"""Offers the planner the evicted server that is next to be restored.
 
+A restore must not take room that an evacuation or a drain of higher priority waits for.
+"""
+
+import collections
+import contextlib
 import dataclasses
 import functools
-import time
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver import clock
+from nova_uniserver.cloud import times
+from nova_uniserver.cloud.marks.aggregate import RecoveryRecord, RecoveryStage
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
-from nova_uniserver.policy.recovery import restore
-from nova_uniserver.policy.recovery.restore import RecoverySettings, VictimCase
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.recovery import evacuation, restore
+from nova_uniserver.policy.recovery.evacuation import EvacuationNeed
+from nova_uniserver.policy.recovery.moves import PLACING_TIME, Move, Urgency
+from nova_uniserver.policy.recovery.restore import Demand, RecoverySettings, Victim
+from nova_uniserver.policy.scheduling import preemption
 from nova_uniserver.policy.scheduling.preemption import PreemptionSettings
-from nova_uniserver.recovery.moves.evacuations import Evacuations
-from nova_uniserver.recovery.moves.later_arrivals import LaterArrivals
-from nova_uniserver.recovery.moves.reserved_room import ReservedRoom
+from nova_uniserver.policy.scheduling.victims import evictable
+from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
+from nova_uniserver.recovery.moves.offers import Offer, Request
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.reporting.executor import Executor
-from nova_uniserver.status.evacuees import Evacuee
+from nova_uniserver.status.evacuees import EvacueeReader
 from nova_uniserver.status.room import Room
+
+# Seconds between two polls of a restore that is being scheduled.
+_POLL_INTERVAL = 0.5
+_WITHOUT_ROOM = (
+    EvacuationNeed.EVACUATE,
+    EvacuationNeed.CONFIRM,
+    EvacuationNeed.SCHEDULING,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Evicted:
     server: Server
-    priority: int
-    case: VictimCase
+    case: restore.VictimCase
+    #: When the reading of its case began.
+    read: float
 
 
-@dataclasses.dataclass
 class Restores:
-    placement: PlacementApi
-    compute: ComputeApi
-    executor: Executor
-    settings: RecoverySettings
-    #: The servers of dead hosts have a claim on room too.
-    evacuating: Evacuations
-    preemption: PreemptionSettings
-
-    def __post_init__(self) -> None:
-        priorities = self.evacuating.evacuees.priorities
-        self.later_arrivals = LaterArrivals(priorities, self.preemption)
-        self._reserved = ReservedRoom(self.evacuating)
+    def __init__(
+        self,
+        fenced_hosts: FencedHosts,
+        settings: RecoverySettings,
+        preemption_settings: PreemptionSettings,
+        wake_victims: Callable[[], None],
+    ) -> None:
+        self._fenced_hosts, self._evacuations = fenced_hosts, fenced_hosts.evacuations
+        self._compute, self._executor = fenced_hosts.compute, fenced_hosts.executor
+        self._settings, self._preemption = settings, preemption_settings
+        self._wake_victims = wake_victims
+        own = fenced_hosts.evacuations.evacuees
+        self._priorities = own.priorities
+        self._evacuees = EvacueeReader.read_only(
+            own.compute, own.priorities, None, own.environment
+        )
+        self._started, self._due = clock.now(), -math.inf
+        #: The victims' loop replaces these two as a whole.
+        self._evicted: Sequence[Evicted] = ()
+        self._placed: Mapping[str, Server] = {}
         #: By server, the hosts that have shown room ever since its last try.
         self._tried: dict[str, frozenset[str]] = {}
+        #: By server, when its last request ended. A case that was read before is stale.
+        self.requested: dict[str, float] = {}
         #: Nova keeps no record of a request that it refuses.
         self._refused: dict[str, float] = {}
+        #: The restore that has not claimed its room yet, and when it was requested.
+        self._placing: tuple[Request, float] | None = None
 
-    def next(self, waiting: Iterable[Evicted]) -> str | None:
-        """Ask for one restore at most, and return that server's id."""
-        queue = sorted(
-            waiting, key=lambda each: (-each.priority, restore.evicted_at(each.case))
-        )
-        for memory in (self._tried, self._refused):
-            for gone in memory.keys() - {each.server.id for each in queue}:
+    def notice(self, changed: Iterable[Server], evicted: Sequence[Evicted]) -> None:
+        """Record the servers that have changed, and all that wait for a restore."""
+        placed = dict(self._placed)
+        for each in changed:
+            placed.pop(each.id, None)
+            on_host = each.node and each.launched and each.state != "deleted"
+            if on_host and each.rank(self._priorities).marked:
+                placed[each.id] = each
+        self._placed, self._evicted, self._due = placed, evicted, -math.inf
+
+    def observe(self, draining: Sequence[Request], now: float) -> Offer:
+        """Return the restore that is under way, or else the next one, if it is due."""
+        if self._placing and self._is_being_placed(*self._placing, now):
+            return Offer(_POLL_INTERVAL, under_way=[self._placing[0]])
+        offer = Offer(math.inf)
+        if now >= self._due:
+            self._due = math.inf
+            if request := self._next(draining, now):
+                self._due, offer.ready = now, [request]
+        return offer
+
+    def _is_being_placed(self, request: Request, since: float, now: float) -> bool:
+        server = request.server.id
+        found = self._compute.server(server) if now - since < PLACING_TIME else None
+        if found and found.task == "unshelving":
+            return True
+        self.requested[server], self._placing = clock.now(), None
+        self._due = now
+        return False
+
+    def _next(self, draining: Sequence[Request], now: float) -> Request | None:
+        evicted = {each.server.id: each for each in self._evicted}
+        for memory in (self._tried, self._refused, self.requested):
+            for gone in memory.keys() - evicted.keys():
                 del memory[gone]
-        room, now = Room(self.placement, self._reserved.down_hosts()), time.time()
+        if any(ended >= evicted[s].read for s, ended in self.requested.items()):
+            self._wake_victims()
+            return None
+        room = Room(self._evacuations.placement, self._fenced_hosts.down_hosts())
+        victims = [self._victim(each, room, now) for each in evicted.values()]
+        due = restore.in_order(filter(None, victims), now, self._settings)
         # Read only when a restore is due, and then once.
-        read_evacuees = functools.cache(self._reserved.waiting)
-        floor = 0
-        for each in queue:
-            due = restore.restore_due(each.case, self.settings)
-            if each.priority < floor or due - now > self.settings.restore_delay:
-                continue
-            later = self.later_arrivals.of(each.server, restore.evicted_at(each.case))
-            free = room.hosts(each.server)
-            hosts = free | room.hosts_without(each.server, later)
-            if due > now:
-                # The room is kept for it from those of lower priority.
-                floor = each.priority if hosts else floor
-            elif self._worth_a_try(each, hosts, now):
-                if (evacuees := read_evacuees()) is None:
-                    break
-                ahead = [c for c in evacuees if c.case.rank.priority > each.priority]
-                if first := self._reserved.rival(each.server, ahead, room):
-                    self._report_wait(each, first)
-                elif self._restore(each, hosts, free):
-                    return each.server.id
+        read_evacuees = functools.cache(self._waiting_evacuees)
+        for victim, why in due:
+            server = evicted[victim.id].server
+            if (evacuees := read_evacuees(now)) is None:
+                return None
+            ahead = [
+                each
+                for each in (*evacuees, *draining)
+                if each.move.priority > victim.priority
+            ]
+            if rival := _rival(server, ahead, room):
+                self._executor.report_once(
+                    Kind.WAITING,
+                    f"waits to restore {_label(server)}, because {_label(rival)} of "
+                    f"host {rival.host} has a higher priority and needs the room",
+                    server.id,
+                    reason="room_reserved",
+                )
+            elif self._executor.dry_run:
+                self._restore(server, victim, why)
+            else:
+                move = Move(victim.id, victim.priority, Urgency.RESTORE)
+                start = functools.partial(self._restore, server, victim, why)
+                return Request(move, server, start)
         return None
 
-    def _worth_a_try(self, each: Evicted, hosts: frozenset[str], now: float) -> bool:
-        """Only the scheduler knows whether room will do, so a try may fail."""
-        server = each.server.id
-        if now < self._refused.get(server, 0):
-            return False
-        self._tried[server] = self._tried.get(server, hosts) & hosts
-        return hosts != self._tried[server] or now >= restore.try_due(
-            each.case, bool(hosts), self.settings
+    def _victim(self, each: Evicted, room: Room, now: float) -> Victim | None:
+        """Return the victim with its room, or None if its restore is far off."""
+        server, settings = each.server, self._settings
+        if not restore.is_near(each.case, now, settings):
+            return None
+        free = room.hosts(server)
+        hosts = free | room.hosts_without(server, self._later_arrivals(each))
+        tried = self._tried[server.id] = self._tried.get(server.id, hosts) & hosts
+        return Victim(
+            server.id,
+            server.rank(self._priorities).priority,
+            each.case,
+            hosts,
+            has_free_room=bool(free),
+            has_new_room=hosts != tried,
+            not_before=self._refused.get(server.id, 0),
         )
 
-    def _report_wait(self, each: Evicted, first: Evacuee) -> None:
-        label = events.server_label(each.server.name, each.server.id)
-        predicate = (
-            f"waits to restore {label}, because {first.label} of host "
-            f"{first.case.host} has a higher priority and needs the room"
-        )
-        self.executor.report_once(Kind.WAITING, predicate, each.server.id)
+    def _later_arrivals(self, victim: Evicted) -> Mapping[str, list[Server]]:
+        """Return by node the servers that took room since, and may have to give it up.
 
-    def _restore(
-        self, each: Evicted, hosts: frozenset[str], free: frozenset[str]
-    ) -> bool:
-        server = each.server
-        label = events.server_label(server.name, server.id)
-        why = (
-            "servers of lower priority have its room" if hosts else "it has waited long"
+        The scheduler decides that. This only tells when a request is worth it.
+        """
+        rank, found = (
+            victim.server.rank(self._priorities),
+            collections.defaultdict(list),
         )
-        why = "there is room again" if free else why
+        if not preemption.may_reclaim(rank, self._preemption):
+            return {}
+        since = restore.evicted_at(victim.case)
+        for each in self._placed.values():
+            if times.seconds(each.launched) >= since and evictable(
+                each.resident(self._priorities), rank, self._preemption
+            ):
+                found[each.node or ""].append(each)
+        return found
+
+    def _waiting_evacuees(self, now: float) -> list[Request] | None:
+        """Return the servers that need a new host, or None if that cannot be known.
+
+        They are read here, since no evacuation knows a paused or unfenced host.
+        """
+        monitor, evacuations = self._fenced_hosts.heartbeat_monitor, self._evacuations
+        snapshot = monitor.sight
+        if not snapshot or (snapshot.trouble and snapshot.trouble.stops_evacuations):
+            return None
+        hosts = {}
+        for host in snapshot.services.keys() & self._fenced_hosts.down_hosts():
+            service, record = snapshot.services[host], snapshot.marks.records.get(host)
+            if host in monitor.responsive and not service.forced_down:
+                # Its guests still run, and nobody will evacuate them.
+                continue
+            if record and record.stage != RecoveryStage.RETURNING:
+                hosts[host] = record
+            elif not (snapshot.hosts[host].disabled or service.forced_down):
+                hosts[host] = RecoveryRecord(service.id, self._started)
+        self._evacuees.keep_only(hosts)
+        servers = []
+        for host, record in hosts.items():
+            # The servers of a lost cell take no room in the others.
+            with contextlib.suppress(Refused):
+                servers += self._evacuees.of(host, record)
+        return [
+            evacuations.request(each)
+            for each in servers
+            if each.server.id not in evacuations.unmovable
+            and (
+                each.unreadable
+                or evacuation.judge(each.case, hosts, now, evacuations.settings).need
+                in _WITHOUT_ROOM
+            )
+        ]
+
+    def _restore(self, server: Server, victim: Victim, why: Reason) -> None:
+        now, label = clock.now(), _label(server)
         try:
-            self.executor.run(
-                lambda: self.compute.unshelve(server.id),
+            started = self._executor.run(
+                lambda: self._compute.unshelve(server.id),
                 Kind.RESTORING,
                 "unshelve",
-                f"{label} of priority {each.priority}, because {why}",
+                f"{label} of priority {victim.priority}, because {why}",
                 server.id,
+                reason=why.code,
             )
         except Refused as error:
-            self._refused[server.id] = time.time() + self.settings.restore_delay
-            self.executor.report_once(
-                Kind.STRANDED, f"cannot restore {label}: {error}", server.id
+            self._refused[server.id] = now + self._settings.restore_delay
+            predicate = f"cannot restore {label}: {error}"
+            self._executor.report_once(
+                Kind.STRANDED, predicate, server.id, reason="nova_refused"
             )
-            return False
-        self._tried[server.id] = hosts
-        return not self.executor.dry_run
+            return
+        self._tried[server.id] = victim.hosts
+        if started:
+            move = Move(server.id, victim.priority, Urgency.RESTORE, placing=True)
+            self._placing = Request(move, server), now
+
+
+def _rival(victim: Server, waiting: Sequence[Request], room: Room) -> Server | None:
+    """Return one of the waiting servers whose room the victim's restore could take."""
+    hosts, demands = room.hosts(victim), []
+    for request in waiting:
+        server = request.server
+        if ready := room.hosts(server):
+            demands.append((server, Demand(ready - request.turned_down)))
+        else:
+            demands.append((server, Demand(ready, room.large_enough(server, hosts))))
+    fitting = [server for server, demand in demands if demand.ready]
+    roomy = room.hosts(victim, *fitting) if demands else frozenset()
+    return next(
+        (
+            server
+            for server, demand in demands
+            if restore.takes_room_of(demand, hosts, roomy, len(fitting))
+        ),
+        None,
+    )
+
+
+def _label(server: Server) -> str:
+    return events.server_label(server.name, server.id)

@@ -64,6 +64,31 @@ class AllocationRepair:
             claims[server.id] = dataclasses.replace(claim, resources=kept)
             self.executor.write(lambda: holds.write(self.placement, claims))
 
+    def give_back(self, server: Server, migration: Migration) -> None:
+        """Give an idle server the allocation that its failed migration still holds."""
+        if not (held := self.placement.claim(migration.uuid)):
+            return
+        # Read first: if Nova acts on the server after the check, the write fails.
+        own = self.placement.claim(server.id)
+        if self.compute.server(server.id) != server:
+            raise Conflict("the server has changed")
+        claims = {
+            migration.uuid: held.emptied(),
+            server.id: dataclasses.replace(
+                held, generation=own.generation if own else None
+            ),
+        }
+        label = events.server_label(server.name, server.id)
+        self.executor.run(
+            lambda: holds.write(self.placement, claims),
+            Kind.REPAIRED,
+            "give",
+            f"{label} its allocation, because Nova left it with a failed migration",
+            server.id,
+            server.host,
+            reason="allocation_returned",
+        )
+
     def evacuated(
         self, host: str, staying: Collection[str] = ()
     ) -> list[dict[str, Any]]:

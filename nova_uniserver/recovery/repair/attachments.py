@@ -73,7 +73,7 @@ class LeftoverAttachments:
         """Delete the server's leftovers. Return False if it is not settled yet."""
         server = self.compute.server(server_id)
         # Ocata's compute API needs a translator, and has no attachments.
-        if server is None or not self.compute.records_resets():
+        if server is None or not self.compute.is_newer_than_ocata():
             return True
         moves = (a for a in self.compute.actions(server_id) if a["action"] in _MOVES)
         request = next((each["request_id"] for each in moves), None)

@@ -119,7 +119,7 @@ class Snapshots:
             action_list.read(records, self.compute.user()),
             unshelved=bool(server) and self._unshelved(snapshot.server, records),
             complete=snapshot.complete or self.images.complete(snapshot.id),
-            records_resets=self.compute.records_resets(),
+            records_resets=self.compute.is_newer_than_ocata(),
         )
 
     def _state_if_deleted(self, server: str) -> str | None:
@@ -133,7 +133,7 @@ class Snapshots:
             itertools.takewhile(lambda r: (r["action"], r["user_id"]) != ours, records)
         )
         # An offload that broke off may have removed the disk of a server that stayed.
-        broken = not self.compute.records_resets() or any(
+        broken = not self.compute.is_newer_than_ocata() or any(
             each["action"] == "shelveOffload"
             or (each["action"] == "shelve" and each["message"])
             for each in records[: len(since) + 1]

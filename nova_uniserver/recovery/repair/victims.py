@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any
 
 from nova_uniserver.cloud import actions as action_list
@@ -24,16 +25,13 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 
-# Seconds between two looks while a restore is being scheduled, and the most for
-# which it holds up the next.
-_WATCH_INTERVAL, _SCHEDULING = 0.5, 60.0
-
 
 @dataclasses.dataclass
 class Victims:
     compute: ComputeApi
     strays: allocations.UnusedClaims
-    restoring: Restores
+    restores: Restores
+    wake_moves: Callable[[], None]
     executor: Executor
     priorities: PrioritySettings
     settings: RecoverySettings
@@ -43,17 +41,20 @@ class Victims:
         self._changes = ChangedServers(self.compute)
         #: The servers to look at again although they have not changed.
         self._unsettled: set[str] = set()
+        self._began = 0.0
         self._evicted: dict[str, Evicted] = {}
         #: When each shelved server left its host, at the latest.
         self._left: dict[str, float] = {}
-        #: The server whose restore has not claimed its room yet, and since when.
-        self._placing: tuple[str, float] | None = None
 
     def run(self) -> float:
         """One round. Returns the seconds until the next."""
+        self._began = time.time()
         changed = {each.id: each for each in self._changes.fetch()}
         self._unsettled.update(changed)
-        self.restoring.later_arrivals.notice(changed.values())
+        # Nova keeps whole seconds, so a restore may fail without a visible change.
+        for server, ended in list(self.restores.requested.items()):
+            if server in self._evicted and self._evicted[server].read <= ended:
+                self._unsettled.add(server)
         outages: list[Unreachable] = []
         looked_at = list(self._unsettled)
         for server in looked_at:
@@ -72,21 +73,15 @@ class Victims:
             else:
                 self.executor.clear_alerts(topic)
         self.snapshots.notice(looked_at, self._evicted)
-        if self._placing and time.time() - self._placing[1] > _SCHEDULING:
-            self._placing = None
-        if not self._placing and (asked := self.restoring.next(self._evicted.values())):
-            self._placing = asked, time.time()
-            self._unsettled.add(asked)
+        self.restores.notice(changed.values(), list(self._evicted.values()))
+        if self._evicted:
+            self.wake_moves()
         if outages:
             raise outages[0]
-        interval = self.settings.interval
-        return min(interval, _WATCH_INTERVAL) if self._placing else interval
+        return self.settings.interval
 
     def _look_after(self, server: Server) -> bool:
         """Returns whether to look again."""
-        placing = self._placing and self._placing[0] == server.id
-        if placing and server.task != "unshelving":
-            self._placing = None
         left = self._left.pop(server.id, None) or times.seconds(server.updated)
         if server.state == "shelved_offloaded":
             self._left[server.id] = left
@@ -109,7 +104,7 @@ class Victims:
                 server = self.compute.with_root_disk(server)
             if self._failed_on_its_host(server, records):
                 self._give_up(server, "Nova has failed to start it")
-            self._evicted[server.id] = Evicted(server, rank.priority, case)
+            self._evicted[server.id] = Evicted(server, case, self._began)
             return False
         met = self._meet(need, server, records)
         if need is VictimNeed.OPERATOR and (

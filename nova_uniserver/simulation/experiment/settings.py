@@ -10,6 +10,7 @@ from nova_uniserver.conf.simulation import Assumptions
 from nova_uniserver.policy.health.injection import InjectionRule
 from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.recovery.drain import DrainSettings
+from nova_uniserver.policy.recovery.moves import MoveLimits
 from nova_uniserver.policy.recovery.restore import RecoverySettings
 from nova_uniserver.policy.scheduling.placement import PlacementSettings
 from nova_uniserver.policy.scheduling.preemption import PreemptionSettings
@@ -27,6 +28,7 @@ class Settings:
     weight_multiplier: float
     preemption: PreemptionSettings
     drain: DrainSettings
+    limits: MoveLimits
     recovery: RecoverySettings
     concurrent_evacuations: int
     quarantine_time: float
@@ -47,6 +49,7 @@ class Settings:
             weight_multiplier=options.uniserver.weight_multiplier,
             preemption=conf.preemption.settings(options),
             drain=conf.drain.settings(options),
+            limits=conf.recovery.limits(options),
             recovery=conf.recovery.settings(options),
             concurrent_evacuations=options.uniserver_evacuation.max_concurrent,
             quarantine_time=options.uniserver_fencing.quarantine_time,

@@ -82,7 +82,13 @@ def test_a_bulletin_of_format_1_opens_whole():
     written = json.loads(host_summary.attach(None, told))["uniserver"]
     assert written == BULLETIN_FORMAT_1 | dict.fromkeys(
         ("announces_stop", "stopped", "drains_groups", "drops_late_requests"), False
-    ) | {"drained_by_service": False, "boot_id": "", "revision": 0, "settings": {}}
+    ) | {
+        "drained_by_service": False,
+        "migratable_aliases": [],
+        "boot_id": "",
+        "revision": 0,
+        "settings": {},
+    }
 
 
 @pytest.mark.parametrize("field", BULLETIN_FORMAT_1)

@@ -1,0 +1,107 @@
+"""The one planner: which evacuations, drains and restores start now.
+
+They compete for the same free room, so they are ordered together: by priority, and then
+by urgency. The limits are applied to what Nova shows to be under way. So they hold
+whatever the hosts publish, and for a successor too.
+"""
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Collection, Iterable
+
+#: Seconds for which a move that has no host yet holds up those of lower priority.
+PLACING_TIME = 60.0
+
+
+class Urgency(enum.IntEnum):
+    """Why a server moves. At one priority, the lower value goes first."""
+
+    EVACUATION = enum.auto()
+    UNAVAILABLE_HOST = enum.auto()
+    UNRELIABLE_HOST = enum.auto()
+    RESTORE = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class MoveLimits:
+    #: All moves together. Half of them are kept for evacuations.
+    fleet: int
+    evacuations: int
+    #: The migrations off one draining host.
+    per_source: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Move:
+    server: str
+    priority: int
+    urgency: Urgency
+    #: The host that is being drained. None in an evacuation or a restore.
+    source: str | None = None
+    #: What a migration may have to copy. Small servers go first.
+    gib: float = 0.0
+    #: Its failed migrations that were not for lack of room.
+    setbacks: int = 0
+    #: It is under way, but the scheduler has not claimed room for it yet.
+    placing: bool = False
+
+
+def plan(
+    ready: Iterable[Move],
+    under_way: Collection[Move],
+    limits: MoveLimits,
+    *,
+    tight: bool,
+) -> list[Move]:
+    """Return the ready moves that start now, in the order in which to request them.
+
+    Where room is tight, the servers of one priority are placed before any server of a
+    lower one is requested. A move that waits for a limit holds up no other.
+    """
+    running = list(under_way)
+    floor = max((each.priority for each in running if each.placing), default=0)
+    for move in sorted(within_source_limits(ready, under_way, limits), key=_order):
+        if (not tight or move.priority >= floor) and _has_slot(move, running, limits):
+            running.append(move)
+            floor = max(floor, move.priority)
+    return running[len(under_way) :]
+
+
+def within_source_limits(
+    ready: Iterable[Move], under_way: Iterable[Move], limits: MoveLimits
+) -> list[Move]:
+    """Return the ready moves, but of each draining host only those whose turn it is.
+
+    A server whose migrations keep failing goes behind the others of its host, or it
+    would take all of the host's time.
+    """
+    busy = collections.Counter(each.source for each in under_way)
+    found = []
+    for move in sorted(ready, key=lambda each: (each.setbacks, _order(each))):
+        if move.source is None or busy[move.source] < limits.per_source:
+            busy[move.source] += 1
+            found.append(move)
+    return found
+
+
+def _order(move: Move) -> tuple[int, Urgency, float, str]:
+    return -move.priority, move.urgency, move.gib, move.server
+
+
+def _has_slot(move: Move, running: Collection[Move], limits: MoveLimits) -> bool:
+    """Return whether the fleet's limits allow one more move of this kind.
+
+    A host can forge the state of every other. The drains that follow must not keep the
+    servers of a dead host waiting, so they get at most half of the slots.
+    """
+    counts = collections.Counter(each.urgency for each in running)
+    evacuations = counts[Urgency.EVACUATION]
+    if len(running) >= limits.fleet:
+        return False
+    if move.urgency is Urgency.EVACUATION:
+        return evacuations < limits.evacuations
+    if move.urgency is Urgency.RESTORE and counts[Urgency.RESTORE]:
+        # The next restore is judged by the room that this one leaves.
+        return False
+    return len(running) - evacuations < limits.fleet // 2

@@ -1,0 +1,124 @@
+"""The loop that starts every evacuation, drain and restore in the cloud."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from nova_uniserver import clock
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.exception import Deposed, Refused
+from nova_uniserver.policy.recovery import moves
+from nova_uniserver.policy.recovery.moves import MoveLimits
+from nova_uniserver.policy.scheduling import affinity
+from nova_uniserver.recovery import WHO
+from nova_uniserver.recovery.moves.drains import Drains
+from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
+from nova_uniserver.recovery.moves.offers import Offer, Request
+from nova_uniserver.recovery.moves.restores import Restores
+from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.status.groups import AffinityGroups
+from nova_uniserver.status.room import Room
+
+# Seconds between two rounds while a move awaits its turn.
+_QUEUED = 0.5
+
+
+@dataclasses.dataclass
+class MoveLoop:
+    placement: PlacementApi
+    groups: AffinityGroups
+    fenced_hosts: FencedHosts
+    drains: Drains
+    restores: Restores
+    limits: MoveLimits
+    retry_interval: float
+
+    def __post_init__(self) -> None:
+        #: One kind of move that fails does not stop the others.
+        self._outages = {
+            "evacuate": Outage(WHO, "evacuate", reason="evacuations"),
+            "drain": Outage(WHO, "drain", reason="drains"),
+            "restore": Outage(WHO, "restore evicted servers", reason="restores"),
+        }
+
+    def run(self) -> float:
+        """Observe, plan and act once. Return the seconds until the next round."""
+        drains = self._observe("drain", self.drains.observe)
+        restores = self._observe(
+            "restore", lambda now: self.restores.observe(drains.waiting, now)
+        )
+        competing = self._at_turn([*drains.ready, *restores.ready], drains.under_way)
+        evacuations = self._observe(
+            "evacuate",
+            lambda now: self.fenced_hosts.observe(now, at_once=bool(competing)),
+        )
+        offers = (evacuations, drains, restores)
+        ready = {each.move.server: each for offer in offers for each in offer.ready}
+        under_way = [each for offer in offers for each in offer.under_way]
+        if ready and not evacuations.incomplete:
+            for server in self._plan(list(ready.values()), under_way, evacuations):
+                ready[server].start()
+        return min(_QUEUED if ready else math.inf, *(each.pause for each in offers))
+
+    def _at_turn(
+        self, ready: Sequence[Request], under_way: Sequence[Request]
+    ) -> list[Request]:
+        """Return the ready moves that their source's limit does not hold back."""
+        allowed = moves.within_source_limits(
+            (each.move for each in ready),
+            (each.move for each in under_way),
+            self.limits,
+        )
+        servers = {move.server for move in allowed}
+        return [each for each in ready if each.move.server in servers]
+
+    def _observe(self, job: str, observe: Callable[[float], Offer]) -> Offer:
+        try:
+            offer = observe(clock.now())
+        except Deposed:
+            raise
+        except Exception as error:
+            self._outages[job].failed(error)
+            return Offer(self.retry_interval)
+        self._outages[job].worked()
+        return offer
+
+    def _plan(
+        self, ready: Sequence[Request], under_way: Sequence[Request], dead: Offer
+    ) -> list[str]:
+        """Read how tight room is, and return the servers whose turn it is."""
+        candidates = [each.move for each in ready]
+        running = [each.move for each in under_way]
+        rivals = self._at_turn(ready, under_way)
+        rivals += [each for each in under_way if each.move.placing]
+        priorities = {e.move.server: e.move.priority for e in (*dead.waiting, *rivals)}
+        tight = False
+        # Among equals it makes no difference whether room is tight.
+        if len({each.move.priority for each in rivals}) > 1:
+            room = Room(self.placement, self.fenced_hosts.down_hosts())
+            tight = not room.hosts(*(each.server for each in rivals))
+        if tight:
+            priorities = self._by_group(priorities)
+            candidates, running = (
+                [
+                    dataclasses.replace(
+                        m, priority=priorities.get(m.server, m.priority)
+                    )
+                    if m.source is None
+                    else m
+                    for m in each
+                ]
+                for each in (candidates, running)
+            )
+        chosen = moves.plan(candidates, running, self.limits, tight=tight)
+        return [move.server for move in chosen]
+
+    def _by_group(self, priorities: dict[str, int]) -> dict[str, int]:
+        """Return the priorities, so that no member of a group gains by another's."""
+        members: dict[str, list[str]] = {}
+        # Only the order depends on the groups.
+        with contextlib.suppress(Refused):
+            for member, group in self.groups.by_member(priorities).items():
+                members.setdefault(group, []).append(member)
+        return dict(affinity.queued_as(priorities, list(members.values())))

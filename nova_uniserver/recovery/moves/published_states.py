@@ -1,0 +1,122 @@
+"""Finds the hosts that the recovery service has to drain, or to finish draining.
+
+A state is read from the host's traits, which are cheap to poll and need no cell.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks import host_summary
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.policy import migrations
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.status.drains import FOLLOW_TIME
+
+# Seconds for which a host's summary is kept, and between two searches for migrations
+# that another recovery service has left unfinished.
+_SUMMARY_TIME, _SEARCH_INTERVAL = 60.0, 300.0
+
+
+@dataclasses.dataclass(frozen=True)
+class PublishedState:
+    provider: str
+    host: str
+    state: State
+    dry_run: bool
+    #: None if Nova cannot show it, as while another cell is down.
+    summary: HostSummary | None
+    #: False for stock Nova, and for an older release, which drains its host itself.
+    drained_by_service: bool
+    expires: float
+
+
+class PublishedStates:
+    def __init__(
+        self, compute: ComputeApi, placement: PlacementApi, interval: float
+    ) -> None:
+        #: The seconds between two polls of the traits.
+        self.interval = interval
+        self._compute, self._placement = compute, placement
+        self._known: dict[str, PublishedState] = {}
+        self._polled = self._searched = -math.inf
+
+    def read(
+        self, unfinished: Collection[str], now: float
+    ) -> dict[str, PublishedState]:
+        """Return by name the hosts that are not Reliable, and these providers'."""
+        if not 0 <= now - self._polled < self.interval / 2:
+            self._poll(unfinished, now)
+        return {s.host: s for s in self._known.values() if s.drained_by_service}
+
+    def still_holds(self, published: PublishedState) -> bool:
+        """Return whether the host publishes the same state now, and not as a drill."""
+        summary = self._summary(published.provider)[1]
+        real = summary and not summary.drill_ends
+        return bool(real and summary and summary.status.state is published.state)
+
+    def _poll(self, unfinished: Collection[str], now: float) -> None:
+        # Placement refuses a query for a trait that no host has created yet.
+        traits = self._placement.traits(marks.PREFIX)
+
+        def having(trait: str) -> Collection[str]:
+            return self._placement.providers(trait) if trait in traits else ()
+
+        states = dict.fromkeys(unfinished, State.RELIABLE)
+        # After a gap, another recovery service may have been the active one.
+        search = now - self._polled > 5 * self.interval + 1
+        if search := search or abs(now - self._searched) >= _SEARCH_INTERVAL:
+            states |= dict.fromkeys(self._recent_sources(now), State.RELIABLE)
+        for state in (State.UNRELIABLE, State.UNAVAILABLE):
+            states |= dict.fromkeys(having(marks.STATE_TRAITS[state]), state)
+        dry = having(marks.DRY_RUN) if states else ()
+        found = (self._host(p, state, p in dry, now) for p, state in states.items())
+        self._known = {each.provider: each for each in found if each}
+        self._polled, self._searched = now, now if search else self._searched
+
+    def _recent_sources(self, now: float) -> set[str]:
+        """Return the providers of the hosts that we have lately drained."""
+        user = self._compute.user()
+        nodes = {
+            each.source_node or ""
+            for each in self._compute.departures()
+            if each.user == user
+            and each.kind != migrations.EVACUATION
+            and (
+                each.status not in migrations.ENDED or now - each.updated < FOLLOW_TIME
+            )
+        }
+        providers = self._placement.providers() if nodes else {}
+        return {provider for provider, name in providers.items() if name in nodes}
+
+    def _host(
+        self, provider: str, state: State, dry_run: bool, now: float
+    ) -> PublishedState | None:
+        last = self._known.get(provider)
+        same = last and (last.state, last.dry_run) == (state, dry_run)
+        if last and same and now < last.expires:
+            return last
+        host: str | None
+        keep = _SUMMARY_TIME
+        try:
+            host, summary = self._summary(provider)
+            drained = bool(summary and summary.drained_by_service)
+            # The summary is written a moment after the traits.
+            if summary and summary.status.state is not state:
+                keep = 0
+        except (Refused, Unreachable):
+            host = last.host if last else self._compute.host_of(provider)
+            summary, drained = None, last.drained_by_service if last else True
+        if host is None:
+            return None
+        return PublishedState(
+            provider, host, state, dry_run, summary, drained, now + keep
+        )
+
+    def _summary(self, provider: str) -> tuple[str, HostSummary | None]:
+        view = self._compute.call("GET", f"/os-hypervisors/{provider}")["hypervisor"]
+        return view["service"]["host"], host_summary.read(view["cpu_info"])

@@ -1,0 +1,247 @@
+"""Reads the servers of a draining host into what the drain's policy takes."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+
+from nova_uniserver.cloud import times
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.features import FeatureReader
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.policy import capabilities, migrations
+from nova_uniserver.policy.capabilities import Environment, Features
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.migrations import Migration
+from nova_uniserver.policy.priority import PrioritySettings
+from nova_uniserver.policy.recovery.drain import (
+    GONE,
+    MOVING_TASKS,
+    DrainServer,
+    MigrationStage,
+    OpenMigration,
+)
+from nova_uniserver.policy.scheduling import refusals
+from nova_uniserver.status.groups import AffinityGroups
+
+#: Seconds for which servers follow their group off a host that is Reliable again.
+FOLLOW_TIME = 3600.0
+# Seconds for which an unfinished record counts although its server has no task. Nova
+# clears the task before a rollback ends, and when the compute service restarts.
+_LINGER = 120.0
+_STAGES = {
+    migrations.ACCEPTED: MigrationStage.SENT,
+    **dict.fromkeys(migrations.QUEUED, MigrationStage.QUEUED),
+    migrations.COPYING[0]: MigrationStage.RUNNING,
+}
+# Nova's states that will pass, with what a server is then busy with.
+_PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
+_GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class HostReading:
+    """What Nova shows of one host's servers."""
+
+    servers: Sequence[DrainServer] = ()
+    #: The same servers as the API shows them, by ID.
+    views: Mapping[str, Server] = dataclasses.field(default_factory=dict)
+    #: The latest migrations off the host, newest first.
+    departures: Sequence[Migration] = ()
+
+    def last_migration(self, server: str) -> Migration | None:
+        """Return the server's newest record. An older one can stay open for good."""
+        return next((each for each in self.departures if each.server == server), None)
+
+
+class DrainReader:
+    """Reads one host after another, for the recovery service or for a command."""
+
+    def __init__(
+        self,
+        compute: ComputeApi,
+        priorities: PrioritySettings,
+        environment: Environment,
+        user: str | None = None,
+    ) -> None:
+        """A command names the recovery service's user. It inspects every server."""
+        self._compute, self._placement = compute, PlacementApi(compute.access)
+        self._priorities, self._environment, self._user = priorities, environment, user
+        self._groups, self._feature_reader = (
+            AffinityGroups(compute),
+            FeatureReader(compute),
+        )
+        #: By server, its features and the view to which they belong.
+        self._inspected: dict[str, tuple[Server, Features]] = {}
+
+    def read(
+        self,
+        host: str,
+        state: State,
+        summary: HostSummary | None,
+        now: float,
+        known: Collection[str] = (),
+    ) -> HostReading:
+        """Return the host's servers. Known are those that it had before."""
+        views = {
+            each.id: each
+            for each in self._compute.servers_on(host, expected=known)
+            if each.state not in GONE and each.task != "deleting"
+        }
+        for gone in set(known) - views.keys():
+            self._inspected.pop(gone, None)
+        departures = self._compute.departures(host)
+        reading = HostReading((), views, departures)
+        since = now - FOLLOW_TIME if state is State.RELIABLE else 0
+        moved = {
+            each.server
+            for each in departures
+            if each.status in (*migrations.COPYING, *migrations.ARRIVED)
+            and each.updated >= since
+            and self.is_ours(each)
+        }.difference(views)
+        groups = self._groups.by_member(views) if moved or not since else {}
+        begun = {groups[each] for each in moved if each in groups}
+        servers = []
+        for view in views.values():
+            group = groups.get(view.id)
+            if group or self._user is not None:
+                self.inspect(view)
+            server = self._server(view, reading, summary, now)
+            servers.append(
+                dataclasses.replace(server, group=group, follows=group in begun)
+            )
+        return HostReading(servers, views, departures)
+
+    def inspect(self, view: Server) -> bool:
+        """Read all of a server's features. Return whether that can change its plan.
+
+        That takes several calls, so a drain does it only when the server's turn comes.
+        """
+        if self._inspected.get(view.id, (None,))[0] == view:
+            return False
+        has, environment = self._feature_reader.read(view), self._environment
+        self._inspected[view.id] = view, has
+        known = _obstacles(view, view.features(), environment)
+        return has.direct_ports or _obstacles(view, has, environment) != known
+
+    def is_ours(self, migration: Migration) -> bool:
+        """Return whether the recovery service has requested this drain."""
+        user = self._compute.user() if self._user is None else self._user
+        return migration.kind != migrations.EVACUATION and migration.user == user
+
+    def never_left(self, migration: Migration | None) -> bool:
+        """Return whether it is ours, and has failed before it had a destination."""
+        return bool(
+            migration
+            and migration.status in migrations.FAILED
+            and not migration.destination
+            and self.is_ours(migration)
+        )
+
+    def refusal(self, migration: Migration) -> str | None:
+        """Return the rule by which the scheduler has refused the migration."""
+        details = (e.get("details") or "" for e in self._compute.events_of(migration))
+        return next(filter(None, map(refusals.rule_in, details)), None)
+
+    def _features(self, view: Server) -> Features:
+        known = self._inspected.get(view.id)
+        return known[1] if known and known[0] == view else view.features()
+
+    def _server(
+        self,
+        view: Server,
+        reading: HostReading,
+        summary: HostSummary | None,
+        now: float,
+    ) -> DrainServer:
+        last, has = reading.last_migration(view.id), self._features(view)
+        if summary and view.pci_aliases <= set(summary.migratable_aliases):
+            has = dataclasses.replace(has, passthrough=False)
+        live, cold = _obstacles(view, has, self._environment)
+        move, disk_gib = self._open_migration(view, last, now)
+        task = view.task or _PASSING.get(view.state)
+        if not (task or move) and last and self._is_being_repaired(last):
+            task = "its host is repairing its last migration"
+        return DrainServer(
+            view.id,
+            view.name,
+            view.rank(self._priorities),
+            view.flavor["ram"] / 1024 + disk_gib,
+            locked=view.locked,
+            task=task,
+            live_obstacle=live,
+            cold_obstacle=cold,
+            move=move,
+            needs_reset=self._needs_reset(view, last),
+            runs=view.running or view.paused,
+            unplugged=self._unplugged(view.id, reading, now) if has.direct_ports else 0,
+        )
+
+    def _open_migration(
+        self, view: Server, last: Migration | None, now: float
+    ) -> tuple[OpenMigration | None, float]:
+        """Return the server's unfinished migration, and the GiB of disk it copies."""
+        moving = view.task in MOVING_TASKS
+        if not last or last.status not in migrations.UNDER_WAY:
+            return None, 0
+        if not moving and now - last.updated >= _LINGER:
+            return None, 0
+        stage, disk = MigrationStage.UNSTOPPABLE, 0
+        if moving and not last.destination:
+            stage = MigrationStage.SCHEDULING
+        elif moving:
+            stage = _STAGES.get(last.status, stage)
+        if stage is MigrationStage.RUNNING:
+            progress = self._compute.migration_progress(last)
+            disk = progress.get("disk_total_bytes") or 0
+            if self._guest_has_left(last):
+                stage = MigrationStage.COPIED
+        return OpenMigration(
+            last.id, last.created, stage, self.is_ours(last)
+        ), disk / _GIB
+
+    def _guest_has_left(self, migration: Migration) -> bool:
+        steps = (each["event"] for each in self._compute.events_of(migration))
+        return "compute_post_live_migration_at_destination" in steps
+
+    def _is_being_repaired(self, last: Migration) -> bool:
+        """Return whether our failed migration still holds the server's allocation.
+
+        It had a destination, so only the source knows where the guest runs.
+        """
+        failed = last.status in migrations.FAILED and last.destination
+        return bool(failed and self.is_ours(last) and self._placement.claim(last.uuid))
+
+    def _needs_reset(self, view: Server, last: Migration | None) -> bool:
+        """Return whether our request alone has put a running server into ERROR.
+
+        The conductor does that if the scheduler or Neutron does not answer.
+        """
+        if view.state != "error" or not (view.running and last):
+            return False
+        # A later change means that the ERROR is somebody else's doing.
+        return self.never_left(last) and times.seconds(view.updated) <= last.updated
+
+    def _unplugged(self, server: str, reading: HostReading, now: float) -> int:
+        """Count our recent failed migrations that got as far as unplugging ports."""
+        return sum(
+            (step["event"], step["result"]) == ("compute_pre_live_migration", "Success")
+            for each in reading.departures
+            if (each.server, each.kind) == (server, migrations.LIVE)
+            and each.status in migrations.FAILED
+            and each.created >= now - capabilities.UNPLUG_MEMORY
+            and each.destination
+            and self.is_ours(each)
+            for step in self._compute.events_of(each)
+        )
+
+
+def _obstacles(
+    view: Server, has: Features, environment: Environment
+) -> tuple[capabilities.Obstacle | None, capabilities.Obstacle | None]:
+    """Return why a server cannot move live, and why not cold."""
+    return (
+        capabilities.live_migrate(view.state, has, environment),
+        capabilities.cold_migrate(view.state, has, environment),
+    )

@@ -1,0 +1,36 @@
+"""Knows which servers are in which affinity group."""
+
+import math
+from collections.abc import Collection, Mapping
+
+from nova_uniserver import clock
+from nova_uniserver.cloud.compute import ComputeApi
+
+# Seconds for which the list of groups is kept, unless a server is new.
+_CACHE_TIME = 60.0
+
+
+class AffinityGroups:
+    def __init__(self, compute: ComputeApi) -> None:
+        self._compute, self._expires = compute, -math.inf
+        self._groups: dict[str, str] = {}
+        #: The servers that are known to be older than the list.
+        self._covered: set[str] = set()
+
+    def by_member(self, servers: Collection[str]) -> Mapping[str, str]:
+        """Return the group of each member in the cloud, complete for these servers."""
+        now = clock.monotonic()
+        # Ocata's scheduler claims nothing, and so moves no group.
+        if not (servers and self._compute.is_newer_than_ocata()):
+            return {}
+        if now >= self._expires or not self._covered.issuperset(servers):
+            self._groups = {
+                member: view["id"]
+                for view in self._compute.server_groups()
+                if view["policy"] == "affinity"
+                for member in view["members"]
+            }
+            if now >= self._expires:
+                self._covered, self._expires = set(), now + _CACHE_TIME
+            self._covered.update(servers)
+        return self._groups
