@@ -43,7 +43,7 @@ def allowed(login: CephLogin) -> bool:
     return done.stdout.split()[-1:] == ["True"]
 
 
-def ask_monitor(cluster: Any) -> bool:
+def query_monitor(cluster: Any) -> bool:
     """Return the monitor's verdict. As librados does, fall back on the old name."""
     # The command was renamed in Pacific.
     for name in ("blocklist", "blacklist"):
@@ -82,7 +82,7 @@ if __name__ == "__main__":
     try:
         connection = _connect(CephLogin(**fields), seconds)
         try:
-            print(ask_monitor(connection))
+            print(query_monitor(connection))
         finally:
             connection.shutdown()
     except Exception as error:

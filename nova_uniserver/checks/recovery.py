@@ -3,16 +3,26 @@
 Nothing is switched: the fence devices are only asked for their status.
 """
 
-from collections.abc import Iterator
+import collections
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
-from nova_uniserver.checks.node import RECOVERY, Node, failure, verdict, warning
+from nova_uniserver.checks.node import (
+    COMPUTE,
+    RECOVERY,
+    Node,
+    failure,
+    verdict,
+    warning,
+)
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.compute.guests import store
 from nova_uniserver.policy.names import some
+from nova_uniserver.policy.scheduling.stores import Match, match
 from nova_uniserver.recovery.detection import probe
 from nova_uniserver.recovery.fencing import readings
 from nova_uniserver.recovery.fencing.devices import Devices
@@ -20,6 +30,11 @@ from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.plans import HostPlanner
 
 _AT_ONCE = 16
+_DISK_LOSS = "so only servers on volumes would be recovered"
+_DISK_REMEDY = (
+    "Put instances_path on shared storage or use RBD; if it is shared already, name "
+    "it in [uniserver] disk_store"
+)
 
 
 def check_drains(node: Node) -> Result | None:
@@ -108,6 +123,52 @@ def _fault(host: HostOverview, reading: readings.PowerReading) -> str | None:
     if host.alive and reading.power is readings.Power.OFF:
         return f"{name} says off while the host runs, so it may be another machine's"
     return None
+
+
+def check_storage(node: Node) -> Result:
+    return verdict(_storage_findings(node), "The disks are shared")
+
+
+def _storage_findings(node: Node) -> Iterator[Result]:
+    if COMPUTE in node.roles and not store.shared(node.options):
+        yield warning(f"This host's disks are local, {_DISK_LOSS}", _DISK_REMEDY)
+    if not node.controls:
+        return
+    stores = collections.defaultdict(list)
+    for host in node.hosts.values():
+        if host.usable and host.summary and not host.status.dry_run:
+            stores[host.status.store].append(host.name)
+    if local := stores.pop("", None):
+        yield warning(
+            f"The disks of {some(local)} are local, {_DISK_LOSS}", _DISK_REMEDY
+        )
+    published = {host.status.store for host in node.hosts.values()}
+    if alone := _unshared_hosts(stores, published):
+        yield warning(
+            f"No other host shares the disks of {some(alone)}, {_DISK_LOSS}",
+            "Mount the same storage on another, or give both the same disk_store",
+        )
+    if not (stores or local):
+        yield warning(
+            "No host has published its storage, as none does in a dry run",
+            "Run nova-uniserver check on the hosts",
+        )
+
+
+def _unshared_hosts(
+    stores: Mapping[str, Sequence[str]], published: Collection[str]
+) -> list[str]:
+    """Return the hosts whose store matches that of no other, given hosts by store."""
+    alone: list[str] = []
+    for own, names in stores.items():
+        sharing = {
+            name
+            for other, hosts in stores.items()
+            if match(own, other, published) is not Match.NONE
+            for name in hosts
+        }
+        alone += (name for name in names if not sharing - {name})
+    return alone
 
 
 def check_room(node: Node) -> Result | None:

@@ -14,7 +14,6 @@ from nova_uniserver.checks import (
     options,
     recovery,
     services,
-    storage,
 )
 from nova_uniserver.checks.node import (
     COMPUTE,
@@ -51,7 +50,7 @@ _CHECKS: dict[str, Check] = {
     "credentials": credentials.check_login,
     "service token": credentials.check_service_token,
     "drains": recovery.check_drains,
-    "storage": storage.check,
+    "storage": recovery.check_storage,
     "ceph users": ceph_users.check,
     "masakari": masakari.check,
     "fence agents": recovery.check_fence_agents,

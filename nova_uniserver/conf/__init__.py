@@ -26,30 +26,12 @@ from nova_uniserver.conf import (
     recovery,
     reporting,
     service,
-    shared,
     simulation,
     sources,
     trend,
 )
+from nova_uniserver.conf import shared as shared
 from nova_uniserver.exception import BadInput
-
-__all__ = [
-    "auth",
-    "drain",
-    "evacuation",
-    "fencing",
-    "files",
-    "health",
-    "injector",
-    "margins",
-    "placement",
-    "preemption",
-    "priority",
-    "recovery",
-    "shared",
-    "simulation",
-    "sources",
-]
 
 #: The most that a file given to a command may hold. Nova's whole sample has 0.2 MiB.
 MAX_BYTES = 4 * 2**20

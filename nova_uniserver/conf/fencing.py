@@ -25,7 +25,7 @@ OPTS = [
         "and a dead one is recovered only when an operator confirms that it is off.",
     ),
     types.number(
-        "watch_interval", 2, 0.01, 600, "Seconds between two looks at the heartbeats."
+        "watch_interval", 2, 0.01, 600, "Seconds between two polls of the heartbeats."
     ),
     cfg.MultiStrOpt(
         "heartbeat_database",

@@ -79,14 +79,13 @@ def check_places(
     logins = {each.value.lower() for each in written if each.name == "auth_section"}
     for each in written:
         _check_indentation(each, index)
+        place = index.find(each.name, each.group)
         if each.group in known:
-            _check_own_group(each, known, index)
+            _check_own_group(each, known, place)
         elif spelling.names_us(each.group) and each.group not in logins:
             hint = _hint(each.group, known) or f"; ours begin with {spelling.NAME}"
             raise BadInput(f"{each.path}: [{each.section}]: no such group{hint}")
-        elif (place := index.locate(each.name, each.group)) and not _registered(
-            conf, each
-        ):
+        elif place and not _registered(conf, each):
             raise each.refusal(f"has no effect in this group; write {place}")
 
 
@@ -139,7 +138,7 @@ class _OptionGroups:
                 entry = self._index.setdefault(spelling.letters(name), (name, []))
                 entry[1].append(group)
 
-    def locate(self, typed: str, group: str) -> str | None:
+    def find(self, typed: str, group: str) -> str | None:
         """Return how and where to write the option, if it is ours in this group."""
         letters = spelling.letters(typed)
         found = self._index.get(letters.removeprefix(spelling.NAME))
@@ -169,11 +168,10 @@ def _registered(conf: cfg.ConfigOpts, each: Assignment) -> bool:
     return each.name in conf[each.group]
 
 
-def _check_own_group(each: Assignment, known: Known, index: _OptionGroups) -> None:
+def _check_own_group(each: Assignment, known: Known, place: str | None) -> None:
     names = known[each.group]
     if each.name in names:
         return
-    place = index.locate(each.name, each.group)
     if place and f"[{each.group}]" not in place:
         raise each.refusal(f"has no effect in this group; write {place}")
     # Each auth plug-in brings options of its own, and says which it misses.
@@ -198,7 +196,7 @@ def _check_indentation(each: Assignment, index: _OptionGroups) -> None:
         found = _ASSIGNMENT.match(line)
         # A flavor may have the name of an option.
         pair = found and found[2] == ":" and each.name == "flavor_priorities"
-        if found and not pair and index.locate(found[1], each.group):
+        if found and not pair and index.find(found[1], each.group):
             swallowed = found[1]
         elif re.fullmatch(r"\[[\w -]+\]", line) and spelling.names_us(line):
             swallowed = line

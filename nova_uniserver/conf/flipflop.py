@@ -8,7 +8,7 @@ from nova_uniserver.policy.health.flipflop import FlipFlop
 GROUP = "uniserver_flipflop"
 OPTS = [
     types.whole(
-        "bins", 24, 1, 1000, "Bins of error counts to look at, each bin_width long."
+        "bins", 24, 1, 1000, "Bins of error counts to consider, each bin_width long."
     ),
     types.number(
         "gain", 0.15, 0.001, 1, "Weight of the newest bin in the agile moving average."

@@ -13,7 +13,7 @@ _DAY = 86400
 GROUP = "uniserver"
 OPTS = [
     types.number(
-        "poll_interval", 10, 0.01, 3600, "Seconds between two looks at the sources."
+        "poll_interval", 10, 0.01, 3600, "Seconds between two polls of the sources."
     ),
     cfg.StrOpt(
         "predictor",

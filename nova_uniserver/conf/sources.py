@@ -60,7 +60,7 @@ OPTS = [
         "/dev/bus/0 -d megaraid,3. Repeat it for each. Unset, smartctl --scan tells.",
     ),
     types.number(
-        "smart_interval", 3600, 0.01, 604800, "Seconds between two looks at the disks."
+        "smart_interval", 3600, 0.01, 604800, "Seconds between two polls of the disks."
     ),
 ]
 

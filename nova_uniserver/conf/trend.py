@@ -9,7 +9,7 @@ from nova_uniserver.policy.health.trend import Trend
 GROUP = "uniserver_trend"
 OPTS = [
     types.whole(
-        "bins", 24, 2, 1000, "Bins of error counts to look at, each bin_width long."
+        "bins", 24, 2, 1000, "Bins of error counts to consider, each bin_width long."
     ),
     types.whole("window", 6, 1, 999, "Bins in one moving average. Less than bins."),
     types.whole("horizon", 6, 1, 1000, "Bins over which the trend is extended."),

@@ -29,7 +29,7 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
             raise cls.skipException("[service_available] uniserver is not set")
 
     def flavor(self, priority: int | None, trait: str | None = None) -> str:
-        """A private copy of the configured flavor."""
+        """Create a private copy of the configured flavor, and return its id."""
         client = self.admin_flavors_client
         model = client.show_flavor(self.flavor_ref)["flavor"]
         sizes = {size: model[size] for size in ("ram", "vcpus", "disk")}
@@ -52,7 +52,7 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
         trait: str | None = None,
         **more: Any,
     ) -> str:
-        """As the admin, who alone may name a host."""
+        """Boot a server as the admin, who alone may name a host, and return its id."""
         client, flavor = self.admin_servers_client, self.flavor(priority, trait)
         server: str = self.create_test_server(
             clients=self.os_admin, flavor=flavor, networks="none", **more
@@ -81,7 +81,7 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
         self.assertTrue(held, f"waited {self.build_timeout} s in vain for {what}")
 
     def marks(self) -> dict[str, set[str]]:
-        """Our traits, without their prefix, of each host that is up and enabled."""
+        """Return our traits, without their prefix, of each usable host."""
         traits = self.os_admin.resource_providers_client.list_resource_provider_traits
         return {
             host: {
@@ -93,7 +93,7 @@ class UniServerTest(base.BaseV2ComputeAdminTest):
         }
 
     def providers(self) -> dict[str, str]:
-        """In placement, of each host that is up and enabled."""
+        """Return the resource provider of each host that is up and enabled."""
         found = self.os_admin.hypervisor_client.list_hypervisors(detail=True)
         return {
             each["service"]["host"]: each["id"]

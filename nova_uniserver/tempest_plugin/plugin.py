@@ -19,7 +19,8 @@ _OPTS: dict[str, list[cfg.Opt]] = {
         cfg.StrOpt(
             "inject_command",
             help="Gives a host enough errors to make it Unreliable, which drains ALL "
-            "of its high-priority servers. Unset, such tests are skipped." + _COMMAND,
+            "of its high-priority servers. Unset, such tests are skipped. They need "
+            "the recovery service." + _COMMAND,
         ),
         cfg.StrOpt("repair_command", help="Makes that host Reliable again." + _COMMAND),
         cfg.StrOpt(
@@ -31,7 +32,7 @@ _OPTS: dict[str, list[cfg.Opt]] = {
         cfg.BoolOpt(
             "preemption",
             default=True,
-            help="Whether drains evict by shelving, and the recovery service runs.",
+            help="Whether drains evict by shelving.",
         ),
         cfg.BoolOpt(
             "image_counts",

@@ -76,7 +76,7 @@ def run_pytest(tests: Path, arguments: list[str]) -> int:
 
 
 def test(profile: str | None, arguments: list[str]) -> int:
-    """A lab that this starts, it also ends."""
+    """Run the tests. Start a lab if none is up, and end that one afterwards."""
     ours = not node.running()
     if ours:
         up(None, profile)

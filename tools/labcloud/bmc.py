@@ -83,7 +83,7 @@ class _Handler(server.BaseHTTPRequestHandler):
 
 
 def devices(plan: Plan) -> str:
-    """For the recovery service."""
+    """Return the text of the recovery service's devices_file."""
     shared = (
         f"[* bmc]\nagent = fence_redfish\nip = 127.0.0.1\nusername = {USER}\n"
         f"systems_uri = {SYSTEM}\nssl_insecure = 1\n"

@@ -35,7 +35,7 @@ def database(name: str) -> str:
 
 
 def database_group(name: str) -> dict[str, Any]:
-    """With the default retries, a start without MariaDB takes minutes to fail."""
+    """Return [database] options with which a start without MariaDB fails quickly."""
     return {"connection": database(name), "retry_interval": 1}
 
 

@@ -36,7 +36,7 @@ Command = Sequence[str | Path]
 
 
 def running() -> dict[str, int]:
-    """The first process of each node that is on."""
+    """Return the first process of each node that is on."""
     found = {}
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ def running() -> dict[str, int]:
 
 
 def has_power(name: str) -> bool:
-    """Unlike running(), this and cut_power() also work from inside another node."""
+    """Return whether it is on. Like cut_power(), this works inside another node."""
     return _press(name, b"")
 
 
@@ -56,7 +56,7 @@ def cut_power(name: str) -> None:
 
 
 def _switch(name: str) -> Path:
-    """A pipe. The node's first process ends when it has read a byte from it."""
+    """Return the pipe from which a byte ends the node's first process."""
     return HOME / name / "power"
 
 
@@ -118,7 +118,7 @@ class Node:
         until(gone, f"the processes of {self.name} to end", timeout=60)
 
     def freeze(self) -> None:
-        """All but its kernel, which goes on accepting connections."""
+        """Freeze every process. The kernel goes on accepting connections."""
         self._signal_all("STOP")
 
     def thaw(self) -> None:
@@ -135,7 +135,7 @@ class Node:
         self._run(self.inside(command), log, env)
 
     def output(self, command: Command) -> str | None:
-        """None if the command fails."""
+        """Run a command and return its output, or None if it fails."""
         done = subprocess.run(
             self.inside(command), env=ENVIRONMENT, capture_output=True, text=True
         )
@@ -146,7 +146,7 @@ class Node:
         return subprocess.call(self.inside(command), env=ENVIRONMENT)
 
     def ip(self, *arguments: str) -> None:
-        """Process ids in the arguments are the machine's."""
+        """Run ip in the node's network. Process ids in arguments are the machine's."""
         self._run(["nsenter", f"--target={self.pid}", "--net", "ip", *arguments])
 
     def spawn(
@@ -187,7 +187,7 @@ class Node:
         self.await_service(service, lambda: pattern.search(log.read_bytes(), start))
 
     def service_pid(self, service: str) -> int | None:
-        """As the node sees it, if the service runs."""
+        """Return the service's process id on the node, or None if it does not run."""
         with contextlib.suppress(OSError, LabError):
             pid = int(self._pidfile(service).read_text())
             return pid if Path(f"/proc/{self.pid}/root/proc/{pid}").exists() else None

@@ -41,7 +41,7 @@ Options = Mapping[str, Mapping[str, Any]]
 
 
 class LabError(Exception):
-    """Shown as one line."""
+    """A failure of the lab, which is shown as one line."""
 
 
 @dataclasses.dataclass
@@ -78,7 +78,7 @@ class Plan:
         (HOME / "plan.json").write_text(json.dumps(dataclasses.asdict(self)))
 
     def secret(self, user: str) -> str:
-        """Anybody else's password, which does not give the admin's away."""
+        """Return a user's password, which does not reveal the admin's."""
         return hmac.digest(self.password.encode(), user.encode(), "sha256").hex()[:32]
 
     def address(self, host: str) -> str:

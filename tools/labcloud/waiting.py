@@ -15,7 +15,7 @@ def until(
     timeout: float = 240,
     pause: float = 0.05,
 ) -> T:
-    """The pause between two looks grows to a second, unless it is 0."""
+    """Poll until the condition holds. A pause other than 0 grows to a second."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:

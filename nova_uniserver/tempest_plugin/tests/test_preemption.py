@@ -1,14 +1,85 @@
 """A drain into a full cloud."""
 
+import json
 import re
+import uuid
+from collections.abc import Callable
+from typing import Any
 
 from tempest import config
-from tempest.lib import decorators
+from tempest.lib import decorators, exceptions
 
 from nova_uniserver.tempest_plugin.base import HIGHEST, LOWEST, FailingHostTest
-from nova_uniserver.tempest_plugin.scarcity import Scarcity
 
 CONF = config.CONF
+_TRIES = 10
+
+
+class CapacityLimit:
+    """Makes the cloud full for one test's servers, and for nobody else's.
+
+    A trait confines these servers to a host, whose memory is then allocated.
+    """
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self.trait = f"CUSTOM_TEMPEST_{uuid.uuid4().hex.upper()}"
+        self._allowed: set[str] = set()
+        self._consumers: list[str] = []
+
+    def allow(self, provider: str) -> None:
+        self._client.put(f"/traits/{self.trait}", "")
+        self._allowed.add(provider)
+        self._change_traits(provider, lambda traits: traits | {self.trait})
+
+    def forbid(self, provider: str) -> None:
+        self._change_traits(provider, lambda traits: traits - {self.trait})
+
+    def fill(self, provider: str) -> None:
+        path = f"/resource_providers/{provider}"
+        memory = self._get(f"{path}/inventories/MEMORY_MB")
+        capacity = (memory["total"] - memory["reserved"]) * memory["allocation_ratio"]
+        free = int(capacity) - self._get(f"{path}/usages")["usages"]["MEMORY_MB"]
+        while free > 0:
+            piece, consumer = min(free, memory["max_unit"]), str(uuid.uuid4())
+            claim = {
+                "allocations": {provider: {"resources": {"MEMORY_MB": piece}}},
+                "project_id": self._client.tenant_id,
+                "user_id": self._client.user_id,
+                "consumer_generation": None,
+            }
+            self._client.put(f"/allocations/{consumer}", json.dumps(claim))
+            self._consumers.append(consumer)
+            free -= piece
+
+    def free(self) -> None:
+        while self._consumers:
+            self._client.delete(f"/allocations/{self._consumers.pop()}")
+
+    def undo(self) -> None:
+        self.free()
+        for provider in self._allowed:
+            self.forbid(provider)
+        if self._allowed:
+            self._client.delete(f"/traits/{self.trait}")
+
+    def _get(self, path: str) -> Any:
+        return json.loads(self._client.get(path)[1])
+
+    def _change_traits(
+        self, provider: str, change: Callable[[set[str]], set[str]]
+    ) -> None:
+        path = f"/resource_providers/{provider}/traits"
+        for tries_left in reversed(range(_TRIES)):
+            body = self._get(path)
+            body["traits"] = sorted(change(set(body["traits"])))
+            try:
+                self._client.put(path, json.dumps(body))
+            except exceptions.Conflict:
+                if not tries_left:
+                    raise
+            else:
+                return
 
 
 @decorators.serial
@@ -27,16 +98,16 @@ class FullCloudTest(FailingHostTest):
         if destination is None:
             raise self.skipException("it needs a second sound host, with no servers")
         providers = self.providers()
-        scarcity = Scarcity(self.os_admin.resource_providers_client)
-        self.addCleanup(scarcity.undo)
-        scarcity.open(providers[self.host])
-        scarcity.open(providers[destination])
-        high = self.boot(HIGHEST, trait=scarcity.trait, host=self.host)
-        victim = self.boot(LOWEST, trait=scarcity.trait, host=destination)
+        limit = CapacityLimit(self.os_admin.resource_providers_client)
+        self.addCleanup(limit.undo)
+        limit.allow(providers[self.host])
+        limit.allow(providers[destination])
+        high = self.boot(HIGHEST, trait=limit.trait, host=self.host)
+        victim = self.boot(LOWEST, trait=limit.trait, host=destination)
         self._assert_counts(high, boots=1)
         self._assert_counts(victim, boots=1)
-        scarcity.close(providers[self.host])
-        scarcity.fill(providers[destination])
+        limit.forbid(providers[self.host])
+        limit.fill(providers[destination])
 
         self.make_unreliable()
 
@@ -48,13 +119,13 @@ class FullCloudTest(FailingHostTest):
         names = [each["action"] for each in actions["instanceActions"]]
         self.assertIn("uniserver_evict", names)
 
-        scarcity.relieve()
+        limit.free()
 
         self.await_status(victim, "ACTIVE")
         self._assert_counts(victim, boots=2)
 
     def _assert_counts(self, server: str, boots: int) -> None:
-        """The guest runs, and has found on its disk that this is that boot."""
+        """Assert that the guest runs, and has counted this many boots on its disk."""
         if CONF.uniserver.image_counts:
             before = self._console(server)[-1:]
             self.wait(lambda: self._console(server)[-1:] != before, "a new count")

@@ -218,7 +218,7 @@ def octopus(answer):
 
 
 def test_a_monitor_before_pacific_is_asked_by_the_old_name():
-    assert blocklist.ask_monitor(octopus((-22, b"", "unable to parse address x")))
-    assert not blocklist.ask_monitor(octopus((-13, b"", "access denied")))
+    assert blocklist.query_monitor(octopus((-22, b"", "unable to parse address x")))
+    assert not blocklist.query_monitor(octopus((-13, b"", "access denied")))
     with pytest.raises(Unreachable):
-        blocklist.ask_monitor(octopus((-22, b"", "command not known")))
+        blocklist.query_monitor(octopus((-22, b"", "command not known")))
