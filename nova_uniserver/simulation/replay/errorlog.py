@@ -2,24 +2,29 @@
 
 import collections
 import csv
+import datetime
 import difflib
+import functools
 import itertools
 import os
 import re
 import statistics
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TextIO, TypeVar
 
+from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
+
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.simulation.replay import cells
 
 #: All errors of one host at one time.
 Entry = tuple[float, tuple[ErrorCount, ...]]
 Log = dict[str, list[Entry]]
 
 MAX_YEARS = 40
+MAX_COUNT = 10**12
 MAX_BYTES = 100_000_000
 #: The most characters in a row, which a quoted cell may spread over several lines.
 MAX_ROW = 65_536
@@ -38,6 +43,28 @@ _DATES_AS_NUMBERS = {
     "dates without hyphens": (1970_01_01, 2100_01_01),
     "dates and times without punctuation": (1970_01_01_0000, 2100_01_01_0000),
 }
+
+_YEAR_10000 = 253_402_300_800
+_USE_ISO = "write epoch seconds or ISO 8601, such as 2024-02-01T13:30:00Z"
+
+_SEVERITIES = {
+    **{severity.value: severity for severity in Severity},
+    "ce": Severity.CORRECTED,
+    "correctable": Severity.CORRECTED,
+    "ue": Severity.UNCORRECTED,
+    "uncorrectable": Severity.UNCORRECTED,
+}
+_PLAIN = re.compile(r"\+?(?P<whole>\d+)(?:[.,](?P<part>\d*))?")
+_GROUPED = re.compile(
+    r"\+?(?P<whole>\d{1,3}(?P<mark>[.,'\u2019\s])\d{3}(?:(?P=mark)\d{3})*)"
+    r"(?:(?!(?P=mark))[.,](?P<part>\d*))?"
+)
+_THOUSANDS_OR_DECIMALS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
+_SCIENTIFIC = re.compile(r"\d+(?:[.,](?P<part>\d*))?[eE](?P<power>[+-]?\d{1,3})")
+# Both date parsers would take the minutes of 13.30 for a fraction.
+_DOTTED_CLOCK = re.compile(r"\d,?[ T]+\d\d?[.,]\d\d(?!\d)")
+# dateutil would read UTC+2 as POSIX does, two hours west.
+_UTC_BEFORE_OFFSET = re.compile(r"(?:UTC|GMT)\s*(?=[+-]\d)")
 
 _Value = TypeVar("_Value")
 
@@ -70,9 +97,9 @@ def _read(lines: "_Lines") -> Log:
         _check_header(header)
         for row in _rows(lines, separator, header):
             line = lines.row_start
-            host, time = _cell(row, "host", cells.host), _cell(row, "time", cells.time)
-            severity = _cell(row, "severity", cells.severity)
-            count = _cell(row, "count", cells.count) if "count" in row else 1
+            host, time = _cell(row, "host", parse_host), _cell(row, "time", parse_time)
+            severity = _cell(row, "severity", parse_severity)
+            count = _cell(row, "count", parse_count) if "count" in row else 1
             totals[spellings.setdefault(host.casefold(), host)][time, severity] += count
             first_lines.setdefault(time, line)
         if not totals:
@@ -103,8 +130,8 @@ def _check_header(header: list[str]) -> None:
 
 
 def _cell(row: Mapping[str, str], name: str, parse: Callable[[str], _Value]) -> _Value:
-    text = row[name]
-    if not text:
+    """Parse one cell of a row. A ValueError says what is wrong with the cell."""
+    if not (text := row[name]):
         raise ValueError(f"{name} is empty")
     try:
         return parse(text)
@@ -217,3 +244,98 @@ def _holds_data(row: list[str], header: list[str]) -> bool:
     if not any(row) or (row[0].startswith("#") and not any(row[1:])):
         return False
     return _name(row[0]) != header[0] or [_name(cell) for cell in row] != header
+
+
+def parse_host(text: str) -> str:
+    if text.startswith("#") or not text.isprintable():
+        raise ValueError("is not the name of a host")
+    return unicodedata.normalize("NFC", text)
+
+
+def parse_severity(text: str) -> Severity:
+    try:
+        return _SEVERITIES[text.lower()]
+    except KeyError:
+        raise ValueError(f"is not one of {', '.join(Severity)}") from None
+
+
+def parse_count(text: str) -> int:
+    number = _number(text)
+    if number is None or not number.is_integer() or number > MAX_COUNT:
+        raise ValueError(f"is not a whole number from 0 to {MAX_COUNT:,}")
+    return int(number)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_time(text: str) -> float:
+    """Return epoch seconds. A date without a zone is in UTC."""
+    number = _number(text)
+    if number is None:
+        moment = _date(text)
+        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+    if number >= _YEAR_10000:
+        raise ValueError(f"is too large for seconds; {_USE_ISO}")
+    return number
+
+
+def _number(text: str) -> float | None:
+    if match := _SCIENTIFIC.fullmatch(text):
+        if len(match["part"] or "") >= int(match["power"]):
+            # Every digit down to the units is there.
+            return float(text.replace(",", "."))
+        raise ValueError(
+            "is in scientific notation, which has lost digits; "
+            "format the column as a plain number and save it again"
+        )
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
+        raise ValueError("may have thousands or decimals; write the digits alone")
+    if match := _PLAIN.fullmatch(text) or _GROUPED.fullmatch(text):
+        whole = re.sub(r"\D", "", match["whole"])
+        return float(f"{whole}.{match['part'] or 0}")
+    return None
+
+
+def _date(text: str) -> datetime.datetime:
+    text = " ".join(text.upper().replace(".M.", "M").split())
+    text = _UTC_BEFORE_OFFSET.sub("", text)
+    if _DOTTED_CLOCK.search(text):
+        raise ValueError(f"has no colon in its time of day; {_USE_ISO}")
+    try:
+        return datetime.datetime.fromisoformat(text)
+    except ValueError:
+        readings = _readings(text)
+    if len(readings) > 1:
+        raise ValueError(f"is ambiguous or incomplete; {_USE_ISO}")
+    return readings.pop()
+
+
+def _readings(text: str) -> set[datetime.datetime]:
+    """Return every moment that the text could mean.
+
+    dateutil guesses the order of the fields and fills in missing ones, so it is
+    called with each order and with two different fillings.
+    """
+    orders = [(False, True)]
+    if not re.match(r"\d{4}\D", text):
+        orders = [(False, False), (True, False), (False, True)]
+    fillings = (datetime.datetime(2000, 1, 1), datetime.datetime(2004, 3, 2))
+    try:
+        return {
+            parser.parse(
+                text, default=filling, dayfirst=day, yearfirst=year, tzinfos=_zone
+            )
+            for (day, year), filling in itertools.product(orders, fillings)
+        }
+    except LookupError:
+        raise ValueError(f"names a time zone, not its offset; {_USE_ISO}") from None
+    except (ValueError, ArithmeticError):
+        raise ValueError(f"is not a date; {_USE_ISO}") from None
+
+
+def _zone(name: str | None, offset: int | None) -> datetime.tzinfo | None:
+    if offset is not None:
+        return datetime.timezone(datetime.timedelta(seconds=offset))
+    if name:
+        # CST, IST and many more stand for several zones.
+        raise LookupError(name)
+    return None
