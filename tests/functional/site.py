@@ -16,6 +16,7 @@ from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.scheduling.eviction_plan import total
+from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.reporting.events import Kind
 
 UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
@@ -30,6 +31,17 @@ class Site(Cloud):
         unfenced = {"uniserver_fencing": {"devices_file": None}}
         self.recovery = self.start_recovery(merged(unfenced, options or {}))
         return self.recovery
+
+    def await_rounds(self, rounds=4):
+        """Wait until the recovery service has planned its moves this many times."""
+        seen, observe = [], Drains.observe
+
+        def counted(drains, now):
+            seen.append(now)
+            return observe(drains, now)
+
+        with mock.patch.object(Drains, "observe", counted):
+            wait_until(lambda: len(seen) > rounds, "rounds of the planner")
 
     def add_worker(self):
         """A second scheduler. The two share no memory, and take requests in turn."""

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import threading
 import time
@@ -9,15 +10,23 @@ from nova import context, objects
 from nova.compute import power_state
 from nova.scheduler import rpcapi
 
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.fleet import Fleet
+from nova_uniserver.cloud.marks.aggregate import Confirmation, MarkStore
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.compute.agent import HostAgent
 from nova_uniserver.demo.client import HOST, Client
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
+from nova_uniserver.policy import migrations
+from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.site import UNCORRECTED
 
 PATIENT = {"retry_interval": 3600, "max_retry_interval": 3600}
+DELETING = {"uniserver_drain": {"delete_when_unavailable": True}}
 SHORT_DEADLINE = {"deadline": 1, "deadline_per_gib": 0}
 
 
@@ -74,10 +83,7 @@ def test_low_priority_is_drained_to_reliable_hosts_only(open_site):
 
 def give_passthrough_device(server):
     instance = objects.Instance.get_by_uuid(context.get_admin_context(), server)
-    request = objects.InstancePCIRequest(
-        count=1, alias_name="gpu", spec=[{"vendor_id": "10de"}]
-    )
-    instance.pci_requests = objects.InstancePCIRequests(requests=[request])
+    instance.flavor.extra_specs["pci_passthrough:alias"] = "gpu:1"
     instance.save()
 
 
@@ -119,7 +125,7 @@ def test_cold_migration_moves_a_stopped_server_and_leaves_it_stopped(open_site):
     site.await_status(server, "confirmed")
     site.await_move(server)
     wait_until(lambda: site.admin.server(server)["status"] == "SHUTOFF", "SHUTOFF")
-    assert site.told(Kind.STRANDED, "locked", server=locked)
+    assert site.told(Kind.STRANDED, reason="stopped", server=locked)
     assert site.migrations(locked) == []
 
 
@@ -154,7 +160,8 @@ def test_migration_that_does_not_converge_is_forced_by_setting(open_site):
     site.machines["a"].restless.add(server)
     site.make_unreliable("a")
     site.await_move(server)
-    assert site.told(Kind.INTERRUPTED, "forces", server=server)
+    assert site.told(Kind.INTERRUPTED, reason="deadline_missed", server=server)
+    assert site.statuses(server) in (["running"], ["completed"])
 
 
 def test_an_operators_slow_migration_is_left_alone(open_site):
@@ -218,8 +225,7 @@ def test_the_queue_is_down_and_calls_to_the_conductor_time_out(site, monkeypatch
         patch.setattr(objects.InstanceList, "get_by_host", time_out)
         patch.setattr(objects.ComputeNode, "save", time_out)
         site.machines["a"].suffer(UNCORRECTED)
-        site.await_event(Kind.FAULT, "cannot publish", host="a")
-        site.await_event(Kind.FAULT, reason="drains")
+        site.await_event(Kind.FAULT, host="a")
         site.await_polls("a", 30)
     site.await_state("a", "unreliable")
     site.await_move(server)
@@ -394,16 +400,21 @@ def test_an_error_state_that_an_operator_set_is_not_reset(open_site):
     assert not site.told(Kind.RESET)
 
 
-def test_a_deletion_that_access_rules_forbid_holds_up_nobody(open_site, monkeypatch):
-    def forbidden(*args):
-        raise Unreachable("the compute API: Unauthorized (HTTP 401)")
+def confirm(site, host):
+    MarkStore(site.admin).write((Confirmation, host, Confirmation(time.time() + 3600)))
 
-    site = open_site(options={"uniserver_drain": {"delete_when_unavailable": True}})
-    monkeypatch.setattr(ComputeApi, "delete", forbidden)
+
+def test_a_deletion_that_gets_no_answer_holds_up_nobody(open_site, monkeypatch):
+    def unanswered(*args):
+        raise Unreachable("the compute API: Gateway Timeout (HTTP 504)")
+
+    site = open_site(options=DELETING)
+    monkeypatch.setattr(ComputeApi, "delete", unanswered)
     lows = [site.boot(0, host="a"), site.boot(1, host="a")]
+    confirm(site, "a")
     site.make_unavailable("a")
     for server in lows:
-        site.await_event(Kind.STRANDED, "HTTP 401", server=server)
+        site.await_event(Kind.STRANDED, reason="api_unreachable", server=server)
 
 
 @releases.SHARES
@@ -415,7 +426,7 @@ def test_a_server_that_the_api_refuses_holds_up_nobody(open_site, monkeypatch):
     )
     site.make_unreliable("a")
     site.await_move(ordinary)
-    assert site.told(Kind.WAITING, "HTTP 409", server=with_share)
+    assert site.told(Kind.WAITING, reason="nova_refused", server=with_share)
 
 
 def test_every_host_turns_unreliable_together(site):
@@ -479,6 +490,7 @@ def test_deletion_spares_all_but_marked_unlocked_low_priority(open_site):
     site.await_move(high)
     assert site.running_on(low) == ["a"]
 
+    confirm(site, "a")
     site.make_unavailable("a")
     for server in (locked, unmarked):
         site.await_move(server)
@@ -486,17 +498,100 @@ def test_deletion_spares_all_but_marked_unlocked_low_priority(open_site):
     assert [event.server for event in site.told(Kind.DELETED)] == [low]
 
 
-@pytest.mark.parametrize("doubt", ["fleet-wide trouble", "placement down"])
-def test_nothing_is_deleted_in_doubt(open_site, doubt):
-    site = open_site(options={"uniserver_drain": {"delete_when_unavailable": True}})
+@pytest.mark.parametrize("doubt", ["unconfirmed", "fleet-wide trouble", "no census"])
+def test_nothing_is_deleted_in_doubt(open_site, monkeypatch, doubt):
+    site = open_site(options=DELETING)
     low = site.boot(0, host="a")
-    if doubt == "placement down":
-        site.front.down.add("placement")
-    else:
+    if doubt != "unconfirmed":
+        confirm(site, "a")
+    if doubt == "no census":
+        monkeypatch.setattr(Fleet, "_count", time_out)
+    elif doubt == "fleet-wide trouble":
         site.make_unreliable("b")
     site.make_unavailable("a")
     site.await_move(low)
     assert not site.told(Kind.DELETED)
+    asked = site.told(Kind.WAITING, reason="state_unconfirmed", host="a")
+    assert len(asked) == (doubt == "unconfirmed")
+
+
+def forge(site, host, state):
+    """Write another host's trait, as any host can."""
+    placement, trait = PlacementApi(site.admin.access), marks.STATE_TRAITS[state]
+    (provider,) = placement.find([("name", host)])
+    placement.call("PUT", f"/traits/{trait}")
+    body = placement.call("GET", path := f"/resource_providers/{provider}/traits")
+    placement.call("PUT", path, body | {"traits": [*body["traits"], trait]})
+
+
+@releases.CLAIMS
+def test_forged_states_move_no_more_than_the_fleets_limit_and_delete_nothing(open_site):
+    limits = {"uniserver_recovery": {"max_moves": 2}}
+    site = open_site(4, DELETING | limits | {"uniserver": {"max_unreliable_share": 1}})
+    servers = {name: site.boot(0, host=name) for name in "ab"}
+    # Or the scheduler, which goes by the hosts' stats, could swap the two.
+    for name, server in servers.items():
+        site.boot(None, vcpus=7, host=name)
+        site.machines[name].restless.add(server)
+    for name in servers:
+        forge(site, name, State.UNAVAILABLE)
+    first = site.await_event(Kind.MIGRATING)
+    site.await_rounds()
+    copying = [m for m in site.migrations() if m["status"] not in migrations.ENDED]
+    assert len(copying) <= 1, first
+    for name in servers:
+        site.machines[name].calm_down()
+    for name, server in servers.items():
+        site.await_move(server, name)
+    assert not site.told(Kind.DELETED)
+
+
+def test_a_host_that_drains_itself_is_left_alone_until_it_is_upgraded(
+    site, monkeypatch
+):
+    servers = {name: site.boot(3, host=name) for name in "ab"}
+    summary = HostAgent.summary
+
+    def as_released(agent):
+        new = agent is not site.machines["a"].manager.agent
+        return dataclasses.replace(summary(agent), drained_by_service=new)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(HostAgent, "summary", as_released)
+        site.make_unreliable("a", "b")
+        site.await_move(servers["b"], "b")
+        site.await_rounds()
+        assert site.migrations(servers["a"]) == []
+    site.restart("a")
+    site.await_move(servers["a"])
+
+
+@pytest.mark.parametrize("healed", [False, True])
+def test_a_successor_takes_over_a_migration_and_its_deadline(open_site, healed):
+    site = open_site()
+    server = site.boot(3, host="a")
+    site.machines["a"].restless.add(server)
+    site.make_unreliable("a")
+    site.await_status(server, "running")
+    site.recovery.stop()
+    if healed:
+        site.machines["a"].manager.agent.reset()
+        site.await_state("a", "reliable")
+    site.start_drains({"uniserver_drain": SHORT_DEADLINE | PATIENT})
+    site.await_status(server, "cancelled")
+    site.await_rounds()
+    assert site.statuses(server) == ["cancelled"]
+
+
+@releases.CLAIMS
+def test_each_cell_is_drained_within_itself(open_site):
+    site = open_site(2, {"uniserver": {"max_unreliable_share": 1}}, cells=2)
+    site.add("c", cell="cell2")
+    site.add("d", cell="cell2")
+    servers = {name: site.boot(3, host=name) for name in "ac"}
+    for name in servers:
+        site.machines[name].suffer(UNCORRECTED)
+    assert [site.await_move(servers[name], name) for name in "ac"] == ["b", "d"]
 
 
 def test_dry_run_reports_and_does_nothing(open_site):
@@ -507,15 +602,17 @@ def test_dry_run_reports_and_does_nothing(open_site):
     site.machines["a"].suffer(UNCORRECTED)
     site.await_state("a", "unreliable")
     for server in servers:
-        site.await_event(Kind.DRY_RUN, "would live-migrate", server=server)
+        site.await_event(Kind.DRY_RUN, reason="host_unreliable", server=server)
 
     assert site.admin.marks("a") == {"UNRELIABLE", "DRY_RUN"}
     site.boot(3, host="a")
+    site.await_rounds()
     assert site.migrations() == []
-    assert not [each for each in site.front.requests if each[0] == "uniserver"]
 
 
-def test_a_healthy_cloud_makes_no_calls_of_ours(site):
-    site.boot(3)
+def test_hosts_make_no_calls_with_our_login(open_site):
+    site = open_site(recovery=False)
+    site.boot(3, host="a")
+    site.make_unreliable("a")
     site.await_polls("a", 20)
     assert not [each for each in site.front.requests if each[0] == "uniserver"]

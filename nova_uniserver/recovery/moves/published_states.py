@@ -105,6 +105,9 @@ class PublishedStates:
         try:
             host, summary = self._summary(provider)
             drained = bool(summary and summary.drained_by_service)
+            if not drained:
+                # It may be upgraded, and then stops draining itself.
+                keep = 5 * self.interval
             # The summary is written a moment after the traits.
             if summary and summary.status.state is not state:
                 keep = 0

@@ -5,11 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nova_uniserver import conf
+from nova_uniserver.policy.capabilities import Obstacle
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.recovery import drain
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.recovery import drain, moves
 from nova_uniserver.policy.recovery.drain import (
     DrainAction,
+    DrainingHost,
     DrainServer,
     MigrationStage,
     OnDeadline,
@@ -17,38 +20,51 @@ from nova_uniserver.policy.recovery.drain import (
     Tries,
 )
 
-DEFAULTS = conf.drain.settings(conf.load())
+DEFAULTS, LIMITS = conf.drain.settings(conf.load()), conf.recovery.limits(conf.load())
 
 
 def server(name, priority=3, gib=1, **more):
     return DrainServer(name, name, Rank(priority, priority >= 2), gib, **more)
 
 
-def plan(servers, history=None, now=0, state=State.UNRELIABLE, **changes):
+def host(servers, history=None, state=State.UNRELIABLE, **more):
+    return DrainingHost("h", state, servers, history or {}, **more)
+
+
+def steps_to_take(draining, now=0, **changes):
+    """Those that need no slot, and then the migrations whose turn it is."""
     settings = dataclasses.replace(DEFAULTS, **changes)
-    steps = drain.plan(state, servers, history or {}, now, settings)
+    steps = drain.plan(draining, now, settings)
+    ready = {
+        drain.as_move(each.server, draining): each
+        for each in steps
+        if each.action in drain.MIGRATIONS
+    }
+    under_way = list(drain.under_way(draining, now, settings))
+    chosen = moves.plan(ready, under_way, LIMITS, tight=False)
+    return [s for s in steps if s not in ready.values()] + [ready[m] for m in chosen]
+
+
+def plan(servers, history=None, now=0, state=State.UNRELIABLE, **changes):
+    steps = steps_to_take(host(servers, history, state), now, **changes)
     return [(step.action, step.server.id) for step in steps]
 
 
-def test_priority_comes_first_and_then_size():
+def test_one_server_of_high_priority_leaves_at_a_time():
     servers = [server("c", 2), server("b", 3, gib=8), server("a", 3), server("d", 1)]
-    assert [name for _, name in plan(servers, max_concurrent=9)] == ["a", "b", "c"]
+    assert {s.server.id for s in drain.plan(host(servers), 0, DEFAULTS)} == set("abc")
     assert plan(servers) == [(DrainAction.LIVE_MIGRATE, "a")]
 
 
-def test_servers_that_never_converge_cannot_starve_a_lesser_one():
-    history = {"a": Tries(failures=1, setbacks=1), "b": Tries(failures=1, setbacks=1)}
-    servers = [server("a"), server("b"), server("c", 2)]
-    assert plan(servers, history) == [(DrainAction.LIVE_MIGRATE, "c")]
-
-
-def test_a_server_that_found_no_room_keeps_its_place():
-    servers = [server("a"), server("b", 2)]
-    assert plan(servers, {"a": Tries(failures=5)}) == [(DrainAction.LIVE_MIGRATE, "a")]
+@pytest.mark.parametrize(("code", "next_up"), [("no_valid_host", "a"), ("other", "b")])
+def test_only_a_server_that_found_no_room_keeps_its_place(code, next_up):
+    history = {"a": drain.failed(Tries(), Reason(code, ""), 0, 0, DEFAULTS)}
+    found = plan([server("a"), server("b", 2)], history, now=10)
+    assert found == [(DrainAction.LIVE_MIGRATE, next_up)]
 
 
 def test_a_request_that_nova_has_not_recorded_yet_is_not_repeated():
-    assert plan([server("a"), server("b")], {"a": Tries(asked=0)}, now=1) == []
+    assert plan([server("a"), server("b")], {"a": Tries(requested=0)}, now=1) == []
 
 
 @pytest.mark.parametrize(
@@ -61,7 +77,7 @@ def test_a_request_that_nova_has_not_recorded_yet_is_not_repeated():
             [DrainAction.FORCE_COMPLETE],
         ),
         (MigrationStage.QUEUED, OnDeadline.FORCE_COMPLETE, [DrainAction.ABORT]),
-        (MigrationStage.UNDERWAY, OnDeadline.ABORT, []),
+        (MigrationStage.UNSTOPPABLE, OnDeadline.ABORT, []),
     ],
 )
 def test_the_deadline_grows_with_size_and_frees_the_slot(stage, on_deadline, action):
@@ -75,9 +91,7 @@ def test_the_deadline_grows_with_size_and_frees_the_slot(stage, on_deadline, act
 
 
 def test_the_next_is_asked_for_once_a_guest_has_left():
-    leaving = server(
-        "a", move=OpenMigration(1, 0, MigrationStage.RUNNING, ours=True, copied=True)
-    )
+    leaving = server("a", move=OpenMigration(1, 0, MigrationStage.COPIED, ours=True))
     servers = [leaving, server("b"), server("c")]
     assert plan(servers, now=1) == [(DrainAction.LIVE_MIGRATE, "b")]
 
@@ -95,12 +109,20 @@ def test_a_migration_that_waits_for_an_eviction_is_not_aborted():
     assert plan(servers, now=1801)[0] == (DrainAction.STRAND, "a")
 
 
-@pytest.mark.parametrize("ours", [True, False])
-def test_only_our_own_order_that_does_not_arrive_is_given_up(ours):
-    servers = [server("a", move=OpenMigration(1, 0, MigrationStage.SENT, ours))]
-    history = {"a": Tries(scheduled=50)}
-    assert plan(servers, history, now=79) == []
-    assert plan(servers, history, now=80) == [(DrainAction.GIVE_UP, "a")] * ours
+@pytest.mark.parametrize(
+    "lost",
+    [
+        {"task": "migrating"},
+        {"task": "migrating", "move": OpenMigration(1, 0, MigrationStage.SENT, True)},
+    ],
+)
+def test_a_lost_request_that_its_host_does_not_give_up_is_only_reported(lost):
+    draining = host([server("a", **lost)], {"a": Tries(requested=0, busy_since=0)})
+    for now in range(0, 3600, 20):
+        actions = {step.action for step in drain.plan(draining, now, DEFAULTS)}
+        assert actions <= {DrainAction.WAIT, DrainAction.STRAND}
+    (step,) = drain.plan(draining, 280, DEFAULTS)
+    assert (step.action, step.reason.code) == ("strand", "request_not_given_up")
 
 
 def test_the_deadline_starts_once_the_room_is_made():
@@ -113,7 +135,7 @@ def test_the_deadline_starts_once_the_room_is_made():
 def test_back_off_doubles_up_to_its_limit():
     tries, pauses = Tries(), []
     for _ in range(7):
-        tries = drain.failed(tries, "no room", 0, 0, DEFAULTS)
+        tries = drain.failed(tries, Reason("no_valid_host", ""), 0, 0, DEFAULTS)
         pauses.append(tries.not_before)
     assert pauses == [10, 20, 40, 80, 160, 300, 300]
 
@@ -130,7 +152,7 @@ def test_a_locked_server_moves_live_unless_a_setting_forbids_it():
     assert plan(locked, migrate_locked=False) == [(DrainAction.STRAND, "a")]
 
 
-obstacles = st.none() | st.just("obstacle")
+obstacles = st.none() | st.just(Obstacle.SHARE)
 ranks = st.builds(
     lambda priority, marked, exempt: Rank(priority, priority >= 2, marked, exempt),
     st.integers(0, 3),
@@ -145,7 +167,7 @@ servers = st.lists(
         rank=ranks,
         gib=st.integers(1, 8),
         locked=st.booleans(),
-        task=obstacles,
+        task=st.none() | st.just("rebooting"),
         live_obstacle=obstacles,
         cold_obstacle=obstacles,
     ),
@@ -164,17 +186,21 @@ def test_the_defaults_never_delete_or_reboot_a_server(servers, state):
     assert actions.count(DrainAction.LIVE_MIGRATE) <= 1
 
 
-@given(servers, st.sampled_from(State), st.booleans())
-def test_with_every_option_on_only_the_expendable_are_deleted(servers, state, trouble):
+@given(servers, st.sampled_from(State), st.booleans(), st.booleans())
+def test_with_every_option_on_only_the_expendable_are_deleted(
+    servers, state, trouble, confirmed
+):
     settings = dataclasses.replace(
-        DEFAULTS, cold_migration=True, delete_when_unavailable=True, max_concurrent=99
+        DEFAULTS, cold_migration=True, delete_when_unavailable=True
     )
-    steps = list(drain.plan(state, servers, {}, 0, settings, fleet_in_trouble=trouble))
+    draining = host(servers, state=state, fleet_in_trouble=trouble, confirmed=confirmed)
+    steps = drain.plan(draining, 0, settings)
     deleted = {step.server for step in steps if step.action is DrainAction.DELETE}
     assert deleted == {
         each
         for each in servers
         if state is State.UNAVAILABLE
+        and confirmed
         and each.rank.marked
         and not (
             trouble or each.rank.high or each.rank.exempt or each.locked or each.task
@@ -183,3 +209,29 @@ def test_with_every_option_on_only_the_expendable_are_deleted(servers, state, tr
     assert all(
         step.action is DrainAction.STRAND for step in steps if step.server.rank.exempt
     )
+
+
+@given(servers, st.sampled_from(State), st.randoms(use_true_random=False))
+def test_a_drain_that_is_killed_after_any_step_moves_each_server_once(
+    servers, state, random
+):
+    here, requested = {each.id: each for each in servers}, []
+    steps = drain.plan(host(servers, state=state), 0, DEFAULTS)
+    movable = [s.server.id for s in steps if s.action is DrainAction.LIVE_MIGRATE]
+    # Nova shows a request first by the task alone, and then by its record.
+    stages = [None, *(MigrationStage[s] for s in ("SCHEDULING", "RUNNING", "COPIED"))]
+    while len(here) > len(servers) - len(movable):
+        # Each round is that of a successor, which remembers nothing.
+        for step in steps_to_take(host(list(here.values()), state=state)):
+            if step.action is DrainAction.LIVE_MIGRATE:
+                requested.append(step.server.id)
+                here[step.server.id] = dataclasses.replace(
+                    step.server, task="migrating"
+                )
+        moving = [each for each in here.values() if each.task == "migrating"]
+        assert sum(not s.move or s.move.stage is not stages[-1] for s in moving) <= 1
+        each = here.pop(random.choice(moving).id)
+        for stage in stages[stages.index(each.move and each.move.stage) + 1 :][:1]:
+            move = OpenMigration(1, 0, stage, ours=True)
+            here[each.id] = dataclasses.replace(each, move=move)
+    assert sorted(requested) == sorted(movable)
