@@ -3,13 +3,14 @@
 import contextlib
 import math
 import threading
-import time
 import uuid
 from typing import Any
 from urllib import parse
 
+from nova_uniserver import clock
 from nova_uniserver.conf import recovery
 from nova_uniserver.exception import BadInput, Deposed, Unreachable
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.recovery import WHO
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -22,42 +23,53 @@ _BETWEEN_OFFERS = 600.0
 
 
 class Leadership:
-    """Without a backend, this service is the only one."""
+    """Tells whether this service is the active one. Without a backend it always is."""
 
     def __init__(self, url: str | None) -> None:
         self.active = not url
         self._coordinator = _coordinator(url) if url else None
         self._lock: Any = None
-        self._announced = False
-        self._changing = threading.Lock()
+        self._announced = self._campaigning = self._resigned = False
+        #: Guards the last two flags, by which only one thread at a time calls tooz.
+        self._state = threading.Lock()
         self._offered = self._offer_ends = -math.inf
 
-    def campaign(self, obstacle: str | None) -> None:
+    def campaign(self, obstacle: Reason | None) -> None:
         """Take the lock or keep it, unless an obstacle keeps this service from working.
 
         tooz would renew the lock of a service that can do nothing.
         """
-        if time.monotonic() < self._offer_ends:
-            obstacle = "it cannot reach the hosts"
+        if clock.monotonic() < self._offer_ends:
+            obstacle = Reason("probe_cut_off", "it cannot reach the hosts")
         if self._coordinator is None:
             if not self._announced:
                 self._announced = True
-                self._say("is the active one, as it has no coordinator")
+                self._report(
+                    "is the active one, as it has no coordinator", reason="alone"
+                )
             return
-        with self._changing:
-            try:
-                self._set(self._try(self._coordinator, obstacle))
-            except Exception as error:
-                self._set(False)
-                raise Unreachable(f"the coordination backend: {error}") from None
+        with self._state:
+            if self._resigned:
+                return
+            self._campaigning = True
+        try:
+            self._set(self._try(self._coordinator, obstacle))
+        except Exception as error:
+            self._set(False)
+            raise Unreachable(f"the coordination backend: {error}") from None
+        finally:
+            with self._state:
+                self._campaigning, resigned = False, self._resigned
+            if resigned:
+                self.resign()
 
     def offer(self, seconds: float) -> None:
         """Leave the lock to a standby for this long, in case it reaches the hosts."""
-        if (now := time.monotonic()) - self._offered >= _BETWEEN_OFFERS:
+        if (now := clock.monotonic()) - self._offered >= _BETWEEN_OFFERS:
             self._offered, self._offer_ends = now, now + seconds
 
     def verify(self) -> None:
-        """A lock can expire while its holder is frozen or cut off, so ask each time."""
+        """Raise Deposed unless the lock is still ours. It can expire unnoticed."""
         if self._coordinator is not None:
             with contextlib.suppress(Exception):
                 if self.active and self._lock.is_still_owner():
@@ -65,18 +77,21 @@ class Leadership:
             raise Deposed("another recovery service may be the active one")
 
     def resign(self) -> None:
-        """So that a standby need not wait for the lock to expire."""
-        if self._coordinator is not None and self._lock is not None:
-            with self._changing, contextlib.suppress(Exception):
+        """Give the lock up for good, so that a standby need not wait for its expiry."""
+        with self._state:
+            # A campaign that is under way resigns when it ends.
+            self._resigned, campaigning = True, self._campaigning
+        if self._coordinator is not None and self._lock is not None and not campaigning:
+            with contextlib.suppress(Exception):
                 self.active = False
                 self._lock.release()
                 self._coordinator.stop()
 
-    def _try(self, coordinator: Any, obstacle: str | None) -> bool:
+    def _try(self, coordinator: Any, obstacle: Reason | None) -> bool:
         if self._lock is None:
             coordinator.start(start_heart=True)
             self._lock = coordinator.get_lock(_LOCK)
-            self._say("stands by")
+            self._report("stands by", reason="started")
         if self._lock.acquired:
             if not obstacle and self._lock.is_still_owner():
                 return True
@@ -84,19 +99,19 @@ class Leadership:
             self._lock.release()
         return not obstacle and bool(self._lock.acquire(blocking=False))
 
-    def _set(self, active: bool, obstacle: str | None = None) -> None:
-        if active != self.active:
-            self.active = active
-            why_not = obstacle or "it can no longer prove that it holds the lock"
-            self._say(
-                "is now the active one, because it holds the lock"
-                if active
-                else f"stands by, because {why_not}"
-            )
+    def _set(self, active: bool, obstacle: Reason | None = None) -> None:
+        was_active, self.active = self.active, active
+        if active and not was_active:
+            words = "is now the active one, because it holds the lock"
+            self._report(words, reason="lock_taken")
+        elif was_active and not active:
+            lost = Reason("lock_lost", "it can no longer prove that it holds the lock")
+            why = obstacle or lost
+            self._report(f"stands by, because {why}", why.code)
 
-    def _say(self, predicate: str) -> None:
+    def _report(self, predicate: str, reason: str) -> None:
         role = "active" if self.active else "standby"
-        events.emit(Kind.ROLE, f"{WHO} {predicate}", role=role)
+        events.emit(Kind.ROLE, f"{WHO} {predicate}", reason=reason, role=role)
 
 
 def _coordinator(url: str) -> Any:

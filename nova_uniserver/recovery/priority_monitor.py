@@ -2,12 +2,11 @@
 
 import math
 import socket
-import time
 from collections.abc import Iterable
 
 from oslo_config import cfg
 
-from nova_uniserver import conf
+from nova_uniserver import clock, conf
 from nova_uniserver.cloud import flavors, projects
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary, published_settings
@@ -19,8 +18,6 @@ from nova_uniserver.cloud.marks.published_settings import (
 )
 from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.priority_audit import Finding
-from nova_uniserver.recovery import WHO
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.status import settings_in_force
@@ -38,39 +35,38 @@ class PriorityMonitor:
     def __init__(
         self,
         compute: ComputeApi,
-        board: MarkStore,
+        mark_store: MarkStore,
         executor: Executor,
         options: cfg.ConfigOpts,
     ) -> None:
-        self._compute, self._board, self._executor = compute, board, executor
+        self._compute, self._mark_store, self._executor = compute, mark_store, executor
         self._priorities = conf.priority.settings(options)
         self._values = conf.shared.values(options, conf.shared.RECOVERY)
         self._interval: float = options.uniserver_recovery.interval
-        self._started = time.monotonic()
+        self._started = clock.monotonic()
         self._hosts: settings_in_force.Summaries = {}
         self._hosts_read = self._servers_read = -math.inf
         #: For each name that is no flavor's, whether a server still has that flavor.
         self._in_use: dict[str, bool] = {}
         self._unconfirmed_projects = set(self._priorities.exempt_projects)
-        self._reported: dict[str, set[Finding]] = {}
 
     def publish(self) -> float:
         """Renew this service's record, and remove those of services long gone."""
-        stored, own = self._board.read().settings, self._own()
+        stored, own = self._mark_store.read().settings, self._own()
         changes = {
             **dict.fromkeys(published_settings.expired(stored, own.time)),
             **published_settings.changes(stored, own),
         }
         if changes:
-            self._executor.write(lambda: self._board.write_settings(changes))
+            self._executor.write(lambda: self._mark_store.write_settings(changes))
         return _MARKS * self._interval
 
     def compare(self, *, active: bool) -> float:
         """Compare this service with all others, or a standby with the active one."""
-        if not active and time.monotonic() - self._started < _STANDBY * self._interval:
+        if not active and clock.monotonic() - self._started < _STANDBY * self._interval:
             # It may be about to replace the service that wrote the record.
             return self._interval
-        own, marks = self._own(), self._board.read()
+        own, marks = self._own(), self._mark_store.read()
         others = settings_in_force.running(marks, SCHEDULER if active else RECOVERY)
         label = own.label if active else f"the standby on {own.host}"
         services = {
@@ -78,33 +74,36 @@ class PriorityMonitor:
             **settings_in_force.of_services(others),
             **(self._host_summaries() if active else {}),
         }
-        self._report("differences", priority_audit.differences(services))
+        self._report(priority_audit.differences(services), reason="options_differ")
         return _MARKS * self._interval
 
     def check_flavors(self) -> float:
+        """Alert on extra specs without effect, and on names that are no flavor's."""
         found, rules = flavors.listed(self._compute), self._priorities
-        self._report("extra specs", priority_audit.bad_flavors(found, rules))
+        self._report(priority_audit.bad_flavors(found, rules), reason="bad_extra_spec")
         missing = priority_audit.named_flavors(rules).keys() - {f.name for f in found}
         in_use = self._still_in_use(missing)
-        self._report("names", priority_audit.unknown_flavors(found, in_use, rules))
+        unknown = priority_audit.unknown_flavors(found, in_use, rules)
+        self._report(unknown, reason="unknown_flavor")
         return _FLAVORS * self._interval
 
     def check_projects(self) -> float:
+        """Alert on each exempt project that does not exist."""
         api, pending = self._compute, self._unconfirmed_projects
         pending -= {each for each in pending if projects.exists(api, each)}
         findings = [
             priority_audit.unknown_project(each, projects.named(api.access, each))
             for each in sorted(pending)
         ]
-        self._report("projects", findings)
+        self._report(findings, reason="unknown_project")
         return _PROJECTS * self._interval
 
     def _own(self) -> Publication:
         host = socket.gethostname()
-        return Publication(RECOVERY, host, int(time.time()), self._values)
+        return Publication(RECOVERY, host, int(clock.now()), self._values)
 
     def _host_summaries(self) -> settings_in_force.Summaries:
-        if time.monotonic() - self._hosts_read >= _HOSTS * self._interval:
+        if clock.monotonic() - self._hosts_read >= _HOSTS * self._interval:
             self._hosts = settings_in_force.of_hosts(
                 {
                     view["service"]["host"]: host_summary.read(view["cpu_info"])
@@ -112,22 +111,24 @@ class PriorityMonitor:
                     if view["state"] == "up" and view["hypervisor_type"] != "ironic"
                 }
             )
-            self._hosts_read = time.monotonic()
+            self._hosts_read = clock.monotonic()
         return self._hosts
 
     def _still_in_use(self, names: set[str]) -> set[str]:
-        due = time.monotonic() - self._servers_read >= _SERVERS * self._interval
+        due = clock.monotonic() - self._servers_read >= _SERVERS * self._interval
         if names and (due or not names <= self._in_use.keys()):
             used = {s.flavor["original_name"] for s in self._compute.servers({})}
             self._in_use = {name: name in used for name in names}
-            self._servers_read = time.monotonic()
+            self._servers_read = clock.monotonic()
         return {name for name in names if self._in_use[name]}
 
-    def _report(self, topic: str, findings: Iterable[Finding]) -> None:
-        """Alert on each finding that the last round on this topic did not have."""
-        before, now = self._reported.get(topic, set()), list(findings)
-        for each in now:
-            if each not in before:
-                sentence = f"{WHO} finds that {each.cause}. {each.remedy}"
-                events.emit(Kind.PRIORITY_RULES, sentence)
-        self._reported[topic] = set(now)
+    def _report(self, findings: Iterable[Finding], reason: str) -> None:
+        """Alert on each finding that the last round did not have for this reason."""
+        executor, found = self._executor, {repr(each.key): each for each in findings}
+        new = [each for key, each in found.items() if executor.is_new(reason, key)]
+        executor.clear_alerts(reason)
+        for key in found:
+            executor.is_new(reason, key)
+        for each in new:
+            predicate = f"finds that {each.cause}. {each.remedy}"
+            executor.report(Kind.PRIORITY_RULES, predicate, reason=reason)

@@ -1,15 +1,15 @@
 """Ties the recovery service's loops together."""
 
+import contextlib
 import functools
 import math
 import shlex
 import shutil
-import time
 from collections.abc import Callable
 
 from oslo_config import cfg
 
-from nova_uniserver import conf
+from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
@@ -18,17 +18,15 @@ from nova_uniserver.cloud.marks.aggregate import FLEET, Login
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.conf.fencing import DEFAULT_PROBE, FencingSettings
 from nova_uniserver.exception import BadInput, Deposed
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.recovery import WHO
 from nova_uniserver.recovery.detection.databases import Databases
-from nova_uniserver.recovery.detection.disabled_hosts import DisabledHosts
-from nova_uniserver.recovery.detection.guest_lists import GuestLists
-from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot, HeartbeatMonitor
+from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.detection.nodes import Nodes
 from nova_uniserver.recovery.detection.watch import Watch
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.recovery.fencing.fence import Fence
 from nova_uniserver.recovery.fencing.release import Release
-from nova_uniserver.recovery.fencing.threads import FenceThreads
 from nova_uniserver.recovery.fencing.trust import DeviceMonitor
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.recovery.leadership import Leadership
@@ -57,10 +55,12 @@ from nova_uniserver.status.groups import AffinityGroups
 # Seconds that a stopping service waits for all its loops to finish their rounds.
 STOP_TIMEOUT = 5.0
 _COMPARE_RETRY, _NODES_RETRY = 60.0, 10.0
+#: One round of a loop. It returns the seconds to the next, or None to await a wake-up.
+_Job = Callable[[], float | None]
 
 
 class RecoveryService:
-    """All that a successor needs is in Nova and placement."""
+    """Runs each loop in a thread. All that a successor needs is in the cloud."""
 
     def __init__(self, options: cfg.ConfigOpts) -> None:
         access, dry_run = conf.auth.access(options), options.uniserver.dry_run
@@ -72,14 +72,14 @@ class RecoveryService:
         url = None if dry_run else options.uniserver_recovery.coordination_url
         self.leadership = Leadership(url)
         self._executor = Executor(WHO, dry_run, self._verify)
-        self._board = RestoringMarkStore(self._compute, self._fencing.rack_key)
+        self._mark_store = RestoringMarkStore(self._compute, self._fencing.rack_key)
         self._stopped = False
         self._loops: dict[str, Loop] = {}
-        self._add("leadership", self._campaign, "choose the active one")
+        self._add(self._campaign, "choose the active one", reason="leadership")
         self._placement_seen = -math.inf
         if url:
-            self._add("placement", self._reach_placement, "reach placement")
-        self._add("login", lambda: self._if_active(self._sign), "record its user")
+            self._add(self._reach_placement, "reach placement", reason="placement")
+        self._add(self._if_active(self._record_user), "record its user", reason="login")
         self._add_victim_loops(options, self._add_move_loop(options))
         self._add_priority_loops(options)
         hang_timeout = options.uniserver_recovery.hang_timeout
@@ -92,37 +92,27 @@ class RecoveryService:
 
     def stop(self) -> None:
         self._stopped = True
-        self._monitor.close()
+        self._device_monitor.close()
         for loop in self._loops.values():
             loop.stop()
-        deadline = time.monotonic() + STOP_TIMEOUT
+        deadline = clock.monotonic() + STOP_TIMEOUT
         for loop in self._loops.values():
-            loop.join(max(0.0, deadline - time.monotonic()))
+            loop.join(max(0.0, deadline - clock.monotonic()))
         self.leadership.resign()
 
     def watch(self) -> float:
-        """One pass over all heartbeats. Returns the seconds until the next."""
-        sight = self.heartbeat_monitor.look()
-        self._if_active(lambda: self._act(sight))
-        return self._fencing.watch_interval
-
-    def _act(self, sight: FleetSnapshot) -> None:
-        self._board.repair(sight.marks, self._executor)
-        self._watch.act(sight)
-
-    def _identify_hosts(self) -> float:
-        self._nodes.refresh(self.heartbeat_monitor.compute_services())
-        return self._fencing.watch_interval
-
-    def _judge_disabled_hosts(self) -> float:
-        if sight := self.heartbeat_monitor.sight:
-            late = filter(self.heartbeat_monitor.late, sight.hosts)
-            self._disabled.judge(sight.services[host] for host in late)
+        """Poll the heartbeats and act on them. Return the seconds to the next poll."""
+        snapshot = self.heartbeat_monitor.poll()
+        if self.leadership.active:
+            with contextlib.suppress(Deposed):
+                self._mark_store.repair(snapshot.marks, self._executor)
+                self._watch.act(snapshot)
         return self._fencing.watch_interval
 
     def _add_move_loop(self, options: cfg.ConfigOpts) -> Restores:
         compute, placement, executor = self._compute, self._placement, self._executor
-        self._fenced_hosts = fenced_hosts = self._add_host_loops(options)
+        fence = self._add_fencing_loops()
+        self._fenced_hosts = fenced_hosts = self._make_fenced_hosts(fence, options)
         interval = self._fencing.watch_interval
         drains = Drains(
             compute,
@@ -131,7 +121,7 @@ class RecoveryService:
                 compute, conf.priority.settings(options), conf.auth.environment(options)
             ),
             self.heartbeat_monitor,
-            self._board,
+            self._mark_store,
             Fleet(
                 placement,
                 conf.placement.settings(options),
@@ -168,60 +158,58 @@ class RecoveryService:
             name_user()
             return loop.run()
 
-        self._add("moves", lambda: self._if_active(move), "move servers")
+        self._add(self._if_active(move), "move servers", reason="moves")
         return restores
 
-    def _add_host_loops(self, options: cfg.ConfigOpts) -> FencedHosts:
-        compute, placement, executor = self._compute, self._placement, self._executor
-        fencing, settings = self._fencing, conf.evacuation.settings(options)
-        board, devices = self._board, Devices(fencing.devices_file)
-        self._nodes = nodes = Nodes(compute, placement)
-        self._disabled = DisabledHosts(compute, nodes, executor)
+    def _add_fencing_loops(self) -> Fence:
+        compute, store, executor = self._compute, self._mark_store, self._executor
+        settings, interval = self._fencing, self._fencing.watch_interval
+        devices, nodes = Devices(settings.devices_file), Nodes(compute, self._placement)
 
         def is_host(name: str) -> bool:
             unused = name in nodes.nodeless and not devices.levels(name)
             return not (unused or name in nodes.bare_metal)
 
-        def offer_the_lock() -> None:
-            self.leadership.offer(3 * fencing.watch_interval)
+        def list_nodes() -> float:
+            nodes.refresh(monitor.compute_services())
+            return interval
+
+        def check_disabled() -> float:
+            if snapshot := monitor.sight:
+                late = filter(monitor.late, snapshot.hosts)
+                nodes.check_disabled((snapshot.services[h] for h in late), executor)
+            return interval
 
         def wake() -> None:
             self._fenced_hosts.wake()
             self._loops["moves"].wake()
 
         services = compute.services
-        if fencing.databases:
-            databases = Databases(fencing.databases, compute)
-            self._add("cells", databases.compare, "watch every cell", _COMPARE_RETRY)
-            services = databases.services
-        self.heartbeat_monitor = heartbeat_monitor = HeartbeatMonitor(
-            services, board, fencing.guards, is_host, self._disabled.left_alone
+        if settings.databases:
+            cells = Databases(settings.databases, compute)
+            self._add(cells.compare, "watch every cell", _COMPARE_RETRY, reason="cells")
+            services = cells.services
+        self.heartbeat_monitor = monitor = HeartbeatMonitor(
+            services, store, settings.guards, is_host, nodes.is_disabled
         )
-        self._monitor = monitor = DeviceMonitor(
-            devices,
-            board,
-            executor,
-            heartbeat_monitor.beat_since,
-            fencing.agent_timeout,
+        self._device_monitor = DeviceMonitor(
+            devices, store, executor, monitor.beat_since, settings.agent_timeout
         )
-        power_verifier = PowerVerifier(
-            heartbeat_monitor, devices, GuestLists(nodes), fencing, wake
-        )
+        verifier = PowerVerifier(monitor, devices, nodes, settings, wake)
+        offer = functools.partial(self.leadership.offer, 3 * interval)
         fence = Fence(
-            compute,
-            board,
-            heartbeat_monitor,
-            devices,
-            nodes,
-            power_verifier,
-            executor,
-            fencing,
-            offer_the_lock,
+            compute, store, monitor, devices, nodes, verifier, executor, settings, offer
         )
-        fences = FenceThreads(fence.run, fencing.retry_interval, wake)
-        self._watch = Watch(
-            compute, board, heartbeat_monitor, fences, executor, fencing.guards, wake
-        )
+        self._watch = Watch(fence, wake)
+        self._add(self.watch, "watch the heartbeats", reason="watch")
+        self._add(list_nodes, "list the compute nodes", _NODES_RETRY, reason="nodes")
+        self._add(check_disabled, "look after disabled hosts", reason="disabled")
+        read_devices = self._if_active(self._device_monitor.run)
+        self._add(read_devices, "read fence devices", reason="devices")
+        return fence
+
+    def _make_fenced_hosts(self, fence: Fence, options: cfg.ConfigOpts) -> FencedHosts:
+        compute, placement, executor = self._compute, self._placement, self._executor
         evacuees = EvacueeReader(
             compute,
             placement,
@@ -230,41 +218,20 @@ class RecoveryService:
             environment=conf.auth.environment(options),
         )
         allocations = AllocationRepair(compute, placement, executor)
-        evacuating = Evacuations(
+        settings = conf.evacuation.settings(options)
+        shared = evacuees, fence.power_verifier, allocations, executor, settings
+        return FencedHosts(
             compute,
-            placement,
+            self._mark_store,
+            self.heartbeat_monitor,
             evacuees,
-            power_verifier,
-            allocations,
-            executor,
-            settings,
-        )
-        fenced = FencedHosts(
-            compute,
-            board,
-            heartbeat_monitor,
-            evacuees,
-            evacuating,
-            Release(
-                compute,
-                board,
-                evacuees,
-                power_verifier,
-                allocations,
-                executor,
-                settings,
-            ),
+            Evacuations(compute, placement, *shared),
+            Release(compute, self._mark_store, *shared),
             allocations,
             executor,
             self._watch.more_expected,
             self._settings.interval,
         )
-
-        self._add("watch", self.watch, "watch the heartbeats")
-        self._add("nodes", self._identify_hosts, "list the compute nodes", _NODES_RETRY)
-        self._add("disabled", self._judge_disabled_hosts, "look after disabled hosts")
-        self._add("devices", lambda: self._if_active(monitor.run), "read fence devices")
-        return fenced
 
     def _add_victim_loops(self, options: cfg.ConfigOpts, restores: Restores) -> None:
         compute, placement, executor = self._compute, self._placement, self._executor
@@ -283,80 +250,72 @@ class RecoveryService:
             snapshots,
         )
 
-        def repair() -> float:
-            self._if_active(stale_holds.run)
+        attachments = LeftoverAttachments(compute, executor, settings.interval)
+
+        def repair_holds() -> float:
+            stale_holds.run()
             return settings.interval
 
-        self._add("holds", repair, "repair stale holds", settings.interval)
-        self._add(
-            "victims",
-            lambda: self._if_active(victims.run),
-            "look after evicted servers",
-            settings.interval,
-        )
-        attachments = LeftoverAttachments(compute, executor, settings.interval)
-        self._add(
-            "attachments",
-            lambda: self._if_active(attachments.run),
-            "delete leftover volume attachments",
-            settings.interval,
-        )
-        self._add(
-            "snapshots",
-            lambda: self._if_active(snapshots.run),
-            "delete the snapshots of former victims",
-            settings.interval,
-        )
+        add = self._add_slow
+        add(repair_holds, "repair stale holds", reason="holds")
+        add(victims.run, "look after evicted servers", reason="victims")
+        add(attachments.run, "delete leftover volume attachments", reason="attachments")
+        add(snapshots.run, "delete the snapshots of former victims", reason="snapshots")
 
     def _add_priority_loops(self, options: cfg.ConfigOpts) -> None:
-        monitor = PriorityMonitor(self._compute, self._board, self._executor, options)
-        interval = self._settings.interval
+        monitor = PriorityMonitor(
+            self._compute, self._mark_store, self._executor, options
+        )
 
         def compare() -> float:
             return monitor.compare(active=self.leadership.active)
 
-        self._add("compare", compare, "compare the services' options", interval)
-        for name, job, words in (
-            ("settings", monitor.publish, "publish its options"),
-            ("flavors", monitor.check_flavors, "check the flavors"),
-            ("projects", monitor.check_projects, "check exempt_projects"),
-        ):
-            self._add(name, functools.partial(self._if_active, job), words, interval)
+        interval, add = self._settings.interval, self._add_slow
+        self._add(compare, "compare the services' options", interval, reason="compare")
+        add(monitor.publish, "publish its options", reason="settings")
+        add(monitor.check_flavors, "check the flavors", reason="flavors")
+        add(monitor.check_projects, "check exempt_projects", reason="projects")
 
-    def _add(
-        self, name: str, job: Callable[[], float | None], words: str, retry: float = 0
-    ) -> None:
+    def _add(self, job: _Job, words: str, retry: float = 0, *, reason: str) -> None:
+        """Add a loop. The reason code of its outages is also its name."""
         retry = retry or self._fencing.watch_interval
-        outage = Outage(self._executor.who, words)
-        self._loops[name] = Loop(f"uniserver-{name}", job, outage, retry)
+        outage = Outage(WHO, words, reason=reason)
+        self._loops[reason] = Loop(f"uniserver-{reason}", job, outage, retry)
+
+    def _add_slow(self, job: _Job, words: str, *, reason: str) -> None:
+        """Add a loop that only the active service runs, and that retries slowly."""
+        self._add(self._if_active(job), words, self._settings.interval, reason=reason)
 
     def _campaign(self) -> float:
         patience = self._fencing.guards.silence + self._settings.interval
         obstacle = None
         if not self.heartbeat_monitor.sight:
-            obstacle = "it cannot read the heartbeats"
-        elif time.monotonic() - self._placement_seen > patience:
-            obstacle = "it cannot reach placement"
+            obstacle = Reason("no_heartbeats", "it cannot read the heartbeats")
+        elif clock.monotonic() - self._placement_seen > patience:
+            obstacle = Reason("no_placement", "it cannot reach placement")
         self.leadership.campaign(obstacle)
         return self._fencing.watch_interval
 
     def _reach_placement(self) -> float:
         self._placement.find([("name", "uniserver")])
-        self._placement_seen = time.monotonic()
+        self._placement_seen = clock.monotonic()
         return self._settings.interval
 
-    def _sign(self) -> None:
-        board, login = self._board, Login(self._compute.user())
-        if board.read().user != login.user:
-            self._executor.write(lambda: board.write((Login, FLEET, login)))
+    def _record_user(self) -> None:
+        store, login = self._mark_store, Login(self._compute.user())
+        if store.read().user != login.user:
+            self._executor.write(lambda: store.write((Login, FLEET, login)))
 
-    def _if_active(self, job: Callable[[], float | None]) -> float | None:
-        try:
-            if self.leadership.active:
-                return job()
-        except Deposed:
-            pass
-        return min(self._fencing.watch_interval, self._settings.interval)
+    def _if_active(self, job: _Job) -> _Job:
+        """Return a job that runs this one only while this is the active service."""
+
+        def run() -> float | None:
+            with contextlib.suppress(Deposed):
+                if self.leadership.active:
+                    return job()
+            return min(self._fencing.watch_interval, self._settings.interval)
+
+        return run
 
     def _verify(self) -> None:
         if self._stopped:

@@ -3,17 +3,17 @@
 A round may take any time, as long as it makes progress. The end of each request is
 progress, even of one that fails: a restart would not bring Nova back.
 
-A slow request excuses all loops, since they may be queueing behind it for a lock, such
-as the one on the login or on the marks.
+A slow request excuses all loops, since they may be queueing behind it for
+keystoneauth's lock on the login.
 """
 
 import dataclasses
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nova_uniserver.clock import monotonic
 from nova_uniserver.reporting.loop import Loop
 
 
@@ -29,7 +29,7 @@ class Watchdog:
         self,
         loops: Iterable[Loop],
         hang_timeout: float,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         self._loops, self._hang_timeout, self._clock = list(loops), hang_timeout, clock
         self._open: set[_Request] = set()

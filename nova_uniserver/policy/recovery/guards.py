@@ -1,9 +1,15 @@
-"""Whether a silent host may be fenced. Each refusal comes with its reason."""
+"""The guards that concern the whole fleet. fencing.py applies them to each host.
+
+Trouble that looks fleet-wide is more likely a fault of the queue, the network or the
+control plane than many deaths. So it stops all fences that no operator has ordered.
+"""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from nova_uniserver.policy.recovery import heartbeats
+from nova_uniserver.policy.reasons import Reason
 
 #: The seconds over which fences are counted against their limit.
 WINDOW = 3600.0
@@ -20,88 +26,102 @@ class GuardSettings:
     max_fences_per_hour: int
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Watched:
+class WatchedHost(NamedTuple):
     name: str
     #: Seconds since its last heartbeat.
     quiet: float
     rack: str | None = None
-    #: By an operator, and not known to have died with running servers.
+    #: An operator has disabled it, and it is not known to have died since.
     disabled: bool = False
     paused: bool = False
-    #: Forced down, by us or by anybody else.
+    #: It is forced down, by us or by anybody else, and needs no further fence.
     down: bool = False
-    #: An operator has asked for its recovery.
+    #: An operator has ordered its recovery within the window.
     ordered: bool = False
 
     @property
-    def event(self) -> str:
-        """Hosts of one rack fail as one."""
+    def failure_domain(self) -> str:
+        """Its rack, or else itself. The hosts of one rack count as one failure."""
         return f"rack {self.rack}" if self.rack else f"host {self.name[:200]}"
 
+    @property
+    def expected_up(self) -> bool:
+        return not (self.down or self.disabled or self.paused)
 
-@dataclasses.dataclass(frozen=True)
-class Trouble:
-    """What stops all fencing. The details change while the cause lasts."""
 
-    cause: str
+class Trouble(NamedTuple):
+    """What stops all fencing. The details change while the reason lasts."""
+
+    reason: Reason
     details: str
     #: An evacuation would get lost too.
     stops_evacuations: bool = False
 
 
-def trouble(
-    hosts: Sequence[Watched],
+class FleetCondition(NamedTuple):
+    trouble: Trouble | None = None
+    #: There is trouble, or settle_time has not passed since the last disturbance.
+    unstable: bool = False
+    disturbed_at: float = -math.inf
+    #: The hosts that are silent, and expected to be up.
+    silent: frozenset[str] = frozenset()
+
+
+def find_trouble(
+    late: Collection[WatchedHost],
+    total: int,
     controllers: Mapping[str, float],
     settings: GuardSettings,
 ) -> Trouble | None:
-    """Controllers are the shortest silence by binary."""
+    """Return what stops all fencing, given the late hosts and the number of all hosts.
+
+    Controllers has the shortest silence of each of Nova's binaries.
+    """
     for binary in CONTROLLERS:
-        if controllers.get(binary, settings.silence) >= settings.silence:
-            details = f"no {binary} has a heartbeat"
-            return Trouble("the control plane is down", details, stops_evacuations=True)
-    # Those that an operator has picked still count, or the rest would follow.
-    counted = [h for h in hosts if h.ordered or not (h.down or h.disabled or h.paused)]
-    late = [h for h in counted if heartbeats.late(h.quiet, settings.silence)]
-    events = len({host.event for host in late})
-    beating = sum(not heartbeats.late(h.quiet, settings.silence) for h in hosts)
-    if events > settings.max_silent:
+        if controllers.get(binary, math.inf) >= settings.silence:
+            reason = Reason("control_plane_down", "the control plane is down")
+            return Trouble(reason, f"no {binary} has a heartbeat", True)
+    # Hosts that an operator has picked still count, or the rest would follow.
+    counted = [host for host in late if host.ordered or host.expected_up]
+    failures = len({host.failure_domain for host in counted})
+    beating = total - len(late)
+    if failures > settings.max_silent:
         limit = f"max_silent ({settings.max_silent})"
-    elif events and events / (events + beating) > settings.max_silent_share:
+    elif failures and failures / (failures + beating) > settings.max_silent_share:
         limit = f"max_silent_share ({settings.max_silent_share:g})"
     else:
         return None
     return Trouble(
-        "too many hosts are silent",
-        f"{len(late)} of {len(hosts)}, as {events} racks or single hosts, "
+        Reason("too_many_silent", "too many hosts are silent"),
+        f"{len(counted)} of {total}, as {failures} racks or single hosts, "
         f"is over {limit}",
     )
 
 
-def off_limits(host: Watched, *, ordered: bool = False) -> str | None:
-    """Return why an operator wants the host left alone, if there is a reason."""
-    if host.disabled and not ordered:
-        return "an operator has disabled it"
-    return "it is paused" if host.paused else None
+def assess_fleet(
+    before: FleetCondition,
+    late: Collection[WatchedHost],
+    trouble: Trouble | None,
+    now: float,
+    settings: GuardSettings,
+    *,
+    gap: bool,
+) -> FleetCondition:
+    """Return the fleet's condition after a poll. A gap is a time without a full view.
+
+    Trouble and gaps start settle_time anew. After an outage hosts return one by one,
+    so each that returns during that time starts it anew too.
+    """
+    silent = [host for host in late if host.quiet >= settings.silence]
+    returned = before.unstable and before.silent - {host.name for host in silent}
+    disturbed_at = now if trouble or gap or returned else before.disturbed_at
+    unstable = bool(trouble) or now < disturbed_at + settings.settle_time
+    expected = frozenset(host.name for host in silent if host.expected_up)
+    return FleetCondition(trouble, unstable, disturbed_at, expected)
 
 
-def settling(calm: float, settings: GuardSettings) -> bool:
-    """After an outage, hosts return one by one. Calm is the seconds since."""
-    return calm < settings.settle_time
-
-
-def overdue(host: Watched, settings: GuardSettings) -> bool:
-    """Return whether the host has been silent for longer than one outage explains."""
-    return host.quiet > 2 * (settings.silence + settings.settle_time)
-
-
-def over_limit(
-    host: Watched, recent: Collection[str], settings: GuardSettings
-) -> str | None:
-    """Recent are the events of the fences within the window."""
-    others = [event for event in recent if not host.rack or event != host.event]
-    racks = {event for event in others if event.startswith("rack ")}
-    count = len(racks) + sum(event not in racks for event in others)
-    if count < settings.max_fences_per_hour:
-        return None
-    return f"max_fences_per_hour ({settings.max_fences_per_hour}) is reached"
+def over_limit(host: WatchedHost, recent: Collection[str], limit: int) -> bool:
+    """Return whether a fence would exceed the limit, given those of recent domains."""
+    racks = {each for each in recent if each.startswith("rack ")}
+    single_hosts = sum(each not in racks for each in recent)
+    return len(racks - {host.failure_domain}) + single_hosts >= limit

@@ -50,10 +50,13 @@ def observe(
 
 
 def late(quiet: float, silence: float) -> bool:
-    """Of hosts that stop together, all are late by the time that one is silent."""
+    """Return whether a heartbeat is overdue.
+
+    Of hosts that stop together, all are late by the time that one is silent.
+    """
     return quiet >= silence / 2
 
 
 def shortest_silence(report_interval: float, watch_interval: float) -> float:
-    """Below it a sound host would be late between two of its heartbeats."""
+    """Return the least silence with which a sound host is never late."""
     return 2 * (report_interval + watch_interval)

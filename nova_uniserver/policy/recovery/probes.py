@@ -3,6 +3,8 @@
 import enum
 from collections.abc import Mapping, Sequence
 
+from nova_uniserver.policy.reasons import Reason
+
 #: The channel of probe_command. The others are named for their TCP ports.
 COMMAND = "probe_command"
 
@@ -23,19 +25,31 @@ Replies = Mapping[str, Reply]
 
 
 class Sign(enum.Enum):
-    """A reason not to fence. Each value completes "because ..."."""
+    """A reason to think that a silent host may be alive."""
 
-    HYPERVISOR = "its hypervisor still answers, so only its compute service is gone"
-    PROGRAM = "it still answers on the network, so its guests may be running"
-    KERNEL = "it refuses connections, so its kernel runs and its guests may be running"
-    UNASKED = "its name does not resolve, so it cannot be probed"
-    CUT_OFF = (
+    HYPERVISOR = Reason(
+        "hypervisor_answers",
+        "its hypervisor still answers, so only its compute service is gone",
+    )
+    PROGRAM = Reason(
+        "host_answers", "it still answers on the network, so its guests may be running"
+    )
+    KERNEL = Reason(
+        "kernel_runs",
+        "it refuses connections, so its kernel runs and its guests may be running",
+    )
+    UNRESOLVED = Reason(
+        "name_unresolved", "its name does not resolve, so it cannot be probed"
+    )
+    CUT_OFF = Reason(
+        "probe_cut_off",
         "sound hosts do not answer either, so this service is cut off or "
-        "probe_command is wrong"
+        "probe_command is wrong",
     )
 
 
 def responds(replies: Replies) -> bool:
+    """Return whether the host's kernel or one of its programs has replied."""
     return bool({Reply.ANSWER, Reply.REFUSAL} & set(replies.values()))
 
 
@@ -62,5 +76,5 @@ def sign_of_life(host: Replies, witnesses: Sequence[Replies]) -> Sign | None:
     # If no host's name resolves, probe_command has its own way to them.
     unresolved = [Reply.UNRESOLVED in each.values() for each in (host, *witnesses)]
     if unresolved[0] and not all(unresolved):
-        return Sign.UNASKED
+        return Sign.UNRESOLVED
     return None

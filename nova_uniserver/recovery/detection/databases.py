@@ -1,12 +1,12 @@
 """Reads the heartbeats from the cells' databases, where Nova's API is too slow.
 
-A fence still asks the API first, so a database that lags cannot cause one.
+A fence still checks with the API first, so a database that lags cannot cause one.
 """
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.conf import fencing
@@ -30,8 +30,9 @@ class Databases:
         except ImportError:
             raise BadInput(f"{_OPTION}: needs the package SQLAlchemy") from None
         self._engines = [_engine(url, number) for number, url in enumerate(urls, 1)]
+        job = "watch the hosts in the database"
         self._outages = {
-            each: Outage(WHO, f"watch the hosts in the database {each.url.database}")
+            each: Outage(WHO, f"{job} {each.url.database}", reason="cell_database")
             for each in self._engines
         }
         self._not_before: dict[Any, float] = {}
@@ -44,8 +45,8 @@ class Databases:
         )
 
     def services(self) -> list[Service]:
-        """Return those of the cells that answer, and raise if none does."""
-        now, failures = time.monotonic(), {}
+        """Return the services of the cells that answer, and raise if none does."""
+        now, failures = clock.monotonic(), {}
         due = [each for each in self._engines if self._not_before.get(each, 0) <= now]
         found: list[Service] = []
         for each in due:
@@ -64,7 +65,7 @@ class Databases:
         return found
 
     def compare(self) -> float:
-        """Raises if a cell has been left out. Returns the seconds until the next."""
+        """Raise if a cell has been left out. Return the seconds to the next check."""
         listed = self._api.services()
         known = {row.uuid for each in self._engines for row in self._rows(each)}
         if missing := sorted({each.host for each in listed if each.id not in known}):
@@ -107,7 +108,7 @@ def _service(
     forced_down: Any,
     updated: Any,
 ) -> Service:
-    """With the stamp as the API writes it. The watch has its own idea of who is up."""
+    """Return a row as the API shows it, but always up: the watch judges that."""
     stamp = updated.isoformat(timespec="microseconds") if updated else None
     flags = bool(disabled), bool(forced_down)
     return Service(uuid, host, binary, stamp, True, *flags, disabled_reason=reason)

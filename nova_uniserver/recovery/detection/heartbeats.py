@@ -6,13 +6,18 @@ A standby does so too, and therefore knows at once who is silent when it takes o
 import dataclasses
 import functools
 import math
-import time
 from collections.abc import Callable, Mapping
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.policy.recovery import guards, heartbeats
-from nova_uniserver.policy.recovery.guards import GuardSettings, Trouble, Watched
+from nova_uniserver.policy.recovery.guards import (
+    FleetCondition,
+    GuardSettings,
+    Trouble,
+    WatchedHost,
+)
 from nova_uniserver.policy.recovery.heartbeats import Pulse
 
 # Seconds for which the marks are not read again while nothing is going on.
@@ -21,18 +26,22 @@ _IDLE = 30.0
 
 @dataclasses.dataclass(frozen=True)
 class FleetSnapshot:
-    """One look. All but the marks are by compute host."""
+    """The result of one poll. The mappings are by compute host."""
 
+    #: When the poll began, on the monotonic clock and since the epoch.
     taken: float
+    time: float
     services: Mapping[str, Service]
     pulses: Mapping[str, Pulse]
-    hosts: Mapping[str, Watched]
+    hosts: Mapping[str, WatchedHost]
     marks: Marks
-    trouble: Trouble | None
-    #: No host is fenced unless an operator orders it.
-    unsettled: bool
+    fleet: FleetCondition
     #: The seconds that the poll took, if it was slow.
     lag: float
+
+    @property
+    def trouble(self) -> Trouble | None:
+        return self.fleet.trouble
 
     @functools.cached_property
     def names(self) -> Mapping[str, str]:
@@ -40,90 +49,79 @@ class FleetSnapshot:
         return {name.lower(): name for name in self.hosts}
 
 
+@dataclasses.dataclass
 class HeartbeatMonitor:
-    def __init__(
-        self,
-        services: Callable[[], list[Service]],
-        board: MarkStore,
-        settings: GuardSettings,
-        is_host: Callable[[str], bool],
-        left_alone: Callable[[Service], bool],
-    ) -> None:
-        self._is_host, self._left_alone = is_host, left_alone
-        self._services, self._board, self._settings = services, board, settings
+    _services: Callable[[], list[Service]]
+    _mark_store: MarkStore
+    _settings: GuardSettings
+    _is_host: Callable[[str], bool]
+    _is_disabled: Callable[[Service], bool]
+
+    def __post_init__(self) -> None:
         self._known: dict[str, tuple[Service, Pulse]] = {}
-        self._marks_read = self._troubled = -math.inf
+        self._marks_read = self._ended = -math.inf
         self._last: FleetSnapshot | None = None
-        self._ended = -math.inf
-        #: The silent hosts that have last shown the probe a sign of life.
+        #: The silent hosts whose last probe has shown a sign of life.
         self.responsive: set[str] = set()
 
     @property
     def sight(self) -> FleetSnapshot | None:
-        """The last look, or None if it is too old to act on."""
-        last, age = self._last, time.monotonic() - self._ended
+        """The last poll's snapshot, or None if it is too old to act on."""
+        last, age = self._last, clock.monotonic() - self._ended
         return last if last and age < self._settings.silence + last.lag else None
 
-    def look(self) -> FleetSnapshot:
-        settings, last = self._settings, self._last
-        # Silence is counted from after one answer until before another is asked for.
-        now = time.monotonic()
-        vanished = self._follow(self._services(), now)
+    def poll(self) -> FleetSnapshot:
+        """Read the heartbeats and the marks, and assess the fleet."""
+        settings, silence, last = self._settings, self._settings.silence, self._last
+        # Silence is counted from after one answer until before the next request.
+        now, time = clock.monotonic(), clock.now()
+        vanished = self._update_pulses(self._services(), now)
+        services, pulses, controllers = {}, {}, dict[str, float]()
+        for service, pulse in self._known.values():
+            if service.binary != COMPUTE:
+                least = controllers.get(service.binary, math.inf)
+                controllers[service.binary] = min(least, pulse.quiet(now))
+            elif self._is_host(service.host):
+                services[service.host], pulses[service.host] = service, pulse
+        late = [h for h, p in pulses.items() if heartbeats.late(p.quiet(now), silence)]
+        if last and not (late or last.marks.records) and now - self._marks_read < _IDLE:
+            marks = last.marks
+        else:
+            marks, self._marks_read = self._mark_store.read(), now
         hosts = {
-            service.host: (service, pulse)
-            for service, pulse in self._known.values()
-            if service.binary == COMPUTE and self._is_host(service.host)
+            name: self._watched(service, pulses[name].quiet(now), marks, time)
+            for name, service in services.items()
         }
-        pulses = {name: pulse for name, (_, pulse) in hosts.items()}
-        marks = self._marks(now, pulses)
-        watched = {
-            name: _watched(service, pulse.quiet(now), marks, self._left_alone(service))
-            for name, (service, pulse) in hosts.items()
-        }
-        trouble = guards.trouble(
-            list(watched.values()), self._controllers(now), settings
-        )
-        ended = time.monotonic()
-        lag = ended - now if heartbeats.late(ended - now, settings.silence) else 0.0
+        ended, late_hosts = clock.monotonic(), [hosts[name] for name in late]
+        lag = ended - now if heartbeats.late(ended - now, silence) else 0.0
         # Polls that stay slow, as while a cell hangs, still show the other cells.
-        steady = last and lag and last.lag
-        blind = not last or heartbeats.late(
-            now - self._ended if steady else ended - last.taken, settings.silence
+        gap = not last or heartbeats.late(
+            now - self._ended if lag and last.lag else ended - last.taken, silence
         )
-        if trouble or blind or vanished or (last and self._stragglers(last, watched)):
-            self._troubled = time.monotonic()
-        self._last = FleetSnapshot(
-            now,
-            {name: service for name, (service, _) in hosts.items()},
-            pulses,
-            watched,
-            marks,
-            trouble,
-            bool(trouble)
-            or guards.settling(time.monotonic() - self._troubled, settings),
-            lag,
+        trouble = guards.find_trouble(late_hosts, len(hosts), controllers, settings)
+        before = last.fleet if last else FleetCondition()
+        fleet = guards.assess_fleet(
+            before, late_hosts, trouble, ended, settings, gap=gap or vanished
         )
-        self._ended = ended
-        return self._last
+        snapshot = FleetSnapshot(now, time, services, pulses, hosts, marks, fleet, lag)
+        self._last, self._ended = snapshot, ended
+        return snapshot
 
     def compute_services(self) -> list[str]:
-        """Return the names of all, including those that are no hosts."""
+        """Return the names of all compute services, even of those that are no hosts."""
         return [s.host for s, _ in self._known.values() if s.binary == COMPUTE]
 
     def beating(self, host: str) -> bool:
-        sight = self.sight
-        pulse = sight.pulses.get(host) if sight else None
-        return bool(
-            sight and pulse and pulse.beating(sight.taken, self._settings.silence)
-        )
+        """Return whether the host is seen to send heartbeats."""
+        last, silence = self.sight, self._settings.silence
+        pulse = last.pulses.get(host) if last else None
+        return bool(last and pulse and pulse.beating(last.taken, silence))
 
     def beat_since(self, host: str, moment: float) -> bool:
-        """Whether the host has sent a heartbeat after this time.monotonic()."""
-        sight = self.sight
-        name = sight.names.get(host.lower()) if sight else None
-        return bool(
-            sight and name and sight.pulses[name].after > moment and self.beating(name)
-        )
+        """Return whether the host has sent a heartbeat after this monotonic time."""
+        if not (last := self.sight) or not (name := last.names.get(host.lower())):
+            return False
+        return last.pulses[name].after > moment and self.beating(name)
 
     def late(self, host: str) -> bool:
         return heartbeats.late(self._quiet(host), self._settings.silence)
@@ -132,72 +130,42 @@ class HeartbeatMonitor:
         return self._quiet(host) >= self._settings.silence
 
     def _quiet(self, host: str) -> float:
-        sight = self.sight
-        return sight.hosts[host].quiet if sight and host in sight.hosts else 0.0
+        last = self.sight
+        return last.hosts[host].quiet if last and host in last.hosts else 0.0
 
-    def _follow(self, services: list[Service], asked: float) -> bool:
-        """Returns whether any has vanished, as all do whose cell is down."""
-        now, silence, known = time.monotonic(), self._settings.silence, {}
+    def _update_pulses(self, services: list[Service], requested: float) -> bool:
+        """Return whether any service has vanished, as all do whose cell is down."""
+        now, silence, known = clock.monotonic(), self._settings.silence, {}
         for each in services:
             before, pulse = self._known.get(each.id, (each, None))
-            edited = _flags(before) != _flags(each)
-            known[each.id] = (
-                each,
-                heartbeats.observe(
-                    pulse, each.stamp, edited, now, silence, now - asked
-                ),
-            )
+            edited, took = _flags(before) != _flags(each), now - requested
+            pulse = heartbeats.observe(pulse, each.stamp, edited, now, silence, took)
+            known[each.id] = each, pulse
         vanished, self._known = self._known.keys() - known.keys(), known
         return bool(vanished)
 
-    def _marks(self, now: float, pulses: Mapping[str, Pulse]) -> Marks:
-        silence, last = self._settings.silence, self._last
-        quiet = any(heartbeats.late(p.quiet(now), silence) for p in pulses.values())
-        if (
-            last
-            and not (quiet or last.marks.records)
-            and now - self._marks_read < _IDLE
-        ):
-            return last.marks
-        marks, self._marks_read = self._board.read(), now
-        return marks
-
-    def _controllers(self, now: float) -> dict[str, float]:
-        quiet: dict[str, float] = {}
-        for service, pulse in self._known.values():
-            least = quiet.get(service.binary, math.inf)
-            quiet[service.binary] = min(least, pulse.quiet(now))
-        return quiet
-
-    def _stragglers(self, last: FleetSnapshot, watched: Mapping[str, Watched]) -> bool:
-        """Whether hosts are still returning from an outage."""
-        return last.unsettled and any(
-            before.quiet >= self._settings.silence > watched[name].quiet
-            for name, before in last.hosts.items()
-            if name in watched and not (before.down or before.disabled or before.paused)
+    def _watched(
+        self, service: Service, quiet: float, marks: Marks, time: float
+    ) -> WatchedHost:
+        host = service.host
+        record, rack = marks.records.get(host), marks.racks.get(host)
+        # A host that came back may die again, and a second fence may be unfinished.
+        needs_fence = record and (
+            record.stage == RecoveryStage.RETURNING
+            or (record.stage != RecoveryStage.OFF and (record.forced or record.ordered))
+        )
+        return WatchedHost(
+            host,
+            quiet,
+            str(rack.id) if rack else None,
+            disabled=self._is_disabled(service),
+            paused=bool(marks.pauses) and marks.paused(host),
+            down=service.forced_down and not needs_fence,
+            ordered=bool(
+                record and record.ordered and time - record.since < guards.WINDOW
+            ),
         )
 
 
 def _flags(service: Service) -> object:
     return service.disabled, service.disabled_reason, service.forced_down
-
-
-def _watched(service: Service, quiet: float, marks: Marks, disabled: bool) -> Watched:
-    host = service.host
-    record, rack = marks.records.get(host), marks.racks.get(host)
-    # These two are forced down, and yet need a fence.
-    again = record and (
-        record.stage == RecoveryStage.RETURNING
-        or (record.stage == RecoveryStage.FENCING and (record.forced or record.ordered))
-    )
-    return Watched(
-        host,
-        quiet,
-        str(rack.id) if rack else None,
-        disabled=disabled,
-        paused=marks.paused(host),
-        down=service.forced_down and not again,
-        ordered=bool(
-            record and record.ordered and time.time() - record.since < guards.WINDOW
-        ),
-    )

@@ -1,30 +1,29 @@
 """Reads what Nova's compute nodes tell about the hosts behind its compute services."""
 
-import enum
 import math
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
-from nova_uniserver.cloud.marks.host_summary import GuestList
 from nova_uniserver.cloud.placement import PlacementApi, short_name
+from nova_uniserver.cloud.service import Service
 from nova_uniserver.exception import Refused
+from nova_uniserver.policy.recovery import fencing
+from nova_uniserver.policy.recovery.fencing import Shutdown
+from nova_uniserver.policy.recovery.verification import GuestReport
+from nova_uniserver.reporting.executor import Executor
 
 # Seconds between two lists while a service has no node: at first, and at most.
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 600.0
-
-
-class Shutdown(enum.Enum):
-    """How a silent host has gone down."""
-
-    ANNOUNCED = enum.auto()
-    UNANNOUNCED = enum.auto()
-    #: It runs stock Nova, an older release or a dry run, or Nova cannot show its node.
-    UNKNOWN = enum.auto()
+# Seconds after which a disabled host is checked again. Nova may have failed to show its
+# node or its servers.
+_RECHECK = 300.0
+# The first list of guests that is new to us may have been made before we began to wait.
+_LISTS_TO_AWAIT = 3
 
 
 class Nodes:
@@ -37,13 +36,18 @@ class Nodes:
         #: Those that had no node in the last list. A spare one of Ironic's has none.
         self.nodeless: set[str] = set()
         self._listed, self._pause = -math.inf, _FIRST_PAUSE
+        #: The late and disabled hosts that have died, and when each was last checked.
+        self._died: set[str] = set()
+        self._checked: dict[str, float] = {}
+        #: By host and migration, the times of the lists of guests that have been seen.
+        self._lists: dict[tuple[str, str], set[float]] = {}
 
     def refresh(self, services: Collection[str]) -> None:
         """List the nodes if a service's is not known. The list is slow to make."""
         unknown = set(services) - self._nodes.keys() - self.bare_metal
         if not unknown <= self.nodeless:
             self._pause = _FIRST_PAUSE
-        if not unknown or time.monotonic() - self._listed < self._pause:
+        if not unknown or clock.monotonic() - self._listed < self._pause:
             return
         for view in self._compute.hypervisors():
             host = view["service"]["host"]
@@ -52,24 +56,51 @@ class Nodes:
             else:
                 self._nodes[host] = view["id"], view["hypervisor_hostname"]
         self.nodeless = unknown - self._nodes.keys() - self.bare_metal
-        self._listed = time.monotonic()
+        self._listed = clock.monotonic()
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def shutdown(self, host: str) -> Shutdown:
+        """Return whether a silent host announced its stop."""
         cpu_info = self._cpu_info(host)
         if cpu_info is None:
             return Shutdown.ANNOUNCED if self._has_trait(host) else Shutdown.UNKNOWN
-        told = host_summary.read(cpu_info)
-        if told and told.stopped:
+        summary = host_summary.read(cpu_info)
+        if summary and summary.stopped:
             return Shutdown.ANNOUNCED
-        ours = told and told.announces_stop and not told.status.dry_run
+        ours = summary and summary.announces_stop and not summary.status.dry_run
         return Shutdown.UNANNOUNCED if ours else Shutdown.UNKNOWN
 
-    def guests(self, host: str) -> GuestList | None:
-        return host_summary.read_guests(self._cpu_info(host))
+    def is_disabled(self, service: Service) -> bool:
+        """Return whether an operator has disabled the host, and it has not died."""
+        return service.disabled_by_operator and service.host not in self._died
+
+    def check_disabled(self, late: Iterable[Service], executor: Executor) -> None:
+        """Find out which of the late hosts have died while they were disabled."""
+        hosts = {each.host for each in late if each.disabled_by_operator}
+        self._died &= hosts
+        self._checked = {h: when for h, when in self._checked.items() if h in hosts}
+        for host in hosts - self._died:
+            if clock.monotonic() - self._checked.get(host, -math.inf) >= _RECHECK:
+                with executor.isolating(host):
+                    ran = any(each.running for each in self._compute.servers_on(host))
+                    if fencing.died_while_disabled(self.shutdown(host), ran):
+                        self._died.add(host)
+                    self._checked[host] = clock.monotonic()
+
+    def guest_report(self, host: str, server: str, move: str) -> GuestReport | None:
+        """Return what the host tells Nova of the server, or None if it tells nothing.
+
+        Call it only once the server's own host is off, and its last move cannot go on.
+        """
+        if not (guests := host_summary.read_guests(self._cpu_info(host))):
+            return None
+        seen = self._lists.setdefault((host, move), set())
+        if len(seen) < _LISTS_TO_AWAIT:
+            seen.add(guests.listed)
+        return GuestReport(server in guests.servers, len(seen) == _LISTS_TO_AWAIT)
 
     def _cpu_info(self, host: str) -> Mapping[str, Any] | None:
-        """Return None if Nova cannot show the node, as when another cell is down."""
+        """Return the node's cpu_info, or None if Nova cannot show it."""
         if not (node := self._nodes.get(host)):
             return None
         try:

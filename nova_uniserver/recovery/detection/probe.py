@@ -1,4 +1,4 @@
-"""Asks a host directly whether it is alive, without the queue.
+"""Probes a host directly for a sign of life, without the queue.
 
 probe_command can list the guests, but needs access to libvirt. The ports need none:
 libvirt and SSH both answer before they ask for a login.
@@ -41,11 +41,11 @@ def replies(hosts: Sequence[str], settings: FencingSettings) -> list[Replies]:
     """Probe these hosts at once, each on all channels."""
     channels = [COMMAND, *map(str, settings.probe_ports)]
     with futures.ThreadPoolExecutor(len(hosts) * len(channels)) as pool:
-        asked = [
+        pending = [
             {each: pool.submit(_reply, host, each, settings) for each in channels}
             for host in hosts
         ]
-    return [{each: job.result() for each, job in jobs.items()} for jobs in asked]
+    return [{each: job.result() for each, job in jobs.items()} for jobs in pending]
 
 
 def _can_probe(host: str, settings: FencingSettings) -> bool:
@@ -69,7 +69,7 @@ def _reply(host: str, channel: str, settings: FencingSettings) -> Reply:
 def _run_command(
     host: str, settings: FencingSettings
 ) -> subprocess.CompletedProcess[str] | None:
-    """Return None if the command hangs."""
+    """Run probe_command for the host, and return None if it hangs."""
     command = [word.replace("{host}", host) for word in settings.probe_command]
     try:
         return programs.run(command, settings.probe_timeout)

@@ -1,275 +1,229 @@
-"""Decides for each silent host whether its fence begins, and tidies the marks."""
+"""Begins the fences that policy/recovery/fencing.py allows, and expires old marks."""
 
 import dataclasses
 import functools
 import itertools
-import time
+import math
 from collections.abc import Callable, Mapping
 
-from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import (
-    NAME,
     FenceCount,
     Marks,
-    MarkStore,
     Order,
     RecoveryRecord,
     RecoveryStage,
 )
-from nova_uniserver.policy.recovery import guards, heartbeats
-from nova_uniserver.policy.recovery.guards import GuardSettings, Watched
-from nova_uniserver.recovery import WHO
-from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot, HeartbeatMonitor
-from nova_uniserver.recovery.fencing.fence import SuspectHost, tally_name
-from nova_uniserver.recovery.fencing.threads import FenceThreads
+from nova_uniserver.policy.recovery import fencing, guards, heartbeats
+from nova_uniserver.policy.recovery.fencing import (
+    FenceAction,
+    FenceCase,
+    FenceSnapshot,
+    FenceStep,
+)
+from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot
+from nova_uniserver.recovery.fencing.fence import Fence, FenceTry, count_name
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.reporting.executor import Executor
 
-# Sound hosts that are asked too, to learn whether an unanswered probe means anything.
+# Sound hosts that are probed too, to learn whether an unanswered probe means anything.
 _WITNESSES = 3
 
 
-@dataclasses.dataclass
 class Watch:
-    compute: ComputeApi
-    board: MarkStore
-    heartbeat_monitor: HeartbeatMonitor
-    fences: FenceThreads
-    executor: Executor
-    settings: GuardSettings
-    wake_evacuations: Callable[[], None]
-
-    def __post_init__(self) -> None:
-        self._silent: set[str] = set()
-        self._troubled = False
-        self._tidied: Marks | None = None
-        self._unreadable: set[str] = set()
+    def __init__(self, fence: Fence, wake_evacuations: Callable[[], None]) -> None:
+        self._fence, self._wake_evacuations = fence, wake_evacuations
+        self._executor, self._mark_store = fence.executor, fence.mark_store
+        self._monitor, self._settings = fence.heartbeat_monitor, fence.settings
+        self._suspected: set[str] = set()
+        self._stopped_by_trouble = False
+        self._expired: Marks | None = None
         self._records: Mapping[str, RecoveryRecord] = {}
-        #: For hosts that are off limits, whether any server ran there.
-        self._occupied: dict[str, bool] = {}
-        #: When each order was first seen, with its host.
+        #: For hosts that are left alone, whether any server ran there.
+        self._servers_ran: dict[str, bool] = {}
+        #: When each order was first seen, by its host and itself.
         self._orders: dict[tuple[str, Order], float] = {}
+        #: Each host's last fence. Other threads read it, so it is only ever replaced.
+        self._tries: Mapping[str, FenceTry] = {}
 
-    def act(self, sight: FleetSnapshot) -> None:
-        self._report_trouble(sight)
-        now, orders = time.monotonic(), sight.marks.orders.items()
-        self._orders = {each: self._orders.get(each, now) for each in orders}
-        suspects: list[SuspectHost] = []
-        for host in sight.hosts.values():
-            with self.executor.isolating(host.name):
-                if host.quiet < self.settings.silence:
-                    self._acquit(host.name, sight)
-                elif suspect := self._suspect(host, sight, suspects):
-                    suspects.append(suspect)
-        self.fences.begin(suspects)
-        self._silent.update(filter(self.heartbeat_monitor.silent, sight.hosts))
-        records = sight.marks.records
-        if records != self._records or any(
-            map(self.heartbeat_monitor.beating, records)
-        ):
+    def act(self, snapshot: FleetSnapshot) -> None:
+        """Decide on each host after a poll, and carry the decisions out."""
+        settings, marks, now = self._settings, snapshot.marks, clock.monotonic()
+        self._orders = {key: self._orders.get(key, now) for key in marks.orders.items()}
+        self._report_trouble(snapshot)
+        observed = self._observe(snapshot)
+        plan = fencing.plan_fences(observed, settings.guards, settings.retry_interval)
+        begun = {}
+        for case in observed.cases:
+            host = case.host.name
+            with self._executor.isolating(host):
+                for action in plan[host]:
+                    if action.step is FenceStep.BEGIN:
+                        begun[host] = self._new_try(case, snapshot)
+                    else:
+                        self._carry_out(action, host, marks)
+                if case.suspected and self._monitor.beating(host):
+                    self._clear_suspicion(host)
+        # In this order, more_expected() never misses a host.
+        self._tries = {**self._tries, **begun}
+        for each in begun.values():
+            self._fence.start(each, self._wake_evacuations)
+        quiet = {case.host.name: case.host.quiet for case in observed.cases}
+        self._suspected.update(h for h in quiet if quiet[h] >= settings.guards.silence)
+        records = marks.records
+        if records != self._records or any(map(self._monitor.beating, records)):
             self._records = records
-            self.wake_evacuations()
-        self._expire(sight)
+            self._wake_evacuations()
+        if marks is not self._expired:
+            self._expired = marks
+            self._expire_marks(snapshot)
 
     def more_expected(self) -> bool:
-        """Whether another host is about to be fenced.
+        """Return whether another host is about to be fenced.
 
         Its servers belong in the same order, and Nova would still send others to it.
         """
-        sight, silence = self.heartbeat_monitor.sight, self.settings.silence
+        snapshot, silence = self._monitor.sight, self._settings.guards.silence
+        since = clock.monotonic() - silence
         # An order has to wait for the end of a try that is under way.
-        if any(
-            time.monotonic() - seen < silence and not self.fences.on_order(host, seen)
-            for (host, _), seen in self._orders.items()
-        ):
+        orders = self._orders.items()
+        if any(seen > since and self._untried(h, seen) for (h, _), seen in orders):
             return True
-        return self.fences.fresh(silence) or any(
+        if any(t.running and t.first and t.began > since for t in self._tries.values()):
+            return True
+        return any(
             heartbeats.late(host.quiet, silence)
-            and host.name not in self._silent
-            and not (host.down or guards.off_limits(host))
-            for host in (sight.hosts.values() if sight else ())
+            and host.expected_up
+            and host.name not in self._suspected
+            for host in (snapshot.hosts.values() if snapshot else ())
         )
 
-    def _suspect(
-        self, host: Watched, sight: FleetSnapshot, others: list[SuspectHost]
-    ) -> SuspectHost | None:
-        name, service = host.name, sight.services[host.name]
-        order, record = self._order(name, sight), sight.marks.records.get(name)
-        record = record if record and record.service == service.id else None
-        if host.down and not order:
-            why = "somebody else has forced it down"
-            self._cancel(name, sight, why)
-            if not record and not self.fences.since(name, sight.taken):
-                self._leave_alone(name, f"{why}, or its mark has been deleted")
-            return None
-        if name not in self._silent:
-            why = f"it has sent no heartbeat for {host.quiet:.0f} s"
-            self.executor.report_once(
-                Kind.SILENT, f"suspects host {name}, because {why}", host=name
-            )
-        new = order and not self.fences.on_order(name, self._orders[name, order])
-        if not self.fences.due(name, sight.taken, new_order=bool(new)):
-            return None
-        ordered = bool(
-            order
-            or (record and record.ordered and record.stage != RecoveryStage.RETURNING)
-        )
-        if why_not := guards.off_limits(host, ordered=ordered):
-            self._leave_alone(name, why_not)
-            return None
-        if not (ordered or self._allowed(host, record, sight, others)):
-            return None
-        sound = (
-            h
-            for h in sight.hosts
-            if self.heartbeat_monitor.beating(h) and not sight.hosts[h].down
-        )
-        witnesses = [] if ordered else list(itertools.islice(sound, _WITNESSES))
-        return SuspectHost(
-            service, host.event, host.quiet, record, order, ordered, witnesses
+    def _observe(self, snapshot: FleetSnapshot) -> FenceSnapshot:
+        """Add our own fences to the snapshot, and leave out the ordinary hosts."""
+        marks, silence = snapshot.marks, self._settings.guards.silence
+        notable = self._suspected.union(marks.orders, marks.records)
+        cases = [
+            self._case(name, snapshot)
+            for name, host in snapshot.hosts.items()
+            if host.quiet >= silence or name in notable
+        ]
+        since = snapshot.time - guards.WINDOW
+        recent = [count.event for count in marks.tallies.values() if count.time > since]
+        recent += [
+            each.case.host.failure_domain
+            for host, each in self._tries.items()
+            if each.ended >= snapshot.taken and host not in marks.records
+        ]
+        return FenceSnapshot(cases, snapshot.fleet, recent, snapshot.lag)
+
+    def _case(self, host: str, snapshot: FleetSnapshot) -> FenceCase:
+        stored, last = snapshot.marks.orders.get(host), self._tries.get(host)
+        void = bool(stored and stored.stamp != snapshot.services[host].stamp)
+        order, record = None if void else stored, _record(host, snapshot)
+        return FenceCase(
+            snapshot.hosts[host],
+            seen_alive=snapshot.pulses[host].changes > 0,
+            suspected=host in self._suspected,
+            since_try=snapshot.taken - last.ended if last else math.inf,
+            has_order=bool(order),
+            new_order=bool(order and self._untried(host, self._orders[host, order])),
+            confirm_off=bool(order and order.confirm_off),
+            void_order=void,
+            marked=bool(record),
+            unconfirmed=bool(record and record.stage == RecoveryStage.FENCING),
+            recovering=bool(record and record.stage != RecoveryStage.RETURNING),
+            marked_ordered=bool(record and record.ordered),
         )
 
-    def _allowed(
-        self,
-        host: Watched,
-        record: RecoveryRecord | None,
-        sight: FleetSnapshot,
-        others: list[SuspectHost],
-    ) -> bool:
-        name = host.name
-        # After a slow poll, hosts that stopped with this one may not look late yet.
-        if host.quiet < self.settings.silence + sight.lag:
-            return False
-        if sight.unsettled:
-            if not sight.trouble and guards.overdue(host, self.settings):
-                self._leave_alone(name, "the list of heartbeats does not settle")
-            elif not sight.trouble:
-                why = "settle_time has not passed since an outage, or its own start"
-                self.executor.report_once(
-                    Kind.WAITING, f"waits with host {name}, because {why}", host=name
-                )
-            return False
-        if record and record.stage != RecoveryStage.RETURNING:
-            return True
-        tallies, since = sight.marks.tallies.values(), time.time() - guards.WINDOW
-        recent = [tally.event for tally in tallies if tally.time > since]
-        begun = [*self.fences.running(), *others]
-        recent += [s.event for s in begun if s.service.host not in sight.marks.records]
-        if why_not := guards.over_limit(host, recent, self.settings):
-            self.executor.report_once(
-                Kind.UNFENCED,
-                f"does not fence host {name}, because {why_not}",
-                host=name,
-            )
-        return not why_not
+    def _untried(self, host: str, seen: float) -> bool:
+        """Return whether no fence has begun with the order that was first seen then."""
+        last = self._tries.get(host)
+        return not (last and last.case.has_order and last.began >= seen)
 
-    def _leave_alone(self, host: str, why: str) -> None:
-        if host not in self._occupied:
-            servers = self.compute.servers_on(host)
-            self._occupied[host] = any(server.running for server in servers)
-        if self._occupied[host]:
-            predicate = f"does not fence host {host}, where servers ran, because {why}"
-            self.executor.report_once(Kind.UNFENCED, predicate, host=host)
+    def _new_try(self, case: FenceCase, snapshot: FleetSnapshot) -> FenceTry:
+        host, hosts = case.host.name, snapshot.hosts
+        sound = (h for h in hosts if self._monitor.beating(h) and not hosts[h].down)
+        witnesses = [] if case.ordered else list(itertools.islice(sound, _WITNESSES))
+        service, record = snapshot.services[host], _record(host, snapshot)
+        return FenceTry(case, service, record, witnesses, self._tries.get(host))
 
-    def _order(self, host: str, sight: FleetSnapshot) -> Order | None:
-        order = sight.marks.orders.get(host)
-        if self.fences.since(host, sight.taken):
-            return None
-        if order and order.stamp != sight.services[host].stamp:
-            self.executor.run(
-                lambda: self.board.write((Order, host, None)),
-                Kind.CANCELLED,
-                "drop",
-                f"the order to recover host {host}, as its service has changed since",
-                host=host,
-            )
-            return None
-        return order
+    def _carry_out(self, action: FenceAction, host: str, marks: Marks) -> None:
+        step, reason = action
 
-    def _acquit(self, host: str, sight: FleetSnapshot) -> None:
-        self._order(host, sight)
-        if not sight.pulses[host].changes:
-            return
-        self._cancel(host, sight, "its heartbeat is back")
-        if host in self._silent and self.heartbeat_monitor.beating(host):
-            self._silent.remove(host)
-            self.heartbeat_monitor.responsive.discard(host)
-            self._occupied.pop(host, None)
-            self.fences.forget(host)
-            self.executor.clear_alerts(host)
-            events.emit(Kind.RECOVERED, f"Host {host} has a heartbeat again", host=host)
+        def report(kind: Kind, words: str) -> None:
+            predicate = f"{words}, because {reason}"
+            self._executor.report_once(kind, predicate, host=host, reason=reason.code)
 
-    def _cancel(self, host: str, sight: FleetSnapshot, why: str) -> None:
-        record = sight.marks.records.get(host)
-        if (
-            not record
-            or record.stage != RecoveryStage.FENCING
-            or self.fences.since(host, sight.taken)
-        ):
-            return
-        # One that we forced down earlier still has to be released.
-        kept = (
-            dataclasses.replace(record, stage=RecoveryStage.RETURNING)
-            if record.forced
-            else None
-        )
-        self.executor.run(
-            lambda: self.board.write(
-                (RecoveryRecord, host, kept),
-                (FenceCount, tally_name(host, record), None),
-            ),
-            Kind.CANCELLED,
-            "cancel",
-            f"the recovery of host {host}, because {why}",
-            host=host,
-        )
-
-    def _report_trouble(self, sight: FleetSnapshot) -> None:
-        trouble, silence = sight.trouble, self.settings.silence
-        matters = any(
-            host.quiet >= silence and not (host.down or guards.off_limits(host))
-            for host in sight.hosts.values()
-        )
-        if trouble and matters and not self._troubled:
-            self._troubled = True
-            sentence = (
-                f"{WHO} fences no host, because {trouble.cause}: {trouble.details}"
-            )
-            events.emit(Kind.FENCING_STOPPED, sentence)
-        elif self._troubled and not sight.unsettled:
-            self._troubled = False
-            events.emit(
-                Kind.RECOVERED,
-                f"{WHO} may fence again, as the fleet has settled",
+        def write(verb: str, what: str, *changes: tuple[type, str, object]) -> None:
+            store = functools.partial(self._mark_store.write, *changes)
+            rest = f"{what} host {host}, because {reason}"
+            self._executor.run(
+                store, Kind.CANCELLED, verb, rest, host=host, reason=reason.code
             )
 
-    def _expire(self, sight: FleetSnapshot) -> None:
-        marks, now = sight.marks, time.time()
-        if marks is self._tidied:
-            return
-        self._tidied = marks
-        for key in self._unreadable - set(marks.unreadable):
-            self.executor.clear_alerts(key)
-        self._unreadable = set(marks.unreadable)
-        for key in marks.unreadable:
-            predicate = f"cannot read {key}; unset it in aggregate {NAME}"
-            self.executor.report_once(Kind.FAULT, predicate, topic=key)
+        if step is FenceStep.SUSPECT:
+            report(Kind.SILENT, f"suspects host {host}")
+        elif step is FenceStep.WAIT:
+            report(Kind.WAITING, f"waits with host {host}")
+        elif step is FenceStep.REFUSE:
+            report(Kind.UNFENCED, f"does not fence host {host}")
+        elif step is FenceStep.LEAVE_ALONE:
+            if host not in self._servers_ran:
+                servers = self._fence.compute.servers_on(host)
+                self._servers_ran[host] = any(each.running for each in servers)
+            if self._servers_ran[host]:
+                report(Kind.UNFENCED, f"does not fence host {host}, where servers ran")
+        elif step is FenceStep.DROP_ORDER:
+            write("drop", "the order to recover", (Order, host, None))
+        elif step is FenceStep.CANCEL:
+            record = marks.records[host]
+            # A host that we forced down earlier still has to be released.
+            kept = dataclasses.replace(record, stage=RecoveryStage.RETURNING)
+            change = RecoveryRecord, host, kept if record.forced else None
+            uncount = FenceCount, count_name(host, record), None
+            write("cancel", "the recovery of", change, uncount)
+
+    def _clear_suspicion(self, host: str) -> None:
+        self._suspected.remove(host)
+        self._monitor.responsive.discard(host)
+        self._servers_ran.pop(host, None)
+        self._tries = {h: t for h, t in self._tries.items() if h != host or t.running}
+        self._executor.clear_alerts(host)
+        sentence = f"Host {host} has a heartbeat again"
+        events.emit(Kind.RECOVERED, sentence, host=host, reason="heartbeat_back")
+
+    def _report_trouble(self, snapshot: FleetSnapshot) -> None:
+        fleet, report = snapshot.fleet, self._executor.report
+        if fleet.trouble and fleet.silent and not self._stopped_by_trouble:
+            self._stopped_by_trouble = True
+            reason, details, _ = fleet.trouble
+            predicate = f"fences no host, because {reason}: {details}"
+            report(Kind.FENCING_STOPPED, predicate, reason=reason.code)
+        elif self._stopped_by_trouble and not fleet.unstable:
+            self._stopped_by_trouble = False
+            predicate = "may fence again, because the fleet is stable"
+            report(Kind.RECOVERED, predicate, reason="fleet_stable")
+
+    def _expire_marks(self, snapshot: FleetSnapshot) -> None:
+        marks, store, now = snapshot.marks, self._mark_store, snapshot.time
         old: list[tuple[type, str, None]] = [
             (FenceCount, name, None)
-            for name, tally in marks.tallies.items()
-            if tally.time <= now - guards.WINDOW
+            for name, count in marks.tallies.items()
+            if count.time <= now - guards.WINDOW
         ]
-        # A host of the same name that was registered anew.
         old += [
             (RecoveryRecord, host, None)
-            for host, record in marks.records.items()
-            if host in sight.services and sight.services[host].id != record.service
+            for host in marks.records
+            if host in snapshot.services and not _record(host, snapshot)
         ]
         if old:
-            self.executor.write(lambda: self.board.write(*old))
+            self._executor.write(lambda: store.write(*old))
         for rack in set(marks.racks.values()):
             if rack.quarantine and rack.quarantine.until <= now:
-                self.executor.write(
-                    functools.partial(self.board.quarantine, rack, None)
-                )
+                self._executor.write(functools.partial(store.quarantine, rack, None))
+
+
+def _record(host: str, snapshot: FleetSnapshot) -> RecoveryRecord | None:
+    """Return the host's mark, unless it is that of an earlier host of the same name."""
+    record = snapshot.marks.records.get(host)
+    return record if record and record.service == snapshot.services[host].id else None

@@ -1,1 +1,1 @@
-"""Fence devices: their file, their agents, and which of them can be believed."""
+"""Fences hosts, confirms that they stay off, and releases those that return."""

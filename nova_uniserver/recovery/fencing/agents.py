@@ -4,7 +4,7 @@ import contextlib
 import re
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from nova_uniserver import programs
 from nova_uniserver.recovery.fencing.devices import Device, Level
@@ -16,7 +16,7 @@ _KDUMP_PORT = threading.Lock()
 
 
 class AgentFailed(Exception):
-    """A device has not done or confirmed what was asked. The message says why."""
+    """A device has not done or confirmed what was requested. The message says why."""
 
 
 def switch_off(level: Level, timeout: float) -> None:
@@ -37,11 +37,25 @@ def switch_off(level: Level, timeout: float) -> None:
 
 
 def confirm_off(level: Level, timeout: float) -> None:
-    """Raise Failed unless each device of a level reads off. Nothing is switched."""
+    """Raise AgentFailed unless each device of a level reads off. Switch nothing."""
     for device in level.devices:
         with _naming(device, level):
             if is_on(device, timeout):
                 raise AgentFailed("the power is on")
+
+
+def level_that_is_off(levels: Iterable[Level], timeout: float) -> Level:
+    """Return the first level whose power reads off, or raise AgentFailed."""
+    causes = []
+    for level in filter(lambda each: each.switches_power, levels):
+        try:
+            confirm_off(level, timeout)
+        except AgentFailed as cause:
+            causes.append(f"{level.label}: {cause}")
+        else:
+            return level
+    lack = "it has no fence device that has been seen to work"
+    raise AgentFailed("; ".join(causes) or lack)
 
 
 def switch_on(device: Device, timeout: float) -> None:
@@ -64,17 +78,17 @@ def _naming(device: Device, level: Level) -> Iterator[None]:
 
 def _switch(device: Device, action: str, timeout: float) -> None:
     if (done := _call(device, action, timeout)).returncode:
-        raise AgentFailed(_complaint(device, done))
+        raise AgentFailed(_error_message(device, done))
 
 
 def is_on(device: Device, timeout: float) -> bool:
-    """Read a device's power. Raise Failed if it gives no clear answer."""
+    """Read a device's power. Raise AgentFailed if it gives no clear answer."""
     done = _call(device, "status", timeout)
     if done.returncode == 0:
         return True
     # A program that cannot even start may exit with 2 as well.
     if done.returncode != _OFF or "status: off" not in done.stdout.lower():
-        raise AgentFailed(_complaint(device, done))
+        raise AgentFailed(_error_message(device, done))
     return False
 
 
@@ -93,7 +107,7 @@ def _call(
     return done
 
 
-def _complaint(device: Device, done: subprocess.CompletedProcess[str]) -> str:
+def _error_message(device: Device, done: subprocess.CompletedProcess[str]) -> str:
     text = done.stderr or done.stdout
     secrets = (v.strip('"') for k, v in device.settings.items() if SECRET.search(k))
     for secret in sorted(filter(None, secrets), key=len, reverse=True):

@@ -42,7 +42,7 @@ class Device:
 
     @property
     def switches_power(self) -> bool:
-        """False for fence_kdump, which hears a crash kernel, in which no guest runs."""
+        """Whether it cuts power. fence_kdump only hears a crash kernel call."""
         return KDUMP not in self.agent.names
 
     @functools.cached_property
@@ -51,7 +51,7 @@ class Device:
 
     @property
     def endpoint(self) -> object:
-        """Equal for devices to read in turn, since many PDUs take one session."""
+        """A key shared by devices to read in turn, as many PDUs take one session."""
         target = self.target
         return (target.address, target.port) if target.address else id(self)
 

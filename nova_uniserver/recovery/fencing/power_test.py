@@ -1,4 +1,8 @@
-"""Proves an empty host's fence devices, by switching each level off and on again."""
+"""Proves an empty host's fence devices, by switching each level off and on again.
+
+Meanwhile a pause keeps the recovery service away, and a hold keeps new servers away.
+Both expire, so a test that is killed leaves nothing behind for good.
+"""
 
 import contextlib
 import dataclasses
@@ -8,13 +12,16 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from nova_uniserver import clock
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks.aggregate import MarkStore
-from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.marks import holds
+from nova_uniserver.cloud.marks.aggregate import MarkStore, Until
+from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.conf.fencing import FencingSettings
 from nova_uniserver.exception import BadInput, Conflict, Refused, Unreachable
 from nova_uniserver.recovery.detection import probe
-from nova_uniserver.recovery.fencing import agents, reservation
+from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.recovery.fencing.devices import Level
 from nova_uniserver.status import hosts
 
@@ -22,6 +29,10 @@ LOG = logging.getLogger(__name__)
 _SWITCH_ON_TRIES = 3
 # Any edit of a service moves its timestamp too, so one change is no heartbeat.
 _BEATS = 2
+# Every flavor needs some.
+_MEMORY = "MEMORY_MB"
+# Seconds. A long hold would delay the recovery service's search for expired ones.
+_LEASE = 120.0
 
 
 class LevelResult(enum.StrEnum):
@@ -56,9 +67,9 @@ class PowerTest:
     interrupted: threading.Event
 
     def __post_init__(self) -> None:
-        self._name, self._board = self.host.name, MarkStore(self.compute)
+        self._name = self.host.name
         self._placement = PlacementApi(self.compute.access)
-        self._pause = reservation.TestPause(self._board, self._name)
+        self._pause = _TestPause(MarkStore(self.compute), self._name)
         #: Whether the probe listed guests, and got any answer, while the host ran.
         self._lists_guests = self._responded = False
         #: From a switch-off until the host is seen to run.
@@ -72,7 +83,7 @@ class PowerTest:
                 self._check_empty()
                 self._check_running()
                 held = stack.enter_context(
-                    reservation.holding_all_room(self._placement, self.host.provider)
+                    _holding_all_room(self._placement, self.host.provider)
                 )
             except _TestFailed as cause:
                 raise BadInput(f"{self._name} is not tested: {cause}") from None
@@ -146,7 +157,7 @@ class PowerTest:
             raise _TestFailed("; ".join(causes.values()))
 
     def _check_empty(self, held: Collection[str] = ()) -> None:
-        """Ask Nova, placement and the hypervisor, since each may miss a server."""
+        """Raise if Nova, placement or the hypervisor knows a server on the host."""
         if servers := self.compute.servers_on(self._name):
             raise _TestFailed(f"it has servers ({len(servers)}); move them away first")
         if others := self._placement.consumers(self.host.provider).keys() - held:
@@ -173,12 +184,12 @@ class PowerTest:
 
     def _await_silence(self) -> None:
         silence, stamp = self.settings.guards.silence, self._stamp()
-        off = last_sign = time.monotonic()
-        while time.monotonic() - last_sign < silence:
-            self._rest()
+        off = last_sign = clock.monotonic()
+        while clock.monotonic() - last_sign < silence:
+            self._wait_for_next_poll()
             previous, stamp = stamp, self._stamp()
             if stamp != previous or self._responds():
-                last_sign = time.monotonic()
+                last_sign = clock.monotonic()
             # If this is another host's device, that host is not yet being recovered.
             if last_sign - off > silence / 2:
                 self._may_be_down = False
@@ -198,14 +209,14 @@ class PowerTest:
 
     def _await_heartbeats(self, timeout: float, ready: Callable[[], bool]) -> bool:
         """Return whether the host sends heartbeats, and is ready, within this time."""
-        deadline, stamps = time.monotonic() + timeout, set()
-        while time.monotonic() < deadline:
+        deadline, stamps = clock.monotonic() + timeout, set()
+        while clock.monotonic() < deadline:
             # A boot takes long, and one failed poll says nothing about the host.
             with contextlib.suppress(Refused, Unreachable):
                 stamps.add(self._stamp())
                 if len(stamps) > _BEATS and ready():
                     return True
-            self._rest()
+            self._wait_for_next_poll()
         return False
 
     def _stamp(self) -> str | None:
@@ -222,7 +233,7 @@ class PowerTest:
             return True
         return probe.guests(self._name, self.settings) is not None
 
-    def _rest(self) -> None:
+    def _wait_for_next_poll(self) -> None:
         # A signal handler sets the event, and could wait for a lock that wait() holds.
         time.sleep(self.settings.watch_interval)
         self._check_interrupted()
@@ -243,3 +254,78 @@ class PowerTest:
             self._name,
             self._name,
         )
+
+
+@dataclasses.dataclass
+class _TestPause:
+    """A pause of one host, which gives way to an operator's own."""
+
+    mark_store: MarkStore
+    host: str
+    _ours: Until | None = None
+    _theirs: Until | None = None
+
+    def extend(self, seconds: float) -> None:
+        """Make sure that the host stays paused for this long."""
+        wanted, found = Until(round(clock.now() + seconds, 1)), self._read()
+        if found != self._ours:
+            self._theirs = found
+        if not found or found.until < wanted.until:
+            self._ours = wanted
+            self.mark_store.write((Until, self.host, wanted))
+
+    def end(self) -> None:
+        """Put back what was there before, unless the pause has been changed since."""
+        if self._ours and self._read() == self._ours:
+            self.mark_store.write((Until, self.host, self._theirs))
+
+    def _read(self) -> Until | None:
+        return self.mark_store.read().pauses.get(self.host)
+
+
+@contextlib.contextmanager
+def _holding_all_room(placement: PlacementApi, provider: str) -> Iterator[set[str]]:
+    """Allocate all of an empty host's memory, and yield the consumers that have it.
+
+    No scheduler can then choose the host, though its service stays enabled. Raise
+    Conflict if anything else has been allocated there first.
+    """
+    memory = placement.inventories(provider)[_MEMORY]
+    room = memory.capacity
+    pieces = {}
+    while room >= memory.min_unit:
+        size = min(room, memory.max_unit)
+        pieces[marks.hold_consumer()] = size
+        room -= size
+    ended = threading.Event()
+
+    def write(wanted: bool) -> None:
+        now = clock.now()
+        user = marks.hold_user(marks.HoldNote(now, now + _LEASE, marks.FENCE_TEST))
+        claims = {}
+        for consumer, size in pieces.items():
+            old = placement.claim(consumer)
+            resources = {provider: {_MEMORY: size}} if wanted else {}
+            if wanted or old:
+                generation = old.generation if old else None
+                claims[consumer] = Claim(
+                    resources, marks.HOLD_PROJECT, user, generation
+                )
+        if claims:
+            holds.write(placement, claims)
+
+    def renew() -> None:
+        while not ended.wait(_LEASE / 4):
+            with contextlib.suppress(Conflict, Refused, Unreachable):
+                write(wanted=True)
+
+    write(wanted=True)
+    renewal = threading.Thread(target=renew, name="uniserver-hold", daemon=True)
+    renewal.start()
+    try:
+        yield set(pieces)
+    finally:
+        ended.set()
+        renewal.join()
+        with contextlib.suppress(Conflict, Refused, Unreachable):
+            write(wanted=False)

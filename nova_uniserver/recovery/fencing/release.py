@@ -1,11 +1,10 @@
 """Lets a fenced host that has come back rejoin the cloud."""
 
 import dataclasses
-import functools
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import (
     MarkStore,
@@ -14,12 +13,10 @@ from nova_uniserver.cloud.marks.aggregate import (
 )
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.exception import Conflict, Refused, Unreachable
-from nova_uniserver.policy.recovery import evacuation
-from nova_uniserver.policy.recovery.evacuation import (
-    EvacuationCase,
-    EvacuationSettings,
-    WantedPower,
-)
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.recovery import evacuation, release
+from nova_uniserver.policy.recovery.evacuation import EvacuationSettings
+from nova_uniserver.policy.recovery.release import ReleaseStep
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.reporting.events import Kind
@@ -33,7 +30,7 @@ _PATIENCE = 120.0
 @dataclasses.dataclass
 class Release:
     compute: ComputeApi
-    board: MarkStore
+    mark_store: MarkStore
     evacuees: EvacueeReader
     power_verifier: PowerVerifier
     allocations: AllocationRepair
@@ -49,96 +46,81 @@ class Release:
         record: RecoveryRecord,
         dead: Mapping[str, RecoveryRecord],
     ) -> None:
-        host = service.host
+        """Release a host that is back, or report what it has to wait for."""
+        host, store = service.host, self.mark_store
         if record.stage != RecoveryStage.RETURNING:
             record = dataclasses.replace(record, stage=RecoveryStage.RETURNING)
-            self.executor.write(
-                lambda: self.board.write((RecoveryRecord, host, record))
-            )
-        began = self._began.setdefault(host, time.monotonic())
+            self.executor.write(lambda: store.write((RecoveryRecord, host, record)))
+        began = self._began.setdefault(host, clock.monotonic())
         try:
-            self._hand_back(host, record, dead)
-            self._clear(service, record)
+            if not (obstacle := self._prepare_servers(host, record, dead)):
+                self._clear_forced_down(service, record)
         except (Conflict, Refused, Unreachable) as cause:
-            late = time.monotonic() - began > _PATIENCE
-            kind, verb = (
-                (Kind.UNRELEASED, "cannot") if late else (Kind.WAITING, "waits to")
+            obstacle = Reason("release_refused", str(cause))
+        if obstacle:
+            late = clock.monotonic() - began > _PATIENCE
+            kind = Kind.UNRELEASED if late else Kind.WAITING
+            words = (
+                f"{'cannot' if late else 'waits to'} release host {host}: {obstacle}"
             )
-            self.executor.report_once(
-                kind, f"{verb} release host {host}: {cause}", host=host
-            )
-        else:
-            self.executor.write(lambda: self.board.write((RecoveryRecord, host, None)))
-            del self._began[host]
-            self.evacuees.forget(host)
-            self.allocations.forget(host)
-
-    def _hand_back(
-        self, host: str, record: RecoveryRecord, dead: Mapping[str, RecoveryRecord]
-    ) -> None:
-        """The host starts those that are active, and leaves the others alone."""
-        copies = self.power_verifier.copies(dead)
-        for each in self.evacuees.of(host, record):
-            case = each.case
-            if each.unreadable:
-                raise Conflict(f"{each.label} cannot be read: {each.unreadable}")
-            if evacuation.under_way(case, dead, time.time(), self.settings):
-                raise Conflict(f"{each.label} is being evacuated")
-            if remedy := evacuation.holds_its_host(case, dead):
-                raise Conflict(
-                    f"an evacuation of {each.label} has broken off; {remedy}"
-                )
-            # Our reset for an evacuation has removed the task of its owner's request.
-            reset = (case.state, case.task) == ("active", None)
-            if evacuation.spoiled(case) or (reset and evacuation.wish(case)):
-                self._restore_state(each, copies)
-
-    def _restore_state(
-        self, each: Evacuee, copies: Callable[[str, EvacuationCase], str | None]
-    ) -> None:
-        """Undo what our tries have done to a server, and to its owner's request."""
-        server, case = each.server, each.case
-        if doubt := copies(server.id, case):
-            if server.task or server.state != "error":
-                raise Conflict(f"{each.label} may run elsewhere: {doubt}")
-            predicate = f"leaves {each.label} in ERROR, because {doubt}"
-            self.executor.report_once(Kind.STRANDED, predicate, server.id, case.host)
+            self.executor.report_once(kind, words, host=host, reason=obstacle.code)
             return
+        self.executor.write(lambda: store.write((RecoveryRecord, host, None)))
+        del self._began[host]
+        self.evacuees.forget(host)
+        self.allocations.forget(host)
 
-        def do(action: Callable[[str], None], kind: Kind, verb: str) -> None:
-            self.executor.run(
-                functools.partial(action, server.id),
-                kind,
-                verb,
-                f"{each.label}, because its host is back before it could be evacuated",
-                server.id,
-                case.host,
-            )
+    def _prepare_servers(
+        self, host: str, record: RecoveryRecord, dead: Mapping[str, RecoveryRecord]
+    ) -> Reason | None:
+        """Repair the host's servers, and return why it cannot be released yet."""
+        find_copy = self.power_verifier.copy_finder(dead)
+        for each in self.evacuees.of(host, record):
+            case, label, running = each.case, each.label, each.server.running
+            if each.unreadable:
+                text = f"{label} cannot be read: {each.unreadable}"
+                return Reason("server_unreadable", text)
+            if found := release.obstacle(case, dead, clock.now(), self.settings):
+                return Reason(found.code, f"{label} {found}")
+            if release.needs_repair(case):
+                copy = find_copy(each.server.id, case)
+                for step, reason in release.plan_repair(case, copy, running=running):
+                    if step is ReleaseStep.WAIT:
+                        return Reason(reason.code, f"{label} may run elsewhere: {copy}")
+                    self._repair(each, step, reason)
+        return None
 
-        if evacuation.spoiled(case):
-            self.allocations.settle(server, evacuation.broken_moves(case))
-            do(self.compute.reset_state, Kind.RESET, "reset")
-        if evacuation.wish(case) is WantedPower.STOP:
-            do(self.compute.stop, Kind.RESET, "stop")
-        elif evacuation.wish(case) is WantedPower.START and not server.running:
-            do(self.compute.restart, Kind.RESTARTED, "restart")
+    def _repair(self, each: Evacuee, step: ReleaseStep, reason: Reason) -> None:
+        server, host, code = each.server.id, each.case.host, reason.code
+        if step is ReleaseStep.LEAVE_IN_ERROR:
+            words = f"leaves {each.label} in ERROR, because {reason}"
+            self.executor.report_once(Kind.STRANDED, words, server, host, reason=code)
+            return
+        if step is ReleaseStep.RESET:
+            self.allocations.settle(each.server, evacuation.broken_moves(each.case))
+        call, kind, verb = {
+            ReleaseStep.RESET: (self.compute.reset_state, Kind.RESET, "reset"),
+            ReleaseStep.STOP: (self.compute.stop, Kind.RESET, "stop"),
+            ReleaseStep.RESTART: (self.compute.restart, Kind.RESTARTED, "restart"),
+        }[step]
+        rest = f"{each.label}, because {reason}"
+        self.executor.run(
+            lambda: call(server), kind, verb, rest, server, host, reason=code
+        )
 
     def _force_up(self, service: Service) -> None:
         try:
             self.compute.force_down(service.id, False)
         except (Refused, Unreachable) as error:
-            if (
-                isinstance(error, Refused)
-                and error.status < HTTPStatus.INTERNAL_SERVER_ERROR
-            ):
+            fault = HTTPStatus.INTERNAL_SERVER_ERROR
+            if isinstance(error, Refused) and error.status < fault:
                 raise
             # Another cell may be lost. The call that avoids it skips Nova's check.
             if self.allocations.evacuated(service.host):
                 raise Conflict("it has not removed its old copies yet") from None
-            self.executor.verify()
-            self.compute.force_down_by_host(service, False)
+            self.executor.write(lambda: self.compute.force_down_by_host(service, False))
 
-    def _clear(self, service: Service, record: RecoveryRecord) -> None:
+    def _clear_forced_down(self, service: Service, record: RecoveryRecord) -> None:
         host = service.host
         if service.forced_down and record.forced:
             # Nova refuses until the host has removed its old copies.
@@ -148,7 +130,10 @@ class Release:
                 "release",
                 f"host {host}, because it is back and has cleaned up",
                 host=host,
+                reason="host_back",
             )
         elif service.forced_down:
             predicate = f"cannot release host {host}: somebody else forced it down"
-            self.executor.report_once(Kind.UNRELEASED, predicate, host=host)
+            self.executor.report_once(
+                Kind.UNRELEASED, predicate, host=host, reason="forced_down_by_other"
+            )

@@ -1,34 +1,22 @@
-"""Reads every fence device regularly, and records which ones can be believed.
-
-An outlet that does not exist reads "off". So a device is trusted only once it has
-read "on" while its host had a heartbeat.
-"""
+"""Reads every fence device regularly, and stores which ones are trusted."""
 
 import collections
 import dataclasses
 import math
 import random
 import threading
-import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, Trust
+from nova_uniserver.policy.recovery import trust
+from nova_uniserver.policy.recovery.trust import FRESH, INTERVAL, DeviceHistory
 from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.recovery.fencing.devices import Device, Devices, Level
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 
-#: Seconds between two readings of a device that works.
-INTERVAL = 3600.0
-# Seconds until a device is read again after a fault. The wait doubles each time,
-# since a BMC may lock an account after many wrong passwords.
-_FIRST_RETRY, _LAST_RETRY = 5.0, 900.0
-# Seconds after a reading within which a heartbeat shows that the host ran meanwhile.
-_FRESH = 120.0
-# A host may have sent its last heartbeat as it went off, or may have booted since.
-# Neither explains this many readings of "off" with a heartbeat between each two.
-_OFF_READINGS = 3
 # Agents that run at once. One that has taken _SLOW seconds gives up its place.
 _AT_ONCE, _SLOW, _MAX_AGENTS = 8, 3.0, 64
 # Seconds between two rounds, and between two comparisons with the marks in Nova.
@@ -49,56 +37,34 @@ def _fingerprints(stored: Mapping[str, Trust], host: str) -> set[str]:
 
 
 @dataclasses.dataclass
-class _Watched:
-    """What is known of one device. Its times are those of the monitor's clock."""
-
+class _WatchedDevice:
     host: str
     device: Device
-    due: float = -math.inf
+    history: DeviceHistory
     #: The reading that is under way, and when it began.
     reading: futures.Future[bool] | None = None
     begun: float = 0.0
-    #: The last reading, or None if it failed, and when it ended.
-    on: bool | None = None
-    ended: float = 0.0
-    awaits_heartbeat: bool = False
-    #: Whether no heartbeat came between the last two readings.
-    was_silent: bool = False
-    #: Whether the last reading was "on", and a heartbeat has followed it.
-    proven: bool = False
-    off_readings: int = 0
-    retry: float = _FIRST_RETRY
-    #: The first interval is random, which spreads the later readings over the hour.
-    interval: float = dataclasses.field(
-        default_factory=lambda: random.uniform(_FRESH, INTERVAL)
-    )
 
     @property
     def name(self) -> str:
         return f"fence device {self.device.label} of host {self.host}"
 
-    def retry_soon(self) -> None:
-        self.due = self.ended + self.retry
-        self.retry = min(2 * self.retry, _LAST_RETRY)
 
-
+@dataclasses.dataclass
 class DeviceMonitor:
-    def __init__(
-        self,
-        devices: Devices,
-        board: MarkStore,
-        executor: Executor,
-        beating: Callable[[str, float], bool],
-        timeout: float,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        """beating(host, since) tells whether a heartbeat has followed that time."""
-        self._devices, self._board, self._executor = devices, board, executor
-        self._beating, self._timeout, self._clock = beating, timeout, clock
+    _devices: Devices
+    _mark_store: MarkStore
+    _executor: Executor
+    #: Tells whether a host has sent a heartbeat after a monotonic time.
+    _beat_since: Callable[[str, float], bool]
+    _timeout: float
+
+    def __post_init__(self) -> None:
+        # The first interval is random, which spreads the later readings over the hour.
         self._watched = [
-            _Watched(host, device)
-            for host in devices.hosts
-            for device in devices.switches(host)
+            _WatchedDevice(host, device, DeviceHistory(random.uniform(FRESH, INTERVAL)))
+            for host in self._devices.hosts
+            for device in self._devices.switches(host)
         ]
         #: By host and fingerprint, whether to trust a device, until that is stored.
         self._verdicts: dict[str, dict[str, bool]] = collections.defaultdict(dict)
@@ -110,18 +76,22 @@ class DeviceMonitor:
         """Judge finished readings, begin due ones, and return the seconds to wait."""
         if self._closed or not self._watched:
             return INTERVAL
+        now, busy = clock.monotonic(), False
         for each in self._watched:
             if each.reading and each.reading.done():
                 self._take_reading(each, each.reading)
-            if each.awaits_heartbeat and self._beating(each.host, each.ended):
-                self._take_heartbeat(each)
-        self._begin_readings()
-        self._store()
-        now = self._clock()
-        busy = any(
-            each.reading or (each.awaits_heartbeat and now - each.ended < _FRESH)
-            for each in self._watched
-        )
+            if each.history.awaits_heartbeat and not each.reading:
+                if self._beat_since(each.host, each.history.ended):
+                    each.history = trust.after_heartbeat(each.history, now)
+                    if each.history.proven:
+                        self._verdicts[each.host][each.device.fingerprint] = True
+                else:
+                    busy |= now - each.history.ended < FRESH
+        self._begin_readings(now)
+        busy |= any(each.reading for each in self._watched)
+        if self._changes() or now - self._compared >= _COMPARE:
+            self._executor.write(lambda: self._store(now))
+            self._verdicts.clear()
         # Each write sends the whole aggregate to the schedulers, so a large fleet
         # gathers more verdicts for one.
         return min(_IDLE, max(_BUSY, len(self._watched) / 500)) if busy else _IDLE
@@ -130,61 +100,42 @@ class DeviceMonitor:
         """Begin no more readings. Those under way switch nothing, and are dropped."""
         self._closed = True
 
-    def _take_reading(self, each: _Watched, reading: futures.Future[bool]) -> None:
-        each.reading, each.ended = None, self._clock()
-        each.awaits_heartbeat, each.proven = True, False
-        if error := reading.exception():
-            each.on, each.off_readings = None, 0
-            each.retry_soon()
+    def _take_reading(self, each: _WatchedDevice, done: futures.Future[bool]) -> None:
+        error, now, each.reading = done.exception(), clock.monotonic(), None
+        on = None if error else done.result()
+        each.history = trust.after_reading(each.history, on, each.begun, now)
+        if error:
             # Another kind of error might quote a setting.
-            cause = (
-                error if isinstance(error, agents.AgentFailed) else type(error).__name__
+            known = isinstance(error, agents.AgentFailed)
+            words = (
+                f"cannot read {each.name}: {error if known else type(error).__name__}"
             )
-            self._alert(each, f"cannot read {each.name}: {cause}")
-            return
-        each.on = reading.result()
-        each.off_readings = 0 if each.on else each.off_readings + 1
-        each.due = each.begun + each.interval
-        each.interval = INTERVAL
-        if each.on:
-            each.retry = _FIRST_RETRY
+            self._alert(each, words, reason="device_unreadable")
+        elif on:
             self._executor.clear_alerts(each.name)
-        elif each.off_readings >= _OFF_READINGS:
+        elif why := trust.distrust(each.history):
             self._verdicts[each.host][each.device.fingerprint] = False
-            each.retry_soon()
-            self._alert(
-                each,
-                f"does not trust {each.name}, because it reads off while the host "
-                "has a heartbeat; check its address and plug",
-            )
+            words = f"does not trust {each.name}, because {why}"
+            self._alert(each, f"{words}; check its address and plug", why.code)
 
-    def _take_heartbeat(self, each: _Watched) -> None:
-        each.awaits_heartbeat = False
-        fresh = self._clock() - each.ended < _FRESH
-        if each.on and fresh:
-            each.proven = self._verdicts[each.host][each.device.fingerprint] = True
-        elif not fresh or each.was_silent or 0 < each.off_readings < _OFF_READINGS:
-            each.due = -math.inf
-
-    def _alert(self, each: _Watched, predicate: str) -> None:
+    def _alert(self, each: _WatchedDevice, predicate: str, reason: str) -> None:
         self._executor.report_once(
-            Kind.FENCE_DEVICE, predicate, host=each.host, topic=each.name
+            Kind.FENCE_DEVICE, predicate, host=each.host, topic=each.name, reason=reason
         )
 
-    def _begin_readings(self) -> None:
-        now = self._clock()
+    def _begin_readings(self, now: float) -> None:
         running = [each for each in self._watched if each.reading]
         recent = sum(now - each.begun < _SLOW for each in running)
         room = min(_AT_ONCE - recent, _MAX_AGENTS - len(running))
         in_use = {each.device.endpoint for each in running}
-        due = [each for each in self._watched if not each.reading and each.due <= now]
-        for each in sorted(due, key=lambda each: (self._is_stored(each), each.due)):
+        due = [e for e in self._watched if not e.reading and e.history.due <= now]
+        for each in sorted(due, key=lambda e: (self._is_stored(e), e.history.due)):
             if room > 0 and each.device.endpoint not in in_use:
                 room -= 1
                 in_use.add(each.device.endpoint)
                 self._begin(each, now)
 
-    def _begin(self, each: _Watched, now: float) -> None:
+    def _begin(self, each: _WatchedDevice, now: float) -> None:
         reading = futures.Future[bool]()
 
         def read() -> None:
@@ -195,32 +146,23 @@ class DeviceMonitor:
 
         # A pool's threads would keep a stopping service waiting for a hung agent.
         threading.Thread(target=read, name="uniserver-device", daemon=True).start()
-        each.was_silent = each.awaits_heartbeat
-        if each.was_silent:
-            each.off_readings = 0
-        each.reading, each.begun, each.awaits_heartbeat = reading, now, False
+        each.reading, each.begun = reading, now
 
-    def _is_stored(self, each: _Watched) -> bool:
+    def _is_stored(self, each: _WatchedDevice) -> bool:
         return each.device.fingerprint in _fingerprints(self._stored, each.host)
 
-    def _store(self) -> None:
+    def _store(self, now: float) -> None:
         """Write the verdicts that change a mark. A failed write is tried again."""
-        now = self._clock()
-        if self._executor.dry_run:
-            self._verdicts.clear()
-        elif self._changes() or now - self._compared >= _COMPARE:
-            self._stored = stored = dict(self._board.read().trust)
-            if changes := self._changes():
-                marks = [(Trust, host, mark) for host, mark in changes.items()]
-                self._executor.write(lambda: self._board.write(*marks))
-            merged = (stored | changes).items()
-            self._stored = {host: mark for host, mark in merged if mark}
-            self._compared = now
-            self._verdicts.clear()
-            for each in self._watched:
-                # Its mark has been lost, or another service has seen it read off.
-                if each.proven and not self._is_stored(each):
-                    each.proven, each.due = False, -math.inf
+        self._stored = stored = dict(self._mark_store.read().trust)
+        if changes := self._changes():
+            marks = [(Trust, host, mark) for host, mark in changes.items()]
+            self._executor.write(lambda: self._mark_store.write(*marks))
+        self._stored = {host: mark for host, mark in (stored | changes).items() if mark}
+        self._compared = now
+        for each in self._watched:
+            # Its mark has been lost, or another service has seen it read off.
+            if each.history.proven and not self._is_stored(each):
+                each.history = each.history._replace(proven=False, due=-math.inf)
 
     def _changes(self) -> dict[str, Trust | None]:
         changes: dict[str, Trust | None] = {

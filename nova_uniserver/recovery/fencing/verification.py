@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
+from typing import NamedTuple
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import RecoveryRecord
 from nova_uniserver.conf.fencing import FencingSettings
-from nova_uniserver.policy.migrations import EVACUATION
-from nova_uniserver.policy.recovery import evacuation
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.recovery import evacuation, verification
 from nova_uniserver.policy.recovery.evacuation import EvacuationCase
-from nova_uniserver.policy.recovery.probes import Reply
+from nova_uniserver.policy.recovery.verification import GuestReport
 from nova_uniserver.recovery.detection import probe
-from nova_uniserver.recovery.detection.guest_lists import GuestLists
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
+from nova_uniserver.recovery.detection.nodes import Nodes
 from nova_uniserver.recovery.fencing import agents, trust
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.reporting import events
@@ -22,21 +23,19 @@ from nova_uniserver.reporting import events
 # Seconds for which a reading holds. No machine boots that fast.
 FRESH = 5.0
 PENDING = "a reading of its power is under way"
-_LEFT_THERE = "its guest is on {}, where a move has left it"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reading:
+class _Reading(NamedTuple):
     #: Why the host may be on, or None if it is off.
     doubt: str | None
-    taken: float = dataclasses.field(default_factory=time.monotonic)
+    taken: float
 
 
 @dataclasses.dataclass
 class PowerVerifier:
     heartbeat_monitor: HeartbeatMonitor
     devices: Devices
-    guest_lists: GuestLists
+    nodes: Nodes
     settings: FencingSettings
     #: Called when a reading ends, so that a slow one is used while it is fresh.
     on_reading: Callable[[], None]
@@ -45,16 +44,16 @@ class PowerVerifier:
         self._pool = futures.ThreadPoolExecutor(64, "uniserver-power")
         self._readings: dict[str, futures.Future[_Reading]] = {}
 
-    def confirmed(self, host: str) -> None:
-        """Just now, by its fence."""
+    def record_power_off(self, host: str) -> None:
+        """Record that the fence has just confirmed the host off."""
         reading = futures.Future[_Reading]()
-        reading.set_result(_Reading(None))
+        reading.set_result(_Reading(None, clock.monotonic()))
         self._readings[host] = reading
 
     def doubts(
         self, hosts: Iterable[str], dead: Mapping[str, RecoveryRecord]
     ) -> dict[str, str]:
-        """Why each of these fenced hosts may be on, for those that may."""
+        """Return those of these fenced hosts that may be on, each with the cause."""
         readings, begun = {}, []
         for host in set(hosts):
             if self._stale(host):
@@ -72,87 +71,72 @@ class PowerVerifier:
     def copies(
         self, dead: Mapping[str, RecoveryRecord]
     ) -> Callable[[str, EvacuationCase], str | None]:
-        """For one round: why another host than its own may run a server."""
+        """Return copy_finder's function, with each reason as its text."""
+        find_copy = self.copy_finder(dead)
+        return lambda *args: why.text if (why := find_copy(*args)) else None
+
+    def copy_finder(
+        self, dead: Mapping[str, RecoveryRecord]
+    ) -> Callable[[str, EvacuationCase], Reason | None]:
+        """Return a function that tells why another host may run a server.
+
+        It probes each host once, so it is good for one round.
+        """
         guests = functools.cache(lambda host: probe.guests(host, self.settings))
 
-        def doubt(server: str, case: EvacuationCase) -> str | None:
-            for host, needs_proof in evacuation.possible_copies(case).items():
+        def find_copy(server: str, case: EvacuationCase) -> Reason | None:
+            for host in evacuation.possible_copies(case):
                 if host in dead and not self.doubts([host], dead):
                     continue
-                if (found := guests(host)) is None:
-                    if why := self._by_its_reports(host, server, case, needs_proof):
-                        return why
-                elif server in found:
-                    return _LEFT_THERE.format(host)
+                report: GuestReport | None
+                if (probed := guests(host)) is not None:
+                    report = GuestReport(server in probed, current=True)
+                elif verification.needs_report(case, host):
+                    move = evacuation.open_moves(case)[0].uuid
+                    report = self.nodes.guest_report(host, server, move)
+                else:
+                    continue
+                snapshot = self.heartbeat_monitor.sight
+                exists = not snapshot or host in snapshot.hosts
+                beating = self.heartbeat_monitor.beating(host)
+                if reason := verification.possible_copy(
+                    case, host, report, beating=beating, exists=exists
+                ):
+                    return reason
             return None
 
-        return doubt
-
-    def _by_its_reports(
-        self, host: str, server: str, case: EvacuationCase, needs_proof: bool
-    ) -> str | None:
-        """Return why a host that the probe cannot ask may run the server."""
-        moves = evacuation.open_moves(case)
-        # A host removes its copy before it lets an evacuation fail.
-        endings = {
-            move.status
-            for move in moves
-            if move.kind != EVACUATION and host in (move.source, move.destination)
-        }
-        if not (needs_proof or endings):
-            return None
-        report = self.guest_lists.report(host, server, moves[0].uuid)
-        if report and report.has_guest:
-            return _LEFT_THERE.format(host)
-        if report and report.current:
-            return None
-        if report and self.heartbeat_monitor.beating(host):
-            return f"{host} cannot be asked, and has yet to report its guests to Nova"
-        # A migration that was rolled back is failed or cancelled. One in error may have
-        # broken off after its guest had arrived.
-        sight = self.heartbeat_monitor.sight
-        if needs_proof or ("error" in endings and (not sight or host in sight.hosts)):
-            return f"a move to {host} is unfinished, and that host cannot be asked"
-        return None
+        return find_copy
 
     def _stale(self, host: str) -> bool:
         reading = self._readings.get(host)
         if reading is None or not reading.done():
             return reading is None
         result = reading.result()
-        return time.monotonic() - result.taken > (
+        return clock.monotonic() - result.taken > (
             self.settings.retry_interval if result.doubt else FRESH
         )
 
     def _read(self, host: str, record: RecoveryRecord) -> _Reading:
+        doubt: str | None
         try:
-            return _Reading(self._unseen(host) if record.vouched else self._power(host))
+            doubt = self._probe(host) if record.vouched else self._power(host)
+        except agents.AgentFailed as cause:
+            doubt = str(cause)
         except Exception as error:
             # It concerns this host alone, and the reading is tried again.
             events.LOG.exception("Cannot tell whether host %s is off.", host)
-            return _Reading(f"reading its power fails with {type(error).__name__}")
+            doubt = f"reading its power fails with {type(error).__name__}"
+        return _Reading(doubt, clock.monotonic())
 
-    def _unseen(self, host: str) -> str | None:
-        """Its compute service would start no guest, and would say that it is back."""
-        # A crash kernel refuses connections, so only an answer counts.
-        if Reply.ANSWER in probe.replies([host], self.settings)[0].values():
-            return "it answers the probe"
-        return (
-            None
-            if self.heartbeat_monitor.silent(host)
-            else "it may have sent a heartbeat"
-        )
+    def _probe(self, host: str) -> str | None:
+        (replies,) = probe.replies([host], self.settings)
+        silent = self.heartbeat_monitor.silent(host)
+        return verification.vouched_host_may_run(replies, silent=silent)
 
     def _power(self, host: str) -> str | None:
-        if not (sight := self.heartbeat_monitor.sight):
+        if not (snapshot := self.heartbeat_monitor.sight):
             return "the heartbeats cannot be read"
-        causes = []
-        for level in self.devices.levels(host):
-            if level.switches_power and trust.trusted(level, host, sight.marks):
-                try:
-                    agents.confirm_off(level, self.settings.agent_timeout)
-                except agents.AgentFailed as cause:
-                    causes.append(f"{level.label}: {cause}")
-                else:
-                    return None
-        return "; ".join(causes) or "it has no fence device that has been seen to work"
+        levels = self.devices.levels(host)
+        trusted = (each for each in levels if trust.trusted(each, host, snapshot.marks))
+        agents.level_that_is_off(trusted, self.settings.agent_timeout)
+        return None

@@ -10,6 +10,7 @@ from nova_uniserver.conf.simulation import Assumptions
 from nova_uniserver.policy.health.injection import InjectionRule
 from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.recovery.drain import DrainSettings
+from nova_uniserver.policy.recovery.guards import GuardSettings
 from nova_uniserver.policy.recovery.moves import MoveLimits
 from nova_uniserver.policy.recovery.restore import RecoverySettings
 from nova_uniserver.policy.scheduling.placement import PlacementSettings
@@ -30,7 +31,7 @@ class Settings:
     drain: DrainSettings
     limits: MoveLimits
     recovery: RecoverySettings
-    concurrent_evacuations: int
+    guards: GuardSettings
     quarantine_time: float
     #: Whether hosts can switch their margins, and whether they switch back.
     retreat: bool
@@ -51,7 +52,7 @@ class Settings:
             drain=conf.drain.settings(options),
             limits=conf.recovery.limits(options),
             recovery=conf.recovery.settings(options),
-            concurrent_evacuations=options.uniserver_evacuation.max_concurrent,
+            guards=conf.fencing.settings(options).guards,
             quarantine_time=options.uniserver_fencing.quarantine_time,
             retreat=options.uniserver_margins.driver != "static",
             return_to_extended=options.uniserver_margins.return_to_extended,

@@ -15,14 +15,12 @@ from tools.labcloud.plan import write_ini
 QUICK = {"uniserver_recovery": {"interval": 0.1}}
 
 
-def alerts(ward, saying=""):
-    return [
-        e for e in ward.events if e.kind == "priority_rules" and saying in e.sentence
-    ]
+def alerts(ward, naming="", **about):
+    return ward.told(Kind.PRIORITY_RULES, naming, **about)
 
 
-def await_alert(ward, saying):
-    return wait_until(lambda: alerts(ward, saying), f"an alert on {saying}", 30)[0]
+def await_alert(ward, naming, reason):
+    return ward.await_event(Kind.PRIORITY_RULES, naming, reason=reason)
 
 
 def await_rounds(ward, path):
@@ -58,7 +56,7 @@ def test_a_flavor_whose_mark_has_no_effect_raises_one_alert(open_ward):
     flavor(ward, "typo", {"uniserver:priorty": "0"}, **private)
 
     for name in ("bare", "word", "typo"):
-        assert await_alert(ward, f"'{name}'").alert
+        assert await_alert(ward, f"'{name}'", "bad_extra_spec").alert
     cfg.CONF.clear_override("max_limit", "api")
     await_rounds(ward, "/flavors/detail")
     assert len(alerts(ward)) == 3
@@ -78,9 +76,9 @@ def test_a_name_that_matches_nothing_raises_an_alert(open_ward):
     ward.admin.call("DELETE", f"/flavors/{deleted}")
     ward.start_recovery()
 
-    assert "'amphora'" in await_alert(ward, "'amphorra'").sentence
-    await_alert(ward, "'nothing'")
-    await_alert(ward, "'octavia'")
+    assert "'amphora'" in await_alert(ward, "'amphorra'", "unknown_flavor").sentence
+    await_alert(ward, "'nothing'", "unknown_flavor")
+    await_alert(ward, "'octavia'", "unknown_project")
     await_rounds(ward, "/flavors/detail")
     # Before microversion 2.47 the API does not show a deleted flavor's name.
     assert len(alerts(ward)) - len(alerts(ward, "'deleted'")) == 3
@@ -107,7 +105,7 @@ def test_commands_without_a_nova_conf_go_by_the_services_rules(open_ward):
     wait_until(lambda: shown() == [(db, 3, "stranded")], "the true plan", 30)
     hosts = ward.command("host", "list")[1]
     assert sorted(list(h["servers"]) for h in hosts) == [["priority 0"], ["priority 3"]]
-    assert not alerts(ward, "differ")
+    assert not alerts(ward, reason="options_differ")
 
 
 def test_a_host_with_other_rules_raises_an_alert(open_ward):
@@ -116,7 +114,10 @@ def test_a_host_with_other_rules_raises_an_alert(open_ward):
     ward.add("odd", {"uniserver": {"default_priority": 0}})
     ward.start_recovery()
 
-    assert "0 for host odd" in await_alert(ward, "default_priority").sentence
+    assert (
+        "0 for host odd"
+        in await_alert(ward, "default_priority", "options_differ").sentence
+    )
     await_rounds(ward, "/os-hypervisors/detail")
     assert len(alerts(ward)) == 1
 
@@ -125,7 +126,7 @@ def test_a_scheduler_with_other_rules_raises_an_alert(open_ward):
     ward = open_ward(0, QUICK)
     ward.start_recovery({"uniserver": {"high_priority_threshold": 3}})
 
-    alert = await_alert(ward, "high_priority_threshold")
+    alert = await_alert(ward, "high_priority_threshold", "options_differ")
     assert "2 for the scheduler" in alert.sentence
     assert not ward.told(Kind.FAULT)
 
@@ -138,16 +139,19 @@ def test_a_standby_with_other_rules_raises_an_alert(open_ward, tmp_path):
     wait_until(lambda: first.leadership.active, "the first to be active")
     ward.start_recovery({"uniserver": {"default_priority": 1}})
 
-    assert "1 for the standby" in await_alert(ward, "default_priority").sentence
+    assert (
+        "1 for the standby"
+        in await_alert(ward, "default_priority", "options_differ").sentence
+    )
 
 
 def test_check_names_each_mistake(open_ward):
     pytest.importorskip("oslo_upgradecheck")
     ward = open_ward(1, {"uniserver": {"exempt_flavors": ["nothing"]}, **QUICK})
-    mended = flavor(ward, "mended", {"uniserver:priority": "low"})
-    boot(ward, mended)
+    fixed = flavor(ward, "fixed", {"uniserver:priority": "low"})
+    boot(ward, fixed)
     specs = {"extra_specs": {"uniserver:priority": "0"}}
-    ward.admin.call("POST", f"/flavors/{mended}/os-extra_specs", specs)
+    ward.admin.call("POST", f"/flavors/{fixed}/os-extra_specs", specs)
     flavor(ward, "typo", {"uniserver:priorty": "0"})
     ward.watch()
     files = ["--config-file", ward.directory / "auth.conf", "--config-file"]
@@ -156,7 +160,7 @@ def test_check_names_each_mistake(open_ward):
     rows = command.run("check", "--role", "recovery", *files, own).result
     (row,) = (each for each in rows if each["check"] == "priorities")
     assert row["result"] == "warning"
-    for name in ("'mended'", "'typo'", "'nothing'", "default_priority"):
+    for name in ("'fixed'", "'typo'", "'nothing'", "default_priority"):
         assert name in row["details"]
 
 

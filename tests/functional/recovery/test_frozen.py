@@ -59,10 +59,10 @@ def await_stopped_on(ward, server, host):
 def refuse_evacuations(patch):
     """As if the recovery service were killed between its reset and its request."""
 
-    def away(*_):
+    def unreachable(*_):
         raise Unreachable("the compute API")
 
-    patch.setattr(ComputeApi, "evacuate_stopped", away)
+    patch.setattr(ComputeApi, "evacuate_stopped", unreachable)
 
 
 @pytest.mark.parametrize("action", STATUS)

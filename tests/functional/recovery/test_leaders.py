@@ -66,7 +66,7 @@ def kill_leaders(ward, directory, monkeypatch, steps):
         services.append(ward.start_recovery(options))
         threading.Thread(target=leader.stop).start()
 
-    def deadly(step):
+    def killing(step):
         original = getattr(*step)
 
         def run_then_die(*args):
@@ -81,7 +81,7 @@ def kill_leaders(ward, directory, monkeypatch, steps):
         return run_then_die
 
     for step in set(steps):
-        monkeypatch.setattr(*step, deadly(step))
+        monkeypatch.setattr(*step, killing(step))
     return left
 
 
@@ -129,7 +129,15 @@ def test_a_leader_that_has_lost_its_lock_unawares_does_nothing(
     server = ward.boot(3, host="a")
     leadership = ward.watch(sharing(tmp_path)).leadership
     wait_until(lambda: leadership.active, "a leader")
-    with leadership._changing:
+    frozen = threading.Event()
+
+    def keep_the_role(*args):
+        frozen.set()
+        return True
+
+    with monkeypatch.context() as patch:
+        patch.setattr(leadership, "_try", keep_the_role)
+        assert frozen.wait(60)
         leadership._lock.release()
         ward.die("a")
         ward.await_silence("a")

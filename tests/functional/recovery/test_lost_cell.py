@@ -25,10 +25,10 @@ class TwoCells(Ward):
     @contextlib.contextmanager
     def without_the_other_cell(self):
         """That cell comes first when Nova searches them in turn."""
-        lost, away = self._nova.cell_mappings["cell2"], [True]
+        lost, outage = self._nova.cell_mappings["cell2"], [True]
 
         def fail(connection, cursor, statement, *_):
-            if away:
+            if outage:
                 raise DBError("the connection is lost")
 
         with context.target_cell(context.get_admin_context(), lost) as target:
@@ -41,7 +41,7 @@ class TwoCells(Ward):
             try:
                 yield
             finally:
-                away.clear()
+                outage.clear()
 
 
 @releases.CELLS

@@ -69,12 +69,12 @@ def fail(monkeypatch, faults):
             owner, name = getattr(owner, name), "side_effect"
         original = getattr(owner, name)
 
-        def unless_away(*args, **more):
+        def unless_down(*args, **more):
             if outage.is_set():
                 raise error
             return original(*args, **more)
 
-        monkeypatch.setattr(owner, name, unless_away)
+        monkeypatch.setattr(owner, name, unless_down)
 
     for each in faults:
         patch(*each)

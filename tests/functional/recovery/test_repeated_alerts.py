@@ -14,14 +14,14 @@ def test_each_outage_that_stops_evacuations_is_reported(open_ward, monkeypatch):
     (first,), (other,) = ward.fill("a", 1, vcpus=1), ward.fill("b", 3, vcpus=1)
     save, outage = objects.Service.save, threading.Event()
 
-    def unless_the_conductor_is_away(service):
+    def unless_the_conductor_is_down(service):
         if not (outage.is_set() and service.binary == "nova-conductor"):
             save(service)
 
     def reports():
         return len(ward.told(Kind.WAITING, "no nova-conductor"))
 
-    monkeypatch.setattr(objects.Service, "save", unless_the_conductor_is_away)
+    monkeypatch.setattr(objects.Service, "save", unless_the_conductor_is_down)
     ward.watch()
     ward.die("a")
     ward.await_server(first, "ERROR")

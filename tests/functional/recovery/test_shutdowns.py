@@ -51,7 +51,7 @@ def test_a_clean_shutdown_is_recovered_once_the_power_reads_off(ward):
     ward.rack("r1", "a")
     ward.watch()
     shut_down(ward, "a")
-    ward.await_event(Kind.WAITING, "stopped cleanly", host="a")
+    ward.await_event(Kind.WAITING, reason="stopped_cleanly", host="a")
     (ward.machines["a"].panel.path / "on").unlink()
     ward.await_rescue(server)
     assert not (ward.marks().racks["a"].quarantine or ward.marks().tallies)
@@ -62,7 +62,7 @@ def test_a_reboot_that_outlasts_its_grace_is_fenced(ward):
     heartbeat_monitor = ward.watch(fencing(shutdown_grace=8)).heartbeat_monitor
     shut_down(ward, "a")
     wait_until(ward.fences, "the fence")
-    assert wait_until(lambda: heartbeat_monitor.sight, "a look").hosts["a"].quiet >= 8
+    assert wait_until(lambda: heartbeat_monitor.sight, "a poll").hosts["a"].quiet >= 8
     ward.await_rescue(server)
 
 
@@ -98,7 +98,7 @@ def test_a_disabled_host_is_recovered_only_if_it_dies_with_running_servers(open_
     ward.die("c", "a")
     assert ward.await_rescue(dying) == "d"
     for name in ("b", "stock"):
-        ward.await_event(Kind.UNFENCED, "has disabled it", host=name)
+        ward.await_event(Kind.UNFENCED, reason="host_disabled", host=name)
     ward.await_silence("c")
     assert set(ward.marks().records) == {"a"}
     assert not (ward.evacuations(stopped) or ward.evacuations(on_stock))
@@ -115,7 +115,7 @@ def test_disabled_hosts_that_die_together_count_as_fleet_wide_trouble(open_ward)
     for name in "ab":
         ward.set_service(name, status="disabled")
     ward.die("a", "b")
-    ward.await_event(Kind.FENCING_STOPPED, "max_silent (1)")
+    ward.await_event(Kind.FENCING_STOPPED, "max_silent (1)", reason="too_many_silent")
     ward.await_looks()
     ward.assert_untouched(*servers)
 
@@ -131,7 +131,7 @@ def test_a_host_that_refuses_connections_is_fenced_only_on_an_order(open_ward):
     ward.die("a", cut=True)
     ward.await_silence("a")
     ward.assert_untouched(server)
-    ward.await_event(Kind.UNFENCED, "its kernel runs", host="a")
+    ward.await_event(Kind.UNFENCED, reason="kernel_runs", host="a")
 
     ward.order("a", "--confirm-off")
     wait_until(lambda: not ward.marks().orders, "the order to be refused")
@@ -141,7 +141,7 @@ def test_a_host_that_refuses_connections_is_fenced_only_on_an_order(open_ward):
     assert ward.fences() == {"a": 1}
 
 
-class Greeter:
+class FakeSshServer:
     """Greets each connection as an SSH server does, until it hangs."""
 
     def __init__(self, address, port):
@@ -163,27 +163,27 @@ class Greeter:
 
 
 @pytest.fixture
-def greeters():
-    first = Greeter("127.0.0.2", 0)
-    found = {"127.0.0.2": first, "127.0.0.3": Greeter("127.0.0.3", first.port)}
+def ssh_servers():
+    first = FakeSshServer("127.0.0.2", 0)
+    found = {"127.0.0.2": first, "127.0.0.3": FakeSshServer("127.0.0.3", first.port)}
     yield found
     for each in found.values():
         each.close()
 
 
-def test_a_host_is_fenced_although_no_libvirt_lets_the_probe_in(open_ward, greeters):
-    ward, (first, second) = open_ward(0), greeters
+def test_a_host_is_fenced_although_no_libvirt_lets_the_probe_in(open_ward, ssh_servers):
+    ward, (first, second) = open_ward(0), ssh_servers
     ward.add(first), ward.add(second)
     server = ward.boot(3, host=first)
-    ports = [greeters[first].port]
+    ports = [ssh_servers[first].port]
     ward.watch(
         fencing(probe_command="false {host}", probe_ports=ports, probe_timeout=2)
     )
     ward.die(first, cut=True)
-    ward.await_event(Kind.UNFENCED, "still answers", host=first)
+    ward.await_event(Kind.UNFENCED, reason="host_answers", host=first)
     ward.assert_untouched(server)
 
-    greeters[first].hangs = True
+    ssh_servers[first].hangs = True
     assert ward.await_rescue(server, source=first) == second
 
 
@@ -203,5 +203,5 @@ def test_a_reboot_is_told_from_a_death_while_another_cell_is_lost(
     shut_down(ward, "a")
     ward.die("b")
     ward.await_rescue(dying, source="b")
-    ward.await_event(Kind.WAITING, "stopped cleanly", host="a")
+    ward.await_event(Kind.WAITING, reason="stopped_cleanly", host="a")
     assert (ward.fences(), ward.evacuations(rebooting)) == ({"b": 1}, 0)

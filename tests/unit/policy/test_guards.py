@@ -1,11 +1,15 @@
-"""When a silent host may be fenced."""
+"""The guards that concern the whole fleet."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nova_uniserver.policy.recovery import guards, heartbeats
-from nova_uniserver.policy.recovery.guards import GuardSettings, Watched
+from nova_uniserver.policy.recovery.guards import (
+    FleetCondition,
+    GuardSettings,
+    WatchedHost,
+)
 
 SETTINGS = GuardSettings(
     30, 120, max_silent=3, max_silent_share=0.5, max_fences_per_hour=2
@@ -14,7 +18,7 @@ CONTROLLERS = dict.fromkeys(guards.CONTROLLERS, 0)
 
 
 def hosts(count, quiet=0, **more):
-    return [Watched(f"{quiet}-{more}-{n}", quiet, **more) for n in range(count)]
+    return [WatchedHost(f"{quiet}-{more}-{n}", quiet, **more) for n in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ def hosts(count, quiet=0, **more):
     ],
 )
 def test_how_many_are_too_many(silent, sound, limit):
-    trouble = guards.trouble(silent + hosts(sound), CONTROLLERS, SETTINGS)
+    trouble = guards.find_trouble(silent, len(silent) + sound, CONTROLLERS, SETTINGS)
     assert limit in trouble.details if limit else trouble is None
 
 
@@ -42,13 +46,25 @@ def test_how_many_are_too_many(silent, sound, limit):
 def test_a_silent_or_absent_controller_is_trouble(binary):
     others = {name: 0 for name in CONTROLLERS if name != binary}
     for controllers in (others, others | {binary: 30}):
-        assert binary in guards.trouble(hosts(3), controllers, SETTINGS).details
+        assert binary in guards.find_trouble([], 3, controllers, SETTINGS).details
+
+
+def test_each_host_that_returns_from_an_outage_starts_settle_time_anew():
+    def assess(before, late, now, gap=False):
+        return guards.assess_fleet(before, late, None, now, SETTINGS, gap=gap)
+
+    silent = hosts(3, 30)
+    fleet = assess(FleetCondition(), silent, 0, gap=True)
+    fleet = assess(fleet, silent[1:], 100)
+    assert assess(fleet, silent[1:], 219).unstable
+    fleet = assess(fleet, silent[1:], 220)
+    assert not (fleet.unstable or assess(fleet, silent[2:], 221).unstable)
 
 
 @given(st.integers(1, 60), st.integers(1, 10), st.floats(0, 1))
 def test_hosts_that_stop_together_are_all_late_before_one_is_silent(beat, watch, lag):
     silence = heartbeats.shortest_silence(beat, watch)
-    # The last to stop was seen up to one heartbeat and one look after the first.
+    # The last to stop was seen up to one heartbeat and one poll after the first.
     assert heartbeats.late(silence - lag * (beat + watch), silence)
     assert not heartbeats.late(lag * (beat + watch) * 0.999, silence)
 
@@ -74,4 +90,4 @@ def test_an_edit_is_no_heartbeat_and_one_beat_is_no_return():
     ],
 )
 def test_a_rack_counts_once_against_the_hourly_limit(rack, recent, over):
-    assert bool(guards.over_limit(Watched("a", 30, rack), recent, SETTINGS)) is over
+    assert guards.over_limit(WatchedHost("a", 30, rack), recent, 2) is over

@@ -38,7 +38,7 @@ def replies(letters):
         (SSH, "rrh", None),
         (OWN_SCRIPT, "-rr", Sign.KERNEL),
         (OWN_SCRIPT, "hrr", None),
-        (SSH, "-uu", Sign.UNASKED),
+        (SSH, "-uu", Sign.UNRESOLVED),
         ("auu", "-uu", None),
         ("h--", "h--", Sign.CUT_OFF),
         ("h--", "rrr", Sign.KERNEL),

@@ -7,8 +7,10 @@ import time
 
 import pytest
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import Marks, Trust
 from nova_uniserver.exception import Unreachable
+from nova_uniserver.policy.recovery.trust import INTERVAL
 from nova_uniserver.recovery.fencing import agents, trust
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.reporting import events
@@ -17,7 +19,7 @@ from tests.fence_devices import section
 
 
 @dataclasses.dataclass
-class Board:
+class FakeMarkStore:
     trust: dict = dataclasses.field(default_factory=dict)
     writes: int = 0
     down: bool = False
@@ -33,11 +35,11 @@ class Board:
         self.trust = {host: mark for host, mark in merged.items() if mark}
 
 
-class Rig:
+class FakeFleet:
     """Each host has one outlet of its own name, and a heartbeat every ten seconds."""
 
     def __init__(self, path):
-        self.path, self.board, self.now = path, Board(), 0.0
+        self.path, self.store, self.now = path, FakeMarkStore(), 0.0
         #: By outlet, what it reads, raises or waits for. The default is on.
         self.power = {}
         self.silent, self.beats, self.readings, self.alerts = set(), {}, [], []
@@ -48,11 +50,10 @@ class Rig:
         self.devices = Devices(self.path)
         self.monitor = trust.DeviceMonitor(
             self.devices,
-            self.board,
+            self.store,
             Executor("The recovery service", dry_run),
             lambda host, since: self.beats.get(host, -math.inf) > since,
             60,
-            lambda: self.now,
         )
 
     def is_on(self, device, _):
@@ -76,125 +77,126 @@ class Rig:
                 time.sleep(0)
 
     def trusted(self):
-        marks, devices = self.board.read(), self.devices
+        marks, devices = self.store.read(), self.devices
         return "".join(
             h for h in devices.hosts if trust.trusted(devices.levels(h)[0], h, marks)
         )
 
 
 @pytest.fixture
-def rig(tmp_path, monkeypatch):
-    rig = Rig(tmp_path / "devices")
-    monkeypatch.setattr(agents, "is_on", rig.is_on)
-    with events.listening(lambda event: rig.alerts.append(event.host)):
-        yield rig
+def fleet(tmp_path, monkeypatch):
+    fleet = FakeFleet(tmp_path / "devices")
+    monkeypatch.setattr(agents, "is_on", fleet.is_on)
+    monkeypatch.setattr(clock, "monotonic", lambda: fleet.now)
+    with events.listening(lambda event: fleet.alerts.append(event.host)):
+        yield fleet
 
 
-def test_trust_needs_on_and_then_a_heartbeat(rig):
-    rig.power, rig.silent = {"b": False}, {"c"}
-    rig.start("abcd")
-    rig.run(9)
-    assert rig.trusted() == ""
-    rig.run(600)
-    assert (rig.trusted(), rig.alerts, rig.board.writes) == ("ad", ["b"], 1)
+def test_trust_needs_on_and_then_a_heartbeat(fleet):
+    fleet.power, fleet.silent = {"b": False}, {"c"}
+    fleet.start("abcd")
+    fleet.run(9)
+    assert fleet.trusted() == ""
+    fleet.run(600)
+    assert (fleet.trusted(), fleet.alerts, fleet.store.writes) == ("ad", ["b"], 1)
 
 
-def test_trust_survives_a_restart_and_a_new_password_but_not_a_new_outlet(rig):
-    rig.start("ab")
-    rig.run(10)
-    rig.silent = {"a"}
-    rig.start("a", password="new")
-    rig.run(10)
-    assert (rig.trusted(), list(rig.board.trust)) == ("a", ["a"])
-    rig.start("a", plug="other")
-    assert rig.trusted() == ""
+def test_trust_survives_a_restart_and_a_new_password_but_not_a_new_outlet(fleet):
+    fleet.start("ab")
+    fleet.run(10)
+    fleet.silent = {"a"}
+    fleet.start("a", password="new")
+    fleet.run(10)
+    assert (fleet.trusted(), list(fleet.store.trust)) == ("a", ["a"])
+    fleet.start("a", plug="other")
+    assert fleet.trusted() == ""
 
 
-def test_a_level_needs_trust_in_each_of_its_devices(rig):
-    rig.power = {"19": False}
-    rig.start(plug="7,19")
-    rig.run(60)
-    assert rig.trusted() == ""
-    rig.power = {}
-    rig.run(60)
-    assert rig.trusted() == "a"
+def test_a_level_needs_trust_in_each_of_its_devices(fleet):
+    fleet.power = {"19": False}
+    fleet.start(plug="7,19")
+    fleet.run(60)
+    assert fleet.trusted() == ""
+    fleet.power = {}
+    fleet.run(60)
+    assert fleet.trusted() == "a"
 
 
-def test_off_for_a_live_host_ends_trust_and_a_failure_does_not(rig):
-    rig.start("abc")
-    rig.run(10)
+def test_off_for_a_live_host_ends_trust_and_a_failure_does_not(fleet):
+    fleet.start("abc")
+    fleet.run(10)
     faults = {"a": False, "b": agents.AgentFailed("no answer"), "c": KeyError("a bug")}
     for times in (1, 2):
-        rig.power = faults
-        rig.run(trust.INTERVAL + 120, step=5)
-        assert (rig.trusted(), sorted(rig.alerts)) == ("bc", sorted("abc" * times))
-        rig.power = {}
-        rig.run(1000, step=5)
-        assert rig.trusted() == "abc"
+        fleet.power = faults
+        fleet.run(INTERVAL + 120, step=5)
+        assert (fleet.trusted(), sorted(fleet.alerts)) == ("bc", sorted("abc" * times))
+        fleet.power = {}
+        fleet.run(1000, step=5)
+        assert fleet.trusted() == "abc"
 
 
 @pytest.mark.parametrize("late_heartbeat", [False, True])
-@pytest.mark.parametrize("seconds_off", [20, 3 * trust.INTERVAL])
+@pytest.mark.parametrize("seconds_off", [20, 3 * INTERVAL])
 def test_a_host_that_was_off_and_has_booted_keeps_trust(
-    rig, seconds_off, late_heartbeat
+    fleet, seconds_off, late_heartbeat
 ):
-    rig.start()
-    rig.run(10)
-    rig.power, rig.silent = {"a": False}, {"a"}
-    rig.start()
-    rig.run(3)
+    fleet.start()
+    fleet.run(10)
+    fleet.power, fleet.silent = {"a": False}, {"a"}
+    fleet.start()
+    fleet.run(3)
     if late_heartbeat:
-        rig.beats["a"] = rig.now
-    rig.run(seconds_off, step=5)
-    rig.power, rig.silent = {}, set()
-    rig.run(60)
-    assert (rig.trusted(), rig.alerts, rig.board.writes) == ("a", [], 1)
+        fleet.beats["a"] = fleet.now
+    fleet.run(seconds_off, step=5)
+    fleet.power, fleet.silent = {}, set()
+    fleet.run(60)
+    assert (fleet.trusted(), fleet.alerts, fleet.store.writes) == ("a", [], 1)
 
 
 @pytest.mark.parametrize("before", [True, False, agents.AgentFailed("no answer")])
-def test_a_device_is_read_again_as_its_host_starts(rig, before):
-    rig.power, rig.silent = {"a": before}, {"a"}
-    rig.start()
-    rig.run(1300, step=5)
-    rig.power, rig.silent = {}, set()
-    rig.run(30)
-    assert rig.trusted() == "a"
+def test_a_device_is_read_again_as_its_host_starts(fleet, before):
+    fleet.power, fleet.silent = {"a": before}, {"a"}
+    fleet.start()
+    fleet.run(1300, step=5)
+    fleet.power, fleet.silent = {}, set()
+    fleet.run(30)
+    assert fleet.trusted() == "a"
 
 
-def test_later_readings_are_hourly_and_spread_out(rig):
-    rig.start([f"node{each}" for each in range(40)])
-    rig.run(20)
-    assert len(rig.readings) == len(rig.board.trust) == 40
-    rig.run(2 * trust.INTERVAL, step=10)
-    times = [time for time, _ in rig.readings[40:]]
+def test_later_readings_are_hourly_and_spread_out(fleet):
+    fleet.start([f"node{each}" for each in range(40)])
+    fleet.run(20)
+    assert len(fleet.readings) == len(fleet.store.trust) == 40
+    fleet.run(2 * INTERVAL, step=10)
+    times = [time for time, _ in fleet.readings[40:]]
     assert len(times) == 80
     assert len({time // 600 for time in times[:40]}) >= 4
-    assert rig.board.writes == 1
+    assert fleet.store.writes == 1
 
 
-def test_hanging_devices_do_not_hold_up_the_others(rig):
-    rig.power = dict.fromkeys("abcdefghijkl", hanging := threading.Event())
-    rig.start("abcdefghijklz")
-    rig.run(10)
+def test_hanging_devices_do_not_hold_up_the_others(fleet):
+    fleet.power = dict.fromkeys("abcdefghijkl", hanging := threading.Event())
+    fleet.start("abcdefghijklz")
+    fleet.run(10)
     hanging.set()
-    assert rig.trusted() == "z"
+    assert fleet.trusted() == "z"
 
 
-def test_a_failed_write_and_a_lost_mark_are_made_good(rig):
-    rig.start()
-    rig.board.down = True
+def test_a_failed_write_and_a_lost_mark_are_made_good(fleet):
+    fleet.start()
+    fleet.store.down = True
     with pytest.raises(Unreachable):
-        rig.run(10)
-    rig.board.down = False
-    rig.run(1)
-    assert rig.trusted() == "a"
-    rig.board.trust = {"a": Trust(("other",))}
-    rig.run(90)
-    assert rig.trusted() == "a"
+        fleet.run(10)
+    fleet.store.down = False
+    fleet.run(1)
+    assert fleet.trusted() == "a"
+    fleet.store.trust = {"a": Trust(("other",))}
+    fleet.run(90)
+    assert fleet.trusted() == "a"
 
 
-def test_a_dry_run_alerts_and_stores_nothing(rig):
-    rig.power = {"b": False}
-    rig.start("ab", dry_run=True)
-    rig.run(60)
-    assert (rig.alerts, rig.board.writes) == (["b"], 0)
+def test_a_dry_run_alerts_and_stores_nothing(fleet):
+    fleet.power = {"b": False}
+    fleet.start("ab", dry_run=True)
+    fleet.run(60)
+    assert (fleet.alerts, fleet.store.writes) == (["b"], 0)

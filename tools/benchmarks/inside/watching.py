@@ -34,8 +34,11 @@ def watch() -> dict[str, Any]:
             passes.append(time.perf_counter() - began)
         print(*(f"{each[-1]:.3f}" for each in times.values()), flush=True)
     for service in times:
-        sight = service.heartbeat_monitor.sight
-        if not sight or sum(p.changes > 0 for p in sight.pulses.values()) != HOSTS:
+        snapshot = service.heartbeat_monitor.sight
+        if (
+            not snapshot
+            or sum(p.changes > 0 for p in snapshot.pulses.values()) != HOSTS
+        ):
             raise LabError("the watch has not seen every heartbeat")
     return {
         "hosts": HOSTS,

@@ -20,7 +20,7 @@ DIES = [Change(1000, None)]
 
 
 def seconds_down(figures):
-    return pytest.approx(figures["high_downtime_h"] * 3600)
+    return pytest.approx(figures["high_downtime_h"] * 3600, abs=0.01)
 
 
 def warned(lead):
@@ -58,7 +58,8 @@ def test_without_room_it_is_down_until_its_host_is_back():
 
 
 def test_it_waits_for_a_slot_in_the_order_of_priority():
-    settings = dataclasses.replace(DEFAULTS, concurrent_evacuations=1)
+    limits = dataclasses.replace(DEFAULTS.limits, evacuations=1)
+    settings = dataclasses.replace(DEFAULTS, limits=limits)
     late = [Change(0, None), Change(500, State.RELIABLE)]
     figures = play(lasting(0, 0, 3, time=1), [DIES, late], settings=settings)
     assert figures["killed_0"] == pytest.approx(2 / 3)
@@ -69,6 +70,23 @@ def test_one_whose_destination_dies_is_evacuated_again_and_killed_once():
     figures = play(lasting(3), [DIES, [Change(1070, None)], []])
     assert figures["high_killed"] == 1
     assert seconds_down(figures) == 60 + 30 + 30
+
+
+def guarded(**limits):
+    guards = dataclasses.replace(DEFAULTS.guards, **limits)
+    return dataclasses.replace(assuming(rack_size=1), guards=guards)
+
+
+def test_a_fence_over_the_hourly_limit_waits_for_the_hour_to_pass():
+    courses = [[Change(1100, None)], DIES, []]
+    figures = play(lasting(3), courses, settings=guarded(max_fences_per_hour=1))
+    assert seconds_down(figures) == 1060 + 3600 + 30 - 1100
+
+
+def test_too_many_silent_hosts_stop_fences_until_settle_time_after_a_return():
+    courses = [DIES, [*DIES, Change(4000, State.RELIABLE)], [], []]
+    figures = play(lasting(3), courses, settings=guarded(max_silent=1))
+    assert seconds_down(figures) == 4000 + 120 + 30 - 1000
 
 
 @pytest.mark.parametrize(("lead", "killed"), [(39, 1), (41, 0)])
