@@ -24,7 +24,7 @@ def by_uuid(host_manager: Any) -> dict[str, Any]:
 
 
 def of(spec: Any) -> Any:
-    """The cell of a server that exists already. A new one has none."""
+    """Return the cell of a server that exists already. A new one has none."""
     if not abilities.CELLS:
         return None if awaits_its_build(spec.instance_uuid) else ONLY
     if "requested_destination" not in spec or spec.requested_destination is None:
@@ -54,27 +54,27 @@ def as_admin(cell: Any) -> Iterator[Any]:
     yield context
 
 
-def ask_all(question: Callable[..., Any], *arguments: Any) -> list[Any]:
-    """The answers of the cells that give one."""
+def query_all(query: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Return the answers of the cells that give one."""
     admin = nova_context.get_admin_context()
     if not abilities.CELLS:
-        return [question(admin, *arguments)]
-    answers = nova_context.scatter_gather_skip_cell0(admin, question, *arguments)
+        return [query(admin, *arguments)]
+    answers = nova_context.scatter_gather_skip_cell0(admin, query, *arguments)
     return [a for a in answers.values() if not nova_context.is_cell_failure_sentinel(a)]
 
 
-def ask_briefly(
-    question: Callable[..., Any], *arguments: Any, among: Any = None
+def query_briefly(
+    query: Callable[..., Any], *arguments: Any, among: Any = None
 ) -> list[Any]:
     """Return an answer for each cell, or None for one that gives none in seconds."""
     admin = nova_context.get_admin_context()
     if not abilities.CELLS:
-        return [question(admin, *arguments)]
+        return [query(admin, *arguments)]
     if among is None:
         among = objects.CellMappingList.get_all(admin)
     among = [each for each in among if not each.is_cell0()]
     answers = nova_context.scatter_gather_cells(
-        admin, among, _BRIEFLY, question, *arguments
+        admin, among, _BRIEFLY, query, *arguments
     )
     failed = nova_context.is_cell_failure_sentinel
     return [None if failed(each) else each for each in answers.values()]

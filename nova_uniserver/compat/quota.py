@@ -24,7 +24,7 @@ _UNIFIED_LIMITS = "nova.quota.UnifiedLimitsDriver"
 
 
 @dataclasses.dataclass(frozen=True)
-class Pending:
+class PendingServer:
     """A server that has passed the API's check, and that Nova does not count yet."""
 
     #: Sorts the requests as they came.
@@ -45,7 +45,9 @@ def rechecks(*, boot: bool) -> bool:
     return bool(getattr(options, "recheck_quota", False)) and (boot or _in_placement())
 
 
-def pending(project: str, since: datetime.datetime, own_cell: Any) -> list[Pending]:
+def pending(
+    project: str, since: datetime.datetime, own_cell: Any
+) -> list[PendingServer]:
     """Return the project's servers that await a host and a recheck, oldest first.
 
     Of the other cells, only the enabled ones in which it has servers are asked.
@@ -58,7 +60,7 @@ def pending(project: str, since: datetime.datetime, own_cell: Any) -> list[Pendi
             for each in objects.CellMappingList.get_by_project_id(admin, project)
             if not (each.disabled or (own_cell and each.uuid == own_cell.uuid))
         ]
-        for answer in cells.ask_briefly(_unshelves, project, since, among=others):
+        for answer in cells.query_briefly(_unshelves, project, since, among=others):
             found += answer or ()
         if own_cell:
             with cells.as_admin(own_cell) as context:
@@ -66,7 +68,7 @@ def pending(project: str, since: datetime.datetime, own_cell: Any) -> list[Pendi
     return sorted(found, key=lambda each: each.order)
 
 
-def allows(project: str, servers: Sequence[Pending]) -> bool:
+def allows(project: str, servers: Sequence[PendingServer]) -> bool:
     """Return whether the project and its users have quota for all of these too."""
     context = nova_context.get_admin_context()
     if cfg.CONF.quota.driver == _UNIFIED_LIMITS:
@@ -98,8 +100,10 @@ def _in_placement() -> bool:
     return bool(options.count_usage_from_placement or options.driver == _UNIFIED_LIMITS)
 
 
-def _within_limits(context: Any, project: str, servers: Sequence[Pending]) -> bool:
-    """Ask Keystone's unified limits. Nova's own function takes one flavor only."""
+def _within_limits(
+    context: Any, project: str, servers: Sequence[PendingServer]
+) -> bool:
+    """Check Keystone's unified limits. Nova's own function takes one flavor only."""
     from nova.limit import placement as limits
     from nova.limit import utils as limit_utils
     from oslo_limit.exception import ProjectOverLimit
@@ -117,7 +121,7 @@ def _within_limits(context: Any, project: str, servers: Sequence[Pending]) -> bo
     return True
 
 
-def _builds(project: str, since: datetime.datetime) -> Iterator[Pending]:
+def _builds(project: str, since: datetime.datetime) -> Iterator[PendingServer]:
     """Read the build requests' JSON, since Nova's objects are slow to load."""
     table = importlib.import_module("nova.db.api.models").BuildRequest
     reader = importlib.import_module("nova.db.api.api").context_manager.reader
@@ -132,7 +136,9 @@ def _builds(project: str, since: datetime.datetime) -> Iterator[Pending]:
 
 
 @db.pick_context_manager_reader
-def _unshelves(context: Any, project: str, since: datetime.datetime) -> list[Pending]:
+def _unshelves(
+    context: Any, project: str, since: datetime.datetime
+) -> list[PendingServer]:
     server, extra = models.Instance, models.InstanceExtra
     query = (
         context.session.query(server.updated_at, server.uuid, server.user_id)
@@ -155,9 +161,9 @@ def _unshelves(context: Any, project: str, since: datetime.datetime) -> list[Pen
 
 def _pending(
     order: tuple[datetime.datetime, int, str], request: str, user: str, flavor: Any
-) -> Pending:
+) -> PendingServer:
     fields = flavor["nova_object.data"]
-    return Pending(
+    return PendingServer(
         order,
         order[2],
         request,

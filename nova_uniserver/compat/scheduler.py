@@ -1,4 +1,4 @@
-"""Nova's scheduler manager, with one way in and one set of tools in every release."""
+"""Nova's scheduler manager, with the same methods in every release."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from nova.scheduler import manager, utils
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat.ocata.claims import HoldMarks
 from nova_uniserver.compat.ocata.compute_api import Send
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
 
 #: Takes a request spec, and returns a list of selections for each server.
@@ -62,14 +63,15 @@ class _ClaimingSchedulerManager(manager.SchedulerManager):
         return self.place(select, context, spec_obj, servers)
 
     def keeping_holds(self, placement: Send, marks: HoldMarks) -> Send:
-        """A way to placement on which holds are safe."""
+        """Return a route to placement on which holds are safe."""
         return placement
 
-    def bar_to_evictions(self) -> str | None:
+    def unsafe_holds(self) -> Reason | None:
+        """Return why a hold would not keep its room now, or None if it would."""
         return None
 
     def needs(self, context: Any, spec: Any) -> tuple[str, Resources]:
-        """Its query to placement, and the resources in that. It changes the spec."""
+        """Return the query to placement and its resources. This changes the spec."""
         from nova.scheduler import request_filter
 
         request_filter.process_reqspec(context, spec)
@@ -77,7 +79,7 @@ class _ClaimingSchedulerManager(manager.SchedulerManager):
         return wanted.to_querystring(), wanted.merged_resources()
 
     def host_states(self, context: Any, providers: Collection[str], spec: Any) -> Any:
-        """The caller may change them."""
+        """Return the states of these hosts, which the caller may change."""
         return self.host_manager.get_host_states_by_uuids(
             context, list(providers), spec
         )

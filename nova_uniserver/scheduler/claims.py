@@ -19,7 +19,7 @@ from nova_uniserver.reporting.outage import Outage
 _TRIES = 4
 # The most seconds between two tries. Both rivals may have given way.
 _PAUSE = 0.5
-_OUTAGE = Outage("The scheduler", "read the usage after a claim")
+_OUTAGE = Outage("The scheduler", "read the usage after a claim", reason="claim_check")
 
 
 class CheckingClient:

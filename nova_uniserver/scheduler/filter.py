@@ -12,11 +12,11 @@ from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.scheduling import placement, refusals
-from nova_uniserver.policy.scheduling.destinations import Heartbeat
+from nova_uniserver.policy.scheduling.destinations import Timeliness
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.policy.scheduling.stores import Match
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import refusal, request
@@ -37,7 +37,8 @@ class UniServerFilter(filters.BaseHostFilter):
 
     def __init__(self) -> None:
         options = conf.checked(cfg.CONF)
-        self._dry_run = options.uniserver.dry_run
+        #: The only one in this scheduler. The filter can run without our manager.
+        self.executor = Executor(_WHO, options.uniserver.dry_run)
         self._priorities = conf.priority.settings(options)
         self._rule = conf.placement.settings(options)
         self._api = PlacementApi(conf.auth.access(options))
@@ -48,8 +49,10 @@ class UniServerFilter(filters.BaseHostFilter):
             options.uniserver.fleet_cache_time,
             FleetReporter(_WHO),
         )
-        self._outage = Outage(_WHO, "tell why a server moves")
-        self._zones = Outage(_WHO, "read the zone of a server's volumes")
+        self._outage = Outage(_WHO, "tell why a server moves", reason="move_purpose")
+        self._zones = Outage(
+            _WHO, "read the zone of a server's volumes", reason="volume_zone"
+        )
 
     def filter_all(self, hosts: Iterable[Any], spec: Any) -> list[Any]:
         hosts = list(hosts)
@@ -57,7 +60,7 @@ class UniServerFilter(filters.BaseHostFilter):
             return hosts
         if not (hosts := self._in_the_volumes_zone(hosts, spec)):
             return []
-        hosts = self._fit_for_a_rescue(hosts, spec)
+        hosts = self._usable_for_a_rescue(hosts, spec)
         rank = request.rank(spec, self._priorities)
         # Where even a drain may use every host, the purpose need not be looked up.
         admitted = self._admitted(hosts, rank, Purpose.DRAIN)
@@ -70,17 +73,17 @@ class UniServerFilter(filters.BaseHostFilter):
             admitted = relaxed
         if not admitted:
             drain = purpose is Purpose.DRAIN
-            refusal.blame(refusals.DRAIN_STATE if drain else refusals.STATE)
-        if self._dry_run or not admitted:
+            refusal.note_rule(refusals.DRAIN_STATE if drain else refusals.STATE)
+        if self.executor.dry_run or not admitted:
             self._report(spec, rank, purpose, len(hosts), len(admitted))
-        return hosts if self._dry_run else admitted
+        return hosts if self.executor.dry_run else admitted
 
     def host_passes(self, host_state: Any, spec: Any) -> bool:
         return bool(self.filter_all([host_state], spec))
 
     def last_resorts_last(self, hosts: list[Any], spec: Any) -> list[Any]:
-        """No weigher may lift a host that passed only by an exception."""
-        if self._dry_run:
+        """Sort the hosts so that no weigher can lift one that is a last resort."""
+        if self.executor.dry_run:
             return hosts
         rank = request.rank(spec, self._priorities)
         hosts = sorted(
@@ -88,12 +91,12 @@ class UniServerFilter(filters.BaseHostFilter):
             key=lambda h: not placement.suits(marks.status(h.stats), rank, self._rule),
         )
         try:
-            return self._surest_first(hosts, spec) if len(hosts) > 1 else hosts
+            return self._safest_first(hosts, spec) if len(hosts) > 1 else hosts
         except Exception as error:
             self._outage.failed(error)
             return hosts
 
-    def _surest_first(self, hosts: list[Any], spec: Any) -> list[Any]:
+    def _safest_first(self, hosts: list[Any], spec: Any) -> list[Any]:
         move = request.move(spec, self.identity)
         if not (move and (move.rescue or move.evacuation)):
             return hosts
@@ -113,20 +116,20 @@ class UniServerFilter(filters.BaseHostFilter):
         )
 
     def _in_the_volumes_zone(self, hosts: list[Any], spec: Any) -> list[Any]:
-        if self._dry_run or not hosts:
+        if self.executor.dry_run or not hosts:
             return hosts
         try:
-            hosts, rule = zones.within_reach(hosts, spec), refusals.ZONE
+            hosts, rule = zones.in_the_volumes_zone(hosts, spec), refusals.ZONE
         except Exception as error:
             self._zones.failed(error)
             hosts, rule = [], refusals.UNKNOWN_ZONE
         else:
             self._zones.worked()
         if not hosts:
-            refusal.blame(rule)
+            refusal.note_rule(rule)
         return hosts
 
-    def _fit_for_a_rescue(self, hosts: list[Any], spec: Any) -> list[Any]:
+    def _usable_for_a_rescue(self, hosts: list[Any], spec: Any) -> list[Any]:
         """Return the hosts that see the server's disks and are not silent.
 
         Any other host would give it a new disk, or would keep it waiting.
@@ -137,16 +140,18 @@ class UniServerFilter(filters.BaseHostFilter):
                 return hosts
             store, rule = move.source.store, refusals.STORE
             hosts = [h for h in hosts if move.match(h, spec, store) is not Match.NONE]
-            if hosts and not self._dry_run:
+            if hosts and not self.executor.dry_run:
                 rule = refusals.HEARTBEAT
-                hosts = [h for h in hosts if move.heartbeat(h) is not Heartbeat.OVERDUE]
+                hosts = [
+                    h for h in hosts if move.heartbeat(h) is not Timeliness.OVERDUE
+                ]
         except Exception as error:
             self._outage.failed(error)
             hosts, rule = hosts if on_volumes(spec) else [], refusals.UNKNOWN_MOVE
         else:
             self._outage.worked()
         if not hosts:
-            refusal.blame(rule)
+            refusal.note_rule(rule)
         return hosts
 
     def _admitted(
@@ -179,11 +184,13 @@ class UniServerFilter(filters.BaseHostFilter):
         self, spec: Any, rank: Rank, purpose: Purpose, hosts: int, admitted: int
     ) -> None:
         if admitted < hosts:
-            events.emit(
-                Kind.DRY_RUN if self._dry_run else Kind.REFUSED,
-                f"The scheduler {'would refuse' if self._dry_run else 'refused'} "
-                f"{hosts - admitted} of the {hosts} hosts with room for the {purpose} "
-                f"of server {spec.instance_uuid}, because their state or margins "
-                f"forbid priority {rank.priority}",
-                server=spec.instance_uuid,
+            dry_run = self.executor.dry_run
+            self.executor.report(
+                Kind.DRY_RUN if dry_run else Kind.REFUSED,
+                f"{'would refuse' if dry_run else 'refused'} {hosts - admitted} of the "
+                f"{hosts} hosts with room for the {purpose} of server "
+                f"{spec.instance_uuid}, because their state or margins forbid priority "
+                f"{rank.priority}",
+                spec.instance_uuid,
+                reason="state_rule",
             )

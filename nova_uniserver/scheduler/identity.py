@@ -1,11 +1,11 @@
 """Tells the scheduler which user our services log in as, even without Keystone."""
 
 import contextlib
-import time
 
 from nova import context as nova_context
 from nova import objects
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.marks import aggregate
@@ -19,15 +19,15 @@ _RETRY_INTERVAL = 30.0
 class Identity:
     def __init__(self, api: Api) -> None:
         self._api, self._not_before = api, 0.0
-        self._outage = Outage("The scheduler", "log in")
+        self._outage = Outage("The scheduler", "log in", reason="login")
 
     def users(self) -> set[str]:
         """Return the IDs under which Nova records our requests, if any is known."""
-        if time.monotonic() >= self._not_before:
+        if clock.monotonic() >= self._not_before:
             try:
                 user = self._api.user()
             except Unreachable as error:
-                self._not_before = time.monotonic() + _RETRY_INTERVAL
+                self._not_before = clock.monotonic() + _RETRY_INTERVAL
                 self._outage.failed(error)
             else:
                 self._outage.worked()

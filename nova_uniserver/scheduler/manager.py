@@ -8,6 +8,7 @@ from typing import Any
 from oslo_config import cfg
 from oslo_service import periodic_task  # type: ignore[import-untyped]
 
+from nova_uniserver import conf
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat.scheduler import SchedulerManager, Select
 from nova_uniserver.policy.scheduling import destinations
@@ -15,6 +16,7 @@ from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.claims import CheckingClient
+from nova_uniserver.scheduler.dependencies import Dependencies
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.moves import anti_affinity
 from nova_uniserver.scheduler.moves.affinity import GroupMove
@@ -36,14 +38,22 @@ class UniServerSchedulerManager(SchedulerManager):
         self.host_manager.enabled_filters = filters
         self._filter = _ensure(filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
-        self._dry_run = cfg.CONF.uniserver.dry_run
-        self.wrap_placement_client = None if self._dry_run else CheckingClient
-        self.preemptor = Preemptor(self, self._filter.fleet, self._filter.identity)
-        self._tools = self.preemptor.tools
-        self._publisher = SettingsPublisher(cfg.CONF, self.host)
-        self._flavors = Outage("The scheduler", "read a server's own flavor")
-        self._moves = Outage("The scheduler", "read a server's earlier moves")
-        self._groups = Outage("The scheduler", "move an affinity group")
+        executor, options = self._filter.executor, conf.checked(cfg.CONF)
+        self._deps = Dependencies.read(self, executor, options)
+        self.wrap_placement_client = None if executor.dry_run else CheckingClient
+        self.preemptor = Preemptor(
+            self._deps, self._filter.fleet, self._filter.identity
+        )
+        self._publisher = SettingsPublisher(executor, options, self.host)
+        self._flavors = Outage(
+            "The scheduler", "read a server's own flavor", reason="server_flavor"
+        )
+        self._moves = Outage(
+            "The scheduler", "read a server's earlier moves", reason="earlier_moves"
+        )
+        self._groups = Outage(
+            "The scheduler", "move an affinity group", reason="group_move"
+        )
 
     def init_host(self, *service: Any) -> None:
         # Only this runs in the worker's own process.
@@ -66,9 +76,14 @@ class UniServerSchedulerManager(SchedulerManager):
     def place(
         self, select: Select, context: Any, spec: Any, servers: Sequence[str]
     ) -> Any:
-        known = self._dry_run or self._correct_flavor(spec)
+        """Return the selections for a request. Select is Nova's own scheduling."""
         select = refusal.explaining(select, spec)
-        if not known:
+        if self._deps.executor.dry_run:
+            # Nova places by itself, and the preemptor only reports.
+            return self.preemptor.place(
+                lambda: select(spec.obj_clone()), context, spec, servers
+            )
+        if not self._correct_flavor(spec):
             # Nobody is evicted for a priority that may be wrong.
             return select(spec)
         move, broken = self._our_move(spec)
@@ -93,7 +108,7 @@ class UniServerSchedulerManager(SchedulerManager):
     def _our_move(self, spec: Any) -> tuple[MoveFacts | None, str | None]:
         """Return our evacuation or drain, and the host on which it keeps failing."""
         try:
-            move = None if self._dry_run else request.move(spec, self._filter.identity)
+            move = request.move(spec, self._filter.identity)
             if not (move and move.ours):
                 return None, None
             broken = destinations.broken_host(move.failures.faults)
@@ -114,28 +129,28 @@ class UniServerSchedulerManager(SchedulerManager):
         if move and abilities.CLAIMS and in_affinity_group(spec):
             return self._place_with_group(select, context, spec, move)
 
-        def plainly() -> Any:
+        def claim() -> Any:
             # Nova writes into the spec, which preemption needs as it came.
             own = spec.obj_clone()
-            if self._dry_run or not anti_affinity.applies(own):
+            if not anti_affinity.applies(own):
                 return select(own)
             return anti_affinity.select_apart(
                 select, self.placement_client, context.elevated(), own
             )
 
-        return self.preemptor.place(plainly, context, spec, servers)
+        return self.preemptor.place(claim, context, spec, servers)
 
     def _place_with_group(
         self, select: Select, context: Any, spec: Any, move: MoveFacts
     ) -> Any:
-        def preempt(plainly: Any, own: Any, company: Any) -> Any:
+        def preempt(claim: Any, own: Any, followers: Any) -> Any:
             servers = [spec.instance_uuid]
-            return self.preemptor.place(plainly, context, own, servers, company)
+            return self.preemptor.place(claim, context, own, servers, followers)
 
         try:
             if not move.takes_its_group:
                 return select(spec.obj_clone())
-            member = GroupMove(self._tools, context.elevated(), spec, move, select)
+            member = GroupMove(self._deps, context.elevated(), spec, move, select)
             selections = member.place(preempt)
         except REFUSALS:
             raise
@@ -155,7 +170,7 @@ class UniServerSchedulerManager(SchedulerManager):
 
 
 def _ensure(plugins: list[Any], wanted: type) -> Any:
-    """The configured instance, or else a new one at the end of the list."""
+    """Return the configured instance, or else append a new one and return that."""
     for plugin in plugins:
         if isinstance(plugin, wanted):
             return plugin

@@ -4,7 +4,6 @@ It uses the API database, and so needs neither Keystone nor the compute API. It 
 creates the aggregate: a scheduler that outlives an uninstall marks nothing again.
 """
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,29 +11,29 @@ from nova import context as nova_context
 from nova import objects
 from oslo_config import cfg
 
-from nova_uniserver import conf
-from nova_uniserver.cloud.marks import aggregate as board
-from nova_uniserver.cloud.marks import published_settings
+from nova_uniserver import clock, conf
+from nova_uniserver.cloud.marks import aggregate, published_settings
 from nova_uniserver.cloud.marks.published_settings import SCHEDULER, Publication
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.outage import Outage
 
 #: Seconds between two calls of publish().
 INTERVAL = 60
-_LOGIN = board.key_of(board.Login, board.FLEET)
+_LOGIN = aggregate.key_of(aggregate.Login, aggregate.FLEET)
 
 
 class SettingsPublisher:
-    def __init__(self, options: cfg.ConfigOpts, host: str) -> None:
-        self._host, self._dry_run = host, options.uniserver.dry_run
+    def __init__(self, executor: Executor, options: cfg.ConfigOpts, host: str) -> None:
+        self._host, self._executor = host, executor
         self._values = conf.shared.values(options, conf.shared.SCHEDULER)
-        self._outage = Outage("The scheduler", "publish its options")
+        self._outage = Outage(
+            "The scheduler", "publish its options", reason="publish_options"
+        )
 
     def publish(self) -> None:
         """Write this scheduler's record, unless it is up to date. It never raises."""
-        if self._dry_run:
-            return
         try:
-            self._write()
+            self._executor.write(self._write)
         except Exception as error:
             self._outage.failed(error)
         else:
@@ -50,10 +49,10 @@ class SettingsPublisher:
         admin = nova_context.get_admin_context()
         if found := objects.AggregateList.get_by_metadata_key(admin, _LOGIN):
             # That list shows only the key that was asked for.
-            aggregate = objects.Aggregate.get_by_id(admin, max(a.id for a in found))
-            if changes := self._changes(aggregate):
-                aggregate.update_metadata(changes)
+            ours = objects.Aggregate.get_by_id(admin, max(a.id for a in found))
+            if changes := self._changes(ours):
+                ours.update_metadata(changes)
 
-    def _changes(self, aggregate: Any) -> dict[str, str | None]:
-        own = Publication(SCHEDULER, self._host, int(time.time()), self._values)
-        return published_settings.changes(aggregate.metadata, own)
+    def _changes(self, ours: Any) -> dict[str, str | None]:
+        own = Publication(SCHEDULER, self._host, int(clock.now()), self._values)
+        return published_settings.changes(ours.metadata, own)

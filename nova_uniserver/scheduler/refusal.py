@@ -32,7 +32,7 @@ class TracedFilters(list[Any]):
             yield each
 
 
-def blame(rule: str) -> None:
+def note_rule(rule: str) -> None:
     """Record that a rule of our filter has left no host."""
     _TRACE.rule = rule
 
@@ -43,6 +43,7 @@ def clear() -> None:
 
 
 def because(rule: str) -> Exception:
+    """Return a NoValidHost that names this rule."""
     error: Exception = exception.NoValidHost(reason=refusals.sentence(rule))
     return error
 

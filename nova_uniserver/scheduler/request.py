@@ -1,18 +1,21 @@
 """Reads from a request spec who asks for a host, and why."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from nova.scheduler import utils
 from nova.virt import hardware
+from oslo_config import cfg
 
 from nova_uniserver.cloud import records
-from nova_uniserver.compat import cells
+from nova_uniserver.compat import cells, scheduler
 from nova_uniserver.compat import records as compat
-from nova_uniserver.policy import priority
+from nova_uniserver.policy import migrations, priority
 from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.policy.scheduling.victims import Peers
 from nova_uniserver.scheduler.identity import Identity
-from nova_uniserver.scheduler.moves.facts import BEING_SCHEDULED, MoveFacts
+from nova_uniserver.scheduler.moves.facts import MoveFacts
 
 
 def rank(spec: Any, settings: priority.PrioritySettings) -> priority.Rank:
@@ -48,7 +51,7 @@ def adopt_flavor(spec: Any, instance: Any) -> None:
 
 
 def is_rebuild(spec: Any) -> bool:
-    """Nova marks one with a hint, but also forces its host, as no tenant can."""
+    """Return whether it is a rebuild. Nova forces its host, which no tenant can."""
     return bool(utils.request_is_rebuild(spec) and spec.force_hosts)
 
 
@@ -69,24 +72,35 @@ def move(spec: Any, identity: Identity) -> MoveFacts | None:
     return MoveFacts.read(spec, identity) if leaves else None
 
 
-def ticket(spec: Any, servers: Sequence[str]) -> object:
-    """A value that changes once Nova no longer waits for the answer to this request."""
+def state(spec: Any, servers: Sequence[str]) -> object:
+    """Return a value that changes once Nova no longer waits for the answer."""
     mapping = cells.of(spec)
     if mapping is None:
         return any(map(cells.awaits_its_build, servers))
     with cells.as_admin(mapping) as context:
         instance = records.instance(context, spec.instance_uuid)
-    if instance is None:
-        return None
-    last = _newest_migration(spec)
-    if last and last.status in BEING_SCHEDULED:
+        if instance is None:
+            return None
+        last = records.newest_migration(context, spec.instance_uuid)
+    if last and last.status in migrations.STARTING:
         return instance.task_state, last.id
     return instance.task_state
 
 
-def _newest_migration(spec: Any) -> Any:
-    mapping = cells.of(spec)
-    if mapping is None:
-        return None
-    with cells.as_admin(mapping) as context:
-        return records.newest_migration(context, spec.instance_uuid)
+def peers(spec: Any, servers: Collection[str]) -> Peers:
+    """Return the other servers whose hosts decide where these may go."""
+    group = spec.instance_group
+    hints = (spec.scheduler_hints if "scheduler_hints" in spec else None) or {}
+
+    def named(hint: str, heeded_by: str) -> frozenset[str]:
+        # Nova's default filters heed neither hint.
+        heeded = heeded_by in cfg.CONF.filter_scheduler.enabled_filters
+        return frozenset(hints.get(hint, ()) if heeded else ())
+
+    apart = scheduler.policy(group) == "anti-affinity"
+    return Peers(
+        frozenset(group.members if group else ()).difference(servers),
+        scheduler.most_per_host(group) if apart else math.inf,
+        named("same_host", "SameHostFilter"),
+        named("different_host", "DifferentHostFilter"),
+    )

@@ -2,12 +2,12 @@
 
 import collections
 import datetime
-import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from http import HTTPStatus
 from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks, times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import charges
@@ -26,7 +26,7 @@ def last_hour(
 
     Each server that has changed and is a possible victim costs a call.
     """
-    since = time.time() - CAP_WINDOW
+    since = clock.now() - CAP_WINDOW
     when = datetime.datetime.fromtimestamp(since, datetime.UTC)
     changed = compute.servers({"changes-since": f"{when:%Y-%m-%dT%H:%M:%SZ}"})
 

@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 import functools
-import time
 from collections.abc import Mapping
 from concurrent import futures
 from http import HTTPStatus
 
 from oslo_config import cfg
 
-from nova_uniserver import conf
+from nova_uniserver import clock, conf
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
@@ -19,13 +18,14 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.recovery import evacuation, what_if
 from nova_uniserver.policy.recovery.evacuation import EvacuationNeed
-from nova_uniserver.policy.recovery.what_if import (
-    Destination,
-    Group,
-    MovingServer,
-    Outcome,
-)
+from nova_uniserver.policy.recovery.what_if import MovingServer, Outcome, ServerGroup
 from nova_uniserver.policy.scheduling import eviction_plan, stores
+from nova_uniserver.policy.scheduling.eviction_decision import (
+    HostSnapshot,
+    HostUsage,
+    PastEvictions,
+)
+from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.policy.scheduling.victims import Resident, low_priority
 from nova_uniserver.status import evictions
@@ -35,8 +35,6 @@ from nova_uniserver.status.hosts import HostOverview
 _READERS = 8
 # The first microversion that tells whether a server is bound to its zone.
 _PINNED_ZONE = "2.96"
-# Extra specs with which a server evicts nobody.
-_NOT_PLAIN = ("hw:numa_", "hw:mem_page_size", "pci_passthrough:", "accel:", "hw:pmem")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +55,7 @@ class HostPlanner:
         self._compute, self._placement = compute, PlacementApi(compute.access)
         self._hosts, self._priorities = hosts, conf.priority.settings(options)
         self._evacuation = conf.evacuation.settings(options)
-        self._rules = what_if.Rules(
+        self._rules = what_if.SchedulerRules(
             conf.placement.settings(options),
             conf.preemption.settings(options),
             options.uniserver.weight_multiplier,
@@ -65,19 +63,22 @@ class HostPlanner:
         self._options, self._features = options, FeatureReader(compute)
         self._inspected = functools.cache(self._inspect)
         self._dry_run = options.uniserver.dry_run
-        self._with_traits = functools.cache(self._ask_for_traits)
+        self._with_traits = functools.cache(self._read_providers)
 
     @functools.cached_property
     def servers(self) -> Mapping[str | None, list[Server]]:
-        """By host."""
+        """All servers, by host."""
         found = collections.defaultdict(list)
         for server in self._compute.servers({}):
             found[server.host].append(server)
         return found
 
     def of(self, host: HostOverview, *, hindered: bool = True) -> list[PlannedServer]:
-        """Highest priority first. Unhindered, the host is taken to be fenced."""
-        hindrance = _hindrance(host, self._dry_run) if hindered else ""
+        """Return what would become of the host's servers, highest priority first.
+
+        With hindered false, whatever would prevent the host's fencing is ignored.
+        """
+        unfenced = _why_not_fenced(host, self._dry_run) if hindered else ""
         evacuees = EvacueeReader.read_only(
             self._compute,
             self._priorities,
@@ -85,62 +86,66 @@ class HostPlanner:
             conf.auth.environment(self._options),
             thorough=True,
         )
-        victims = evacuees.of_living(host.name)
-        fates: dict[str, Outcome | None] = {}
-        movers = []
-        for each in victims:
+        found = evacuees.of_living(host.name)
+        outcomes: dict[str, Outcome | None] = {}
+        moving = []
+        for each in found:
             verdict = evacuation.judge(
-                each.case, [host.name], time.time(), self._evacuation
+                each.case, [host.name], clock.now(), self._evacuation
             )
             if verdict.need is EvacuationNeed.NOTHING:
-                fates[each.server.id] = None
+                outcomes[each.server.id] = None
             elif each.case.local_disk and verdict.reason and host.status.dry_run:
                 why = "its host is in a dry run, and so has published no store"
-                fates[each.server.id] = Outcome(None, reason=hindrance or why)
-            elif why := hindrance or verdict.reason:
-                fates[each.server.id] = Outcome(None, reason=why)
+                outcomes[each.server.id] = Outcome(None, reason=unfenced or why)
+            elif why := unfenced or verdict.reason:
+                outcomes[each.server.id] = Outcome(None, reason=why)
             else:
-                movers.append(self._mover(each, host))
-        if movers:
-            fates |= self._rehearse(movers, self._destinations(host))
+                moving.append(self._moving_server(each, host))
+        if moving:
+            outcomes |= self._predict(moving, self._destinations(host))
         return sorted(
             (
-                PlannedServer(c.server, c.case.rank.priority, fates[c.server.id])
-                for c in victims
+                PlannedServer(c.server, c.case.rank.priority, outcomes[c.server.id])
+                for c in found
             ),
             key=lambda each: (-each.priority, each.server.id),
         )
 
-    def _rehearse_with_past(
-        self, movers: list[MovingServer], destinations: list[Destination]
+    def _predict_with_past(
+        self, moving: list[MovingServer], destinations: list[HostSnapshot]
     ) -> dict[str, Outcome]:
-        """Rehearse, and read only those past evictions that can change the result."""
-        past = what_if.PastEvictions()
+        """Predict, and read only those past evictions that can change the result."""
+        past = PastEvictions()
         while True:
-            fates = what_if.rehearse(movers, destinations, self._rules, past)
-            chosen = {victim.id for fate in fates.values() for victim in fate.victims}
+            outcomes = what_if.predict(moving, destinations, self._rules, past)
+            chosen = {
+                victim.id for each in outcomes.values() for victim in each.victims
+            }
             if not (unread := chosen - past.last_evicted.keys()):
-                return fates
+                return outcomes
             used = (
                 past.used
                 if past.last_evicted
                 else evictions.last_hour(self._compute, self._may_be_victim)
             )
             times = evictions.last_evicted(self._compute, unread)
-            past = what_if.PastEvictions(used, {**past.last_evicted, **times})
+            past = PastEvictions(used, {**past.last_evicted, **times})
 
     def _may_be_victim(self, server: Server) -> bool:
         return low_priority(server.rank(self._priorities), self._rules.preemption)
 
-    def _rehearse(
-        self, movers: list[MovingServer], destinations: list[Destination]
+    def _predict(
+        self, moving: list[MovingServer], destinations: list[HostSnapshot]
     ) -> Mapping[str, Outcome]:
         """Plan until no victim has an obstacle. Finding one takes several calls."""
         while True:
-            fates = self._rehearse_with_past(movers, destinations)
-            chosen = (self._inspected(v.id) for f in fates.values() for v in f.victims)
+            outcomes = self._predict_with_past(moving, destinations)
+            chosen = (
+                self._inspected(v.id) for f in outcomes.values() for v in f.victims
+            )
             if not (spared := {each.id: each for each in chosen if each.obstacle}):
-                return fates
+                return outcomes
             destinations = [
                 dataclasses.replace(
                     r, residents=[spared.get(e.id, e) for e in r.residents]
@@ -156,7 +161,7 @@ class HostPlanner:
             self._priorities, environment, self._features.read(server)
         )
 
-    def _mover(self, each: Evacuee, source: HostOverview) -> MovingServer:
+    def _moving_server(self, each: Evacuee, source: HostOverview) -> MovingServer:
         server, specs = each.server, each.server.extra_specs
         claim = self._placement.claim(server.id)
         held = claim.resources if claim else {}
@@ -175,10 +180,9 @@ class HostPlanner:
                 and (providers is None or host.provider in providers)
             },
             self._groups.get(server.id),
-            plain=len(held) == 1
-            and not evacuation.waits_for_free_room(each.case)
-            and specs.get("hw:cpu_policy", "shared") == "shared"
-            and not any(key.startswith(_NOT_PLAIN) for key in specs),
+            SpecialNeeds.of_flavor(specs),
+            # The scheduler cannot make room on several providers for one server.
+            free_room_only=len(held) != 1 or evacuation.waits_for_free_room(each.case),
             unproven={
                 host.name
                 for host in self._hosts.values()
@@ -214,7 +218,7 @@ class HostPlanner:
         )
         return self._with_traits(*traits) if traits else None
 
-    def _ask_for_traits(self, *traits: str) -> frozenset[str]:
+    def _read_providers(self, *traits: str) -> frozenset[str]:
         try:
             return frozenset(self._placement.providers(*traits))
         except Refused:
@@ -222,21 +226,21 @@ class HostPlanner:
             return frozenset()
 
     @functools.cached_property
-    def _groups(self) -> dict[str, Group]:
-        """By member. Soft policies forbid nothing."""
+    def _groups(self) -> dict[str, ServerGroup]:
+        """The server groups by member, except the soft ones, which forbid nothing."""
         placed = {s.id: s for host in self._hosts for s in self.servers.get(host, ())}
-        found: dict[str, Group] = {}
+        found: dict[str, ServerGroup] = {}
         for view in self._compute.server_groups():
             if view["policy"] in ("affinity", "anti-affinity"):
                 most = int(view["rules"].get("max_server_per_host", 1))
                 apart = view["policy"] == "anti-affinity"
                 members = frozenset(placed.keys() & view["members"])
                 stopped = frozenset(m for m in members if placed[m].state == "stopped")
-                group = Group(members, most if apart else None, stopped)
+                group = ServerGroup(members, most if apart else None, stopped)
                 found |= dict.fromkeys(members, group)
         return found
 
-    def _destinations(self, source: HostOverview) -> list[Destination]:
+    def _destinations(self, source: HostOverview) -> list[HostSnapshot]:
         others = [h for h in self._hosts.values() if h.usable and h is not source]
         residents = {
             host.name: [
@@ -246,12 +250,14 @@ class HostPlanner:
             for host in others
         }
 
-        def read(host: HostOverview) -> Destination:
-            return Destination(
+        def read(host: HostOverview) -> HostSnapshot:
+            return HostSnapshot(
                 host.name,
                 host.status,
-                self._placement.inventories(host.provider),
-                self._placement.consumers(host.provider),
+                HostUsage(
+                    self._placement.inventories(host.provider),
+                    self._placement.consumers(host.provider),
+                ),
                 residents[host.name],
                 quarantined=bool(host.quarantined_until)
                 or (host.rack is not None and host.rack == source.rack),
@@ -262,7 +268,7 @@ class HostPlanner:
             return list(pool.map(read, others))
 
 
-def _hindrance(host: HostOverview, dry_run: bool) -> str:
+def _why_not_fenced(host: HostOverview, dry_run: bool) -> str:
     if dry_run:
         return "the recovery service is in a dry run"
     if host.paused_until:

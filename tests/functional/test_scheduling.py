@@ -21,7 +21,7 @@ def test_priority_and_state_decide_the_host(open_site):
     assert hosts == {0: "c", 1: "c", 2: "c", 3: "c", None: "c"}
     assert site.refuses(0, host="a")
     assert site.refuses(2, host="b")
-    assert site.told(Kind.REFUSED, "forbid priority 2")
+    assert site.told(Kind.REFUSED, reason="state_rule")
 
 
 def test_low_priority_takes_an_unreliable_host_only_as_a_last_resort(open_site):
@@ -164,7 +164,7 @@ def test_a_scheduler_in_a_dry_run_only_reports(open_site):
     site.add("a", {"uniserver": {"dry_run": False}})
     site.make_unavailable("a")
     server = site.boot(3)
-    assert site.told(Kind.DRY_RUN, "would refuse", server=server)
+    assert site.told(Kind.DRY_RUN, reason="state_rule", server=server)
 
 
 def test_a_configured_filter_and_weigher_are_not_added_again(open_site):

@@ -16,10 +16,11 @@ from nova_uniserver.cloud.marks import HoldNote
 from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Conflict, Refused
+from nova_uniserver.policy.scheduling.eviction_decision import HoldPart, HostUsage
 from nova_uniserver.policy.scheduling.eviction_plan import (
     Plan,
+    PlanPart,
     Resources,
-    Share,
     excess,
     total,
 )
@@ -41,24 +42,24 @@ class Hold:
 
         After a Conflict the hold may exist, and must be released.
         """
-        victims, parts, free = {}, {}, {}
-        for share in plan.shares:
-            need = total([each] * share.servers)
-            freed = total(victim.resources for victim in share.victims)
+        victims, claims, free = {}, {}, {}
+        for part in plan.parts:
+            need = total([each] * part.servers)
+            freed = total(victim.resources for victim in part.victims)
             # Only one of a host's parts tells what will be left there.
             spare = excess(freed, need)
-            for victim in share.victims:
+            for victim in part.victims:
                 claim = self.placement.claim(victim.id)
-                if not claim or claim.resources.get(share.host) != victim.resources:
+                if not claim or claim.resources.get(part.host) != victim.resources:
                     raise Conflict(f"the allocation of server {victim.id} has changed")
                 victims[victim.id] = claim.emptied()
                 own = dataclasses.replace(note, victim=victim.id, spare=spare)
-                parts[marks.hold_consumer()], spare = _part(claim.resources, own), {}
-            free[share.host] = excess(need, freed)
-            for room in _rooms(share, free[share.host], each):
-                parts[marks.hold_consumer()] = _part(room, note)
-        self.consumers = list(parts)
-        write(self.placement, victims | parts)
+                claims[marks.hold_consumer()], spare = _claim(claim.resources, own), {}
+            free[part.host] = excess(need, freed)
+            for room in _pieces(part, free[part.host], each):
+                claims[marks.hold_consumer()] = _claim(room, note)
+        self.consumers = list(claims)
+        write(self.placement, victims | claims)
         for host, taken in free.items():
             if taken and self.placement.overcommitted(host, taken):
                 raise Conflict("another request has claimed the same free room")
@@ -88,15 +89,33 @@ class Hold:
                 return
 
     def release(self) -> None:
+        """End the hold, and give the victims that are still there their own back."""
         # Free room goes first: placement gives nothing back on an overcommitted host.
         for consumer in reversed(self.consumers):
             release(self.placement, self.compute, consumer)
 
 
 def read(placement: PlacementApi, consumer: str) -> HoldNote | None:
-    """None if the consumer is no part of a hold, or no longer."""
+    """Return the consumer's note, or None if it is no part of a hold."""
     claim = placement.claim(consumer) if marks.looks_ours(consumer) else None
     return marks.hold_note(claim.project, claim.user) if claim else None
+
+
+def host_usage(placement: PlacementApi, provider: str) -> HostUsage:
+    """Return a host's consumers, and those among them that belong to evictions."""
+    while True:
+        consumers = placement.consumers(provider)
+        notes = {each: read(placement, each) for each in consumers}
+        # A hold that has ended meanwhile may have left room.
+        if all(notes[each] for each in consumers if marks.looks_ours(each)) or (
+            placement.consumers(provider) == consumers
+        ):
+            parts = {
+                consumer: HoldPart(**dataclasses.asdict(note))
+                for consumer, note in notes.items()
+                if note and consumer != marks.hold_consumer(note.newcomer)
+            }
+            return HostUsage(placement.inventories(provider), consumers, parts)
 
 
 def release(placement: PlacementApi, compute: ComputeApi, consumer: str) -> None:
@@ -113,6 +132,7 @@ def release(placement: PlacementApi, compute: ComputeApi, consumer: str) -> None
 
 
 def write(placement: PlacementApi, claims: Mapping[str, Claim]) -> None:
+    """Write all of these claims, or raise Conflict."""
     try:
         placement.write(claims)
     except Refused as error:
@@ -144,15 +164,15 @@ def _occupies_a_host(server: Server) -> bool:
     return bool(server.node) and server.state not in ("shelved_offloaded", "deleted")
 
 
-def _part(resources: Mapping[str, Resources], note: HoldNote) -> Claim:
+def _claim(resources: Mapping[str, Resources], note: HoldNote) -> Claim:
     return Claim(resources, marks.HOLD_PROJECT, marks.hold_user(note))
 
 
-def _rooms(
-    share: Share, room: Resources, each: Resources
+def _pieces(
+    part: PlanPart, room: Resources, each: Resources
 ) -> Iterator[dict[str, Resources]]:
-    """In pieces no larger than one server, which an inventory's max_unit allows."""
+    """Yield the room in pieces no larger than one server, as max_unit allows that."""
     while room:
         piece = {name: min(amount, each[name]) for name, amount in room.items()}
-        yield {share.host: piece}
+        yield {part.host: piece}
         room = excess(room, piece)

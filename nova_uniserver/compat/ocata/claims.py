@@ -6,11 +6,10 @@ host's servers from Nova's database. It is right only while there is one schedul
 If that is killed its holds end with it, and its victims are restored.
 """
 
+import contextlib
 import math
-import threading
-import time
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 from urllib import parse
@@ -18,13 +17,20 @@ from urllib import parse
 from nova import context as nova_context
 from nova import exception, objects
 
+from nova_uniserver import clock
 from nova_uniserver.compat import cells
 from nova_uniserver.compat.ocata.compute_api import Send
-from nova_uniserver.exception import Refused
+from nova_uniserver.compat.turns import Turns
+from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.policy import migrations
 from nova_uniserver.policy.scheduling import eviction_plan
 from nova_uniserver.policy.scheduling.eviction_plan import Inventory, Resources
 
 _LEFT = ("shelved_offloaded", "deleted")
+# The statuses in which a move takes room at both of its ends.
+_MOVING = (*migrations.UNDER_WAY, *migrations.UNCONFIRMED)
+# Seconds after which requests fail rather than wait for one that hangs.
+_TURN = 60.0
 
 
 class HoldMarks(Protocol):
@@ -47,26 +53,26 @@ class _Pending(NamedTuple):
     beside: bool
 
 
-class Claims:
+class InMemoryClaims:
     def __init__(self, client: Any) -> None:
-        """Nova's own client reads inventories, so boots need no login of ours."""
+        """Read inventories with Nova's client, so boots need no login of ours."""
         self._client, self._admin = client, nova_context.get_admin_context()
-        self._lock = threading.RLock()
+        self._turns = Turns(_TURN)
         self._pending: dict[str, _Pending] = {}
         self._parts: dict[str, _Part] = {}
 
     def take(self, server: str, provider: str, resources: Resources) -> bool:
         """Claim room for a server, in the place of any that it has claimed before."""
-        with self._lock:
+        with self._turn():
             self._pending.pop(server, None)
             if eviction_plan.excess(resources, self._free(provider)):
                 return False
             self._send_to(server, provider, resources)
             return True
 
-    def before(self, placement: Send, marks: HoldMarks) -> Send:
+    def in_front_of(self, placement: Send, marks: HoldMarks) -> Send:
         def answer(method: str, path: str, body: Any = None) -> Any:
-            with self._lock:
+            with self._turn():
                 match method, parse.urlsplit(path).path.split("/")[1:]:
                     case "GET", ["resource_providers", provider, "allocations"]:
                         return {"allocations": _wrapped(self._consumers(provider))}
@@ -79,15 +85,23 @@ class Claims:
         return answer
 
     def get_allocations_for_resource_provider(self, _: Any, provider: str) -> Any:
-        with self._lock:
+        with self._turn():
             return types.SimpleNamespace(allocations=self._consumers(provider))
 
     def remove_provider_tree_from_instance_allocation(
         self, _: Any, server: str, provider: str
     ) -> bool:
-        with self._lock:
+        with self._turn():
             self._pending.pop(server, None)
         return True
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Keep other requests out, since reading and claiming must be one step."""
+        with self._turns.take() as free:
+            if not free:
+                raise Unreachable("the database or placement hangs in another claim")
+            yield
 
     def _send_to(self, server: str, provider: str, resources: Resources) -> None:
         self._pending[server] = _Pending(
@@ -127,13 +141,13 @@ class Claims:
         return {key: value for key, value in found.items() if key not in lent}
 
     def _in_force(self) -> dict[str, _Part]:
-        """The recovery service cannot see these holds, so they end by themselves."""
-        now = time.time()
+        """Return the holds, less the expired: the recovery service cannot end them."""
+        now = clock.now()
         self._parts = {key: p for key, p in self._parts.items() if p.expires > now}
         return self._parts
 
     def _recorded(self, provider: str) -> dict[str, Resources]:
-        """The servers on it, and those that a move has at both of its ends."""
+        """Return the servers on the host, and those that move to or from it."""
         found: dict[str, Resources] = {}
         for node in objects.ComputeNodeList.get_all_by_uuids(self._admin, [provider]):
             where = self._admin, node.host, node.hypervisor_hostname
@@ -190,7 +204,7 @@ class Claims:
         return claim | {"consumer_generation": None}
 
     def _write(self, claims: Mapping[str, Any], marks: HoldMarks) -> None:
-        """All of them or none, as in placement."""
+        """Apply all of these claims or none, as placement does."""
         before = dict(self._pending), dict(self._parts)
         try:
             if not self._apply(claims, marks):
@@ -217,14 +231,8 @@ class Claims:
         return all(min(self._free(each).values()) >= 0 for each in taken)
 
 
-_MOVING = (
-    *("accepted", "queued", "preparing", "running"),
-    *("pre-migrating", "migrating", "post-migrating", "finished"),
-)
-
-
 def _size(server: Any, flavor: Any) -> Resources:
-    """As its host writes it to placement."""
+    """Return the allocation that the server's host writes to placement."""
     root = flavor.root_gb if server.image_ref else 0
     disk = root + flavor.ephemeral_gb + math.ceil((flavor.swap or 0) / 1024)
     sizes = {"VCPU": flavor.vcpus, "MEMORY_MB": flavor.memory_mb, "DISK_GB": disk}

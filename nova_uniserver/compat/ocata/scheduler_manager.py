@@ -16,9 +16,10 @@ from oslo_config import cfg
 from oslo_serialization import jsonutils
 
 from nova_uniserver.compat import cells
-from nova_uniserver.compat.ocata.claims import Claims, HoldMarks
+from nova_uniserver.compat.ocata.claims import HoldMarks, InMemoryClaims
 from nova_uniserver.compat.ocata.compute_api import Send
 from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.scheduling import eviction_plan
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
 
@@ -38,15 +39,15 @@ class OldSchedulerManager(manager.SchedulerManager):
         if type(self.driver) is not filter_scheduler.FilterScheduler:
             raise BadInput("[scheduler] driver: must be filter_scheduler")
         self.host_manager = self.driver.host_manager
-        self.placement_client = Claims(self.driver.scheduler_client.reportclient)
+        self.placement_client = InMemoryClaims(
+            self.driver.scheduler_client.reportclient
+        )
         self._admin = nova_context.get_admin_context()
         if cfg.CONF.uniserver.dry_run:
             return
-        if cfg.CONF.uniserver_preemption.preempt_on and (
-            bar := self.bar_to_evictions()
-        ):
+        if cfg.CONF.uniserver_preemption.preempt_on and (why := self.unsafe_holds()):
             raise BadInput(
-                f"[uniserver_preemption] preempt_on: must be empty, as {bar}"
+                f"[uniserver_preemption] preempt_on: must be empty, as {why}"
             )
         self.driver._schedule = self._schedule
 
@@ -81,15 +82,16 @@ class OldSchedulerManager(manager.SchedulerManager):
         )
 
     def keeping_holds(self, placement: Send, marks: HoldMarks) -> Send:
-        return self.placement_client.before(placement, marks)
+        return self.placement_client.in_front_of(placement, marks)
 
-    def bar_to_evictions(self) -> str | None:
+    def unsafe_holds(self) -> Reason | None:
         found = objects.ServiceList.get_by_binary(self._admin, "nova-scheduler")
         for each in found:
             if each.host != self.host and servicegroup.API().service_is_up(each):
-                return (
+                return Reason(
+                    "second_scheduler",
                     f"a scheduler runs on {each.host} too, and with this Nova it could "
-                    "take the room that is made"
+                    "take the room that is made",
                 )
         return None
 
@@ -99,7 +101,7 @@ class OldSchedulerManager(manager.SchedulerManager):
     def host_states(
         self, context: Any, providers: Collection[str], spec: Any
     ) -> Iterator[Any]:
-        """Nova's own are shared by all requests."""
+        """Yield new host states, since Nova's own are shared by all requests."""
         hosts = self.host_manager
         found = objects.ServiceList.get_by_binary(context, "nova-compute")
         services = {each.host: dict(each) for each in found}
@@ -117,7 +119,7 @@ class OldSchedulerManager(manager.SchedulerManager):
                 yield state
 
     def vacate(self, state: Any, servers: Sequence[Resources]) -> None:
-        """Here some filters count resources too."""
+        """Show the filters a host without these servers. Some count resources."""
         freed = eviction_plan.total(servers)
         state.num_instances -= len(servers)
         state.vcpus_used -= freed.get("VCPU", 0)
@@ -137,7 +139,7 @@ class OldSchedulerManager(manager.SchedulerManager):
         return Selection(state.uuid, state.host, state.nodename, state.limits)
 
     def _bring_up_to_date(self, spec: Any) -> None:
-        """For a move, Nova passes the request as it was when the server was booted."""
+        """Update the spec of a move, which Nova passes as it was at the boot."""
         if spec.num_instances > 1 and cells.of(spec):
             spec.num_instances = 1
         if spec.instance_group:
@@ -152,7 +154,7 @@ class OldSchedulerManager(manager.SchedulerManager):
         return [*random.sample(best, len(best)), *hosts[len(best) :]]
 
     def _schedule(self, context: Any, spec: Any) -> list[Any]:
-        """In the place of the driver's: each server gets the best host with room."""
+        """Claim the best host with room for each server, in place of the driver."""
         hosts = self.driver._get_all_host_states(context.elevated(), spec)
         claims, servers = self.placement_client, self._servers(spec)
         (_, size), chosen = self.needs(context, spec), []
@@ -173,7 +175,7 @@ class OldSchedulerManager(manager.SchedulerManager):
         return chosen
 
     def _servers(self, spec: Any) -> list[str]:
-        """Nova names only one of those that are booted together."""
+        """Return all servers that are booted together. Nova names only one."""
         if spec.num_instances == 1 or cells.of(spec):
             return [spec.instance_uuid]
         waiting = [

@@ -50,22 +50,22 @@ class GroupSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class Party:
+class GroupPlan:
     #: The hosts on which the server must join its group. None leaves it the choice.
-    anchors: Sequence[GroupHost]
+    hosts: Sequence[GroupHost]
     #: The members that have yet to come.
-    companions: Sequence[Member]
+    followers: Sequence[Member]
 
 
-def party(
+def plan(
     others: Iterable[Member],
     source: str,
     rank: Rank,
     purpose: Purpose,
     settings: GroupSettings,
-) -> Party:
+) -> GroupPlan:
     """Return where a server of this rank must go from its source, and who follows."""
-    anchors, companions = {}, []
+    hosts, followers = {}, []
     for member in others:
         host = member.host
         sound = not host.forced_down and placement.admits(
@@ -75,12 +75,12 @@ def party(
             dead = host.forced_down or (
                 host.name == source and purpose is Purpose.EVACUATION
             )
-            if _comes_along(member, dead, settings):
-                companions.append(member)
+            if _follows(member, dead, settings):
+                followers.append(member)
         # A stopped member that an earlier rescue left behind binds nobody.
         elif member.state != "stopped" or member.came_from == source:
-            anchors[host.name] = host
-    return Party(list(anchors.values()), companions)
+            hosts[host.name] = host
+    return GroupPlan(list(hosts.values()), followers)
 
 
 def lowest(ranks: Iterable[Rank]) -> Rank:
@@ -102,7 +102,7 @@ def queued_as(
     return queued
 
 
-def _comes_along(member: Member, dead: bool, settings: GroupSettings) -> bool:
+def _follows(member: Member, dead: bool, settings: GroupSettings) -> bool:
     if member.rank.exempt:
         return False
     if not dead:

@@ -13,8 +13,8 @@ _LATE, _OVERDUE = 1.5, 2.5
 _BROKEN = 2
 
 
-class Heartbeat(enum.IntEnum):
-    """The lowest is the best."""
+class Timeliness(enum.IntEnum):
+    """How timely a host's last heartbeat is. The lowest is the best."""
 
     ON_TIME = 0
     LATE = 1
@@ -23,7 +23,7 @@ class Heartbeat(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Heartbeats:
+class HeartbeatTimes:
     """Judges a heartbeat against those of the other services, as clocks may differ."""
 
     now: float
@@ -31,11 +31,11 @@ class Heartbeats:
     median: float
 
     @classmethod
-    def among(cls, stamps: Sequence[float], now: float) -> "Heartbeats":
+    def among(cls, stamps: Sequence[float], now: float) -> "HeartbeatTimes":
         stamps = stamps or [now]
         return cls(now, max(stamps), statistics.median_low(stamps))
 
-    def judge(self, stamp: float, report_interval: float) -> Heartbeat:
+    def judge(self, stamp: float, report_interval: float) -> Timeliness:
         """Return how timely a host's last heartbeat is.
 
         The own clock counts only as far as the other heartbeats bear it out. So no
@@ -43,9 +43,9 @@ class Heartbeats:
         """
         now = max(self.median, min(self.now, self.newest + report_interval))
         if now - stamp > _OVERDUE * report_interval:
-            return Heartbeat.OVERDUE
+            return Timeliness.OVERDUE
         late = now - stamp > _LATE * report_interval
-        return Heartbeat.LATE if late else Heartbeat.ON_TIME
+        return Timeliness.LATE if late else Timeliness.ON_TIME
 
 
 def broken_host(faults: Mapping[str, int]) -> str | None:

@@ -9,8 +9,11 @@ import bisect
 import dataclasses
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+from nova_uniserver.policy.reasons import Reason
 
 #: Amounts by resource class.
 Resources = Mapping[str, int]
@@ -23,7 +26,7 @@ _NOBODY = -1
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Inventory:
-    """As in placement."""
+    """One resource class of a host, as placement records it."""
 
     total: int
     reserved: int = 0
@@ -72,7 +75,7 @@ class Request:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Share:
+class PlanPart:
     """One host's part in a plan."""
 
     host: str
@@ -80,28 +83,35 @@ class Share:
     victims: tuple[Victim, ...]
 
 
-class Harm(NamedTuple):
+class Disruption(NamedTuple):
+    """The first two criteria by which plans are compared. The lower is the better."""
+
     highest_priority: int
     victims: int
 
 
+#: Below and above the disruption of any plan.
+UNKNOWN, IMPOSSIBLE = Disruption(-sys.maxsize, 0), Disruption(sys.maxsize, 0)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Plan:
-    shares: tuple[Share, ...]
+    parts: tuple[PlanPart, ...]
 
     @property
     def victims(self) -> list[Victim]:
-        return [victim for share in self.shares for victim in share.victims]
+        return [victim for part in self.parts for victim in part.victims]
 
     @property
-    def harm(self) -> Harm:
+    def disruption(self) -> Disruption:
         priorities = [victim.priority for victim in self.victims]
-        return Harm(max(priorities, default=_NOBODY), len(priorities))
+        return Disruption(max(priorities, default=_NOBODY), len(priorities))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class NoPlan:
-    reason: str
+    reason: Reason
+    disruption = IMPOSSIBLE
 
 
 class _Cost(NamedTuple):
@@ -116,9 +126,12 @@ class _Cost(NamedTuple):
 
 
 def plan(hosts: Iterable[CandidateHost], request: Request) -> Plan | NoPlan:
+    """Return the best plan with which the whole request fits, or why there is none."""
     able = [host for host in hosts if host.slots and _could_hold(host, request)]
     if not able:
-        return NoPlan("no host could take it even if it were empty")
+        return NoPlan(
+            Reason("too_large", "no host could take it even if it were empty")
+        )
     priorities = {victim.priority for host in able for victim in host.victims}
     # One scale for all hosts, so that servers of one flavor are equal everywhere.
     scale: dict[str, int] = {}
@@ -126,15 +139,22 @@ def plan(hosts: Iterable[CandidateHost], request: Request) -> Plan | NoPlan:
         for name, inventory in host.inventories.items():
             scale[name] = max(scale.get(name, 0), inventory.total)
     for ceiling in sorted({_NOBODY, *priorities}):
-        if shares := _spread(able, request, ceiling, scale):
-            return Plan(shares)
+        if parts := _spread(able, request, ceiling, scale):
+            return Plan(parts)
     if not priorities:
-        return NoPlan("no server may be evicted from the hosts that could take it")
-    return NoPlan("it would not fit even if all that may be evicted were gone")
+        text = "no server may be evicted from the hosts that could take it"
+        return NoPlan(Reason("no_victims", text))
+    text = "it would not fit even if all that may be evicted were gone"
+    return NoPlan(Reason("too_few_victims", text))
 
 
-def least_harm(victims: Sequence[Victim], lack: Resources) -> Harm | None:
-    """A quick bound: freeing this much does no less. None if they have too little."""
+def order(plan: Plan, scale: Resources) -> tuple[float, ...]:
+    """Return a key that sorts plans from the best, given a host's total resources."""
+    return plan.disruption.highest_priority, *_cost(scale, plan.victims)
+
+
+def least_disruption(victims: Sequence[Victim], lack: Resources) -> Disruption:
+    """Return a quick lower bound on the disruption of freeing this much."""
     for ceiling in sorted({victim.priority for victim in victims}):
         allowed = [victim for victim in victims if victim.priority <= ceiling]
         counts = [1]
@@ -143,8 +163,8 @@ def least_harm(victims: Sequence[Victim], lack: Resources) -> Harm | None:
             sums = list(itertools.accumulate(sizes))
             counts.append(bisect.bisect_left(sums, amount) + 1)
         if max(counts) <= len(allowed):
-            return Harm(ceiling, max(counts))
-    return None
+            return Disruption(ceiling, max(counts))
+    return IMPOSSIBLE
 
 
 def total(amounts: Iterable[Resources]) -> dict[str, int]:
@@ -156,7 +176,7 @@ def total(amounts: Iterable[Resources]) -> dict[str, int]:
 
 
 def excess(have: Resources, *less: Resources) -> dict[str, int]:
-    """What remains of `have`, in the classes of which anything does."""
+    """Return what remains of `have`, without the classes that are used up."""
     taken = total(less)
     left = {name: amount - taken.get(name, 0) for name, amount in have.items()}
     return {name: amount for name, amount in left.items() if amount > 0}
@@ -173,28 +193,28 @@ def _could_hold(host: CandidateHost, request: Request) -> bool:
 
 def _spread(
     hosts: list[CandidateHost], request: Request, ceiling: int, scale: Resources
-) -> tuple[Share, ...]:
-    """The cheapest way to place all the servers, or nothing."""
-    best: dict[int, tuple[_Cost, tuple[Share, ...]]] = {0: (_Cost(), ())}
+) -> tuple[PlanPart, ...]:
+    """Return the cheapest way to place all the servers, or nothing."""
+    best: dict[int, tuple[_Cost, tuple[PlanPart, ...]]] = {0: (_Cost(), ())}
     for host in hosts:
         offers = [
-            (_cost(scale, share.victims), share)
-            for share in _offers(host, request, ceiling, scale)
+            (_cost(scale, part.victims), part)
+            for part in _offers(host, request, ceiling, scale)
         ]
-        for placed, (cost, shares) in list(best.items()):
-            for more, share in offers:
-                count, both = placed + share.servers, cost.plus(more)
+        for placed, (cost, parts) in list(best.items()):
+            for more, part in offers:
+                count, both = placed + part.servers, cost.plus(more)
                 if count <= request.count and (
                     count not in best or both < best[count][0]
                 ):
-                    best[count] = both, (*shares, share)
+                    best[count] = both, (*parts, part)
     return best[request.count][1] if request.count in best else ()
 
 
 def _offers(
     host: CandidateHost, request: Request, ceiling: int, scale: Resources
-) -> Iterator[Share]:
-    """What it takes for this host to make room for one server, for two, and so on."""
+) -> Iterator[PlanPart]:
+    """Yield the host's cheapest victims for one server, for two, and so on."""
     required = tuple(victim for victim in host.victims if victim.required)
     if any(victim.priority > ceiling for victim in required):
         return
@@ -209,7 +229,7 @@ def _offers(
         lack = excess(need, free)
         if count > host.slots or not _covers(victims, lack):
             return
-        yield Share(host.id, count, required + _cheapest(scale, victims, lack))
+        yield PlanPart(host.id, count, required + _cheapest(scale, victims, lack))
 
 
 def _covers(victims: Iterable[Victim], lack: Resources) -> bool:
@@ -234,7 +254,7 @@ def _cost(scale: Resources, victims: Sequence[Victim]) -> _Cost:
 def _cheapest(
     scale: Resources, victims: list[Victim], lack: Resources
 ) -> tuple[Victim, ...]:
-    """A branch-and-bound search, in which victims that are alike count as one kind."""
+    """Find the cheapest victims by branch and bound. Equal ones count as one kind."""
     if not lack:
         return ()
 
@@ -270,7 +290,7 @@ def _cheapest(
 
 
 def _without_spares(victims: list[Victim], lack: Resources) -> list[Victim]:
-    """Later ones are spared first."""
+    """Return the victims without those that can be spared, the later ones first."""
     freed, kept = total(victim.resources for victim in victims), []
     for victim in reversed(victims):
         rest = excess(freed, victim.resources)

@@ -58,20 +58,20 @@ class PlacementSettings:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Census:
-    """Of the enabled hosts."""
+    """A count of the enabled hosts."""
 
     not_reliable: int
     hosts: int
 
 
 def in_trouble(census: Census, settings: PlacementSettings) -> bool:
-    """Whether so many hosts are not Reliable that the cause looks fleet-wide."""
+    """Return whether so many hosts are not Reliable that it looks fleet-wide."""
     share = census.not_reliable / census.hosts if census.hosts else 0
     return share > settings.max_unreliable_share
 
 
 def suits(host: HostStatus, rank: Rank, settings: PlacementSettings) -> bool:
-    """The rule without its exceptions."""
+    """Return whether the host's state and margins are right for this priority."""
     host = _binding(host)
     if not rank.high and settings.low_priority_hosts is LowPriorityHosts.UNRELIABLE:
         return host.state is not State.UNAVAILABLE
@@ -89,7 +89,7 @@ def admits(
     fleet_in_trouble: bool,
     settings: PlacementSettings,
 ) -> bool:
-    """The rule with its exceptions. A host that does not suit is a last resort."""
+    """Return whether the server may go to the host, if only as a last resort."""
     host = _binding(host)
     if host.state is State.UNAVAILABLE:
         return False
@@ -103,10 +103,19 @@ def admits(
     )
 
 
+def tier(
+    host: HostStatus, rank: Rank, purpose: Purpose, settings: PlacementSettings
+) -> int | None:
+    """Return 0 for a host that suits, 1 for a last resort, and None for any other."""
+    if not admits(host, rank, purpose, False, settings):
+        return None
+    return 0 if suits(host, rank, settings) else 1
+
+
 def weight(
     host: HostStatus, rank: Rank, settings: PlacementSettings, quarantined: bool = False
 ) -> float:
-    """From 0 to 1. Low priority leaves the safest hosts to high priority."""
+    """Return a weight from 0 to 1. Low priority leaves the safest hosts to high."""
     host = _binding(host)
     if not suits(host, rank, settings):
         return 0.125 if host.state is State.RELIABLE else 0.0

@@ -1,25 +1,20 @@
-"""Who may evict, and on which hosts."""
+"""Which requests may evict, by which action, and when they give up."""
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from nova_uniserver.policy.priority import LOWEST, Rank
-from nova_uniserver.policy.scheduling import placement
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.scheduling.budget import Budget
-from nova_uniserver.policy.scheduling.placement import (
-    HostStatus,
-    PlacementSettings,
-    Purpose,
-)
+from nova_uniserver.policy.scheduling.placement import Purpose
 
 #: The seconds over which evictions are counted against the cap.
 CAP_WINDOW = 3600.0
-#: Plans that one request may try, when victims do not go.
-ATTEMPTS = 3
-#: Seconds for which an eviction is awaited by a request that could use what it will
-#: leave over, but could also evict by itself.
-HOPE = 60.0
+# How many plans one request may try when victims stay, and how many races it may lose.
+_PLANS, _CONFLICTS = 3, 20
 
 
 class EvictionAction(enum.StrEnum):
@@ -47,7 +42,34 @@ class PreemptionSettings:
         return Budget(self.max_concurrent, self.project_share)
 
 
+class SpecialNeeds(NamedTuple):
+    """What a request needs that no hold can keep for it, so that it might not fit."""
+
+    numa_or_pci: bool = False
+    resource_groups: bool = False
+
+    @classmethod
+    def of_flavor(cls, specs: Mapping[str, str]) -> "SpecialNeeds":
+        """Return what Nova will derive from these extra specs."""
+        devices = ("hw:numa_", "hw:mem_page_size", "hw:pmem", "pci_passthrough:")
+        pinned = specs.get("hw:cpu_policy", "shared") != "shared"
+        return cls(
+            pinned or any(key.startswith(devices) for key in specs),
+            any(re.match(r"(accel|(resources|trait)[^:]+):", key) for key in specs),
+        )
+
+    @property
+    def obstacle(self) -> Reason | None:
+        if self.numa_or_pci:
+            text = "NUMA cells and PCI devices cannot be held for it"
+            return Reason("numa_or_pci", text)
+        if self.resource_groups:
+            return Reason("resource_groups", "it asks for resources in groups")
+        return None
+
+
 def may_preempt(rank: Rank, purpose: Purpose, settings: PreemptionSettings) -> bool:
+    """Return whether a request may evict. Only a rescue needs no marked flavor."""
     rescue = purpose in (Purpose.DRAIN, Purpose.EVACUATION)
     return rank.high and purpose in settings.preempt_on and (rank.marked or rescue)
 
@@ -58,24 +80,33 @@ def may_reclaim(rank: Rank, settings: PreemptionSettings) -> bool:
     return bool(settings.preempt_on) and shelves and rank.priority > LOWEST
 
 
-def tier(
-    host: HostStatus, rank: Rank, purpose: Purpose, settings: PlacementSettings
-) -> int | None:
-    """0 for a host on which to make room, 1 for a last resort, None for neither."""
-    if not placement.admits(host, rank, purpose, False, settings):
-        return None
-    return 0 if placement.suits(host, rank, settings) else 1
+def action(purpose: Purpose, settings: PreemptionSettings) -> EvictionAction:
+    """Return what is done to a request's victims. A drain never deletes them.
+
+    A drain rests on a host's published state alone, which another host can forge.
+    """
+    return EvictionAction.SHELVE if purpose is Purpose.DRAIN else settings.action
 
 
-def not_before(in_vain: Sequence[float], settings: PreemptionSettings) -> float:
-    """When a server may evict again, after making room at these times for nothing."""
-    if not in_vain:
+def not_before(unused: Sequence[float], settings: PreemptionSettings) -> float:
+    """Return when a server may evict again, if it left room unused at these times."""
+    if not unused:
         return 0.0
-    return max(in_vain) + settings.retry_interval * 2.0 ** min(len(in_vain) - 1, 32)
+    return max(unused) + settings.retry_interval * 2.0 ** min(len(unused) - 1, 32)
 
 
 def patience(rpc_timeout: float, settings: PreemptionSettings) -> tuple[float, float]:
-    """The seconds for one plan's victims to go, and for the whole request."""
+    """Return the seconds for one plan's victims to go, and for the whole request."""
     # The caller's clock started before ours, and must still get our answer.
     whole = 0.8 * rpc_timeout
-    return min(settings.timeout, whole / ATTEMPTS), whole
+    return min(settings.timeout, whole / _PLANS), whole
+
+
+def give_up(failed_plans: int, conflicts: int, last_error: str) -> Reason | None:
+    """Return why a request makes no further plan after these setbacks, or None."""
+    if failed_plans >= _PLANS:
+        text = f"{failed_plans} plans failed; last, {last_error}"
+        return Reason("plans_failed", text)
+    if conflicts >= _CONFLICTS:
+        return Reason("conflicts", f"the cloud keeps changing: {last_error}")
+    return None

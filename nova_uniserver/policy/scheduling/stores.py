@@ -15,7 +15,7 @@ _WITH_FSID = re.compile(
 
 
 class Match(enum.IntEnum):
-    """The lowest is the best."""
+    """How surely two hosts have the same store. The lowest is the best."""
 
     PROVEN = 0
     #: Nothing speaks against it.

@@ -14,13 +14,14 @@ from typing import Any
 from nova import objects
 from oslo_config import cfg
 
-from nova_uniserver import conf
+from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import Claim
 from nova_uniserver.compat import cells
 from nova_uniserver.compat.scheduler import Select
 from nova_uniserver.exception import Conflict, Refused, Unreachable
+from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling import (
     affinity,
@@ -32,19 +33,22 @@ from nova_uniserver.policy.scheduling.affinity import GroupHost, Member
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.scheduler import refusal, request
+from nova_uniserver.scheduler.dependencies import Dependencies
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.moves import group_holds, zones
 from nova_uniserver.scheduler.moves.facts import MoveFacts, on_volumes
-from nova_uniserver.scheduler.preemption import newcomer
-from nova_uniserver.scheduler.preemption.candidates import Candidates, Misfit
-from nova_uniserver.scheduler.preemption.newcomer import Company, Declined, Newcomer
-from nova_uniserver.scheduler.preemption.tools import Tools
+from nova_uniserver.scheduler.preemption import observation
+from nova_uniserver.scheduler.preemption.observation import (
+    FilterRejection,
+    Followers,
+    HostReader,
+    RoomRequest,
+)
 from nova_uniserver.scheduler.refusal import REFUSALS
 
-#: Calls the function, and if that is refused, makes room for the spec and its company.
-Preempt = Callable[[Callable[[], Any], Any, Company], Any]
+#: Calls the function, and after a refusal makes room for the spec and its followers.
+Preempt = Callable[[Callable[[], Any], Any, Followers], Any]
 
-_ENDED = (*records.FAILED, "done", "completed", "finished", "confirmed")
 # The resource classes that are on a host's own provider.
 _HELD = ("VCPU", "PCPU", "MEMORY_MB", "DISK_GB")
 _TRIES = 3
@@ -52,10 +56,10 @@ _PAUSE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class _Group:
+class _OtherMembers:
     """The other members, at one moment."""
 
-    party: affinity.Party
+    plan: affinity.GroupPlan
     #: By member, as each would be scheduled.
     specs: Mapping[str, Any]
     #: When each earlier request that has no host yet was made.
@@ -66,14 +70,19 @@ class GroupMove:
     """One member's request."""
 
     def __init__(
-        self, tools: Tools, context: Any, spec: Any, move: MoveFacts, select: Select
+        self,
+        deps: Dependencies,
+        context: Any,
+        spec: Any,
+        move: MoveFacts,
+        select: Select,
     ) -> None:
-        self._tools, self._context, self._select = tools, context, select
+        self._deps, self._context, self._select = deps, context, select
         self._spec, self._move, self._server = spec, move, spec.instance_uuid
-        self._rank = request.rank(spec, tools.priorities)
+        self._rank = request.rank(spec, deps.priorities)
         evacuation = conf.evacuation.settings(cfg.CONF)
         self._settings = affinity.GroupSettings(
-            tools.rule,
+            deps.rule,
             evacuation.evacuate_stopped,
             evacuation.rebuild_local_disks,
             conf.drain.settings(cfg.CONF).cold_migration,
@@ -86,12 +95,12 @@ class GroupMove:
         try:
             for _ in range(_TRIES):
                 group = self._await_turn()
-                if group.party.anchors:
+                if group.plan.hosts:
                     return self._join(group, preempt)
                 selections = self._lead(group, preempt)
                 # Of two workers that choose at once, at least the later sees the other.
-                anchors = self._read().party.anchors
-                if all(each.provider == self._claimed for each in anchors):
+                group_hosts = self._read().plan.hosts
+                if all(each.provider == self._claimed for each in group_hosts):
                     return selections
                 self._give_back()
             raise refusal.because(refusals.GROUP_BUSY)
@@ -99,18 +108,18 @@ class GroupMove:
             self._give_back()
             raise
 
-    def _await_turn(self) -> _Group:
-        """Requests take turns in the order of their migrations, across all workers."""
-        end = time.monotonic() + affinity.TURN_TIME
+    def _await_turn(self) -> _OtherMembers:
+        """Wait a limited time for the members whose moves began earlier."""
+        end = clock.monotonic() + affinity.TURN_TIME
         while True:
-            group, lost = self._read(), time.time() - affinity.TURN_TIME
-            if time.monotonic() > end or all(made < lost for made in group.ahead):
+            group, lost = self._read(), clock.now() - affinity.TURN_TIME
+            if clock.monotonic() > end or all(made < lost for made in group.ahead):
                 return group
             time.sleep(_PAUSE)
 
-    def _lead(self, group: _Group, preempt: Preempt) -> Any:
+    def _lead(self, group: _OtherMembers, preempt: Preempt) -> Any:
         """Choose the host for the whole group, and hold room there for the others."""
-        move, companions = self._move, group.party.companions
+        move, followers = self._move, group.plan.followers
         if (
             not move.evacuation
             and move.source.state is State.RELIABLE
@@ -123,19 +132,19 @@ class GroupMove:
         for member in self._spec.instance_group.members:
             self._release(member)
         sizes = self._sizes(group)
-        able = self._hosts_for_all(group) if companions else None
+        able = self._hosts_for_all(group) if followers else None
         spec = self._restricted(list(able.values()) if able else [])
 
-        def plainly() -> Any:
+        def select() -> Any:
             if able is None:
                 return self._claim(spec)
             return self._claim_for_all(able, sizes)
 
         if group.ahead:
             # That request may be evicting for the group already.
-            return plainly()
-        rank = affinity.lowest([self._rank, *(each.rank for each in companions)])
-        return self._noted(preempt(plainly, spec, Company(rank, sizes)))
+            return select()
+        rank = affinity.lowest([self._rank, *(each.rank for each in followers)])
+        return self._note_claim(preempt(select, spec, Followers(rank, sizes)))
 
     def _claim_for_all(
         self, able: Mapping[str, str], sizes: Mapping[str, Resources]
@@ -143,7 +152,7 @@ class GroupMove:
         need = eviction_plan.total([self._size(self._spec), *sizes.values()])
         hosts = {
             provider: able[provider]
-            for provider, usage in self._tools.placement.usages("MEMORY_MB").items()
+            for provider, usage in self._deps.placement.usages("MEMORY_MB").items()
             if provider in able and _fits(need, usage.free)
         }
         while hosts:
@@ -155,7 +164,7 @@ class GroupMove:
                 raise
             provider = selections[0][0].compute_node_uuid
             try:
-                group_holds.take(self._tools.placement, sizes, provider)
+                group_holds.take(self._deps.placement, sizes, provider)
             except Conflict:
                 self._give_back()
                 hosts.pop(provider)
@@ -163,15 +172,15 @@ class GroupMove:
                 return selections
         raise refusal.because(refusals.GROUP_ROOM)
 
-    def _join(self, group: _Group, preempt: Preempt) -> Any:
+    def _join(self, group: _OtherMembers, preempt: Preempt) -> Any:
         """Go to the host of the others, and renew the holds of those yet to come."""
-        anchors, sizes = group.party.anchors, self._sizes(group)
-        spec = self._restricted([each.name for each in anchors])
-        company = Company(self._rank, {})
+        group_hosts, sizes = group.plan.hosts, self._sizes(group)
+        spec = self._restricted([each.name for each in group_hosts])
+        followers = Followers(self._rank, {})
         try:
-            return self._noted(
-                self._take_held_room(spec, company)
-                or preempt(lambda: self._claim(spec), spec, company)
+            return self._note_claim(
+                self._take_held_room(spec, followers)
+                or preempt(lambda: self._claim(spec), spec, followers)
             )
         except REFUSALS as error:
             sizes = {self._server: self._size(spec), **sizes}
@@ -179,28 +188,27 @@ class GroupMove:
                 raise refusal.because(refusals.GROUP_HOST) from None
             raise
         finally:
-            provider = self._claimed or anchors[0].provider
+            provider = self._claimed or group_hosts[0].provider
             for server, size in sizes.items():
                 with contextlib.suppress(Conflict, Refused, Unreachable):
-                    group_holds.take(self._tools.placement, {server: size}, provider)
+                    group_holds.take(self._deps.placement, {server: size}, provider)
 
-    def _take_held_room(self, spec: Any, company: Company) -> Any:
+    def _take_held_room(self, spec: Any, followers: Followers) -> Any:
         """Turn the server's hold into its claim, or else end it and return None."""
-        tools, context, server = self._tools, self._context, self._server
+        deps, context, server = self._deps, self._context, self._server
         consumer = marks.hold_consumer(server)
-        if not (hold := tools.placement.claim(consumer)):
+        if not (hold := deps.placement.claim(consumer)):
             return None
         (provider,) = hold.resources
-        with contextlib.suppress(Declined, Misfit, Conflict):
+        with contextlib.suppress(FilterRejection, Conflict):
             purpose = self._move.purpose
-            wants = Newcomer.read(
-                context, tools.nova, spec, [server], self._rank, purpose, company
-            )
-            if provider in tools.placement.find(wants.query):
-                plan = eviction_plan.Plan((eviction_plan.Share(provider, 1, ()),))
-                selections = Candidates(tools, context, wants).rehearse(plan)
+            wants = RoomRequest.read(deps, context, spec, [server], purpose, followers)
+            holdable = not wants.newcomer.needs.obstacle
+            if holdable and provider in deps.placement.find(wants.query):
+                plan = eviction_plan.Plan((eviction_plan.PlanPart(provider, 1, ()),))
+                selections = HostReader(deps, wants).selections(plan)
                 claim = Claim({provider: wants.size}, spec.project_id, spec.user_id)
-                holds.Hold(tools.placement, tools.compute, [consumer]).hand_over(
+                holds.Hold(deps.placement, deps.compute, [consumer]).hand_over(
                     {server: claim}
                 )
                 return [selections]
@@ -208,39 +216,39 @@ class GroupMove:
         self._release(server)
         return None
 
-    def _hosts_for_all(self, group: _Group) -> dict[str, str]:
-        """Return by provider the hosts that would take each companion, full or not."""
-        tools, move = self._tools, self._move
+    def _hosts_for_all(self, group: _OtherMembers) -> dict[str, str]:
+        """Return by provider the hosts that would take each follower, full or not."""
+        deps, move = self._deps, self._move
         found = []
         for spec in group.specs.values():
-            question, _ = tools.nova.needs(self._context, spec.obj_clone())
-            found.append(set(tools.placement.find(newcomer.constraints(question))))
+            question, _ = deps.nova.needs(self._context, spec.obj_clone())
+            found.append(set(deps.placement.find(observation.constraints(question))))
         providers = set.intersection(*found)
-        hosts = list(tools.nova.host_states(self._context, providers, self._spec))
-        for member in group.party.companions:
+        hosts = list(deps.nova.host_states(self._context, providers, self._spec))
+        for member in group.plan.followers:
             spec = group.specs[member.id]
             hosts = [
                 host
-                for host in zones.within_reach(hosts, spec, move.cell)
+                for host in zones.in_the_volumes_zone(hosts, spec, move.cell)
                 if move.match(host, spec, member.host.status.store) is not Match.NONE
                 and placement.admits(
                     marks.status(host.stats),
                     member.rank,
                     move.purpose,
                     False,
-                    tools.rule,
+                    deps.rule,
                 )
             ]
             for host in hosts:
                 host.allocation_candidates = [{"allocations": {}, "mappings": {}}]
-            for each in tools.nova.host_manager.enabled_filters:
+            for each in deps.nova.host_manager.enabled_filters:
                 if not isinstance(each, UniServerFilter):
                     hosts = list(each.filter_all(hosts, spec) or ())
         if not hosts:
             raise refusal.because(refusals.GROUP_NEEDS)
         return {host.uuid: host.host for host in hosts}
 
-    def _read(self) -> _Group:
+    def _read(self) -> _OtherMembers:
         own, members, specs, ahead = self._move.migration, [], {}, []
         others = set(self._spec.instance_group.members) - {self._server}
         with cells.as_admin(self._move.cell) as context:
@@ -263,21 +271,21 @@ class GroupMove:
                 members.append(
                     Member(
                         uuid,
-                        request.rank(spec, self._tools.priorities),
+                        request.rank(spec, self._deps.priorities),
                         instance.vm_state,
                         GroupHost(node.host, node.uuid, marks.status(node.stats), down),
                         last.source_compute if last else None,
                         on_volumes(spec),
                     )
                 )
-        party = affinity.party(
+        plan = affinity.plan(
             members, own.source_compute, self._rank, self._move.purpose, self._settings
         )
-        return _Group(party, {m.id: specs[m.id] for m in party.companions}, ahead)
+        return _OtherMembers(plan, {m.id: specs[m.id] for m in plan.followers}, ahead)
 
     def _destination(self, context: Any, server: str, node: Any) -> Any:
         """Return the node on which a moving server has a claim, or else its own."""
-        claim = self._tools.placement.claim(server)
+        claim = self._deps.placement.claim(server)
         others = [
             each for each in (claim.resources if claim else ()) if each != node.uuid
         ]
@@ -295,11 +303,11 @@ class GroupMove:
         }
         return spec
 
-    def _sizes(self, group: _Group) -> dict[str, Resources]:
+    def _sizes(self, group: _OtherMembers) -> dict[str, Resources]:
         return {server: self._size(spec) for server, spec in group.specs.items()}
 
     def _size(self, spec: Any) -> Resources:
-        _, resources = self._tools.nova.needs(self._context, spec.obj_clone())
+        _, resources = self._deps.nova.needs(self._context, spec.obj_clone())
         return {name: resources[name] for name in _HELD if resources.get(name)}
 
     def _restricted(self, hosts: list[str]) -> Any:
@@ -309,27 +317,30 @@ class GroupMove:
         return spec
 
     def _claim(self, spec: Any) -> Any:
-        return self._noted(self._select(spec.obj_clone()))
+        return self._note_claim(self._select(spec.obj_clone()))
 
-    def _noted(self, selections: Any) -> Any:
+    def _note_claim(self, selections: Any) -> Any:
         self._claimed = selections[0][0].compute_node_uuid
         return selections
 
     def _give_back(self) -> None:
         provider, self._claimed = self._claimed, None
         if provider:
-            client = self._tools.nova.placement_client
+            client = self._deps.nova.placement_client
             client.remove_provider_tree_from_instance_allocation(
                 self._context, self._server, provider
             )
 
     def _release(self, server: str) -> None:
-        tools = self._tools
-        holds.release(tools.placement, tools.compute, marks.hold_consumer(server))
+        deps = self._deps
+        holds.release(deps.placement, deps.compute, marks.hold_consumer(server))
 
 
 def _on_its_way(instance: Any, migration: Any) -> bool:
-    if migration is None or migration.status in _ENDED:
+    if migration is None or migration.status in (
+        *migrations.ARRIVED,
+        *migrations.UNDONE,
+    ):
         return False
     # An evacuation clears its task just before it changes the server's host.
     busy = instance.task_state or migration.status == "pre-migrating"

@@ -5,23 +5,26 @@ destination is off in the split conductor layout. Placement knows of a member
 from the moment that it is scheduled, so we claim first and then look there.
 """
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from nova import exception
 from nova.scheduler import utils
-from oslo_concurrency import lockutils
 
 from nova_uniserver.compat import cells, scheduler
-from nova_uniserver.policy.scheduling import refusals
+from nova_uniserver.compat.turns import Turns
+from nova_uniserver.policy.scheduling import affinity, refusals
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler import refusal
+from nova_uniserver.scheduler import refusal, request
 
-_OUTAGE = Outage("The scheduler", "check a move against its server group")
+_OUTAGE = Outage(
+    "The scheduler", "check a move against its server group", reason="group_check"
+)
+_TURNS = Turns(affinity.TURN_TIME)
 
 
 def applies(spec: Any) -> bool:
+    """Return whether the request moves a member of an anti-affinity group."""
     group = spec.instance_group if "instance_group" in spec else None
     # A rebuild claims nothing, so there would be nothing but its own to give back.
     if utils.request_is_rebuild(spec):
@@ -35,10 +38,10 @@ def select_apart(
     """Call select, which claims a host or raises, until the host is free of peers.
 
     Of two workers that claim one host, at least the later sees the other. The
-    lock only spares requests in one worker from both giving way.
+    turn only spares requests in one worker from both giving way.
     """
     ignored = list(spec.ignore_hosts or [])
-    with lockutils.lock(f"uniserver-group-{spec.instance_group.uuid}"):
+    with _TURNS.take(spec.instance_group.uuid):
         while True:
             # Nova's request filters write into the spec.
             attempt = spec.obj_clone()
@@ -67,15 +70,6 @@ def give_way(placement: Any, context: Any, spec: Any, provider: str) -> bool:
     return True
 
 
-def slots(spec: Any, present: Iterable[str]) -> float:
-    """How many members of its group may join these servers on one host."""
-    group = spec.instance_group if "instance_group" in spec else None
-    if not group or scheduler.policy(group) != "anti-affinity":
-        return math.inf
-    peers = set(present) & set(group.members) - {spec.instance_uuid}
-    return max(0, scheduler.most_per_host(group) - len(peers))
-
-
 def _crowded(placement: Any, context: Any, spec: Any, provider: str) -> bool:
     try:
         found = placement.get_allocations_for_resource_provider(context, provider)
@@ -83,4 +77,4 @@ def _crowded(placement: Any, context: Any, spec: Any, provider: str) -> bool:
         _OUTAGE.failed(error)
         return False
     _OUTAGE.worked()
-    return not slots(spec, found.allocations)
+    return not request.peers(spec, [spec.instance_uuid]).slots(found.allocations)

@@ -1,37 +1,46 @@
 """Reads from a cell's database what the scheduler must know of a server that moves."""
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import functools
 import json
-import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from nova import objects
 from oslo_config import cfg
 from oslo_utils import timeutils
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.compat import cells, scheduler
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compat.cells import db, models
+from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling import destinations, stores
-from nova_uniserver.policy.scheduling.destinations import Heartbeat, Heartbeats
+from nova_uniserver.policy.scheduling.destinations import HeartbeatTimes, Timeliness
 from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.scheduler.identity import Identity
 
-#: The statuses of a migration that has no destination yet.
-BEING_SCHEDULED = ("accepted", "pre-migrating")
 _ACTIONS = ("evacuate", "live-migration", "migrate")
+_T = TypeVar("_T")
+
+
+class _ReadOnce(functools.cached_property[_T]):
+    """A cached property without the lock that Python 3.11 shares among all objects."""
+
+    def __init__(self, read: Callable[[Any], _T]) -> None:
+        super().__init__(read)
+        self.lock = contextlib.nullcontext()
 
 
 @dataclasses.dataclass(frozen=True)
-class Failures:
+class FailedMoves:
     """The recent moves of a server, or of its affinity group, by destination."""
 
     #: All that ended without moving their server.
@@ -48,12 +57,12 @@ class MoveFacts:
     ) -> None:
         self.cell, self.migration = cell, migration
         self._spec, self._identity = spec, identity
-        self.evacuation: bool = migration.migration_type == "evacuation"
+        self.evacuation: bool = migration.migration_type == migrations.EVACUATION
         self._published = _PublishedStores(cell)
 
     @classmethod
     def read(cls, spec: Any, identity: Identity) -> "MoveFacts | None":
-        """Return None for a boot, and for all else that a server's owner asks for.
+        """Return the move, or None for a boot and all else that an owner requests.
 
         The migration's record tells, because a tenant can forge hints.
         """
@@ -61,12 +70,12 @@ class MoveFacts:
             return None
         with cells.as_admin(cell) as context:
             migration = records.newest_migration(context, spec.instance_uuid)
-        if migration is None or migration.status not in BEING_SCHEDULED:
+        if migration is None or migration.status not in migrations.STARTING:
             return None
         resize = migration.migration_type == "resize"
         return None if resize else cls(spec, cell, migration, identity)
 
-    @functools.cached_property
+    @_ReadOnce
     def ours(self) -> bool:
         """Whether one of our services is known to have asked for it."""
         return compat.requester(self.migration) in self._users
@@ -75,7 +84,7 @@ class MoveFacts:
     def purpose(self) -> Purpose:
         if self.evacuation:
             return Purpose.EVACUATION
-        # A host drains without a recovery service, and so without a recorded user.
+        # If no user of ours is known, a move off a failing host may be our drain.
         if self.ours or (not self._users and self.source.state is not State.RELIABLE):
             return Purpose.DRAIN
         return Purpose.MOVE
@@ -85,7 +94,7 @@ class MoveFacts:
         """Whether it is held to the rules for our own evacuations and drains."""
         return self.ours or self.purpose is Purpose.DRAIN
 
-    @functools.cached_property
+    @_ReadOnce
     def source(self) -> HostStatus:
         return marks.status(self._source_node.stats)
 
@@ -106,15 +115,15 @@ class MoveFacts:
             return Match.ASSUMED
         return stores.match(store, status.store, self._published)
 
-    def heartbeat(self, host: Any) -> Heartbeat:
+    def heartbeat(self, host: Any) -> Timeliness:
         last = host.service.get("last_seen_up")
         # The other drivers write no heartbeat into the database.
         if not last or cfg.CONF.servicegroup_driver != "db":
-            return Heartbeat.ON_TIME
+            return Timeliness.ON_TIME
         return self._heartbeats.judge(_seconds(last), _report_interval(host))
 
-    @functools.cached_property
-    def failures(self) -> Failures:
+    @_ReadOnce
+    def failures(self) -> FailedMoves:
         spec, source = self._spec, self.migration.source_compute
         servers = [spec.instance_uuid]
         if in_affinity_group(spec):
@@ -127,34 +136,34 @@ class MoveFacts:
         ended = collections.Counter(host for host, _ in moves if host)
         failed = (host for host, status in moves if host and status == "failed")
         faults = collections.Counter(failed) | collections.Counter(steps)
-        return Failures(ended | faults, faults)
+        return FailedMoves(ended | faults, faults)
 
-    @functools.cached_property
+    @_ReadOnce
     def _source_node(self) -> Any:
         with cells.as_admin(self.cell) as context:
             host = self.migration.source_compute
             return objects.ComputeNodeList.get_all_by_host(context, host)[0]
 
-    @functools.cached_property
+    @_ReadOnce
     def _users(self) -> set[str]:
         return self._identity.users()
 
-    @functools.cached_property
-    def _heartbeats(self) -> Heartbeats:
+    @_ReadOnce
+    def _heartbeats(self) -> HeartbeatTimes:
         with cells.as_admin(self.cell) as context:
-            return Heartbeats.among(_last_heartbeats(context), time.time())
+            return HeartbeatTimes.among(_last_heartbeats(context), clock.now())
 
 
 @dataclasses.dataclass
 class _PublishedStores:
-    """Those of a cell's hosts, full or not. They are read when first needed."""
+    """The stores of a cell's hosts, full or not. They are read when first needed."""
 
     cell: Any
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
-    @functools.cached_property
+    @_ReadOnce
     def _names(self) -> set[str]:
         with cells.as_admin(self.cell) as context:
             found = _all_stats(context)
@@ -217,7 +226,7 @@ def _failed_moves(
         query.filter(
             move.instance_uuid.in_(servers),
             move.source_compute == source,
-            move.status.in_(records.FAILED),
+            move.status.in_(migrations.UNDONE),
             move.created_at > since,
         )
     )

@@ -4,9 +4,9 @@ A member's hold is one consumer, whose UUID follows from the member's own. So ev
 scheduler finds it, and the recovery service ends it like any hold that has expired.
 """
 
-import time
 from collections.abc import Mapping
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import Claim, PlacementApi
@@ -17,7 +17,7 @@ from nova_uniserver.policy.scheduling.eviction_plan import Resources, total
 
 def claims(sizes: Mapping[str, Resources], provider: str) -> dict[str, Claim]:
     """Return new holds on one host for these servers, by consumer."""
-    now = time.time()
+    now = clock.now()
     return {
         marks.hold_consumer(server): Claim(
             {provider: size},

@@ -16,7 +16,7 @@ from nova_uniserver.policy.scheduling.placement import ZONED_VOLUMES
 _SHELVE_STEPS = ("compute_shelve_instance", "compute_shelve_offload_instance")
 
 
-def within_reach(hosts: list[Any], spec: Any, cell: Any = None) -> list[Any]:
+def in_the_volumes_zone(hosts: list[Any], spec: Any, cell: Any = None) -> list[Any]:
     """Return the hosts that can attach the volumes of a server that exists already.
 
     A pinned zone wins. Nova does not enforce a pin to the default zone.

@@ -4,7 +4,6 @@ They tell an owner what happened, and tell every scheduler what the others did.
 """
 
 import collections
-import dataclasses
 import datetime
 from collections.abc import Mapping
 from typing import Any
@@ -20,25 +19,15 @@ from nova_uniserver.cloud.marks import charges
 from nova_uniserver.compat import cells
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compat.cells import db, models
+from nova_uniserver.policy import migrations
 from nova_uniserver.policy.scheduling.budget import Account
+from nova_uniserver.policy.scheduling.eviction_decision import PastEvictions
 from nova_uniserver.policy.scheduling.preemption import CAP_WINDOW
-
-_ARRIVED = ("completed", "done", "finished", "confirmed")
-
-
-@dataclasses.dataclass(frozen=True)
-class Recent:
-    """Past evictions."""
-
-    #: In the last hour.
-    used: Mapping[Account, int]
-    #: The victims that did not go, in the last hour.
-    failed: frozenset[str]
-    #: For each server that still exists, however long ago that was.
-    last_evicted: Mapping[str, float]
 
 
 class ActionEntry:
+    """One new entry in a server's list of actions."""
+
     def __init__(self, api: Api, cell: Any, server: str, action: str) -> None:
         self._context = nova_context.RequestContext(
             api.user(), api.project(), request_id=marks.request_id(), overwrite=False
@@ -69,7 +58,7 @@ class ActionEntry:
         _mark_failed(self._context)
 
     def withdraw(self) -> None:
-        """Nothing was done to the server after all."""
+        """Delete the entry, since nothing was done to the server after all."""
         _withdraw(self._context)
 
 
@@ -79,16 +68,21 @@ class EvictionHistory:
     def __init__(self) -> None:
         self._answers: dict[str | None, tuple[datetime.datetime, list[Any]]] = {}
 
-    def recent(self, project: str) -> Recent:
+    def used(self, project: str) -> Mapping[Account, int]:
+        """Return only the last hour's evictions, which is the quicker query."""
+        return self.read(project, with_last=False).used
+
+    def read(self, project: str, *, with_last: bool = True) -> PastEvictions:
         """Return past evictions. Only this project is told from the others."""
         since, now = _an_hour_ago(), timeutils.utcnow()
 
         # In one question, since a cell that hangs delays each for a minute.
-        def ask(context: Any) -> tuple[str | None, list[Any], list[Any]]:
+        def query(context: Any) -> tuple[str | None, list[Any], list[Any]]:
             cell = getattr(context, "cell_uuid", None)
-            return cell, _evictions_since(context, since), _last_evictions(context)
+            rows = _evictions_since(context, since)
+            return cell, rows, _last_evictions(context) if with_last else []
 
-        if not (found := cells.ask_all(ask)):
+        if not (found := cells.query_all(query)):
             raise ConnectionError("no cell says how many servers were evicted")
         answers = self._answers | {cell: (now, rows) for cell, rows, _ in found}
         self._answers = answers
@@ -100,7 +94,7 @@ class EvictionHistory:
             for *_, times in found
             for server, when in times
         }
-        return Recent(collections.Counter(used), failed, last)
+        return PastEvictions(collections.Counter(used), last, failed)
 
 
 def later_arrivals(cell: Any, victim: str) -> frozenset[str]:
@@ -115,19 +109,19 @@ def later_arrivals(cell: Any, victim: str) -> frozenset[str]:
 
 def only_project(project: str) -> bool:
     """Return whether every cell has had only this project's servers for an hour."""
-    found = cells.ask_briefly(_has_other_project, project, _an_hour_ago())
+    found = cells.query_briefly(_has_other_project, project, _an_hour_ago())
     return all(answer is False for answer in found)
 
 
-def in_vain(cell: Any, server: str) -> list[tuple[float, str]]:
-    """When and where room was made for the server since it last arrived anywhere."""
+def unused_room(cell: Any, server: str) -> list[tuple[float, str]]:
+    """Return when and where room was made for it since it last arrived anywhere."""
     with cells.as_admin(cell) as context:
         actions = objects.InstanceActionList.get_by_instance_uuid(context, server)
         made = [each for each in actions if each.action == marks.MAKE_ROOM_ACTION]
         if not made:
             return []
         moves = objects.MigrationList.get_by_filters(
-            context, {"instance_uuid": server, "status": list(_ARRIVED)}
+            context, {"instance_uuid": server, "status": list(migrations.ARRIVED)}
         )
         launched = objects.Instance.get_by_uuid(context, server, []).launched_at
         arrivals = [launched, *(each.updated_at for each in moves)]
@@ -183,7 +177,7 @@ def _last_evictions(context: Any) -> list[Any]:
 
 @db.pick_context_manager_reader
 def _arrived_since(context: Any, since: datetime.datetime) -> list[str]:
-    """A rebuild or a move also sets launched_at, but asks for no more room."""
+    """Return the servers that took room. A rebuild or a move only sets launched_at."""
     server, action = models.Instance, models.InstanceAction
     asked = sqlalchemy.exists().where(
         (action.instance_uuid == server.uuid)

@@ -1,97 +1,112 @@
-"""Makes room for a high-priority request that Nova has refused."""
+"""Makes room for a request that Nova has refused: observe, decide, act.
 
+The decision is in policy/scheduling/eviction_decision.py.
+"""
+
+import contextlib
 import dataclasses
 import random
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from oslo_config import cfg
 
-from nova_uniserver import conf
+from nova_uniserver import clock
 from nova_uniserver.cloud.fleet import Fleet
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.compat import cells, libraries, scheduler
+from nova_uniserver.compat.turns import Turns
 from nova_uniserver.exception import Conflict
-from nova_uniserver.policy.scheduling import preemption
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.scheduling import eviction_decision, preemption
+from nova_uniserver.policy.scheduling.eviction_decision import Evict, Situation, Wait
+from nova_uniserver.policy.scheduling.eviction_plan import NoPlan
 from nova_uniserver.policy.scheduling.placement import Purpose
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import request
+from nova_uniserver.scheduler.dependencies import Dependencies
 from nova_uniserver.scheduler.identity import Identity
 from nova_uniserver.scheduler.preemption import history
-from nova_uniserver.scheduler.preemption.candidates import Candidates
-from nova_uniserver.scheduler.preemption.cap import Cap, Seats
 from nova_uniserver.scheduler.preemption.eviction import Eviction, EvictionFailed
-from nova_uniserver.scheduler.preemption.newcomer import Company, Declined, Newcomer
-from nova_uniserver.scheduler.preemption.quota import QuotaQueue
-from nova_uniserver.scheduler.preemption.search import (
-    Choice,
-    EvictionsSoFar,
-    Search,
-    Wait,
+from nova_uniserver.scheduler.preemption.limits import (
+    Declined,
+    QuotaQueue,
+    RequestLimiter,
 )
-from nova_uniserver.scheduler.preemption.tools import Tools
+from nova_uniserver.scheduler.preemption.observation import (
+    Followers,
+    HostReader,
+    RoomRequest,
+)
 from nova_uniserver.scheduler.refusal import REFUSALS
 
-# How often a request may lose a race against others.
-_CONFLICTS = 20
-_PAUSE = 0.5
+# Seconds between two polls, and for which others wait while one request plans.
+_PAUSE, _PLANNING_TURN = 0.5, 60.0
 
 
 @dataclasses.dataclass
 class _Preemption:
-    candidates: Candidates
-    ticket: object
-    #: The hosts on which room was made for it in vain.
-    avoided: set[str]
-    #: Seconds for one plan, and the time at which all must be over.
-    patience: float
-    deadline: float
+    wanted: RoomRequest
+    #: As it was when the request came.
+    situation: Situation
+    #: It changes once Nova no longer waits for the answer.
+    request_state: object
     #: The plans for which servers have been sent away.
     begun: list[Eviction] = dataclasses.field(default_factory=list)
 
 
 class Preemptor:
-    def __init__(self, nova: Any, fleet: Fleet, identity: Identity) -> None:
-        self._identity = identity
-        self.tools, self._fleet = Tools.read(nova, conf.checked(cfg.CONF)), fleet
-        settings, timeout = self.tools.settings, libraries.rpc_timeout(cfg.CONF)
-        self._cap, self._seats = Cap(settings.per_hour), Seats(settings.at_once)
+    def __init__(self, deps: Dependencies, fleet: Fleet, identity: Identity) -> None:
+        self.tools, self._fleet, self._identity = deps, fleet, identity
+        self._executor = deps.executor
+        self._limiter = RequestLimiter(deps.settings.at_once)
         self._history = history.EvictionHistory()
-        self._quota = QuotaQueue(self.tools, timeout)
-        # Placement settles races. This only spares one worker's requests from them.
-        self._planning = threading.Lock()
-        self._outage = Outage("The scheduler", "make room")
+        self._quota = QuotaQueue(deps, libraries.rpc_timeout(cfg.CONF))
+        # Placement decides races. This only spares one worker's requests from them.
+        self._planning = Turns(_PLANNING_TURN)
+        self._outage = Outage("The scheduler", "make room", reason="preemption")
 
     def place(
         self,
-        plainly: Callable[[], Any],
+        select: Callable[[], Any],
         context: Any,
         spec: Any,
         servers: Sequence[str],
-        company: Company | None = None,
+        followers: Followers | None = None,
     ) -> Any:
-        """Whatever goes wrong in making room, the caller gets Nova's own refusal."""
-        started = time.time()
-        self._quota.await_turn(spec, started + self._patience()[1])
+        """Return what select returns, or else make room and return the selections.
+
+        Whatever goes wrong in making room, the caller gets Nova's own refusal.
+        """
+        deps, started = self.tools, clock.now()
+        plan_time, whole = preemption.patience(
+            libraries.rpc_timeout(cfg.CONF), deps.settings
+        )
+        self._quota.await_turn(spec, started + whole)
         try:
-            return plainly()
+            return select()
         except REFUSALS as error:
             refusal = error
         try:
-            job = self._job(context, spec, servers, company, started)
-            if job:
-                selections = self._make_room(job, plainly)
+            if wanted := self._read_request(context, spec, servers, followers):
+                situation = Situation(
+                    wanted.newcomer,
+                    deps.rule,
+                    deps.settings,
+                    started,
+                    started + whole,
+                    plan_time,
+                )
+                job = _Preemption(wanted, situation, request.state(spec, servers))
+                selections = self._make_room(job, select)
                 self._outage.worked()
                 return selections
-        except Declined as reason:
-            events.emit(
-                Kind.NO_ROOM,
-                f"The scheduler makes no room for server {servers[0]}, "
-                f"because {reason}",
-                server=servers[0],
+        except Declined as error:
+            predicate = f"makes no room for server {servers[0]}, because {error.reason}"
+            self._executor.report(
+                Kind.NO_ROOM, predicate, servers[0], reason=error.reason.code
             )
         except (scheduler.IMPOSSIBLE, *REFUSALS):
             pass
@@ -99,161 +114,164 @@ class Preemptor:
             self._outage.failed(error)
         raise refusal
 
-    def _job(
+    def _read_request(
         self,
         context: Any,
         spec: Any,
         servers: Sequence[str],
-        company: Company | None,
-        started: float,
-    ) -> _Preemption | None:
-        tools, settings = self.tools, self.tools.settings
-        rank = company.rank if company else request.rank(spec, tools.priorities)
-        cell = cells.of(spec)
+        followers: Followers | None,
+    ) -> RoomRequest | None:
+        """Return None, after as few queries as possible, if it may never evict."""
+        deps, settings, cell = self.tools, self.tools.settings, cells.of(spec)
+        rank = followers.rank if followers else request.rank(spec, deps.priorities)
         reclaims = bool(cell) and preemption.may_reclaim(rank, settings)
-        if not (reclaims or (rank.high and settings.preempt_on)):
+        preempts_on = [p for p in Purpose if preemption.may_preempt(rank, p, settings)]
+        if not (reclaims or preempts_on) or request.is_rebuild(spec):
             return None
-        if request.is_rebuild(spec):
-            return None
-        purpose = request.purpose(spec, self._identity)
-        later_arrivals = None
-        if purpose is Purpose.BOOT and context.user_id == tools.compute.user():
-            if not (
-                reclaims
-                and (later_arrivals := history.later_arrivals(cell, servers[0]))
-            ):
+        purpose, later = request.purpose(spec, self._identity), None
+        if purpose is Purpose.BOOT and context.user_id == deps.compute.user():
+            # It is our restore of an earlier victim.
+            if not (reclaims and (later := history.later_arrivals(cell, servers[0]))):
                 return None
-        elif not preemption.may_preempt(rank, purpose, settings):
+        elif purpose not in preempts_on:
             return None
-        in_vain = history.in_vain(cell, spec.instance_uuid) if cell else []
-        if started < preemption.not_before([when for when, _ in in_vain], settings):
-            raise Declined("it failed to reach the room that was last made for it")
-        admin = context.elevated()
-        newcomer = Newcomer.read(
-            admin, tools.nova, spec, servers, rank, purpose, company
+        unused = history.unused_room(cell, spec.instance_uuid) if cell else []
+        wanted = RoomRequest.read(
+            deps, context.elevated(), spec, servers, purpose, followers
         )
-        newcomer = dataclasses.replace(newcomer, later_arrivals=later_arrivals)
-        patience, whole = self._patience()
-        return _Preemption(
-            Candidates(tools, admin, newcomer),
-            request.ticket(spec, servers),
-            {host for _, host in in_vain},
-            patience,
-            started + whole,
+        newcomer = dataclasses.replace(
+            wanted.newcomer, later_arrivals=later, unused_room=unused
         )
+        return dataclasses.replace(wanted, newcomer=newcomer)
 
-    def _patience(self) -> tuple[float, float]:
-        return preemption.patience(libraries.rpc_timeout(cfg.CONF), self.tools.settings)
+    def _make_room(self, job: _Preemption, select: Callable[[], Any]) -> Any:
+        if reason := eviction_decision.why_not(job.situation):
+            raise Declined(reason)
+        with self._limiter.admit(job.wanted.newcomer.account) as admitted:
+            if not admitted:
+                text = "its share of this worker's max_concurrent is in use"
+                raise Declined(Reason("max_concurrent", text))
+            try:
+                return self._try_plans(job, select)
+            except Exception:
+                if job.begun and not any(each.newcomer_marked for each in job.begun):
+                    job.begun[-1].mark_newcomer()
+                raise
 
-    def _make_room(self, job: _Preemption, plainly: Callable[[], Any]) -> Any:
-        with self._seats.taken(job.candidates.newcomer.account) as seated:
-            if not seated:
-                raise Declined("its share of this worker's max_concurrent is in use")
-            return self._try_plans(job, plainly)
-
-    def _try_plans(self, job: _Preemption, plainly: Callable[[], Any]) -> Any:
-        try:
-            failures = conflicts = 0
-            while True:
-                try:
-                    if selections := self._round(job):
-                        return [[each] for each in selections]
-                except EvictionFailed as error:
-                    if (failures := failures + 1) == preemption.ATTEMPTS:
-                        raise Declined(
-                            f"{failures} plans failed; last, {error}"
-                        ) from None
-                except Conflict as error:
-                    if (conflicts := conflicts + 1) == _CONFLICTS:
-                        raise Declined(f"the cloud keeps changing: {error}") from None
+    def _try_plans(self, job: _Preemption, select: Callable[[], Any]) -> Any:
+        failures = conflicts = 0
+        while True:
+            try:
+                if selections := self._try_one_plan(job):
+                    return [[each] for each in selections]
+            except (EvictionFailed, Conflict) as error:
+                failures += isinstance(error, EvictionFailed)
+                conflicts += isinstance(error, Conflict)
+                if reason := preemption.give_up(failures, conflicts, str(error)):
+                    raise Declined(reason) from None
+                if isinstance(error, Conflict):
                     time.sleep(random.uniform(0, _PAUSE))
-                self._check_awaited(job)
-                try:
-                    return plainly()
-                except REFUSALS:
-                    continue
-        except Exception:
-            if job.begun and not any(each.charged for each in job.begun):
-                job.begun[-1].charge_newcomer()
-            raise
+            self._check_awaited(job)
+            with contextlib.suppress(*REFUSALS):
+                return select()
 
-    def _round(self, job: _Preemption) -> list[Any] | None:
-        """None after a wait for another request's eviction."""
-        eviction, spec = None, job.candidates.newcomer.spec
-        self._quota.check(spec)
+    def _try_one_plan(self, job: _Preemption) -> list[Any] | None:
+        """Return the selections, or None after a wait for another eviction."""
+        self._quota.check(job.wanted.spec)
+        eviction = None
         try:
-            with self._planning:
-                self._check_allowed(job)
-                recent = self._history.recent(spec.project_id)
-                past = EvictionsSoFar(recent.failed, job.avoided, recent.last_evicted)
-                found = Search(job.candidates, past).run()
-                if isinstance(found, Choice):
-                    eviction = self._prepare(job, found, recent)
-                    eviction.take_hold()
-            if isinstance(found, Wait):
-                self._await(found, job.deadline)
-                return None
-            assert eviction is not None
-            return self._carry_out(job, eviction, past)
+            with self._planning.take():
+                situation, hosts = self._observe_hosts(job, self._observe(job))
+                decision = eviction_decision.decide(situation, hosts)
+                if isinstance(decision, Evict):
+                    deadline = min(
+                        clock.now() + situation.plan_time, situation.deadline
+                    )
+                    eviction = Eviction(hosts, decision, deadline)
+                    self._hold(eviction)
+            if eviction:
+                return self._evict(job, situation, eviction)
         except Exception:
             if eviction:
-                eviction.tidy_up()
+                eviction.undo()
             raise
+        if isinstance(decision, NoPlan):
+            self._report_cap(job, decision.reason)
+            raise Declined(decision.reason)
+        assert isinstance(decision, Wait)
+        while clock.now() < min(decision.until, situation.deadline) and all(
+            map(self.tools.placement.claim, decision.consumers)
+        ):
+            time.sleep(_PAUSE)
+        return None
 
-    def _prepare(
-        self, job: _Preemption, choice: Choice, recent: history.Recent
-    ) -> Eviction:
-        if not choice.plan.victims:
+    def _observe(self, job: _Preemption) -> Situation:
+        newcomer = job.wanted.newcomer
+        drain = newcomer.purpose is Purpose.DRAIN
+        return dataclasses.replace(
+            job.situation,
+            unsafe_holds=self.tools.nova.unsafe_holds(),
+            fleet_in_trouble=drain and self._fleet.in_trouble(fresh=True),
+            past=self._history.read(newcomer.project),
+        )
+
+    def _observe_hosts(
+        self, job: _Preemption, situation: Situation, held: Collection[str] = ()
+    ) -> tuple[Situation, HostReader]:
+        """Read the pauses and the clock, and return a new reader of the hosts."""
+        found = MarkStore(self.tools.compute).read()
+        paused = set(filter(found.paused, found.pauses))
+        return (
+            dataclasses.replace(
+                situation, now=clock.now(), fleet_paused=found.paused()
+            ),
+            HostReader(self.tools, job.wanted, paused, held),
+        )
+
+    def _hold(self, eviction: Eviction) -> None:
+        """Hold the plan's room. A dry run names the victims instead, and ends there."""
+        if not eviction.chosen.victims:
             raise Conflict("room has appeared, but Nova did not get it")
-        account = job.candidates.newcomer.account
-        self._cap.check(account, recent.used, len(choice.plan.victims))
-        deadline = min(time.time() + job.patience, job.deadline)
-        eviction = Eviction(job.candidates, choice, deadline)
-        if self.tools.dry_run:
-            eviction.rehearse()
-            raise Declined("this is a dry run")
-        return eviction
+        self._executor.clear_alerts(str(eviction.newcomer.account))
+        if not self._executor.write(eviction.take_hold):
+            eviction.report_dry_run()
+            raise Declined(Reason("dry_run", "this is a dry run"))
 
-    def _carry_out(
-        self, job: _Preemption, eviction: Eviction, past: EvictionsSoFar
+    def _evict(
+        self, job: _Preemption, situation: Situation, eviction: Eviction
     ) -> list[Any]:
-        # Of two workers that plan at once, at least the later sees the other now.
-        choice, newcomer = eviction.choice, job.candidates.newcomer
-        held = [share.host for share in choice.plan.shares]
-        search = Search(job.candidates, past, eviction.hold.consumers, held)
-        again = search.run()
-        better = isinstance(again, Wait) or again.plan.harm < choice.plan.harm
-        if better or not search.still_allows(choice):
+        """Check all again under the hold, then evict and hand the room over."""
+        chosen, newcomer = eviction.chosen, job.wanted.newcomer
+        held = [part.host for part in chosen.plan.parts]
+        situation, hosts = self._observe_hosts(job, situation, held)
+        verdict = eviction_decision.confirm(
+            situation, hosts, chosen, eviction.hold.consumers
+        )
+        if isinstance(verdict, NoPlan):
+            raise Declined(verdict.reason)
+        if not verdict:
             raise Conflict("its plan is no longer the best")
         self._check_awaited(job)
+        # Of two workers that record at once, at least the later counts the other's.
         eviction.record()
-        used = self._history.recent(newcomer.spec.project_id).used
-        if not self._cap.allows(newcomer.account, used):
+        used = self._history.used(newcomer.project)
+        if not situation.settings.per_hour.allows(
+            newcomer.account, used, 0, hosts.only_project
+        ):
             raise Conflict("other evictions may have reached the cap")
-        self._quota.check(newcomer.spec)
+        self._quota.check(job.wanted.spec)
         job.begun.append(eviction)
         eviction.evict()
         self._check_awaited(job)
         return eviction.hand_over()
 
-    def _check_allowed(self, job: _Preemption) -> None:
-        if bar := self.tools.nova.bar_to_evictions():
-            raise Declined(bar)
-        # The last plan has a little less time, since planning takes some too.
-        if time.time() + job.patience / 2 > job.deadline:
-            raise Declined("the caller would not wait for another eviction")
-        if job.candidates.newcomer.purpose is Purpose.DRAIN and (
-            self._fleet.in_trouble(fresh=True) is not False
-        ):
-            raise Declined("the trouble looks fleet-wide, or cannot be counted")
-
     def _check_awaited(self, job: _Preemption) -> None:
-        newcomer = job.candidates.newcomer
-        if request.ticket(newcomer.spec, newcomer.servers) != job.ticket:
-            raise Declined("Nova no longer waits for an answer")
+        if request.state(job.wanted.spec, job.wanted.servers) != job.request_state:
+            raise Declined(Reason("not_awaited", "Nova no longer waits for an answer"))
 
-    def _await(self, wait: Wait, deadline: float) -> None:
-        while time.time() < min(wait.until, deadline) and all(
-            map(self.tools.placement.claim, wait.consumers)
-        ):
-            time.sleep(_PAUSE)
+    def _report_cap(self, job: _Preemption, reason: Reason) -> None:
+        """Alert once when an account reaches the cap, until it may evict again."""
+        account = str(job.wanted.newcomer.account)
+        if reason.code == "eviction_cap" and self._executor.is_new(account):
+            predicate = f"stops evicting for {account}, because {reason}"
+            self._executor.report(Kind.EVICTION_CAP, predicate, reason=reason.code)

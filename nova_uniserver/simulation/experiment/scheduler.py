@@ -1,16 +1,27 @@
-"""Places and preempts by the services' own rules, asking once for hosts alike."""
+"""Places and evicts by the scheduler's own rules, deciding once for equal hosts."""
 
 import collections
+import dataclasses
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.scheduling import eviction_plan, placement, preemption
+from nova_uniserver.policy.scheduling import eviction_decision, eviction_plan, placement
+from nova_uniserver.policy.scheduling.eviction_decision import (
+    Evict,
+    HostSnapshot,
+    HostUsage,
+    KnownHosts,
+    Newcomer,
+    PastEvictions,
+    Situation,
+)
 from nova_uniserver.policy.scheduling.placement import Census, HostStatus, Purpose
-from nova_uniserver.policy.scheduling.victims import Resident, evictable
+from nova_uniserver.policy.scheduling.victims import Resident
 from nova_uniserver.simulation.experiment.draws import CORES, PRIORITIES, SIZES
 from nova_uniserver.simulation.experiment.model import SimulatedHost, SimulatedServer
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -30,13 +41,12 @@ class _Shape(NamedTuple):
 
 
 class _Offer(NamedTuple):
-    """Ordered as the planner orders hosts, with the weighers' order last."""
+    """A host's best plan. The lowest is the best of all hosts."""
 
     tier: int
-    harm: eviction_plan.Harm
-    priorities: int
-    cores: int
-    unpopularity: float
+    cost: tuple[float, ...]
+    minus_weight: float
+    #: Their priorities.
     victims: tuple[int, ...]
 
 
@@ -64,7 +74,7 @@ class Scheduler:
         return placement.in_trouble(census, self._settings.placement)
 
     def note(self, host: SimulatedHost) -> None:
-        """After any change to it."""
+        """Index the host anew, after any change to it."""
         if old := self._shapes.pop(host, None):
             del self._by_room[old.kind][old.free][host], self._by_shape[old][host]
             if not self._by_shape[old]:
@@ -83,7 +93,7 @@ class Scheduler:
             self._by_shape.setdefault(new, _Hosts())[host] = None
 
     def find(self, priority: int, purpose: Purpose) -> SimulatedHost | None:
-        """Nova's own weighers prefer the emptiest host."""
+        """Return the best host with room. Nova's own weighers prefer the emptiest."""
         best, chosen = None, None
         for kind, suits, weight in self._merits(priority, purpose, self.in_trouble):
             for free in range(CORES, SIZES[priority] - 1, -1):
@@ -97,34 +107,39 @@ class Scheduler:
     def plan(
         self, priority: int, purpose: Purpose
     ) -> tuple[SimulatedHost, list[SimulatedServer]] | None:
-        """Where to make room, and whom to evict."""
-        rank, settings = self.ranks[priority], self._settings.preemption
-        if not preemption.may_preempt(rank, purpose, settings) or (
-            purpose is Purpose.DRAIN and self.in_trouble
-        ):
+        """Return where to make room and whom to evict, without regard to the cap."""
+        rank, settings = self.ranks[priority], self._settings
+        newcomer = Newcomer(rank, purpose, eviction_plan.Request(_cores(rank)))
+        situation = Situation(
+            newcomer,
+            settings.placement,
+            settings.preemption,
+            fleet_in_trouble=self.in_trouble,
+        )
+        if eviction_decision.why_not(situation):
             return None
         offers = self._offers[priority, purpose]
         for shape in self._by_shape.keys() - offers.keys():
-            offers[shape] = self._offer(shape, rank, purpose)
+            offers[shape] = self._offer(shape, situation)
         found = [(offer, s) for s in self._by_shape if (offer := offers[s])]
         if not found:
             return None
-        offer, shape = min(found)
-        host, victims = next(iter(self._by_shape[shape])), list[SimulatedServer]()
-        for wanted, count in collections.Counter(offer.victims).items():
-            idle = sorted(
-                (each for each in host.servers.values() if not each.journey),
-                key=lambda each: each.evictions[0].time if each.evictions else -1,
-            )
-            victims += [each for each in idle if each.rank.priority == wanted][:count]
-        return host, victims
+        _, shape = min(found)
+        host = next(iter(self._by_shape[shape]))
+        idle = [each for each in host.servers.values() if not each.journey]
+        # Its shape does not tell which of its equal servers have been evicted before.
+        past = PastEvictions(
+            {}, {s.id: s.evictions[0].time for s in idle if s.evictions}
+        )
+        situation = dataclasses.replace(situation, past=past)
+        chosen = _best_plan(shape, {each.id: each.rank for each in idle}, situation)
+        assert isinstance(chosen, Evict)
+        return host, [host.servers[each.id] for each in chosen.plan.victims]
 
     def _weigh(
         self, priority: int, purpose: Purpose, in_trouble: bool
     ) -> list[tuple[int, bool, float]]:
-        """Each kind that is admitted, whether it is more than a last resort, and its
-        weight.
-        """
+        """Return each admitted kind, with whether it suits and with its weight."""
         rank, rule = self.ranks[priority], self._settings.placement
         merits = []
         for (state, margins, quarantined), kind in _KINDS.items():
@@ -135,28 +150,37 @@ class Scheduler:
                 merits.append((kind, placement.suits(status, rank, rule), weight))
         return merits
 
-    def _offer(self, shape: _Shape, rank: Rank, purpose: Purpose) -> _Offer | None:
-        settings = self._settings
+    def _offer(self, shape: _Shape, situation: Situation) -> _Offer | None:
+        idle = {
+            f"{rank.priority}-{number}": rank
+            for rank, count in zip(self.ranks, shape.idle, strict=True)
+            for number in range(count)
+        }
+        if not isinstance(chosen := _best_plan(shape, idle, situation), Evict):
+            return None
         state, margins, quarantined = list(_KINDS)[shape.kind]
-        status = HostStatus(state, margins)
-        if (tier := preemption.tier(status, rank, purpose, settings.placement)) is None:
-            return None
-        victims = [
-            eviction_plan.Victim(f"{each.priority}-{n}", each.priority, _cores(each))
-            for each, count in zip(self.ranks, shape.idle, strict=True)
-            if evictable(Resident("", "", each), rank, settings.preemption)
-            for n in range(count)
-        ]
-        books = {"VCPU": eviction_plan.Inventory(CORES)}, {"VCPU": CORES - shape.free}
-        host = eviction_plan.CandidateHost("", *books, victims)
-        plan = eviction_plan.plan([host], eviction_plan.Request(_cores(rank)))
-        if isinstance(plan, eviction_plan.NoPlan):
-            return None
-        chosen = tuple(each.priority for each in plan.victims)
-        weight = placement.weight(status, rank, settings.placement, quarantined)
-        merit = settings.weight_multiplier * weight + shape.free / CORES
-        cores = sum(SIZES[each] for each in chosen)
-        return _Offer(tier, plan.harm, sum(chosen), cores, -merit, chosen)
+        status, rank = HostStatus(state, margins), situation.newcomer.rank
+        weight = placement.weight(status, rank, situation.rule, quarantined)
+        return _Offer(
+            chosen.hosts[""].tier,
+            eviction_plan.order(chosen.plan, {"VCPU": CORES}),
+            -(self._settings.weight_multiplier * weight + shape.free / CORES),
+            tuple(each.priority for each in chosen.plan.victims),
+        )
+
+
+def _best_plan(
+    shape: _Shape, idle: Mapping[str, Rank], situation: Situation
+) -> eviction_decision.Decision:
+    """Return the scheduler's plan for a host of this shape with these idle servers."""
+    state, margins, _ = list(_KINDS)[shape.kind]
+    consumers = {server: _cores(rank) for server, rank in idle.items()}
+    moving = CORES - shape.free - sum(SIZES[each.priority] for each in idle.values())
+    consumers["moving"] = {"VCPU": moving}
+    usage = HostUsage({"VCPU": eviction_plan.Inventory(CORES)}, consumers)
+    residents = [Resident(server, "", rank) for server, rank in idle.items()]
+    host = HostSnapshot("", HostStatus(state, margins), usage, residents)
+    return eviction_decision.best_plan(situation, KnownHosts([host]))
 
 
 def _cores(rank: Rank) -> dict[str, int]:

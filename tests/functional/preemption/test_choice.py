@@ -7,9 +7,15 @@ from nova_uniserver.cloud.marks.holds import Hold
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.front import SERVICE_USER
+from nova_uniserver.policy.scheduling import eviction_decision
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler.preemption import bounds
 from tests.functional import releases
+
+
+def give_a_vtpm(uuid):
+    server = objects.Instance.get_by_uuid(context.get_admin_context(), uuid)
+    server.system_metadata["image_hw_tpm_version"] = "2.0"
+    server.save()
 
 
 def test_the_host_whose_victims_matter_least_is_chosen(small):
@@ -25,7 +31,7 @@ def test_the_host_whose_victims_matter_least_is_chosen(small):
 
 @releases.CLAIMS
 def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
-    monkeypatch.setattr(bounds, "FIRST_BATCH", 1)
+    monkeypatch.setattr(eviction_decision, "FIRST_BATCH", 1)
     site = small(3)
     site.fill("a", 1, vcpus=4)
     site.fill("b", 0, 0, 0, vcpus=1)
@@ -44,7 +50,7 @@ def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
 
 
 def test_among_many_hosts_a_hold_whose_victim_has_gone_is_found(small, monkeypatch):
-    monkeypatch.setattr(bounds, "FIRST_BATCH", 1)
+    monkeypatch.setattr(eviction_decision, "FIRST_BATCH", 1)
     site = small(2)
     (victim,), _ = site.fill("a", 0, vcpus=4), site.fill("b", 1, 1)
     hand_over, second = Hold.hand_over, []
@@ -64,9 +70,7 @@ def test_among_many_hosts_a_hold_whose_victim_has_gone_is_found(small, monkeypat
 def test_a_server_whose_image_asks_for_a_vtpm_is_not_shelved(small):
     site = small()
     with_vtpm, plain = site.boot(0, 2), site.boot(1, 2)
-    server = objects.Instance.get_by_uuid(context.get_admin_context(), with_vtpm)
-    server.system_metadata["image_hw_tpm_version"] = "2.0"
-    server.save()
+    give_a_vtpm(with_vtpm)
     site.boot(3, vcpus=2)
     assert site.evicted() == {plain}
 
@@ -84,7 +88,7 @@ def test_evicting_everyone_eligible_would_still_not_fit(small):
     site.fill("a", 0, 2)
     assert site.refuses(3, vcpus=4)
     assert site.evicted() == set()
-    assert site.told(Kind.NO_ROOM, "would not fit even if")
+    assert site.told(Kind.NO_ROOM, reason="too_few_victims")
 
 
 def test_a_candidate_victim_that_must_be_left_alone(open_site):
@@ -169,7 +173,7 @@ def test_in_fleet_wide_trouble_nobody_is_evicted(small):
     site.fill("b", 0, vcpus=4)
     site.fill("c", 0, vcpus=4)
     site.make_unreliable("b", "a")
-    site.await_event(Kind.NO_ROOM, "fleet-wide", server=server)
+    site.await_event(Kind.NO_ROOM, reason="fleet_trouble", server=server)
     site.make_unreliable("c")
     assert site.refuses(3)
     assert site.evicted() == set()
@@ -200,11 +204,23 @@ def test_deletion_by_choice(small):
     site.await_true_allocations()
 
 
+def test_a_drain_shelves_even_where_victims_are_to_be_deleted(small):
+    site = small(2, eviction_action="delete")
+    (server,), (with_vtpm, victim) = site.fill("a", 3), site.fill("b", 0, 1)
+    give_a_vtpm(with_vtpm)
+    site.start_recovery()
+    site.make_unreliable("a")
+    assert site.await_move(server) == "b"
+    assert [e.server for e in site.told(Kind.EVICTING, reason="drain")] == [victim]
+    assert site.actions(victim)[:3] == ["create", "uniserver_evict", "shelve"]
+    assert site.runs(with_vtpm)
+
+
 def test_a_dry_run_only_reports(small):
     site = small(options={"uniserver": {"dry_run": True}})
     victim, _ = site.fill("a", 0, 1)
     assert site.refuses(3)
-    assert site.told(Kind.DRY_RUN, "would shelve", server=victim)
+    assert site.told(Kind.DRY_RUN, "would shelve", reason="request", server=victim)
     assert site.actions(victim) == ["create"]
     site.await_true_allocations()
 
@@ -219,4 +235,4 @@ def test_the_cap_counts_for_all_workers(small):
     site.boot(3)
     assert site.refuses(3)
     assert len(site.evicted()) == 2
-    assert site.told(Kind.EVICTION_CAP)[0].alert
+    assert site.told(Kind.EVICTION_CAP, reason="eviction_cap")[0].alert

@@ -151,10 +151,10 @@ def test_any_resource_class_with_its_ratio_and_reserve(small):
 @pytest.mark.parametrize(
     ("extra_specs", "reason"),
     [
-        ({"hw:numa_nodes": "1"}, "NUMA"),
-        ({"pci_passthrough:alias": "card:1"}, "PCI"),
+        ({"hw:numa_nodes": "1"}, "numa_or_pci"),
+        ({"pci_passthrough:alias": "card:1"}, "numa_or_pci"),
         pytest.param(
-            {"resources1:VCPU": "1"}, "in groups", marks=releases.RESOURCE_SPECS
+            {"resources1:VCPU": "1"}, "resource_groups", marks=releases.RESOURCE_SPECS
         ),
     ],
 )
@@ -163,5 +163,5 @@ def test_what_a_hold_cannot_cover_evicts_nobody(small, extra_specs, reason):
     site = small(options={"pci": {"alias": [alias]}})
     site.fill("a", 0, vcpus=4)
     assert site.refuses(3, extra_specs=extra_specs)
-    assert site.told(Kind.NO_ROOM, reason)
+    assert site.told(Kind.NO_ROOM, reason=reason)
     assert site.evicted() == set()

@@ -126,7 +126,7 @@ def test_a_worker_keeps_threads_for_other_requests(small):
     slow, _ = site.fill("a", 0, 1)
     begin_slowly(site, slow, 2)
     assert site.refuses(3, vcpus=2)
-    assert site.told(Kind.NO_ROOM, "max_concurrent")
+    assert site.told(Kind.NO_ROOM, reason="max_concurrent")
 
 
 def test_a_victim_will_not_go_away(small):
@@ -134,7 +134,7 @@ def test_a_victim_will_not_go_away(small):
     (stuck,), (victim,) = site.fill("a", 0, vcpus=4), site.fill("b", 1, vcpus=4)
     server = begin_slowly(site, stuck, 4)
     assert site.admin.settled(server)[HOST] == "b"
-    assert site.told(Kind.EVICTION_FAILED, "in time", server=stuck)
+    assert site.told(Kind.EVICTION_FAILED, reason="timeout", server=stuck)
     assert site.allocations() == {"a": {stuck}, "b": {server}}
 
     # It goes after all. Both come back, the higher priority first.
@@ -216,7 +216,7 @@ def test_a_drain_whose_victims_were_too_slow_does_not_go_on_evicting(small):
     victims = site.fill("b", 0, 0, 0, 0, vcpus=1)
     site.machines["b"].slow_disks.update(victims)
     site.make_unreliable("a")
-    site.await_event(Kind.NO_ROOM, "last made for it", server=server)
+    site.await_event(Kind.NO_ROOM, reason="room_unused", server=server)
     assert site.actions(server).count("uniserver_make_room") == 1
 
 
@@ -264,7 +264,7 @@ def test_the_destinations_pre_check_fails_after_the_eviction(small, monkeypatch)
     tries = len(site.migrations(server))
     wait_until(lambda: len(site.migrations(server)) > tries + 1, "two more tries")
     assert [each.server for each in site.told(Kind.EVICTING)] == [victim]
-    assert site.told(Kind.NO_ROOM, "last made for it", server=server)
+    assert site.told(Kind.NO_ROOM, reason="room_unused", server=server)
 
 
 def test_a_host_that_failed_the_pre_check_comes_last(small, monkeypatch):
@@ -325,7 +325,7 @@ def test_the_newcomer_is_deleted_during_the_eviction(small):
     server = begin_slowly(site, victim, 4)
     site.delete(server)
     site.machines["a"].calm_down()
-    site.await_event(Kind.NO_ROOM, "no longer waits", server=server)
+    site.await_event(Kind.NO_ROOM, reason="not_awaited", server=server)
     assert site.allocations() == {"a": set()}
 
 
@@ -347,7 +347,7 @@ def test_a_fault_in_making_room_is_an_alert_and_a_plain_refusal(small, service):
     (victim,) = site.fill("a", 0, vcpus=4)
     site.front.down.add(service)
     assert site.refuses(3)
-    assert site.told(Kind.FAULT, "cannot make room")
+    assert site.told(Kind.FAULT, reason="preemption")
     assert site.runs(victim)
     site.await_true_allocations()
 

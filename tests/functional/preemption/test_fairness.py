@@ -101,7 +101,9 @@ def test_to_be_beside_its_own_server_a_tenant_evicts_none_of_higher_priority(sma
 
 @pytest.mark.parametrize("sizes", [(2,), (1, 1, 1)], ids=["one host", "three hosts"])
 def test_equal_servers_take_turns(open_site, monkeypatch, sizes):
-    monkeypatch.setattr("nova_uniserver.scheduler.preemption.bounds.FIRST_BATCH", 1)
+    monkeypatch.setattr(
+        "nova_uniserver.policy.scheduling.eviction_decision.FIRST_BATCH", 1
+    )
     site = open_site(0)
     for name, vcpus in zip("abc", sizes, strict=False):
         site.add(name, vcpus=vcpus)

@@ -12,7 +12,7 @@ from nova_uniserver.compat import abilities
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler.preemption import departure
+from nova_uniserver.scheduler.preemption import eviction
 from nova_uniserver.scheduler.preemption.eviction import Eviction
 from nova_uniserver.scheduler.preemption.preemptor import Preemptor
 from tests.functional import releases
@@ -24,7 +24,7 @@ STEPS = {
     "first shelve": (ComputeApi, "shelve", 1),
     "second shelve": (ComputeApi, "shelve", 2),
     "offload": (ComputeApi, "offload", 1),
-    "wait": (departure, "watch", 1),
+    "wait": (eviction, "await_removals", 1),
     "hand-over": (Hold, "hand_over", 1),
 }
 

@@ -22,9 +22,9 @@ def host(name, state=State.RELIABLE, store="nfs", dead=False):
     return GroupHost(name, name, HostStatus(state, store=store), dead)
 
 
-def party(member, purpose):
-    found = affinity.party([member], "a", HIGH, purpose, SETTINGS)
-    return [each.name for each in found.anchors], bool(found.companions)
+def plan(member, purpose):
+    found = affinity.plan([member], "a", HIGH, purpose, SETTINGS)
+    return [each.name for each in found.hosts], bool(found.followers)
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,13 @@ def party(member, purpose):
     ],
 )
 def test_a_running_member_is_joined_or_comes_along(where, purpose, expected):
-    assert party(Member("m", LOW, "active", where), purpose) == expected
+    assert plan(Member("m", LOW, "active", where), purpose) == expected
 
 
 @pytest.mark.parametrize(("came_from", "anchors"), [(None, []), ("a", ["b"])])
 def test_a_stopped_member_binds_only_if_it_went_ahead(came_from, anchors):
     member = Member("m", LOW, "stopped", host("b"), came_from)
-    assert party(member, Purpose.EVACUATION) == (anchors, False)
+    assert plan(member, Purpose.EVACUATION) == (anchors, False)
 
 
 def steps(first, second, state=State.UNRELIABLE, **changes):

@@ -1,26 +1,28 @@
 import pytest
 
 from nova_uniserver.policy.scheduling import destinations
-from nova_uniserver.policy.scheduling.destinations import Heartbeat, Heartbeats
+from nova_uniserver.policy.scheduling.destinations import HeartbeatTimes, Timeliness
 
 SOUND = [991, 995, 1000]
 
 
 @pytest.mark.parametrize("skew", [-3600, 0, 3600])
 def test_the_schedulers_clock_decides_nothing(skew):
-    heartbeats = Heartbeats.among([*SOUND, 960], 1000 + skew)
-    assert heartbeats.judge(960, 10) is Heartbeat.OVERDUE
-    assert Heartbeat.OVERDUE not in {heartbeats.judge(each, 10) for each in SOUND}
+    heartbeats = HeartbeatTimes.among([*SOUND, 960], 1000 + skew)
+    assert heartbeats.judge(960, 10) is Timeliness.OVERDUE
+    assert Timeliness.OVERDUE not in {heartbeats.judge(each, 10) for each in SOUND}
 
 
 def test_a_host_is_judged_by_its_own_interval():
-    heartbeats = Heartbeats.among([*SOUND, 970], 1000)
+    heartbeats = HeartbeatTimes.among([*SOUND, 970], 1000)
     verdicts = [heartbeats.judge(970, interval) for interval in (30, 15, 10)]
-    assert verdicts == [Heartbeat.ON_TIME, Heartbeat.LATE, Heartbeat.OVERDUE]
+    assert verdicts == [Timeliness.ON_TIME, Timeliness.LATE, Timeliness.OVERDUE]
 
 
 def test_one_heartbeat_from_the_future_makes_no_host_overdue():
-    assert Heartbeats.among([*SOUND, 9000], 1000).judge(991, 10) is Heartbeat.ON_TIME
+    assert (
+        HeartbeatTimes.among([*SOUND, 9000], 1000).judge(991, 10) is Timeliness.ON_TIME
+    )
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def preempt() -> dict[str, Any]:
 
 
 def _in_turns(rounds: int, *jobs: Callable[[], float]) -> list[list[float]]:
-    """Each goes first as often as last, after a round that warms the caches."""
+    """Return each job's times, after a warm-up. Each goes first as often as last."""
     times: list[list[float]] = [[] for _ in jobs]
     for number in range(rounds + 1):
         for index in sorted(range(len(jobs)), reverse=bool(number % 2)):
@@ -87,7 +87,7 @@ class _Scheduler:
         self.hear_from_hosts()
 
     def hear_from_hosts(self) -> None:
-        """As by default. Otherwise Nova makes one slow query for each host."""
+        """Fill Nova's cache of servers, or it makes one slow query for each host."""
         (cell,) = self._manager.host_manager.cells.values()
         with context.target_cell(self._admin, cell) as there:
             hosts = [node.host for node in objects.ComputeNodeList.get_all(there)]
@@ -106,11 +106,15 @@ class _Scheduler:
         return seconds
 
     def choose_victims(self) -> float:
-        """From the request until a dry run has named them."""
+        """Return the seconds from a request until a dry run has named its victims."""
         told: list[events.Event] = []
         with events.listening(told.append):
             seconds = self._time(str(uuid.uuid4()), crowded.EVICTS)
-        victims = [each.sentence for each in told if "would shelve" in each.sentence]
+        victims = [
+            each.sentence
+            for each in told
+            if each.kind is events.Kind.DRY_RUN and each.reason == "request"
+        ]
         if len(victims) != 2 or not all("of priority 0" in each for each in victims):
             raise LabError(f"that is not the best plan: {told}")
         return seconds

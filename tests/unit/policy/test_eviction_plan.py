@@ -97,17 +97,17 @@ def brute_force(hosts, request):
 
 def assert_sound(plan, hosts, request):
     by_id = {host.id: host for host in hosts}
-    assert sum(share.servers for share in plan.shares) == request.count
-    assert len({share.host for share in plan.shares}) == len(plan.shares)
+    assert sum(part.servers for part in plan.parts) == request.count
+    assert len({part.host for part in plan.parts}) == len(plan.parts)
     assert len({victim.id for victim in plan.victims}) == len(plan.victims)
-    assert len(plan.shares) == 1 or not request.together
-    for share in plan.shares:
-        host = by_id[share.host]
-        assert all(victim in host.victims for victim in share.victims)
-        assert fits(host, request, share.servers, share.victims)
-        for spared in share.victims:
-            others = [each for each in share.victims if each is not spared]
-            assert not fits(host, request, share.servers, others)
+    assert len(plan.parts) == 1 or not request.together
+    for part in plan.parts:
+        host = by_id[part.host]
+        assert all(victim in host.victims for victim in part.victims)
+        assert fits(host, request, part.servers, part.victims)
+        for spared in part.victims:
+            others = [each for each in part.victims if each is not spared]
+            assert not fits(host, request, part.servers, others)
 
 
 @settings(max_examples=1500)
@@ -126,7 +126,7 @@ def test_the_generated_clouds_cover_every_outcome():
     plans = [eviction_plan.plan(*cloud(seed)) for seed in range(500)]
     found = [plan for plan in plans if isinstance(plan, Plan)]
     assert sum(len(plan.victims) > 1 for plan in found) > 50
-    assert sum(len(plan.shares) > 1 for plan in found) > 10
+    assert sum(len(plan.parts) > 1 for plan in found) > 10
     assert any(not plan.victims for plan in found)
     assert len({plan.reason for plan in plans if isinstance(plan, NoPlan)}) == 3
 
@@ -187,7 +187,7 @@ def test_a_recent_eviction_does_not_outweigh_priority_or_size():
 
 
 @pytest.mark.parametrize(("priority", "gone"), [(0, ["peer"]), (2, ["b0"])])
-def test_a_required_victim_goes_with_its_host_and_counts_as_harm(priority, gone):
+def test_a_required_victim_goes_with_its_host_and_counts_as_disruption(priority, gone):
     victims = [
         Victim("peer", priority, {"VCPU": 2}, required=True),
         Victim("other", 0, {"VCPU": 1}),
@@ -226,13 +226,14 @@ def test_no_plan_beats_the_quick_bound(seed):
         eviction_plan.excess(request.resources, free),
     )
     if best and lack:
-        assert eviction_plan.least_harm(host.victims, lack) <= best[:2]
+        assert eviction_plan.least_disruption(host.victims, lack) <= best[:2]
 
 
 def test_the_quick_bound_counts_the_largest_of_the_lowest_priority_that_suffices():
     sizes = ((0, 1), (0, 2), (0, 1), (1, 5))
     victims = [Victim("", priority, {"VCPU": size}) for priority, size in sizes]
     bounds = [
-        eviction_plan.least_harm(victims, {"VCPU": lack}) for lack in (2, 4, 5, 10)
+        eviction_plan.least_disruption(victims, {"VCPU": lack})
+        for lack in (2, 4, 5, 10)
     ]
-    assert bounds == [(0, 1), (0, 3), (1, 1), None]
+    assert bounds == [(0, 1), (0, 3), (1, 1), eviction_plan.IMPOSSIBLE]

@@ -1,4 +1,4 @@
-"""What the parts of preemption share."""
+"""The clients and settings that preemption and the moves of groups share."""
 
 import dataclasses
 from typing import Any, Self
@@ -13,10 +13,11 @@ from nova_uniserver.compat import cells
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.policy.scheduling.placement import PlacementSettings
 from nova_uniserver.policy.scheduling.preemption import PreemptionSettings
+from nova_uniserver.reporting.executor import Executor
 
 
 @dataclasses.dataclass(frozen=True)
-class Tools:
+class Dependencies:
     #: Nova's scheduler manager, as compat has it.
     nova: Any
     #: Both log in as our own user, never as the one who asks for room.
@@ -25,10 +26,10 @@ class Tools:
     priorities: PrioritySettings
     rule: PlacementSettings
     settings: PreemptionSettings
-    dry_run: bool
+    executor: Executor
 
     @classmethod
-    def read(cls, nova: Any, options: cfg.ConfigOpts) -> Self:
+    def read(cls, nova: Any, executor: Executor, options: cfg.ConfigOpts) -> Self:
         access = conf.auth.access(options)
         placement = PlacementApi(access)
         placement.route = nova.keeping_holds(placement.route, marks)
@@ -39,7 +40,7 @@ class Tools:
             conf.priority.settings(options),
             conf.placement.settings(options),
             conf.preemption.settings(options),
-            options.uniserver.dry_run,
+            executor,
         )
 
     @property

@@ -6,19 +6,20 @@ from nova_uniserver import conf
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.recovery import what_if
-from nova_uniserver.policy.recovery.what_if import (
-    Destination,
-    Group,
-    MovingServer,
+from nova_uniserver.policy.recovery.what_if import MovingServer, ServerGroup
+from nova_uniserver.policy.scheduling.budget import Account, EvictionCause
+from nova_uniserver.policy.scheduling.eviction_decision import (
+    HostSnapshot,
+    HostUsage,
     PastEvictions,
 )
-from nova_uniserver.policy.scheduling.budget import Account, EvictionCause
 from nova_uniserver.policy.scheduling.eviction_plan import Inventory
 from nova_uniserver.policy.scheduling.placement import HostStatus
+from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
 from nova_uniserver.policy.scheduling.victims import Resident
 
 OPTIONS = conf.load()
-RULES = what_if.Rules(
+RULES = what_if.SchedulerRules(
     conf.placement.settings(OPTIONS), conf.preemption.settings(OPTIONS), 100
 )
 ONE = {"VCPU": 1}
@@ -29,17 +30,21 @@ def host(name, size, *priorities, state=State.RELIABLE, **more):
         Resident(f"{name}{n}", "", Rank(p, p >= 2)) for n, p in enumerate(priorities)
     ]
     consumers = {each.id: ONE for each in residents}
-    return Destination(
-        name, HostStatus(state), {"VCPU": Inventory(size)}, consumers, residents, **more
+    return HostSnapshot(
+        name,
+        HostStatus(state),
+        HostUsage({"VCPU": Inventory(size)}, consumers),
+        residents,
+        **more,
     )
 
 
-def fates(priorities, hosts, rules=RULES, past=None, **more):
+def outcomes(priorities, hosts, rules=RULES, past=None, **more):
     movers = [
         MovingServer(f"s{n}", Rank(p, p >= 2), ONE, "abc", **more)
         for n, p in enumerate(priorities)
     ]
-    found = what_if.rehearse(movers, hosts, rules, past)
+    found = what_if.predict(movers, hosts, rules, past or PastEvictions())
     return [
         (found[m.id].destination, *(v.id for v in found[m.id].victims)) for m in movers
     ]
@@ -47,7 +52,7 @@ def fates(priorities, hosts, rules=RULES, past=None, **more):
 
 def test_room_goes_by_priority_then_the_least_valuable_are_evicted():
     hosts = [host("a", 2, 1), host("b", 1, 0)]
-    assert fates([1, 2, 3], hosts) == [(None,), ("b", "b0"), ("a",)]
+    assert outcomes([1, 2, 3], hosts) == [(None,), ("b", "b0"), ("a",)]
 
 
 def test_an_unreliable_host_comes_after_a_sound_one_but_before_an_eviction():
@@ -56,49 +61,59 @@ def test_an_unreliable_host_comes_after_a_sound_one_but_before_an_eviction():
         host("b", 2, 0),
         host("c", 8, state=State.UNAVAILABLE),
     ]
-    assert fates([3, 3, 0], hosts) == [("b",), ("a",), ("a",)]
+    assert outcomes([3, 3, 0], hosts) == [("b",), ("a",), ("a",)]
 
 
 def test_the_emptiest_host_comes_first_unless_it_is_quarantined():
-    assert fates([3], [host("a", 2), host("b", 8)]) == [("b",)]
-    assert fates([3], [host("a", 2), host("b", 8, quarantined=True)]) == [("a",)]
+    assert outcomes([3], [host("a", 2), host("b", 8)]) == [("b",)]
+    assert outcomes([3], [host("a", 2), host("b", 8, quarantined=True)]) == [("a",)]
 
 
 @pytest.mark.parametrize(("most", "expected"), [(1, ["a", "b"]), (None, ["a", "a"])])
 def test_groups(most, expected):
-    group = Group(frozenset({"s0", "s1"}), most)
-    found = fates([3, 3], [host("a", 8), host("b", 2)], group=group)
+    group = ServerGroup(frozenset({"s0", "s1"}), most)
+    found = outcomes([3, 3], [host("a", 8), host("b", 2)], group=group)
     assert [each[0] for each in found] == expected
 
 
 def test_nobody_is_evicted_on_a_paused_host_past_the_cap_or_in_doubt():
-    assert fates([3], [host("a", 1, 0, paused=True)]) == [(None,)]
-    assert fates([3], [host("a", 1, 0)], plain=False) == [(None,)]
+    assert outcomes([3], [host("a", 1, 0, paused=True)]) == [(None,)]
+    assert outcomes([3], [host("a", 1, 0)], free_room_only=True) == [(None,)]
+    assert outcomes([3], [host("a", 1, 0)], needs=SpecialNeeds(True)) == [(None,)]
     capped = dataclasses.replace(
         RULES, preemption=dataclasses.replace(RULES.preemption, max_per_hour=1)
     )
-    assert fates([3, 3], [host("a", 2, 0, 1)], capped) == [("a", "a0"), (None,)]
+    assert outcomes([3, 3], [host("a", 2, 0, 1)], capped) == [("a", "a0"), (None,)]
 
 
 @pytest.mark.parametrize(
-    ("cause", "fate"),
+    ("cause", "outcome"),
     [
         (EvictionCause.REQUEST, ("a", "a0")),
         (EvictionCause.DRAIN, (None,)),
         (EvictionCause.EVACUATION, (None,)),
     ],
 )
-def test_only_earlier_rescues_use_up_the_cap(cause, fate):
+def test_only_earlier_rescues_use_up_the_cap(cause, outcome):
     past = PastEvictions({Account(cause): RULES.preemption.max_per_hour})
-    assert fates([3], [host("a", 1, 0)], past=past) == [fate]
+    assert outcomes([3], [host("a", 1, 0)], past=past) == [outcome]
 
 
 def test_equal_servers_take_turns():
     past = PastEvictions(last_evicted={"a0": 30, "b0": 20, "b1": 10})
-    assert fates([3], [host("a", 1, 0), host("b", 2, 0, 0)], past=past) == [("b", "b1")]
+    assert outcomes([3], [host("a", 1, 0), host("b", 2, 0, 0)], past=past) == [
+        ("b", "b1")
+    ]
 
 
-@pytest.mark.parametrize(("project", "fate"), [("", ("b", "b0")), ("x", ("a", "a0"))])
-def test_a_member_of_the_group_is_spared_only_at_its_own_projects_cost(project, fate):
-    group, hosts = Group(frozenset({"s0", "a0"}), 1), [host("a", 1, 0), host("b", 1, 1)]
-    assert fates([3], hosts, group=group, project=project) == [fate]
+@pytest.mark.parametrize(
+    ("project", "outcome"), [("", ("b", "b0")), ("x", ("a", "a0"))]
+)
+def test_a_member_of_the_group_is_spared_only_at_its_own_projects_cost(
+    project, outcome
+):
+    group, hosts = (
+        ServerGroup(frozenset({"s0", "a0"}), 1),
+        [host("a", 1, 0), host("b", 1, 1)],
+    )
+    assert outcomes([3], hosts, group=group, project=project) == [outcome]
