@@ -73,6 +73,7 @@ def test_a_host_with_stock_nova_takes_boots_and_drains(open_site):
     assert site.admin.marks("b") == set()
     site.boot(3, host="b")
     server = site.boot(3, host="a")
+    site.start_drains()
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
 
@@ -138,6 +139,7 @@ def test_the_scheduler_goes_on_without_keystone_and_stays_strict(site):
 def test_a_rebuild_stays_on_its_host(open_site):
     site = open_site(hosts=1)
     server = site.boot(0)
+    site.start_drains()
     site.make_unavailable("a")
     site.await_event(Kind.STRANDED, server=server)
     site.admin.act(server, "rebuild", {"imageRef": OTHER_IMAGE})

@@ -136,6 +136,7 @@ def test_low_priority_and_unmarked_boots_evict_nobody(small):
 def test_a_drain_evicts_even_for_an_unmarked_server(small):
     site = small(2)
     (server,), (victim, _) = site.fill("a", None), site.fill("b", 0, 1)
+    site.start_drains()
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
     assert site.evicted() == {victim}
@@ -173,6 +174,7 @@ def test_in_fleet_wide_trouble_nobody_is_evicted(small):
     site.fill("b", 0, vcpus=4)
     site.fill("c", 0, vcpus=4)
     site.make_unreliable("b", "a")
+    site.start_drains()
     site.await_event(Kind.NO_ROOM, reason="fleet_trouble", server=server)
     site.make_unreliable("c")
     assert site.refuses(3)
@@ -208,7 +210,7 @@ def test_a_drain_shelves_even_where_victims_are_to_be_deleted(small):
     site = small(2, eviction_action="delete")
     (server,), (with_vtpm, victim) = site.fill("a", 3), site.fill("b", 0, 1)
     give_a_vtpm(with_vtpm)
-    site.start_recovery()
+    site.start_drains()
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
     assert [e.server for e in site.told(Kind.EVICTING, reason="drain")] == [victim]

@@ -126,6 +126,7 @@ def test_a_cell(open_site):
         site.add(name, vcpus=4, cell=cell)
     (elsewhere,), (victim,) = site.fill("a", 0, vcpus=4), site.fill("b", 1, vcpus=4)
     (server,) = site.fill("c", 3, vcpus=4)
+    site.start_drains()
     site.make_unreliable("c")
     assert site.await_move(server, "c") == "b"
     assert site.evicted() == {victim}

@@ -215,6 +215,7 @@ def test_a_drain_whose_victims_were_too_slow_does_not_go_on_evicting(small):
     (server,) = site.fill("a", 3)
     victims = site.fill("b", 0, 0, 0, 0, vcpus=1)
     site.machines["b"].slow_disks.update(victims)
+    site.start_drains()
     site.make_unreliable("a")
     site.await_event(Kind.NO_ROOM, reason="room_unused", server=server)
     assert site.actions(server).count("uniserver_make_room") == 1
@@ -286,10 +287,13 @@ def test_a_host_that_failed_the_pre_check_comes_last(small, monkeypatch):
     monkeypatch.setattr(
         MachineDriver, "check_can_live_migrate_destination", refuse_on_b
     )
+    recovery = site.start_drains()
     site.make_unreliable("a")
     site.await_status(server, "error")
+    recovery.stop()
     site.fill("b", 0)
-    site.restart("a")
+    # Its successor tries again at once. The victim stays shelved, as b is full.
+    site.start_drains()
     assert site.await_move(server) == "c"
     assert [each.host for each in site.told(Kind.EVICTING)] == ["b", "c"]
 

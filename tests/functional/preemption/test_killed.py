@@ -110,9 +110,9 @@ def test_during_a_drain(small, kill_after, step):
     site = small(2, options(step) | {"uniserver_recovery": {"restore_delay": 10}})
     (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
     killed = kill_after(step)
+    site.start_recovery()
     site.make_unreliable("a")
     assert killed.wait(60)
-    site.start_recovery()
     assert site.await_move(server) == "b"
     assert_all_is_well(site, [server, victim])
 
@@ -121,15 +121,14 @@ def test_a_drain_whose_room_has_gone_back_to_the_victim(small, kill_after):
     site = small(2, options("hand-over"), retry_interval=5)
     (server,), (victim,) = site.fill("a", 3, vcpus=4), site.fill("b", 0, vcpus=4)
     killed = kill_after("hand-over")
-    site.restart(
-        "a", {"uniserver_drain": {"retry_interval": 3600, "max_retry_interval": 3600}}
-    )
+    never_again = {"retry_interval": 3600, "max_retry_interval": 3600}
+    recovery = site.start_drains({"uniserver_drain": never_again})
     site.make_unreliable("a")
     assert killed.wait(60)
-    site.start_recovery()
     site.await_server(victim, "ACTIVE")
     site.await_true_allocations()
-    site.restart("a")
+    recovery.stop()
+    site.start_drains()
     assert site.await_move(server) == "b"
 
 

@@ -121,7 +121,7 @@ def test_a_drain_unplugs_sr_iov_ports_once_even_across_a_restart(site, monkeypat
     )
     attempts, prepare, outages = [], MachineDriver.pre_live_migration, ["storage"]
 
-    def prepare_unless_away(*args, **more):
+    def prepare_unless_down(*args, **more):
         if outages:
             raise ConnectionError(outages.pop())
         return prepare(*args, **more)
@@ -130,13 +130,16 @@ def test_a_drain_unplugs_sr_iov_ports_once_even_across_a_restart(site, monkeypat
         attempts.append(server.uuid)
         recover(context, server, dest, data)
 
-    monkeypatch.setattr(MachineDriver, "pre_live_migration", prepare_unless_away)
+    monkeypatch.setattr(MachineDriver, "pre_live_migration", prepare_unless_down)
     monkeypatch.setattr(MachineDriver, "live_migration", fail)
+    recovery = site.start_drains()
     site.make_unreliable(source)
     site.await_event(Kind.STRANDED, server=direct)
     assert attempts == [direct]
+    recovery.stop()
     site.events.clear()
     site.restart(source)
+    site.start_drains()
     site.await_event(Kind.STRANDED, server=direct)
     assert attempts == [direct]
 
@@ -162,6 +165,7 @@ def test_the_drain_and_the_commands_know_the_same_obstacles(open_ward):  # noqa:
         victim: "evicted",
     }
 
+    ward.start_drains()
     ward.make_unreliable("a")
     ward.await_move(ordinary)
     listed = rows(ward, "server", "list", "--status", "stranded")
