@@ -1,11 +1,11 @@
 """Reads the servers of a fenced host, with as much of their history as is needed."""
 
 import dataclasses
-import time
 from collections.abc import Collection
 from http import HTTPStatus
 from typing import Any, Self
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import actions as action_list
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi, migration
@@ -80,17 +80,18 @@ class EvacueeReader:
         )
 
     def of_living(self, host: str) -> list[Evacuee]:
-        """As if its recovery began now."""
-        return self.of(host, RecoveryRecord("", time.time()))
+        """Return the servers of a host that is not fenced, as if it had just been."""
+        return self.of(host, RecoveryRecord("", clock.now()))
 
     def of(self, host: str, record: RecoveryRecord) -> list[Evacuee]:
+        """Return the servers of a fenced host. An unchanged one costs no call."""
         known, found = self._known.get(host, {}), {}
         servers = self.compute.servers_on(host, expected=known)
         new = any(s.id not in known or known[s.id].unreadable for s in servers)
         shared = self._shared() if new else set()
         for server in servers:
             last = known.get(server.id)
-            if last and last.server == server and _settled(last, record):
+            if last and last.server == server and _is_stable(last, record):
                 found[server.id] = last
                 continue
             case = EvacuationCase(
@@ -106,31 +107,30 @@ class EvacueeReader:
                 can_arrive_stopped=self.compute.is_newer_than_ocata(),
             )
             each = Evacuee(server, case)
-            plain = (
-                server.state == "active"
-                and server.running
-                and not (server.task or last)
-            )
+            plain = server.state == "active" and server.running and not server.task
             try:
                 each = self._with_request(self._with_disks(each, last, shared))
-                found[server.id] = each if plain else self.with_history(each)
+                found[server.id] = (
+                    self.with_history(each) if last or not plain else each
+                )
             except (Refused, Unreachable) as error:
                 found[server.id] = dataclasses.replace(each, unreadable=str(error))
                 if self.executor:
                     predicate = f"cannot read the history of {each.label}: {error}"
-                    self.executor.report_once(Kind.STRANDED, predicate, server.id, host)
+                    self.executor.report_once(
+                        Kind.STRANDED,
+                        predicate,
+                        server.id,
+                        host,
+                        reason="history_unreadable",
+                    )
         self._known[host] = found
         return list(found.values())
 
     def with_history(self, each: Evacuee) -> Evacuee:
-        """Return the casualty with all its actions and migrations, or raise Refused."""
+        """Return the evacuee with all its actions and migrations, or raise Refused."""
         server, api = each.server, self.compute
-        try:
-            records = list(api.actions(server.id))
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            records = []
+        records = action_records(api, server.id)
         moves = list(map(migration, api.migrations_of(server.id, records)))
         if server.task == "rebuilding":
             moves = self._with_destinations(server, moves)
@@ -143,15 +143,17 @@ class EvacueeReader:
             case = dataclasses.replace(case, fault=now.fault if now else "")
         return Evacuee(server, case)
 
-    def touched(self, each: Evacuee) -> None:
-        """Nova keeps whole seconds, so a try may fail without a visible change."""
+    def mark_stale(self, each: Evacuee) -> None:
+        """Have its history reread, as a try can fail without a visible change."""
         changed = dataclasses.replace(each.server, updated="")
         self._known[each.case.host][each.server.id] = Evacuee(changed, each.case)
 
     def forget(self, host: str) -> None:
+        """Drop what has been read about this host's servers."""
         self._known.pop(host, None)
 
     def keep_only(self, hosts: Collection[str]) -> None:
+        """Drop what has been read about the servers of all other hosts."""
         self._known = {h: each for h, each in self._known.items() if h in hosts}
 
     def guarding_nodes(self) -> set[str]:
@@ -264,7 +266,7 @@ class EvacueeReader:
     def _with_destinations(
         self, server: Server, moves: list[Migration]
     ) -> list[Migration]:
-        """Nova names one only once it has answered, which a dead one never does."""
+        """Add the destinations that only placement shows, as they have not answered."""
         unnamed = [
             m
             for m in moves
@@ -281,12 +283,22 @@ class EvacueeReader:
         ]
 
 
-def _settled(each: Evacuee, record: RecoveryRecord) -> bool:
+def action_records(compute: ComputeApi, server: str) -> list[dict[str, Any]]:
+    """Return a server's actions, newest first, or none if Nova does not know it."""
+    try:
+        return list(compute.actions(server))
+    except Refused as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        return []
+
+
+def _is_stable(each: Evacuee, record: RecoveryRecord) -> bool:
     """Return whether its history stays as it is until the server changes."""
     case = each.case
     if each.unreadable or case.task or case.since != record.since:
         return False
     moves = [m for m in evacuation.open_moves(case) if m.kind == EVACUATION]
-    asked = next((a for a in case.actions if a.name == "evacuate"), None)
-    ended = not moves or bool(asked and asked.failed)
+    request = next((a for a in case.actions if a.name == "evacuate"), None)
+    ended = not moves or bool(request and request.failed)
     return ended and not any(move.unfinished for move in moves)

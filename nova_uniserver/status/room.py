@@ -13,16 +13,16 @@ from nova_uniserver.policy.scheduling import eviction_plan
 
 
 class Room:
-    """For one round: it remembers answers, since many servers have one flavor."""
+    """Placement's answers in one round. Many servers share a flavor, and a call."""
 
     def __init__(self, placement: PlacementApi, down: Collection[str] = ()) -> None:
-        """Placement does not know which hosts are down."""
+        """Leave out the hosts that are down, since placement does not know them."""
         self._placement, self._down = placement, set(map(short_name, down))
-        self._named = functools.cache(self._ask)
+        self._named = functools.cache(self._query)
         self._inventories = functools.cache(placement.inventories)
 
     def hosts(self, *servers: Server) -> frozenset[str]:
-        """The providers that could take all of these."""
+        """Return the providers that could take all of these."""
         resources = collections.Counter[str]()
         for server in servers:
             resources.update(_resources(server))
@@ -88,7 +88,7 @@ class Room:
             amounts, ",".join([*self._forbidden, *sorted(_traits(servers))])
         )
 
-    def _ask(self, resources: str, traits: str) -> Mapping[str, str]:
+    def _query(self, resources: str, traits: str) -> Mapping[str, str]:
         room = [("resources", resources)] if resources else []
         try:
             found = self._placement.find([*room, ("required", traits)])
@@ -99,7 +99,7 @@ class Room:
 
 
 def _resources(server: Server) -> dict[str, int]:
-    """As much of the scheduler's own question as the flavor tells."""
+    """Return what the scheduler requests for a server, as far as its flavor tells."""
     flavor = server.flavor
     cpu = "PCPU" if server.extra_specs.get("hw:cpu_policy") == "dedicated" else "VCPU"
     resources = {cpu: flavor["vcpus"], "MEMORY_MB": flavor["ram"]}

@@ -1,4 +1,4 @@
-"""Which servers are evicted, wait for their rescue or are stranded. It only reads."""
+"""Which servers are evicted, wait to be moved or are stranded. It only reads."""
 
 import dataclasses
 import enum
@@ -18,7 +18,7 @@ from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.recovery import drain, evacuation
-from nova_uniserver.policy.recovery.evacuation import EvacuationNeed
+from nova_uniserver.policy.recovery.evacuation import EvacuationNeed, Progress
 from nova_uniserver.status.drains import DrainReader, HostReading
 from nova_uniserver.status.evacuees import EvacueeReader
 from nova_uniserver.status.hosts import HostOverview
@@ -34,6 +34,13 @@ class ServerStatus(enum.StrEnum):
     EVICTED = "evicted"
 
 
+_STATUSES = {
+    Progress.STRANDED: ServerStatus.STRANDED,
+    Progress.MOVING: ServerStatus.MOVING,
+    Progress.SLOW: ServerStatus.MOVING,
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class ServerRow:
     server: Server
@@ -46,24 +53,25 @@ class ServerList:
     def __init__(
         self,
         compute: ComputeApi,
-        board: Marks,
+        stored: Marks,
         hosts: Mapping[str, HostOverview],
         options: cfg.ConfigOpts,
     ) -> None:
-        self._compute, self._board, self._hosts = compute, board, hosts
+        self._compute, self._stored, self._hosts = compute, stored, hosts
         self._priorities = conf.priority.settings(options)
         self._environment = conf.auth.environment(options)
-        user = board.user or ""
+        user = stored.user or ""
         self._reader = DrainReader(compute, self._priorities, self._environment, user)
         self._drain = conf.drain.settings(options)
         self._evacuation = conf.evacuation.settings(options)
 
     def evicted(self) -> Iterator[ServerRow]:
+        """Yield the servers that we have shelved."""
         for state in _SHELVED:
             for server in self._compute.servers({"vm_state": state}):
                 records = list(self._compute.actions(server.id))
                 shelve = next((r for r in records if r["action"] == "shelve"), None)
-                if shelve and shelve["user_id"] in our_users(self._board, records):
+                if shelve and shelve["user_id"] in our_users(self._stored, records):
                     until = "it is unlocked" if server.locked else "there is room"
                     when = shelve["start_time"][:19]
                     yield self._row(
@@ -114,10 +122,11 @@ class ServerList:
         return drain.Tries(failures=len(failed), not_before=math.inf, last_failure=why)
 
     def on_dead(self, host: HostOverview) -> Iterator[ServerRow]:
+        """Yield the servers of a dead host, as the recovery service judges them."""
         evacuees = EvacueeReader.read_only(
             self._compute,
             self._priorities,
-            self._board.user,
+            self._stored.user,
             self._environment,
             thorough=True,
         )
@@ -128,35 +137,28 @@ class ServerList:
             found = evacuees.of(host.name, host.recovery)
         else:
             found = evacuees.of_living(host.name)
+        now, settings = clock.now(), self._evacuation
+        wait = evacuation.host_obstacle(
+            fenced=host.fenced, paused=bool(host.paused_until)
+        )
         for each in found:
-            verdict = evacuation.judge(each.case, dead, clock.now(), self._evacuation)
-            status, reason = (
-                ServerStatus.WAITING,
-                "its turn to be evacuated has not come",
-            )
+            case, server = each.case, each.server
+            verdict = evacuation.judge(case, dead, now, settings)
             if each.unreadable:
-                status = ServerStatus.STRANDED
-                reason = f"its history cannot be read: {each.unreadable}"
-            elif verdict.need is EvacuationNeed.NOTHING:
-                continue
-            elif verdict.need is EvacuationNeed.STRAND:
-                status, reason = ServerStatus.STRANDED, verdict.reason
-            elif verdict.need in (EvacuationNeed.SCHEDULING, EvacuationNeed.STARTING):
-                status, reason = ServerStatus.MOVING, "it is being evacuated"
-            elif not host.fenced:
-                reason = "its host is down, but is not fenced"
-            elif host.paused_until:
-                reason = "its host is paused"
-            elif evacuation.postponed(each.case):
-                reason = "Neutron, Cinder or Ceph did not answer its new host"
-            elif (
-                not room.hosts(each.server)
-                if evacuation.waits_for_free_room(each.case)
-                else evacuation.spoiled(each.case)
-                and evacuation.found_no_room(each.case)
-            ):
-                status, reason = ServerStatus.STRANDED, evacuation.refusal(each.case)
-            yield self._row(each.server, status, reason)
+                text = f"its history cannot be read: {each.unreadable}"
+                yield self._row(server, ServerStatus.STRANDED, text)
+            elif wait and verdict.need.awaits_try:
+                yield self._row(server, ServerStatus.WAITING, wait.text)
+            elif verdict.need is not EvacuationNeed.NOTHING:
+                due = evacuation.due(
+                    case, bool(room.hosts(server)), False, now, settings
+                )
+                progress, why = evacuation.progress(
+                    case, verdict, now, settings, is_due=due
+                )
+                yield self._row(
+                    server, _STATUSES.get(progress, ServerStatus.WAITING), why.text
+                )
 
     def _row(self, server: Server, status: ServerStatus, reason: str) -> ServerRow:
         return ServerRow(server, server.rank(self._priorities).priority, status, reason)
@@ -179,8 +181,8 @@ def _drain_status(
     return ServerStatus.WAITING, "its turn to move has not come"
 
 
-def our_users(board: Marks, actions: Iterable[Mapping[str, Any]]) -> set[str]:
-    """Only we can write the two actions, so they name us where the board does not."""
+def our_users(stored: Marks, actions: Iterable[Mapping[str, Any]]) -> set[str]:
+    """Return our user in the marks, and those of the actions that only we write."""
     own = (marks.EVICT_ACTION, marks.MAKE_ROOM_ACTION)
     users = {each["user_id"] for each in actions if each["action"] in own}
-    return users | {board.user} if board.user else users
+    return users | {stored.user} if stored.user else users

@@ -1,16 +1,19 @@
-"""What becomes of each server of a fenced host, and in which order.
+"""Decides what becomes of each server of a fenced host. moves.py decides the order.
 
 Nova's records of a server's actions and migrations are the only memory.
 """
 
 import dataclasses
 import enum
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from nova_uniserver.policy import capabilities
-from nova_uniserver.policy.capabilities import Environment, Features
+from nova_uniserver.policy.capabilities import Environment, Features, Obstacle
 from nova_uniserver.policy.migrations import ARRIVED, EVACUATION, RESIZES, Migration
 from nova_uniserver.policy.priority import Rank
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.recovery.moves import PLACING_TIME
 from nova_uniserver.policy.recovery.restore import NEUTRAL, Requester, ServerAction
 from nova_uniserver.policy.scheduling import refusals
 
@@ -31,7 +34,6 @@ DISKS_IN_TRANSIT = (
 )
 _CLOCK_SKEW = 60.0
 _COMING_ON = ("powering-on", "reboot", "unpausing", "resuming")
-_NO_ROOM = f"{refusals.NO_ROOM} for it and passes Nova's checks yet"
 _POWER_ACTIONS = (*POWER_REQUESTS, "create", "unshelve", "unrescue", "restore")
 
 
@@ -67,7 +69,7 @@ class EvacuationCase:
     live_request: bool = False
     features: Features = dataclasses.field(default_factory=Features)
     environment: Environment = dataclasses.field(default_factory=Environment)
-    #: Whether this Nova can be asked to leave an evacuated server stopped.
+    #: Whether this Nova can be told to leave an evacuated server stopped.
     can_arrive_stopped: bool = False
     #: Whether it is known to have no disk in its folder. Read only during a resize.
     disks_outside_folder: bool = False
@@ -87,15 +89,76 @@ class EvacuationNeed(enum.Enum):
     EVACUATE = enum.auto()
     #: Nova evacuates no server whose resize awaits confirmation.
     CONFIRM = enum.auto()
-    #: An evacuation has been asked for, and has no room yet.
+    #: An evacuation has been requested, and has no room yet.
     SCHEDULING = enum.auto()
     STARTING = enum.auto()
 
+    @property
+    def awaits_try(self) -> bool:
+        return self in (self.EVACUATE, self.CONFIRM)
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class EvacuationVerdict:
+    @property
+    def wants_room(self) -> bool:
+        return self.awaits_try or self is EvacuationNeed.SCHEDULING
+
+
+class EvacuationVerdict(NamedTuple):
     need: EvacuationNeed
-    reason: str = ""
+    #: Why it is stranded.
+    obstacle: Reason | None = None
+
+    @property
+    def reason(self) -> str:
+        return self.obstacle.text if self.obstacle else ""
+
+
+class Progress(enum.Enum):
+    """What operators are told about a server that needs a new host."""
+
+    QUEUED = enum.auto()
+    RETRYING = enum.auto()
+    MOVING = enum.auto()
+    #: The scheduler takes so long that the other servers stop waiting for it.
+    SLOW = enum.auto()
+    STRANDED = enum.auto()
+
+
+class EvacuationStep(enum.Enum):
+    CONFIRM = enum.auto()
+    REPAIR_ALLOCATION = enum.auto()
+    RESET = enum.auto()
+    EVACUATE = enum.auto()
+    EVACUATE_STOPPED = enum.auto()
+
+
+class HostNeed(enum.Enum):
+    NOTHING = enum.auto()
+    RELEASE = enum.auto()
+    EVACUATE = enum.auto()
+
+
+def judge_host(stage: str, *, forced_down: bool, beating: bool) -> HostNeed:
+    """Return what a host needs at this stage of its recovery record."""
+    if beating and stage != "fencing":
+        return HostNeed.RELEASE
+    return HostNeed.EVACUATE if stage == "off" and forced_down else HostNeed.NOTHING
+
+
+def will_be_evacuated(
+    *, recovering: bool, forced_down: bool, responsive: bool, left_alone: bool
+) -> bool:
+    """Return whether the servers of a host that is down need room, now or later."""
+    if forced_down:
+        return recovering
+    # The guests of a host that answers still run.
+    return not responsive and (recovering or not left_alone)
+
+
+def host_obstacle(*, fenced: bool, paused: bool) -> Reason | None:
+    """Return why no server of a host that is down is evacuated yet."""
+    if not fenced:
+        return Reason("host_not_fenced", "its host is down, but is not fenced")
+    return Reason("host_paused", "its host is paused") if paused else None
 
 
 def judge(
@@ -112,77 +175,152 @@ def judge(
     """
     if case.state in _NOTHING_TO_SAVE or (case.task or "").endswith("deleting"):
         return EvacuationVerdict(EvacuationNeed.NOTHING)
-    if progress := under_way(case, dead, now, settings, dropping):
-        return EvacuationVerdict(progress)
+    if need := under_way(case, dead, now, settings, dropping):
+        return EvacuationVerdict(need)
+    if why := _state_obstacle(case):
+        return EvacuationVerdict(EvacuationNeed.STRAND, why)
     # Nova refuses a start until the stop has ended, which only a new host can do.
     stopped = not ran(case) and wish(case) is not WantedPower.STOP
-    if obstacle := capabilities.evacuation_state(case.state):
-        return EvacuationVerdict(EvacuationNeed.STRAND, obstacle.text)
-    if case.state in _FROZEN and not (case.can_arrive_stopped and wish(case)):
-        return EvacuationVerdict(
-            EvacuationNeed.STRAND, capabilities.Obstacle(case.state).text
-        )
-    if why := _resize_obstacle(case):
-        return EvacuationVerdict(EvacuationNeed.STRAND, why)
     # Nova stops it again only if it is not in ERROR.
     movable = settings.evacuate_stopped and (case.state, case.task) == ("stopped", None)
     if stopped and not movable:
-        failed = case.state == "error" and _our_tries(case)
-        why = "its evacuation failed, and another would start it"
-        return (
-            EvacuationVerdict(EvacuationNeed.STRAND, why)
-            if failed
-            else EvacuationVerdict(EvacuationNeed.NOTHING)
+        if case.state != "error" or not _our_tries(case):
+            return EvacuationVerdict(EvacuationNeed.NOTHING)
+        why = Reason("would_start", "its evacuation failed, and another would start it")
+    if why := why or _server_obstacle(case, settings):
+        return EvacuationVerdict(EvacuationNeed.STRAND, why)
+    if case.state == "resized" and case.task != "resize_reverting":
+        return EvacuationVerdict(EvacuationNeed.CONFIRM)
+    return EvacuationVerdict(EvacuationNeed.EVACUATE)
+
+
+def _state_obstacle(case: EvacuationCase) -> Reason | None:
+    """Return why a server cannot be taken out of its state, or out of its resize."""
+    if obstacle := capabilities.evacuation_state(case.state):
+        return obstacle.reason
+    if case.state in _FROZEN and not (case.can_arrive_stopped and wish(case)):
+        return Obstacle(case.state).reason
+    if case.task in DISKS_IN_TRANSIT and not case.disks_outside_folder:
+        return Reason("disks_in_transit", "a resize has begun to move its disks")
+    # Within a cell, a server gets these tasks only together with its new host.
+    handed_over = case.task in ("resize_migrated", "resize_finish")
+    resize = next((move for move in case.moves if move.kind in RESIZES), None)
+    if handed_over and not (resize and resize.destination == case.host):
+        return Reason(
+            "cross_cell_resize", "a resize to another cell may start it there"
         )
+    return None
+
+
+def _server_obstacle(
+    case: EvacuationCase, settings: EvacuationSettings
+) -> Reason | None:
     if case.rank.exempt:
-        return EvacuationVerdict(EvacuationNeed.STRAND, "it is exempt")
+        return Obstacle.EXEMPT.reason
     if case.live_request:
-        why = (
-            "its host runs stock Nova or an older release, and would act on its request"
-        )
-        return EvacuationVerdict(
-            EvacuationNeed.STRAND, f"{why} ({case.task}) when it returns"
-        )
+        text = "its host runs stock Nova or an older release, and would act on its"
+        return Reason("request_queued", f"{text} request ({case.task}) when it returns")
     if obstacle := capabilities.evacuate(
         case.features,
         case.environment,
         local_disk=case.local_disk,
         may_lose_data=settings.rebuild_local_disks,
     ):
-        return EvacuationVerdict(EvacuationNeed.STRAND, obstacle.text)
+        return obstacle.reason
     if (count := failures(case)) >= settings.max_attempts:
-        return EvacuationVerdict(
-            EvacuationNeed.STRAND, f"its evacuation has failed {count} times"
-        )
-    unconfirmed = case.state == "resized" and case.task != "resize_reverting"
-    return EvacuationVerdict(
-        EvacuationNeed.CONFIRM if unconfirmed else EvacuationNeed.EVACUATE
-    )
-
-
-def _resize_obstacle(case: EvacuationCase) -> str | None:
-    """Return why a server cannot be taken out of the middle of its resize."""
-    if case.task not in DISKS_IN_TRANSIT:
-        return None
-    if not case.disks_outside_folder:
-        return "a resize has begun to move its disks"
-    # Within a cell, a server gets these tasks only together with its new host.
-    handed_over = case.task in ("resize_migrated", "resize_finish")
-    resize = next((move for move in case.moves if move.kind in RESIZES), None)
-    if handed_over and not (resize and resize.destination == case.host):
-        return "a resize to another cell may start it there"
+        return Reason("too_many_failures", f"its evacuation has failed {count} times")
     return None
 
 
-def being_confirmed(
+def progress(
+    case: EvacuationCase,
+    verdict: EvacuationVerdict,
+    now: float,
+    settings: EvacuationSettings,
+    *,
+    is_due: bool,
+    silent: Collection[str] = (),
+) -> tuple[Progress, Reason]:
+    """Return how far a server's evacuation is. Only one that is MOVING takes a slot.
+
+    Silent are the hosts that have no heartbeat, and are not fenced.
+    """
+    if verdict.obstacle:
+        return Progress.STRANDED, verdict.obstacle
+    if verdict.need.awaits_try:
+        return _between_tries(case, settings, is_due=is_due)
+    age = now - next(each.time for each in case.actions if each.name == "evacuate")
+    if verdict.need is EvacuationNeed.SCHEDULING:
+        if age >= PLACING_TIME:
+            text = "the scheduler evicts for it, or its request got lost"
+            return Progress.SLOW, Reason("scheduling", text)
+    elif hosts := sorted(destinations(case).intersection(silent)):
+        text = f"host {hosts[0]} may yet start it, and is silent but not fenced"
+        return Progress.STRANDED, Reason("destination_silent", text)
+    elif age >= settings.timeout:
+        text = "its evacuation does not end, and may yet start it"
+        return Progress.STRANDED, Reason("evacuation_stuck", text)
+    return Progress.MOVING, Reason("evacuation_under_way", "it is being evacuated")
+
+
+def _between_tries(
+    case: EvacuationCase, settings: EvacuationSettings, *, is_due: bool
+) -> tuple[Progress, Reason]:
+    tries, moves, count = _our_tries(case), open_moves(case), failures(case)
+    if tries and moves[0].status == POSTPONED:
+        text = "Neutron, Cinder or Ceph did not answer its new host"
+        return Progress.RETRYING, Reason("backend_outage", text)
+    # In a busy cloud the next try is due by the time that the last has ended.
+    if not is_due or turned_away(case):
+        no_room = not tries or any(m.status == "error" for m in moves[: len(tries)])
+        # Nova may still be writing the fault that has the scheduler's reason.
+        if no_room and (refused(case) or not spoiled(case)):
+            default = f"{refusals.NO_ROOM} for it and passes Nova's checks yet"
+            text = refusals.rule_in(case.fault) or default
+            return Progress.STRANDED, Reason("no_valid_host", text)
+        if not (no_room or count):
+            text = "its evacuation reached no host"
+            return Progress.RETRYING, Reason("request_lost", text)
+    if count:
+        text = f"{count} of at most {settings.max_attempts} evacuations have failed"
+        return Progress.RETRYING, Reason("evacuation_failed", text)
+    return Progress.QUEUED, Reason("queued", "its turn to be evacuated has not come")
+
+
+def plan_try(
+    case: EvacuationCase,
+    need: EvacuationNeed,
+    dead: Collection[str],
+    now: float,
+    settings: EvacuationSettings,
+) -> dict[EvacuationStep, Reason]:
+    """Return the steps of one try, in order. A successor may start over after any."""
+    if need is EvacuationNeed.CONFIRM and not _being_confirmed(
+        case, dead, now, settings
+    ):
+        why = Reason("resize_unconfirmed", "Nova would not evacuate it before")
+        return {EvacuationStep.CONFIRM: why}
+    if need is not EvacuationNeed.EVACUATE:
+        return {}
+    why = Reason("host_off", f"host {case.host} is off")
+    stop = wish(case) is WantedPower.STOP
+    steps = {EvacuationStep.REPAIR_ALLOCATION: why} if broken_moves(case) else {}
+    if needs_reset(case):
+        text = f"it must {'stop' if stop else 'run'} after its evacuation"
+        steps[EvacuationStep.RESET] = Reason("wrong_state", text)
+    last = EvacuationStep.EVACUATE_STOPPED if stop else EvacuationStep.EVACUATE
+    return steps | {last: why}
+
+
+def _being_confirmed(
     case: EvacuationCase,
     dead: Collection[str],
     now: float,
     settings: EvacuationSettings,
 ) -> bool:
     """Return whether the source of the server's resize may still confirm it."""
-    asked = next((a.time for a in case.actions if a.name == "confirmResize"), 0.0)
-    return now - asked < settings.timeout and any(
+    request = next((a.time for a in case.actions if a.name == "confirmResize"), 0.0)
+    return now - request < settings.timeout and any(
         move.status == "confirming" and move.source not in dead
         for move in case.moves[:1]
     )
@@ -203,11 +341,11 @@ def under_way(
     settings: EvacuationSettings,
     dropping: Collection[str] = (),
 ) -> EvacuationNeed | None:
-    """None also if the last evacuation will never end."""
-    asked = next((a for a in case.actions if a.name in ("evacuate", "rebuild")), None)
-    if not asked or asked.name != "evacuate":
+    """Return how far its last evacuation is, or None if it has ended or never will."""
+    request = next((a for a in case.actions if a.name in ("evacuate", "rebuild")), None)
+    if not request or request.name != "evacuate":
         return None
-    late = now - asked.time >= settings.timeout
+    late = now - request.time >= settings.timeout
     if (
         not late
         and (case.task or "").startswith("rebuild")
@@ -218,7 +356,7 @@ def under_way(
     ):
         # That host is still tidying up, and would clear the next try's task.
         return EvacuationNeed.STARTING
-    if asked.failed:
+    if request.failed:
         return None
     moves = [m for m in open_moves(case) if m.kind == EVACUATION and m.unfinished]
     if any(m.status != "accepted" and m.destination not in dead for m in moves):
@@ -237,9 +375,7 @@ def under_way(
         and not (late and case.task in (None, "rebuilding"))
     ):
         return EvacuationNeed.STARTING
-    if late:
-        return None
-    if case.task != "rebuilding":
+    if late or case.task != "rebuilding":
         return None
     if moves and all(m.destination in dead or m.destination in dropping for m in moves):
         return None
@@ -344,7 +480,7 @@ def ran(case: EvacuationCase) -> bool:
 
 
 def open_moves(case: EvacuationCase) -> Sequence[Migration]:
-    """Those since the server last arrived anywhere."""
+    """Return the server's migrations since it last arrived anywhere."""
     for index, move in enumerate(case.moves):
         # After a lost evacuation Nova finishes the old record, not the new one.
         elsewhere = move.kind == EVACUATION and move.source != case.host
@@ -364,7 +500,7 @@ def broken_moves(case: EvacuationCase) -> Sequence[Migration]:
 
 
 def possible_copies(case: EvacuationCase) -> dict[str, bool]:
-    """Other hosts that may hold a copy, and whether it takes proof that they do not.
+    """Return the other hosts that may hold a copy, each with whether it takes proof.
 
     Nova has tidied up after a move that failed, unless it failed at the very end.
     """
@@ -381,7 +517,7 @@ def possible_copies(case: EvacuationCase) -> dict[str, bool]:
 
 
 def failures(case: EvacuationCase) -> int:
-    """Evacuations that failed on a host or died with it.
+    """Return how many of our evacuations have failed on a host, or died with it.
 
     One that found no room, or met an outage on its way, says nothing about the server.
     """
@@ -396,31 +532,16 @@ def waits_for_free_room(case: EvacuationCase) -> bool:
     return not (_our_tries(case) or ran(case))
 
 
-def found_no_room(case: EvacuationCase) -> bool:
-    tries, moves = _our_tries(case), open_moves(case)
-    return not tries or any(move.status == "error" for move in moves[: len(tries)])
-
-
 def refused(case: EvacuationCase) -> bool:
     """Return whether the scheduler has found no host for our last try."""
     return turned_away(case) and open_moves(case)[0].status == "error"
 
 
-def refusal(case: EvacuationCase) -> str:
-    """Return why the server has found no host, in our scheduler's words if any."""
-    return refusals.rule_in(case.fault) or _NO_ROOM
-
-
 def turned_away(case: EvacuationCase) -> bool:
-    """Whether our last try has ended before any host worked on it."""
+    """Return whether our last try has ended before any host worked on it."""
     tries, last = _our_tries(case), next(iter(open_moves(case)), None)
     worked_on = last is None or last.status in ("failed", POSTPONED)
     return bool(tries and tries[0].failed and not worked_on)
-
-
-def postponed(case: EvacuationCase) -> bool:
-    """Return whether our last try has met an outage of Neutron, Cinder or Ceph."""
-    return bool(_our_tries(case)) and open_moves(case)[0].status == POSTPONED
 
 
 def due(
@@ -430,7 +551,7 @@ def due(
     now: float,
     settings: EvacuationSettings,
 ) -> bool:
-    """A try that finds no room leaves the server in ERROR, so spare it those."""
+    """Return whether a try is due. One that finds no room ends in ERROR."""
     tries = _our_tries(case)
     if not tries:
         # Only the scheduler knows for sure, and it may evict. That is not worth it
@@ -445,25 +566,8 @@ def due(
     return now - tries[0].time >= min(delay, settings.max_retry_interval)
 
 
-def next_up(
-    ready: Iterable[tuple[int, str]], ahead: Iterable[int], slots: int, *, tight: bool
-) -> list[str]:
-    """Which of the servers, given with their priorities, to evacuate now.
-
-    Ahead are the priorities of servers that will want room but have none yet. Where
-    room is tight, one priority has its pick before the next is asked for.
-    """
-    floor, chosen = max(ahead, default=0), list[str]()
-    for priority, server in sorted(ready, key=lambda each: (-each[0], each[1])):
-        if priority < floor or len(chosen) >= slots:
-            break
-        chosen.append(server)
-        floor = priority if tight else floor
-    return chosen
-
-
 def holds_its_host(case: EvacuationCase, dead: Collection[str]) -> str | None:
-    """A host that returns starts no guest while one of them may yet be evacuated."""
+    """Return how to end a broken evacuation that keeps a host from starting guests."""
     for move in open_moves(case):
         if move.kind != EVACUATION or not move.unfinished:
             continue
@@ -488,7 +592,7 @@ def _called_off(request: ServerAction, case: EvacuationCase) -> bool:
 
 
 def _our_tries(case: EvacuationCase) -> list[ServerAction]:
-    """In this recovery. Newest first."""
+    """Return our evacuations in this recovery, newest first."""
     count = sum(move.kind == EVACUATION for move in open_moves(case))
     tries = [each for each in case.actions if each.name == "evacuate"][:count]
     return [

@@ -1,11 +1,11 @@
-"""What we owe a server that we have shelved, or tried to.
+"""Decides how to restore or repair a server that we have shelved, or tried to.
 
 Nova's record of the server's actions is the only memory.
 """
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from nova_uniserver.policy.reasons import Reason
 
@@ -20,7 +20,7 @@ ENTRY_PREFIX = "uniserver_"
 #: The entries that it writes before it shelves a victim. The second follows if it finds
 #: the victim's guest off.
 EVICT_ENTRY, KEEP_STOPPED_ENTRY = "uniserver_evict", "uniserver_keep_stopped"
-#: How often we ask Nova to stop a victim that must not run.
+#: How often we request the stop of a victim that must not run.
 STOP_ATTEMPTS = 3
 
 _STARTS = ("start", "reboot", "unpause", "resume", "unrescue", "restore")
@@ -77,7 +77,7 @@ class VictimCase:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Demand:
-    """Where a dead host's server that waits for its evacuation could go."""
+    """Where a server that waits for its evacuation or its drain could go."""
 
     #: The hosts that have room for it now.
     ready: frozenset[str]
@@ -104,7 +104,7 @@ class Victim:
 class VictimNeed(enum.Enum):
     NOTHING = enum.auto()
     #: Something may be needed later.
-    PATIENCE = enum.auto()
+    WAIT = enum.auto()
     OFFLOAD = enum.auto()
     RESTORE = enum.auto()
     RESTART = enum.auto()
@@ -114,9 +114,19 @@ class VictimNeed(enum.Enum):
     #: stops only an active server.
     RESET = enum.auto()
     #: Its shelve has been going on for long, and may be lost.
-    INQUIRY = enum.auto()
+    CHECK_SHELVE = enum.auto()
     #: Our restart, restore or stop failed.
-    OPERATOR = enum.auto()
+    ALERT = enum.auto()
+
+
+_SHELVE_FAILED = Reason("shelve_failed", "our shelve of it failed")
+START_FAILED = Reason("start_failed", "Nova has failed to start it")
+_REPAIRS = {
+    VictimNeed.OFFLOAD: Reason("not_offloaded", "we have shelved it"),
+    VictimNeed.RESTART: _SHELVE_FAILED,
+    VictimNeed.STOP: Reason("was_stopped", "it did not run when it was evicted"),
+    VictimNeed.RESET: _SHELVE_FAILED,
+}
 
 
 def without_entries(actions: Sequence[ServerAction]) -> list[ServerAction]:
@@ -154,12 +164,13 @@ def keep_stopped(actions: Sequence[ServerAction]) -> bool:
 
 
 def need(case: VictimCase, now: float, settings: RecoverySettings) -> VictimNeed:
+    """Return what an eviction has left to be done for the server."""
     shelve, since = _last_shelve(case.actions)
     if shelve is None or shelve.by is not Requester.US:
         return VictimNeed.NOTHING
     if case.state in ("shelved", "shelved_offloaded"):
         if case.task or case.locked:
-            return VictimNeed.PATIENCE
+            return VictimNeed.WAIT
         # Unshelved in place, a server whose offload broke off would lose its disk.
         return VictimNeed.OFFLOAD if case.state == "shelved" else VictimNeed.RESTORE
     if keep_stopped(case.actions) and (stop := _need_to_stop(case, shelve, since)):
@@ -170,11 +181,11 @@ def need(case: VictimCase, now: float, settings: RecoverySettings) -> VictimNeed
         last = since[0]
         broken = last.by is Requester.US and last.name in ("reboot", "unshelve")
         down = case.state == "error" or (last.failed and not case.task)
-        return VictimNeed.OPERATOR if broken and down else VictimNeed.NOTHING
+        return VictimNeed.ALERT if broken and down else VictimNeed.NOTHING
     if case.task:
         late = now - shelve.time >= settings.lost_after
         shelving = case.task.startswith("shelving")
-        return VictimNeed.INQUIRY if late and shelving else VictimNeed.PATIENCE
+        return VictimNeed.CHECK_SHELVE if late and shelving else VictimNeed.WAIT
     if not shelve.failed:
         # A request that we took for lost may yet arrive, stop the guest and fail.
         # Not every release records the reset.
@@ -182,13 +193,11 @@ def need(case: VictimCase, now: float, settings: RecoverySettings) -> VictimNeed
         reset = resets[0].time if resets else max(due, case.left)
         given_up = bool(resets) or now >= due
         return (
-            VictimNeed.PATIENCE
-            if given_up and now - reset < STUCK
-            else VictimNeed.NOTHING
+            VictimNeed.WAIT if given_up and now - reset < STUCK else VictimNeed.NOTHING
         )
     if shelve.keep_stopped or case.state not in ("active", "stopped", "error"):
         return VictimNeed.NOTHING
-    return VictimNeed.PATIENCE if case.locked else VictimNeed.RESTART
+    return VictimNeed.WAIT if case.locked else VictimNeed.RESTART
 
 
 def _need_to_stop(
@@ -203,15 +212,62 @@ def _need_to_stop(
     if case.state != "active" and not shelve.failed:
         return None
     if sum(a.name == "stop" and a.by is Requester.US for a in since) >= STOP_ATTEMPTS:
-        return VictimNeed.OPERATOR
+        return VictimNeed.ALERT
     if case.locked:
-        return VictimNeed.PATIENCE
+        return VictimNeed.WAIT
     return (
         VictimNeed.RESET if case.state in ("paused", "suspended") else VictimNeed.STOP
     )
 
 
-def next_restart(case: VictimCase, settings: RecoverySettings) -> float | None:
+def plan_repair(
+    case: VictimCase, now: float, settings: RecoverySettings, *, shelve_lost: bool
+) -> list[tuple[VictimNeed, Reason]]:
+    """Return the steps to take now for a victim that does not just await its restore.
+
+    A shelve is lost if no host has begun it, and it would fail if it still arrived.
+    """
+    found = need(case, now, settings)
+    if found in _REPAIRS:
+        return [(found, _REPAIRS[found])]
+    if found is VictimNeed.ALERT:
+        if case.actions[0].name == "stop":
+            return [(found, Reason("stop_failed", "Nova has failed to stop it"))]
+        due = _next_restart(case, settings)
+        again = [(VictimNeed.RESTART, _SHELVE_FAILED)] if due and now >= due else []
+        return [(found, START_FAILED), *again]
+    if found is VictimNeed.CHECK_SHELVE and shelve_lost:
+        return [
+            (VictimNeed.RESET, Reason("shelve_lost", "our shelve of it never began"))
+        ]
+    began = next((a.time for a in case.actions if a.name not in NEUTRAL), now)
+    if found is not VictimNeed.NOTHING and case.task and now - began >= STUCK:
+        return [
+            (
+                VictimNeed.ALERT,
+                Reason("task_stuck", f"its task {case.task} does not end"),
+            )
+        ]
+    return []
+
+
+def needs_polling(case: VictimCase, now: float, settings: RecoverySettings) -> bool:
+    """Return whether a victim's need may change although its server does not."""
+    found = need(case, now, settings)
+    if found is VictimNeed.ALERT and _next_restart(case, settings):
+        return True
+    # Nova marks a failed stop as failed only after it has cleared the task.
+    stopping = case.state != "stopped" and any(
+        (last.name, last.by, last.failed) == ("stop", Requester.US, False)
+        and now - last.time < STUCK
+        for last in case.actions[:1]
+    )
+    # An unlock changes the server.
+    locked = case.locked and not case.task
+    return stopping or not (locked or found in (VictimNeed.NOTHING, VictimNeed.ALERT))
+
+
+def _next_restart(case: VictimCase, settings: RecoverySettings) -> float | None:
     """Return when to restart a victim again, or None unless only our restarts failed.
 
     The outage that has broken its shelve usually breaks the first restart too.
@@ -226,21 +282,8 @@ def next_restart(case: VictimCase, settings: RecoverySettings) -> float | None:
     return tries[0].time + _delay(len(tries), settings)
 
 
-def awaits_stop(case: VictimCase, now: float) -> bool:
-    """Return whether the last action is a recent stop of ours, which may yet fail."""
-    return any(
-        (last.name, last.by, last.failed) == ("stop", Requester.US, False)
-        and now - last.time < STUCK
-        for last in case.actions[:1]
-    )
-
-
-def stuck(case: VictimCase, now: float) -> bool:
-    began = next((a.time for a in case.actions if a.name not in NEUTRAL), now)
-    return bool(case.task) and now - began >= STUCK
-
-
 def evicted_at(case: VictimCase) -> float:
+    """Return when the server's last shelve was requested."""
     shelve, _ = _last_shelve(case.actions)
     return shelve.time if shelve else 0.0
 
@@ -280,7 +323,7 @@ def _why_now(victim: Victim) -> Reason:
 
 
 def restore_due(case: VictimCase, settings: RecoverySettings) -> float:
-    """Later with each recent eviction, so that no server goes back and forth."""
+    """Return when the restore is due: later with each eviction, against thrashing."""
     last = evicted_at(case)
     evictions = sum(
         each.name == "shelve" and each.by is Requester.US and each.time > last - MEMORY
@@ -290,9 +333,9 @@ def restore_due(case: VictimCase, settings: RecoverySettings) -> float:
 
 
 def try_due(case: VictimCase, room: bool, settings: RecoverySettings) -> float:
-    """When to ask Nova, if the room stays as it is.
+    """Return when to request the restore, if the room stays as it is.
 
-    Where none is seen it is still asked, rarely: an image can change what counts.
+    Without room it is still requested, rarely: an image can change what counts.
     """
     _, since = _last_shelve(case.actions)
     tries = [a.time for a in since if a.name == "unshelve" and a.by is Requester.US]
@@ -301,20 +344,21 @@ def try_due(case: VictimCase, room: bool, settings: RecoverySettings) -> float:
     return tries[0] + _delay(len(tries), settings) if tries else 0.0
 
 
-def takes_room_of(
-    demand: Demand, hosts: frozenset[str], roomy: frozenset[str], waiting: int
-) -> bool:
-    """Return whether a restore could take the room that a dead host's server needs.
+def rival(
+    waiting: Mapping[str, Demand], hosts: frozenset[str], roomy: frozenset[str]
+) -> str | None:
+    """Return one of the waiting servers whose room a victim's restore could take.
 
     The scheduler may put the victim on any of these hosts. Roomy are those with room
     for the victim and for all the waiting servers together.
     """
-    if not demand.ready:
-        return bool(demand.too_full & hosts)
-    if demand.ready & roomy or len(demand.ready) > waiting:
-        return False
-    # A victim for which placement shows no room may still find some anywhere.
-    return not hosts or bool(demand.ready & hosts)
+    fitting = sum(bool(each.ready) for each in waiting.values())
+    for server, each in waiting.items():
+        scarce = 0 < len(each.ready) <= fitting and not each.ready & roomy
+        # A victim for which placement shows no room may still find some anywhere.
+        if each.too_full & hosts or (scarce and (not hosts or each.ready & hosts)):
+            return server
+    return None
 
 
 def _delay(times: int, settings: RecoverySettings) -> float:
@@ -325,7 +369,7 @@ def _delay(times: int, settings: RecoverySettings) -> float:
 def _last_shelve(
     actions: Sequence[ServerAction],
 ) -> tuple[ServerAction | None, Sequence[ServerAction]]:
-    """And what came after it."""
+    """Return the last shelve, and the actions after it."""
     for index, action in enumerate(actions):
         if action.name == "shelve":
             return action, actions[:index]

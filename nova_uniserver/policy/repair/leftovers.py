@@ -3,7 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-_ENDED = ("completed", "done", "confirmed", "error", "failed", "cancelled", "reverted")
+from nova_uniserver.policy.migrations import ENDED
+from nova_uniserver.policy.reasons import Reason
+
+LEFT_BEHIND = Reason("attachment_left_behind", "a move has left it behind")
 # The kinds of connection for which a backend does nothing when one is terminated.
 _NO_EXPORT = ("rbd",)
 
@@ -40,7 +43,23 @@ def settled(
         return False
     if move is None or state == "shelved_offloaded":
         return True
-    return move.status in _ENDED or (host is not None and move.destination == host)
+    return move.status in ENDED or (host is not None and move.destination == host)
+
+
+def plan(
+    attachments: Sequence[VolumeAttachment], named: str, state: str, host: str | None
+) -> list[tuple[VolumeAttachment, Reason]]:
+    """Return the attachments to delete, as LEFT_BEHIND, and those to alert about."""
+    offloaded = state == "shelved_offloaded"
+    if not (host or offloaded):
+        return []
+    unused = removable(attachments, named, None if offloaded else host)
+    text = "the server may depend on it, though Nova names another"
+    return [
+        (each, LEFT_BEHIND if each in unused else Reason("attachment_in_doubt", text))
+        for each in attachments
+        if each in unused or (each.id != named and state != "error")
+    ]
 
 
 def removable(

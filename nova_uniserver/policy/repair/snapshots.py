@@ -6,29 +6,23 @@ evidence that its server is deleted or has its disk on a host.
 """
 
 import dataclasses
-import enum
 from collections.abc import Sequence
 
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery.restore import Requester, ServerAction
 
 _ON_A_HOST = ("active", "stopped", "paused", "suspended", "rescued", "resized")
 # After any of these, the disk on the host may not be the one that was shelved.
-_UNSETTLING = ("shelveOffload", "unshelve", "rebuild", "evacuate", "resetState")
+_REPLACE_DISK = ("shelveOffload", "unshelve", "rebuild", "evacuate", "resetState")
 
-
-class SnapshotUse(enum.StrEnum):
-    SERVER_DELETED = "its server has been deleted"
-    SERVER_UNSHELVED = "its server has been unshelved"
-    SHELVE_FAILED = "its server was never shelved"
-
-    ONLY_DISK = "it may be its server's only disk"
-    SERVER_BUSY = "its server is busy"
-    #: The server may belong to another region that uses the same Glance.
-    SERVER_UNKNOWN = "Nova shows no such server that we have shelved"
-
-    @property
-    def deletes(self) -> bool:
-        return self in (self.SERVER_DELETED, self.SERVER_UNSHELVED, self.SHELVE_FAILED)
+SERVER_DELETED = Reason("server_deleted", "its server has been deleted")
+SERVER_UNSHELVED = Reason("server_unshelved", "its server has been unshelved")
+SHELVE_FAILED = Reason("shelve_failed", "its server was never shelved")
+UNNEEDED = (SERVER_DELETED, SERVER_UNSHELVED, SHELVE_FAILED)
+ONLY_DISK = Reason("only_disk", "it may be its server's only disk")
+SERVER_BUSY = Reason("busy", "its server is busy")
+#: The server may belong to another region that uses the same Glance.
+SERVER_UNKNOWN = Reason("server_unknown", "Nova shows no such server that we shelved")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -50,28 +44,35 @@ class SnapshotCase:
     records_resets: bool = True
 
 
-def judge(case: SnapshotCase) -> SnapshotUse:
-    since = since_our_shelve(case.actions)
-    if since is None or case.state is None:
-        return SnapshotUse.SERVER_UNKNOWN
+def judge(case: SnapshotCase) -> Reason:
+    """Return why the snapshot is kept, or one of the reasons in UNNEEDED."""
+    since = _from_our_shelve(case.actions)
+    if not since or case.state is None:
+        return SERVER_UNKNOWN
     if case.state == "deleted":
-        return SnapshotUse.SERVER_DELETED
+        return SERVER_DELETED
     if case.unshelved:
-        return SnapshotUse.SERVER_UNSHELVED
+        return SERVER_UNSHELVED
     if case.task:
-        return SnapshotUse.SERVER_BUSY
+        return SERVER_BUSY
     if case.state.startswith("shelved"):
-        return SnapshotUse.ONLY_DISK
+        return ONLY_DISK
     if not case.complete:
-        return SnapshotUse.SHELVE_FAILED
-    doubt = not case.records_resets or any(each.name in _UNSETTLING for each in since)
+        return SHELVE_FAILED
+    doubt = not case.records_resets or any(each.name in _REPLACE_DISK for each in since)
     kept_its_disk = case.on_a_host and case.state in _ON_A_HOST and not doubt
-    return SnapshotUse.SHELVE_FAILED if kept_its_disk else SnapshotUse.ONLY_DISK
+    return SHELVE_FAILED if kept_its_disk else ONLY_DISK
 
 
-def since_our_shelve(actions: Sequence[ServerAction]) -> Sequence[ServerAction] | None:
-    """Return the actions after our last shelve, or None if we made none."""
-    for index, each in enumerate(actions):
-        if each.name == "shelve" and each.by is Requester.US:
-            return actions[:index]
-    return None
+def may_have_lost_disk(actions: Sequence[ServerAction]) -> bool:
+    """Return whether an offload may have removed the disk of a server that stayed."""
+    return any(
+        each.name == "shelveOffload" or (each.name == "shelve" and each.failed)
+        for each in _from_our_shelve(actions)
+    )
+
+
+def _from_our_shelve(actions: Sequence[ServerAction]) -> Sequence[ServerAction]:
+    """Return our last shelve and the actions after it, or none if we made none."""
+    ours = [(each.name, each.by) == ("shelve", Requester.US) for each in actions]
+    return actions[: ours.index(True) + 1] if any(ours) else ()

@@ -1,23 +1,24 @@
 """Offers the planner the servers of fenced hosts, and evacuates those it chooses."""
 
-import contextlib
 import dataclasses
 import functools
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from http import HTTPStatus
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import RecoveryRecord
 from nova_uniserver.cloud.placement import PlacementApi, short_name
 from nova_uniserver.exception import Conflict, Deposed, Refused, Unreachable
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import evacuation
 from nova_uniserver.policy.recovery.evacuation import (
     EvacuationNeed,
     EvacuationSettings,
-    WantedPower,
+    EvacuationStep,
+    Progress,
 )
-from nova_uniserver.policy.recovery.moves import PLACING_TIME, Move, Urgency
+from nova_uniserver.policy.recovery.moves import Move, Urgency
 from nova_uniserver.recovery.fencing.verification import PENDING, PowerVerifier
 from nova_uniserver.recovery.moves.offers import Offer, Request
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
@@ -31,6 +32,14 @@ from nova_uniserver.status.room import Room
 _IN_DOUBT = 120.0
 # Seconds between two rounds while evacuations are under way.
 POLL_INTERVAL = 3.0
+_ALERTS = {
+    Progress.STRANDED: (Kind.STRANDED, "cannot bring {} back from host {}"),
+    Progress.RETRYING: (Kind.EVACUATION_FAILED, "will try {} of host {} again"),
+    Progress.SLOW: (Kind.WAITING, "still waits for {} of host {}"),
+}
+
+_Dead = Mapping[str, RecoveryRecord]
+_FindCopy = Callable[[str, evacuation.EvacuationCase], Reason | None]
 
 
 @dataclasses.dataclass
@@ -45,10 +54,10 @@ class Evacuations:
 
     def __post_init__(self) -> None:
         #: By server, the hosts that have shown room ever since its last try.
-        self.tried: dict[str, frozenset[str]] = {}
-        #: For what Nova keeps no record of.
+        self._tried: dict[str, frozenset[str]] = {}
+        #: By server, the end of a pause after a try of which Nova keeps no record.
         self._not_before: dict[str, float] = {}
-        #: The servers that Nova's API has refused to evacuate when last asked.
+        #: The servers that Nova's API has refused to evacuate at the last request.
         self.unmovable: set[str] = set()
         #: The silent hosts that will drop a request once it has been repeated.
         self._dropping: Collection[str] = ()
@@ -56,7 +65,7 @@ class Evacuations:
     def offer(
         self,
         servers: Sequence[Evacuee],
-        dead: Mapping[str, RecoveryRecord],
+        dead: _Dead,
         down: Collection[str],
         silent: Collection[str],
     ) -> Offer:
@@ -65,46 +74,43 @@ class Evacuations:
         Down are all hosts that can take no server. Silent are those of them that have
         no heartbeat, and are not fenced.
         """
-        present, now = {each.server.id for each in servers}, time.time()
-        self.tried = {s: hosts for s, hosts in self.tried.items() if s in present}
+        present, now = {each.server.id for each in servers}, clock.now()
+        self._tried = {s: hosts for s, hosts in self._tried.items() if s in present}
         self.unmovable &= present
         # A request that is in doubt stays so while its host cannot be read.
         self._not_before = {s: at for s, at in self._not_before.items() if at > now}
         self._dropping = self._that_drop_old_requests(servers, silent)
-        room, needs = Room(self.placement, down), self._triage(servers, dead)
-        ready = [
-            each for each in needs[EvacuationNeed.EVACUATE] if self._due(each, room)
-        ]
-        ready = self._on_hosts_that_are_off(
-            [*ready, *needs[EvacuationNeed.CONFIRM]], dead
-        )
-        copies = self.power_verifier.copies(dead)
-
-        def start(each: Evacuee) -> None:
-            with self._about(each):
-                self._try(each, dead, room, copies)
-
-        placing = filter(self._being_placed, needs[EvacuationNeed.SCHEDULING])
-        starting = (
-            e for e in needs[EvacuationNeed.STARTING] if self._timely(e, silent)
-        )
-        return Offer(
-            POLL_INTERVAL,
-            [
-                dataclasses.replace(self.request(e), start=functools.partial(start, e))
-                for e in ready
-            ],
-            [
-                *(self.request(e, placing=True) for e in placing),
-                *map(self.request, starting),
-            ],
-            list(map(self.request, needs[EvacuationNeed.EVACUATE])),
-        )
+        room, offer, ready = Room(self.placement, down), Offer(POLL_INTERVAL), []
+        for each in servers:
+            if each.unreadable:
+                continue
+            verdict = self._judge(each, dead, now)
+            need, due = verdict.need, verdict.need.awaits_try
+            paused = due and each.server.id in self._not_before
+            if paused or need is EvacuationNeed.NOTHING:
+                continue
+            if need is EvacuationNeed.EVACUATE:
+                due = self._due(each, room, now)
+                offer.waiting.append(self.request(each))
+            progress, why = evacuation.progress(
+                each.case, verdict, now, self.settings, is_due=due, silent=silent
+            )
+            self._alert(each, progress, why)
+            if due:
+                ready.append(each)
+            elif progress is Progress.MOVING:
+                placing = need is EvacuationNeed.SCHEDULING
+                offer.under_way.append(self.request(each, placing=placing))
+        find_copy = self.power_verifier.copy_finder(dead)
+        for each in self._on_hosts_that_are_off(ready, dead):
+            start = functools.partial(self._start, each, dead, room, find_copy)
+            offer.ready.append(dataclasses.replace(self.request(each), start=start))
+        return offer
 
     def request(self, each: Evacuee, *, placing: bool = False) -> Request:
         """Return the server's evacuation as the planner sees it."""
         server, priority = each.server, each.case.rank.priority
-        tried = self.tried.get(server.id) if evacuation.refused(each.case) else None
+        tried = self._tried.get(server.id) if evacuation.refused(each.case) else None
         move = Move(server.id, priority, Urgency.EVACUATION, placing=placing)
         return Request(move, server, turned_down=tried or frozenset())
 
@@ -119,222 +125,144 @@ class Evacuations:
         return {host for host in hosts if short_name(host) in ours}
 
     def _judge(
-        self, each: Evacuee, dead: Mapping[str, RecoveryRecord]
+        self, each: Evacuee, dead: _Dead, now: float
     ) -> evacuation.EvacuationVerdict:
-        now = time.time()
         return evacuation.judge(each.case, dead, now, self.settings, self._dropping)
 
-    def _triage(
-        self, servers: Sequence[Evacuee], dead: Mapping[str, RecoveryRecord]
-    ) -> dict[EvacuationNeed, list[Evacuee]]:
-        needs: dict[EvacuationNeed, list[Evacuee]] = {
-            need: [] for need in EvacuationNeed
-        }
-        for each in servers:
-            if each.unreadable:
-                continue
-            verdict = self._judge(each, dead)
-            if verdict.need is EvacuationNeed.STRAND:
-                self._strand(each, verdict.reason)
-            elif verdict.need in (EvacuationNeed.EVACUATE, EvacuationNeed.CONFIRM):
-                self._report_last_try(each)
-                if each.server.id in self._not_before:
-                    continue
-            needs[verdict.need].append(each)
-        return needs
-
-    @contextlib.contextmanager
-    def _about(self, each: Evacuee) -> Iterator[None]:
-        """Report a fault that concerns one server, and let the others go first."""
-        try:
-            yield
-        except Deposed:
-            raise
-        except Exception as error:
-            retry = time.time() + self.settings.retry_interval
-            self._not_before.setdefault(each.server.id, retry)
-            if not isinstance(error, Unreachable):
-                events.LOG.exception("Traceback of the fault below:")
-            predicate = f"cannot evacuate {each.label} and keeps trying: {error}"
-            self._say(Kind.FAULT, each, predicate)
-
-    def _report_last_try(self, each: Evacuee) -> None:
-        if evacuation.postponed(each.case):
-            why = "Neutron, Cinder or Ceph did not answer its new host"
-            predicate = f"keeps trying to evacuate {each.label}, because {why}"
-            self._say(Kind.EVACUATION_FAILED, each, predicate)
-        elif count := evacuation.failures(each.case):
-            self._say(
-                Kind.EVACUATION_FAILED,
-                each,
-                f"will try {each.label} again, after {count} of at most "
-                f"{self.settings.max_attempts} evacuations have failed",
-            )
-
-    def _being_placed(self, each: Evacuee) -> bool:
-        """A request that got lost must not hold up the others until its timeout."""
-        if late := _age(each) >= PLACING_TIME:
-            why = "the scheduler evicts for it, or its request got lost"
-            self._say(
-                Kind.WAITING, each, f"still waits for {each.label}, because {why}"
-            )
-        return not late
-
-    def _timely(self, each: Evacuee, silent: Collection[str]) -> bool:
-        """One that hangs must not keep its slot."""
-        if hosts := sorted(evacuation.destinations(each.case).intersection(silent)):
-            why = f"host {hosts[0]} may yet start it, and is silent but not fenced"
-            self._strand(each, why)
-            return False
-        if late := _age(each) >= self.settings.timeout:
-            self._strand(each, "its evacuation does not end, and may yet start it")
-        return not late
-
-    def _due(self, each: Evacuee, room: Room) -> bool:
+    def _due(self, each: Evacuee, room: Room, now: float) -> bool:
         # Its first try is due whatever is held for it.
-        look = room.openings if evacuation.turned_away(each.case) else room.hosts
-        server, hosts = each.server.id, look(each.server)
+        find = room.openings if evacuation.turned_away(each.case) else room.hosts
+        server, hosts = each.server.id, find(each.server)
         # A successor does not know what was tried, so to it all room is new.
-        tried = self.tried[server] = self.tried.get(server, frozenset()) & hosts
-        case, new_room = each.case, hosts != tried
-        due = evacuation.due(case, bool(hosts), new_room, time.time(), self.settings)
-        # In a busy cloud the next try is due by the time that the last has ended.
-        if due and not evacuation.turned_away(case):
-            return True
-        if evacuation.postponed(case):
-            return due
-        if evacuation.found_no_room(case):
-            # Nova may still be writing the fault that has the scheduler's reason.
-            if not evacuation.spoiled(case) or evacuation.refused(case):
-                self._strand(each, evacuation.refusal(case))
-        elif not evacuation.failures(case):
-            predicate = (
-                f"will try {each.label} again, as its evacuation reached no host"
-            )
-            self._say(Kind.EVACUATION_FAILED, each, predicate)
-        return due
+        tried = self._tried[server] = self._tried.get(server, frozenset()) & hosts
+        return evacuation.due(
+            each.case, bool(hosts), hosts != tried, now, self.settings
+        )
 
     def _on_hosts_that_are_off(
-        self, servers: list[Evacuee], dead: Mapping[str, RecoveryRecord]
+        self, servers: list[Evacuee], dead: _Dead
     ) -> list[Evacuee]:
         doubts = self.power_verifier.doubts((each.case.host for each in servers), dead)
         for host, doubt in doubts.items():
             if doubt != PENDING:
-                predicate = (
+                text = (
                     f"moves no more servers off host {host}, which may be on: {doubt}"
                 )
-                self.executor.report_once(Kind.FENCE_FAILED, predicate, host=host)
+                self.executor.report_once(
+                    Kind.FENCE_FAILED, text, host=host, reason="host_may_be_on"
+                )
         return [each for each in servers if each.case.host not in doubts]
 
-    def _try(
-        self,
-        each: Evacuee,
-        dead: Mapping[str, RecoveryRecord],
-        room: Room,
-        copies: Callable[[str, evacuation.EvacuationCase], str | None],
-    ) -> bool:
-        """Returns whether anything was asked of Nova."""
-        server, retry = each.server, time.time() + self.settings.retry_interval
+    def _start(
+        self, each: Evacuee, dead: _Dead, room: Room, find_copy: _FindCopy
+    ) -> None:
+        """Try to evacuate a server. After a fault, the other servers go first."""
+        server = each.server.id
         try:
-            each = self.evacuees.with_history(each)
-            need = self._judge(each, dead).need
-            if need is EvacuationNeed.CONFIRM:
-                self._not_before[server.id] = retry
-                return self._confirm(each, dead)
-            if doubt := copies(server.id, each.case):
-                self._not_before[server.id] = retry
-                self._strand(each, doubt)
-            if doubt or need is not EvacuationNeed.EVACUATE:
-                return False
-            # Once its allocation is settled, nothing shows where its last try went.
-            if self.power_verifier.doubts([each.case.host], dead):
-                return False
-            if moves := evacuation.broken_moves(each.case):
-                self.allocations.settle(server, moves)
-            # An evacuation may have ended between the list and the history.
-            if self.compute.server(server.id) != server:
-                return False
-            if self.power_verifier.doubts([each.case.host], dead):
-                return False
-            self.tried[server.id] = room.openings(server)
-            self._evacuate(each)
-            self.unmovable.discard(server.id)
+            self._try(self.evacuees.with_history(each), dead, room, find_copy)
+        except Deposed:
+            raise
         except Conflict:
-            return False
+            pass
         except Refused as error:
-            self._not_before[server.id] = retry
+            self._pause(each, self.settings.retry_interval)
             if (
                 HTTPStatus.BAD_REQUEST
                 <= error.status
                 < HTTPStatus.INTERNAL_SERVER_ERROR
             ):
-                self.unmovable.add(server.id)
-            self._strand(each, f"Nova refuses: {error}")
-            return False
+                self.unmovable.add(server)
+            why = Reason("nova_refused", f"Nova refuses: {error}")
+            self._alert(each, Progress.STRANDED, why)
+        except Exception as error:
+            self._pause(each, self.settings.retry_interval)
+            if not isinstance(error, Unreachable):
+                events.LOG.exception("Traceback of the fault below:")
+            text = f"cannot evacuate {each.label} and keeps trying: {error}"
+            self.executor.report_once(
+                Kind.FAULT, text, server, each.case.host, reason="server_error"
+            )
         finally:
-            self.evacuees.touched(each)
-        return True
+            self.evacuees.mark_stale(each)
 
-    def _evacuate(self, each: Evacuee) -> None:
-        server, case = each.server.id, each.case
-        anew = ", with a new disk" if case.local_disk else ""
-        stop = evacuation.wish(case) is WantedPower.STOP
-        evacuate = self.compute.evacuate_stopped if stop else self.compute.evacuate
-        finish = "; it stays stopped" if stop else ""
-        if evacuation.needs_reset(case):
-            self.executor.run(
-                functools.partial(self.compute.reset_state, server),
-                Kind.RESET,
-                "reset",
-                f"{each.label}, so that it {'stops' if stop else 'runs'} after its "
-                "evacuation",
-                server,
-                case.host,
-            )
+    def _try(
+        self, each: Evacuee, dead: _Dead, room: Room, find_copy: _FindCopy
+    ) -> None:
+        server, case, now = each.server, each.case, clock.now()
+        need = self._judge(each, dead, now).need
+        steps = evacuation.plan_try(case, need, dead, now, self.settings)
+        if need is EvacuationNeed.CONFIRM:
+            self._pause(each, self.settings.retry_interval)
+            if why := steps.get(EvacuationStep.CONFIRM):
+                self._confirm(each, why)
+            return
+        if copy := find_copy(server.id, case):
+            self._pause(each, self.settings.retry_interval)
+            self._alert(each, Progress.STRANDED, copy)
+        # Once its allocation is repaired, nothing shows where its last try went.
+        if copy or not steps or self.power_verifier.doubts([case.host], dead):
+            return
+        if steps.pop(EvacuationStep.REPAIR_ALLOCATION, None):
+            self.allocations.settle(server, evacuation.broken_moves(case))
+        # An evacuation may have ended between the list and the history.
+        changed = self.compute.server(server.id) != server
+        if changed or self.power_verifier.doubts([case.host], dead):
+            return
+        self._tried[server.id] = room.openings(server)
+        for step, why in steps.items():
+            if step is EvacuationStep.RESET:
+                rest = f"{each.label}, because {why}"
+                self._run(
+                    each, self.compute.reset_state, Kind.RESET, "reset", rest, why
+                )
+            else:
+                self._evacuate(each, why, stop=step is EvacuationStep.EVACUATE_STOPPED)
+        self.unmovable.discard(server.id)
+
+    def _evacuate(self, each: Evacuee, why: Reason, *, stop: bool) -> None:
+        call = self.compute.evacuate_stopped if stop else self.compute.evacuate
+        rest = f"{each.label} of priority {each.case.rank.priority}"
+        rest += ", with a new disk" if each.case.local_disk else ""
+        rest += f", because {why}{'; it stays stopped' if stop else ''}"
         try:
-            self.executor.run(
-                functools.partial(evacuate, server),
-                Kind.EVACUATING,
-                "evacuate",
-                f"{each.label} of priority {case.rank.priority}{anew}, "
-                f"because host {case.host} is off{finish}",
-                server,
-                case.host,
-            )
+            if not self._run(each, call, Kind.EVACUATING, "evacuate", rest, why):
+                self._pause(each, self.settings.max_retry_interval)
         except Unreachable:
             # Nova would take a second request while it works on the first.
-            self._not_before[server] = time.time() + _IN_DOUBT
+            self._pause(each, _IN_DOUBT)
             raise
-        if self.executor.dry_run:
-            self._not_before[server] = time.time() + self.settings.max_retry_interval
 
-    def _confirm(self, each: Evacuee, dead: Mapping[str, RecoveryRecord]) -> bool:
-        server, resize = each.server.id, each.case.moves[:1]
-        if evacuation.being_confirmed(each.case, dead, time.time(), self.settings):
-            return False
-        why = f"the resize of {each.label}, because Nova would not evacuate it before"
-        confirm = functools.partial(self.compute.confirm_migration, server)
+    def _confirm(self, each: Evacuee, why: Reason) -> None:
+        api, rest = self.compute, f"the resize of {each.label}, because {why}"
         try:
-            self.executor.run(
-                confirm, Kind.EVACUATING, "confirm", why, server, each.case.host
+            self._run(
+                each, api.confirm_migration, Kind.EVACUATING, "confirm", rest, why
             )
         except Refused:
             # The host that it came from is down too, or has lost the confirmation.
-            self.allocations.settle(each.server, resize)
-            reset = functools.partial(self.compute.reset_state, server)
-            self.executor.run(reset, Kind.RESET, "abandon", why, server, each.case.host)
-        return True
+            self.allocations.settle(each.server, each.case.moves[:1])
+            self._run(each, api.reset_state, Kind.RESET, "abandon", rest, why)
 
-    def _strand(self, each: Evacuee, why: str) -> None:
-        predicate = (
-            f"cannot bring {each.label} back from host {each.case.host}, because {why}"
+    def _run(
+        self,
+        each: Evacuee,
+        call: Callable[[str], None],
+        kind: Kind,
+        verb: str,
+        rest: str,
+        why: Reason,
+    ) -> bool:
+        server, host = each.server.id, each.case.host
+        return self.executor.run(
+            lambda: call(server), kind, verb, rest, server, host, reason=why.code
         )
-        self._say(Kind.STRANDED, each, predicate)
 
-    def _say(self, kind: Kind, each: Evacuee, predicate: str) -> None:
-        self.executor.report_once(kind, predicate, each.server.id, each.case.host)
+    def _pause(self, each: Evacuee, seconds: float) -> None:
+        """Put off the server's next try, unless this try has done so already."""
+        self._not_before.setdefault(each.server.id, clock.now() + seconds)
 
-
-def _age(each: Evacuee) -> float:
-    """Of its last evacuation."""
-    return time.time() - next(a.time for a in each.case.actions if a.name == "evacuate")
+    def _alert(self, each: Evacuee, progress: Progress, why: Reason) -> None:
+        if progress in _ALERTS:
+            (kind, words), host = _ALERTS[progress], each.case.host
+            text = f"{words.format(each.label, host)}, because {why}"
+            self.executor.report_once(kind, text, each.server.id, host, reason=why.code)

@@ -1,4 +1,4 @@
-"""Looks after the hosts that have been fenced, until each is back.
+"""Evacuates the hosts that have been fenced, and releases each when it is back.
 
 One thread both evacuates and releases, so the two never meet on a server.
 """
@@ -9,8 +9,13 @@ from collections.abc import Callable, Mapping
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks.aggregate import MarkStore, RecoveryStage
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.cloud.service import COMPUTE, Service
+from nova_uniserver.policy.recovery.evacuation import (
+    HostNeed,
+    host_obstacle,
+    judge_host,
+)
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.fencing.release import Release
 from nova_uniserver.recovery.moves.evacuations import POLL_INTERVAL, Evacuations
@@ -28,7 +33,7 @@ _OUTAGE = "an outage that stops evacuations"
 @dataclasses.dataclass
 class FencedHosts:
     compute: ComputeApi
-    board: MarkStore
+    mark_store: MarkStore
     heartbeat_monitor: HeartbeatMonitor
     evacuees: EvacueeReader
     evacuations: Evacuations
@@ -39,8 +44,8 @@ class FencedHosts:
     interval: float
 
     def __post_init__(self) -> None:
-        #: By host, the servers that were on it when its books were last closed.
-        self._closed: dict[str, set[str]] = {}
+        #: By host, the servers that were on it at its last repair of allocations.
+        self._repaired: dict[str, set[str]] = {}
         self._due = -math.inf
 
     def wake(self) -> None:
@@ -74,28 +79,22 @@ class FencedHosts:
         ]
 
     def _observe(self) -> Offer:
-        # Asked first: a fence that ends later is not in the marks below.
+        # Read first: a fence that ends later is not in the marks below.
         expected = self.more_expected()
-        marks = self.board.read()
+        marks = self.mark_store.read()
         found = self.compute.services() if marks.records else []
         services = {each.host: each for each in found if each.binary == COMPUTE}
-        records = {
-            host: record
-            for host, record in marks.records.items()
-            if record.stage != RecoveryStage.FENCING
-            and host in services
-            and services[host].id == record.service
-        }
-        back = set(filter(self.heartbeat_monitor.beating, records))
-        dead = {
-            host: record
+        records, beating = marks.records, self.heartbeat_monitor.beating
+        needs = {
+            host: judge_host(
+                record.stage, forced_down=each.forced_down, beating=beating(host)
+            )
             for host, record in records.items()
-            if record.stage == RecoveryStage.OFF
-            and services[host].forced_down
-            and host not in back
+            if (each := services.get(host)) and each.id == record.service
         }
-        for host in back:
-            self._closed.pop(host, None)
+        dead = {h: records[h] for h, need in needs.items() if need is HostNeed.EVACUATE}
+        for host in (h for h, need in needs.items() if need is HostNeed.RELEASE):
+            self._repaired.pop(host, None)
             with self.executor.isolating(host):
                 self.release.step(services[host], records[host], dead)
         if dead and self._outage():
@@ -105,11 +104,10 @@ class FencedHosts:
             return Offer(min(self.interval, _EXPECTING), incomplete=True)
         servers = {}
         for host, record in dead.items():
-            if marks.paused(host):
+            if why := host_obstacle(fenced=True, paused=bool(marks.paused(host))):
+                text = f"waits to evacuate each server of host {host}, because {why}"
                 self.executor.report_once(
-                    Kind.WAITING,
-                    f"waits to evacuate host {host}, because it is paused",
-                    host=host,
+                    Kind.WAITING, text, host=host, reason=why.code
                 )
             else:
                 with self.executor.isolating(host):
@@ -117,27 +115,32 @@ class FencedHosts:
         silent = [
             h for h in services if h not in dead and self.heartbeat_monitor.silent(h)
         ]
-        # The lists above can take long enough for the last look to expire.
+        # The lists above can take long enough for the last poll to expire.
         if dead and self._outage():
             return Offer(min(self.interval, POLL_INTERVAL))
         evacuees = [each for found in servers.values() for each in found]
         offer = self.evacuations.offer(evacuees, dead, self._down(services), silent)
         if offer.ready or offer.under_way:
-            self._closed.clear()
+            self._repaired.clear()
             return dataclasses.replace(offer, pause=min(self.interval, offer.pause))
         for host, remaining in servers.items():
             ids = {each.server.id for each in remaining}
             with self.executor.isolating(host):
-                if self._closed.get(host) != ids and self.allocations.close(host, ids):
-                    self._closed[host] = ids
+                if self._repaired.get(
+                    host
+                ) != ids and self.allocations.repair_evacuated(host, ids):
+                    self._repaired[host] = ids
         # A host whose cell is missing from this list of services may be in the next.
         pause = self.interval if marks.records else math.inf
         return dataclasses.replace(offer, pause=pause)
 
     def _outage(self) -> bool:
-        sight = self.heartbeat_monitor.sight
-        if not (sight and sight.trouble and sight.trouble.stops_evacuations):
-            return sight is None
-        predicate = f"waits to evacuate, because {sight.trouble.details}"
-        self.executor.report_once(Kind.WAITING, predicate, topic=_OUTAGE)
+        """Return whether an evacuation could get lost in an outage."""
+        snapshot = self.heartbeat_monitor.sight
+        if not (snapshot and snapshot.trouble and snapshot.trouble.stops_evacuations):
+            return snapshot is None
+        text = f"waits to evacuate, because {snapshot.trouble.details}"
+        self.executor.report_once(
+            Kind.WAITING, text, topic=_OUTAGE, reason="control_plane_down"
+        )
         return True

@@ -17,7 +17,6 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import evacuation, restore
-from nova_uniserver.policy.recovery.evacuation import EvacuationNeed
 from nova_uniserver.policy.recovery.moves import PLACING_TIME, Move, Urgency
 from nova_uniserver.policy.recovery.restore import Demand, RecoverySettings, Victim
 from nova_uniserver.policy.scheduling import preemption
@@ -32,11 +31,6 @@ from nova_uniserver.status.room import Room
 
 # Seconds between two polls of a restore that is being scheduled.
 _POLL_INTERVAL = 0.5
-_WITHOUT_ROOM = (
-    EvacuationNeed.EVACUATE,
-    EvacuationNeed.CONFIRM,
-    EvacuationNeed.SCHEDULING,
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +132,7 @@ class Restores:
                     reason="room_reserved",
                 )
             elif self._executor.dry_run:
+                # No restore will use the room, so each victim that is due is reported.
                 self._restore(server, victim, why)
             else:
                 move = Move(victim.id, victim.priority, Urgency.RESTORE)
@@ -168,10 +163,8 @@ class Restores:
 
         The scheduler decides that. This only tells when a request is worth it.
         """
-        rank, found = (
-            victim.server.rank(self._priorities),
-            collections.defaultdict(list),
-        )
+        rank = victim.server.rank(self._priorities)
+        found = collections.defaultdict(list)
         if not preemption.may_reclaim(rank, self._preemption):
             return {}
         since = restore.evicted_at(victim.case)
@@ -194,28 +187,29 @@ class Restores:
         hosts = {}
         for host in snapshot.services.keys() & self._fenced_hosts.down_hosts():
             service, record = snapshot.services[host], snapshot.marks.records.get(host)
-            if host in monitor.responsive and not service.forced_down:
-                # Its guests still run, and nobody will evacuate them.
-                continue
-            if record and record.stage != RecoveryStage.RETURNING:
-                hosts[host] = record
-            elif not (snapshot.hosts[host].disabled or service.forced_down):
-                hosts[host] = RecoveryRecord(service.id, self._started)
+            if record and record.stage == RecoveryStage.RETURNING:
+                record = None
+            if evacuation.will_be_evacuated(
+                recovering=bool(record),
+                forced_down=service.forced_down,
+                responsive=host in monitor.responsive,
+                left_alone=snapshot.hosts[host].disabled,
+            ):
+                hosts[host] = record or RecoveryRecord(service.id, self._started)
         self._evacuees.keep_only(hosts)
         servers = []
         for host, record in hosts.items():
             # The servers of a lost cell take no room in the others.
             with contextlib.suppress(Refused):
                 servers += self._evacuees.of(host, record)
+        judge = functools.partial(
+            evacuation.judge, dead=hosts, now=now, settings=evacuations.settings
+        )
         return [
             evacuations.request(each)
             for each in servers
             if each.server.id not in evacuations.unmovable
-            and (
-                each.unreadable
-                or evacuation.judge(each.case, hosts, now, evacuations.settings).need
-                in _WITHOUT_ROOM
-            )
+            and (each.unreadable or judge(each.case).need.wants_room)
         ]
 
     def _restore(self, server: Server, victim: Victim, why: Reason) -> None:
@@ -244,22 +238,15 @@ class Restores:
 
 def _rival(victim: Server, waiting: Sequence[Request], room: Room) -> Server | None:
     """Return one of the waiting servers whose room the victim's restore could take."""
-    hosts, demands = room.hosts(victim), []
-    for request in waiting:
-        server = request.server
-        if ready := room.hosts(server):
-            demands.append((server, Demand(ready - request.turned_down)))
-        else:
-            demands.append((server, Demand(ready, room.large_enough(server, hosts))))
-    fitting = [server for server, demand in demands if demand.ready]
-    roomy = room.hosts(victim, *fitting) if demands else frozenset()
-    return next(
-        (
-            server
-            for server, demand in demands
-            if restore.takes_room_of(demand, hosts, roomy, len(fitting))
-        ),
-        None,
+    hosts, demands = room.hosts(victim), {}
+    servers = {each.server.id: each.server for each in waiting}
+    for each in waiting:
+        ready = room.hosts(each.server)
+        too_full = frozenset() if ready else room.large_enough(each.server, hosts)
+        demands[each.server.id] = Demand(ready - each.turned_down, too_full)
+    fitting = (servers[server] for server, each in demands.items() if each.ready)
+    return servers.get(
+        restore.rival(demands, hosts, room.hosts(victim, *fitting)) or ""
     )
 
 

@@ -1,11 +1,11 @@
-"""Leaves an evacuated server with one allocation, on the host where it is.
+"""Repairs allocations in placement. Nothing else in the recovery service writes one.
 
-Nova waits with that until the dead host returns, and forgets what moves that the
-death broke off were holding.
+Nova frees an evacuated server's allocation only when the dead host returns. It forgets
+what broken moves were holding, and what it has claimed for a request that got lost.
 """
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -15,7 +15,8 @@ from nova_uniserver.cloud.placement import SHARING, Claim, PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Conflict, Refused
 from nova_uniserver.policy.migrations import EVACUATION, RESIZES, Migration
-from nova_uniserver.policy.scheduling.eviction_plan import Resources
+from nova_uniserver.policy.repair import allocations
+from nova_uniserver.policy.repair.allocations import AllocationCase, Occasion
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
@@ -28,65 +29,66 @@ class AllocationRepair:
     executor: Executor
 
     def __post_init__(self) -> None:
-        #: By dead host, the evacuations that have been dealt with, and their servers.
-        self._closed: dict[str, dict[int, str]] = {}
+        #: By dead host, the evacuations that have been repaired, and their servers.
+        self._repaired: dict[str, dict[int, str]] = {}
 
     def settle(self, server: Server, broken: Collection[Migration] = ()) -> None:
-        """For a server that none of these moves will take anywhere any more."""
-        # Read first: if Nova acts on the server after our look, the write fails.
-        claim = self.placement.claim(server.id)
-        if self.compute.server(server.id) != server:
-            raise Conflict("the server has changed")
-        found = {
-            m.uuid: self.placement.claim(m.uuid) for m in broken if m.kind != EVACUATION
-        }
-        held = {move: each for move, each in found.items() if each}
-        if not claim and any(m.kind in RESIZES and m.uuid in held for m in broken):
-            # The host has died before the resize had found a destination.
-            claim = Claim({}, server.project, server.user)
-        if not claim or not (held or len(claim.resources) > 1):
-            return
-        tree = self.placement.tree(server.node or "")
-        resources: dict[str, Resources] = {}
-        # In a resize on one host, both have room there. The last one wins.
-        for each in sorted((*held.values(), claim), key=lambda c: _fits(c, server)):
-            resources |= each.resources
-        own = tree.union(self.placement.providers(SHARING))
-        kept = {
-            provider: amounts
-            for provider, amounts in resources.items()
-            if provider in own
-        }
-        if tree & kept.keys() and (held or kept != claim.resources):
-            claims: dict[str, Claim] = {
-                move: each.emptied() for move, each in held.items()
-            }
-            claims[server.id] = dataclasses.replace(claim, resources=kept)
-            self.executor.write(lambda: holds.write(self.placement, claims))
+        """Leave one allocation, on its host, to a server whose moves have ended."""
+        own = self._claim_if_unchanged(server)
+        moves = [each for each in broken if each.kind != EVACUATION]
+        held = {m: claim for m in moves if (claim := self.placement.claim(m.uuid))}
+        if held or (own and len(own.resources) > 1):
+            self.repair(server, Occasion.HOST_DIED, own, held)
 
     def give_back(self, server: Server, migration: Migration) -> None:
         """Give an idle server the allocation that its failed migration still holds."""
-        if not (held := self.placement.claim(migration.uuid)):
-            return
+        if held := self.placement.claim(migration.uuid):
+            own = self._claim_if_unchanged(server)
+            self.repair(server, Occasion.NEVER_LEFT, own, {migration: held})
+
+    def _claim_if_unchanged(self, server: Server) -> Claim | None:
         # Read first: if Nova acts on the server after the check, the write fails.
-        own = self.placement.claim(server.id)
+        claim = self.placement.claim(server.id)
         if self.compute.server(server.id) != server:
             raise Conflict("the server has changed")
-        claims = {
-            migration.uuid: held.emptied(),
-            server.id: dataclasses.replace(
-                held, generation=own.generation if own else None
-            ),
-        }
-        label = events.server_label(server.name, server.id)
+        return claim
+
+    def repair(
+        self,
+        server: Server,
+        occasion: Occasion,
+        own: Claim | None,
+        held: Mapping[Migration, Claim],
+    ) -> None:
+        """Write the correct allocation, and empty those that these migrations hold."""
+        case = AllocationCase(
+            occasion,
+            own.resources if own else {},
+            [each.resources for each in held.values()],
+            held_by_resize=any(move.kind in RESIZES for move in held),
+            tree=self.placement.tree(server.node) if server.node else None,
+            shared=set(self.placement.providers(SHARING) if server.node else ()),
+            size=(server.flavor["ram"], server.flavor["vcpus"]),
+        )
+        if (correct := allocations.correct(case)) is None:
+            return
+        claims = {move.uuid: each.emptied() for move, each in held.items()}
+        claim = own or Claim({}, server.project, server.user)
+        claims[server.id] = dataclasses.replace(claim, resources=correct)
+        write, why = lambda: holds.write(self.placement, claims), occasion.value
+        if occasion is Occasion.HOST_DIED:
+            # It is one step of an evacuation or a release, which has its own events.
+            self.executor.write(write)
+            return
+        rest = f"the allocation of {_label(server)}, because {why}"
         self.executor.run(
-            lambda: holds.write(self.placement, claims),
+            write,
             Kind.REPAIRED,
-            "give",
-            f"{label} its allocation, because Nova left it with a failed migration",
+            "repair",
+            rest,
             server.id,
             server.host,
-            reason="allocation_returned",
+            reason=why.code,
         )
 
     def evacuated(
@@ -99,7 +101,7 @@ class AllocationRepair:
         """
         moves = self.compute.migrations(source_compute=host, migration_type=EVACUATION)
         others = self.compute.consumers_on(host).union(
-            self._closed.get(host, {}).values()
+            self._repaired.get(host, {}).values()
         )
         for server in others.difference(staying, (m["instance_uuid"] for m in moves)):
             try:
@@ -114,48 +116,39 @@ class AllocationRepair:
             == (EVACUATION, host, "done")
         ]
 
-    def close(self, host: str, staying: Collection[str]) -> bool:
-        """Deal with those that have left it. False if some must be looked at again."""
-        closed, finished = self._closed.setdefault(host, {}), True
+    def repair_evacuated(self, host: str, staying: Collection[str]) -> bool:
+        """Repair and report the servers that have left. Return whether all are done."""
+        repaired, finished = self._repaired.setdefault(host, {}), True
         for move in self.evacuated(host, staying):
-            if move["id"] in closed:
-                continue
+            server = move["instance_uuid"]
             try:
-                server = self.compute.server(move["instance_uuid"])
-                if server and server.task:
-                    raise Conflict("the server is busy")
-                if server and server.host:
-                    self.settle(server)
-                    label = events.server_label(server.name, server.id)
-                    predicate = (
-                        f"has evacuated {label} from {host} to {move['dest_compute']}"
-                    )
-                    self.executor.report_once(
-                        Kind.EVACUATED, predicate, server.id, host
-                    )
+                if move["id"] not in repaired:
+                    self._finish(server, host, move["dest_compute"])
+                    repaired[move["id"]] = server
             except Conflict:
                 finished = False
             except Refused as error:
-                finished, server_id = False, move["instance_uuid"]
-                predicate = (
-                    f"cannot repair the allocation of server {server_id}: {error}"
+                finished = False
+                predicate = f"cannot repair the allocation of server {server}: {error}"
+                self.executor.report_once(
+                    Kind.FAULT, predicate, server, host, reason="allocation_refused"
                 )
-                self.executor.report_once(Kind.FAULT, predicate, server_id, host)
-            else:
-                closed[move["id"]] = move["instance_uuid"]
         return finished
 
+    def _finish(self, server_id: str, host: str, destination: str) -> None:
+        server = self.compute.server(server_id)
+        if server and server.task:
+            raise Conflict("the server is busy")
+        if server and server.host:
+            self.settle(server)
+            predicate = f"has evacuated {_label(server)} from {host} to {destination}"
+            self.executor.report_once(
+                Kind.EVACUATED, predicate, server_id, host, reason="host_off"
+            )
+
     def forget(self, host: str) -> None:
-        self._closed.pop(host, None)
-
-
-def _fits(claim: Claim, server: Server) -> bool:
-    """Return whether a claim is for the memory and processors of its flavor."""
-    return any(
-        (each.get("MEMORY_MB"), each.get("VCPU", 0) + each.get("PCPU", 0))
-        == (server.flavor["ram"], server.flavor["vcpus"])
-        for each in claim.resources.values()
-    )
+        """Forget the evacuations from a host that has been released."""
+        self._repaired.pop(host, None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,51 +157,35 @@ class UnusedClaims:
     compute: ComputeApi
     executor: Executor
 
-    def drop(self, server: Server) -> None:
-        if not (_homeless(server) or may_be_stuck(server) or server.state == "error"):
+    def release(self, server: Server) -> None:
+        """Release what the scheduler has claimed for a request that then got lost."""
+        stuck = allocations.may_be_stuck(server.task)
+        if not (stuck or server.state == "error" or _needs_no_host(server)):
             return
-        # Read first: if Nova acts on the server after our look, the write fails.
+        # Read first: if Nova acts on the server after the check, the write fails.
         claim = self.placement.claim(server.id)
         now = self.compute.server(server.id) if claim else None
-        if not (claim and now):
-            return
-        rightful = self._rightful(now, claim)
-        if rightful != claim:
-            self.executor.run(
-                lambda: holds.write(self.placement, {server.id: rightful}),
-                Kind.REPAIRED,
-                "release",
-                f"an allocation of {events.server_label(now.name, now.id)}, because "
-                "Nova never sent it to that host",
-                server.id,
-            )
+        if claim and now and (_needs_no_host(now) or self._never_sent(now, claim)):
+            repair = AllocationRepair(self.compute, self.placement, self.executor)
+            repair.repair(now, Occasion.NEVER_SENT, claim, {})
 
-    def _rightful(self, server: Server, claim: Claim) -> Claim:
-        if _homeless(server):
-            return claim.emptied()
-        if len(claim.resources) == 1 or not self._evacuation_never_began(server):
-            return claim
-        tree = self.placement.tree(server.node or "") or set(claim.resources)
-        own = {*tree, *self.placement.providers(SHARING)}
-        kept = {uuid: each for uuid, each in claim.resources.items() if uuid in own}
-        return dataclasses.replace(claim, resources=kept)
-
-    def _evacuation_never_began(self, server: Server) -> bool:
+    def _never_sent(self, server: Server, claim: Claim) -> bool:
+        """Return whether its evacuation has failed between the scheduler and a host."""
+        if len(claim.resources) == 1 or not server.node:
+            return False
         actions = list(self.compute.actions(server.id))
         last = next((each for each in actions if each["action"] == "evacuate"), None)
-        if not (server.node and last and last["message"]):
+        if not (last and last["message"]):
             return False
-        move = next(iter(self.compute.migrations_of(server.id, actions)), None)
-        return bool(
-            move and move["migration_type"] == "evacuation" and not move["dest_compute"]
+        return any(
+            move["migration_type"] == EVACUATION and not move["dest_compute"]
+            for move in self.compute.migrations_of(server.id, actions)[:1]
         )
 
 
-def may_be_stuck(server: Server) -> bool:
-    """Nova leaves an evacuation that the scheduler did not answer as it is."""
-    return server.task == "rebuilding"
+def _needs_no_host(server: Server) -> bool:
+    return allocations.needs_no_host(server.state, server.task, server.node)
 
 
-def _homeless(server: Server) -> bool:
-    idle = not (server.node or server.task)
-    return idle and server.state in ("error", "shelved_offloaded")
+def _label(server: Server) -> str:
+    return events.server_label(server.name, server.id)

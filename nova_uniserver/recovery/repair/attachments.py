@@ -8,8 +8,8 @@ server's mapping names another.
 import dataclasses
 import functools
 from http import HTTPStatus
-from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import attachments
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.compute import ComputeApi
@@ -45,7 +45,7 @@ class LeftoverAttachments:
 
     def run(self) -> float:
         """Check each server with volumes that has moved. Return the seconds to wait."""
-        for each in self._changes.fetch():
+        for each in self._changes.fetch(clock.now()):
             if each.state == "deleted":
                 self._checked.pop(each.id, None)
             elif each.has_volumes:
@@ -60,7 +60,11 @@ class LeftoverAttachments:
             except Refused as error:
                 predicate = f"cannot clean up the attachments of server {server}"
                 self.executor.report_once(
-                    Kind.LEFTOVERS, f"{predicate}: {error}", server, topic=topic
+                    Kind.LEFTOVERS,
+                    f"{predicate}: {error}",
+                    server,
+                    topic=topic,
+                    reason="api_refused",
                 )
             except Unreachable as error:
                 # It may concern only this server's cell.
@@ -70,7 +74,7 @@ class LeftoverAttachments:
         return self.interval
 
     def _check(self, server_id: str) -> bool:
-        """Delete the server's leftovers. Return False if it is not settled yet."""
+        """Delete the server's leftovers. Return False if it is still moving."""
         server = self.compute.server(server_id)
         # Ocata's compute API needs a translator, and has no attachments.
         if server is None or not self.compute.is_newer_than_ocata():
@@ -79,21 +83,24 @@ class LeftoverAttachments:
         request = next((each["request_id"] for each in moves), None)
         if request in (None, self._checked.get(server_id)):
             return True
-        if not self._settled(server):
+        if not self._is_idle(server):
             return False
         # In this order: what existed before a moment without a move, and is not named
         # after that moment, belongs to no move.
         found = attachments.of_server(self._get, server_id)
         server = self.compute.server(server_id)
-        if server is None or not self._settled(server):
+        if server is None or not self._is_idle(server):
             return server is None
-        for mapping in self._mappings(server_id):
-            if of_volume := found.get(mapping["volumeId"]):
-                self._clean(server, of_volume, mapping["attachment_id"])
+        path = f"/servers/{server_id}/os-volume_attachments"
+        mappings = self.compute.send(_SHOWS_ATTACHMENTS, "GET", path)
+        for each in mappings["volumeAttachments"]:
+            of_volume, named = found.get(each["volumeId"], []), each["attachment_id"]
+            if named and any(other.id != named for other in of_volume):
+                self._clean(server, attachments.with_hosts(self._get, of_volume), named)
         self._checked[server_id] = str(request)
         return True
 
-    def _settled(self, server: Server) -> bool:
+    def _is_idle(self, server: Server) -> bool:
         if server.task:
             return False
         moves = (
@@ -102,34 +109,20 @@ class LeftoverAttachments:
         )
         return leftovers.settled(server.state, None, server.host, next(moves, None))
 
-    def _mappings(self, server: str) -> list[dict[str, Any]]:
-        path = f"/servers/{server}/os-volume_attachments"
-        answer = self.compute.send(_SHOWS_ATTACHMENTS, "GET", path)
-        return [each for each in answer["volumeAttachments"] if each["attachment_id"]]
-
     def _clean(self, server: Server, found: list[VolumeAttachment], named: str) -> None:
-        offloaded = server.state == "shelved_offloaded"
-        if [each.id for each in found] == [named] or not (server.host or offloaded):
-            return
-        found = attachments.with_hosts(self._get, found)
-        label = events.server_label(server.name, server.id)
-        doomed = leftovers.removable(found, named, None if offloaded else server.host)
-        for each in doomed:
-            self.executor.run(
-                functools.partial(self._delete, each.id),
-                Kind.REPAIRED,
-                "delete",
-                f"attachment {each.id} of volume {each.volume} of {label}, because a "
-                "move has left it behind",
-                server.id,
-            )
-        for each in found:
-            if each.id != named and each not in doomed and server.state != "error":
-                predicate = (
-                    f"keeps attachment {each.id} of volume {each.volume} of {label}, "
-                    "because the server may depend on it, though Nova names another"
+        label, executor = events.server_label(server.name, server.id), self.executor
+        for each, why in leftovers.plan(found, named, server.state, server.host):
+            rest = f"attachment {each.id} of volume {each.volume} of {label}"
+            rest += f", because {why}"
+            if why is leftovers.LEFT_BEHIND:
+                delete = functools.partial(self._delete, each.id)
+                executor.run(
+                    delete, Kind.REPAIRED, "delete", rest, server.id, reason=why.code
                 )
-                self.executor.report_once(Kind.LEFTOVERS, predicate, server.id)
+            else:
+                executor.report_once(
+                    Kind.LEFTOVERS, f"keeps {rest}", server.id, reason=why.code
+                )
 
     def _delete(self, attachment: str) -> None:
         try:

@@ -1,8 +1,6 @@
-"""Finds the servers that may need looking after, without listing them all."""
+"""Finds the servers that may need a repair, without listing them all."""
 
 import datetime
-import time
-from collections.abc import Mapping
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
@@ -28,21 +26,16 @@ class ChangedServers:
         self._known: dict[str, Server] = {}
         self._listed = self._checked = self._scanned = 0.0
 
-    def fetch(self) -> list[Server]:
-        """Those that are new or have changed, deleted ones included."""
-        now = time.time()
+    def fetch(self, now: float) -> list[Server]:
+        """Return the servers that are new or have changed, deleted ones included."""
         scan = now - self._scanned >= _RESCAN
         since = now - _LOOK_BACK if scan else self._listed - _OVERLAP
         check = scan or now - self._checked >= _RECHECK
-        queries = [*(_IN_TROUBLE if check else ()), _changed_since(since)]
+        when = f"{datetime.datetime.fromtimestamp(since, datetime.UTC):%FT%TZ}"
+        queries = [*(_IN_TROUBLE if check else ()), {"changes-since": when}]
         found = {each.id: each for q in queries for each in self._api.servers(q)}
         changed = [each for each in found.values() if self._known.get(each.id) != each]
         self._known = found if scan else self._known | found
         self._listed, self._scanned = now, now if scan else self._scanned
         self._checked = now if check else self._checked
         return changed
-
-
-def _changed_since(moment: float) -> Mapping[str, str]:
-    when = datetime.datetime.fromtimestamp(moment, datetime.UTC)
-    return {"changes-since": f"{when:%Y-%m-%dT%H:%M:%SZ}"}

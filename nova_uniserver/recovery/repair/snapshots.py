@@ -1,30 +1,30 @@
-"""Deletes the snapshots of victims that no longer need them.
+"""Deletes the snapshots of victims that do not need them any more.
 
 Nova deletes one with the token of whoever unshelves or deletes its server, and the
 server's owner has no right to. Glance's list is the only memory.
 """
 
 import dataclasses
-import itertools
 import math
 import threading
-import time
 from collections.abc import Collection
-from http import HTTPStatus
 from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import actions as action_list
 from nova_uniserver.cloud import times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.images import ImageApi, Snapshot
 from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery.restore import STUCK
 from nova_uniserver.policy.repair import snapshots
-from nova_uniserver.policy.repair.snapshots import SnapshotCase, SnapshotUse
+from nova_uniserver.policy.repair.snapshots import SnapshotCase
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.status.evacuees import action_records
 
-# Every so many rounds all snapshots are looked at, whether or not anything has changed.
+# Every so many rounds all snapshots are checked, whether or not anything has changed.
 _FULL_ROUNDS = 30
 # The steps in which a host gives a shelved server its disk back, and in which it starts
 # one that was not offloaded.
@@ -40,7 +40,7 @@ class Snapshots:
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        #: The servers whose snapshots are looked at in the next round.
+        #: The servers whose snapshots are checked in the next round.
         self._changed: set[str] = set()
         self._evicted: frozenset[str] = frozenset()
         self._swept = -math.inf
@@ -52,8 +52,8 @@ class Snapshots:
             self._evicted = frozenset(evicted)
 
     def run(self) -> float:
-        """One round. Returns the seconds until the next."""
-        now = time.monotonic()
+        """Check the snapshots that are due. Return the seconds to wait."""
+        now = clock.monotonic()
         full = now - self._swept >= _FULL_ROUNDS * self.interval
         with self._lock:
             changed, evicted, self._changed = self._changed, self._evicted, set()
@@ -67,11 +67,10 @@ class Snapshots:
                 continue
             try:
                 if full or each.server in changed:
-                    self._settle(each)
+                    self._check(each)
             except Refused as error:
-                self._report(
-                    Kind.WAITING, each, f"waits to delete {_label(each)}: {error}"
-                )
+                why = Reason("api_refused", f"a request was refused: {error}")
+                self._keep(each, Kind.WAITING, why)
             except Unreachable as error:
                 # It may concern only this server's cell.
                 outages.append(error)
@@ -80,22 +79,23 @@ class Snapshots:
         self._swept = swept
         return self.interval
 
-    def _settle(self, snapshot: Snapshot) -> None:
-        reason, label = snapshots.judge(self._case(snapshot)), _label(snapshot)
-        if reason is SnapshotUse.SERVER_UNKNOWN:
-            self._report(Kind.LEFTOVERS, snapshot, f"keeps {label}, because {reason}")
-        elif not reason.deletes:
+    def _check(self, snapshot: Snapshot) -> None:
+        why = snapshots.judge(self._case(snapshot))
+        if why is snapshots.SERVER_UNKNOWN:
+            self._keep(snapshot, Kind.LEFTOVERS, why)
+        elif why not in snapshots.UNNEEDED:
             return
-        elif user := self._user_of(snapshot):
-            why = f"server {user} was built from it"
-            self._report(Kind.WAITING, snapshot, f"keeps {label}, because {why}")
+        elif user := next(iter(self.compute.built_from(snapshot.id)), None):
+            why = Reason("snapshot_in_use", f"server {user} was built from it")
+            self._keep(snapshot, Kind.WAITING, why)
         else:
             self.executor.run(
                 lambda: self.images.delete(snapshot.id),
                 Kind.SNAPSHOT_DELETED,
                 "delete",
-                f"{label}, because {reason}",
+                f"{_label(snapshot)}, because {why}",
                 snapshot.server,
+                reason=why.code,
             )
             self.executor.clear_alerts(snapshot.id)
 
@@ -104,16 +104,12 @@ class Snapshots:
 
         The actions come last, so that they explain the state.
         """
-        server = self.compute.server(snapshot.server)
-        state = server.state if server else self._state_if_deleted(snapshot.server)
-        try:
-            records = list(self.compute.actions(snapshot.server))
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            records = []
+        api, uuid = self.compute, snapshot.server
+        server = api.server(uuid)
+        deleted = not server and uuid in api.deleted_servers({"uuid": uuid})
+        records = action_records(api, uuid)
         return SnapshotCase(
-            state,
+            server.state if server else "deleted" if deleted else None,
             server.task if server else None,
             bool(server and server.node),
             action_list.read(records, self.compute.user()),
@@ -122,43 +118,30 @@ class Snapshots:
             records_resets=self.compute.is_newer_than_ocata(),
         )
 
-    def _state_if_deleted(self, server: str) -> str | None:
-        found = self.compute.deleted_servers({"uuid": server})
-        return "deleted" if server in found else None
-
     def _unshelved(self, server: str, records: list[dict[str, Any]]) -> bool:
         """Return whether a host has given the server its disk since our last shelve."""
-        ours = ("shelve", self.compute.user())
-        since = list(
-            itertools.takewhile(lambda r: (r["action"], r["user_id"]) != ours, records)
-        )
-        # An offload that broke off may have removed the disk of a server that stayed.
-        broken = not self.compute.is_newer_than_ocata() or any(
-            each["action"] == "shelveOffload"
-            or (each["action"] == "shelve" and each["message"])
-            for each in records[: len(since) + 1]
-        )
-        steps = (_SPAWN,) if broken else (_SPAWN, _START)
-        for each in since:
+        user = self.compute.user()
+        lost = snapshots.may_have_lost_disk(action_list.read(records, user))
+        intact = self.compute.is_newer_than_ocata() and not lost
+        steps = (_SPAWN, _START) if intact else (_SPAWN,)
+        for each in records:
+            if (each["action"], each["user_id"]) == ("shelve", user):
+                break
             if each["action"] != "unshelve" or each["message"]:
                 continue
             if self.compute.succeeded(server, each["request_id"], steps):
                 return True
             # The host records its success a moment after it has changed the server.
-            if time.time() - times.seconds(each["start_time"]) < STUCK:
-                self._look_again(server)
+            if clock.now() - times.seconds(each["start_time"]) < STUCK:
+                with self._lock:
+                    self._changed.add(server)
         return False
 
-    def _look_again(self, server: str) -> None:
-        with self._lock:
-            self._changed.add(server)
-
-    def _user_of(self, snapshot: Snapshot) -> str | None:
-        """Return a server whose disk may be based on the snapshot, if there is one."""
-        return next(iter(self.compute.built_from(snapshot.id)), None)
-
-    def _report(self, kind: Kind, snapshot: Snapshot, predicate: str) -> None:
-        self.executor.report_once(kind, predicate, snapshot.server, topic=snapshot.id)
+    def _keep(self, snapshot: Snapshot, kind: Kind, why: Reason) -> None:
+        predicate = f"keeps {_label(snapshot)}, because {why}"
+        self.executor.report_once(
+            kind, predicate, snapshot.server, topic=snapshot.id, reason=why.code
+        )
 
 
 def _label(snapshot: Snapshot) -> str:

@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import time
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.exception import Refused
+from nova_uniserver.policy.repair import allocations
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
-
-# Seconds between two scans at most. A new hold may expire before all that are known.
-_LONGEST_PAUSE = 60.0
 
 
 @dataclasses.dataclass
@@ -24,34 +22,32 @@ class StaleHolds:
     _next_scan: float = 0.0
 
     def run(self) -> None:
-        """Finding a hold costs a call for each provider, so do it once for each."""
-        if time.time() < self._next_scan:
+        """End the holds that a scheduler has left behind."""
+        now, placement = clock.now(), self.placement
+        # A search costs a call for each provider.
+        if now < self._next_scan or not placement.uses_anything(marks.HOLD_PROJECT):
             return
-        if not self.placement.uses_anything(marks.HOLD_PROJECT):
-            return
-        expiries, refusals = [], []
-        for provider, name in self.placement.providers().items():
-            for consumer, note in self._parts(provider):
-                if note.expires > time.time():
-                    expiries.append(note.expires)
-                    continue
-                # One server that Nova cannot show must not keep the other holds.
-                try:
-                    self._end(consumer, note, name)
-                except Refused as error:
-                    refusals.append(error)
+        found: dict[str, tuple[marks.HoldNote, str]] = {}
+        for provider, host in placement.providers().items():
+            consumers = []
+            # The provider may have been deleted since it was listed.
+            with contextlib.suppress(Refused):
+                consumers = list(placement.consumers(provider))
+            found |= {
+                c: (n, host) for c in consumers if (n := holds.read(placement, c))
+            }
+        expiries = {consumer: note.expires for consumer, (note, _) in found.items()}
+        expired, next_scan = allocations.expired_holds(expiries, now)
+        refusals = []
+        for consumer in expired:
+            # One server that Nova cannot show must not keep the other holds.
+            try:
+                self._end(consumer, *found[consumer])
+            except Refused as error:
+                refusals.append(error)
         if refusals:
             raise refusals[0]
-        soon = time.time() + _LONGEST_PAUSE
-        self._next_scan = min(*expiries, soon) if expiries else 0.0
-
-    def _parts(self, provider: str) -> list[tuple[str, marks.HoldNote]]:
-        consumers = []
-        # The provider may have been deleted since it was listed.
-        with contextlib.suppress(Refused):
-            consumers = list(self.placement.consumers(provider))
-        notes = ((each, holds.read(self.placement, each)) for each in consumers)
-        return [(consumer, note) for consumer, note in notes if note]
+        self._next_scan = next_scan
 
     def _end(self, consumer: str, note: marks.HoldNote, host: str) -> None:
         what = f"the allocation of server {note.victim}" if note.victim else "free room"
@@ -61,4 +57,5 @@ class StaleHolds:
             "release",
             f"{what} on {host}, as the hold for server {note.newcomer} has expired",
             note.victim or note.newcomer,
+            reason="hold_expired",
         )

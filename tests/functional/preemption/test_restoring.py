@@ -17,7 +17,7 @@ def await_rounds(site, rounds=4):
 
     for _ in range(rounds):
         before = lists()
-        wait_until(lambda b=before: lists() > b, "the recovery service to look")
+        wait_until(lambda b=before: lists() > b, "the recovery service to poll")
 
 
 def test_victims_return_by_priority_as_room_does(small):
@@ -107,7 +107,7 @@ def test_a_victim_whose_snapshot_is_gone_raises_an_alert(small):
     (snapshot,) = set(images) - before
     del images[snapshot]
     site.start_recovery()
-    site.await_event(Kind.STRANDED, "failed to start", server=victim)
+    site.await_event(Kind.STRANDED, reason="start_failed", server=victim)
 
 
 def test_a_restore_that_fails_on_the_host_is_an_alert_and_is_retried(
@@ -123,7 +123,7 @@ def test_a_restore_that_fails_on_the_host_is_an_alert_and_is_retried(
     with monkeypatch.context() as patch:
         patch.setattr(MachineDriver, "spawn", fail)
         site.start_recovery()
-        site.await_event(Kind.STRANDED, "failed to start", server=victim)
+        site.await_event(Kind.STRANDED, reason="start_failed", server=victim)
     site.await_server(victim, "ACTIVE")
     site.await_true_allocations()
 
@@ -158,7 +158,7 @@ def test_a_dry_run_restores_nobody(small):
     (victim,) = site.fill("a", 0, vcpus=4)
     site.delete(site.boot(3))
     site.start_recovery({"uniserver": {"dry_run": True}})
-    site.await_event(Kind.DRY_RUN, "would unshelve", server=victim)
+    site.await_event(Kind.DRY_RUN, reason="room_free", server=victim)
     await_rounds(site)
     assert "unshelve" not in site.actions(victim)
 
@@ -169,7 +169,7 @@ def test_it_outlasts_an_outage_of_the_apis(small):
     site.delete(site.boot(3))
     site.front.down.add("keystone")
     site.start_recovery()
-    site.await_event(Kind.FAULT, "cannot look after")
+    site.await_event(Kind.FAULT, reason="victims")
     site.front.down.clear()
     site.await_server(victim, "ACTIVE")
 

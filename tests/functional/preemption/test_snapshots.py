@@ -78,7 +78,15 @@ def test_the_owner_unshelves_or_deletes_while_the_service_is_down_or_up(site):
     owner.act(late, "unshelve")
     await_snapshots(site, shelved)
     assert owners_images <= set(site._nova.images)
-    assert len(site.told(Kind.SNAPSHOT_DELETED)) == 3
+    assert sorted(
+        (e.server, e.reason) for e in site.told(Kind.SNAPSHOT_DELETED)
+    ) == sorted(
+        [
+            (early, "server_unshelved"),
+            (late, "server_unshelved"),
+            (deleted, "server_deleted"),
+        ]
+    )
 
 
 def test_the_snapshot_of_a_failed_shelve_goes_but_not_while_it_is_written(site):
@@ -150,7 +158,7 @@ def test_images_that_only_look_like_ours_and_a_lost_cells_are_kept(site, monkeyp
     site.start_recovery()
     await_snapshots(site, lost, elsewhere)
     assert "of-a-tenant" in images
-    assert site.told(Kind.LEFTOVERS, server=elsewhere)
+    assert site.told(Kind.LEFTOVERS, reason="server_unknown", server=elsewhere)
 
 
 def test_a_dry_run_and_an_outage_of_glance_only_put_it_off(site):
@@ -158,7 +166,7 @@ def test_a_dry_run_and_an_outage_of_glance_only_put_it_off(site):
     (victim,) = evict(site, owner, 1)
     owner.call("DELETE", f"/servers/{victim}")
     dry = site.start_recovery({"uniserver": {"dry_run": True}})
-    site.await_event(Kind.DRY_RUN, server=victim)
+    site.await_event(Kind.DRY_RUN, reason="server_deleted", server=victim)
     dry.stop()
     site.front.down.add("image")
     site.start_recovery()

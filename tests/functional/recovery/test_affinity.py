@@ -55,7 +55,7 @@ def test_it_waits_until_one_host_has_room_for_all(open_ward):
     ward.watch()
     ward.die("a")
     for each in members:
-        ward.await_event(Kind.STRANDED, "no host has room", server=each)
+        ward.await_event(Kind.STRANDED, reason="no_valid_host", server=each)
     assert "affinity group" in ward.admin.settled(members[0])["fault"]["message"]
     assert not ward.evicted()
     ward.delete(other)
@@ -97,7 +97,7 @@ def test_it_goes_elsewhere_if_its_first_member_fails(open_ward, monkeypatch):
 
 
 def test_a_drain_that_is_killed_half_way_keeps_the_room_and_goes_on(open_site):
-    site = open_site(1)
+    site = open_site(1, recovery=True)
     add_a_tempting_host(site)
     high, low = group_on_a(site, 3, 0)
     bystander = site.boot(0, host="a")
@@ -105,26 +105,27 @@ def test_a_drain_that_is_killed_half_way_keeps_the_room_and_goes_on(open_site):
     machine.restless.add(high)
     site.make_unreliable("a")
     wait_until(lambda: high in machine.copying, "the first member to set out", 20)
-    machine.manager.agent.halt()
+    site.recovery.stop()
     machine.calm_down()
     site.await_status(high, "completed")
 
     assert site.refuses(None, 6, host="large")
-    site.restart("a", cleanly=False)
+    site.start_drains()
     assert (site.host(high), site.await_move(low)) == ("large", "large")
     assert site.host(bystander) == "a"
     site.await_true_allocations()
 
 
-def test_a_drain_without_upcalls_asks_the_api_for_the_groups(open_site):
-    site = open_site(3, {"workarounds": {"disable_group_policy_check_upcall": True}})
+def test_a_drain_needs_no_upcall_to_keep_it_together(open_site):
+    options = {"workarounds": {"disable_group_policy_check_upcall": True}}
+    site = open_site(3, options, recovery=True)
     members = group_on_a(site, 3, 0)
     site.make_unreliable("a")
     assert len({site.await_move(each) for each in members}) == 1
 
 
 def test_the_host_must_suit_every_member(open_site):
-    site = open_site(2)
+    site = open_site(2, recovery=True)
     site.add("plain", vcpus=64)
     placement = site.admin.placement
     placement.call("PUT", "/traits/CUSTOM_FAST")
@@ -158,7 +159,7 @@ def test_one_member_of_high_priority_wins_no_room_for_the_others(open_ward):
     ward.watch()
     ward.die("a")
     for each in members:
-        ward.await_event(Kind.STRANDED, "no host has room", server=each)
+        ward.await_event(Kind.STRANDED, reason="no_valid_host", server=each)
     assert ward.await_rescue(other) == "b"
 
 
@@ -167,7 +168,7 @@ def test_a_host_of_an_earlier_release_does_not_split_it(open_site, monkeypatch):
     monkeypatch.setattr(
         HostAgent, "summary", lambda self: replace(summary(self), drains_groups=False)
     )
-    site = open_site(2)
+    site = open_site(2, recovery=True)
     high, low = group_on_a(site, 3, 0)
     site.make_unreliable("a")
     site.await_status(high, "error")

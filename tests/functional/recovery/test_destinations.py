@@ -126,7 +126,7 @@ def test_ours_keeps_to_its_store_without_the_schedulers_login(open_ward, monkeyp
     lock_the_scheduler_out(ward, monkeypatch)
     ward.watch()
     ward.die("a")
-    ward.await_event(Kind.STRANDED, server=server)
+    ward.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
     assert "disk store" in ward.admin.settled(server)["fault"]["message"]
     ward.add("b")
     assert ward.await_rescue(server) == "b"
@@ -147,7 +147,7 @@ def test_a_host_without_an_fsid_is_matched_until_a_second_cluster_shows(
     ward.die("a")
     assert ward.await_rescue(first) == "east"
 
-    ward.await_event(Kind.STRANDED, server=second)
+    ward.await_event(Kind.STRANDED, reason="no_valid_host", server=second)
     ward.add("west", on(WEST))
     wait_until(
         lambda: (

@@ -134,7 +134,7 @@ def test_a_fallback_device_fences(ward):
     broken.break_bmc()
     ward.die("a", cut=True)
     ward.await_rescue(server)
-    assert ward.told(Kind.FENCED, "pdu confirms that it is off")
+    assert ward.told(Kind.FENCED, "pdu", reason="power_off")
 
 
 def test_each_kind_of_server_has_its_end(open_ward):
@@ -161,17 +161,17 @@ def test_each_kind_of_server_has_its_end(open_ward):
     ward.die("a")
 
     ran = {"broken", "rebooting", "resized"}
-    frozen, stranded = {"paused", "suspended"}, {"exempt": "it is exempt"}
+    frozen, stranded = {"paused", "suspended"}, {"exempt": "exempt"}
     if not abilities.CLAIMS:
         ran.remove("rebooting")
-        stranded |= {"rebooting": "Nova refuses"}
-        stranded |= {name: f"it is {name}" for name in frozen}
+        stranded |= {"rebooting": "nova_refused"}
+        stranded |= {name: name for name in frozen}
         frozen = set()
     ward.await_rescue(*(servers[name] for name in ran))
     for name in frozen:
         ward.await_server(servers[name], "SHUTOFF")
     for name, reason in stranded.items():
-        ward.await_event(Kind.STRANDED, reason, server=servers[name])
+        ward.await_event(Kind.STRANDED, reason=reason, server=servers[name])
     ward.await_true_allocations()
     moved = {name for name, each in servers.items() if ward.evacuations(each)}
     assert moved == ran | frozen
@@ -196,7 +196,7 @@ def test_a_local_disk_is_given_up_only_by_choice(open_ward):
     server = ward.boot(3, host="a")
     recovery = ward.watch()
     ward.die("a")
-    ward.await_event(Kind.STRANDED, "its disk is local", server=server)
+    ward.await_event(Kind.STRANDED, reason="local_disk", server=server)
     assert not ward.evacuations(server)
 
     recovery.stop()
@@ -219,7 +219,7 @@ def test_a_server_goes_only_where_its_disk_is(open_ward, monkeypatch, churn):
     # Each try outlasts this pause.
     ward.watch({"uniserver_evacuation": {"retry_interval": 0.1}})
     ward.die("a")
-    alert = ward.await_event(Kind.STRANDED, "no host has room", server=server)
+    alert = ward.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
     before = ward.events[: ward.events.index(alert)]
     assert [each.kind for each in before].count(Kind.EVACUATING) == 1
     assert ward.host(server) == "a"
@@ -239,7 +239,7 @@ def test_in_a_full_cloud_it_evicts_and_the_rest_wait_by_priority(open_ward):
     assert ward.await_rescue(top) == "b"
     assert ward.evicted() == {victim}
     for server in (low, lowest):
-        ward.await_event(Kind.STRANDED, "no host has room", server=server)
+        ward.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
     assert ward.allocations()["a"] >= {low, lowest}
     # The room that has come free on the dead host is none.
     ward.await_event(Kind.EVACUATED, server=top)
@@ -275,10 +275,10 @@ def test_one_evacuation_fails_and_the_others_go_on(open_ward, monkeypatch):
     ward.die("a")
 
     ward.await_rescue(plain, lucky)
-    ward.await_event(Kind.STRANDED, "has failed 3 times", server=doomed)
+    ward.await_event(Kind.STRANDED, reason="too_many_failures", server=doomed)
     ward.await_looks()
     assert [ward.evacuations(each) for each in (doomed, lucky, plain)] == [3, 2, 1]
-    assert ward.told(Kind.EVACUATION_FAILED, server=lucky)
+    assert ward.told(Kind.EVACUATION_FAILED, reason="evacuation_failed", server=lucky)
     assert not ward.copies(doomed)
     ward.await_true_allocations()
 
@@ -392,7 +392,7 @@ def test_the_destination_dies_as_the_guest_starts(open_ward, monkeypatch):
     ward.await_true_allocations()
 
 
-def test_an_evacuation_that_ends_during_a_look_is_not_repeated(open_ward, monkeypatch):
+def test_an_evacuation_that_ends_during_a_round_is_not_repeated(open_ward, monkeypatch):
     ward = open_ward(2)
     server = ward.boot(3, host="a")
     spawn, servers, listed = MachineDriver.spawn, ComputeApi.servers, threading.Event()
@@ -487,9 +487,9 @@ def test_a_drains_destination_dies_just_after_the_switchover(ward, monkeypatch):
 def start_a_migration(ward):
     server = ward.boot(3, host="a")
     ward.machines["a"].restless.add(server)
+    ward.watch()
     ward.make_unreliable("a")
     wait_until(lambda: server in ward.machines["a"].copying, "the copy to begin")
-    ward.watch()
     return server, ward.machines[ward.migrations(server)[-1]["dest_compute"]]
 
 
@@ -499,7 +499,7 @@ def test_a_draining_host_dies_just_after_a_switchover(ward):
     destination.panel.show([server])
     ward.die("a")
 
-    ward.await_event(Kind.STRANDED, f"its guest is on {destination.name}")
+    ward.await_event(Kind.STRANDED, f" {destination.name},", reason="guest_elsewhere")
     ward.await_looks()
     assert not ward.evacuations(server)
     assert ward.copies(server) == [destination.name]
@@ -510,7 +510,7 @@ def test_a_draining_host_dies_before_a_switchover(ward):
     server, destination = start_a_migration(ward)
     destination.panel.stop_answering()
     ward.die("a")
-    ward.await_event(Kind.STRANDED, "cannot be asked", server=server)
+    ward.await_unconfirmed_copy(server)
     assert not ward.evacuations(server)
 
     destination.panel.switch_on()
@@ -524,7 +524,7 @@ def test_a_draining_host_dies_while_the_conductor_checks_a_destination(
 ):
     server = ward.boot(3, host="a")
     ward.set_service("c", status="disabled")
-    asked, go_on = threading.Event(), threading.Event()
+    requested, go_on = threading.Event(), threading.Event()
 
     def ended(server):
         path = f"/servers/{server}/os-instance-actions"
@@ -532,26 +532,29 @@ def test_a_draining_host_dies_while_the_conductor_checks_a_destination(
         return any(a["action"] == "live-migration" and a["message"] for a in found)
 
     def time_out(*args, **more):
-        asked.set()
+        requested.set()
         go_on.wait(150)
         raise oslo_messaging.MessagingTimeout("the source does not answer")
 
     monkeypatch.setattr(
         rpcapi.ComputeAPI, "check_can_live_migrate_destination", time_out
     )
+    ward.watch()
     ward.make_unreliable("a")
-    assert asked.wait(60)
+    assert requested.wait(60)
     try:
-        ward.watch()
         ward.die("a")
         assert ward.await_rescue(server) == "b"
         ward.await_true_allocations()
         assert ward.statuses(server) == ["error", "done"]
-        mended = len(ward.told(Kind.REPAIRED, "overtook"))
+        repaired = len(ward.told(Kind.REPAIRED, reason="move_overtaken"))
     finally:
         go_on.set()
         wait_until(lambda: ended(server), "the conductor to give up")
-    wait_until(lambda: len(ward.told(Kind.REPAIRED, "overtook")) > mended, "a repair")
+    wait_until(
+        lambda: len(ward.told(Kind.REPAIRED, reason="move_overtaken")) > repaired,
+        "a repair",
+    )
     ward.await_true_allocations()
 
 
@@ -561,7 +564,7 @@ def test_the_alert_and_the_list_name_the_rule_that_refuses(open_ward):
     server, _ = (ward.boot(1, host=host, hints=hints) for host in "ab")
     ward.watch()
     ward.die("a")
-    alert = ward.await_event(Kind.STRANDED, server=server)
+    alert = ward.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
     assert "ServerGroupAntiAffinityFilter" in alert.sentence
 
     def reason():

@@ -47,7 +47,9 @@ def sweeper(site, dry_run=False):
 
 def keep_sweeping(site):
     """Run only that part of the recovery service which deletes attachments."""
-    loop = Loop("sweep", sweeper(site).run, Outage("The test", "sweep"), 0.3)
+    loop = Loop(
+        "sweep", sweeper(site).run, Outage("The test", "sweep", reason="sweep"), 0.3
+    )
     loop.start()
     site._stack.callback(loop.join, 10)
     site._stack.callback(loop.stop)
@@ -185,7 +187,7 @@ def test_cinder_is_down_during_a_rollback(site, backends, server, error):
     assert site.admin.settled(server)["status"] == "ACTIVE"
     assert ("a", "attached", True) in backends.state(server)["attachments"]
     keep_sweeping(site)
-    site.await_event(Kind.FAULT, "cannot sweep")
+    site.await_event(Kind.FAULT, reason="sweep")
     backends.cinder.come_back()
     backends.await_only_on(server, "a")
 
@@ -222,6 +224,7 @@ def test_a_drain_finishes_after_an_outage(
     cinder, neutron = backends.cinder, backends.neutron
     begin = cinder.go_down if service == "cinder" else neutron.outage.set
     begun = once_before(monkeypatch, owner, step, begin)
+    site.start_drains()
     site.make_unreliable("a")
     assert begun.wait(60)
     wait_until(
@@ -233,7 +236,6 @@ def test_a_drain_finishes_after_an_outage(
     )
     cinder.come_back()
     neutron.outage.clear()
-    keep_sweeping(site)
     backends.await_only_on(server, "b")
     site.await_true_allocations()
 
@@ -256,8 +258,8 @@ def test_the_destination_takes_over_only_once_its_bindings_are_active(
         releases.NETWORK_API, "migrate_instance_start", as_neutron_comes_back
     )
     once_before(monkeypatch, ComputeManager, "post_live_migration_at_destination", note)
+    site.start_drains()
     site.make_unreliable("a")
-    keep_sweeping(site)
     backends.await_only_on(server, "b")
     assert found == ["ACTIVE"]
 
@@ -274,16 +276,19 @@ def test_the_ports_are_never_plugged_on_the_first_try(
         return answer
 
     monkeypatch.setattr(rpcapi.ComputeAPI, "pre_live_migration", without_the_event)
+    site.start_drains()
     site.make_unreliable("a")
     backends.await_only_on(server, "b")
     assert site.statuses(server)[0] == "failed"
 
 
 @pytest.mark.parametrize("status", ["attaching", "attached"])
-def test_a_drain_passes_a_dead_destinations_attachment_without_recovery(
-    site, backends, server, status
+def test_a_drain_passes_a_dead_destinations_attachment_without_a_sweep(
+    site, backends, server, status, monkeypatch
 ):
+    monkeypatch.setattr(LeftoverAttachments, "run", lambda _: None)
     backends.cinder.leave(server, "b", status)
+    site.start_drains()
     site.make_unreliable("a")
     backends.await_only_on(server, "b")
     assert site.statuses(server) == ["completed"]
@@ -352,7 +357,7 @@ def test_an_attachment_that_shares_the_guests_export_is_kept(site, backends, ser
     sweeper(site).run()
     assert far not in backends.cinder.attachments
     assert backends.state(server)["exports"] == {"b"}
-    assert site.told(Kind.LEFTOVERS, twin, server=server)
+    assert site.told(Kind.LEFTOVERS, twin, reason="attachment_in_doubt", server=server)
 
 
 def test_another_servers_attachment_of_the_volume_is_kept(site, backends, server):
@@ -366,7 +371,7 @@ def test_another_servers_attachment_of_the_volume_is_kept(site, backends, server
     assert other in backends.cinder.attachments
 
 
-def test_a_settled_server_costs_no_more_calls(site, backends, server):
+def test_an_idle_server_costs_no_more_calls(site, backends, server):
     sweep = sweeper(site)
     sweep.run()
     assert "GET" not in backends.cinder.calls

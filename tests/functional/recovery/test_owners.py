@@ -52,7 +52,7 @@ def test_a_server_from_the_snapshot_of_a_volume_backed_one_is_evacuated(open_war
     ward.watch()
     ward.die("a")
 
-    ward.await_event(Kind.STRANDED, "its disk is local", server=with_data)
+    ward.await_event(Kind.STRANDED, reason="local_disk", server=with_data)
     wait_until(
         lambda: (
             ward.evacuations(on_volume) or ward.told(Kind.STRANDED, server=on_volume)
@@ -86,8 +86,8 @@ def test_a_server_that_is_started_on_a_fenced_host_runs_elsewhere(
         patch.setattr(ComputeApi, "evacuate", die_instead)
         for server in (started, exempt):
             ward.admin.act(server, "os-start")
-        ward.await_event(Kind.STRANDED, "it is exempt", server=exempt)
-        ward.await_event(Kind.RESET, server=started)
+        ward.await_event(Kind.STRANDED, reason="exempt", server=exempt)
+        ward.await_event(Kind.RESET, reason="wrong_state", server=started)
         recovery.stop()
     ward.admin.act(rebooted, "reboot", {"type": "HARD"})
     ward.watch()
@@ -156,5 +156,5 @@ def test_a_request_that_stock_nova_would_carry_out_keeps_its_server_there(open_w
     ward.stop(machine)
     ward.admin.act(rebooted, "reboot", {"type": "HARD"})
     ward.await_rescue(idle, source="stock")
-    ward.await_event(Kind.STRANDED, "stock Nova", server=rebooted)
+    ward.await_event(Kind.STRANDED, reason="request_queued", server=rebooted)
     assert not ward.evacuations(rebooted)

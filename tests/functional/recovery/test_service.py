@@ -29,7 +29,7 @@ def test_a_pause_holds_in_a_renamed_aggregate(ward):
     ward.die("a")
     ward.await_silence("a")
     ward.assert_untouched(server)
-    ward.await_event(Kind.FAULT, "'unused?'")
+    ward.await_event(Kind.FAULT, "'unused?'", reason="aggregate_renamed")
 
     assert ward.command("resume", "a") == (0, [])
     ward.await_rescue(server)
@@ -46,7 +46,7 @@ def test_the_aggregate_is_deleted_during_a_recovery(open_ward):
     ward.admin.call("DELETE", aggregate(ward))
     ward.delete(other)
     ward.await_rescue(server)
-    assert ward.told(Kind.FAULT, "deleted")
+    assert ward.told(Kind.FAULT, reason="marks_restored")
     assert ward.marks().paused("b")
     ward.power_on("a")
     ward.await_rejoined("a")
@@ -62,7 +62,7 @@ def test_a_mark_that_no_service_remembers_raises_an_alert(open_ward):
     ward.admin.call("DELETE", aggregate(ward))
     ward.delete(other)
     ward.watch()
-    ward.await_event(Kind.UNFENCED, "its mark has been deleted", host="a")
+    ward.await_event(Kind.UNFENCED, reason="forced_down_by_other", host="a")
     ward.order("a", "--confirm-off")
     ward.await_rescue(server)
 
@@ -115,7 +115,7 @@ def test_an_old_view_of_the_heartbeats_is_not_acted_on(open_ward, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(heartbeat_monitor, "_services", fail)
-        wait_until(lambda: len(failures) > 8, "the last look to grow old")
+        wait_until(lambda: len(failures) > 8, "the last poll to grow old")
         tries = ward.evacuations(server)
         ward.delete(other)
         wait_until(lambda: len(failures) > 24, "several rounds of evacuations")
@@ -132,10 +132,10 @@ def test_a_fault_in_one_reading_of_the_power_stops_no_other(open_ward, monkeypat
     ward.die("a", "b")
     ward.await_server(first, "ERROR"), ward.await_server(second, "ERROR")
     recovery.stop()
-    mended, power = threading.Event(), PowerVerifier._power
+    fixed, power = threading.Event(), PowerVerifier._power
 
     def fail_for_a(self, host):
-        if host == "a" and not mended.is_set():
+        if host == "a" and not fixed.is_set():
             raise RuntimeError
         return power(self, host)
 
@@ -143,9 +143,11 @@ def test_a_fault_in_one_reading_of_the_power_stops_no_other(open_ward, monkeypat
     ward.set_service("d", status="enabled")
     ward.watch()
     ward.await_rescue(second, source="b")
-    ward.await_event(Kind.FENCE_FAILED, "RuntimeError", host="a")
+    ward.await_event(
+        Kind.FENCE_FAILED, "RuntimeError", reason="host_may_be_on", host="a"
+    )
     assert ward.host(first) == "a"
-    mended.set()
+    fixed.set()
     ward.await_rescue(first)
 
 
@@ -196,7 +198,7 @@ def test_a_device_that_was_never_seen_to_work_is_not_believed(ward):
     ward.die("a", cut=True)
     ward.await_silence("a")
     ward.assert_untouched(server)
-    ward.await_event(Kind.UNFENCED, "seen to work", host="a")
+    ward.await_event(Kind.UNFENCED, reason="device_not_trusted", host="a")
 
 
 def test_trust_outlasts_the_service(ward):
@@ -214,21 +216,23 @@ def test_a_destination_that_no_probe_can_ask_reports_its_guests(ward, arrived):
     server = ward.boot(3, host="a")
     source = ward.machines["a"]
     source.restless.add(server)
+    ward.watch()
     ward.make_unreliable("a")
     wait_until(lambda: server in source.copying, "the copy to begin")
     destination = ward.machines[ward.migrations(server)[-1]["dest_compute"]]
-    ward.watch()
     destination.panel.stop_answering()
     if arrived:
         destination.guests[server] = source.guests.pop(server)
     ward.die("a")
-    ward.await_event(Kind.STRANDED, "cannot be asked", server=server)
+    ward.await_unconfirmed_copy(server)
     assert not ward.evacuations(server)
 
     def report():
         destination.manager.update_available_resource(context.get_admin_context())
         ward.await_looks(1)
-        return ward.evacuations(server) or ward.told(Kind.STRANDED, "its guest is on")
+        return ward.evacuations(server) or ward.told(
+            Kind.STRANDED, reason="guest_elsewhere"
+        )
 
     wait_until(report, "a verdict")
     if arrived:
@@ -258,7 +262,7 @@ def test_a_migration_in_error_needs_proof_that_its_guest_has_not_arrived(open_wa
     migration.status = "error"
     migration.save()
     ward.die("a")
-    ward.await_event(Kind.STRANDED, "cannot be asked", server=server)
+    ward.await_unconfirmed_copy(server)
     assert (ward.evacuations(server), ward.copies(server)) == (0, ["stock"])
 
 

@@ -51,7 +51,7 @@ def test_a_guest_on_its_destination_is_not_evacuated_without_its_migrations(ward
         )
         assert not ward.evacuations(server)
 
-    ward.await_event(Kind.STRANDED, f"its guest is on {destination.name}")
+    ward.await_event(Kind.STRANDED, f" {destination.name},", reason="guest_elsewhere")
     assert ward.copies(server) == [destination.name]
 
 
@@ -94,17 +94,17 @@ def test_evacuations_go_on_after_one_list_of_services_has_lacked_the_host(open_w
     ward.watch()
     ward.die("a")
     ward.await_server(server, "ERROR")
-    services, asking = ComputeApi.services, threading.Event()
+    services, listing = ComputeApi.services, threading.Event()
 
     def lose_the_cell_once(api):
-        if threading.current_thread().name != "uniserver-evacuate" or asking.is_set():
+        if threading.current_thread().name != "uniserver-moves" or listing.is_set():
             return services(api)
-        asking.set()
+        listing.set()
         return []
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ComputeApi, "services", lose_the_cell_once)
-        assert asking.wait(60)
+        assert listing.wait(60)
     ward.delete(other)
     ward.await_server(server, "ACTIVE")
 

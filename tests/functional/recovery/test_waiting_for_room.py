@@ -33,7 +33,10 @@ def test_a_victim_is_not_restored_into_the_room_of_a_dead_hosts_server(open_ward
 
     ward.delete(other)
     wait_until(
-        lambda: ward.told(Kind.RESTORING) or ward.told(Kind.WAITING, server=victim),
+        lambda: (
+            ward.told(Kind.RESTORING)
+            or ward.told(Kind.WAITING, reason="room_reserved", server=victim)
+        ),
         "a decision",
     )
     assert not ward.told(Kind.RESTORING)

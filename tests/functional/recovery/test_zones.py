@@ -42,6 +42,7 @@ def boot_with_a_volume(ward, priority=3, **more):
 def test_a_drain_evicts_in_the_zone_and_other_servers_may_leave_it(ward):
     server, plain = boot_with_a_volume(ward), ward.boot(3, host="a")
     victim = ward.boot(0, vcpus=4, host="b")
+    ward.start_drains()
     ward.make_unreliable("a")
     assert ward.await_move(server) == "b"
     assert ward.await_move(plain) == "far"
@@ -51,8 +52,9 @@ def test_a_drain_evicts_in_the_zone_and_other_servers_may_leave_it(ward):
 def test_a_drain_waits_if_the_zone_is_full(ward):
     server = boot_with_a_volume(ward)
     ward.boot(3, vcpus=4, host="b")
+    ward.start_drains()
     ward.make_unreliable("a")
-    ward.await_event(Kind.STRANDED, "zone rule", server=server)
+    ward.await_event(Kind.STRANDED, "zone rule", reason="no_valid_host", server=server)
     assert ward.copies(server) == ["a"]
 
 
@@ -75,6 +77,7 @@ def test_an_affinity_group_goes_where_its_member_with_a_volume_can(ward):
     hints = {"hints": {"group": ward.group("affinity")}}
     first = ward.boot(3, host="a", **hints)
     second = boot_with_a_volume(ward, 2, **hints)
+    ward.start_drains()
     ward.make_unreliable("a")
     assert [ward.await_move(each) for each in (first, second)] == ["b", "b"]
 
@@ -98,5 +101,6 @@ def test_without_the_option_a_server_may_leave_its_zone(open_ward):
     ward = open_ward(2)
     put_in_a_zone(ward, "b")
     server = boot_with_a_volume(ward)
+    ward.start_drains()
     ward.make_unreliable("a")
     assert ward.await_move(server) == "b"

@@ -12,10 +12,11 @@ from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.demo.client import HOST, TASK
 from nova_uniserver.demo.cloud import WATCHFUL, merged
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
 from tests import command
 from tests.functional.site import Site
 
-# So that Nova, which the commands ask, also sees a silent host as down soon.
+# So that Nova, which the commands call, also sees a silent host as down soon.
 SOON_DOWN = {"DEFAULT": {"service_down_time": 6}}
 PATIENCE = 150
 
@@ -42,7 +43,10 @@ class Ward(Site):
         return self.recovery
 
     def silence(self, *names):
-        """At one moment, since a service on eventlet takes seconds to stop."""
+        """Stop these hosts' heartbeats at one moment.
+
+        Stopping a service on eventlet takes seconds.
+        """
         for name in names:
             self._services[name].tg.stop_timers()
 
@@ -52,7 +56,7 @@ class Ward(Site):
             (self.cut if cut else self.crash)(self.machines[name])
 
     def power_on(self, name):
-        """Does not wait, since a host that is forced down does not finish starting."""
+        """Begin to boot a host. One that is forced down does not finish starting."""
         machine = self.machines[name]
         machine.boot()
         before = machine.manager
@@ -89,7 +93,7 @@ class Ward(Site):
             self.admin.call("POST", path, {"add_host": {"host": host}})
 
     def command(self, *words):
-        """Returns the exit status, and the rows or the message."""
+        """Run a command, and return its exit status with its rows or its message."""
         api = ComputeApi(self.admin.access)
         with mock.patch.object(fleet.FleetCommand, "connect", lambda *_: api):
             done = command.run(*words)
@@ -105,7 +109,7 @@ class Ward(Site):
         assert status == 0, result
 
     def edit(self, server, **fields):
-        """As a task that its host's death has cut short leaves it."""
+        """Set a server's fields, as a task leaves them that its host's death ends."""
         instance = objects.Instance.get_by_uuid(context.get_admin_context(), server)
         instance.update(fields)
         instance.save()
@@ -123,7 +127,7 @@ class Ward(Site):
         return self.actions(server).count("evacuate")
 
     def await_rescue(self, *servers, source="a"):
-        """Returns the last one's new host, where alone it runs."""
+        """Wait until each server runs on one new host, and return the last one's."""
 
         def there(server):
             found = self.admin.server(server)
@@ -133,20 +137,30 @@ class Ward(Site):
         for server in servers:
             try:
                 host = wait_until(
-                    lambda s=server: there(s), f"{server} to be rescued", PATIENCE
+                    lambda s=server: there(s), f"{server} to be evacuated", PATIENCE
                 )
             except TimeoutError:
                 raise AssertionError(self.story()) from None
             assert self.copies(server) == [host]
         return host
 
-    def await_looks(self, seconds=1.5):
-        """Until the service has looked for this long, by its own clock."""
-        heartbeat_monitor = self.recovery.heartbeat_monitor
-        # There is no sight while the last poll is stale.
-        goal = wait_until(lambda: heartbeat_monitor.sight, "a look").taken + seconds
+    def await_unconfirmed_copy(self, server):
+        """Wait until it is stranded because a host that no probe reaches may run it."""
+        codes = ("awaiting_guest_list", "copy_not_ruled_out")
         wait_until(
-            lambda: (now := heartbeat_monitor.sight) and now.taken > goal, "more looks"
+            lambda: any(
+                self.told(Kind.STRANDED, reason=c, server=server) for c in codes
+            ),
+            "an alert about a possible copy",
+        )
+
+    def await_looks(self, seconds=1.5):
+        """Wait until the service has polled the heartbeats for this long."""
+        heartbeat_monitor = self.recovery.heartbeat_monitor
+        # There is no snapshot while the last poll is stale.
+        goal = wait_until(lambda: heartbeat_monitor.sight, "a poll").taken + seconds
+        wait_until(
+            lambda: (now := heartbeat_monitor.sight) and now.taken > goal, "more polls"
         )
 
     def await_silence(self, *names):

@@ -16,6 +16,11 @@ OURS = ServerAction("shelve", Requester.US, 1000)
 FAILED = ServerAction("shelve", Requester.US, 1000, failed=True)
 
 
+def repairs(case, now, lost=False):
+    steps = restore.plan_repair(case, now, SETTINGS, shelve_lost=lost)
+    return [why.code for _, why in steps]
+
+
 def later(name, by, failed=False, time=1100):
     return ServerAction(name, by, time, failed)
 
@@ -39,15 +44,15 @@ def later(name, by, failed=False, time=1100):
         (VictimCase("shelved_offloaded", None, []), VictimNeed.NOTHING),
         (
             VictimCase("shelved_offloaded", None, [OURS], locked=True),
-            VictimNeed.PATIENCE,
+            VictimNeed.WAIT,
         ),
-        (VictimCase("shelved_offloaded", "unshelving", [OURS]), VictimNeed.PATIENCE),
+        (VictimCase("shelved_offloaded", "unshelving", [OURS]), VictimNeed.WAIT),
         (VictimCase("shelved", None, [OURS]), VictimNeed.OFFLOAD),
         (VictimCase("shelved", None, [FAILED]), VictimNeed.OFFLOAD),
-        (VictimCase("active", "shelving", [OURS]), VictimNeed.PATIENCE),
+        (VictimCase("active", "shelving", [OURS]), VictimNeed.WAIT),
         (
             VictimCase("active", "shelving", [ServerAction("shelve", Requester.US, 0)]),
-            VictimNeed.INQUIRY,
+            VictimNeed.CHECK_SHELVE,
         ),
         (VictimCase("active", None, [OURS]), VictimNeed.NOTHING),
         (VictimCase("active", None, [FAILED]), VictimNeed.RESTART),
@@ -63,7 +68,7 @@ def later(name, by, failed=False, time=1100):
             VictimCase("active", None, [later("unlock", Requester.SOMEONE), FAILED]),
             VictimNeed.RESTART,
         ),
-        (VictimCase("active", None, [FAILED], locked=True), VictimNeed.PATIENCE),
+        (VictimCase("active", None, [FAILED], locked=True), VictimNeed.WAIT),
         (
             VictimCase(
                 "active", None, [ServerAction("shelve", Requester.SOMEONE, 0, True)]
@@ -76,19 +81,19 @@ def later(name, by, failed=False, time=1100):
         ),
         (
             VictimCase("error", None, [later("reboot", Requester.US, True), FAILED]),
-            VictimNeed.OPERATOR,
+            VictimNeed.ALERT,
         ),
         (
             VictimCase("error", None, [later("unshelve", Requester.US), OURS]),
-            VictimNeed.OPERATOR,
+            VictimNeed.ALERT,
         ),
         (
             VictimCase("error", "unshelving", [later("unshelve", Requester.US), OURS]),
-            VictimNeed.OPERATOR,
+            VictimNeed.ALERT,
         ),
         (
             VictimCase("active", None, [later("resetState", Requester.US), OURS]),
-            VictimNeed.PATIENCE,
+            VictimNeed.WAIT,
         ),
         (
             VictimCase("active", None, [later("resetState", Requester.US), FAILED]),
@@ -109,17 +114,30 @@ def test_need(case, need):
 def test_a_lost_shelve_is_awaited_for_an_hour_though_no_reset_is_recorded():
     case = VictimCase("active", None, [OURS])
     needs = [restore.need(case, now, SETTINGS) for now in (1480, 5079, 5080)]
-    assert needs == [VictimNeed.PATIENCE, VictimNeed.PATIENCE, VictimNeed.NOTHING]
+    assert needs == [VictimNeed.WAIT, VictimNeed.WAIT, VictimNeed.NOTHING]
     reset_late = VictimCase("active", None, [OURS], left=9000)
-    assert restore.need(reset_late, 12_599, SETTINGS) is VictimNeed.PATIENCE
+    assert restore.need(reset_late, 12_599, SETTINGS) is VictimNeed.WAIT
 
 
 def test_a_task_is_stuck_after_an_hour_whatever_is_locked_meanwhile():
     case = VictimCase(
         "shelved", "shelving_offloading", [later("lock", Requester.SOMEONE), OURS]
     )
-    assert [restore.stuck(case, now) for now in (4599, 4600)] == [False, True]
-    assert not restore.stuck(VictimCase("shelved", None, [OURS]), 9999)
+    assert [repairs(case, now) for now in (4599, 4600)] == [[], ["task_stuck"]]
+    assert repairs(VictimCase("shelved", None, [OURS]), 9999) == ["not_offloaded"]
+
+
+def test_a_late_shelve_is_reset_only_if_it_is_lost():
+    case = VictimCase("active", "shelving", [OURS])
+    assert repairs(case, 1479, lost=True) == repairs(case, 1480) == []
+    assert repairs(case, 1480, lost=True) == ["shelve_lost"]
+
+
+def test_a_failed_restart_is_an_alert_and_is_repeated_after_a_pause():
+    case = VictimCase("error", None, [later("reboot", Requester.US, True), FAILED])
+    assert repairs(case, 1159) == ["start_failed"]
+    assert repairs(case, 1160) == ["start_failed", "shelve_failed"]
+    assert restore.needs_polling(case, 1159, SETTINGS)
 
 
 def test_the_wait_counts_from_when_a_slow_victim_left():
@@ -167,8 +185,8 @@ def test_a_restore_waits_only_if_it_could_take_the_room_of_a_dead_hosts_server(
     ready, too_full, hosts, roomy, taken
 ):
     demand = restore.Demand(frozenset(ready), frozenset(too_full))
-    found = restore.takes_room_of(demand, frozenset(hosts), frozenset(roomy), 1)
-    assert found is taken
+    found = restore.rival({"server": demand}, frozenset(hosts), frozenset(roomy))
+    assert found == ("server" if taken else None)
 
 
 def history(text):
@@ -189,14 +207,14 @@ def history(text):
     [
         ("evict off shelve unshelve", "active", VictimNeed.STOP),
         ("evict off shelve unshelve", "stopped", VictimNeed.NOTHING),
-        ("evict off shelve unshelve", "error", VictimNeed.OPERATOR),
+        ("evict off shelve unshelve", "error", VictimNeed.ALERT),
         ("evict off shelve unshelve Start", "active", VictimNeed.NOTHING),
         ("evict off shelve unshelve Delete Restore", "active", VictimNeed.NOTHING),
         ("evict off shelve Attach_volume unshelve", "active", VictimNeed.STOP),
         ("evict off shelve unshelve Reboot", "active", VictimNeed.NOTHING),
         ("evict off shelve unshelve evacuate", "active", VictimNeed.STOP),
         ("evict off shelve unshelve stop!", "active", VictimNeed.STOP),
-        ("evict off shelve unshelve stop! stop! stop!", "active", VictimNeed.OPERATOR),
+        ("evict off shelve unshelve stop! stop! stop!", "active", VictimNeed.ALERT),
         ("evict off shelve Unshelve", "active", VictimNeed.NOTHING),
         ("evict off shelve Unshelve! Lock Unlock unshelve", "active", VictimNeed.STOP),
         ("evict off shelve unshelve evict shelve unshelve", "active", VictimNeed.STOP),

@@ -36,7 +36,7 @@ def test_nothing_goes_if_the_named_attachment_is_missing():
 
 
 @pytest.mark.parametrize(
-    ("state", "task", "host", "move", "settled"),
+    ("state", "task", "host", "move", "idle"),
     [
         ("active", None, "a", None, True),
         ("active", None, "a", LastMove("error", "b"), True),
@@ -48,5 +48,28 @@ def test_nothing_goes_if_the_named_attachment_is_missing():
         ("shelved_offloaded", None, None, LastMove("running", "b"), True),
     ],
 )
-def test_whether_a_server_is_settled(state, task, host, move, settled):
-    assert leftovers.settled(state, task, host, move) is settled
+def test_whether_a_server_is_idle(state, task, host, move, idle):
+    assert leftovers.settled(state, task, host, move) is idle
+
+
+@pytest.mark.parametrize(
+    ("state", "host", "codes"),
+    [
+        (
+            "active",
+            "a",
+            {"far": "attachment_left_behind", "twin": "attachment_in_doubt"},
+        ),
+        ("error", "a", {"far": "attachment_left_behind"}),
+        ("error", None, {}),
+        (
+            "shelved_offloaded",
+            None,
+            dict.fromkeys(["far", "twin"], "attachment_left_behind"),
+        ),
+    ],
+)
+def test_an_attachment_that_must_stay_is_reported(state, host, codes):
+    found = [attachment("kept", "a"), attachment("far", "b"), attachment("twin", "a")]
+    steps = leftovers.plan(found, "kept", state, host)
+    assert {each.id: why.code for each, why in steps} == codes

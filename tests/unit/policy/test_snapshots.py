@@ -4,7 +4,7 @@ import pytest
 
 from nova_uniserver.policy.recovery.restore import Requester, ServerAction
 from nova_uniserver.policy.repair import snapshots
-from nova_uniserver.policy.repair.snapshots import SnapshotCase, SnapshotUse
+from nova_uniserver.policy.repair.snapshots import SnapshotCase
 
 OURS = ServerAction("shelve", Requester.US, 0)
 BACK = SnapshotCase("active", None, True, [OURS], unshelved=False, complete=True)
@@ -15,39 +15,51 @@ def after(name, by=Requester.SOMEONE):
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason"),
+    ("changes", "code"),
     [
-        ({}, SnapshotUse.SHELVE_FAILED),
-        (after("resetState", Requester.US), SnapshotUse.ONLY_DISK),
-        ({"state": "error", "complete": False}, SnapshotUse.SHELVE_FAILED),
-        ({"state": "deleted"}, SnapshotUse.SERVER_DELETED),
-        ({"records_resets": False}, SnapshotUse.ONLY_DISK),
-        ({"state": None}, SnapshotUse.SERVER_UNKNOWN),
-        ({**after("delete"), "state": None}, SnapshotUse.SERVER_UNKNOWN),
-        ({**after("delete"), "state": "error"}, SnapshotUse.ONLY_DISK),
+        ({}, "shelve_failed"),
+        (after("resetState", Requester.US), "only_disk"),
+        ({"state": "error", "complete": False}, "shelve_failed"),
+        ({"state": "deleted"}, "server_deleted"),
+        ({"records_resets": False}, "only_disk"),
+        ({"state": None}, "server_unknown"),
+        ({**after("delete"), "state": None}, "server_unknown"),
+        ({**after("delete"), "state": "error"}, "only_disk"),
         (
             {"state": "shelved_offloaded", "unshelved": True},
-            SnapshotUse.SERVER_UNSHELVED,
+            "server_unshelved",
         ),
-        ({"state": None, "actions": []}, SnapshotUse.SERVER_UNKNOWN),
+        ({"state": None, "actions": []}, "server_unknown"),
         (
             {"actions": [ServerAction("shelve", Requester.SOMEONE, 0)]},
-            SnapshotUse.SERVER_UNKNOWN,
+            "server_unknown",
         ),
-        ({"task": "shelving", "complete": False}, SnapshotUse.SERVER_BUSY),
-        ({"state": "shelved"}, SnapshotUse.ONLY_DISK),
-        ({"state": "shelved_offloaded", "complete": False}, SnapshotUse.ONLY_DISK),
-        ({"state": "soft-delete"}, SnapshotUse.ONLY_DISK),
-        ({"state": "error"}, SnapshotUse.ONLY_DISK),
-        ({"on_a_host": False}, SnapshotUse.ONLY_DISK),
-        (after("unshelve", Requester.US), SnapshotUse.ONLY_DISK),
-        (after("shelveOffload", Requester.US), SnapshotUse.ONLY_DISK),
-        (after("resetState"), SnapshotUse.ONLY_DISK),
-        (after("rebuild"), SnapshotUse.ONLY_DISK),
+        ({"task": "shelving", "complete": False}, "busy"),
+        ({"state": "shelved"}, "only_disk"),
+        ({"state": "shelved_offloaded", "complete": False}, "only_disk"),
+        ({"state": "soft-delete"}, "only_disk"),
+        ({"state": "error"}, "only_disk"),
+        ({"on_a_host": False}, "only_disk"),
+        (after("unshelve", Requester.US), "only_disk"),
+        (after("shelveOffload", Requester.US), "only_disk"),
+        (after("resetState"), "only_disk"),
+        (after("rebuild"), "only_disk"),
     ],
 )
-def test_a_snapshot_goes_only_on_evidence(changes, reason):
+def test_a_snapshot_goes_only_on_evidence(changes, code):
     found = snapshots.judge(dataclasses.replace(BACK, **changes))
-    assert found is reason
-    kept = (SnapshotUse.ONLY_DISK, SnapshotUse.SERVER_BUSY, SnapshotUse.SERVER_UNKNOWN)
-    assert found.deletes is (reason not in kept)
+    assert found.code == code
+    kept = ("only_disk", "busy", "server_unknown")
+    assert (found in snapshots.UNNEEDED) is (code not in kept)
+
+
+def test_only_an_offload_or_a_failure_since_our_shelve_can_have_lost_the_disk():
+    offload = ServerAction("shelveOffload", Requester.US, 1)
+    failed = dataclasses.replace(OURS, failed=True)
+    histories = [OURS], [OURS, offload, failed], [offload, OURS], [failed]
+    assert list(map(snapshots.may_have_lost_disk, histories)) == [
+        False,
+        False,
+        True,
+        True,
+    ]
