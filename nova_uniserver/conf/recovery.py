@@ -18,10 +18,9 @@ OPTS = [
         3600,
         "Seconds between two looks for evicted servers and stale holds.",
     ),
-    cfg.IntOpt(
+    cfg.Opt(
         "max_moves",
-        min=2,
-        max=2000,
+        type=types.Whole(min=2, max=2000),
         help="Evacuations, drains and restores at a time, in the whole cloud. Drains "
         "and restores take at most half of them. The default is twice "
         "[uniserver_evacuation] max_concurrent.",

@@ -395,7 +395,8 @@ def test_an_error_state_that_an_operator_set_is_not_reset(open_site):
     failed = int(time.time())
     wait_until(lambda: time.time() > failed + 1, "Nova's clock to tick")
     site.admin.act(server, "os-resetState", {"state": "error"})
-    site.restart("a")
+    site.recovery.stop()
+    site.start_drains()
     site.await_event(Kind.STRANDED, reason="error", server=server)
     assert not site.told(Kind.RESET)
 
@@ -553,11 +554,12 @@ def test_a_host_that_drains_itself_is_left_alone_until_it_is_upgraded(
     summary = HostAgent.summary
 
     def as_released(agent):
-        new = agent is not site.machines["a"].manager.agent
+        new = agent._host != "a"
         return dataclasses.replace(summary(agent), drained_by_service=new)
 
     with monkeypatch.context() as patch:
         patch.setattr(HostAgent, "summary", as_released)
+        site.restart("a")
         site.make_unreliable("a", "b")
         site.await_move(servers["b"], "b")
         site.await_rounds()

@@ -29,7 +29,7 @@ def test_a_drain_stays_within_its_store(open_site):
     site.make_unreliable("a")
     wait_until(lambda: {"error", "completed"} & set(site.statuses(server)), "a try")
     assert site.host(server) == "a"
-    site.await_event(Kind.WAITING, "disk store", server=server)
+    site.await_event(Kind.WAITING, "disk store", reason="no_valid_host", server=server)
     site.add("b", on("east"))
     assert site.await_move(server) == "b"
 

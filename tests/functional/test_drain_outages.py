@@ -115,7 +115,7 @@ def test_a_rollback_that_placement_missed_is_made_up_for(
     outage.set()
     site.make_unreliable("a")
     site.await_event(Kind.STRANDED, "cannot settle", server=server)
-    site.await_event(Kind.STRANDED, "is being settled", server=server)
+    site.await_event(Kind.STRANDED, reason="busy", server=server)
     site.machines["a"].calm_down()
     if deleted:
         site.delete(server)

@@ -8,7 +8,7 @@ from typing import Any
 from tools.benchmarks import figures
 from tools.labcloud import lab, population
 from tools.labcloud.client import Client
-from tools.labcloud.control import Control
+from tools.labcloud.control import RECOVERY, Control
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.plan import LabError, Plan
 from tools.labcloud.waiting import until
@@ -50,7 +50,7 @@ class _Pair:
     def __init__(self, plan: Plan) -> None:
         self._admin = admin = Client(plan)
         self._full, self._empty = (Host(plan, name) for name in plan.hosts)
-        Control(plan).stop_recovery()
+        self._control = Control(plan)
         image, host = population.image_ids(admin)[0], self._full.name
         self._servers = [
             admin.settled(admin.boot(f"priority-{n}", image, host=host))["id"]
@@ -60,13 +60,16 @@ class _Pair:
     def drain(self) -> tuple[float, float]:
         """From the poll's verdict until a request is accepted, and all have left."""
         host = self._full
-        start = len(host.log(SERVICE).read_text())
+        logs = [host.log(SERVICE), *map(self._control.log, RECOVERY)]
+        starts = {log: len(log.read_text()) for log in logs}
         host.inject()
 
         def first(kind: str) -> float:
             return until(
-                lambda: _first(host.log(SERVICE).read_text()[start:], kind),
-                f"{host.name} to log the event {kind}",
+                lambda: _first(
+                    "".join(log.read_text()[at:] for log, at in starts.items()), kind
+                ),
+                f"the event {kind} about {host.name}",
             )
 
         # Before the API is polled, as by hand: that takes much of a small machine.

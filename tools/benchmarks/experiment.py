@@ -17,7 +17,6 @@ from nova_uniserver.simulation.experiment.settings import Settings
 from tools.benchmarks import figures
 from tools.labcloud import lab, population
 from tools.labcloud.client import TASK, Client
-from tools.labcloud.control import Control
 from tools.labcloud.host import FAKE_VCPUS, Host
 from tools.labcloud.plan import Options, Plan
 
@@ -38,7 +37,6 @@ def run(seed: int, speed: float) -> dict[str, Any]:
         for host, mode in zip(plan.hosts, drawn.margins, strict=True)
     }
     with lab.running(plan, _options(policies.SM_R.adapt(settings), speed), margins):
-        Control(plan).stop_recovery()
         played = _Run(plan, drawn, speed)
         measured = played.figures()
     names = [f"unserved_{each}" for each in draws.PRIORITIES]
@@ -73,7 +71,7 @@ def _options(settings: Settings, speed: float) -> Options:
             "bin_width": health.bin_width / speed,
             "probation": health.probation / speed,
         },
-        "uniserver_fencing": {"silence": 600},
+        "uniserver_fencing": {"silence": 600, "watch_interval": 1},
         "uniserver_injector": {
             **report.DEFAULTS["uniserver_injector"],
             "interval": settings.injection_interval / speed,

@@ -26,6 +26,8 @@ LOW_BOOTS = [(0, 2)] * 24
 CLIENTS = 16
 _OPTIONS: Options = {
     "DEFAULT": {"reserved_host_cpus": FAKE_VCPUS - VCPUS, "cpu_allocation_ratio": 1},
+    # Or the recovery service would repair leaks before the audit could see them.
+    "uniserver_recovery": {"interval": 3600, "restore_delay": 3600},
     "quota": {"instances": -1, "cores": -1, "ram": -1},
 }
 _BLAME = re.compile(r"EVENT evicting: .*\((\S{36})\) of .* of server (\S{36}) has")
@@ -37,8 +39,6 @@ def run(seed: int) -> dict[str, int]:
     """Boots and drains compete for a full cloud, and an audit counts the faults."""
     plan = Plan.new(SOUND_HOSTS + FAILING_HOSTS, fake=True)
     with lab.running(plan, _OPTIONS):
-        # They would mend leaks before the audit could see them.
-        Control(plan).stop_recovery()
         race = _Racetrack(plan).run(random.Random(seed))
     return {"seed": seed, "scheduler_workers": configs.SCHEDULER_WORKERS, **audit(race)}
 
