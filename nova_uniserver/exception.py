@@ -14,7 +14,7 @@ class Unreachable(Exception):
 
 
 class Conflict(Exception):
-    """Somebody else has changed what a step relied on. Look again."""
+    """Somebody else has changed what a step relied on. Read it again."""
 
 
 class Deposed(Exception):

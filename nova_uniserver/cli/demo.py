@@ -9,6 +9,8 @@ from typing import Any
 from nova_uniserver.cli import arguments, output
 from nova_uniserver.exception import BadInput
 
+_NEEDED = ("nova", "placement", "wsgi_intercept")
+
 
 class Demo(output.Table):
     """Watch a failing host save its servers, on a Nova inside this process."""
@@ -30,27 +32,22 @@ class Demo(output.Table):
         path, host = parsed_args.errors, parsed_args.host
         if (path is None) != (host is None):
             raise BadInput("--errors and --host go together")
-        moments = _moments(path, host) if path else None
-        if not all(
-            map(importlib.util.find_spec, ("nova", "placement", "wsgi_intercept"))
-        ):
+        log = None
+        if path:
+            from nova_uniserver.simulation.replay import errorlog
+
+            log = errorlog.read(path)
+            arguments.check_known(host, log, f"--host: {path} has no rows for")
+        if not all(map(importlib.util.find_spec, _NEEDED)):
             raise BadInput("the demo needs Nova: pip install 'nova-uniserver[demo]'")
         if not self.app.options.debug:
-            # The story tells our own events. Nova's log would bury it.
+            # Nova's log would hide the events that the demo prints.
             logging.disable()
         # Nova takes seconds to import, and the other commands do without it.
         from nova_uniserver.demo import story
 
-        log = story.Log(host, moments) if moments else None
-        return story.Row._fields, story.Story(self._tell, log).run()
+        rows = story.Story(self._tell, host or "", log[host] if log else ()).run()
+        return story.Row._fields, rows
 
     def _tell(self, sentence: str) -> None:
         print(sentence, file=self.app.stderr, flush=True)
-
-
-def _moments(path: Path, host: str) -> Any:
-    from nova_uniserver.simulation.replay import errorlog
-
-    log = errorlog.read(path)
-    arguments.check_known(host, log, f"--host: {path} has no rows for")
-    return log[host]

@@ -4,22 +4,26 @@ Listing the commands loads them all, so they import what is slow only as they ru
 """
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cliff import command
 
-from nova_uniserver.cli import arguments
+from nova_uniserver.cli import arguments, output
 from nova_uniserver.exception import BadInput
 
 if TYPE_CHECKING:
     from nova_uniserver.cloud.compute import ComputeApi
     from nova_uniserver.cloud.service import Service
+    from nova_uniserver.status.overview import FleetOverview
 
 NO_SUCH_HOST = "no compute service has the host"
+Host = TypeVar("Host")
+_TIMES = ("since", "drill_ends", "paused", "quarantined")
 
 
 class FleetCommand(command.Command):
-    """Runs in nova-uniserver, and in the openstack client with its credentials."""
+    """A command of nova-uniserver, and of the openstack client with its login."""
 
     auth_required = True
 
@@ -62,10 +66,32 @@ class FleetCommand(command.Command):
         )
 
 
+class OverviewCommand(FleetCommand):
+    """A command that needs the services' options too."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        return arguments.add_config_files(super().get_parser(prog_name))
+
+    def overview(self, parsed_args: argparse.Namespace) -> "FleetOverview":
+        from nova_uniserver.status.overview import FleetOverview
+
+        return FleetOverview(self.connect(parsed_args), parsed_args.config_file)
+
+
+def host(known: Mapping[str, Host], name: str) -> Host:
+    """Return the host of this name, or raise BadInput with the closest name."""
+    arguments.check_known(name, known, NO_SUCH_HOST)
+    return known[name]
+
+
 def services(api: "ComputeApi", hosts: list[str]) -> list["Service"]:
+    """Return the compute services of these hosts, or raise BadInput."""
     from nova_uniserver.cloud.service import COMPUTE
 
     known = {each.host: each for each in api.services() if each.binary == COMPUTE}
-    for host in hosts:
-        arguments.check_known(host, known, NO_SUCH_HOST)
-    return [known[host] for host in dict.fromkeys(hosts)]
+    return [host(known, name) for name in dict.fromkeys(hosts)]
+
+
+def readable(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a host's fields, with the times as text."""
+    return {k: output.moment(v) if k in _TIMES else v for k, v in fields.items()}

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any
 
-from nova_uniserver import clock
 from nova_uniserver.cli import arguments, fleet, output
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.lifecycle import State
@@ -24,19 +23,15 @@ class HostConfirm(fleet.FleetCommand, output.Table):
         seconds = arguments.seconds(parsed_args.duration)
         api, name = self.connect(parsed_args), parsed_args.host
         store = MarkStore(api)
-        marks, now = store.read(), clock.now()
-        known = hosts.hosts(api, marks)
-        arguments.check_known(name, known, fleet.NO_SUCH_HOST)
-        summary = known[name].summary
+        marks = store.read()
+        summary = fleet.host(hosts.hosts(api, marks), name).summary
         if not summary or summary.status.state is not State.UNAVAILABLE:
             raise BadInput(f"host {name} has not published that it is Unavailable")
         if summary.drill_ends:
             raise BadInput(f"host {name} is in a drill, which deletes nothing")
+        now = marks.read_at
         mark = Confirmation(round(now + seconds, 1))
-        expired = (
-            host for host, each in marks.confirmations.items() if each.until < now
-        )
-        store.write(
-            *((Confirmation, h, None) for h in expired), (Confirmation, name, mark)
-        )
+        expired = [h for h, each in marks.confirmations.items() if each.until < now]
+        changes = dict.fromkeys(expired) | {name: mark}
+        store.write(*((Confirmation, host, each) for host, each in changes.items()))
         return ("confirmed", "until"), [(name, output.moment(mark.until))]

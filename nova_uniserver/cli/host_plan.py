@@ -3,26 +3,30 @@
 import argparse
 from typing import Any
 
-from nova_uniserver.cli import arguments, fleet, output
+from nova_uniserver.cli import fleet, output
 
 COLUMNS = ("server", "name", "priority", "host", "outcome", "destination", "reason")
 
 
-class HostPlan(fleet.FleetCommand, output.Table):
+class HostPlan(fleet.OverviewCommand, output.Table):
     """Show what would become of each server if a host died now. Changes nothing."""
 
     def get_parser(self, prog_name: str) -> Any:
-        parser = arguments.add_config_files(super().get_parser(prog_name))
+        parser = super().get_parser(prog_name)
         parser.add_argument("host", metavar="HOST")
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cli.survey import Survey
         from nova_uniserver.status.plans import HostPlanner
 
-        survey = Survey(self.connect(parsed_args), parsed_args.config_file)
-        host, rows = survey.host(parsed_args.host), list[tuple[Any, ...]]()
-        for each in HostPlanner(survey.api, survey.hosts, survey.options).of(host):
+        overview = self.overview(parsed_args)
+        host, rows = (
+            fleet.host(overview.hosts, parsed_args.host),
+            list[tuple[Any, ...]](),
+        )
+        for each in HostPlanner(overview.api, overview.hosts, overview.options).of(
+            host
+        ):
             server, fate = each.server, each.fate
             who = (server.id, server.name, each.priority, host.name)
             if fate is None:
@@ -31,17 +35,9 @@ class HostPlan(fleet.FleetCommand, output.Table):
                 rows.append((*who, "stranded", None, fate.reason))
             else:
                 rows.append((*who, "evacuated", fate.destination, None))
-                why = f"it makes room for {server.id}"
+                evicted = ("evicted", None, f"it makes room for {server.id}")
                 rows += [
-                    (
-                        v.id,
-                        v.name,
-                        v.rank.priority,
-                        fate.destination,
-                        "evicted",
-                        None,
-                        why,
-                    )
+                    (v.id, v.name, v.rank.priority, fate.destination, *evicted)
                     for v in fate.victims
                 ]
         return COLUMNS, rows

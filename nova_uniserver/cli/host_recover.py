@@ -24,9 +24,9 @@ class HostRecover(fleet.FleetCommand, output.Table):
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver.cloud.marks.aggregate import MarkStore, Order
 
-        api, vouched = self.connect(parsed_args), parsed_args.confirm_off
-        board, services = MarkStore(api), fleet.services(api, parsed_args.hosts)
-        marks = board.read()
+        api, confirmed_off = self.connect(parsed_args), parsed_args.confirm_off
+        store, services = MarkStore(api), fleet.services(api, parsed_args.hosts)
+        marks = store.read()
         for each in services:
             if each.up:
                 raise BadInput(f"{each.host} is still up in Nova's list of services")
@@ -34,6 +34,6 @@ class HostRecover(fleet.FleetCommand, output.Table):
                 raise BadInput(
                     f"{each.host} is paused; first run: nova-uniserver resume"
                 )
-        board.write(*((Order, s.host, Order(s.stamp, vouched)) for s in services))
-        order = "evacuate" if vouched else "fence and evacuate"
+        store.write(*((Order, s.host, Order(s.stamp, confirmed_off)) for s in services))
+        order = "evacuate" if confirmed_off else "fence and evacuate"
         return ("host", "order"), [(each.host, order) for each in services]

@@ -1,9 +1,9 @@
 """nova-uniserver pause"""
 
 import argparse
-import time
 from typing import TYPE_CHECKING, Any
 
+from nova_uniserver import clock
 from nova_uniserver.cli import arguments, fleet, output
 
 if TYPE_CHECKING:
@@ -26,15 +26,16 @@ class Pause(fleet.FleetCommand, output.Table):
         seconds = arguments.seconds(parsed_args.duration)
         api = self.connect(parsed_args)
         hosts = [each.host for each in fleet.services(api, parsed_args.hosts)]
-        board, pause = MarkStore(api), Until(round(time.time() + seconds, 1))
-        board.write(*((Until, host, pause) for host in hosts or [FLEET]))
-        return table(board)
+        store, pause = MarkStore(api), Until(round(clock.now() + seconds, 1))
+        store.write(*((Until, host, pause) for host in hosts or [FLEET]))
+        return table(store)
 
 
-def table(board: "MarkStore") -> output.Rows:
-    """The pauses in force."""
+def table(store: "MarkStore") -> output.Rows:
+    """Return the rows of the pauses that are in force."""
+    marks = store.read()
     return ("paused", "until"), [
         (host or "the fleet", output.moment(pause.until))
-        for host, pause in sorted(board.read().pauses.items())
-        if pause.until > time.time()
+        for host, pause in sorted(marks.pauses.items())
+        if pause.until > marks.read_at
     ]

@@ -23,10 +23,10 @@ class Resume(fleet.FleetCommand, output.Table):
         from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore, Until
 
         api = self.connect(parsed_args)
-        board = MarkStore(api)
-        pauses, hosts = board.read().pauses, parsed_args.hosts
+        store = MarkStore(api)
+        pauses, hosts = store.read().pauses, parsed_args.hosts
         # A host that has been removed since may still have a pause.
         fleet.services(api, [host for host in hosts if host not in pauses])
         if paused := [host for host in hosts or [FLEET] if host in pauses]:
-            board.write(*((Until, host, None) for host in paused))
-        return pause.table(board)
+            store.write(*((Until, host, None) for host in paused))
+        return pause.table(store)

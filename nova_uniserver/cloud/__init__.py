@@ -1,1 +1,1 @@
-"""The one client of the compute and placement APIs, and the marks kept in Nova."""
+"""The clients of OpenStack's APIs, and the marks kept in Nova."""

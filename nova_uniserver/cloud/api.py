@@ -1,5 +1,7 @@
 """Calls an OpenStack API at a stated microversion."""
 
+import contextlib
+from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -9,6 +11,15 @@ from nova_uniserver.compat import libraries
 from nova_uniserver.compat.ocata.compute_api import Send
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused, Unreachable
+
+# A plain 500 may be about one server, and must not hold up the others.
+_OUTAGES = (
+    HTTPStatus.UNAUTHORIZED,
+    HTTPStatus.TOO_MANY_REQUESTS,
+    HTTPStatus.BAD_GATEWAY,
+    HTTPStatus.SERVICE_UNAVAILABLE,
+    HTTPStatus.GATEWAY_TIMEOUT,
+)
 
 
 class Api:
@@ -21,16 +32,14 @@ class Api:
         self._translator: Send | None = None
         #: Whether it is known if the API has our microversion.
         self.has_answered = False
-        #: The way that a call takes.
+        #: Sends each call. A caller may wrap it, to see or change the answers.
         self.route: Send = self._direct
 
     def user(self) -> str:
-        """The ID under which Nova records what we ask for."""
+        """Return the ID of the user under whom Nova records our requests."""
         if self._user is None:
-            try:
+            with reaching("Keystone"):
                 self._user = self.access.session.get_user_id()
-            except exceptions.ClientException as error:
-                raise Unreachable(f"Keystone: {error}") from error
         return self._user or ""
 
     def project(self) -> str:
@@ -38,11 +47,11 @@ class Api:
         return self.access.session.get_project_id() or ""
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
-        """The answer's JSON, if it has any."""
+        """Send a request, and return the answer's JSON if it has any."""
         return self.route(method, path, body)
 
     def translator(self) -> Send | None:
-        """What answers in the place of an API that lacks our microversion."""
+        """Return what translates calls for an API that lacks our microversion."""
         return None
 
     def timeout(self, method: str, path: str) -> float | None:
@@ -65,30 +74,21 @@ class Api:
         return self._translator(method, path, body)
 
     def send(self, version: str, method: str, path: str, body: Any = None) -> Any:
+        """Send one request at this microversion, without any translation."""
         access, headers = self.access, {"Accept": "application/json"}
         if version:
             headers["OpenStack-API-Version"] = f"{self._service} {version}"
-        try:
+        with reaching(f"the {self._service} API or Keystone"):
             response = access.session.request(
                 path,
                 method,
                 json=body,
                 headers=headers,
                 endpoint_override=self._endpoint,
-                endpoint_filter={
-                    "service_type": self._service,
-                    "interface": libraries.interfaces(
-                        access.session, self._service, access.region, access.interface
-                    ),
-                    "region_name": access.region,
-                },
+                endpoint_filter=endpoint_filter(access, self._service),
                 raise_exc=False,
                 timeout=self.timeout(method, path),
             )
-        except exceptions.ClientException as error:
-            raise Unreachable(
-                f"the {self._service} API or Keystone: {error}"
-            ) from error
         status = response.status_code
         if status < HTTPStatus.BAD_REQUEST:
             return response.json() if response.content else None
@@ -114,37 +114,31 @@ class PlainApi(Api):
 
     def url(self) -> str | None:
         """Return the API's endpoint, or None if the cloud has none."""
-        access = self.access
         if self._endpoint is None:
-            try:
-                self._endpoint = access.session.get_endpoint(
-                    service_type=self._service,
-                    region_name=access.region,
-                    interface=libraries.interfaces(
-                        access.session, self._service, access.region, access.interface
-                    ),
-                )
-            except exceptions.EndpointNotFound:
-                return None
-            except exceptions.ClientException as error:
-                raise Unreachable(f"Keystone: {error}") from error
+            with reaching("Keystone"), contextlib.suppress(exceptions.EndpointNotFound):
+                wanted = endpoint_filter(self.access, self._service)
+                self._endpoint = self.access.session.get_endpoint(**wanted)
         return self._endpoint
 
 
-# A plain 500 may be about one server, and must not hold up the others.
-_OUTAGES = frozenset(
-    {
-        HTTPStatus.UNAUTHORIZED,
-        HTTPStatus.TOO_MANY_REQUESTS,
-        HTTPStatus.BAD_GATEWAY,
-        HTTPStatus.SERVICE_UNAVAILABLE,
-        HTTPStatus.GATEWAY_TIMEOUT,
-    }
-)
+def endpoint_filter(access: Access, service: str) -> dict[str, Any]:
+    """Return the terms by which keystoneauth finds the service in the catalog."""
+    region = access.region
+    interface = libraries.interfaces(access.session, service, region, access.interface)
+    return {"service_type": service, "interface": interface, "region_name": region}
+
+
+@contextlib.contextmanager
+def reaching(what: str) -> Iterator[None]:
+    """Turn each error of keystoneauth into Unreachable, which names this service."""
+    try:
+        yield
+    except exceptions.ClientException as error:
+        raise Unreachable(f"{what}: {error}") from error
 
 
 def _message(response: Any) -> str:
-    """Nova sends {kind: {message}}, placement {errors: [{detail}]}, a proxy HTML."""
+    """Return the message in an error from Nova, from placement or from a proxy."""
     try:
         (fault,) = response.json().values()
         return str(fault[0]["detail"] if isinstance(fault, list) else fault["message"])

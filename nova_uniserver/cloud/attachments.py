@@ -14,9 +14,10 @@ _NOT_MIGRATING = (None, "success", "error")
 def of_server(
     get: Callable[[str], Any], server: str, *, all_projects: bool = True
 ) -> dict[str, list[VolumeAttachment]]:
-    """Return the server's attachments by volume. Get returns the JSON of a path.
+    """Return the server's attachments by volume.
 
-    An admin sees another project's only with all_projects, and nobody else may set it.
+    The argument get returns the JSON at a path of Cinder's API. An admin sees another
+    project's attachments only with all_projects, which nobody else may set.
     """
     scope = "&all_tenants=1" if all_projects else ""
     found: dict[str, list[VolumeAttachment]] = {}

@@ -1,10 +1,10 @@
-"""Whether the fleet as a whole is in trouble."""
+"""Counts the hosts that are not Reliable, to tell whether trouble is fleet-wide."""
 
 import math
 import threading
-import time
 from typing import Protocol
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import DISABLED, PlacementApi
 from nova_uniserver.policy.lifecycle import State
@@ -16,7 +16,7 @@ _HYPERVISOR = "COMPUTE_VOLUME_EXTEND"
 _ENABLED = f"!{DISABLED}"
 
 
-class Observer(Protocol):
+class CensusObserver(Protocol):
     def counted(self, census: Census, in_trouble: bool) -> None: ...
 
     def failed(self, error: Exception) -> None: ...
@@ -28,38 +28,57 @@ class Fleet:
         api: PlacementApi,
         settings: placement.PlacementSettings,
         cache_time: float,
-        observer: Observer,
+        observer: CensusObserver,
     ) -> None:
         self._api, self._settings, self._cache_time = api, settings, cache_time
         self._observer = observer
-        self._lock = threading.Lock()
-        self._asked = -math.inf
+        self._changed = threading.Condition()
+        self._counting, self._counted_at = False, -math.inf
         self._census: Census | None = None
 
     def in_trouble(self, *, fresh: bool = False) -> bool | None:
-        """None if placement could not be asked."""
+        """Return whether trouble is fleet-wide, or None if placement fails."""
         census = self.census(fresh=fresh)
         return placement.in_trouble(census, self._settings) if census else None
 
     def census(self, *, fresh: bool = False) -> Census | None:
-        called = time.monotonic()
-        with self._lock:
+        """Return a recent count, or None if placement fails.
+
+        A fresh count has begun after this call. One thread counts at a time, and those
+        that wait for a count share the next one.
+        """
+        called = clock.monotonic()
+
+        def recent() -> bool:
             # After a failure even `fresh` waits, or an outage would slow every call.
             cached = not fresh or self._census is None
-            if self._asked < called - (self._cache_time if cached else 0):
-                self._refresh()
-            return self._census
+            return self._counted_at >= called - (self._cache_time if cached else 0)
 
-    def _refresh(self) -> None:
-        started = time.monotonic()
+        with self._changed:
+            self._changed.wait_for(lambda: recent() or not self._counting)
+            if recent():
+                return self._census
+            self._counting = True
+        try:
+            return self._refresh()
+        finally:
+            with self._changed:
+                self._counting = False
+                self._changed.notify_all()
+
+    def _refresh(self) -> Census | None:
+        started = clock.monotonic()
         try:
             census = self._count()
         except Exception as error:
-            self._asked, self._census = time.monotonic(), None
+            with self._changed:
+                self._counted_at, self._census = clock.monotonic(), None
             self._observer.failed(error)
-        else:
-            self._asked, self._census = started, census
-            self._observer.counted(census, placement.in_trouble(census, self._settings))
+            return None
+        with self._changed:
+            self._counted_at, self._census = started, census
+        self._observer.counted(census, placement.in_trouble(census, self._settings))
+        return census
 
     def _count(self) -> Census:
         # Placement refuses a query for a trait that no host has created yet.

@@ -1,4 +1,4 @@
-"""What we ask of the image API."""
+"""Finds and deletes the snapshots of evicted servers in Glance."""
 
 import dataclasses
 from collections.abc import Iterator

@@ -1,8 +1,9 @@
-"""What we ask of the placement API."""
+"""The client of the placement API."""
 
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
+from http import HTTPStatus
 from typing import Any
 from urllib import parse
 
@@ -10,10 +11,12 @@ from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.compat.ocata import compute_api, placement_api
 from nova_uniserver.conf.auth import Access
+from nova_uniserver.exception import Refused
 from nova_uniserver.policy.scheduling.eviction_plan import Inventory, Resources, total
 
 MICROVERSION = "1.36"
 DISABLED, SHARING = "COMPUTE_STATUS_DISABLED", "MISC_SHARES_VIA_AGGREGATE"
+_TRIES = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,16 +80,49 @@ class PlacementApi(Api):
         if name not in self.resource_classes(name):
             self.call("POST", "/resource_classes", {"name": name})
 
+    def delete_resource_classes(self, prefix: str) -> list[str]:
+        """Delete the resource classes with this prefix, and return their names."""
+        names = sorted(self.resource_classes(prefix))
+        for name in names:
+            self.call("DELETE", f"/resource_classes/{name}")
+        return names
+
+    def delete_traits(self, prefix: str) -> list[str]:
+        """Take the traits with this prefix off all providers, and delete them."""
+        names = sorted(self.traits(prefix))
+        for name in names:
+            for provider in self.providers(name):
+                self._remove_traits(provider, prefix)
+            self.call("DELETE", f"/traits/{name}")
+        return names
+
+    def _remove_traits(self, provider: str, prefix: str) -> None:
+        path = f"/resource_providers/{provider}/traits"
+        for tries_left in reversed(range(_TRIES)):
+            body = self.call("GET", path)
+            kept = [each for each in body["traits"] if not each.startswith(prefix)]
+            try:
+                self.call("PUT", path, body | {"traits": kept})
+                return
+            except Refused as error:
+                # Each allocation on the provider changes its generation.
+                if error.status != HTTPStatus.CONFLICT or not tries_left:
+                    raise
+
     def providers(self, *required: str) -> dict[str, str]:
-        """Names by UUID. Each trait must exist; one after "!" is forbidden."""
+        """Return the names, by UUID, of the providers that have these traits.
+
+        A trait after "!" is forbidden. Placement refuses a trait that does not exist.
+        """
         return self.find([("required", ",".join(required))] if required else [])
 
     def find(self, query: Iterable[tuple[str, str]]) -> dict[str, str]:
+        """Return the names, by UUID, of the providers that match the query."""
         answer = self.call("GET", f"/resource_providers?{parse.urlencode(list(query))}")
         return {each["uuid"]: each["name"] for each in answer["resource_providers"]}
 
     def tree(self, node: str) -> set[str]:
-        """The providers of one compute node."""
+        """Return the UUIDs of all providers of the compute node with this name."""
         roots = self.find([("name", node)])
         return {each for root in roots for each in self.find([("in_tree", root)])}
 
@@ -98,13 +134,13 @@ class PlacementApi(Api):
         """Return whether the provider has granted more of these than it has.
 
         Placement can grant two claims that race for the same room. So whoever has taken
-        free room asks this afterwards, and at least the later of the two gives way.
+        free room checks this afterwards, and at least the later of the two gives way.
         """
         used = total(self.consumers(provider).values())
         return exceeded(self.inventories(provider), used, classes)
 
     def usages(self, resource: str) -> dict[str, Usage]:
-        """Of each provider that has any of this class left."""
+        """Return the usage of each provider that has any of this class left."""
         answer = self.call("GET", f"/allocation_candidates?resources={resource}:1")
         return {
             provider: Usage(
@@ -127,6 +163,7 @@ class PlacementApi(Api):
         return bool(self.call("GET", f"/usages?project_id={project}")["usages"])
 
     def claim(self, consumer: str) -> Claim | None:
+        """Return the consumer's allocations, or None if it has none."""
         answer = self.call("GET", f"/allocations/{consumer}")
         if not answer["allocations"]:
             return None
@@ -138,7 +175,7 @@ class PlacementApi(Api):
         )
 
     def write(self, claims: Mapping[str, Claim]) -> None:
-        """All of these consumers' new claims, or none."""
+        """Replace the claims of all these consumers in one transaction."""
         body = {
             consumer: {
                 "allocations": {

@@ -8,8 +8,7 @@ from urllib import parse
 
 from keystoneauth1 import exceptions
 
-from nova_uniserver.cloud.api import Api
-from nova_uniserver.compat import libraries
+from nova_uniserver.cloud.api import Api, endpoint_filter, reaching
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Unreachable
 
@@ -34,23 +33,11 @@ def named(access: Access, name: str) -> list[str]:
 
 def _keystone(access: Access, path: str) -> dict[str, Any]:
     """Return Keystone's answer, or nothing if it has none or will not give it."""
-    session, region = access.session, access.region
-    try:
-        interface = libraries.interfaces(session, "identity", region, access.interface)
-        response = session.get(
-            path,
-            endpoint_filter={
-                "service_type": "identity",
-                "interface": interface,
-                "region_name": region,
-                "version": (3, 0),
-            },
-            raise_exc=False,
-        )
-    except exceptions.EndpointNotFound:
-        return {}
-    except exceptions.ClientException as error:
-        raise Unreachable(f"Keystone: {error}") from error
-    if response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR:
-        raise Unreachable(f"Keystone: HTTP {response.status_code}")
-    return dict(response.json()) if response.ok else {}
+    with reaching("Keystone"), contextlib.suppress(exceptions.EndpointNotFound):
+        wanted = endpoint_filter(access, "identity") | {"version": (3, 0)}
+        response = access.session.get(path, endpoint_filter=wanted, raise_exc=False)
+        if response.status_code >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise Unreachable(f"Keystone: HTTP {response.status_code}")
+        if response.ok:
+            return dict(response.json())
+    return {}

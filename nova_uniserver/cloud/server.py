@@ -82,14 +82,14 @@ class Server:
 
     @property
     def off(self) -> bool:
-        """While Nova evacuates an active server, it has no power state at all."""
+        """Whether its guest is off. In an evacuation it has no power state at all."""
         if self.state == "active":
             return self.power in (_SHUTDOWN, _CRASHED)
         return not self.running
 
     @property
     def on_volumes(self) -> bool:
-        """It has no disk of its host's."""
+        """Whether its root disk is a volume, and it has no ephemeral disk."""
         return self.boots_from_volume and not self.flavor["ephemeral"]
 
     @property
@@ -101,7 +101,7 @@ class Server:
         return priority.rank(name, self.extra_specs, self.project, settings)
 
     def features(self, image: Mapping[str, str] | None = None) -> Features:
-        """Return what this view and its image show. FeatureReader sees more."""
+        """Return the features in this view and its image. FeatureReader finds more."""
         return dataclasses.replace(
             capabilities.features(
                 self.flavor["ephemeral"], self.extra_specs, image or {}

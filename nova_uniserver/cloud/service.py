@@ -12,9 +12,9 @@ class Service:
     id: str
     host: str
     binary: str
-    #: Moves with each heartbeat, and with each change by an operator.
+    #: Its updated_at, which changes with each heartbeat and each edit by an operator.
     stamp: str | None
-    #: By Nova's own service_down_time.
+    #: Whether Nova shows it as up, by its own service_down_time.
     up: bool
     disabled: bool
     forced_down: bool
@@ -37,5 +37,5 @@ class Service:
 
     @property
     def disabled_by_operator(self) -> bool:
-        """False also if Nova has disabled it, as it does when libvirt goes away."""
+        """Whether it is disabled, but not by Nova, which does so if libvirt is down."""
         return self.disabled and not (self.disabled_reason or "").startswith("AUTO: ")

@@ -18,7 +18,7 @@ class Internal(NamedTuple):
     #: all, claiming (where the scheduler claims in placement) or old.
     releases: str
     name: str
-    #: Those that it must begin with. After "..." it may demand more.
+    #: The parameters that it must begin with. After "..." it may demand more.
     parameters: list[str] | None
 
 
@@ -33,7 +33,10 @@ def internals() -> Iterator[Internal]:
 
 
 def breaches(service: str) -> list[str]:
-    """Nova's objects must have been registered."""
+    """Return how this Nova differs from what the service needs.
+
+    Nova's objects must have been registered.
+    """
     from nova_uniserver.compat import abilities
 
     kind = "claiming" if abilities.CLAIMS else "old"
@@ -46,6 +49,7 @@ def breaches(service: str) -> list[str]:
 
 
 def breach(internal: Internal) -> str | None:
+    """Return how this internal differs from the contract, or None."""
     try:
         found = pkgutil.resolve_name(internal.name)
     except (ImportError, AttributeError):
@@ -68,7 +72,7 @@ def breach(internal: Internal) -> str | None:
 
 
 def _unwrapped(function: Any) -> Any:
-    """Some of Nova's decorators hide the signature."""
+    """Return the function inside Nova's decorators, which hide its signature."""
     function = inspect.unwrap(function)
     if "<locals>" in function.__qualname__:
         for each in inspect.getclosurevars(function).nonlocals.values():
@@ -78,7 +82,7 @@ def _unwrapped(function: Any) -> Any:
 
 
 def untested() -> str | None:
-    """Nova's version, if it is newer than any that has been tested."""
+    """Return Nova's version, if it is newer than any that has been tested."""
     version = importlib.metadata.version("nova")
     return version if int(version.partition(".")[0]) > TESTED else None
 

@@ -33,7 +33,7 @@ class _ControlPlane(test.TestCase):
             self.flags(response_validation="ignore", group="api")
 
     def _take_turns_at_each_database(self) -> None:
-        """Fixtures that were made for eventlet give all threads one connection."""
+        """Serialize transactions, as fixtures for eventlet share one connection."""
         managers = enginefacade._TransactionContextManager
         transaction = managers._transaction_scope
         locks: dict[Any, Any] = {}
@@ -49,7 +49,7 @@ class _ControlPlane(test.TestCase):
         self.patch(managers, "_transaction_scope", in_turn)
 
     def load_apis(self, session: Any) -> tuple[Any, Any]:
-        """Compute and placement, as WSGI applications that trust their callers."""
+        """Return compute and placement, as WSGI applications that trust any caller."""
         from nova.api.openstack import wsgi_app
         from nova.tests.functional.fixtures import PlacementFixture
         from placement import deploy
@@ -73,16 +73,16 @@ class _FakeDriver(fake.FakeDriver):
         self._set_nodes([name])
 
 
-def _as_it_is(body: Mapping[str, Any]) -> Mapping[str, Any]:
+def _unchanged(body: Mapping[str, Any]) -> Mapping[str, Any]:
     return body
 
 
 ControlPlane: Any
 FakeDriver: Any
 if abilities.CLAIMS:
-    ControlPlane, FakeDriver, creation = _ControlPlane, _FakeDriver, _as_it_is
+    ControlPlane, FakeDriver, creation = _ControlPlane, _FakeDriver, _unchanged
 else:
-    from nova_uniserver.compat.ocata import fixtures as old_embedded
+    from nova_uniserver.compat.ocata import fixtures as ocata
 
-    ControlPlane, FakeDriver = old_embedded.OcataControlPlane, old_embedded.FakeDriver
-    creation = old_embedded.creation
+    ControlPlane, FakeDriver = ocata.OcataControlPlane, ocata.FakeDriver
+    creation = ocata.creation

@@ -33,21 +33,16 @@ class Client:
         extra_specs: Mapping[str, str] | None = None,
         **more: Any,
     ) -> str:
-        body = {
-            "name": name or str(uuid.uuid4()),
-            "vcpus": vcpus,
-            "ram": 512,
-            "disk": 1,
-            **more,
-        }
+        """Create a flavor with this priority, and return its ID."""
+        sizes = {"vcpus": vcpus, "ram": 512, "disk": 1}
+        body = {"name": name or str(uuid.uuid4()), **sizes, **more}
         flavor: str = self.call("POST", "/flavors", {"flavor": body})["flavor"]["id"]
         specs = dict(extra_specs or {})
         if priority is not None:
             specs[EXTRA_SPEC] = str(priority)
         if specs:
-            self.call(
-                "POST", f"/flavors/{flavor}/os-extra_specs", {"extra_specs": specs}
-            )
+            path = f"/flavors/{flavor}/os-extra_specs"
+            self.call("POST", path, {"extra_specs": specs})
         return flavor
 
     def request(
@@ -57,20 +52,11 @@ class Client:
         hints: Mapping[str, str] | None = None,
         **more: Any,
     ) -> str:
-        """Ask for a server without waiting for it."""
-        body = {
-            "name": name,
-            "flavorRef": flavor,
-            "imageRef": IMAGE,
-            "networks": "none",
-        }
-        answer = self.call(
-            "POST",
-            "/servers",
-            embedded.creation(
-                {"server": body | more, "os:scheduler_hints": hints or {}}
-            ),
-        )
+        """Request a server, and return its ID without waiting for it."""
+        image = {"imageRef": IMAGE, "networks": "none"}
+        server = {"name": name, "flavorRef": flavor, **image, **more}
+        body = {"server": server, "os:scheduler_hints": hints or {}}
+        answer = self.call("POST", "/servers", embedded.creation(body))
         return str(answer["server"]["id"])
 
     def group(self, policy: str) -> str:
@@ -84,13 +70,13 @@ class Client:
         return list(self.call("GET", "/servers/detail?all_tenants=1")["servers"])
 
     def settled(self, server: str) -> dict[str, Any]:
-        """The server, once it has no task."""
+        """Wait until the server is built and has no task, and return it."""
 
-        def look() -> dict[str, Any] | None:
+        def poll() -> dict[str, Any] | None:
             found = self.server(server)
             return None if found[TASK] or found["status"] == "BUILD" else found
 
-        return wait_until(look, f"server {server} to finish its task")
+        return wait_until(poll, f"server {server} to finish its task")
 
     def idle(self) -> bool:
         return not any(server[TASK] for server in self.servers())
@@ -99,12 +85,8 @@ class Client:
         self.call("POST", f"/servers/{server}/action", {action: arguments})
 
     def marks(self, host: str) -> set[str]:
-        """The host's traits of ours, without their prefix."""
-        found = self.placement.call("GET", f"/resource_providers?name={host}")
-        provider = found["resource_providers"][0]["uuid"]
+        """Return our traits on the host, without their prefix."""
+        (provider,) = self.placement.find([("name", host)])
         answer = self.placement.call("GET", f"/resource_providers/{provider}/traits")
-        return {
-            trait.removeprefix(marks.PREFIX)
-            for trait in answer["traits"]
-            if trait.startswith(marks.PREFIX)
-        }
+        ours = (each for each in answer["traits"] if each.startswith(marks.PREFIX))
+        return {each.removeprefix(marks.PREFIX) for each in ours}

@@ -29,7 +29,7 @@ _COMPUTE = "nova_uniserver.demo.machine.MachineManager"
 _SCHEDULER = "nova_uniserver.scheduler.manager.UniServerSchedulerManager"
 _IDLE_TIME = "futurist._thread.ThreadWorker.MAX_IDLE_FOR"
 _STOCK_COMPUTE = service.SERVICE_MANAGERS["nova-compute"]
-#: For a cloud in which hosts die, and that notices within seconds.
+#: With these options a dead host is noticed within seconds.
 WATCHFUL: Options = {
     "DEFAULT": {"report_interval": 1},
     "uniserver": {"disk_store": "shared", "poll_interval": 0.5},
@@ -59,7 +59,7 @@ _DEFAULTS: Options = {
 
 
 class Cloud:
-    """Use it as a context manager. Nova's globals allow one at a time."""
+    """The embedded cloud, as a context manager. Nova's globals allow one at a time."""
 
     def __init__(self, options: Options | None = None, cells: int = 1) -> None:
         self._options, self._cells = options or {}, cells
@@ -97,8 +97,8 @@ class Cloud:
         """Start a recovery service that can fence the present and the coming hosts."""
         devices, names = self.directory / "devices", (*self.machines, *coming)
         devices.write_text(panel.devices(panel.Panel(self.directory, n) for n in names))
-        wiring = {conf.fencing.GROUP: {"devices_file": str(devices)}}
-        with _overridden(wiring), _overridden(options or {}):
+        fencing = {conf.fencing.GROUP: {"devices_file": str(devices)}}
+        with _overridden(fencing), _overridden(options or {}):
             recovery = RecoveryService(cfg.CONF)
         recovery.start()
         self._stack.callback(recovery.stop)
@@ -106,9 +106,9 @@ class Cloud:
 
     def await_trust(self, hosts: Iterable[str]) -> None:
         """Wait until a recovery service trusts a fence device of each host."""
-        board = MarkStore(ComputeApi(self.admin.access))
+        store = MarkStore(ComputeApi(self.admin.access))
         wait_until(
-            lambda: set(hosts) <= board.read().trust.keys(),
+            lambda: set(hosts) <= store.read().trust.keys(),
             "the fence devices to be trusted",
         )
 
@@ -144,7 +144,7 @@ class Cloud:
         running.stop()
 
     def cut(self, machine: Machine) -> None:
-        """Nothing but its BMC answers, while its guests run on."""
+        """Cut the machine off the network. Its BMC answers, and its guests run on."""
         machine.panel.stop_answering()
         self.stop(machine, cleanly=False)
 
@@ -177,7 +177,7 @@ class Cloud:
                 self._nova.flags(group=_group(group), **values)
 
     def _let_work_finish(self) -> None:
-        """A thread that outlived the databases would disturb the next cloud."""
+        """Let all tasks end, since a leftover thread would disturb the next cloud."""
         self.front.down.clear()
         self.front.queue_up.set()
         for name, running in self._services.items():
@@ -190,7 +190,7 @@ class Cloud:
 
 
 def merged(*layers: Options) -> Options:
-    """Later ones win."""
+    """Return the options of all layers. A later layer overrides an earlier one."""
     groups = {group for layer in layers for group in layer}
     return {
         group: {k: v for layer in layers for k, v in layer.get(group, {}).items()}
@@ -200,7 +200,7 @@ def merged(*layers: Options) -> Options:
 
 @contextlib.contextmanager
 def _overridden(options: Options) -> Iterator[None]:
-    """All services share one configuration, but ours read it only as they start."""
+    """Override the shared configuration while a service starts and reads it."""
     with contextlib.ExitStack() as stack:
         for name, values in options.items():
             group = _group(name)
@@ -212,7 +212,7 @@ def _overridden(options: Options) -> Iterator[None]:
 
 
 def _forget_credentials() -> None:
-    """The plug-in's required options would fail the next cloud's first parse."""
+    """Unregister the plug-in's required options, which would fail the next cloud."""
     cfg.CONF.clear()
     options = loading.get_auth_plugin_conf_options("v3password")
     cfg.CONF.unregister_opts(options, conf.auth.GROUP)

@@ -1,9 +1,10 @@
-"""The embedded cloud's front doors, and a stand-in for Keystone.
+"""The embedded cloud's API endpoints, with stand-ins for Keystone and Glance.
 
 No socket is opened: wsgi-intercept hands requests straight to each application.
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -37,27 +38,29 @@ def login(user: str, project: str | None = None) -> session.Session:
 
 class Front:
     def __init__(self) -> None:
-        #: Those that answer our services with 503. Without Keystone, all do.
+        #: The APIs that answer our services with 503. Without Keystone, all do.
         self.down: set[str] = set()
         #: The user, service, method and path of each request.
         self.requests: list[tuple[str, str, str, str]] = []
-        #: Cleared, it holds back every RPC message, as a broker that is away does.
+        #: While it is clear, every RPC message waits, as in an outage of the broker.
         self.queue_up = threading.Event()
         self.queue_up.set()
 
     @contextlib.contextmanager
-    def serving(self, compute: App, placement: App, image: App) -> Iterator[None]:
-        doors = {
+    def serving(self, compute: App, placement: App, images: Any) -> Iterator[None]:
+        """Serve these two APIs, and Glance's over the images of Nova's fixture."""
+        image = webob.dec.wsgify(functools.partial(_glance, images))
+        apps = {
             KEYSTONE: webob.dec.wsgify(self._issue_token),
-            ENDPOINTS["compute"]: self._door("compute", compute),
-            ENDPOINTS["placement"]: self._door("placement", placement),
-            ENDPOINTS["image"]: self._door("image", image),
+            ENDPOINTS["compute"]: self._authenticated("compute", compute),
+            ENDPOINTS["placement"]: self._authenticated("placement", placement),
+            ENDPOINTS["image"]: self._authenticated("image", image),
         }
         with contextlib.ExitStack() as stack:
-            for url, app in doors.items():
-                door = interceptor.RequestsInterceptor(lambda app=app: app, url=url)
-                door.prefix = door.script_name = ""
-                stack.enter_context(door)
+            for url, app in apps.items():
+                route = interceptor.RequestsInterceptor(lambda app=app: app, url=url)
+                route.prefix = route.script_name = ""
+                stack.enter_context(route)
             yield
 
     def _issue_token(self, request: Any) -> Any:
@@ -82,8 +85,8 @@ class Front:
         response.headers["X-Subject-Token"] = f"{user}:{project}"
         return response
 
-    def _door(self, service: str, app: App) -> App:
-        def admit(request: Any) -> Any:
+    def _authenticated(self, service: str, app: App) -> App:
+        def authenticate(request: Any) -> Any:
             user, project = request.headers["X-Auth-Token"].split(":")
             self.requests.append((user, service, request.method, request.path))
             if user == SERVICE_USER and self.down & {service, "keystone"}:
@@ -99,5 +102,28 @@ class Front:
             )
             return app
 
-        door: App = webob.dec.wsgify(admit)
-        return door
+        wrapped: App = webob.dec.wsgify(authenticate)
+        return wrapped
+
+
+def _glance(images: dict[str, Any], request: Any) -> Any:
+    """Answer those calls of Glance's API that our services make."""
+    image = request.path.removeprefix("/v2/images").strip("/")
+    if not image:
+        filters = {k: v for k, v in request.params.items() if k != "limit"}
+        views = map(_view, list(images.values()))
+        found = [each for each in views if filters.items() <= each.items()]
+        return webob.Response(json={"images": found})
+    if image not in images:
+        return webob.exc.HTTPNotFound()
+    if request.method == "DELETE":
+        images.pop(image, None)
+        return webob.exc.HTTPNoContent()
+    return webob.Response(json=_view(images[image]))
+
+
+def _view(image: dict[str, Any]) -> dict[str, Any]:
+    """Return an image as Glance shows it. The fixture has its owner as a property."""
+    fields = {key: image.get(key) for key in ("id", "name", "status")}
+    protected = bool(image.get("protected"))
+    return {**image.get("properties", {}), **fields, "protected": protected}

@@ -1,4 +1,4 @@
-"""What a fence agent and a probe can reach of a pretend machine: a few files."""
+"""A fake machine's power switch and list of guests, as files for agents and probes."""
 
 import shlex
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ class Panel:
 
     @property
     def fences(self) -> int:
-        """How often an agent has cut its power."""
+        """The number of times that an agent has cut its power."""
         log = self.path / "switched"
         return len(log.read_text().split()) if log.exists() else 0
 
@@ -28,6 +28,7 @@ class Panel:
         self._guests.touch()
 
     def show(self, guests: Iterable[str]) -> None:
+        """Set the guests that a probe finds, if the machine answers."""
         if self._guests.exists():
             self._guests.write_text("\n".join(guests))
 
@@ -43,6 +44,7 @@ def probe_command(directory: Path) -> str:
 
 
 def devices(panels: Iterable[Panel]) -> str:
+    """Return the text of a devices file for these machines."""
     return "".join(
         f"[{p.host} bmc]\nagent = {AGENT}\npanel = {p.path}\n" for p in panels
     )

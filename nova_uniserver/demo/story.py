@@ -4,19 +4,23 @@ import dataclasses
 import datetime
 import functools
 import re
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nova_uniserver import clock
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.cloud import WATCHFUL, Cloud, Options, merged
 from nova_uniserver.demo.machine import Machine
-from nova_uniserver.demo.playback import Moment, Playback
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.policy.errors import ErrorCount
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Event, Kind
 from nova_uniserver.sources import weibull
+
+Moment = tuple[float, Sequence[ErrorCount]]
 
 HEALTHY = ("compute-2", "compute-3")
 # Name and priority. The last has no mark, and so the default priority.
@@ -28,7 +32,7 @@ SERVERS: Sequence[tuple[str, int | None]] = (
     ("legacy", None),
 )
 # One on each healthy host. That leaves room for two of the three that must move.
-BYSTANDERS, HEALTHY_VCPUS = (("mail", 3), ("render", 0)), 2
+BYSTANDERS, HEALTHY_VCPUS = (("mail", 3, HEALTHY[0]), ("render", 0, HEALTHY[1])), 2
 # These two join later, so that they take no part in the drain.
 DOOMED, SPARE = "compute-4", "compute-5"
 ON_DOOMED = (("report", 1), ("shop", 3))
@@ -47,28 +51,22 @@ class Row(NamedTuple):
     outcome: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Log:
-    """One host's rows from a real log."""
-
-    host: str
-    moments: Sequence[Moment]
-
-
 @dataclasses.dataclass
 class Story:
     tell: Callable[[str], None]
-    log: Log | None = None
+    #: A host from a real log, and its errors. Without them the injector is used.
+    logged_host: str = ""
+    log: Sequence[Moment] = ()
 
     def run(self) -> list[Row]:
         self.tell("Starting Nova's API, conductor and scheduler, and placement.")
         options = merged(WATCHFUL, {"uniserver": {"poll_interval": 0.01}})
         with Cloud(options) as cloud:
-            self._cloud, self._failing = cloud, Machine(self._host_name())
-            self._alarmed = False
+            name = self._host_name()
+            self._cloud, self._failing, self._alarmed = cloud, Machine(name), False
             with events.listening(self._narrate):
                 self._start_hosts()
-                first = self._boot(self._first_servers())
+                first = self._boot([*((*s, name) for s in SERVERS), *BYSTANDERS])
                 self.tell("Starting the recovery service.")
                 cloud.start_recovery(coming=(DOOMED, SPARE))
                 self._play()
@@ -79,29 +77,23 @@ class Story:
             return [self._row(now[server], row) for server, row in first.items()]
 
     def _host_name(self) -> str:
-        """The log's own, if Nova would take it."""
-        name = self.log.host if self.log else ""
+        """Return the log's name for the failing host, if Nova would accept it."""
+        name, taken = self.logged_host, (*HEALTHY, DOOMED, SPARE)
         usable = re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9._-]{0,62}", name)
-        return (
-            name
-            if usable and name.lower() not in (*HEALTHY, DOOMED, SPARE)
-            else "compute-1"
-        )
+        return name if usable and name.lower() not in taken else "compute-1"
 
     def _start_hosts(self) -> None:
         options: Options = {}
-        moments: Sequence[Moment]
         if self.log:
-            start, moments = self.log.moments[0][0] - 1, self.log.moments
+            start, moments = self.log[0][0] - 1, self.log
         else:
-            start = time.time()
+            start = clock.now()
             moments = [(start + INTERVAL * n, ()) for n in range(1, VALUES + 1)]
             options = self._injector()
         self._playback = Playback(self._failing, start, moments)
         self._cloud.start(self._failing, options)
         for name in HEALTHY:
-            machine = Machine(name, HEALTHY_VCPUS)
-            self._cloud.start(machine, _IDLE)
+            self._cloud.start(Machine(name, HEALTHY_VCPUS), _IDLE)
 
     def _injector(self) -> Options:
         path = self._cloud.directory / "values"
@@ -116,26 +108,16 @@ class Story:
             },
         }
 
-    def _first_servers(self) -> list[tuple[str, int | None, str]]:
-        wanted = [(name, mark, self._failing.name) for name, mark in SERVERS]
-        return wanted + [
-            (*each, at) for each, at in zip(BYSTANDERS, HEALTHY, strict=True)
-        ]
-
     def _boot(self, wanted: Sequence[tuple[str, int | None, str]]) -> dict[str, Row]:
         admin, first = self._cloud.admin, {}
         flavor = functools.cache(admin.flavor)
-        asked = [
-            admin.request(name, flavor(mark), host=at) for name, mark, at in wanted
-        ]
-        for server, (name, mark, _) in zip(asked, wanted, strict=True):
-            found = admin.settled(server)
+        ids = [admin.request(name, flavor(mark), host=at) for name, mark, at in wanted]
+        for server, (name, mark, _) in zip(ids, wanted, strict=True):
+            host = admin.settled(server)[HOST]
             priority = DEFAULT_PRIORITY if mark is None else mark
-            first[server] = Row(name, priority, found[HOST], "", "", "")
+            first[server] = Row(name, priority, host, "", "", "")
             unmarked = ", the default" if mark is None else ""
-            self.tell(
-                f"Booted {name!r} (priority {priority}{unmarked}) on {found[HOST]}."
-            )
+            self.tell(f"Booted {name!r} (priority {priority}{unmarked}) on {host}.")
         return first
 
     def _play(self) -> None:
@@ -160,11 +142,8 @@ class Story:
         if not self._alarmed:
             self.tell(f"Its errors never make {name} Unreliable, so nothing moves.")
             return
-        high = {
-            server
-            for server, row in first.items()
-            if row.priority >= HIGH and row.first_host == name
-        }
+        there = {s: row.priority for s, row in first.items() if row.first_host == name}
+        high = {server for server, priority in there.items() if priority >= HIGH}
 
         def drained() -> bool:
             return high <= self._subjects(Kind.MIGRATED) and self._cloud.admin.idle()
@@ -174,10 +153,11 @@ class Story:
 
     def _lose_a_host(self) -> dict[str, Row]:
         cloud, doomed = self._cloud, Machine(DOOMED, len(ON_DOOMED))
+        self.tell(f"Next a host will fail without any error. Adding {DOOMED}.")
         cloud.start(doomed, _IDLE)
         first = self._boot([(*each, DOOMED) for each in ON_DOOMED])
         cloud.await_trust([DOOMED])
-        self.tell(f"{DOOMED} dies without warning.")
+        self.tell(f"{DOOMED} dies without warning, and {SPARE} is added as a spare.")
         cloud.crash(doomed)
         cloud.start(Machine(SPARE, len(ON_DOOMED)), _IDLE)
         wait_until(
@@ -191,7 +171,7 @@ class Story:
         if not victims:
             return
         if State.UNAVAILABLE.name in admin.marks(self._failing.name):
-            self.tell("An Unavailable host takes nobody, so the evicted must wait.")
+            self.tell("An Unavailable host takes no server, so the evicted must wait.")
             return
         wait_until(
             lambda: all(admin.settled(each)["status"] == "ACTIVE" for each in victims),
@@ -199,6 +179,7 @@ class Story:
         )
         for found in map(admin.server, victims):
             self.tell(f"{found['name']!r} runs again, on {found[HOST]}.")
+        self.tell("An Unreliable host keeps and takes servers of low priority.")
 
     def _subjects(self, kind: Kind) -> set[str]:
         return {e.server for e in self._cloud.events if e.kind is kind and e.server}
@@ -212,3 +193,30 @@ class Story:
         else:
             outcome = "stayed" if host == first.first_host else "migrated"
         return first._replace(host=host, status=found["status"], outcome=outcome)
+
+
+class Playback:
+    """Speeds up a machine's clock: each poll jumps to the next moment."""
+
+    def __init__(self, host: Machine, start: float, moments: Iterable[Moment]) -> None:
+        self._machine, self._moments = host, iter(moments)
+        self.now = start
+        self.playing = False
+        #: Set once playing has stopped and the last moment has been judged.
+        self.over = threading.Event()
+        host.clock = self._tick
+
+    def halt(self) -> None:
+        self.playing = False
+        self.over.set()
+
+    def _tick(self) -> float:
+        if not self.playing:
+            # Its polls are set up for playing, and would take the processor from Nova.
+            time.sleep(0.3)
+        elif moment := next(self._moments, None):
+            self.now, errors = moment
+            self._machine.suffer(*errors)
+        else:
+            self.halt()
+        return self.now

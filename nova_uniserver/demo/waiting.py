@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
-_SLOWEST_LOOK = 0.12
+_SLOWEST_POLL = 0.12
 
 
 def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 60) -> T:
     deadline = time.monotonic() + timeout
-    pause, quickest = 0.02, _SLOWEST_LOOK
+    pause, quickest = 0.02, _SLOWEST_POLL
     while True:
         began = time.monotonic()
         if result := condition():
@@ -18,7 +18,7 @@ def wait_until(condition: Callable[[], T | None], what: str, timeout: float = 60
         now = time.monotonic()
         if now > deadline:
             raise TimeoutError(f"waited {timeout:g} s in vain for {what}")
-        # Looking takes the processor from those whom we wait for.
+        # Each poll takes the processor from the services that we wait for.
         quickest = min(quickest, now - began)
         time.sleep(max(pause, 5 * quickest))
         pause = min(pause * 2, 0.25)

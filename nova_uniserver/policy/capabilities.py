@@ -1,4 +1,4 @@
-"""What may be done to a server, and if not, why not.
+"""Decides which operations are possible for a server.
 
 Each function returns None if the operation is possible, or else the obstacle. An
 operation counts as impossible if Nova refuses it, and also if Nova would begin it and
@@ -77,7 +77,7 @@ _STATES = {each.value: each for each in Obstacle}
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Features:
-    """What a server has. Whatever its reader could not see counts as absent."""
+    """A server's devices and properties. One that could not be read is absent."""
 
     ephemeral_disk: bool = False
     vpmem: bool = False
@@ -116,7 +116,7 @@ class Environment:
 def features(
     ephemeral_gb: int, extra_specs: Mapping[str, str], image: Mapping[str, str]
 ) -> Features:
-    """Return what a server's flavor and its image's properties tell."""
+    """Return the features that a server's flavor and its image's properties show."""
     encryption = (extra_specs.get("hw:mem_encryption"), image.get("hw_mem_encryption"))
     return Features(
         ephemeral_disk=bool(ephemeral_gb),
@@ -192,7 +192,7 @@ def cold_migrate(
 
     Its guest is shut down first, so a doubt about its start is an obstacle.
     """
-    # The destination asks Barbican with our token, unless the secret is Nova's own.
+    # The destination calls Barbican with our token, unless the secret is Nova's own.
     gets_secret = has.vtpm_security == "deployment" or environment.reads_volume_keys
     return _state(state, "active", "stopped") or _first(
         (has.vpmem, Obstacle.VPMEM),
@@ -207,7 +207,7 @@ def cold_migrate(
 
 
 def evacuation_state(state: str) -> Obstacle | None:
-    """Return why this state forbids an evacuation. The last three need a reset."""
+    """Return why this state forbids an evacuation. Some states need a reset first."""
     return _state(state, "active", "stopped", "error", "resized", "paused", "suspended")
 
 

@@ -1,16 +1,10 @@
-"""All hosts at a glance, in a number of calls that does not depend on theirs."""
+"""Reads the status of all hosts, with the same few calls for a fleet of any size."""
 
 import dataclasses
-import time
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
-from nova_uniserver.cloud.marks.aggregate import (
-    FLEET,
-    Marks,
-    RecoveryRecord,
-    RecoveryStage,
-)
+from nova_uniserver.cloud.marks.aggregate import Marks, RecoveryRecord, RecoveryStage
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.policy.lifecycle import State
@@ -22,7 +16,7 @@ class HostOverview:
     service: Service
     #: Its UUID in placement.
     provider: str
-    #: Its last word. None if it runs stock Nova.
+    #: What it has last published. None if it runs stock Nova.
     summary: HostSummary | None
     paused_until: float | None
     rack: str | None
@@ -55,25 +49,20 @@ class HostOverview:
 
 
 def hosts(api: ComputeApi, marks: Marks) -> dict[str, HostOverview]:
-    """By name, in order. Bare-metal nodes are none of ours."""
+    """Return the hosts by name, in order. Bare-metal nodes are left out."""
     services = {each.host: each for each in api.services() if each.binary == COMPUTE}
     found = {}
     for view in api.hypervisors():
         name = view["service"]["host"]
         if name in services and view["hypervisor_type"] != "ironic":
             rack = marks.racks.get(name)
-            pauses = (marks.pauses.get(each) for each in (FLEET, name))
             found[name] = HostOverview(
                 services[name],
                 view["id"],
                 host_summary.read(view["cpu_info"]),
-                _ahead(max((each.until for each in pauses if each), default=0)),
+                marks.paused_until(name),
                 rack.name if rack else None,
-                _ahead(rack.quarantine.until if rack and rack.quarantine else 0),
+                marks.latest_end(rack.quarantine) if rack else None,
                 marks.records.get(name),
             )
     return dict(sorted(found.items()))
-
-
-def _ahead(moment: float) -> float | None:
-    return moment if moment > time.time() else None

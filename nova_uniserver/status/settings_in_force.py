@@ -1,6 +1,5 @@
 """The options that the services have published, for those who compare or use them."""
 
-import time
 from collections.abc import Iterable, Mapping
 
 from oslo_config import cfg
@@ -22,7 +21,7 @@ def adopt(options: cfg.ConfigOpts, marks: Marks, *, keep_own: bool = False) -> N
     The recovery service's values come before a scheduler's. Those of a service that
     has stopped, and with keep_own all, only replace defaults.
     """
-    now, records = time.time(), published_settings.read(marks.settings)
+    now, records = marks.read_at, published_settings.read(marks.settings)
     strong: dict[str, object] = {}
     weak: dict[str, object] = {}
     for each in sorted(records, key=lambda r: (r.current(now), r.role == RECOVERY)):
@@ -33,7 +32,7 @@ def adopt(options: cfg.ConfigOpts, marks: Marks, *, keep_own: bool = False) -> N
 
 def running(marks: Marks, role: str | None = None) -> list[Publication]:
     """Return the records of the services that run, or of those with this role."""
-    now, records = time.time(), published_settings.read(marks.settings)
+    now, records = marks.read_at, published_settings.read(marks.settings)
     return [r for r in records if r.current(now) and role in (None, r.role)]
 
 
@@ -47,10 +46,10 @@ def of_services(records: Iterable[Publication]) -> Summaries:
     return {each.label: shared.summary(each.values) for each in records}
 
 
-def of_hosts(bulletins: Mapping[str, HostSummary | None]) -> Summaries:
-    """Return the hosts' rules of priority. An older release publishes none."""
+def of_hosts(summaries: Mapping[str, HostSummary | None]) -> Summaries:
+    """Return the hosts' priority options. An older release publishes none."""
     return {
-        f"host {host}": {k: v for k, v in told.settings.items() if k in shared.PRIORITY}
-        for host, told in sorted(bulletins.items())
-        if told and told.settings
+        f"host {host}": {k: v for k, v in each.settings.items() if k in shared.PRIORITY}
+        for host, each in sorted(summaries.items())
+        if each and each.settings
     }

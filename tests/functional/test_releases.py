@@ -49,11 +49,12 @@ def test_each_release_opens_and_writes_the_same_state_file(open_site):
 
 def test_two_drains_do_not_take_the_same_room(open_site):
     site = open_site(3, {"uniserver": {"max_unreliable_share": 1}}, vcpus=4)
+    site.start_drains()
     servers = {name: site.boot(3, vcpus=4, host=name) for name in "ab"}
     for name, server in servers.items():
         site.machines[name].restless.add(server)
     site.make_unreliable("a", "b")
-    refused = site.await_event(Kind.WAITING, "no Reliable host has room").server
+    refused = site.await_event(Kind.WAITING, reason="no_valid_host").server
     ((source, server),) = ((n, s) for n, s in servers.items() if s != refused)
     for name in servers:
         site.machines[name].calm_down()
@@ -84,7 +85,7 @@ def test_a_read_that_hangs_in_the_kernel_stops_nothing_else(open_site, monkeypat
 
 
 def test_servers_that_were_booted_together_are_drained_one_by_one(open_site):
-    site = open_site(1)
+    site = open_site(1, recovery=True)
     site.boot(3, min_count=2, max_count=2)
     servers = [site.admin.settled(each["id"])["id"] for each in site.admin.servers()]
     site.add("b")
@@ -102,7 +103,7 @@ def test_an_operators_cold_migration_evicts_nobody(open_site):
 
 
 def test_the_migration_of_a_deleted_server_is_gone(open_site):
-    site, admin = open_site(2), context.get_admin_context()
+    site, admin = open_site(2, recovery=True), context.get_admin_context()
     server = site.boot(3, host="a")
     site.make_unreliable("a")
     site.await_move(server)
@@ -114,7 +115,7 @@ def test_the_migration_of_a_deleted_server_is_gone(open_site):
 
 @without_claims
 def test_the_hint_of_a_rebuild_gets_no_room_that_is_promised(open_site):
-    site = open_site(2, vcpus=4)
+    site = open_site(2, vcpus=4, recovery=True)
     server = site.boot(3, vcpus=4, host="a")
     site.machines["a"].restless.add(server)
     site.make_unreliable("a")
@@ -185,7 +186,7 @@ def test_a_guest_that_fails_to_start_keeps_its_disks_in_an_evacuation(
 @without_claims
 def test_a_cold_migration_that_could_go_anywhere_is_refused(open_site):
     with pytest.raises(BadInput, match="cold_migration: this Nova records"):
-        open_site(1, {"uniserver_drain": {"cold_migration": True}})
+        open_site(1, {"uniserver_drain": {"cold_migration": True}}, recovery=True)
 
 
 @without_claims

@@ -40,11 +40,14 @@ _UUID_START = "756e6976"
 REQUEST_PREFIX = f"req-{_UUID_START}"
 # Placement's limit for a user id.
 _NOTE_LENGTH = 255
+# The stats that _status takes, in its order.
+_FIELDS = ("state", "margins", "blind", "dry_run", "store", "verifies_images")
+_STATS = [f"uniserver_{name}" for name in _FIELDS]
 
 
 @dataclasses.dataclass(frozen=True)
 class HoldNote:
-    """What a part of a hold says about itself, in the place of its user id."""
+    """Describes one part of a hold. It is stored in the place of its user id."""
 
     taken: float
     #: From then on anybody may end it.
@@ -75,14 +78,16 @@ def request_id() -> str:
 
 
 def looks_ours(consumer: str) -> bool:
+    """Return whether the consumer has the ID of a hold."""
     return consumer.startswith(_UUID_START)
 
 
 def hold_user(note: HoldNote) -> str:
+    """Return the note as text that fits into the user id of an allocation."""
     taken, expires = round(note.taken, 1), round(note.expires, 1)
     rounded = dataclasses.replace(note, taken=taken, expires=expires)
     text = codec.encode(rounded, format=FORMAT)
-    # Others only save an eviction by knowing what is spare.
+    # The spare room can be left out: it only saves other requests an eviction.
     short = len(text) <= _NOTE_LENGTH or not note.spare
     return text if short else hold_user(dataclasses.replace(note, spare={}))
 
@@ -110,7 +115,7 @@ def traits(status: HostStatus) -> set[str]:
 
 
 def stats(status: HostStatus) -> dict[str, str]:
-    """The status as entries of the compute node's stats, which filters see."""
+    """Return the status as entries of the compute node's stats, which filters see."""
     verifies = status.verifies_images
     return {
         **({} if verifies is None else {"uniserver_verifies_images": str(verifies)}),
@@ -124,34 +129,21 @@ def stats(status: HostStatus) -> dict[str, str]:
 
 
 def status(stats: Mapping[str, str] | None) -> HostStatus:
-    """Read stats back. A value that we do not know never passes for health."""
+    """Return the status in these stats. An unknown value never passes for health."""
     if not stats or "uniserver_state" not in stats:
         return HostStatus()
-    return _status(
-        stats["uniserver_state"],
-        stats.get("uniserver_margins"),
-        stats.get("uniserver_blind"),
-        stats.get("uniserver_dry_run"),
-        stats.get("uniserver_store", ""),
-        stats.get("uniserver_verifies_images"),
-    )
+    return _status(*map(stats.get, _STATS))
 
 
-# The scheduler asks about every host for every request, and most are alike.
+# The scheduler reads every host for every request, and most are alike.
 @functools.lru_cache(1024)
-def _status(
-    state: str,
-    margins: str | None,
-    blind: str | None,
-    dry_run: str | None,
-    store: str,
-    verifies: str | None,
-) -> HostStatus:
+def _status(*values: str | None) -> HostStatus:
+    state, margins, blind, dry_run, store, verifies = values
     return HostStatus(
-        {each.value: each for each in State}.get(state, State.UNRELIABLE),
+        {each.value: each for each in State}.get(state or "", State.UNRELIABLE),
         Margins.NOMINAL if margins == Margins.NOMINAL else Margins.EXTENDED,
         blind=blind != "False",
         dry_run=dry_run == "True",
-        store=store,
+        store=store or "",
         verifies_images=None if verifies is None else verifies != "False",
     )

@@ -6,11 +6,11 @@ Nova changes such metadata key by key, so writers of different keys do not colli
 import contextlib
 import dataclasses
 import enum
-import time
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import FORMAT, published_settings
@@ -20,8 +20,8 @@ from nova_uniserver.exception import Refused
 #: no hosts.
 NAME = "uniserver"
 _PREFIX = "uniserver:"
-_QUARANTINE = f"{_PREFIX}quarantine"
-#: In the place of a host's name.
+_QUARANTINE, _SETTINGS = f"{_PREFIX}quarantine", published_settings.PREFIX
+#: Stands for the whole fleet, in the place of a host's name.
 FLEET = ""
 
 
@@ -34,9 +34,9 @@ class Until:
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """An operator asks for a host's recovery."""
+    """An operator's request to recover a host."""
 
-    #: Its last heartbeat then. Another one voids the order.
+    #: The host's last heartbeat when it was given. A later one cancels the order.
     stamp: str | None
     confirm_off: bool = False
 
@@ -80,7 +80,7 @@ class FenceCount:
 
 @dataclasses.dataclass(frozen=True)
 class Login:
-    """Tells the commands which of Nova's records are ours."""
+    """The recovery service's user, by which commands know its records in Nova."""
 
     user: str
 
@@ -101,9 +101,7 @@ class Rack:
 
 
 _FOR_GOOD = Until(codec.LARGEST)
-Mark = TypeVar(
-    "Mark", Until, Order, Confirmation, RecoveryRecord, FenceCount, Login, Trust
-)
+Mark = TypeVar("Mark")
 _KINDS = {
     Until: "pause",
     Order: "order",
@@ -113,15 +111,12 @@ _KINDS = {
     Login: "login",
     Trust: "trust",
 }
-_STARTS = (
-    *(f"{_PREFIX}{name}:" for name in _KINDS.values()),
-    published_settings.PREFIX,
-)
+_STARTS = (*(f"{_PREFIX}{name}:" for name in _KINDS.values()), _SETTINGS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Marks:
-    """All but the tallies are by host."""
+    """All marks at one moment, by host. The fence counts have keys of their own."""
 
     pauses: Mapping[str, Until]
     orders: Mapping[str, Order]
@@ -129,7 +124,7 @@ class Marks:
     tallies: Mapping[str, FenceCount]
     racks: Mapping[str, Rack]
     unreadable: tuple[str, ...] = ()
-    #: That of the last recovery service to have been active.
+    #: The user of the recovery service that was last active.
     user: str | None = None
     trust: Mapping[str, Trust] = dataclasses.field(default_factory=dict)
     #: The names of the aggregates that hold marks.
@@ -137,19 +132,28 @@ class Marks:
     #: The keys and values that published_settings reads.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     confirmations: Mapping[str, Confirmation] = dataclasses.field(default_factory=dict)
+    #: When they were read. Whether a mark has expired is judged by this time.
+    read_at: float = dataclasses.field(default_factory=clock.now, compare=False)
+
+    def paused_until(self, host: str = FLEET) -> float | None:
+        """Return when the host's pause ends, if it or the whole fleet is paused."""
+        return self.latest_end(self.pauses.get(FLEET), self.pauses.get(host))
 
     def paused(self, host: str = FLEET) -> bool:
-        """A pause of the fleet covers each host."""
-        found = (self.pauses.get(name) for name in (FLEET, host))
-        return any(pause and pause.until > time.time() for pause in found)
+        return self.paused_until(host) is not None
+
+    def latest_end(self, *marks: Until | None) -> float | None:
+        """Return when the last of these marks ends, or None if none is in force."""
+        ends = (each.until for each in marks if each and each.until > self.read_at)
+        return max(ends, default=None)
 
 
 class MarkStore:
-    """Finds its aggregate by the marks in it, since an admin may rename it."""
+    """Reads and writes marks. It finds their aggregate even if that was renamed."""
 
     def __init__(self, api: ComputeApi, rack_key: str | None = None) -> None:
         self._api, self._rack_key = api, rack_key
-        #: As they were last read. The last is the one for new marks.
+        #: The aggregates with our marks, as last read. New marks go into the last.
         self._own: list[Any] = []
 
     def read(self) -> Marks:
@@ -158,56 +162,43 @@ class MarkStore:
             if self._rack_key in each["metadata"]:
                 rack = Rack(each["id"], each["name"], _quarantine(each["metadata"]))
                 racks |= dict.fromkeys(each["hosts"], rack)
-        own = self._own
-        metadata = self._completed(
-            {
-                key: text
-                for each in own
-                for key, text in each["metadata"].items()
-                if key.startswith(_STARTS)
-            }
-        )
+        items = (item for each in self._own for item in each["metadata"].items())
+        names = tuple(each["name"] for each in self._own)
+        metadata = self._completed({k: v for k, v in items if k.startswith(_STARTS)})
         bad: list[str] = []
-        pauses, records = (
-            _all(Until, metadata, bad),
-            _all(RecoveryRecord, metadata, bad),
-        )
-        # Whatever these two may have said, it is safe to leave their host alone.
+        pauses = _all(Until, metadata, bad)
+        records = _all(RecoveryRecord, metadata, bad)
+        # If a host's pause or record is unreadable, it is safe to leave the host alone.
         pauses |= {key.split(":", 2)[2]: _FOR_GOOD for key in bad}
-        orders, tallies = _all(Order, metadata, bad), _all(FenceCount, metadata, bad)
-        login, trust = _all(Login, metadata, bad).get(FLEET), _all(Trust, metadata, bad)
-        confirmations = _all(Confirmation, metadata, bad)
+        login = _all(Login, metadata, bad).get(FLEET)
         return Marks(
-            pauses,
-            orders,
-            records,
-            tallies,
-            racks,
-            tuple(bad),
-            login.user if login else None,
-            trust,
-            tuple(each["name"] for each in own),
-            {
-                k: v
-                for k, v in metadata.items()
-                if k.startswith(published_settings.PREFIX)
-            },
-            confirmations,
+            pauses=pauses,
+            orders=_all(Order, metadata, bad),
+            records=records,
+            tallies=_all(FenceCount, metadata, bad),
+            racks=racks,
+            trust=_all(Trust, metadata, bad),
+            confirmations=_all(Confirmation, metadata, bad),
+            unreadable=tuple(bad),
+            user=login.user if login else None,
+            aggregates=names,
+            settings={k: v for k, v in metadata.items() if k.startswith(_SETTINGS)},
         )
 
     def write(self, *changes: tuple[type[Any], str, Any]) -> None:
-        """Each is a kind of mark, its name, and the mark or None to remove it."""
+        """Store changes: each is a kind, a name, and the mark or None to remove it."""
         self._store({key_of(kind, name): _encode(mark) for kind, name, mark in changes})
 
     def write_settings(self, changes: Mapping[str, str | None]) -> None:
-        """Make the changes that published_settings has asked for."""
+        """Make the changes that published_settings has returned."""
         self._store(changes)
 
     def quarantine(self, rack: Rack, until: float | None) -> None:
+        """Quarantine the rack until this time, or end its quarantine."""
         self._set(rack.id, {_QUARANTINE: _encode(Until(until) if until else None)})
 
     def erase(self) -> Iterator[tuple[str, str]]:
-        """Yields what has been removed, and the name of its aggregate."""
+        """Remove all marks, and yield what was removed with its aggregate's name."""
         for each in self._list():
             start = _PREFIX if each in self._own else _QUARANTINE
             ours = [key for key in each["metadata"] if key.startswith(start)]
@@ -260,9 +251,9 @@ class MarkStore:
 
 
 def quarantined(metadata: Mapping[str, str]) -> bool:
-    """Of one aggregate."""
+    """Return whether an aggregate's metadata has a quarantine that is in force."""
     mark = _quarantine(metadata)
-    return mark is not None and mark.until > time.time()
+    return mark is not None and mark.until > clock.now()
 
 
 def _quarantine(metadata: Mapping[str, str]) -> Until | None:
@@ -279,6 +270,7 @@ def key_of(kind: type[Any], name: str) -> str:
 def _all(
     kind: type[Mark], metadata: Mapping[str, str], bad: list[str]
 ) -> dict[str, Mark]:
+    """Return the marks of one kind by name, and add the unreadable keys to bad."""
     start, found = key_of(kind, ""), {}
     for key, text in metadata.items():
         if key.startswith(start):

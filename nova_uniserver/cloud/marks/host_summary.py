@@ -22,9 +22,9 @@ class HostSummary:
     status: HostStatus
     since: float = 0.0
     reason: str = ""
-    #: The one whose errors led to the state.
+    #: The part whose errors led to the state.
     part: str = ""
-    #: The end of the drill that the state is, if it is one.
+    #: When the drill ends, if the state is a drill.
     drill_ends: float | None = None
     report_interval: int = 10
     #: Whether this release of the compute service sets the next field.
@@ -39,11 +39,11 @@ class HostSummary:
     migratable_aliases: tuple[str, ...] = ()
     #: Whether it drops each request for a server that has left while it was down.
     drops_late_requests: bool = False
-    #: The kernel's boot id, as of this bulletin.
+    #: The kernel's boot id, when this summary was published.
     boot_id: str = ""
-    #: As in the state file. A file with a lower one has missed a change.
+    #: The state file's revision. A file with a lower one has missed a change.
     revision: int = 0
-    #: The options that others compare or predict it by, as conf.shared sums them up.
+    #: The options that other services compare or use, as conf.shared summarizes them.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
@@ -66,6 +66,7 @@ class _Stats:
 
 
 def attach(cpu_info: str | None, summary: HostSummary) -> str:
+    """Return the cpu_info with the summary in it."""
     fields = dataclasses.asdict(summary) | {"status": marks.stats(summary.status)}
     return _with(cpu_info, _KEY, fields)
 
@@ -75,7 +76,7 @@ def attach_guests(cpu_info: str | None, guests: GuestList) -> str:
 
 
 def read(cpu_info: Mapping[str, Any] | None) -> HostSummary | None:
-    """Return the host's bulletin, or None for a host that runs stock Nova."""
+    """Return the host's summary, or None for a host that runs stock Nova."""
     if not cpu_info or _KEY not in cpu_info:
         return None
     fields = cpu_info[_KEY]
@@ -96,8 +97,8 @@ def read_guests(cpu_info: Mapping[str, Any] | None) -> GuestList | None:
 
 def traits(cpu_info: Mapping[str, Any] | None) -> set[str]:
     """Return the traits that the host would have, if placement had traits."""
-    told = read(cpu_info)
-    return told.traits if told else set()
+    summary = read(cpu_info)
+    return summary.traits if summary else set()
 
 
 def _with(cpu_info: str | None, key: str, fields: Mapping[str, Any]) -> str:

@@ -1,12 +1,12 @@
 """Answers our calls through a compute API that ends at microversion 2.42."""
 
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.exception import Refused
 
 #: Takes the method, the path and the body, and returns the answer's JSON.
@@ -16,7 +16,7 @@ MICROVERSION = "2.42"
 # These are answered in one page.
 _WHOLE_LISTS = {"os-hypervisors": "hypervisors", "os-migrations": "migrations"}
 _FLAVOR_CACHE_TIME = 30.0
-# With an ephemeral disk, nothing is done to its servers that would lose one.
+# It is given an ephemeral disk, so that no action on its servers can lose one.
 _DELETED_FLAVOR = {"original_name": "", "vcpus": 1, "ram": 1, "disk": 0, "ephemeral": 1}
 
 
@@ -30,7 +30,7 @@ def hypervisors(send: Send) -> Iterator[dict[str, Any]]:
 
 class OldCompute:
     def __init__(self, send: Send, providers: Callable[[], Mapping[str, str]]) -> None:
-        """The providers are placement's, with their names by UUID."""
+        """Take a function that returns the names of placement's providers by UUID."""
         self._send, self._providers = send, providers
         self._flavors: dict[str, tuple[float, dict[str, Any]]] = {}
 
@@ -58,9 +58,9 @@ class OldCompute:
         return answer
 
     def _flavor(self, flavor: str) -> dict[str, Any]:
-        """As it is now, since the API does not show the one that a server has kept."""
+        """Return the flavor as it is now. The API does not show a server's own copy."""
         read, view = self._flavors.get(flavor, (0.0, {}))
-        if view and time.monotonic() - read < _FLAVOR_CACHE_TIME:
+        if view and clock.monotonic() - read < _FLAVOR_CACHE_TIME:
             return view
         try:
             found = self._send("GET", f"/flavors/{flavor}")["flavor"]
@@ -74,7 +74,7 @@ class OldCompute:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
             view = _DELETED_FLAVOR
-        self._flavors[flavor] = time.monotonic(), view
+        self._flavors[flavor] = clock.monotonic(), view
         return view
 
     def _hypervisors(self, item: str) -> Any:

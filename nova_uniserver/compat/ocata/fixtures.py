@@ -23,7 +23,7 @@ _HINT = "first_host"
 
 
 def creation(body: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A request for a server or a group. Only a filter can ask for a host here."""
+    """Translate a request for a server or a group. A host becomes a filter's hint."""
     if "server_group" in body:
         group = dict(body["server_group"])
         return {"server_group": group | {"policies": [group.pop("policy")]}}
@@ -35,7 +35,7 @@ def creation(body: Mapping[str, Any]) -> Mapping[str, Any]:
 
 class OcataControlPlane(test.TestCase):
     def load_apis(self, session: Any) -> tuple[Any, Any]:
-        """Nova reaches placement with this session."""
+        """Return compute and placement. Nova reaches placement with this session."""
         self.useFixture(policy_fixture.RealPolicyFixture())
         self.images = fake_images.stub_out_image_service(self).images
         self.addCleanup(fake_images.FakeImageService_reset)
@@ -60,7 +60,7 @@ class OcataControlPlane(test.TestCase):
         return compute, placement
 
     def start_service(self, name: str, host: str = "", cell: str = "") -> Any:
-        """Nova's own cannot start a host a second time."""
+        """Start a service. Unlike Nova's method, this can restart a host."""
         started = service.Service.create(host=host or name, binary=f"nova-{name}")
         started.start()
         self.addCleanup(started.stop)
@@ -76,7 +76,7 @@ class OcataControlPlane(test.TestCase):
         return started
 
     def _add_filter(self) -> None:
-        """Beside those that are configured."""
+        """Add a filter for the hint first_host to the configured filters."""
         stock = host_manager.HostManager.get_filtered_hosts
 
         def first_host(hosts: Any, states: Any, spec: Any, index: int = 0) -> Any:
@@ -89,7 +89,7 @@ class OcataControlPlane(test.TestCase):
 
 
 class FakeDriver(fake.FakeDriver):
-    """With a node of its own, and guests that stop, start and arrive."""
+    """Nova's fake driver, with its own node and guests that stop, start and arrive."""
 
     def name_node(self, name: str) -> None:
         self._nodes = [name]

@@ -17,7 +17,7 @@ class OldPlacement:
     def __init__(
         self, send: Send, compute: Send, ours: Callable[[Any], set[str]]
     ) -> None:
-        """ours gives our traits for a hypervisor's cpu_info."""
+        """Take as ours a function that returns our traits for a host's cpu_info."""
         self._send, self._compute, self._ours = send, compute, ours
 
     def __call__(self, method: str, path: str, body: Any = None) -> Any:
@@ -74,7 +74,7 @@ class OldPlacement:
         return found
 
     def _free(self, claims: Mapping[str, Any]) -> None:
-        """Hosts write their servers' allocations themselves, again and again."""
+        """Delete the emptied claims. On Ocata the hosts write all others themselves."""
         for consumer, claim in claims.items():
             if not claim["allocations"]:
                 self._send("DELETE", f"/allocations/{consumer}")

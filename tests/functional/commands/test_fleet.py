@@ -1,8 +1,12 @@
 """The commands that look at the fleet tell what is so."""
 
-from nova_uniserver.cloud.marks.aggregate import MarkStore
+import time
+
+from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.marks.aggregate import Confirmation, MarkStore
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional.commands.test_on_host import on
 
 
 def rows(ward, *words):
@@ -75,12 +79,42 @@ def test_a_drain_as_the_commands_show_it_and_then_an_uninstall(open_ward):
         ward.stop(ward.machines[name])
         ward.start(ward.machines[name], stock=True)
 
-    assert {"removed": "aggregate", "name": "uniserver"} in rows(ward, "uninstall")
-    assert ward.admin.placement.traits("CUSTOM_UNISERVER") == set()
+    ours, placement = marks.user_class(ward.marks().user), ward.admin.placement
+    placement.create_resource_class("CUSTOM_THEIRS")
+    assert placement.resource_classes("CUSTOM_") == {ours, "CUSTOM_THEIRS"}
+    removed = [(each["removed"], each["name"]) for each in rows(ward, "uninstall")]
+    assert {("aggregate", "uniserver"), ("resource class", ours)} <= set(removed)
+    assert placement.resource_classes("CUSTOM_") == {"CUSTOM_THEIRS"}
+    assert placement.traits("CUSTOM_UNISERVER") == set()
     (rack,) = ward.admin.call("GET", "/os-aggregates")["aggregates"]
     assert rack["metadata"] == theirs
     assert rows(ward, "uninstall") == []
     ward.boot(3)
+
+
+def test_only_a_host_that_is_really_unavailable_can_be_confirmed(open_ward):
+    ward = open_ward(3)
+    ward.add("stock", stock=True)
+    ward.make_unreliable("a")
+    on(ward, "b", "drill", "unavailable")
+    ward.await_state("b", "unavailable")
+    for host, cause in {
+        "a": "not published that it is Unavailable",
+        "b": "in a drill",
+        "stock": "not published that it is Unavailable",
+        "stok": "did you mean 'stock'",
+    }.items():
+        status, message = ward.command("host", "confirm", host)
+        assert (status, cause in message) == (1, True), message
+    assert ward.marks().confirmations == {}
+
+    MarkStore(ward.admin).write((Confirmation, "expired", Confirmation(1)))
+    ward.make_unavailable("c")
+    began = time.time()
+    assert rows(ward, "host", "confirm", "c", "--for", "2h")[0]["confirmed"] == "c"
+    ((host, mark),) = ward.marks().confirmations.items()
+    assert host == "c"
+    assert began - 1 < mark.until - 7200 < time.time() + 1
 
 
 def test_the_plan_changes_nothing_and_is_what_then_happens(open_ward):

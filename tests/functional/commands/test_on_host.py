@@ -46,31 +46,31 @@ def test_a_failing_dimm_is_named_and_a_reset_forgets_it(open_site):
         sysfs.write(f"mc/mc0/{name}", 7100)
     site.await_event(Kind.FAILING_PART, "'DIMM_A1'", host="a")
     wait_until(lambda: site.admin.marks("a") == {"UNRELIABLE"}, "nominal margins")
-    told = on(site, "a", "explain").result
-    assert (told["state"], told["part"], told["margins"]) == (
+    shown = on(site, "a", "explain").result
+    assert (shown["state"], shown["part"], shown["margins"]) == (
         "unreliable",
         "DIMM_A1",
         "nominal",
     )
-    assert (told["memory_counts"], told["memory_parts"]) == (
+    assert (shown["memory_counts"], shown["memory_parts"]) == (
         [0] * 23 + [100],
         {"DIMM_A1": 100},
     )
-    assert told["memory_slope"] > 0
+    assert shown["memory_slope"] > 0
     assert (
-        told["unreliable_threshold"]
-        < told["memory_risk"]
-        < told["unavailable_threshold"]
+        shown["unreliable_threshold"]
+        < shown["memory_risk"]
+        < shown["unavailable_threshold"]
     )
-    assert told["probation_ends"] > told["since"]
+    assert shown["probation_ends"] > shown["since"]
     assert "Unreliable already" in on(site, "a", "drill", "unreliable").messages[0]
 
     assert on(site, "a", "reset").result["reason"] == "an operator reset it"
     site.await_state("a", "reliable")
     site.restart("a", {"uniserver_margins": margins})
     site.await_polls("a")
-    told = on(site, "a", "explain").result
-    assert (told["state"], told["memory_parts"], told["margins"]) == (
+    shown = on(site, "a", "explain").result
+    assert (shown["state"], shown["memory_parts"], shown["margins"]) == (
         "reliable",
         {},
         "nominal",
@@ -83,7 +83,9 @@ def test_a_failing_dimm_is_named_and_a_reset_forgets_it(open_site):
 
 
 def test_a_drill_drains_but_deletes_nothing_and_leaves_no_trace(open_site):
-    site = open_site(3, {"uniserver_drain": {"delete_when_unavailable": True}})
+    site = open_site(
+        3, {"uniserver_drain": {"delete_when_unavailable": True}}, recovery=True
+    )
     server = site.boot(0, host="a")
     file = state_file.location(site.directory, "a")
     before, since = file.read_text(), on(site, "a", "explain").result["since"]

@@ -21,7 +21,7 @@ STATUS = {
     "uniserver_dry_run": "False",
     "uniserver_store": "rbd:vms",
 }
-BULLETIN_FORMAT_1 = {
+SUMMARY_FORMAT_1 = {
     "status": STATUS,
     "since": 1800000000.5,
     "reason": "it has started",
@@ -77,10 +77,10 @@ def test_a_hold_out_of_range_has_expired_and_still_names_its_victim(expires):
     assert marks.hold_note("uniserver-hold", text) == marks.HoldNote(5, 0, "n", "v")
 
 
-def test_a_bulletin_of_format_1_opens_whole():
-    told = host_summary.read({"uniserver": BULLETIN_FORMAT_1})
-    written = json.loads(host_summary.attach(None, told))["uniserver"]
-    assert written == BULLETIN_FORMAT_1 | dict.fromkeys(
+def test_a_summary_of_format_1_opens_whole():
+    summary = host_summary.read({"uniserver": SUMMARY_FORMAT_1})
+    written = json.loads(host_summary.attach(None, summary))["uniserver"]
+    assert written == SUMMARY_FORMAT_1 | dict.fromkeys(
         ("announces_stop", "stopped", "drains_groups", "drops_late_requests"), False
     ) | {
         "drained_by_service": False,
@@ -91,17 +91,17 @@ def test_a_bulletin_of_format_1_opens_whole():
     }
 
 
-@pytest.mark.parametrize("field", BULLETIN_FORMAT_1)
-def test_a_bulletin_may_lack_a_field_but_not_pass_for_health_without_a_status(field):
-    fields = {k: v for k, v in BULLETIN_FORMAT_1.items() if k != field}
-    told = host_summary.read({"uniserver": fields | {"more": 1}})
-    assert (told.status.state is State.RELIABLE) == (field != "status")
+@pytest.mark.parametrize("field", SUMMARY_FORMAT_1)
+def test_a_summary_may_lack_a_field_but_not_pass_for_health_without_a_status(field):
+    fields = {k: v for k, v in SUMMARY_FORMAT_1.items() if k != field}
+    summary = host_summary.read({"uniserver": fields | {"more": 1}})
+    assert (summary.status.state is State.RELIABLE) == (field != "status")
 
 
-@given(st.sampled_from(list(BULLETIN_FORMAT_1)), JSON)
-def test_any_value_in_a_bulletin_can_be_shown(field, value):
-    for fields in (BULLETIN_FORMAT_1 | {field: value}, value):
-        told = host_summary.read({"uniserver": fields})
-        assert output.moment(told.since) <= "9999-12-31T23:59:59Z"
-        assert output.moment(told.drill_ends or 0) >= "1970"
-        assert isinstance(told.reason + told.part + told.status.store, str)
+@given(st.sampled_from(list(SUMMARY_FORMAT_1)), JSON)
+def test_any_value_in_a_summary_can_be_shown(field, value):
+    for fields in (SUMMARY_FORMAT_1 | {field: value}, value):
+        summary = host_summary.read({"uniserver": fields})
+        assert output.moment(summary.since) <= "9999-12-31T23:59:59Z"
+        assert output.moment(summary.drill_ends or 0) >= "1970"
+        assert isinstance(summary.reason + summary.part + summary.status.store, str)

@@ -4,12 +4,14 @@ import types
 
 from nova_uniserver.cloud.marks import aggregate
 from nova_uniserver.cloud.marks.aggregate import (
+    Confirmation,
     FenceCount,
     Marks,
     MarkStore,
     Order,
     Rack,
     RecoveryRecord,
+    Trust,
     Until,
 )
 
@@ -21,11 +23,15 @@ FORMAT_1 = {
     '"stage":"off","ordered":true,"vouched":false,"forced":true}',
     "uniserver:fence:a:1800000000": '{"format":2,"time":1800000000,'
     '"event":"rack r1","more":1}',
+    "uniserver:login:": '{"format":1,"user":"u"}',
+    "uniserver:trust:a": '{"format":1,"devices":["0f3c"]}',
+    "uniserver:confirmed:a": '{"format":1,"until":1800003600}',
+    "uniserver:settings:recovery:0": "{}",
 }
 RACK = {"rack": "", "uniserver:quarantine": '{"format":1,"until":9800000000.5}'}
 
 
-def test_they_open_whole():
+def test_marks_of_format_1_open_whole():
     aggregates = [
         {"id": 1, "name": "uniserver", "hosts": [], "metadata": FORMAT_1},
         {"id": 2, "name": "r1", "hosts": ["a"], "metadata": RACK},
@@ -37,7 +43,25 @@ def test_they_open_whole():
         {"a": RecoveryRecord("s", 1800000000.5, "off", True, False, True)},
         {"a:1800000000": FenceCount(1800000000, "rack r1")},
         {"a": Rack(2, "r1", Until(9800000000.5))},
+        user="u",
+        trust={"a": Trust(("0f3c",))},
+        settings={"uniserver:settings:recovery:0": "{}"},
+        confirmations={"a": Confirmation(1800003600)},
     )
+
+
+def test_a_host_is_paused_until_the_later_of_its_own_pause_and_the_fleets():
+    pauses = {"": Until(20), "a": Until(30), "b": Until(15)}
+
+    def ends(now):
+        marks = Marks(pauses, {}, {}, {}, {}, read_at=now)
+        return [marks.paused_until(host) for host in "abc"]
+
+    assert [ends(10), ends(20), ends(30)] == [
+        [30, 20, 20],
+        [30, None, None],
+        [None, None, None],
+    ]
 
 
 def test_a_quarantine_expires_and_a_mangled_one_is_none():

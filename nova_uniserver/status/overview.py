@@ -1,0 +1,136 @@
+"""Reads the fleet's hosts, marks and options, for the commands that show them."""
+
+import collections
+import logging
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nova_uniserver import conf
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks import HOLD_PROJECT, published_settings
+from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
+from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.conf import nova
+from nova_uniserver.policy import priority_audit
+from nova_uniserver.policy.names import some
+from nova_uniserver.policy.priority import HIGHEST, LOWEST
+from nova_uniserver.status import hosts, settings_in_force
+from nova_uniserver.status.hosts import HostOverview
+from nova_uniserver.status.servers import ServerList, ServerRow, ServerStatus
+
+LOG = logging.getLogger(__name__)
+_RECOVERY = {RecoveryStage.FENCING: "fencing", RecoveryStage.OFF: "fenced"}
+# How many servers or hosts a sentence names.
+_NAMED = 5
+
+
+class FleetOverview:
+    """The fleet, judged by the services' published options, or else by nova.conf."""
+
+    def __init__(self, api: ComputeApi, config_files: Sequence[str]) -> None:
+        self.api, self.options = api, conf.load(nova.files(config_files))
+        self.marks = self._adopt_published_options()
+        self.hosts = hosts.hosts(api, self.marks)
+        self._servers = ServerList(api, self.marks, self.hosts, self.options)
+        self._priorities = conf.priority.settings(self.options)
+        self._warn_of_other_rules()
+
+    def describe(self, host: HostOverview, servers: Sequence[Server]) -> dict[str, Any]:
+        """Return the fields of a host that has these servers. Times are in seconds."""
+        summary, status = host.summary, host.status
+        counts = collections.Counter(s.rank(self._priorities).priority for s in servers)
+        return {
+            "host": host.name,
+            "service": _service(host),
+            "state": summary and status.state.value,
+            "since": summary and summary.since,
+            "reason": summary.reason if summary else "it runs stock Nova",
+            "part": (summary and summary.part) or None,
+            "drill_ends": summary and summary.drill_ends,
+            "margins": summary and status.margins.value,
+            "blind": summary and status.blind,
+            "dry_run": summary and status.dry_run,
+            "store": status.store or None,
+            "paused": host.paused_until,
+            "rack": host.rack,
+            "quarantined": host.quarantined_until,
+            "servers": {
+                f"priority {each}": counts[each]
+                for each in range(HIGHEST, LOWEST - 1, -1)
+                if counts[each]
+            },
+            "drain": self._progress(host),
+        }
+
+    def servers(self, status: str | None = None) -> list[ServerRow]:
+        """Return the servers that have this status, or any, with the worst first."""
+        rows: list[ServerRow] = []
+        if status in (None, ServerStatus.EVICTED):
+            rows += self._servers.evicted()
+        for host in self.hosts.values() if status != ServerStatus.EVICTED else ():
+            if host.draining:
+                rows += self._servers.on_draining(host)[0]
+            elif not host.alive:
+                rows += self._servers.on_dead(host)
+        rows.sort(key=lambda row: (list(ServerStatus).index(row.status), -row.priority))
+        return [row for row in rows if status in (None, row.status)]
+
+    def obstacles_to_uninstall(self) -> Iterator[str]:
+        """Yield each reason to keep our marks, with what the operator can do."""
+        if victims := [each.server.id for each in self._servers.evicted()]:
+            yield (
+                f"evicted servers wait to be restored ({some(victims, _NAMED)}): make "
+                "room for them, or unshelve or delete them yourself"
+            )
+        if PlacementApi(self.api.access).uses_anything(HOLD_PROJECT):
+            yield (
+                "an eviction holds room: let it end, or the recovery service repair it"
+            )
+        if dead := [host for host in self.marks.records if host in self.hosts]:
+            yield (
+                f"hosts are being recovered ({some(dead, _NAMED)}): power them on, or "
+                "delete their services"
+            )
+        if ours := [h.name for h in self.hosts.values() if h.summary and h.alive]:
+            yield (
+                "hosts still run nova-uniserver-compute and would mark themselves "
+                f"again ({some(ours, _NAMED)}): start nova-compute in its place"
+            )
+
+    def _adopt_published_options(self) -> Marks:
+        fencing = self.options.uniserver_fencing
+        rack_key = fencing.rack_key
+        marks = MarkStore(self.api, rack_key).read()
+        settings_in_force.adopt(self.options, marks)
+        # A service in a dry run publishes nothing, so only its own node can tell.
+        active = settings_in_force.running(marks, published_settings.RECOVERY)
+        if any(each.host != socket.gethostname() for each in active):
+            self.options.set_override("dry_run", False, "uniserver")
+        if fencing.rack_key == rack_key:
+            return marks
+        return MarkStore(self.api, fencing.rack_key).read()
+
+    def _warn_of_other_rules(self) -> None:
+        """Warn if a service ranks servers otherwise than this command does."""
+        own = conf.shared.values(self.options, conf.shared.PRIORITY)
+        services = {"this command": conf.shared.summary(own)}
+        others = settings_in_force.of_fleet(self.marks, self.hosts)
+        for each in priority_audit.differences({**services, **others}):
+            LOG.warning("What is shown may be wrong, because %s.", each.cause)
+
+    def _progress(self, host: HostOverview) -> dict[str, int] | None:
+        if not host.draining:
+            return None
+        rows, moved = self._servers.on_draining(host)
+        counts = collections.Counter(each.status for each in rows)
+        left = {s.value: counts[s] for s in reversed(ServerStatus) if counts[s]}
+        return {"moved": moved, **left}
+
+
+def _service(host: HostOverview) -> str:
+    if host.recovery:
+        return _RECOVERY.get(host.recovery.stage, "returning")
+    life = "forced down" if host.service.forced_down else "up" if host.alive else "down"
+    return f"{life}, disabled" if host.service.disabled else life
