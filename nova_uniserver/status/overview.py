@@ -12,7 +12,7 @@ from nova_uniserver.cloud.marks import HOLD_PROJECT, published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
-from nova_uniserver.conf import nova
+from nova_uniserver.conf import nova, shared
 from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.names import some
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
@@ -114,10 +114,9 @@ class FleetOverview:
 
     def _warn_of_other_rules(self) -> None:
         """Warn if a service ranks servers otherwise than this command does."""
-        own = conf.shared.values(self.options, conf.shared.PRIORITY)
-        services = {"this command": conf.shared.summary(own)}
+        own = shared.summary(shared.values(self.options, shared.PRIORITY))
         others = settings_in_force.of_fleet(self.marks, self.hosts)
-        for each in priority_audit.differences({**services, **others}):
+        for each in priority_audit.differences({"this command": own, **others}):
             LOG.warning("What is shown may be wrong, because %s.", each.cause)
 
     def _progress(self, host: HostOverview) -> dict[str, int] | None:

@@ -198,7 +198,7 @@ def test_beside_a_second_scheduler_nobody_is_evicted(open_site):
     # Its heartbeat stays fresh, but all requests go to ours.
     other.stop()
     assert site.refuses(3)
-    assert site.told(Kind.NO_ROOM, "a scheduler runs on other too")
+    assert site.told(Kind.NO_ROOM, "other", reason="second_scheduler")
     assert site.evicted() == set()
     with pytest.raises(BadInput, match="preempt_on: must be empty"):
         type(site.scheduler)(host="scheduler")

@@ -82,9 +82,8 @@ def read(cpu_info: Mapping[str, Any] | None) -> HostSummary | None:
     fields = cpu_info[_KEY]
     stats = codec.salvage(_Stats({}), fields).status
     status = marks.status({**_NO_STATUS, **stats})
-    return dataclasses.replace(
-        codec.salvage(HostSummary(status), fields), status=status
-    )
+    summary = codec.salvage(HostSummary(status), fields)
+    return dataclasses.replace(summary, status=status)
 
 
 def read_guests(cpu_info: Mapping[str, Any] | None) -> GuestList | None:
