@@ -1,4 +1,4 @@
-"""Keeps the books of a simulated cloud: which server is where, and who was harmed."""
+"""Tracks which simulated server is where, and which have been harmed."""
 
 import collections
 import math
@@ -22,7 +22,7 @@ from nova_uniserver.simulation.experiment.settings import Settings
 
 
 class SimulatedCloud:
-    #: Told of each server that has been shelved, and of each host that has changed.
+    #: Called with each server that has been shelved, and each host that has changed.
     on_shelve: Callable[[SimulatedServer], None]
     on_change: Callable[[SimulatedHost], None]
 
@@ -50,7 +50,7 @@ class SimulatedCloud:
     def room_for(
         self, server: SimulatedServer, purpose: Purpose
     ) -> SimulatedHost | None:
-        """Evicts if it must and may, which takes no time."""
+        """Return a host for the server, after any evictions, which take no time."""
         priority, now = server.rank.priority, self.env.now
         if host := self.scheduler.find(priority, purpose):
             return host
@@ -77,7 +77,7 @@ class SimulatedCloud:
             self.on_shelve(server)
 
     def put(self, server: SimulatedServer, host: SimulatedHost) -> None:
-        """It runs there from now on, and holds no other room."""
+        """Run the server on this host, and free any other room that it holds."""
         self.remove(server)
         self.end_downtime(server)
         server.host, host.servers[server.id] = host, server
@@ -94,6 +94,7 @@ class SimulatedCloud:
             self.changed(host)
 
     def send(self, server: SimulatedServer, destination: SimulatedHost) -> Journey:
+        """Begin to move the server, which claims room on the destination."""
         server.journey = Journey(destination, self.env.now)
         destination.incoming[server.id] = server
         destination.free -= server.size

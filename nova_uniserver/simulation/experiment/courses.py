@@ -12,19 +12,19 @@ from nova_uniserver.simulation.experiment.draws import Change
 from nova_uniserver.simulation.experiment.settings import Settings
 
 # Most errors come when a host's risk is high already. To save time it then takes them
-# in only so often in a bin. Without any, a host that is not Reliable looks once.
+# in only so often in a bin. Without any, a host that is not Reliable polls once.
 _POLLS_PER_BIN = 6
 
 
 def follow(
     errors: Sequence[float], failures: Sequence[float], end: float, settings: Settings
 ) -> Iterator[Change]:
-    """Both are sorted times, one for each corrected error and each failure."""
+    """Yield a host's changes, given the sorted times of its errors and failures."""
     now, current = 0.0, judgement.start(None, 0.0, settings.health)
     for failure in failures:
         if failure >= end:
             break
-        current = yield from _live(current, errors, now, failure, settings)
+        current = yield from _run_until(current, errors, now, failure, settings)
         yield Change(failure, None)
         now = failure + settings.assumed.repair_time
         # The model's repair ends Unavailable. The crash still costs a probation.
@@ -34,10 +34,10 @@ def follow(
             current, now, settings.health, rebooted=True, stopped_cleanly=False
         )
         yield Change(now, current.state)
-    yield from _live(current, errors, now, end, settings)
+    yield from _run_until(current, errors, now, end, settings)
 
 
-def _live(
+def _run_until(
     current: Health, errors: Sequence[float], now: float, end: float, settings: Settings
 ) -> Generator[Change, None, Health]:
     rules, seen = settings.health, bisect.bisect_left(errors, now)
@@ -56,7 +56,7 @@ def _live(
             return current
         before, state = seen, current.state
         seen = bisect.bisect_right(errors, now, seen)
-        news = [injection.as_errors(seen - before)]
-        current = judgement.observe(current, news, now, rules)
+        found = [injection.as_errors(seen - before)]
+        current = judgement.observe(current, found, now, rules)
         if current.state is not state:
             yield Change(now, current.state)

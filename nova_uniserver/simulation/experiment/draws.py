@@ -1,4 +1,4 @@
-"""What chance has in store for one seed. Every policy meets the same."""
+"""The random inputs of one seed, which are the same for every policy."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.experiment.policies import Insight
 
-#: Of a host. Its 40 GB never run out before them.
+#: The cores of a host. Its 40 GB never run out before them.
 CORES = 12
 #: By priority: a server's cores, which are also its GB, and its share of the requests.
 SIZES = (1, 2, 4, 8)
@@ -28,7 +28,7 @@ class Change(NamedTuple):
     state: State | None
 
 
-#: The life of a host, which starts Reliable.
+#: The changes of one host, which starts Reliable.
 Course = Sequence[Change]
 
 
@@ -38,17 +38,17 @@ class Draws(Protocol):
 
     @property
     def margins(self) -> Sequence[Margins]:
-        """With which each host starts."""
+        """The margins with which each host starts."""
 
     @property
     def requests(self) -> Sequence[BootRequest]:
-        """Oldest first."""
+        """The requests for new servers, oldest first."""
 
     def course(self, host: int, insight: Insight) -> Course: ...
 
 
 def spread_margins(hosts: int, extended_share: float) -> list[Margins]:
-    """Evenly, so that all racks are alike."""
+    """Return each host's margins, spread evenly so that all racks are alike."""
     counts = [math.floor(n * extended_share + 1e-9) for n in range(hosts + 1)]
     return [
         Margins.EXTENDED if counts[n + 1] > counts[n] else Margins.NOMINAL

@@ -1,6 +1,7 @@
 """The fair experiment: failures are drawn first, and only some announce themselves."""
 
 import bisect
+import dataclasses
 import functools
 import math
 import random
@@ -9,8 +10,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nova_uniserver.conf.simulation import Assumptions
+from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.experiment import courses, draws, failures
+from nova_uniserver.simulation.experiment import courses, draws
 from nova_uniserver.simulation.experiment.draws import BootRequest, Change, Course
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -21,7 +23,7 @@ _MEAN_SIZE = sum(a * b for a, b in zip(draws.SIZES, draws.SHARES, strict=True))
 
 
 class SimulatedFleet:
-    """Each kind of draw has its own generator, so a sweep changes only what it must."""
+    """One seed's draws. Each kind has its own generator, for the sake of sweeps."""
 
     def __init__(self, hosts: int, seed: int, settings: Settings) -> None:
         self._settings, self._seed = settings, seed
@@ -33,7 +35,7 @@ class SimulatedFleet:
         self.failures = [
             times
             for first in range(0, hosts, size)
-            for times in failures.draw(
+            for times in draw_failures(
                 self.margins[first : first + size],
                 end,
                 assumed,
@@ -52,7 +54,7 @@ class SimulatedFleet:
 
     @functools.cached_property
     def requests(self) -> list[BootRequest]:
-        """Drawn late, so that they are not sent to each process that draws courses."""
+        """The requests, drawn late so that they are not sent to each process."""
         return _requests(len(self.margins), self._assumed, self._chance("requests"))
 
     def course(self, host: int, insight: Insight) -> Course:
@@ -71,7 +73,7 @@ class SimulatedFleet:
         return draws.without_states(course) if insight is Insight.NOTHING else course
 
     def announcement(self, failure: float) -> list[float]:
-        """The times of its errors."""
+        """Return the times of the errors that announce a failure."""
         assumed, chance = self._assumed, self._generator(failure)
         spread = assumed.max_warning / assumed.min_warning
         length = assumed.min_warning * spread ** chance.random()
@@ -90,7 +92,7 @@ class SimulatedFleet:
         return random.Random(f"{self._seed} {purpose}")
 
     def _generator(self, time: float) -> np.random.Generator:
-        """Errors are drawn anew when they are needed, since all would fill memory."""
+        """Return the generator of one group of errors. All would not fit in memory."""
         return np.random.default_rng([self._seed, round(time * 1000)])
 
 
@@ -117,7 +119,7 @@ def _requests(
 
 
 def _warned(course: Course, warnings: Sequence[tuple[float, float]]) -> Course:
-    """The host is never Reliable between the two times of any warning."""
+    """Return the course, with the host not Reliable during any of the warnings."""
     times = [each.time for each in course]
     changes = []
     for time in sorted({*times, *(start for start, _ in warnings)}):
@@ -127,3 +129,53 @@ def _warned(course: Course, warnings: Sequence[tuple[float, float]]) -> Course:
             state = State.UNRELIABLE
         changes.append(Change(time, state))
     return changes
+
+
+@dataclasses.dataclass
+class _Wear:
+    """The Weibull hazard of one host, which fails when `left` is used up."""
+
+    shape: float
+    scale: float
+    #: When its age was 0, and the hazard that it can still take.
+    renewed: float
+    left: float
+
+    def hazard(self, time: float) -> float:
+        return math.pow(max(time - self.renewed, 0) / self.scale, self.shape)
+
+    def end(self, now: float, factor: float) -> float:
+        hazard = self.hazard(now) + max(self.left, 0) / factor
+        return self.renewed + self.scale * math.pow(hazard, 1 / self.shape)
+
+
+def draw_failures(
+    rack: Sequence[Margins], end: float, assumed: Assumptions, chance: random.Random
+) -> list[list[float]]:
+    """Return the times at which each host of one rack fails."""
+    hosts = [_in_service(margins, assumed, chance) for margins in rack]
+    failures: list[list[float]] = [[] for _ in rack]
+    now = raised_until = 0.0
+    while now < end:
+        raised = now < raised_until
+        factor = assumed.rack_hazard if raised else 1
+        time, first = min((host.end(now, factor), n) for n, host in enumerate(hosts))
+        then = min(time, raised_until if raised else end, end)
+        for host in hosts:
+            host.left -= factor * (host.hazard(then) - host.hazard(now))
+        now = then
+        if now == time:
+            failures[first].append(now)
+            hosts[first].renewed = now + assumed.repair_time
+            hosts[first].left = chance.expovariate(1)
+            raised_until = now + assumed.rack_hazard_time
+    return failures
+
+
+def _in_service(margins: Margins, assumed: Assumptions, chance: random.Random) -> _Wear:
+    """Return a host of a random age, since new ones would all fail early."""
+    extended, shape = margins is Margins.EXTENDED, assumed.failure_shape
+    mttf = assumed.extended_mttf if extended else assumed.nominal_mttf
+    scale = mttf / math.gamma(1 + 1 / shape)
+    age = scale * math.pow(chance.gammavariate(1 / shape, 1), 1 / shape)
+    return _Wear(shape, scale, -age, chance.expovariate(1))

@@ -41,7 +41,7 @@ class Journey:
 class SimulatedHost:
     number: int
     margins: Margins
-    #: Its last word, if it is dead.
+    #: For a dead host, the last that it published.
     state: State = State.RELIABLE
     up: bool = True
     quarantined: bool = False
@@ -49,5 +49,5 @@ class SimulatedHost:
     free: int = CORES
     servers: dict[str, SimulatedServer] = dataclasses.field(default_factory=dict)
     incoming: dict[str, SimulatedServer] = dataclasses.field(default_factory=dict)
-    #: The memory of its drain.
+    #: The failed migrations of its drain, by server.
     tries: dict[str, Tries] = dataclasses.field(default_factory=dict)

@@ -9,9 +9,9 @@ from matplotlib.ticker import PercentFormatter
 
 from nova_uniserver.simulation.experiment import policies
 from nova_uniserver.simulation.experiment.draws import PRIORITIES
-from nova_uniserver.simulation.experiment.outcome import FleetSample
 from nova_uniserver.simulation.experiment.results import Result
 from nova_uniserver.simulation.experiment.sweeps import Point
+from nova_uniserver.simulation.experiment.trial import FleetSample
 
 _HOUR, _DAY = 3600, 86400
 _COLOURS = {
@@ -33,14 +33,14 @@ Swept = Sequence[tuple[Point, Sequence[Result]]]
 
 
 def of_the_report(results: Sequence[Result]) -> Iterator[tuple[str, Figure]]:
-    """Each with a name for its file."""
+    """Yield the report's figures, each with a name for its file."""
     yield "active", _active(results)
     yield "lost", _lost(results)
     yield "nominal", _nominal(results)
 
 
 def sweep(swept: Swept, figures: Sequence[str]) -> Figure:
-    """Lines along one setting. Bars for two values, or for several settings."""
+    """Draw a sweep: as lines, or as bars for two values or several settings."""
     points = [point for point, _ in swept]
     several = len({point.setting for point in points}) > 1
     figure = _figure(5 * len(figures) + 1, 7 if several else 4)

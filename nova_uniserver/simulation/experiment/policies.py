@@ -15,7 +15,7 @@ from nova_uniserver.simulation.experiment.settings import Settings
 
 
 class Insight(enum.Enum):
-    """What moves a host between the states."""
+    """What a policy knows of a host, and so what changes the host's state."""
 
     #: It is Reliable whenever it is up.
     NOTHING = enum.auto()
@@ -36,6 +36,7 @@ class Policy:
     switches: bool = False
 
     def adapt(self, settings: Settings) -> Settings:
+        """Return the settings under which this policy runs."""
         if self.recovers:
             return settings
         hosts = "nominal" if self.switches else "reliable"

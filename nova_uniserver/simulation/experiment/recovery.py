@@ -4,6 +4,7 @@ The recovery service's own functions decide. No simulated operator gives an orde
 """
 
 import collections
+import itertools
 import math
 
 from nova_uniserver.policy.recovery import fencing, guards, heartbeats, moves, restore
@@ -19,9 +20,12 @@ from nova_uniserver.simulation.experiment.model import (
     SimulatedServer,
 )
 
-# By priority, oldest first. All in one have one size, so the first speaks for them.
+# By priority, oldest first. Those of one priority have one size, so if the first finds
+# no room, none does.
 _Queues = list[collections.OrderedDict[str, SimulatedServer]]
 _CONTROLLERS = dict.fromkeys(guards.CONTROLLERS, 0.0)
+# If this many silent hosts prove that trouble lasts, reading the others wastes time.
+_SAMPLE = 12
 
 
 class SimulatedRecovery:
@@ -60,6 +64,7 @@ class SimulatedRecovery:
         self._cloud.later(due - self._cloud.env.now + 1e-3, self._may_restore, server)
 
     def forget(self, server: SimulatedServer) -> None:
+        """Take a server out of the queues for evacuation and restore."""
         for queues in (self._dead, self._shelved):
             queues[server.rank.priority].pop(server.id, None)
 
@@ -77,24 +82,16 @@ class SimulatedRecovery:
     def _poll(self) -> None:
         """Fence the silent hosts that the guards allow. A fence takes no time."""
         cloud, settings, now = self._cloud, self._settings.guards, self._cloud.env.now
+        if self._fleet.trouble and self._observe(_SAMPLE)[1]:
+            return
         while self._recent and self._recent[0][0] <= now - guards.WINDOW:
             self._recent.popleft()
-        size, late = self._settings.assumed.rack_size, []
-        for host, since in self._silent_from.items():
-            quiet = settings.silence + (now - since)
-            if heartbeats.late(quiet, settings.silence):
-                rack = str(host.number // size)
-                late.append(WatchedHost(str(host.number), quiet, rack))
-        total = len(cloud.hosts) - len(self._fenced)
-        trouble = guards.find_trouble(late, total, _CONTROLLERS, settings)
+        late, trouble = self._observe()
         # No poll is simulated while nothing changes, so trouble has lasted until now.
         gap = self._fleet.trouble is not None
         self._fleet = guards.assess_fleet(
             self._fleet, late, trouble, now, settings, gap=gap
         )
-        if trouble:
-            # Only a host that returns can end it.
-            return
         recent = [domain for _, domain in self._recent]
         snapshot = FenceSnapshot(list(map(FenceCase, late)), self._fleet, recent)
         plan = fencing.plan_fences(snapshot, settings, retry_interval=0)
@@ -102,13 +99,27 @@ class SimulatedRecovery:
             if any(action.step is FenceStep.BEGIN for action in plan[each.name]):
                 self._recent.append((now, each.failure_domain))
                 self._fence(cloud.hosts[int(each.name)])
-        if self._silent_from:
+        if self._silent_from and not trouble:
             ends = [self._fleet.disturbed_at + settings.settle_time]
             ends += [time + guards.WINDOW for time, _ in self._recent]
             due = min((end for end in ends if end > now), default=math.inf)
             if due != self._next_poll:
                 self._next_poll = due
                 cloud.later(due - now + 1e-3, self._poll)
+
+    def _observe(
+        self, most: int | None = None
+    ) -> tuple[list[WatchedHost], guards.Trouble | None]:
+        """Return the late hosts, up to a number, and the trouble that they make."""
+        settings, now = self._settings.guards, self._cloud.env.now
+        size, late = self._settings.assumed.rack_size, []
+        for host, since in itertools.islice(self._silent_from.items(), most):
+            quiet = settings.silence + (now - since)
+            if heartbeats.late(quiet, settings.silence):
+                rack = str(host.number // size)
+                late.append(WatchedHost(str(host.number), quiet, rack))
+        total = len(self._cloud.hosts) - len(self._fenced)
+        return late, guards.find_trouble(late, total, _CONTROLLERS, settings)
 
     def _fence(self, host: SimulatedHost) -> None:
         del self._silent_from[host]
@@ -134,12 +145,11 @@ class SimulatedRecovery:
     def _evacuate(self) -> None:
         cloud, limits = self._cloud, self._settings.limits
         queues = dict(enumerate(self._dead))
-        while True:
-            heads = [
-                Move(next(iter(queue)), priority, Urgency.EVACUATION)
-                for priority, queue in queues.items()
-                if queue
-            ]
+        while heads := [
+            Move(next(iter(queue)), priority, Urgency.EVACUATION)
+            for priority, queue in queues.items()
+            if queue
+        ]:
             chosen = moves.plan(heads, self._under_way.values(), limits, tight=True)
             if not chosen:
                 return

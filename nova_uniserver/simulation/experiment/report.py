@@ -31,7 +31,7 @@ DEFAULTS = {
 
 
 class Report:
-    """More hosts get more requests in the same time."""
+    """One seed's draws. More hosts get more requests in the same time."""
 
     duration = float(REQUESTS * SPACING)
 
@@ -55,7 +55,7 @@ class Report:
         self._seeds = [chance.getrandbits(32) for _ in range(hosts)]
 
     def values(self, host: int) -> list[float]:
-        """For the host's injector."""
+        """Return the Weibull series for the host's injector."""
         assumed = self._settings.assumed
         count = math.ceil(self.duration / self._settings.injection_interval)
         shape, scale = assumed.weibull_shape, assumed.weibull_scale

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from scipy import stats
 
-from nova_uniserver.simulation.experiment.outcome import TrialOutcome
 from nova_uniserver.simulation.experiment.policies import Policy
 from nova_uniserver.simulation.experiment.scenarios import Scenario
 from nova_uniserver.simulation.experiment.settings import Settings
+from nova_uniserver.simulation.experiment.trial import TrialOutcome
 
 CONFIDENCE = 0.95
 
@@ -51,7 +51,7 @@ def gather(
     settings: Settings,
     progress: Callable[[int], None],
 ) -> list[Result]:
-    """progress is told how many seeds are done."""
+    """Run the policies for each seed. Progress gets the number of seeds done."""
     play = functools.partial(scenario.play, policies, hosts, settings)
     played = []
     # One seed would leave all processors but one idle, so they share its hosts.

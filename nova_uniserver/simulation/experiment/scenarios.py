@@ -8,10 +8,9 @@ from oslo_config import cfg
 
 from nova_uniserver.simulation.experiment import fleet, policies, report
 from nova_uniserver.simulation.experiment.draws import Course, Draws
-from nova_uniserver.simulation.experiment.outcome import TrialOutcome
 from nova_uniserver.simulation.experiment.policies import Insight, Policy
 from nova_uniserver.simulation.experiment.settings import Settings
-from nova_uniserver.simulation.experiment.trial import Trial
+from nova_uniserver.simulation.experiment.trial import Trial, TrialOutcome
 
 #: Values by group and option.
 Options = Mapping[str, Mapping[str, float]]
@@ -24,7 +23,7 @@ class Scenario:
     policies: Sequence[Policy]
     hosts: int
     seeds: int
-    #: In place of the services' own.
+    #: Defaults that replace the services' own.
     defaults: Options
     switch_cures: bool
 
@@ -42,7 +41,7 @@ class Scenario:
         seed: int,
         starmap: Callable[..., Iterable[Course]] = itertools.starmap,
     ) -> list[TrialOutcome]:
-        """No host's course depends on another's, so a pool's starmap will do."""
+        """Run one seed against each policy. A pool's starmap may draw the hosts."""
         draws = self.draw(hosts, seed, settings)
         courses: dict[Insight, list[Course]] = {
             insight: list(starmap(draws.course, [(n, insight) for n in range(hosts)]))

@@ -44,7 +44,7 @@ def _quarantines(settings: Settings) -> Iterator[Point]:
 
 
 def _unstated(settings: Settings) -> Iterator[Point]:
-    """Each that the report leaves out, below and above its value."""
+    """Yield a lower and a higher value of each setting that the report omits."""
     for name, factor in (
         ("weibull_shape", 1.25),
         ("weibull_scale", 1.25),

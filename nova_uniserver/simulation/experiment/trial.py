@@ -1,7 +1,10 @@
-"""Plays one seed's requests and hosts' lives against one policy."""
+"""Runs one seed's requests and host failures against one policy, and sums it up."""
 
+import dataclasses
 import math
-from collections.abc import Generator, Sequence
+import statistics
+from collections.abc import Generator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import simpy
 
@@ -11,22 +14,90 @@ from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
 from nova_uniserver.simulation.experiment.drains import Drains
-from nova_uniserver.simulation.experiment.draws import BootRequest, Course, Draws
+from nova_uniserver.simulation.experiment.draws import (
+    PRIORITIES,
+    SIZES,
+    BootRequest,
+    Course,
+    Draws,
+)
 from nova_uniserver.simulation.experiment.model import SimulatedHost, SimulatedServer
-from nova_uniserver.simulation.experiment.outcome import FleetSample, TrialOutcome
 from nova_uniserver.simulation.experiment.policies import Policy
 from nova_uniserver.simulation.experiment.recovery import SimulatedRecovery
 from nova_uniserver.simulation.experiment.settings import Settings
 
 SNAPSHOTS = 128
 _Process = Generator[simpy.Event, None, None]
+#: The figures that exist for each priority, as NAME_PRIORITY.
+BY_PRIORITY = ("killed", "rejected", "unserved")
+
+
+class FleetSample(NamedTuple):
+    time: float
+    #: Servers, by priority.
+    running: Sequence[int]
+    nominal_share: float
+    busy_cores: int
+    #: The cores at nominal margins that would draw as much.
+    power: float
+
+    @classmethod
+    def of(cls, cloud: SimulatedCloud) -> Self:
+        assumed, running = cloud.settings.assumed, [0] * len(SIZES)
+        extended = (assumed.extended_voltage / assumed.nominal_voltage) ** 2
+        nominal, busy, power = 0, 0, 0.0
+        for host in cloud.hosts:
+            nominal += host.margins is Margins.NOMINAL
+            for server in host.servers.values():
+                if server.down_since is None:
+                    running[server.rank.priority] += 1
+                    busy += server.size
+                    saves = host.margins is Margins.EXTENDED
+                    power += server.size * (extended if saves else 1)
+        return cls(cloud.env.now, running, nominal / len(cloud.hosts), busy, power)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialOutcome:
+    figures: Mapping[str, float]
+    snapshots: Sequence[FleetSample]
+    requests: int
+
+    @classmethod
+    def of(
+        cls,
+        cloud: SimulatedCloud,
+        servers: Sequence[SimulatedServer],
+        snapshots: Sequence[FleetSample],
+    ) -> Self:
+        figures: dict[str, float] = {
+            "high_killed": sum(each.kills for each in servers if each.rank.high),
+            "high_downtime_h": cloud.high_downtime / 3600,
+        }
+        harmed = (
+            [each for each in servers if each.kills],
+            [each for each in servers if each.rejected],
+            [each for each in servers if each.kills or each.rejected or each.evictions],
+        )
+        for name, found in zip(BY_PRIORITY, harmed, strict=True):
+            for priority in PRIORITIES:
+                count = sum(each.rank.priority == priority for each in found)
+                figures[f"{name}_{priority}"] = count / len(servers)
+        busy = sum(each.busy_cores for each in snapshots)
+        figures |= {
+            "migrations": cloud.migrations,
+            "evictions": sum(len(each.evictions) for each in servers),
+            "nominal_share": statistics.fmean(s.nominal_share for s in snapshots),
+            "energy": sum(each.power for each in snapshots) / busy if busy else 1,
+        }
+        return cls(figures, snapshots, len(servers))
 
 
 class Trial:
     def __init__(
         self, draws: Draws, policy: Policy, settings: Settings, *, switch_cures: bool
     ) -> None:
-        """With switch_cures, a host that is switched to nominal fails no more."""
+        """Set the cloud up. With switch_cures, a host at nominal fails no more."""
         self._draws, self._policy, self._switch_cures = draws, policy, switch_cures
         self.cloud = cloud = SimulatedCloud(draws.margins, policy.adapt(settings))
         self._drains, self._recovery = Drains(cloud), SimulatedRecovery(cloud)
@@ -37,10 +108,10 @@ class Trial:
 
     def run(self, courses: Sequence[Course]) -> TrialOutcome:
         cloud = self.cloud
-        cloud.env.process(self._ask())
-        cloud.env.process(self._observe())
+        cloud.env.process(self._request_servers())
+        cloud.env.process(self._take_samples())
         for host, course in zip(cloud.hosts, courses, strict=True):
-            cloud.env.process(self._live(host, course))
+            cloud.env.process(self._follow_course(host, course))
         cloud.env.run(self._draws.duration)
         for server in self.servers:
             cloud.end_downtime(server)
@@ -49,12 +120,12 @@ class Trial:
     def _until(self, time: float) -> simpy.Event:
         return self.cloud.env.timeout(max(time - self.cloud.env.now, 0))
 
-    def _observe(self) -> _Process:
+    def _take_samples(self) -> _Process:
         for number in range(SNAPSHOTS):
             yield self._until((number + 0.5) * self._draws.duration / SNAPSHOTS)
             self._snapshots.append(FleetSample.of(self.cloud))
 
-    def _ask(self) -> _Process:
+    def _request_servers(self) -> _Process:
         for request in self._draws.requests:
             yield self._until(request.time)
             self._boot(request)
@@ -90,7 +161,7 @@ class Trial:
         self.cloud.remove(server)
         self.cloud.end_downtime(server)
 
-    def _live(self, host: SimulatedHost, course: Course) -> _Process:
+    def _follow_course(self, host: SimulatedHost, course: Course) -> _Process:
         for time, state in course:
             yield self._until(time)
             if self._switch_cures and host.margins is Margins.NOMINAL:
@@ -109,8 +180,8 @@ class Trial:
             host.tries.clear()
         if settings.retreat:
             mode = self._draws.margins[host.number]
-            wish = MarginSettings(mode, settings.return_to_extended)
-            host.margins = margins.wanted(host.margins, state, host.retreated, wish)
+            wanted = MarginSettings(mode, settings.return_to_extended)
+            host.margins = margins.wanted(host.margins, state, host.retreated, wanted)
             host.retreated = host.margins is not mode
         self.cloud.changed(host)
 

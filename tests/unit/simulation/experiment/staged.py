@@ -25,7 +25,7 @@ def lasting(*priorities, time=0):
 
 
 def play(requests, courses, policy=policies.FULL, settings=DEFAULTS, **more):
-    """There is a host for each course. The first gets the first server."""
+    """Return a trial's figures. Each course is a host; the first gets server 0."""
     margins = [Margins.NOMINAL] * len(courses)
     given = {"duration": DAY, "margins": margins, "requests": requests} | more
     trial = Trial(types.SimpleNamespace(**given), policy, settings, switch_cures=False)

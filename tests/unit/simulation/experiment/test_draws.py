@@ -13,9 +13,9 @@ from nova_uniserver.conf.injector import InjectorSettings
 from nova_uniserver.policy.health import injection, judgement
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.experiment import courses, failures, policies, scenarios
+from nova_uniserver.simulation.experiment import courses, policies, scenarios
 from nova_uniserver.simulation.experiment.draws import SIZES, Change
-from nova_uniserver.simulation.experiment.fleet import SimulatedFleet
+from nova_uniserver.simulation.experiment.fleet import SimulatedFleet, draw_failures
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.report import Report
 from nova_uniserver.simulation.experiment.trial import Trial
@@ -32,7 +32,7 @@ def fleet():
 
 def gaps(hosts, end, **changes):
     assumed, rack = assuming(**changes).assumed, [Margins.EXTENDED] * hosts
-    drawn = failures.draw(rack, end, assumed, random.Random(1))
+    drawn = draw_failures(rack, end, assumed, random.Random(1))
     return [b - a - REPAIR for times in drawn for a, b in itertools.pairwise(times)]
 
 
@@ -51,7 +51,7 @@ def test_a_rack_that_never_calms_down_fails_three_times_as_often():
 def test_hosts_fail_no_more_in_their_first_month_than_their_mttf_says():
     rack, chance = [Margins.NOMINAL] * 20, random.Random(1)
     assumed = assuming(rack_hazard=1).assumed
-    racks = [failures.draw(rack, 30 * DAY, assumed, chance) for _ in range(1000)]
+    racks = [draw_failures(rack, 30 * DAY, assumed, chance) for _ in range(1000)]
     count = sum(len(times) for each in racks for times in each)
     assert count == pytest.approx(20_000 * 30 * DAY / (100 * MTTF), rel=0.12)
 
