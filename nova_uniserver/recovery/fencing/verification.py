@@ -68,13 +68,6 @@ class PowerVerifier:
         }
         return {host: doubt for host, doubt in found.items() if doubt}
 
-    def copies(
-        self, dead: Mapping[str, RecoveryRecord]
-    ) -> Callable[[str, EvacuationCase], str | None]:
-        """Return copy_finder's function, with each reason as its text."""
-        find_copy = self.copy_finder(dead)
-        return lambda *args: why.text if (why := find_copy(*args)) else None
-
     def copy_finder(
         self, dead: Mapping[str, RecoveryRecord]
     ) -> Callable[[str, EvacuationCase], Reason | None]:

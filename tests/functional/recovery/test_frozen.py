@@ -168,7 +168,7 @@ def test_its_saved_memory_is_not_resumed_after_it_has_run_elsewhere(
     ward.watch()
     ward.die("a")
     ward.admin.act(server, "resume")
-    ward.await_event(Kind.STRANDED, "has failed 1 times", server=server)
+    ward.await_event(Kind.STRANDED, reason="too_many_failures", server=server)
     ward.power_on("a")
     ward.await_event(Kind.REFUSED, "resume_instance", host="a")
     wait_until(lambda: ward.copies(server) == ["a"], "its restart")
@@ -181,7 +181,7 @@ def test_in_a_full_cloud_it_evicts_nobody_and_the_commands_agree(open_ward):
     assert "b" not in row.values()
     ward.watch()
     ward.die("a")
-    ward.await_event(Kind.STRANDED, "no host has room", server=server)
+    ward.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
     (row,) = ward.command("server", "list")[1]
     assert (row["status"], ward.status(server)) == ("stranded", "SUSPENDED")
 

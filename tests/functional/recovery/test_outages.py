@@ -104,4 +104,4 @@ def test_a_refusal_is_no_outage(open_ward, monkeypatch):
     ward.watch()
     fail(monkeypatch, [(cinder.API, "attachment_update", cinder_errors.NotFound(404))])
     ward.die("a")
-    ward.await_event(Kind.STRANDED, "has failed 1 times", server=server)
+    ward.await_event(Kind.STRANDED, reason="too_many_failures", server=server)

@@ -19,7 +19,7 @@ def test_each_outage_that_stops_evacuations_is_reported(open_ward, monkeypatch):
             save(service)
 
     def reports():
-        return len(ward.told(Kind.WAITING, "no nova-conductor"))
+        return len(ward.told(Kind.WAITING, reason="control_plane_down"))
 
     monkeypatch.setattr(objects.Service, "save", unless_the_conductor_is_down)
     ward.watch()
@@ -46,7 +46,7 @@ def test_each_failed_restore_of_a_victim_is_reported(open_site, monkeypatch):
         spawn(driver, context, instance, *args, **more)
 
     def alerts():
-        return len(site.told(Kind.STRANDED, "failed to start", server=victim))
+        return len(site.told(Kind.STRANDED, reason="start_failed", server=victim))
 
     monkeypatch.setattr(MachineDriver, "spawn", spawn_unless_broken)
     site.start_recovery()
