@@ -12,21 +12,15 @@ from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.scheduling import placement, refusals
-from nova_uniserver.policy.scheduling.destinations import Timeliness
-from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.policy.scheduling.placement import Purpose, Timeliness
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import refusal, request
-from nova_uniserver.scheduler.identity import Identity
-from nova_uniserver.scheduler.moves import zones
-from nova_uniserver.scheduler.moves.facts import (
-    in_affinity_group,
-    on_volumes,
-    runs_our_service,
-)
+from nova_uniserver.scheduler.dependencies import Identity
+from nova_uniserver.scheduler.moves import facts
 
 _WHO = "The scheduler"
 
@@ -68,7 +62,7 @@ class UniServerFilter(filters.BaseHostFilter):
             return hosts
         purpose = self._purpose(spec)
         admitted = self._admitted(hosts, rank, purpose)
-        relaxed = self._admitted(hosts, rank, purpose, fleet_in_trouble=True)
+        relaxed = self._admitted(hosts, rank, purpose, trouble=True)
         if len(relaxed) > len(admitted) and self.fleet.in_trouble(fresh=not admitted):
             admitted = relaxed
         if not admitted:
@@ -100,7 +94,7 @@ class UniServerFilter(filters.BaseHostFilter):
         move = request.move(spec, self.identity)
         if not (move and (move.rescue or move.evacuation)):
             return hosts
-        store, grouped = move.source.store, in_affinity_group(spec)
+        store, grouped = move.source.store, facts.in_affinity_group(spec)
         if not move.rescue:
             # It may be ours after all, if no user of ours is known.
             return sorted(hosts, key=lambda host: move.match(host, spec, store))
@@ -110,7 +104,7 @@ class UniServerFilter(filters.BaseHostFilter):
                 move.failures.setbacks[host.host],
                 move.match(host, spec, store),
                 # Stock Nova may refuse the first member of a group.
-                grouped and not runs_our_service(host),
+                grouped and not facts.runs_our_service(host),
                 move.heartbeat(host),
             ),
         )
@@ -119,7 +113,7 @@ class UniServerFilter(filters.BaseHostFilter):
         if self.executor.dry_run or not hosts:
             return hosts
         try:
-            hosts, rule = zones.in_the_volumes_zone(hosts, spec), refusals.ZONE
+            hosts, rule = facts.in_the_volumes_zone(hosts, spec), refusals.ZONE
         except Exception as error:
             self._zones.failed(error)
             hosts, rule = [], refusals.UNKNOWN_ZONE
@@ -147,7 +141,7 @@ class UniServerFilter(filters.BaseHostFilter):
                 ]
         except Exception as error:
             self._outage.failed(error)
-            hosts, rule = hosts if on_volumes(spec) else [], refusals.UNKNOWN_MOVE
+            hosts, rule = hosts if facts.on_volumes(spec) else [], refusals.UNKNOWN_MOVE
         else:
             self._outage.worked()
         if not hosts:
@@ -155,18 +149,11 @@ class UniServerFilter(filters.BaseHostFilter):
         return hosts
 
     def _admitted(
-        self,
-        hosts: list[Any],
-        rank: Rank,
-        purpose: Purpose,
-        fleet_in_trouble: bool = False,
+        self, hosts: list[Any], rank: Rank, purpose: Purpose, trouble: bool = False
     ) -> list[Any]:
+        admits, status, rule = placement.admits, marks.status, self._rule
         return [
-            host
-            for host in hosts
-            if placement.admits(
-                marks.status(host.stats), rank, purpose, fleet_in_trouble, self._rule
-            )
+            h for h in hosts if admits(status(h.stats), rank, purpose, trouble, rule)
         ]
 
     def _purpose(self, spec: Any) -> Purpose:

@@ -11,14 +11,12 @@ from oslo_service import periodic_task  # type: ignore[import-untyped]
 from nova_uniserver import conf
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat.scheduler import SchedulerManager, Select
-from nova_uniserver.policy.scheduling import destinations
+from nova_uniserver.policy.scheduling import placement
 from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler import refusal, request
-from nova_uniserver.scheduler.claims import CheckingClient
+from nova_uniserver.scheduler import claims, refusal, request
 from nova_uniserver.scheduler.dependencies import Dependencies
 from nova_uniserver.scheduler.filter import UniServerFilter
-from nova_uniserver.scheduler.moves import anti_affinity
 from nova_uniserver.scheduler.moves.affinity import GroupMove
 from nova_uniserver.scheduler.moves.facts import MoveFacts, in_affinity_group
 from nova_uniserver.scheduler.preemption.preemptor import Preemptor
@@ -39,8 +37,8 @@ class UniServerSchedulerManager(SchedulerManager):
         self._filter = _ensure(filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
         executor, options = self._filter.executor, conf.checked(cfg.CONF)
-        self._deps = Dependencies.read(self, executor, options)
-        self.wrap_placement_client = None if executor.dry_run else CheckingClient
+        self._deps = Dependencies(self, executor, options)
+        self.wrap_placement_client = None if executor.dry_run else claims.CheckingClient
         self.preemptor = Preemptor(
             self._deps, self._filter.fleet, self._filter.identity
         )
@@ -83,9 +81,13 @@ class UniServerSchedulerManager(SchedulerManager):
             return self.preemptor.place(
                 lambda: select(spec.obj_clone()), context, spec, servers
             )
-        if not self._correct_flavor(spec):
+        try:
+            request.correct_flavor(spec)
+        except Exception as error:
+            self._flavors.failed(error)
             # Nobody is evicted for a priority that may be wrong.
             return select(spec)
+        self._flavors.worked()
         move, broken = self._our_move(spec)
         if broken:
             # An empty host that fails every move would otherwise prevent an eviction.
@@ -95,23 +97,13 @@ class UniServerSchedulerManager(SchedulerManager):
                 return self._place(select, context, elsewhere, servers, move)
         return self._place(select, context, spec, servers, move)
 
-    def _correct_flavor(self, spec: Any) -> bool:
-        """Put the server's own flavor into the spec. Return whether that has worked."""
-        try:
-            request.correct_flavor(spec)
-        except Exception as error:
-            self._flavors.failed(error)
-            return False
-        self._flavors.worked()
-        return True
-
     def _our_move(self, spec: Any) -> tuple[MoveFacts | None, str | None]:
         """Return our evacuation or drain, and the host on which it keeps failing."""
         try:
             move = request.move(spec, self._filter.identity)
             if not (move and move.ours):
                 return None, None
-            broken = destinations.broken_host(move.failures.faults)
+            broken = placement.broken_host(move.failures.faults)
         except Exception as error:
             self._moves.failed(error)
             return None, None
@@ -132,11 +124,10 @@ class UniServerSchedulerManager(SchedulerManager):
         def claim() -> Any:
             # Nova writes into the spec, which preemption needs as it came.
             own = spec.obj_clone()
-            if not anti_affinity.applies(own):
+            if not claims.keeps_apart(own):
                 return select(own)
-            return anti_affinity.select_apart(
-                select, self.placement_client, context.elevated(), own
-            )
+            client, admin = self.placement_client, context.elevated()
+            return claims.select_apart(select, client, admin, own)
 
         return self.preemptor.place(claim, context, spec, servers)
 

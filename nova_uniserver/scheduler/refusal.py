@@ -48,10 +48,6 @@ def because(rule: str) -> Exception:
     return error
 
 
-def rule_of(error: Exception) -> str | None:
-    return refusals.rule_in(str(error))
-
-
 def explaining(select: Select, request: Any) -> Select:
     """Return a select whose refusals name their rule."""
 

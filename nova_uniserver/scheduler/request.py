@@ -14,7 +14,7 @@ from nova_uniserver.compat import records as compat
 from nova_uniserver.policy import migrations, priority
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.policy.scheduling.victims import Peers
-from nova_uniserver.scheduler.identity import Identity
+from nova_uniserver.scheduler.dependencies import Identity
 from nova_uniserver.scheduler.moves.facts import MoveFacts
 
 

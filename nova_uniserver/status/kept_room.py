@@ -31,10 +31,9 @@ class KeptRoom(NamedTuple):
 def find(
     compute: ComputeApi, hosts: Mapping[str, HostOverview], options: cfg.ConfigOpts
 ) -> list[KeptRoom]:
-    priorities, settings = (
-        conf.priority.settings(options),
-        conf.preemption.settings(options),
-    )
+    """Return each protected server of low priority that holds room."""
+    priorities = conf.priority.settings(options)
+    settings = conf.preemption.settings(options)
     reader, placement = FeatureReader(compute), PlacementApi(compute.access)
 
     def inspect(server: Server) -> KeptRoom | None:

@@ -1,34 +1,34 @@
 """What the recovery service would do if a host died now. It only reads."""
 
-import collections
 import dataclasses
+import datetime
 import functools
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from concurrent import futures
 from http import HTTPStatus
 
 from oslo_config import cfg
 
 from nova_uniserver import clock, conf
+from nova_uniserver.cloud import marks, times
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
+from nova_uniserver.cloud.marks import charges
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.recovery import evacuation, what_if
 from nova_uniserver.policy.recovery.evacuation import EvacuationNeed
 from nova_uniserver.policy.recovery.what_if import MovingServer, Outcome, ServerGroup
+from nova_uniserver.policy.scheduling import eviction_decision as decision
 from nova_uniserver.policy.scheduling import eviction_plan, stores
-from nova_uniserver.policy.scheduling.eviction_decision import (
-    HostSnapshot,
-    HostUsage,
-    PastEvictions,
-)
-from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
+from nova_uniserver.policy.scheduling.budget import Account
+from nova_uniserver.policy.scheduling.eviction_decision import HostSnapshot, HostUsage
+from nova_uniserver.policy.scheduling.preemption import CAP_WINDOW, SpecialNeeds
 from nova_uniserver.policy.scheduling.stores import Match
-from nova_uniserver.policy.scheduling.victims import Resident, low_priority
-from nova_uniserver.status import evictions
+from nova_uniserver.policy.scheduling.victims import low_priority
 from nova_uniserver.status.evacuees import Evacuee, EvacueeReader
 from nova_uniserver.status.hosts import HostOverview
 
@@ -55,20 +55,14 @@ class HostPlanner:
         self._compute, self._placement = compute, PlacementApi(compute.access)
         self._hosts, self._priorities = hosts, conf.priority.settings(options)
         self._evacuation = conf.evacuation.settings(options)
-        self._rules = what_if.SchedulerRules(
-            conf.placement.settings(options),
-            conf.preemption.settings(options),
-            options.uniserver.weight_multiplier,
-        )
+        self._preemption = conf.preemption.settings(options)
         self._options, self._features = options, FeatureReader(compute)
-        self._inspected = functools.cache(self._inspect)
-        self._dry_run = options.uniserver.dry_run
         self._with_traits = functools.cache(self._read_providers)
 
     @functools.cached_property
     def servers(self) -> Mapping[str | None, list[Server]]:
         """All servers, by host."""
-        found = collections.defaultdict(list)
+        found = defaultdict(list)
         for server in self._compute.servers({}):
             found[server.host].append(server)
         return found
@@ -78,7 +72,8 @@ class HostPlanner:
 
         With hindered false, whatever would prevent the host's fencing is ignored.
         """
-        unfenced = _why_not_fenced(host, self._dry_run) if hindered else ""
+        dry_run, now = self._options.uniserver.dry_run, clock.now()
+        unfenced = _why_not_fenced(host, dry_run) if hindered else ""
         evacuees = EvacueeReader.read_only(
             self._compute,
             self._priorities,
@@ -90,9 +85,7 @@ class HostPlanner:
         outcomes: dict[str, Outcome | None] = {}
         moving = []
         for each in found:
-            verdict = evacuation.judge(
-                each.case, [host.name], clock.now(), self._evacuation
-            )
+            verdict = evacuation.judge(each.case, [host.name], now, self._evacuation)
             if verdict.need is EvacuationNeed.NOTHING:
                 outcomes[each.server.id] = None
             elif each.case.local_disk and verdict.reason and host.status.dry_run:
@@ -104,62 +97,85 @@ class HostPlanner:
                 moving.append(self._moving_server(each, host))
         if moving:
             outcomes |= self._predict(moving, self._destinations(host))
-        return sorted(
-            (
-                PlannedServer(c.server, c.case.rank.priority, outcomes[c.server.id])
-                for c in found
-            ),
-            key=lambda each: (-each.priority, each.server.id),
+        planned = (
+            PlannedServer(c.server, c.case.rank.priority, outcomes[c.server.id])
+            for c in found
         )
-
-    def _predict_with_past(
-        self, moving: list[MovingServer], destinations: list[HostSnapshot]
-    ) -> dict[str, Outcome]:
-        """Predict, and read only those past evictions that can change the result."""
-        past = PastEvictions()
-        while True:
-            outcomes = what_if.predict(moving, destinations, self._rules, past)
-            chosen = {
-                victim.id for each in outcomes.values() for victim in each.victims
-            }
-            if not (unread := chosen - past.last_evicted.keys()):
-                return outcomes
-            used = (
-                past.used
-                if past.last_evicted
-                else evictions.last_hour(self._compute, self._may_be_victim)
-            )
-            times = evictions.last_evicted(self._compute, unread)
-            past = PastEvictions(used, {**past.last_evicted, **times})
-
-    def _may_be_victim(self, server: Server) -> bool:
-        return low_priority(server.rank(self._priorities), self._rules.preemption)
+        return sorted(planned, key=lambda each: (-each.priority, each.server.id))
 
     def _predict(
-        self, moving: list[MovingServer], destinations: list[HostSnapshot]
+        self, moving: list[MovingServer], hosts: list[HostSnapshot]
     ) -> Mapping[str, Outcome]:
-        """Plan until no victim has an obstacle. Finding one takes several calls."""
-        while True:
-            outcomes = self._predict_with_past(moving, destinations)
-            chosen = (
-                self._inspected(v.id) for f in outcomes.values() for v in f.victims
-            )
-            if not (spared := {each.id: each for each in chosen if each.obstacle}):
-                return outcomes
-            destinations = [
-                dataclasses.replace(
-                    r, residents=[spared.get(e.id, e) for e in r.residents]
-                )
-                for r in destinations
-            ]
+        """Plan until each victim's past and obstacles have been read, which is slow."""
+        past, options = decision.PastEvictions(), self._options
+        settings = conf.placement.settings(options), self._preemption
+        paused = {name for name, host in self._hosts.items() if host.paused_until}
 
-    def _inspect(self, victim: str) -> Resident:
+        def situation(newcomer: decision.Newcomer) -> decision.Situation:
+            return decision.Situation(
+                newcomer, *settings, past=past, paused_hosts=paused
+            )
+
+        while True:
+            weight = options.uniserver.weight_multiplier
+            outcomes = what_if.predict(moving, hosts, situation, weight)
+            chosen = {each.id for found in outcomes.values() for each in found.victims}
+            if not (unread := chosen - past.last_evicted.keys()):
+                return outcomes
+            past = decision.PastEvictions(
+                past.used if past.last_evicted else self._last_hour(),
+                {**past.last_evicted, **{s: self._last_evicted(s) for s in unread}},
+                past.spared.union(filter(self._has_obstacle, unread)),
+            )
+
+    def _last_hour(self) -> Mapping[Account, int]:
+        """Return the evictions that count against the cap, with all projects as one.
+
+        Each server that has changed and is a possible victim costs a call.
+        """
+        since = clock.now() - CAP_WINDOW
+        when = datetime.datetime.fromtimestamp(since, datetime.UTC)
+        changed = self._compute.servers({"changes-since": f"{when:%Y-%m-%dT%H:%M:%SZ}"})
+
+        def accounts(server: Server) -> Iterator[Account]:
+            for started, request, _ in self._evictions(server.id):
+                if started > since:
+                    events = self._compute.events(server.id, request)
+                    note = next((each.get("traceback") for each in events), None)
+                    yield charges.decode(note, request)
+
+        settings, priorities = self._preemption, self._priorities
+        low = [
+            each for each in changed if low_priority(each.rank(priorities), settings)
+        ]
+        with futures.ThreadPoolExecutor(_READERS) as pool:
+            return sum(pool.map(Counter, map(accounts, low)), Counter[Account]())
+
+    def _last_evicted(self, server: str) -> float:
+        return max(
+            (when for when, _, went in self._evictions(server) if went), default=0
+        )
+
+    def _evictions(self, server: str) -> list[tuple[float, str, bool]]:
+        """Return the time and request ID of each eviction, and whether it succeeded."""
+        try:
+            return [
+                (times.seconds(a["start_time"]), a["request_id"], not a["message"])
+                for a in self._compute.actions(server)
+                if a["action"] == marks.EVICT_ACTION
+            ]
+        except Refused as error:
+            # It has no cell yet, or has been deleted and archived.
+            if error.status == HTTPStatus.NOT_FOUND:
+                return []
+            raise
+
+    def _has_obstacle(self, victim: str) -> bool:
         server = next(s for on in self.servers.values() for s in on if s.id == victim)
         verifies = self._hosts[server.host or ""].status.verifies_images
         environment = conf.auth.environment(self._options, verifies)
-        return server.resident(
-            self._priorities, environment, self._features.read(server)
-        )
+        features = self._features.read(server)
+        return bool(server.resident(self._priorities, environment, features).obstacle)
 
     def _moving_server(self, each: Evacuee, source: HostOverview) -> MovingServer:
         server, specs = each.server, each.server.extra_specs
@@ -167,6 +183,12 @@ class HostPlanner:
         held = claim.resources if claim else {}
         store = "" if server.on_volumes else source.status.store
         zone, providers = self._zone(server, source), self._providers(specs)
+        published = {host.status.store for host in self._hosts.values()}
+        matches = {
+            name: stores.match(store, host.status.store, published)
+            for name, host in self._hosts.items()
+            if store
+        }
         return MovingServer(
             server.id,
             each.case.rank,
@@ -175,7 +197,7 @@ class HostPlanner:
             {
                 host.name
                 for host in self._hosts.values()
-                if (not store or self._match(store, host) is not Match.NONE)
+                if matches.get(host.name) is not Match.NONE
                 and zone in (None, host.service.zone)
                 and (providers is None or host.provider in providers)
             },
@@ -183,20 +205,9 @@ class HostPlanner:
             SpecialNeeds.of_flavor(specs),
             # The scheduler cannot make room on several providers for one server.
             free_room_only=len(held) != 1 or evacuation.waits_for_free_room(each.case),
-            unproven={
-                host.name
-                for host in self._hosts.values()
-                if store and self._match(store, host) is Match.ASSUMED
-            },
+            unproven={name for name in matches if matches[name] is Match.ASSUMED},
             project=server.project,
         )
-
-    def _match(self, store: str, host: HostOverview) -> Match:
-        return stores.match(store, host.status.store, self._stores)
-
-    @functools.cached_property
-    def _stores(self) -> set[str]:
-        return {host.status.store for host in self._hosts.values()}
 
     def _zone(self, server: Server, source: HostOverview) -> str | None:
         access = self._compute.access
@@ -242,26 +253,16 @@ class HostPlanner:
 
     def _destinations(self, source: HostOverview) -> list[HostSnapshot]:
         others = [h for h in self._hosts.values() if h.usable and h is not source]
-        residents = {
-            host.name: [
-                each.resident(self._priorities)
-                for each in self.servers.get(host.name, ())
-            ]
-            for host in others
-        }
+        servers, api, priorities = self.servers, self._placement, self._priorities
 
         def read(host: HostOverview) -> HostSnapshot:
             return HostSnapshot(
                 host.name,
                 host.status,
-                HostUsage(
-                    self._placement.inventories(host.provider),
-                    self._placement.consumers(host.provider),
-                ),
-                residents[host.name],
+                HostUsage(api.inventories(host.provider), api.consumers(host.provider)),
+                [each.resident(priorities) for each in servers.get(host.name, ())],
                 quarantined=bool(host.quarantined_until)
                 or (host.rack is not None and host.rack == source.rack),
-                paused=bool(host.paused_until),
             )
 
         with futures.ThreadPoolExecutor(_READERS) as pool:

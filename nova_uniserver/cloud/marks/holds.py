@@ -16,14 +16,9 @@ from nova_uniserver.cloud.marks import HoldNote
 from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Conflict, Refused
+from nova_uniserver.policy.scheduling import eviction_plan
 from nova_uniserver.policy.scheduling.eviction_decision import HoldPart, HostUsage
-from nova_uniserver.policy.scheduling.eviction_plan import (
-    Plan,
-    PlanPart,
-    Resources,
-    excess,
-    total,
-)
+from nova_uniserver.policy.scheduling.eviction_plan import Resources, excess, total
 
 _TRIES = 5
 # Seconds between two tries. A rival may be about to undo a claim that was too many.
@@ -37,7 +32,7 @@ class Hold:
     #: Filled before the write, whose answer may get lost.
     consumers: list[str] = dataclasses.field(default_factory=list)
 
-    def take(self, plan: Plan, each: Resources, note: HoldNote) -> None:
+    def take(self, plan: eviction_plan.Plan, each: Resources, note: HoldNote) -> None:
         """Take the victims' allocations, and room enough for servers of this size.
 
         After a Conflict the hold may exist, and must be released.
@@ -56,7 +51,7 @@ class Hold:
                 own = dataclasses.replace(note, victim=victim.id, spare=spare)
                 claims[marks.hold_consumer()], spare = _claim(claim.resources, own), {}
             free[part.host] = excess(need, freed)
-            for room in _pieces(part, free[part.host], each):
+            for room in _pieces(part.host, free[part.host], each):
                 claims[marks.hold_consumer()] = _claim(room, note)
         self.consumers = list(claims)
         write(self.placement, victims | claims)
@@ -169,10 +164,10 @@ def _claim(resources: Mapping[str, Resources], note: HoldNote) -> Claim:
 
 
 def _pieces(
-    part: PlanPart, room: Resources, each: Resources
+    host: str, room: Resources, each: Resources
 ) -> Iterator[dict[str, Resources]]:
     """Yield the room in pieces no larger than one server, as max_unit allows that."""
     while room:
         piece = {name: min(amount, each[name]) for name, amount in room.items()}
-        yield {part.host: piece}
+        yield {host: piece}
         room = excess(room, piece)

@@ -6,27 +6,16 @@ Among the hosts that will do, it ranks as our weigher and Nova's default ones do
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.scheduling import (
-    affinity,
-    eviction_decision,
-    eviction_plan,
-    placement,
-)
-from nova_uniserver.policy.scheduling.eviction_decision import (
-    Evict,
-    HostSnapshot,
-    KnownHosts,
-    Newcomer,
-    PastEvictions,
-    Situation,
-)
+from nova_uniserver.policy.scheduling import affinity, eviction_plan, placement
+from nova_uniserver.policy.scheduling import eviction_decision as decision
+from nova_uniserver.policy.scheduling.eviction_decision import HostSnapshot, Newcomer
 from nova_uniserver.policy.scheduling.eviction_plan import NoPlan, Resources
-from nova_uniserver.policy.scheduling.placement import PlacementSettings, Purpose
-from nova_uniserver.policy.scheduling.preemption import PreemptionSettings, SpecialNeeds
+from nova_uniserver.policy.scheduling.placement import Purpose
+from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
 from nova_uniserver.policy.scheduling.victims import Peers, Resident
 
 
@@ -64,45 +53,35 @@ class Outcome:
     lacks_room: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class SchedulerRules:
-    placement: PlacementSettings
-    preemption: PreemptionSettings
-    weight_multiplier: float
-
-
 def predict(
     servers: Iterable[MovingServer],
     destinations: Iterable[HostSnapshot],
-    rules: SchedulerRules,
-    past: PastEvictions,
+    situation: Callable[[Newcomer], decision.Situation],
+    weight_multiplier: float,
 ) -> dict[str, Outcome]:
     """Return each server's outcome, given the hosts that are up and enabled."""
-    hosts = {each.name: each for each in destinations}
-    outcomes: dict[str, Outcome] = {}
-    used = collections.Counter(past.used)
-    past = dataclasses.replace(past, used=used)
-    queue = sorted(servers, key=lambda each: (-each.rank.priority, each.id))
+    hosts, outcomes = {each.name: each for each in destinations}, dict[str, Outcome]()
+    queue, evicted = sorted(servers, key=lambda s: (-s.rank.priority, s.id)), 0
     for first in queue:
         if first.id in outcomes:
             continue
         together, allowed = _with_group(first, queue, hosts.values())
-        situation = Situation(
-            _newcomer(together), rules.placement, rules.preemption, past=past
-        )
-        outcome = _place(together, allowed, situation, rules)
+        now = situation(_newcomer(together))
+        used = collections.Counter({now.newcomer.account: evicted})
+        used.update(now.past.used)
+        now = now._replace(past=now.past._replace(used=used))
+        outcome = _place(together, allowed, now, weight_multiplier)
         outcomes |= {s.id: dataclasses.replace(outcome, victims=()) for s in together}
         outcomes[first.id] = outcome
         if outcome.destination:
             host, gone = hosts[outcome.destination], {v.id for v in outcome.victims}
             left = {k: v for k, v in host.usage.consumers.items() if k not in gone}
             arrived = {each.id: each.resources for each in together}
-            usage = host.usage._replace(consumers=left | arrived)
-            residents = [each for each in host.residents if each.id not in gone]
-            hosts[host.name] = dataclasses.replace(
-                host, usage=usage, residents=residents
+            hosts[host.name] = host._replace(
+                usage=host.usage._replace(consumers=left | arrived),
+                residents=[each for each in host.residents if each.id not in gone],
             )
-            used[situation.newcomer.account] += len(gone)
+            evicted += len(gone)
     return outcomes
 
 
@@ -130,7 +109,7 @@ def _newcomer(together: list[MovingServer]) -> Newcomer:
     return Newcomer(
         affinity.lowest(each.rank for each in together),
         Purpose.EVACUATION,
-        eviction_plan.Request(eviction_plan.total(s.resources for s in together)),
+        eviction_plan.Demand(eviction_plan.total(s.resources for s in together)),
         first.project,
         Peers(group.members, group.most or math.inf) if group else Peers(),
         first.needs,
@@ -141,40 +120,41 @@ def _newcomer(together: list[MovingServer]) -> Newcomer:
 def _place(
     together: list[MovingServer],
     hosts: list[HostSnapshot],
-    situation: Situation,
-    rules: SchedulerRules,
+    situation: decision.Situation,
+    weight_multiplier: float,
 ) -> Outcome:
     """Return the best host with free room, or else the scheduler's eviction."""
-    first, newcomer = together[0], situation.newcomer
-    tiers = {
-        host.name: tier
-        for host in hosts
-        if newcomer.peers.slots(host.usage.consumers)
-        and (
-            tier := placement.tier(
-                host.status, first.rank, newcomer.purpose, situation.rule
-            )
-        )
-        is not None
-    }
-    if not tiers:
+    first, newcomer, rule = together[0], situation.newcomer, situation.rule
+
+    def ranked(hosts: list[HostSnapshot]) -> list[HostSnapshot]:
+        weights = {
+            h.name: weight_multiplier
+            * placement.weight(h.status, first.rank, rule, h.quarantined)
+            for h in hosts
+        }
+        for resource in ("VCPU", "MEMORY_MB", "DISK_GB"):
+            spare = {each.name: max(_spare(each, resource), 0) for each in hosts}
+            most = max(spare.values())
+            for name, amount in spare.items():
+                weights[name] += amount / most if most else 0
+        return sorted(hosts, key=lambda each: -weights[each.name])
+
+    own = newcomer._replace(rank=first.rank)
+    tiers = {each.name: own.tier(each.status, rule) for each in hosts}
+    hosts = [each for each in hosts if tiers[each.name] is not None]
+    if not (able := [h for h in hosts if newcomer.peers.slots(h.usage.consumers)]):
         why = "no other host has its storage, zone and traits, and may take it"
         return Outcome(None, reason=why, lacks_room=True)
-    if free := [h for h in hosts if h.name in tiers and _has_room(h, newcomer)]:
-        names = (each.name for each in _ranked(first, free, rules))
-        return Outcome(min(names, key=lambda h: (h in first.unproven, tiers[h])))
-    why = "no host has room for " + (
-        "its whole affinity group" if together[1:] else "it"
-    )
+    if free := [each for each in able if _has_room(each, newcomer)]:
+        names = (each.name for each in ranked(free))
+        return Outcome(min(names, key=lambda h: (h in first.unproven, tiers[h] or 0)))
+    why = f"no host has room for {'its whole affinity group' if together[1:] else 'it'}"
     if not first.free_room_only:
-        match eviction_decision.decide(
-            situation, KnownHosts(_ranked(first, hosts, rules))
-        ):
-            case Evict() as chosen:
-                victims = [victim for _, victim in chosen.victims]
-                return Outcome(chosen.plan.parts[0].host, victims)
-            case NoPlan(reason) if reason.code == "eviction_cap":
-                why += " within max_evictions_per_hour"
+        found = decision.decide(situation, decision.KnownHosts(ranked(hosts)))
+        if isinstance(found, decision.Evict):
+            return Outcome(found.plan.parts[0].host, [v for _, v in found.victims])
+        if isinstance(found, NoPlan) and found.reason.code == "eviction_cap":
+            why += " within max_evictions_per_hour"
     return Outcome(None, reason=why, lacks_room=True)
 
 
@@ -182,22 +162,6 @@ def _has_room(host: HostSnapshot, newcomer: Newcomer) -> bool:
     used = eviction_plan.total(host.usage.consumers.values())
     as_it_is = eviction_plan.CandidateHost(host.name, host.usage.inventories, used)
     return not isinstance(eviction_plan.plan([as_it_is], newcomer.request), NoPlan)
-
-
-def _ranked(
-    server: MovingServer, hosts: list[HostSnapshot], rules: SchedulerRules
-) -> list[HostSnapshot]:
-    weights = {
-        each.name: rules.weight_multiplier
-        * placement.weight(each.status, server.rank, rules.placement, each.quarantined)
-        for each in hosts
-    }
-    for resource in ("VCPU", "MEMORY_MB", "DISK_GB"):
-        spare = {each.name: max(_spare(each, resource), 0) for each in hosts}
-        most = max(spare.values())
-        for name, amount in spare.items():
-            weights[name] += amount / most if most else 0
-    return sorted(hosts, key=lambda each: -weights[each.name])
 
 
 def _spare(host: HostSnapshot, resource: str) -> float:

@@ -11,12 +11,10 @@ The scheduler then holds the room, calls confirm(), and only then evicts. If a p
 fails, it decides anew until preemption.give_up() says to stop.
 """
 
-import abc
-import dataclasses
 import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.reasons import Reason
@@ -27,16 +25,7 @@ from nova_uniserver.policy.scheduling import (
     preemption,
     victims,
 )
-from nova_uniserver.policy.scheduling.budget import Account, EvictionCause
-from nova_uniserver.policy.scheduling.eviction_plan import (
-    CandidateHost,
-    Disruption,
-    Inventory,
-    NoPlan,
-    Plan,
-    Resources,
-    Victim,
-)
+from nova_uniserver.policy.scheduling.eviction_plan import NoPlan, Plan, Resources
 from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
 from nova_uniserver.policy.scheduling.victims import Peers, PeerVerdict, Resident
 
@@ -48,18 +37,15 @@ FIRST_BATCH = 4
 _WAIT_FOR_SPARE_ROOM = 60.0
 
 
-@dataclasses.dataclass(frozen=True)
-class Newcomer:
+class Newcomer(NamedTuple):
     """A request that found no room."""
 
     rank: Rank
     purpose: Purpose
-    request: eviction_plan.Request
+    request: eviction_plan.Demand
     project: str = ""
-    peers: Peers = dataclasses.field(default_factory=Peers)
-    needs: preemption.SpecialNeeds = dataclasses.field(
-        default_factory=preemption.SpecialNeeds
-    )
+    peers: Peers = Peers()
+    needs: preemption.SpecialNeeds = preemption.SpecialNeeds()
     #: It belongs to an affinity group that we move as a whole.
     with_group: bool = False
     #: Only for our restore of a victim: the servers that have started since it left.
@@ -68,20 +54,25 @@ class Newcomer:
     unused_room: Sequence[tuple[float, str]] = ()
 
     @property
-    def account(self) -> Account:
+    def account(self) -> budget.Account:
         if self.later_arrivals is not None:
-            return Account(EvictionCause.RESTORE)
+            return budget.Account(budget.EvictionCause.RESTORE)
         return budget.account(self.purpose, self.project)
 
+    def tier(self, host: HostStatus, rule: placement.PlacementSettings) -> int | None:
+        """Return 0 for a host that suits, 1 for a last resort, and None for neither."""
+        if not placement.admits(host, self.rank, self.purpose, False, rule):
+            return None
+        return 0 if placement.suits(host, self.rank, rule) else 1
 
-@dataclasses.dataclass(frozen=True)
-class PastEvictions:
+
+class PastEvictions(NamedTuple):
     #: In the last hour.
-    used: Mapping[Account, int] = dataclasses.field(default_factory=dict)
+    used: Mapping[budget.Account, int] = {}
     #: By server, however long ago that was.
-    last_evicted: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    #: The victims that did not go, in the last hour. They are left alone.
-    failed: frozenset[str] = frozenset()
+    last_evicted: Mapping[str, float] = {}
+    #: They are left alone, since they did not go when evicted in the last hour.
+    spared: frozenset[str] = frozenset()
 
 
 class Candidate(NamedTuple):
@@ -109,13 +100,12 @@ class HoldPart(NamedTuple):
 class HostUsage(NamedTuple):
     """One host in placement."""
 
-    inventories: Mapping[str, Inventory]
+    inventories: Mapping[str, eviction_plan.Inventory]
     consumers: Mapping[str, Resources]
     holds: Mapping[str, HoldPart] = {}
 
 
-@dataclasses.dataclass(frozen=True)
-class Situation:
+class Situation(NamedTuple):
     """All that the decision rests on, apart from the hosts."""
 
     newcomer: Newcomer
@@ -125,30 +115,24 @@ class Situation:
     #: When the caller must have its answer, and the seconds that one plan may take.
     deadline: float = math.inf
     plan_time: float = 0.0
-    past: PastEvictions = dataclasses.field(default_factory=PastEvictions)
+    past: PastEvictions = PastEvictions()
     fleet_paused: bool = False
+    paused_hosts: Collection[str] = ()
     #: None if the hosts cannot be counted.
     fleet_in_trouble: bool | None = False
     #: Why a hold would not be safe in this release of Nova.
     unsafe_holds: Reason | None = None
 
     def candidate(
-        self,
-        id: str,
-        name: str,
-        tier: int,
-        residents: Sequence[Resident],
-        spared: Collection[str],
-        *,
-        paused: bool,
+        self, id: str, name: str, tier: int, residents: Sequence[Resident]
     ) -> Candidate:
         """Return a host with those of its servers that may be evicted."""
         newcomer, among = self.newcomer, self.newcomer.later_arrivals
         eligible = {
             each.id: each
-            for each in (() if paused else residents)
+            for each in (() if name in self.paused_hosts else residents)
             if victims.evictable(each, newcomer.rank, self.settings)
-            and each.id not in spared
+            and each.id not in self.past.spared
             and (among is None or each.id in among)
         }
         verdict = newcomer.peers.judge((each.id for each in residents), eligible)
@@ -157,19 +141,15 @@ class Situation:
         return Candidate(id, name, tier, eligible, verdict)
 
 
-class HostView(abc.ABC):
+class HostView(Protocol):
     """The hosts, as questions: the scheduler cannot read all of a large cloud."""
 
-    @abc.abstractmethod
-    def candidates(
-        self, situation: Situation, spared: Collection[str]
-    ) -> list[Candidate]:
+    def candidates(self, situation: Situation) -> list[Candidate]:
         """Return the candidates, in the order of Nova's weighers."""
 
-    @abc.abstractmethod
     def usage(self, host: str) -> HostUsage: ...
 
-    def bound(self, host: Candidate) -> Disruption:
+    def bound(self, host: Candidate) -> eviction_plan.Disruption:
         """Return a disruption that no plan with this host stays below."""
         return eviction_plan.UNKNOWN
 
@@ -182,14 +162,12 @@ class HostView(abc.ABC):
         return False
 
 
-@dataclasses.dataclass(frozen=True)
-class HostSnapshot:
+class HostSnapshot(NamedTuple):
     name: str
     status: HostStatus
     usage: HostUsage
     residents: Sequence[Resident] = ()
     quarantined: bool = False
-    paused: bool = False
 
 
 class KnownHosts(HostView):
@@ -198,15 +176,11 @@ class KnownHosts(HostView):
     def __init__(self, hosts: Iterable[HostSnapshot]) -> None:
         self._hosts = {each.name: each for each in hosts}
 
-    def candidates(
-        self, situation: Situation, spared: Collection[str]
-    ) -> list[Candidate]:
-        rank, purpose = situation.newcomer.rank, situation.newcomer.purpose
+    def candidates(self, situation: Situation) -> list[Candidate]:
         return [
-            situation.candidate(name, name, tier, h.residents, spared, paused=h.paused)
+            situation.candidate(name, name, tier, h.residents)
             for name, h in self._hosts.items()
-            if (tier := placement.tier(h.status, rank, purpose, situation.rule))
-            is not None
+            if (tier := situation.newcomer.tier(h.status, situation.rule)) is not None
         ]
 
     def usage(self, host: str) -> HostUsage:
@@ -311,21 +285,17 @@ class _Search:
         """Return the best plan. A peer goes only for another project's server."""
         if self._situation.fleet_paused:
             return NoPlan(Reason("fleet_paused", "the fleet is paused"))
-        failed, peers = self._past.failed, self._newcomer.peers.all
-        if self._newcomer.with_group:
-            return self._best(failed | peers)
-        best = self._best(failed)
-        if not isinstance(best, Evict) or all(
-            v.id not in peers for v in best.plan.victims
+        newcomer, peers = self._newcomer, self._newcomer.peers.all
+        if newcomer.with_group:
+            return self._best(peers)
+        best = self._best(frozenset())
+        if not isinstance(best, Evict) or peers.isdisjoint(
+            v.id for _, v in best.victims
         ):
             return best
-        other = _Search(self._situation, self._hosts, self._own)._best(failed | peers)
-        project = self._newcomer.project
-        if isinstance(other, Evict) and any(
-            v.project != project for _, v in other.victims
-        ):
-            return best
-        return other
+        other = _Search(self._situation, self._hosts, self._own)._best(peers)
+        instead = other.victims if isinstance(other, Evict) else []
+        return other if all(v.project == newcomer.project for _, v in instead) else best
 
     def allows(self, plan: Plan) -> bool:
         """Return whether an earlier plan is possible on the hosts that run() found."""
@@ -333,23 +303,23 @@ class _Search:
             if part.host not in self._found:
                 return False
             host = self._copy(self._found[part.host], self._own)
-            if part.servers > host.slots or any(
-                v not in host.victims for v in part.victims
-            ):
+            unchanged = all(each in host.victims for each in part.victims)
+            if part.servers > host.slots or not unchanged:
                 return False
         return True
 
-    def _best(self, spared: Collection[str]) -> Decision:
+    def _best(self, spared: frozenset[str]) -> Decision:
         """Return the best plan in the first tier of hosts that has any."""
         avoided = {host for _, host in self._newcomer.unused_room}
 
         def tier(host: Candidate) -> tuple[bool, int]:
             return host.name in avoided, host.tier
 
-        found = sorted(self._hosts.candidates(self._situation, spared), key=tier)
+        past = self._past._replace(spared=self._past.spared | spared)
+        found = self._hosts.candidates(self._situation._replace(past=past))
         self._found = {each.id: each for each in found}
         result: Decision = NoPlan(Reason("no_host", "no host passes Nova's checks"))
-        for _, hosts in itertools.groupby(found, tier):
+        for _, hosts in itertools.groupby(sorted(found, key=tier), tier):
             if not isinstance(result := self._best_among(list(hosts)), NoPlan):
                 break
         return result
@@ -423,7 +393,7 @@ class _Search:
 
     def _copy(
         self, host: Candidate, undone: Collection[str], finished: Collection[str] = ()
-    ) -> CandidateHost:
+    ) -> eviction_plan.CandidateHost:
         """Return the host as it would be with some holds undone, and some finished."""
         usage, newcomer, required = (
             self._usage(host),
@@ -440,15 +410,14 @@ class _Search:
                 arriving.append(part.newcomer)
                 spares += [part.spare] if consumer in finished else []
 
-        def victim(each: Resident) -> Victim:
-            last = self._past.last_evicted.get(each.id, 0)
-            must_go = each.id in required
-            return Victim(
+        def victim(each: Resident) -> eviction_plan.Evictable:
+            last, must_go = self._past.last_evicted.get(each.id, 0), each.id in required
+            return eviction_plan.Evictable(
                 each.id, each.rank.priority, consumers[each.id], last, must_go
             )
 
         slots = newcomer.peers.slots([*(consumers.keys() - required), *arriving])
-        copy = CandidateHost(
+        copy = eviction_plan.CandidateHost(
             host.id,
             usage.inventories,
             eviction_plan.excess(eviction_plan.total(consumers.values()), *spares),

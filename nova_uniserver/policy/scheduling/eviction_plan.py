@@ -44,7 +44,7 @@ class Inventory:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Victim:
+class Evictable:
     id: str
     priority: int
     resources: Resources
@@ -60,13 +60,15 @@ class CandidateHost:
     inventories: Mapping[str, Inventory]
     used: Resources
     #: Those of its servers that may be evicted for this request.
-    victims: Sequence[Victim] = ()
+    victims: Sequence[Evictable] = ()
     #: How many of the request's servers it may take, resources aside.
     slots: float = math.inf
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Request:
+class Demand:
+    """The room that a request needs."""
+
     #: Of one server.
     resources: Resources
     count: int = 1
@@ -80,7 +82,7 @@ class PlanPart:
 
     host: str
     servers: int
-    victims: tuple[Victim, ...]
+    victims: tuple[Evictable, ...]
 
 
 class Disruption(NamedTuple):
@@ -99,7 +101,7 @@ class Plan:
     parts: tuple[PlanPart, ...]
 
     @property
-    def victims(self) -> list[Victim]:
+    def victims(self) -> list[Evictable]:
         return [victim for part in self.parts for victim in part.victims]
 
     @property
@@ -125,7 +127,7 @@ class _Cost(NamedTuple):
         return _Cost(self[0] + other[0], self[1] + other[1], size, self[3] + other[3])
 
 
-def plan(hosts: Iterable[CandidateHost], request: Request) -> Plan | NoPlan:
+def plan(hosts: Iterable[CandidateHost], request: Demand) -> Plan | NoPlan:
     """Return the best plan with which the whole request fits, or why there is none."""
     able = [host for host in hosts if host.slots and _could_hold(host, request)]
     if not able:
@@ -153,7 +155,7 @@ def order(plan: Plan, scale: Resources) -> tuple[float, ...]:
     return plan.disruption.highest_priority, *_cost(scale, plan.victims)
 
 
-def least_disruption(victims: Sequence[Victim], lack: Resources) -> Disruption:
+def least_disruption(victims: Sequence[Evictable], lack: Resources) -> Disruption:
     """Return a quick lower bound on the disruption of freeing this much."""
     for ceiling in sorted({victim.priority for victim in victims}):
         allowed = [victim for victim in victims if victim.priority <= ceiling]
@@ -182,7 +184,7 @@ def excess(have: Resources, *less: Resources) -> dict[str, int]:
     return {name: amount for name, amount in left.items() if amount > 0}
 
 
-def _could_hold(host: CandidateHost, request: Request) -> bool:
+def _could_hold(host: CandidateHost, request: Demand) -> bool:
     return all(
         (inventory := host.inventories.get(name))
         and inventory.allows(amount)
@@ -192,7 +194,7 @@ def _could_hold(host: CandidateHost, request: Request) -> bool:
 
 
 def _spread(
-    hosts: list[CandidateHost], request: Request, ceiling: int, scale: Resources
+    hosts: list[CandidateHost], request: Demand, ceiling: int, scale: Resources
 ) -> tuple[PlanPart, ...]:
     """Return the cheapest way to place all the servers, or nothing."""
     best: dict[int, tuple[_Cost, tuple[PlanPart, ...]]] = {0: (_Cost(), ())}
@@ -212,7 +214,7 @@ def _spread(
 
 
 def _offers(
-    host: CandidateHost, request: Request, ceiling: int, scale: Resources
+    host: CandidateHost, request: Demand, ceiling: int, scale: Resources
 ) -> Iterator[PlanPart]:
     """Yield the host's cheapest victims for one server, for two, and so on."""
     required = tuple(victim for victim in host.victims if victim.required)
@@ -232,11 +234,11 @@ def _offers(
         yield PlanPart(host.id, count, required + _cheapest(scale, victims, lack))
 
 
-def _covers(victims: Iterable[Victim], lack: Resources) -> bool:
+def _covers(victims: Iterable[Evictable], lack: Resources) -> bool:
     return not excess(lack, *(victim.resources for victim in victims))
 
 
-def _cost(scale: Resources, victims: Sequence[Victim]) -> _Cost:
+def _cost(scale: Resources, victims: Sequence[Evictable]) -> _Cost:
     size = sum(
         amount / scale[name]
         for victim in victims
@@ -252,13 +254,13 @@ def _cost(scale: Resources, victims: Sequence[Victim]) -> _Cost:
 
 
 def _cheapest(
-    scale: Resources, victims: list[Victim], lack: Resources
-) -> tuple[Victim, ...]:
+    scale: Resources, victims: list[Evictable], lack: Resources
+) -> tuple[Evictable, ...]:
     """Find the cheapest victims by branch and bound. Equal ones count as one kind."""
     if not lack:
         return ()
 
-    def kind(victim: Victim) -> tuple[float, list[int], int]:
+    def kind(victim: Evictable) -> tuple[float, list[int], int]:
         gives = [min(victim.resources.get(n, 0), lack[n]) for n in lack]
         share = sum(a / b for a, b in zip(gives, lack.values(), strict=True))
         return -share, gives, victim.priority
@@ -272,7 +274,7 @@ def _cheapest(
     most.reverse()
 
     best = _without_spares(ranked, lack)
-    stack: list[tuple[int, Resources, list[Victim]]] = [(0, lack, [])]
+    stack: list[tuple[int, Resources, list[Evictable]]] = [(0, lack, [])]
     for _ in range(SEARCH_STEPS):
         if not stack:
             break
@@ -289,7 +291,7 @@ def _cheapest(
     return tuple(best)
 
 
-def _without_spares(victims: list[Victim], lack: Resources) -> list[Victim]:
+def _without_spares(victims: list[Evictable], lack: Resources) -> list[Evictable]:
     """Return the victims without those that can be spared, the later ones first."""
     freed, kept = total(victim.resources for victim in victims), []
     for victim in reversed(victims):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import statistics
+from collections.abc import Mapping, Sequence
 
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
@@ -9,6 +11,12 @@ from nova_uniserver.policy.priority import Rank
 
 #: A host has this among its stats if its [cinder] cross_az_attach is false.
 ZONED_VOLUMES = "uniserver_zoned_volumes"
+#: Seconds for which a failed move counts against its destination.
+FAILURE_WINDOW = 3600.0
+# In units of a host's own report_interval.
+_LATE, _OVERDUE = 1.5, 2.5
+# Failures after which a host is taken to be broken.
+_BROKEN = 2
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -103,15 +111,6 @@ def admits(
     )
 
 
-def tier(
-    host: HostStatus, rank: Rank, purpose: Purpose, settings: PlacementSettings
-) -> int | None:
-    """Return 0 for a host that suits, 1 for a last resort, and None for any other."""
-    if not admits(host, rank, purpose, False, settings):
-        return None
-    return 0 if suits(host, rank, settings) else 1
-
-
 def weight(
     host: HostStatus, rank: Rank, settings: PlacementSettings, quarantined: bool = False
 ) -> float:
@@ -129,3 +128,49 @@ def weight(
 
 def _binding(host: HostStatus) -> HostStatus:
     return HostStatus() if host.dry_run else host
+
+
+class Timeliness(enum.IntEnum):
+    """How timely a host's last heartbeat is. The lowest is the best."""
+
+    ON_TIME = 0
+    LATE = 1
+    #: The host has missed two in a row.
+    OVERDUE = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class HeartbeatTimes:
+    """Judges a heartbeat against those of the other services, as clocks may differ."""
+
+    now: float
+    newest: float
+    median: float
+
+    @classmethod
+    def among(cls, stamps: Sequence[float], now: float) -> "HeartbeatTimes":
+        stamps = stamps or [now]
+        return cls(now, max(stamps), statistics.median_low(stamps))
+
+    def judge(self, stamp: float, report_interval: float) -> Timeliness:
+        """Return how timely a host's last heartbeat is.
+
+        The own clock counts only as far as the other heartbeats bear it out. So no
+        host is overdue through a wrong clock, or because all are silent.
+        """
+        now = max(self.median, min(self.now, self.newest + report_interval))
+        if now - stamp > _OVERDUE * report_interval:
+            return Timeliness.OVERDUE
+        late = now - stamp > _LATE * report_interval
+        return Timeliness.LATE if late else Timeliness.ON_TIME
+
+
+def broken_host(faults: Mapping[str, int]) -> str | None:
+    """Return the host that is worth an eviction to avoid, given the faults by host.
+
+    One fault may be chance, and faults on several hosts point to the server.
+    """
+    if len(faults) != 1:
+        return None
+    ((host, count),) = faults.items()
+    return host if count >= _BROKEN else None

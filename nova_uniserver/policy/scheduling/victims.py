@@ -127,9 +127,9 @@ class Peers:
 
 def beside_kept_peer(
     host: eviction_plan.CandidateHost,
-    kept: eviction_plan.Victim,
+    kept: eviction_plan.Evictable,
     own: Collection[str],
-    request: eviction_plan.Request,
+    request: eviction_plan.Demand,
 ) -> eviction_plan.CandidateHost:
     """Return the host without the victims that would go only because a peer is kept.
 

@@ -23,27 +23,18 @@ from nova_uniserver.compat.scheduler import Select
 from nova_uniserver.exception import Conflict, Refused, Unreachable
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.scheduling import (
-    affinity,
-    eviction_plan,
-    placement,
-    refusals,
-)
+from nova_uniserver.policy.scheduling import affinity, eviction_plan, refusals
 from nova_uniserver.policy.scheduling.affinity import GroupHost, Member
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
+from nova_uniserver.policy.scheduling.placement import admits
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.dependencies import Dependencies
 from nova_uniserver.scheduler.filter import UniServerFilter
-from nova_uniserver.scheduler.moves import group_holds, zones
+from nova_uniserver.scheduler.moves import facts, group_holds
 from nova_uniserver.scheduler.moves.facts import MoveFacts, on_volumes
 from nova_uniserver.scheduler.preemption import observation
-from nova_uniserver.scheduler.preemption.observation import (
-    FilterRejection,
-    Followers,
-    HostReader,
-    RoomRequest,
-)
+from nova_uniserver.scheduler.preemption.observation import Followers, RoomRequest
 from nova_uniserver.scheduler.refusal import REFUSALS
 
 #: Calls the function, and after a refusal makes room for the spec and its followers.
@@ -120,13 +111,8 @@ class GroupMove:
     def _lead(self, group: _OtherMembers, preempt: Preempt) -> Any:
         """Choose the host for the whole group, and hold room there for the others."""
         move, followers = self._move, group.plan.followers
-        if (
-            not move.evacuation
-            and move.source.state is State.RELIABLE
-            and (
-                set(self._spec.instance_group.hosts) != {move.migration.source_compute}
-            )
-        ):
+        split = set(self._spec.instance_group.hosts) != {move.migration.source_compute}
+        if split and not move.evacuation and move.source.state is State.RELIABLE:
             # It only meant to follow members whose host now fails too.
             raise refusal.because(refusals.GROUP_HOST)
         for member in self._spec.instance_group.members:
@@ -200,17 +186,16 @@ class GroupMove:
         if not (hold := deps.placement.claim(consumer)):
             return None
         (provider,) = hold.resources
-        with contextlib.suppress(FilterRejection, Conflict):
+        with contextlib.suppress(observation.FilterRejection, Conflict):
             purpose = self._move.purpose
-            wants = RoomRequest.read(deps, context, spec, [server], purpose, followers)
+            wants = RoomRequest(deps, context, spec, [server], purpose, followers)
             holdable = not wants.newcomer.needs.obstacle
             if holdable and provider in deps.placement.find(wants.query):
                 plan = eviction_plan.Plan((eviction_plan.PlanPart(provider, 1, ()),))
-                selections = HostReader(deps, wants).selections(plan)
+                selections = observation.HostReader(deps, wants).selections(plan)
                 claim = Claim({provider: wants.size}, spec.project_id, spec.user_id)
-                holds.Hold(deps.placement, deps.compute, [consumer]).hand_over(
-                    {server: claim}
-                )
+                held = holds.Hold(deps.placement, deps.compute, [consumer])
+                held.hand_over({server: claim})
                 return [selections]
         # Nova must find the room itself, as it must for NUMA cells and devices.
         self._release(server)
@@ -227,17 +212,12 @@ class GroupMove:
         hosts = list(deps.nova.host_states(self._context, providers, self._spec))
         for member in group.plan.followers:
             spec = group.specs[member.id]
+            rank, store, rule = member.rank, member.host.status.store, deps.rule
             hosts = [
                 host
-                for host in zones.in_the_volumes_zone(hosts, spec, move.cell)
-                if move.match(host, spec, member.host.status.store) is not Match.NONE
-                and placement.admits(
-                    marks.status(host.stats),
-                    member.rank,
-                    move.purpose,
-                    False,
-                    deps.rule,
-                )
+                for host in facts.in_the_volumes_zone(hosts, spec, move.cell)
+                if move.match(host, spec, store) is not Match.NONE
+                and admits(marks.status(host.stats), rank, move.purpose, False, rule)
             ]
             for host in hosts:
                 host.allocation_candidates = [{"allocations": {}, "mappings": {}}]
@@ -286,9 +266,7 @@ class GroupMove:
     def _destination(self, context: Any, server: str, node: Any) -> Any:
         """Return the node on which a moving server has a claim, or else its own."""
         claim = self._deps.placement.claim(server)
-        others = [
-            each for each in (claim.resources if claim else ()) if each != node.uuid
-        ]
+        others = list(claim.resources.keys() - {node.uuid}) if claim else []
         found = objects.ComputeNodeList.get_all_by_uuids(context, others)
         return next(iter(found), node)
 
@@ -337,10 +315,8 @@ class GroupMove:
 
 
 def _on_its_way(instance: Any, migration: Any) -> bool:
-    if migration is None or migration.status in (
-        *migrations.ARRIVED,
-        *migrations.UNDONE,
-    ):
+    ended = migrations.ARRIVED + migrations.UNDONE
+    if migration is None or migration.status in ended:
         return False
     # An evacuation clears its task just before it changes the server's host.
     busy = instance.task_state or migration.status == "pre-migrating"
@@ -348,11 +324,12 @@ def _on_its_way(instance: Any, migration: Any) -> bool:
 
 
 def _fits(need: Resources, free: Resources) -> bool:
-    """A host without disks of its own takes them from a provider that it shares."""
+    """Return whether it fits. A host without disks takes them from a shared pool."""
     lack = eviction_plan.excess(need, free).keys()
     return not lack or (lack == {"DISK_GB"} and "DISK_GB" not in free)
 
 
 def _by_group_filter(error: Exception) -> bool:
     """Return whether Nova's filter has refused for the hosts that we gave it."""
-    return refusal.rule_of(error) == refusals.by_filter("ServerGroupAffinityFilter")
+    rule = refusals.by_filter("ServerGroupAffinityFilter")
+    return refusals.rule_in(str(error)) == rule

@@ -9,25 +9,25 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from nova import objects
+from nova import availability_zones, objects
 from oslo_config import cfg
 from oslo_utils import timeutils
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.marks import host_summary
-from nova_uniserver.compat import cells, scheduler
+from nova_uniserver.compat import abilities, cells, scheduler
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.scheduling import destinations, stores
-from nova_uniserver.policy.scheduling.destinations import HeartbeatTimes, Timeliness
-from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
+from nova_uniserver.policy.scheduling import placement, stores
+from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose, Timeliness
 from nova_uniserver.policy.scheduling.stores import Match
-from nova_uniserver.scheduler.identity import Identity
+from nova_uniserver.scheduler.dependencies import Identity
 
 _ACTIONS = ("evacuate", "live-migration", "migrate")
+_SHELVE_STEPS = ("compute_shelve_instance", "compute_shelve_offload_instance")
 _T = TypeVar("_T")
 
 
@@ -58,7 +58,6 @@ class MoveFacts:
         self.cell, self.migration = cell, migration
         self._spec, self._identity = spec, identity
         self.evacuation: bool = migration.migration_type == migrations.EVACUATION
-        self._published = _PublishedStores(cell)
 
     @classmethod
     def read(cls, spec: Any, identity: Identity) -> "MoveFacts | None":
@@ -113,7 +112,7 @@ class MoveFacts:
         # Nova itself tests whether a live host shares files, but not RBD.
         if silent and not (self.evacuation or stores.is_rbd(store)):
             return Match.ASSUMED
-        return stores.match(store, status.store, self._published)
+        return stores.match(store, status.store, self._published_stores())
 
     def heartbeat(self, host: Any) -> Timeliness:
         last = host.service.get("last_seen_up")
@@ -128,7 +127,7 @@ class MoveFacts:
         servers = [spec.instance_uuid]
         if in_affinity_group(spec):
             servers += spec.instance_group.members
-        window = datetime.timedelta(seconds=destinations.FAILURE_WINDOW)
+        window = datetime.timedelta(seconds=placement.FAILURE_WINDOW)
         since = timeutils.utcnow() - window
         with cells.as_admin(self.cell) as context:
             moves = _failed_moves(context, servers, source, since)
@@ -137,6 +136,17 @@ class MoveFacts:
         failed = (host for host, status in moves if host and status == "failed")
         faults = collections.Counter(failed) | collections.Counter(steps)
         return FailedMoves(ended | faults, faults)
+
+    def _published_stores(self) -> Iterator[str]:
+        """Yield the stores of the cell's hosts. They are read when first needed."""
+        yield from self._stores
+
+    @_ReadOnce
+    def _stores(self) -> set[str]:
+        with cells.as_admin(self.cell) as context:
+            return {
+                marks.status(json.loads(s or "{}")).store for s in _all_stats(context)
+            }
 
     @_ReadOnce
     def _source_node(self) -> Any:
@@ -149,25 +159,11 @@ class MoveFacts:
         return self._identity.users()
 
     @_ReadOnce
-    def _heartbeats(self) -> HeartbeatTimes:
+    def _heartbeats(self) -> placement.HeartbeatTimes:
         with cells.as_admin(self.cell) as context:
-            return HeartbeatTimes.among(_last_heartbeats(context), clock.now())
-
-
-@dataclasses.dataclass
-class _PublishedStores:
-    """The stores of a cell's hosts, full or not. They are read when first needed."""
-
-    cell: Any
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    @_ReadOnce
-    def _names(self) -> set[str]:
-        with cells.as_admin(self.cell) as context:
-            found = _all_stats(context)
-        return {marks.status(json.loads(stats or "{}")).store for stats in found}
+            return placement.HeartbeatTimes.among(
+                _last_heartbeats(context), clock.now()
+            )
 
 
 def in_affinity_group(spec: Any) -> bool:
@@ -254,3 +250,74 @@ def _failed_steps(
         )
     )
     return [host for host, _ in query.distinct()]
+
+
+def in_the_volumes_zone(hosts: list[Any], spec: Any, cell: Any = None) -> list[Any]:
+    """Return the hosts that can attach the volumes of a server that exists already.
+
+    If [cinder] cross_az_attach is false, Nova attaches a volume only in its own zone.
+    That is the zone of the server's last host, so Cinder need not be asked.
+    A pinned zone wins. Nova does not enforce a pin to the default zone.
+    """
+    pinned = "availability_zone" in spec and spec.availability_zone
+    if not (hosts and abilities.CELLS):
+        return hosts
+    if (cell := cell or cells.of(spec)) is None:
+        return hosts
+    with cells.as_admin(cell) as context:
+        last = _last_host_with_volumes(context, spec.instance_uuid)
+        # The option is of no use to Nova's scheduler, so its file often lacks it.
+        if not last or (
+            cfg.CONF.cinder.cross_az_attach and not _volumes_are_zoned(context)
+        ):
+            return hosts
+        zone = pinned or availability_zones.get_host_availability_zone(context, last)
+    return [host for host in hosts if _zone(host) == zone]
+
+
+def _zone(host: Any) -> str:
+    zones = (each.metadata.get("availability_zone") for each in host.aggregates)
+    return str(next(filter(None, zones), cfg.CONF.default_availability_zone))
+
+
+@db.pick_context_manager_reader
+def _volumes_are_zoned(context: Any) -> bool:
+    """Return whether any host of the cell says that volumes stay in their zone."""
+    node = models.ComputeNode
+    query = db.model_query(context, node, (node.id,))
+    return (
+        query.filter(node.stats.contains(f'"{placement.ZONED_VOLUMES}"')).first()
+        is not None
+    )
+
+
+@db.pick_context_manager_reader
+def _last_host_with_volumes(context: Any, server: str) -> str | None:
+    """Return the server's host, or the one that shelved it. None if it has no volumes.
+
+    Its own zone will not do: an offload clears that, and a failed move overwrites it.
+    """
+    disk, instance = models.BlockDeviceMapping, models.Instance
+    disks = db.model_query(context, disk, (disk.id,))
+    if not disks.filter(disk.instance_uuid == server, disk.volume_id != "").first():
+        return None
+    hosts = db.model_query(context, instance, (instance.host,))
+    host: str | None = hosts.filter(instance.uuid == server).scalar()
+    return host or _shelved_on(context, server)
+
+
+def _shelved_on(context: Any, server: str) -> str | None:
+    """Return the host that has last shelved the server, unless it has been removed."""
+    action, step, node = (
+        models.InstanceAction,
+        models.InstanceActionEvent,
+        models.ComputeNode,
+    )
+    steps = (
+        db.model_query(context, step, (step.host,))
+        .join(action, action.id == step.action_id)
+        .filter(action.instance_uuid == server, step.event.in_(_SHELVE_STEPS))
+    )
+    host = steps.order_by(step.id.desc()).limit(1).scalar()
+    nodes = db.model_query(context, node, (node.id,))
+    return host if host and nodes.filter(node.host == host).first() else None

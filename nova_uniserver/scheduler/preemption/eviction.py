@@ -17,12 +17,13 @@ from nova_uniserver.compat import cells
 from nova_uniserver.exception import Conflict, Refused, Unreachable
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.scheduling import victims
-from nova_uniserver.policy.scheduling.eviction_decision import Evict
+from nova_uniserver.policy.scheduling.eviction_decision import Evict, Situation
 from nova_uniserver.policy.scheduling.preemption import EvictionAction
 from nova_uniserver.policy.scheduling.victims import Resident
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.scheduler.moves import anti_affinity, group_holds
+from nova_uniserver.scheduler.claims import give_way, keeps_apart
+from nova_uniserver.scheduler.moves import group_holds
 from nova_uniserver.scheduler.preemption.history import ActionEntry
 from nova_uniserver.scheduler.preemption.observation import FilterRejection, HostReader
 
@@ -40,11 +41,12 @@ class EvictionFailed(Exception):
 class Eviction:
     """The steps in their order: take_hold, record, evict, hand_over."""
 
-    def __init__(self, hosts: HostReader, chosen: Evict, deadline: float) -> None:
-        """The victims have until the deadline to go."""
+    def __init__(self, hosts: HostReader, chosen: Evict, situation: Situation) -> None:
         self._hosts, self._deps, self._wanted = hosts, hosts.deps, hosts.wanted
         self.chosen, self.newcomer = chosen, hosts.wanted.newcomer
-        self._deadline, self.newcomer_marked = deadline, False
+        #: Until when the victims may take.
+        self._deadline = min(clock.now() + situation.plan_time, situation.deadline)
+        self.newcomer_marked = False
         self.hold = Hold(self._deps.placement, self._deps.compute)
         #: Each with Nova's state of its host.
         self._victims = [(hosts.states[host.id], each) for host, each in chosen.victims]
@@ -128,7 +130,7 @@ class Eviction:
             self.hold.hand_over(claims)
         except Conflict as error:
             raise EvictionFailed(str(error)) from None
-        if anti_affinity.applies(spec) and anti_affinity.give_way(
+        if keeps_apart(spec) and give_way(
             self._deps.nova.placement_client, context, spec, first.compute_node_uuid
         ):
             raise EvictionFailed("a member of its group has taken the host")

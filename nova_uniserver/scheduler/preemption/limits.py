@@ -13,7 +13,7 @@ import datetime
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oslo_utils import timeutils
 
@@ -75,8 +75,7 @@ class RequestLimiter:
             return free
 
 
-@dataclasses.dataclass(frozen=True)
-class _Queue:
+class _Queue(NamedTuple):
     """A project's pending servers, as one request finds them."""
 
     earlier: Sequence[PendingServer] = ()
@@ -126,9 +125,8 @@ class QuotaQueue:
         if rivals and quota.allows(project, queue.own):
             # A server counts twice for a moment, as Nova creates it in its cell.
             raise Conflict("other requests of its project may use up the quota")
-        raise Declined(
-            Reason("over_quota", "it would exceed the quota of its project or user")
-        )
+        text = "it would exceed the quota of its project or user"
+        raise Declined(Reason("over_quota", text))
 
     def _await(self, spec: Any, ahead: set[str], deadline: float) -> None:
         account = budget.account(Purpose.BOOT, spec.project_id)
@@ -150,10 +148,8 @@ class QuotaQueue:
         return ahead
 
     def _may_evict(self, server: PendingServer, project: str) -> bool:
-        deps = self._deps
-        rank = priority.rank(
-            server.flavor, server.extra_specs, project, deps.priorities
-        )
+        deps, specs = self._deps, server.extra_specs
+        rank = priority.rank(server.flavor, specs, project, deps.priorities)
         return preemption.may_preempt(rank, Purpose.BOOT, deps.settings)
 
     def _queue(self, spec: Any) -> _Queue:

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 from urllib import parse
 
 from nova import exception
@@ -14,14 +14,11 @@ from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import MICROVERSION, Usage
 from nova_uniserver.compat import scheduler
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.scheduling import eviction_decision, eviction_plan, placement
-from nova_uniserver.policy.scheduling.eviction_decision import (
-    Candidate,
-    HostUsage,
-    Newcomer,
-    Situation,
-)
+from nova_uniserver.policy.scheduling import eviction_decision as decision
+from nova_uniserver.policy.scheduling import eviction_plan
+from nova_uniserver.policy.scheduling.eviction_decision import Candidate, Newcomer
 from nova_uniserver.policy.scheduling.eviction_plan import UNKNOWN, Plan, Resources
+from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
 from nova_uniserver.scheduler import request
 from nova_uniserver.scheduler.dependencies import Dependencies
@@ -41,48 +38,39 @@ class Followers(NamedTuple):
     sizes: Mapping[str, Resources]
 
 
-@dataclasses.dataclass(frozen=True)
 class RoomRequest:
     """A newcomer, with what it takes to place it through Nova."""
 
-    newcomer: Newcomer
-    context: Any
-    #: As Nova's request filters leave it.
-    spec: Any
-    servers: Sequence[str]
-    #: Finds the providers with its traits, aggregates and zone, full or not.
-    query: Sequence[tuple[str, str]]
-    #: What one of the servers needs for itself, and what each of its followers needs.
-    size: Resources
-    followers: Mapping[str, Resources]
-
-    @classmethod
-    def read(
-        cls,
+    def __init__(
+        self,
         deps: Dependencies,
         context: Any,
         spec: Any,
         servers: Sequence[str],
-        purpose: placement.Purpose,
+        purpose: Purpose,
         followers: Followers | None,
-    ) -> Self:
-        spec = spec.obj_clone()
-        rank, sizes = followers or (request.rank(spec, deps.priorities), {})
+    ) -> None:
+        self.context, self.servers, spec = context, servers, spec.obj_clone()
+        rank = followers.rank if followers else request.rank(spec, deps.priorities)
+        self.followers = followers.sizes if followers else {}
         devices = spec.pci_requests and spec.pci_requests.requests
-        question, size = deps.nova.needs(context, spec)
+        # The size is that of one server. Nova's request filters change the spec.
+        question, self.size = deps.nova.needs(context, spec)
+        self.spec = spec
+        #: Finds the providers with its traits, aggregates and zone, full or not.
+        self.query = constraints(question)
         grouped = any(name not in _UNGROUPED for name, _ in parse.parse_qsl(question))
-        room = eviction_plan.total([size, *sizes.values()])
+        room = eviction_plan.total([self.size, *self.followers.values()])
         together = scheduler.policy(spec.instance_group) == "affinity"
-        newcomer = Newcomer(
+        self.newcomer = Newcomer(
             rank,
             purpose,
-            eviction_plan.Request(room, len(servers), together),
+            eviction_plan.Demand(room, len(servers), together),
             spec.project_id,
             request.peers(spec, servers),
             SpecialNeeds(bool(spec.numa_topology or devices), grouped),
             with_group=followers is not None,
         )
-        return cls(newcomer, context, spec, servers, constraints(question), size, sizes)
 
     def allocation(self, provider: str) -> dict[str, Any]:
         """Return one server's allocation request, in placement's form."""
@@ -100,13 +88,11 @@ class FilterRejection(Exception):
 
 
 @dataclasses.dataclass
-class HostReader(eviction_decision.HostView):
+class HostReader(decision.HostView):
     """Answers the decision's questions from Nova's filters, the cells and placement."""
 
     deps: Dependencies
     wanted: RoomRequest
-    #: The names of the hosts that an operator has paused.
-    paused: Collection[str] = ()
     #: The providers on which the request's own hold makes the free room look smaller.
     held: Collection[str] = ()
 
@@ -116,25 +102,21 @@ class HostReader(eviction_decision.HostView):
         self._records: dict[str, list[residents.ResidentRecord]] = {}
         self._totals: dict[str, Usage] | None = None
 
-    def candidates(
-        self, situation: Situation, spared: Collection[str]
-    ) -> list[Candidate]:
+    def candidates(self, situation: decision.Situation) -> list[Candidate]:
         """Return the hosts that pass Nova's filters without their possible victims."""
         deps, found = self.deps, {}
         states = self._states(deps.placement.find(self.wanted.query))
         self.states |= states
-        self._records = collections.defaultdict(list)
+        self._records, self._totals = collections.defaultdict(list), None
         for record in residents.read(deps.cells, states.values(), deps.priorities):
             self._records[record.host].append(record)
         for uuid, state in states.items():
             tier, records = self._tier(state) or 0, self._records[state.host]
-            servers, paused = [r.resident for r in records], state.host in self.paused
             host = situation.candidate(
-                uuid, state.host, tier, servers, spared, paused=paused
+                uuid, state.host, tier, [r.resident for r in records]
             )
-            deps.nova.vacate(
-                state, [r.most for r in records if r.resident.id in host.victims]
-            )
+            sizes = [r.most for r in records if r.resident.id in host.victims]
+            deps.nova.vacate(state, sizes)
             if host.peers.required:
                 _remove(state, host.peers.required)
             found[uuid] = host
@@ -142,13 +124,13 @@ class HostReader(eviction_decision.HostView):
         passed = list(manager.get_filtered_hosts(list(states.values()), spec) or ())
         return [found[h.obj.uuid] for h in manager.get_weighed_hosts(passed, spec)]
 
-    def usage(self, host: str) -> HostUsage:
+    def usage(self, host: str) -> decision.HostUsage:
         return holds.host_usage(self.deps.placement, host)
 
     def bound(self, host: Candidate) -> eviction_plan.Disruption:
         """Bound the disruption by the flavors and by the usage of all hosts."""
         need, records = self.wanted.newcomer.request, self._records[host.name]
-        few = len(self.states) <= eviction_decision.FIRST_BATCH
+        few = len(self.states) <= decision.FIRST_BATCH
         if few or need.count > 1 or host.id in self.held or not self.deps.nova.sums_up:
             return UNKNOWN
         # A server that leaves, or usage that no server accounts for, may mean a hold.
@@ -200,12 +182,10 @@ class HostReader(eviction_decision.HostView):
         return selections
 
     def _states(self, providers: Collection[str]) -> dict[str, Any]:
-        found = self.deps.nova.host_states(
-            self.wanted.context, providers, self.wanted.spec
-        )
+        nova, wanted = self.deps.nova, self.wanted
         states = {
             state.uuid: state
-            for state in found
+            for state in nova.host_states(wanted.context, providers, wanted.spec)
             if state.hypervisor_type != "ironic" and self._tier(state) is not None
         }
         for uuid, state in states.items():
@@ -213,8 +193,7 @@ class HostReader(eviction_decision.HostView):
         return states
 
     def _tier(self, state: Any) -> int | None:
-        newcomer, status = self.wanted.newcomer, marks.status(state.stats)
-        return placement.tier(status, newcomer.rank, newcomer.purpose, self.deps.rule)
+        return self.wanted.newcomer.tier(marks.status(state.stats), self.deps.rule)
 
     def _total(self, provider: str) -> Usage | None:
         if self._totals is None:

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import random
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oslo_config import cfg
@@ -26,20 +26,11 @@ from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import request
-from nova_uniserver.scheduler.dependencies import Dependencies
-from nova_uniserver.scheduler.identity import Identity
-from nova_uniserver.scheduler.preemption import history
+from nova_uniserver.scheduler.dependencies import Dependencies, Identity
+from nova_uniserver.scheduler.preemption import history, limits, observation
 from nova_uniserver.scheduler.preemption.eviction import Eviction, EvictionFailed
-from nova_uniserver.scheduler.preemption.limits import (
-    Declined,
-    QuotaQueue,
-    RequestLimiter,
-)
-from nova_uniserver.scheduler.preemption.observation import (
-    Followers,
-    HostReader,
-    RoomRequest,
-)
+from nova_uniserver.scheduler.preemption.limits import Declined
+from nova_uniserver.scheduler.preemption.observation import HostReader, RoomRequest
 from nova_uniserver.scheduler.refusal import REFUSALS
 
 # Seconds between two polls, and for which others wait while one request plans.
@@ -61,9 +52,9 @@ class Preemptor:
     def __init__(self, deps: Dependencies, fleet: Fleet, identity: Identity) -> None:
         self.tools, self._fleet, self._identity = deps, fleet, identity
         self._executor = deps.executor
-        self._limiter = RequestLimiter(deps.settings.at_once)
+        self._limiter = limits.RequestLimiter(deps.settings.at_once)
         self._history = history.EvictionHistory()
-        self._quota = QuotaQueue(deps, libraries.rpc_timeout(cfg.CONF))
+        self._quota = limits.QuotaQueue(deps, libraries.rpc_timeout(cfg.CONF))
         # Placement decides races. This only spares one worker's requests from them.
         self._planning = Turns(_PLANNING_TURN)
         self._outage = Outage("The scheduler", "make room", reason="preemption")
@@ -74,16 +65,15 @@ class Preemptor:
         context: Any,
         spec: Any,
         servers: Sequence[str],
-        followers: Followers | None = None,
+        followers: observation.Followers | None = None,
     ) -> Any:
         """Return what select returns, or else make room and return the selections.
 
         Whatever goes wrong in making room, the caller gets Nova's own refusal.
         """
         deps, started = self.tools, clock.now()
-        plan_time, whole = preemption.patience(
-            libraries.rpc_timeout(cfg.CONF), deps.settings
-        )
+        timeout = libraries.rpc_timeout(cfg.CONF)
+        plan_time, whole = preemption.patience(timeout, deps.settings)
         self._quota.await_turn(spec, started + whole)
         try:
             return select()
@@ -91,14 +81,8 @@ class Preemptor:
             refusal = error
         try:
             if wanted := self._read_request(context, spec, servers, followers):
-                situation = Situation(
-                    wanted.newcomer,
-                    deps.rule,
-                    deps.settings,
-                    started,
-                    started + whole,
-                    plan_time,
-                )
+                times = started, started + whole, plan_time
+                situation = Situation(wanted.newcomer, deps.rule, deps.settings, *times)
                 job = _Preemption(wanted, situation, request.state(spec, servers))
                 selections = self._make_room(job, select)
                 self._outage.worked()
@@ -119,7 +103,7 @@ class Preemptor:
         context: Any,
         spec: Any,
         servers: Sequence[str],
-        followers: Followers | None,
+        followers: observation.Followers | None,
     ) -> RoomRequest | None:
         """Return None, after as few queries as possible, if it may never evict."""
         deps, settings, cell = self.tools, self.tools.settings, cells.of(spec)
@@ -136,13 +120,12 @@ class Preemptor:
         elif purpose not in preempts_on:
             return None
         unused = history.unused_room(cell, spec.instance_uuid) if cell else []
-        wanted = RoomRequest.read(
-            deps, context.elevated(), spec, servers, purpose, followers
+        admin = context.elevated()
+        wanted = RoomRequest(deps, admin, spec, servers, purpose, followers)
+        wanted.newcomer = wanted.newcomer._replace(
+            later_arrivals=later, unused_room=unused
         )
-        newcomer = dataclasses.replace(
-            wanted.newcomer, later_arrivals=later, unused_room=unused
-        )
-        return dataclasses.replace(wanted, newcomer=newcomer)
+        return wanted
 
     def _make_room(self, job: _Preemption, select: Callable[[], Any]) -> Any:
         if reason := eviction_decision.why_not(job.situation):
@@ -181,13 +164,13 @@ class Preemptor:
         eviction = None
         try:
             with self._planning.take():
-                situation, hosts = self._observe_hosts(job, self._observe(job))
+                situation, hosts = (
+                    self._observe(job),
+                    HostReader(self.tools, job.wanted),
+                )
                 decision = eviction_decision.decide(situation, hosts)
                 if isinstance(decision, Evict):
-                    deadline = min(
-                        clock.now() + situation.plan_time, situation.deadline
-                    )
-                    eviction = Eviction(hosts, decision, deadline)
+                    eviction = Eviction(hosts, decision, situation)
                     self._hold(eviction)
             if eviction:
                 return self._evict(job, situation, eviction)
@@ -208,24 +191,19 @@ class Preemptor:
     def _observe(self, job: _Preemption) -> Situation:
         newcomer = job.wanted.newcomer
         drain = newcomer.purpose is Purpose.DRAIN
-        return dataclasses.replace(
-            job.situation,
+        situation = job.situation._replace(
             unsafe_holds=self.tools.nova.unsafe_holds(),
             fleet_in_trouble=drain and self._fleet.in_trouble(fresh=True),
             past=self._history.read(newcomer.project),
         )
+        return self._with_pauses(situation)
 
-    def _observe_hosts(
-        self, job: _Preemption, situation: Situation, held: Collection[str] = ()
-    ) -> tuple[Situation, HostReader]:
-        """Read the pauses and the clock, and return a new reader of the hosts."""
+    def _with_pauses(self, situation: Situation) -> Situation:
+        """Return the situation with the pauses and the time as they are now."""
         found = MarkStore(self.tools.compute).read()
         paused = set(filter(found.paused, found.pauses))
-        return (
-            dataclasses.replace(
-                situation, now=clock.now(), fleet_paused=found.paused()
-            ),
-            HostReader(self.tools, job.wanted, paused, held),
+        return situation._replace(
+            now=clock.now(), fleet_paused=found.paused(), paused_hosts=paused
         )
 
     def _hold(self, eviction: Eviction) -> None:
@@ -242,11 +220,9 @@ class Preemptor:
     ) -> list[Any]:
         """Check all again under the hold, then evict and hand the room over."""
         chosen, newcomer = eviction.chosen, job.wanted.newcomer
-        held = [part.host for part in chosen.plan.parts]
-        situation, hosts = self._observe_hosts(job, situation, held)
-        verdict = eviction_decision.confirm(
-            situation, hosts, chosen, eviction.hold.consumers
-        )
+        hosts = HostReader(self.tools, job.wanted, [p.host for p in chosen.plan.parts])
+        situation, hold = self._with_pauses(situation), eviction.hold.consumers
+        verdict = eviction_decision.confirm(situation, hosts, chosen, hold)
         if isinstance(verdict, NoPlan):
             raise Declined(verdict.reason)
         if not verdict:
@@ -254,10 +230,8 @@ class Preemptor:
         self._check_awaited(job)
         # Of two workers that record at once, at least the later counts the other's.
         eviction.record()
-        used = self._history.used(newcomer.project)
-        if not situation.settings.per_hour.allows(
-            newcomer.account, used, 0, hosts.only_project
-        ):
+        cap, used = situation.settings.per_hour, self._history.used(newcomer.project)
+        if not cap.allows(newcomer.account, used, 0, hosts.only_project):
             raise Conflict("other evictions may have reached the cap")
         self._quota.check(job.wanted.spec)
         job.begun.append(eviction)

@@ -27,7 +27,7 @@ from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy import capabilities, priority
 from nova_uniserver.policy.capabilities import Features, Obstacle
 from nova_uniserver.policy.scheduling import victims
-from nova_uniserver.policy.scheduling.eviction_plan import Resources, Victim
+from nova_uniserver.policy.scheduling.eviction_plan import Evictable, Resources
 from nova_uniserver.policy.scheduling.victims import Resident
 
 #: The resource classes of which a flavor tells the most that a server can hold.
@@ -40,8 +40,8 @@ class ResidentRecord(NamedTuple):
     most: Resources
     leaving: bool
 
-    def as_victim(self) -> Victim:
-        return Victim(self.resident.id, self.resident.rank.priority, self.most)
+    def as_victim(self) -> Evictable:
+        return Evictable(self.resident.id, self.resident.rank.priority, self.most)
 
 
 class _Flavor(NamedTuple):

@@ -1,7 +1,6 @@
 """Places and evicts by the scheduler's own rules, deciding once for equal hosts."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
@@ -10,16 +9,9 @@ from typing import NamedTuple
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.scheduling import eviction_decision, eviction_plan, placement
-from nova_uniserver.policy.scheduling.eviction_decision import (
-    Evict,
-    HostSnapshot,
-    HostUsage,
-    KnownHosts,
-    Newcomer,
-    PastEvictions,
-    Situation,
-)
+from nova_uniserver.policy.scheduling import eviction_decision as decision
+from nova_uniserver.policy.scheduling import eviction_plan, placement
+from nova_uniserver.policy.scheduling.eviction_decision import Evict, Situation
 from nova_uniserver.policy.scheduling.placement import Census, HostStatus, Purpose
 from nova_uniserver.policy.scheduling.victims import Resident
 from nova_uniserver.simulation.experiment.draws import CORES, PRIORITIES, SIZES
@@ -109,14 +101,9 @@ class Scheduler:
     ) -> tuple[SimulatedHost, list[SimulatedServer]] | None:
         """Return where to make room and whom to evict, without regard to the cap."""
         rank, settings = self.ranks[priority], self._settings
-        newcomer = Newcomer(rank, purpose, eviction_plan.Request(_cores(rank)))
-        situation = Situation(
-            newcomer,
-            settings.placement,
-            settings.preemption,
-            fleet_in_trouble=self.in_trouble,
-        )
-        if eviction_decision.why_not(situation):
+        newcomer = decision.Newcomer(rank, purpose, eviction_plan.Demand(_cores(rank)))
+        situation = Situation(newcomer, settings.placement, settings.preemption)
+        if decision.why_not(situation._replace(fleet_in_trouble=self.in_trouble)):
             return None
         offers = self._offers[priority, purpose]
         for shape in self._by_shape.keys() - offers.keys():
@@ -128,10 +115,8 @@ class Scheduler:
         host = next(iter(self._by_shape[shape]))
         idle = [each for each in host.servers.values() if not each.journey]
         # Its shape does not tell which of its equal servers have been evicted before.
-        past = PastEvictions(
-            {}, {s.id: s.evictions[0].time for s in idle if s.evictions}
-        )
-        situation = dataclasses.replace(situation, past=past)
+        last = {each.id: each.evictions[0].time for each in idle if each.evictions}
+        situation = situation._replace(past=decision.PastEvictions(last_evicted=last))
         chosen = _best_plan(shape, {each.id: each.rank for each in idle}, situation)
         assert isinstance(chosen, Evict)
         return host, [host.servers[each.id] for each in chosen.plan.victims]
@@ -171,16 +156,16 @@ class Scheduler:
 
 def _best_plan(
     shape: _Shape, idle: Mapping[str, Rank], situation: Situation
-) -> eviction_decision.Decision:
+) -> decision.Decision:
     """Return the scheduler's plan for a host of this shape with these idle servers."""
     state, margins, _ = list(_KINDS)[shape.kind]
     consumers = {server: _cores(rank) for server, rank in idle.items()}
     moving = CORES - shape.free - sum(SIZES[each.priority] for each in idle.values())
     consumers["moving"] = {"VCPU": moving}
-    usage = HostUsage({"VCPU": eviction_plan.Inventory(CORES)}, consumers)
+    usage = decision.HostUsage({"VCPU": eviction_plan.Inventory(CORES)}, consumers)
     residents = [Resident(server, "", rank) for server, rank in idle.items()]
-    host = HostSnapshot("", HostStatus(state, margins), usage, residents)
-    return eviction_decision.best_plan(situation, KnownHosts([host]))
+    host = decision.HostSnapshot("", HostStatus(state, margins), usage, residents)
+    return decision.best_plan(situation, decision.KnownHosts([host]))
 
 
 def _cores(rank: Rank) -> dict[str, int]:

@@ -1,7 +1,7 @@
 import pytest
 
-from nova_uniserver.policy.scheduling import destinations
-from nova_uniserver.policy.scheduling.destinations import HeartbeatTimes, Timeliness
+from nova_uniserver.policy.scheduling import placement
+from nova_uniserver.policy.scheduling.placement import HeartbeatTimes, Timeliness
 
 SOUND = [991, 995, 1000]
 
@@ -30,4 +30,4 @@ def test_one_heartbeat_from_the_future_makes_no_host_overdue():
     [({}, None), ({"b": 1}, None), ({"b": 2}, "b"), ({"b": 2, "c": 1}, None)],
 )
 def test_a_host_is_broken_if_it_alone_keeps_failing(faults, host):
-    assert destinations.broken_host(faults) == host
+    assert placement.broken_host(faults) == host

@@ -32,7 +32,7 @@ from nova_uniserver.policy.scheduling.eviction_decision import (
     PastEvictions,
     Situation,
 )
-from nova_uniserver.policy.scheduling.eviction_plan import Inventory, Request
+from nova_uniserver.policy.scheduling.eviction_plan import Demand, Inventory
 from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
 from nova_uniserver.policy.scheduling.preemption import EvictionAction, SpecialNeeds
 from nova_uniserver.policy.scheduling.victims import Resident
@@ -52,7 +52,7 @@ NEWCOMER = st.builds(
     Newcomer,
     st.just(Rank(3, True)),
     st.sampled_from([Purpose.BOOT, Purpose.DRAIN, Purpose.EVACUATION]),
-    st.builds(Request, SIZE, st.integers(1, 2)),
+    st.builds(Demand, SIZE, st.integers(1, 2)),
     st.sampled_from("xy"),
 )
 
@@ -218,7 +218,7 @@ def decide(purpose, settings=DEFAULTS, needs=None, unused=(), **situation):
     newcomer = Newcomer(
         Rank(3, True),
         purpose,
-        Request(ONE),
+        Demand(ONE),
         needs=needs or SpecialNeeds(),
         unused_room=unused,
     )

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from nova_uniserver.policy.scheduling import eviction_plan
 from nova_uniserver.policy.scheduling.eviction_plan import (
     CandidateHost,
+    Demand,
+    Evictable,
     Inventory,
     NoPlan,
     Plan,
-    Request,
-    Victim,
 )
 
 CLASSES = ("VCPU", "MEMORY_MB", "CUSTOM_SEAT")
@@ -29,7 +29,7 @@ def cloud(seed):
     hosts = []
     for number in range(draw.randint(1, 3)):
         victims = [
-            Victim(f"{number}-{index}", draw.randint(0, 2), amounts())
+            Evictable(f"{number}-{index}", draw.randint(0, 2), amounts())
             for index in range(draw.randint(0, 5))
         ]
         used, inventories = {}, {}
@@ -49,7 +49,7 @@ def cloud(seed):
             )
         slots = draw.choice([9, 9, 9, 9, 1, 1, 0])
         hosts.append(CandidateHost(str(number), inventories, used, victims, slots))
-    return hosts, Request(amounts(), draw.choice([1, 1, 2, 3]), draw.random() < 0.2)
+    return hosts, Demand(amounts(), draw.choice([1, 1, 2, 3]), draw.random() < 0.2)
 
 
 def fits(host, request, servers, gone):
@@ -143,7 +143,7 @@ def test_a_search_that_is_cut_short_still_gives_a_sound_plan(monkeypatch, steps)
 
 def full(name, *victims):
     servers = [
-        Victim(f"{name}{index}", priority, {"VCPU": vcpus})
+        Evictable(f"{name}{index}", priority, {"VCPU": vcpus})
         for index, (priority, vcpus) in enumerate(victims)
     ]
     used = sum(vcpus for _, vcpus in victims)
@@ -161,57 +161,57 @@ def full(name, *victims):
     ids=["priority", "then count", "then size", "then the order of the hosts"],
 )
 def test_preferences(hosts, victims):
-    plan = eviction_plan.plan(hosts, Request({"VCPU": 2}))
+    plan = eviction_plan.plan(hosts, Demand({"VCPU": 2}))
     assert sorted(victim.id for victim in plan.victims) == victims
 
 
 def test_of_equal_servers_on_unequal_hosts_the_one_evicted_longest_ago_goes():
     def host(name, size, *times):
-        victims = [Victim(f"{name}{t}", 0, {"VCPU": 1}, t) for t in times]
+        victims = [Evictable(f"{name}{t}", 0, {"VCPU": 1}, t) for t in times]
         return CandidateHost(name, {"VCPU": Inventory(size)}, {"VCPU": size}, victims)
 
     hosts = [host("a", 64, 30, 20), host("b", 8, 40, 10)]
-    assert [v.id for v in eviction_plan.plan(hosts, Request({"VCPU": 1})).victims] == [
+    assert [v.id for v in eviction_plan.plan(hosts, Demand({"VCPU": 1})).victims] == [
         "b10"
     ]
 
 
 def test_a_recent_eviction_does_not_outweigh_priority_or_size():
     victims = [
-        Victim("again", 0, {"VCPU": 1}, 99),
-        Victim("higher", 1, {"VCPU": 1}),
-        Victim("larger", 0, {"VCPU": 2}),
+        Evictable("again", 0, {"VCPU": 1}, 99),
+        Evictable("higher", 1, {"VCPU": 1}),
+        Evictable("larger", 0, {"VCPU": 2}),
     ]
     host = CandidateHost("a", {"VCPU": Inventory(4)}, {"VCPU": 4}, victims)
-    assert eviction_plan.plan([host], Request({"VCPU": 1})).victims == victims[:1]
+    assert eviction_plan.plan([host], Demand({"VCPU": 1})).victims == victims[:1]
 
 
 @pytest.mark.parametrize(("priority", "gone"), [(0, ["peer"]), (2, ["b0"])])
 def test_a_required_victim_goes_with_its_host_and_counts_as_disruption(priority, gone):
     victims = [
-        Victim("peer", priority, {"VCPU": 2}, required=True),
-        Victim("other", 0, {"VCPU": 1}),
+        Evictable("peer", priority, {"VCPU": 2}, required=True),
+        Evictable("other", 0, {"VCPU": 1}),
     ]
     hosts = [
         CandidateHost("a", {"VCPU": Inventory(3)}, {"VCPU": 3}, victims),
         full("b", (1, 1)),
     ]
     assert [
-        v.id for v in eviction_plan.plan(hosts, Request({"VCPU": 1})).victims
+        v.id for v in eviction_plan.plan(hosts, Demand({"VCPU": 1})).victims
     ] == gone
 
 
 def test_a_host_with_hundreds_of_unlike_servers():
     draw = random.Random(1)
     victims = [
-        Victim(str(n), 0, {name: draw.randint(1, 50) for name in CLASSES})
+        Evictable(str(n), 0, {name: draw.randint(1, 50) for name in CLASSES})
         for n in range(400)
     ]
     used = eviction_plan.total(each.resources for each in victims)
     hosts = [
         CandidateHost("a", {n: Inventory(used[n]) for n in CLASSES}, used, victims)
     ]
-    request = Request(dict.fromkeys(CLASSES, 2000))
+    request = Demand(dict.fromkeys(CLASSES, 2000))
     assert_sound(eviction_plan.plan(hosts, request), hosts, request)
 
 
@@ -219,7 +219,7 @@ def test_a_host_with_hundreds_of_unlike_servers():
 @given(st.integers(0, 2**32))
 def test_no_plan_beats_the_quick_bound(seed):
     (host, *_), request = cloud(seed)
-    request = Request(request.resources)
+    request = Demand(request.resources)
     free = {n: each.capacity - host.used[n] for n, each in host.inventories.items()}
     best, lack = (
         brute_force([host], request),
@@ -231,7 +231,7 @@ def test_no_plan_beats_the_quick_bound(seed):
 
 def test_the_quick_bound_counts_the_largest_of_the_lowest_priority_that_suffices():
     sizes = ((0, 1), (0, 2), (0, 1), (1, 5))
-    victims = [Victim("", priority, {"VCPU": size}) for priority, size in sizes]
+    victims = [Evictable("", priority, {"VCPU": size}) for priority, size in sizes]
     bounds = [
         eviction_plan.least_disruption(victims, {"VCPU": lack})
         for lack in (2, 4, 5, 10)

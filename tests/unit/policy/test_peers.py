@@ -22,12 +22,14 @@ def test_one_server_of_a_same_host_hint_stays_and_a_safe_one_will_do():
 
 @pytest.mark.parametrize(("vcpus", "left"), [(1, ["own"]), (3, ["own", "other"])])
 def test_beside_a_kept_peer_a_higher_priority_goes_only_if_it_would_anyway(vcpus, left):
-    kept = eviction_plan.Victim("kept", 0, {"VCPU": 1})
-    victims = [eviction_plan.Victim(name, 1, {"VCPU": 2}) for name in ("own", "other")]
+    kept = eviction_plan.Evictable("kept", 0, {"VCPU": 1})
+    victims = [
+        eviction_plan.Evictable(name, 1, {"VCPU": 2}) for name in ("own", "other")
+    ]
     host = eviction_plan.CandidateHost(
         "a", {"VCPU": eviction_plan.Inventory(5)}, {"VCPU": 5}, victims
     )
     host = rules.beside_kept_peer(
-        host, kept, {"own"}, eviction_plan.Request({"VCPU": vcpus})
+        host, kept, {"own"}, eviction_plan.Demand({"VCPU": vcpus})
     )
     assert [each.id for each in host.victims] == left

@@ -12,6 +12,7 @@ from nova_uniserver.policy.scheduling.eviction_decision import (
     HostSnapshot,
     HostUsage,
     PastEvictions,
+    Situation,
 )
 from nova_uniserver.policy.scheduling.eviction_plan import Inventory
 from nova_uniserver.policy.scheduling.placement import HostStatus
@@ -19,9 +20,7 @@ from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
 from nova_uniserver.policy.scheduling.victims import Resident
 
 OPTIONS = conf.load()
-RULES = what_if.SchedulerRules(
-    conf.placement.settings(OPTIONS), conf.preemption.settings(OPTIONS), 100
-)
+RULE, SETTINGS = conf.placement.settings(OPTIONS), conf.preemption.settings(OPTIONS)
 ONE = {"VCPU": 1}
 
 
@@ -39,12 +38,17 @@ def host(name, size, *priorities, state=State.RELIABLE, **more):
     )
 
 
-def outcomes(priorities, hosts, rules=RULES, past=None, **more):
+def outcomes(priorities, hosts, settings=SETTINGS, past=None, paused=(), **more):
     movers = [
         MovingServer(f"s{n}", Rank(p, p >= 2), ONE, "abc", **more)
         for n, p in enumerate(priorities)
     ]
-    found = what_if.predict(movers, hosts, rules, past or PastEvictions())
+
+    def situation(newcomer):
+        facts = {"past": past or PastEvictions(), "paused_hosts": paused}
+        return Situation(newcomer, RULE, settings, **facts)
+
+    found = what_if.predict(movers, hosts, situation, 100)
     return [
         (found[m.id].destination, *(v.id for v in found[m.id].victims)) for m in movers
     ]
@@ -77,12 +81,10 @@ def test_groups(most, expected):
 
 
 def test_nobody_is_evicted_on_a_paused_host_past_the_cap_or_in_doubt():
-    assert outcomes([3], [host("a", 1, 0, paused=True)]) == [(None,)]
+    assert outcomes([3], [host("a", 1, 0)], paused={"a"}) == [(None,)]
     assert outcomes([3], [host("a", 1, 0)], free_room_only=True) == [(None,)]
     assert outcomes([3], [host("a", 1, 0)], needs=SpecialNeeds(True)) == [(None,)]
-    capped = dataclasses.replace(
-        RULES, preemption=dataclasses.replace(RULES.preemption, max_per_hour=1)
-    )
+    capped = dataclasses.replace(SETTINGS, max_per_hour=1)
     assert outcomes([3, 3], [host("a", 2, 0, 1)], capped) == [("a", "a0"), (None,)]
 
 
@@ -95,7 +97,7 @@ def test_nobody_is_evicted_on_a_paused_host_past_the_cap_or_in_doubt():
     ],
 )
 def test_only_earlier_rescues_use_up_the_cap(cause, outcome):
-    past = PastEvictions({Account(cause): RULES.preemption.max_per_hour})
+    past = PastEvictions({Account(cause): SETTINGS.max_per_hour})
     assert outcomes([3], [host("a", 1, 0)], past=past) == [outcome]
 
 

@@ -55,7 +55,9 @@ def test_it_evicts_as_the_planner_would_among_all_hosts(hosts, priority):
             {"VCPU": eviction_plan.Inventory(CORES)},
             {"VCPU": CORES - host.free},
             [
-                eviction_plan.Victim(each.id, each.rank.priority, {"VCPU": each.size})
+                eviction_plan.Evictable(
+                    each.id, each.rank.priority, {"VCPU": each.size}
+                )
                 for each in host.servers.values()
                 if not each.rank.high
             ],
@@ -63,7 +65,7 @@ def test_it_evicts_as_the_planner_would_among_all_hosts(hosts, priority):
         for host in cloud.hosts
         if host.state is State.RELIABLE
     ]
-    wanted = eviction_plan.plan(books, eviction_plan.Request({"VCPU": SIZES[priority]}))
+    wanted = eviction_plan.plan(books, eviction_plan.Demand({"VCPU": SIZES[priority]}))
 
     found = cloud.scheduler.plan(priority, Purpose.BOOT)
 
