@@ -21,6 +21,7 @@ from nova_uniserver.compat import cells
 from nova_uniserver.compat.cells import db, models
 
 _UNIFIED_LIMITS = "nova.quota.UnifiedLimitsDriver"
+_Order = tuple[datetime.datetime, int, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class PendingServer:
     """A server that has passed the API's check, and that Nova does not count yet."""
 
     #: Sorts the requests as they came.
-    order: tuple[datetime.datetime, int, str]
+    order: _Order
     server: str
     #: The same for all servers that are booted together.
     request: str
@@ -130,9 +131,8 @@ def _builds(project: str, since: datetime.datetime) -> Iterator[PendingServer]:
         rows = query.filter(table.project_id == project, table.created_at > since).all()
     for created, number, text in rows:
         server = json.loads(text)["nova_object.data"]
-        uuid, user = server["uuid"], server["user_id"]
-        order, request = (created, number, uuid), server["reservation_id"]
-        yield _pending(order, request, user, server["flavor"])
+        order, request = (created, number, server["uuid"]), server["reservation_id"]
+        yield _pending(order, request, server["user_id"], server["flavor"])
 
 
 @db.pick_context_manager_reader
@@ -159,17 +159,8 @@ def _unshelves(
     ]
 
 
-def _pending(
-    order: tuple[datetime.datetime, int, str], request: str, user: str, flavor: Any
-) -> PendingServer:
+def _pending(order: _Order, request: str, user: str, flavor: Any) -> PendingServer:
     fields = flavor["nova_object.data"]
-    return PendingServer(
-        order,
-        order[2],
-        request,
-        user,
-        fields["name"],
-        fields.get("extra_specs") or {},
-        fields["vcpus"],
-        fields["memory_mb"],
-    )
+    kind = fields["name"], fields.get("extra_specs") or {}
+    size = fields["vcpus"], fields["memory_mb"]
+    return PendingServer(order, order[2], request, user, *kind, *size)

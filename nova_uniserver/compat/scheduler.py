@@ -19,8 +19,8 @@ Select = Callable[[Any], Any]
 IMPOSSIBLE = getattr(exception, "RequestFilterFailed", exception.NoValidHost)
 
 
-def policy(group: Any) -> str | None:
-    if not group:
+def group_policy(spec: Any) -> str | None:
+    if not (group := "instance_group" in spec and spec.instance_group):
         return None
     return str(group.policy if "policy" in group.fields else group.policies[0])
 

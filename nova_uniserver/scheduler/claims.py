@@ -25,14 +25,13 @@ from nova_uniserver.policy.scheduling import affinity, refusals
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import refusal, request
+from nova_uniserver.scheduler.dependencies import WHO
 
 _TRIES = 4
 # The most seconds between two tries. Both rivals may have given way.
 _PAUSE = 0.5
-_OUTAGE = Outage("The scheduler", "read the usage after a claim", reason="claim_check")
-_GROUP_OUTAGE = Outage(
-    "The scheduler", "check a move against its server group", reason="group_check"
-)
+_OUTAGE = Outage(WHO, "read the usage after a claim", reason="claim_check")
+_GROUP_OUTAGE = Outage(WHO, "check a move against its server group", reason="peers")
 _TURNS = Turns(affinity.TURN_TIME)
 
 
@@ -99,11 +98,10 @@ class CheckingClient:
 
 def keeps_apart(spec: Any) -> bool:
     """Return whether the request moves a member of an anti-affinity group."""
-    group = spec.instance_group if "instance_group" in spec else None
     # A rebuild claims nothing, so there would be nothing but its own to give back.
     if utils.request_is_rebuild(spec):
         return False
-    return bool(scheduler.policy(group) == "anti-affinity" and cells.of(spec))
+    return bool(scheduler.group_policy(spec) == "anti-affinity" and cells.of(spec))
 
 
 def select_apart(select: Select, client: Any, context: Any, spec: Any) -> Any:
@@ -132,21 +130,18 @@ def select_apart(select: Select, client: Any, context: Any, spec: Any) -> Any:
 
 def give_way(client: Any, context: Any, spec: Any, provider: str) -> bool:
     """Undo the server's claim if its peers have claimed that host too."""
-    if not _crowded(client, context, spec, provider):
-        return False
-    if not client.remove_provider_tree_from_instance_allocation(
-        context, spec.instance_uuid, provider
-    ):
-        # The conductor then puts the allocation back as it was.
-        raise exception.NoValidHost(reason="A claim could not be undone.")
-    return True
-
-
-def _crowded(client: Any, context: Any, spec: Any, provider: str) -> bool:
     try:
         found = client.get_allocations_for_resource_provider(context, provider)
     except Exception as error:
         _GROUP_OUTAGE.failed(error)
         return False
     _GROUP_OUTAGE.worked()
-    return not request.peers(spec, [spec.instance_uuid]).slots(found.allocations)
+    server = spec.instance_uuid
+    if request.peers(spec, [server]).slots(found.allocations):
+        return False
+    if not client.remove_provider_tree_from_instance_allocation(
+        context, server, provider
+    ):
+        # The conductor then puts the allocation back as it was.
+        raise exception.NoValidHost(reason="A claim could not be undone.")
+    return True

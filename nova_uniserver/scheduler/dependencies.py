@@ -18,6 +18,7 @@ from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.outage import Outage
 
+WHO = "The scheduler"
 # Seconds between two tries to log in, each of which may hang until its timeout.
 _RETRY_INTERVAL = 30.0
 
@@ -27,7 +28,7 @@ class Identity:
 
     def __init__(self, api: Api) -> None:
         self._api, self._not_before = api, 0.0
-        self._outage = Outage("The scheduler", "log in", reason="login")
+        self._outage = Outage(WHO, "log in", reason="login")
 
     def users(self) -> set[str]:
         """Return the IDs under which Nova records our requests, if any is known."""
@@ -59,9 +60,10 @@ def _recorded() -> set[str]:
 
 
 class Dependencies:
-    def __init__(self, nova: Any, executor: Executor, options: cfg.ConfigOpts) -> None:
+    def __init__(self, nova: Any, executor: Executor, identity: Identity) -> None:
         #: Nova's scheduler manager, as compat has it.
-        self.nova, self.executor = nova, executor
+        self.nova, self.executor, self.identity = nova, executor, identity
+        options = conf.checked(cfg.CONF)
         # Both log in as our own user, never as the one who requests room.
         access = conf.auth.access(options)
         self.compute, self.placement = ComputeApi(access), PlacementApi(access)

@@ -10,6 +10,7 @@ from nova_uniserver import conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.compat.scheduler import group_policy
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.scheduling import placement, refusals
 from nova_uniserver.policy.scheduling.placement import Purpose, Timeliness
@@ -19,10 +20,8 @@ from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import refusal, request
-from nova_uniserver.scheduler.dependencies import Identity
+from nova_uniserver.scheduler.dependencies import WHO, Identity
 from nova_uniserver.scheduler.moves import facts
-
-_WHO = "The scheduler"
 
 
 class UniServerFilter(filters.BaseHostFilter):
@@ -32,21 +31,15 @@ class UniServerFilter(filters.BaseHostFilter):
     def __init__(self) -> None:
         options = conf.checked(cfg.CONF)
         #: The only one in this scheduler. The filter can run without our manager.
-        self.executor = Executor(_WHO, options.uniserver.dry_run)
+        self.executor = Executor(WHO, options.uniserver.dry_run)
         self._priorities = conf.priority.settings(options)
         self._rule = conf.placement.settings(options)
         self._api = PlacementApi(conf.auth.access(options))
         self.identity = Identity(self._api)
-        self.fleet = Fleet(
-            self._api,
-            self._rule,
-            options.uniserver.fleet_cache_time,
-            FleetReporter(_WHO),
-        )
-        self._outage = Outage(_WHO, "tell why a server moves", reason="move_purpose")
-        self._zones = Outage(
-            _WHO, "read the zone of a server's volumes", reason="volume_zone"
-        )
+        cache_time = options.uniserver.fleet_cache_time
+        self.fleet = Fleet(self._api, self._rule, cache_time, FleetReporter(WHO))
+        self._outage = Outage(WHO, "tell why a server moves", reason="move_purpose")
+        self._zones = Outage(WHO, "read the zone of a server's volumes", reason="zone")
 
     def filter_all(self, hosts: Iterable[Any], spec: Any) -> list[Any]:
         hosts = list(hosts)
@@ -68,9 +61,18 @@ class UniServerFilter(filters.BaseHostFilter):
         if not admitted:
             drain = purpose is Purpose.DRAIN
             refusal.note_rule(refusals.DRAIN_STATE if drain else refusals.STATE)
-        if self.executor.dry_run or not admitted:
-            self._report(spec, rank, purpose, len(hosts), len(admitted))
-        return hosts if self.executor.dry_run else admitted
+        dry_run, refused = self.executor.dry_run, len(hosts) - len(admitted)
+        if refused and (dry_run or not admitted):
+            self.executor.report(
+                Kind.DRY_RUN if dry_run else Kind.REFUSED,
+                f"{'would refuse' if dry_run else 'refused'} {refused} of the "
+                f"{len(hosts)} hosts with room for the {purpose} of server "
+                f"{spec.instance_uuid}, because their state or margins forbid priority "
+                f"{rank.priority}",
+                spec.instance_uuid,
+                reason="state_rule",
+            )
+        return hosts if dry_run else admitted
 
     def host_passes(self, host_state: Any, spec: Any) -> bool:
         return bool(self.filter_all([host_state], spec))
@@ -94,7 +96,7 @@ class UniServerFilter(filters.BaseHostFilter):
         move = request.move(spec, self.identity)
         if not (move and (move.rescue or move.evacuation)):
             return hosts
-        store, grouped = move.source.store, facts.in_affinity_group(spec)
+        store, grouped = move.source.store, group_policy(spec) == "affinity"
         if not move.rescue:
             # It may be ours after all, if no user of ours is known.
             return sorted(hosts, key=lambda host: move.match(host, spec, store))
@@ -166,18 +168,3 @@ class UniServerFilter(filters.BaseHostFilter):
         if purpose in (Purpose.DRAIN, Purpose.MOVE):
             self._outage.worked()
         return purpose
-
-    def _report(
-        self, spec: Any, rank: Rank, purpose: Purpose, hosts: int, admitted: int
-    ) -> None:
-        if admitted < hosts:
-            dry_run = self.executor.dry_run
-            self.executor.report(
-                Kind.DRY_RUN if dry_run else Kind.REFUSED,
-                f"{'would refuse' if dry_run else 'refused'} {hosts - admitted} of the "
-                f"{hosts} hosts with room for the {purpose} of server "
-                f"{spec.instance_uuid}, because their state or margins forbid priority "
-                f"{rank.priority}",
-                spec.instance_uuid,
-                reason="state_rule",
-            )

@@ -8,17 +8,16 @@ from typing import Any
 from oslo_config import cfg
 from oslo_service import periodic_task  # type: ignore[import-untyped]
 
-from nova_uniserver import conf
 from nova_uniserver.compat import abilities
-from nova_uniserver.compat.scheduler import SchedulerManager, Select
+from nova_uniserver.compat.scheduler import SchedulerManager, Select, group_policy
 from nova_uniserver.policy.scheduling import placement
 from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import claims, refusal, request
-from nova_uniserver.scheduler.dependencies import Dependencies
+from nova_uniserver.scheduler.dependencies import WHO, Dependencies
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.moves.affinity import GroupMove
-from nova_uniserver.scheduler.moves.facts import MoveFacts, in_affinity_group
+from nova_uniserver.scheduler.moves.facts import MoveFacts
 from nova_uniserver.scheduler.preemption.preemptor import Preemptor
 from nova_uniserver.scheduler.publisher import INTERVAL, SettingsPublisher
 from nova_uniserver.scheduler.refusal import REFUSALS
@@ -36,22 +35,14 @@ class UniServerSchedulerManager(SchedulerManager):
         self.host_manager.enabled_filters = filters
         self._filter = _ensure(filters, UniServerFilter)
         _ensure(self.host_manager.weighers, UniServerWeigher)
-        executor, options = self._filter.executor, conf.checked(cfg.CONF)
-        self._deps = Dependencies(self, executor, options)
+        executor = self._filter.executor
+        self._deps = Dependencies(self, executor, self._filter.identity)
         self.wrap_placement_client = None if executor.dry_run else claims.CheckingClient
-        self.preemptor = Preemptor(
-            self._deps, self._filter.fleet, self._filter.identity
-        )
-        self._publisher = SettingsPublisher(executor, options, self.host)
-        self._flavors = Outage(
-            "The scheduler", "read a server's own flavor", reason="server_flavor"
-        )
-        self._moves = Outage(
-            "The scheduler", "read a server's earlier moves", reason="earlier_moves"
-        )
-        self._groups = Outage(
-            "The scheduler", "move an affinity group", reason="group_move"
-        )
+        self.preemptor = Preemptor(self._deps, self._filter.fleet)
+        self._publisher = SettingsPublisher(executor, cfg.CONF, self.host)
+        self._flavors = Outage(WHO, "read a server's own flavor", reason="own_flavor")
+        self._moves = Outage(WHO, "read a server's earlier moves", reason="past_moves")
+        self._groups = Outage(WHO, "move an affinity group", reason="group_move")
 
     def init_host(self, *service: Any) -> None:
         # Only this runs in the worker's own process.
@@ -118,7 +109,7 @@ class UniServerSchedulerManager(SchedulerManager):
         servers: Sequence[str],
         move: MoveFacts | None,
     ) -> Any:
-        if move and abilities.CLAIMS and in_affinity_group(spec):
+        if move and abilities.CLAIMS and group_policy(spec) == "affinity":
             return self._place_with_group(select, context, spec, move)
 
         def claim() -> Any:

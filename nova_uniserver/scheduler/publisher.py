@@ -26,9 +26,7 @@ class SettingsPublisher:
     def __init__(self, executor: Executor, options: cfg.ConfigOpts, host: str) -> None:
         self._host, self._executor = host, executor
         self._values = conf.shared.values(options, conf.shared.SCHEDULER)
-        self._outage = Outage(
-            "The scheduler", "publish its options", reason="publish_options"
-        )
+        self._outage = Outage(executor.who, "publish its options", reason="publish")
 
     def publish(self) -> None:
         """Write this scheduler's record, unless it is up to date. It never raises."""

@@ -56,8 +56,8 @@ def is_rebuild(spec: Any) -> bool:
 
 
 def purpose(spec: Any, identity: Identity) -> Purpose:
-    mapping = cells.of(spec)
-    if mapping is None:
+    """Return why the server needs a host, from records that no tenant can forge."""
+    if (mapping := cells.of(spec)) is None:
         return Purpose.BOOT
     with cells.as_admin(mapping) as context:
         if compat.moves_unrecorded(context, spec.instance_uuid):
@@ -74,8 +74,7 @@ def move(spec: Any, identity: Identity) -> MoveFacts | None:
 
 def state(spec: Any, servers: Sequence[str]) -> object:
     """Return a value that changes once Nova no longer waits for the answer."""
-    mapping = cells.of(spec)
-    if mapping is None:
+    if (mapping := cells.of(spec)) is None:
         return any(map(cells.awaits_its_build, servers))
     with cells.as_admin(mapping) as context:
         instance = records.instance(context, spec.instance_uuid)
@@ -97,7 +96,7 @@ def peers(spec: Any, servers: Collection[str]) -> Peers:
         heeded = heeded_by in cfg.CONF.filter_scheduler.enabled_filters
         return frozenset(hints.get(hint, ()) if heeded else ())
 
-    apart = scheduler.policy(group) == "anti-affinity"
+    apart = scheduler.group_policy(spec) == "anti-affinity"
     return Peers(
         frozenset(group.members if group else ()).difference(servers),
         scheduler.most_per_host(group) if apart else math.inf,

@@ -104,9 +104,8 @@ class InMemoryClaims:
             yield
 
     def _send_to(self, server: str, provider: str, resources: Resources) -> None:
-        self._pending[server] = _Pending(
-            provider, resources, beside=provider in self._held_by(server)
-        )
+        beside = provider in self._held_by(server)
+        self._pending[server] = _Pending(provider, resources, beside)
 
     def _free(self, provider: str) -> Resources:
         path = f"/resource_providers/{provider}/inventories"
@@ -127,12 +126,9 @@ class InMemoryClaims:
         }
         found = self._recorded(provider)
         for server, claim in coming.items():
-            if claim.beside:
-                found[server] = eviction_plan.total(
-                    [found.get(server, {}), claim.resources]
-                )
-            else:
-                found.setdefault(server, claim.resources)
+            if claim.beside or server not in found:
+                both = found.get(server, {}), claim.resources
+                found[server] = eviction_plan.total(both)
         lent: set[str] = set()
         for consumer, part in self._in_force().items():
             lent |= part.victims
@@ -157,9 +153,7 @@ class InMemoryClaims:
             for move in moves:
                 server = self._server(move.instance_uuid)
                 if server and (server.task_state or server.vm_state == "resized"):
-                    old = (
-                        server.old_flavor if move.source_compute == node.host else None
-                    )
+                    old = move.source_compute == node.host and server.old_flavor
                     found[server.uuid] = _size(server, old or server.flavor)
             for server in objects.InstanceList.get_by_host_and_node(*where, ["flavor"]):
                 if server.vm_state not in _LEFT:

@@ -46,9 +46,8 @@ class OldSchedulerManager(manager.SchedulerManager):
         if cfg.CONF.uniserver.dry_run:
             return
         if cfg.CONF.uniserver_preemption.preempt_on and (why := self.unsafe_holds()):
-            raise BadInput(
-                f"[uniserver_preemption] preempt_on: must be empty, as {why}"
-            )
+            option = "[uniserver_preemption] preempt_on"
+            raise BadInput(f"{option}: must be empty, as {why}")
         self.driver._schedule = self._schedule
 
     @oslo_messaging.expected_exceptions(exception.NoValidHost)

@@ -249,7 +249,11 @@ def why_not(situation: Situation) -> Reason | None:
 
 
 def best_plan(situation: Situation, hosts: HostView) -> Decision:
-    """Return the best plan, without regard to the cap."""
+    """Return the best plan, without regard to the cap.
+
+    Hosts that suit the newcomer come before last resorts, and a host on which it has
+    left room unused comes last. Within a tier, the order of eviction_plan.py decides.
+    """
     return _Search(situation, hosts).run()
 
 
@@ -282,16 +286,14 @@ class _Search:
         self._slots: dict[str, float] = {}
 
     def run(self) -> Decision:
-        """Return the best plan. A peer goes only for another project's server."""
+        """Return the best plan. A peer is evicted only to spare another project."""
         if self._situation.fleet_paused:
             return NoPlan(Reason("fleet_paused", "the fleet is paused"))
         newcomer, peers = self._newcomer, self._newcomer.peers.all
         if newcomer.with_group:
             return self._best(peers)
         best = self._best(frozenset())
-        if not isinstance(best, Evict) or peers.isdisjoint(
-            v.id for _, v in best.victims
-        ):
+        if not (isinstance(best, Evict) and peers & {v.id for _, v in best.victims}):
             return best
         other = _Search(self._situation, self._hosts, self._own)._best(peers)
         instead = other.victims if isinstance(other, Evict) else []
@@ -335,7 +337,7 @@ class _Search:
             if count >= len(hosts) or plan.disruption <= bounds[hosts[count].id]:
                 break
             count *= 2
-        if wait := self._worth_waiting(hosts[:count], plan):
+        if wait := self._wait_for(hosts[:count], plan):
             return wait
         if isinstance(plan, NoPlan):
             return plan
@@ -356,9 +358,7 @@ class _Search:
             host, slots = found
             self._slots[host] = slots
 
-    def _worth_waiting(
-        self, hosts: list[Candidate], plan: Plan | NoPlan
-    ) -> Wait | None:
+    def _wait_for(self, hosts: list[Candidate], plan: Plan | NoPlan) -> Wait | None:
         """Return the other evictions whose end would allow a better plan."""
         most = math.inf if isinstance(plan, NoPlan) else _WAIT_FOR_SPARE_ROOM
         ends = {
@@ -395,11 +395,8 @@ class _Search:
         self, host: Candidate, undone: Collection[str], finished: Collection[str] = ()
     ) -> eviction_plan.CandidateHost:
         """Return the host as it would be with some holds undone, and some finished."""
-        usage, newcomer, required = (
-            self._usage(host),
-            self._newcomer,
-            host.peers.required,
-        )
+        usage, newcomer = self._usage(host), self._newcomer
+        required, kept = host.peers.required, host.peers.kept
         consumers, arriving, spares = dict(usage.consumers), [], []
         for consumer, part in usage.holds.items():
             if consumer in undone:
@@ -424,7 +421,6 @@ class _Search:
             [victim(each) for each in host.victims.values() if each.id in consumers],
             min(self._slots.get(host.id, math.inf), slots),
         )
-        kept = host.peers.kept
         # A rescue must not fail for the sake of a server of lower priority.
         if not (kept and kept.id in consumers) or newcomer.account.cause.rescue:
             return copy

@@ -2,12 +2,11 @@
 
 import collections
 import contextlib
-import dataclasses
 import datetime
 import functools
 import json
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nova import availability_zones, objects
 from oslo_config import cfg
@@ -39,8 +38,7 @@ class _ReadOnce(functools.cached_property[_T]):
         self.lock = contextlib.nullcontext()
 
 
-@dataclasses.dataclass(frozen=True)
-class FailedMoves:
+class FailedMoves(NamedTuple):
     """The recent moves of a server, or of its affinity group, by destination."""
 
     #: All that ended without moving their server.
@@ -125,7 +123,7 @@ class MoveFacts:
     def failures(self) -> FailedMoves:
         spec, source = self._spec, self.migration.source_compute
         servers = [spec.instance_uuid]
-        if in_affinity_group(spec):
+        if scheduler.group_policy(spec) == "affinity":
             servers += spec.instance_group.members
         window = datetime.timedelta(seconds=placement.FAILURE_WINDOW)
         since = timeutils.utcnow() - window
@@ -164,11 +162,6 @@ class MoveFacts:
             return placement.HeartbeatTimes.among(
                 _last_heartbeats(context), clock.now()
             )
-
-
-def in_affinity_group(spec: Any) -> bool:
-    group = spec.instance_group if "instance_group" in spec else None
-    return scheduler.policy(group) == "affinity"
 
 
 def on_volumes(spec: Any, *, live: bool = False) -> bool:

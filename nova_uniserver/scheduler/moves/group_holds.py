@@ -4,6 +4,7 @@ A member's hold is one consumer, whose UUID follows from the member's own. So ev
 scheduler finds it, and the recovery service ends it like any hold that has expired.
 """
 
+import dataclasses
 from collections.abc import Mapping
 
 from nova_uniserver import clock
@@ -43,9 +44,7 @@ def take(
     new, added = claims(own, provider), {}
     for each, claim in new.items():
         if old := placement.claim(each):
-            new[each] = Claim(
-                claim.resources, claim.project, claim.user, old.generation
-            )
+            new[each] = dataclasses.replace(claim, generation=old.generation)
         if not old or old.resources != claim.resources:
             added[each] = claim.resources[provider]
     holds.write(placement, new)

@@ -70,12 +70,9 @@ class Eviction:
 
     def record(self) -> None:
         """Enter the eviction in each victim's actions, where it counts for the cap."""
+        api = self._deps.compute
         for host, victim in self._victims:
-            api, cell, server = (
-                self._deps.compute,
-                self._deps.cells[host.cell_uuid],
-                victim.id,
-            )
+            cell, server = self._deps.cells[host.cell_uuid], victim.id
             self._entries[server] = ActionEntry(api, cell, server, marks.EVICT_ACTION)
             self._entries[server].charge(self.newcomer.account)
             # Read after the entry, so that a later start or stop shows in its actions.
@@ -198,9 +195,7 @@ class Removal:
         except Refused as error:
             self.gone = error.status == HTTPStatus.NOT_FOUND
             if not self.gone:
-                self.failure = Reason(
-                    "refused", f"Nova refused to {self.action} it: {error}"
-                )
+                self._refused(self.action, error)
         except Unreachable:
             # Perhaps only the answer was lost.
             self.poll()
@@ -214,7 +209,7 @@ class Removal:
         elif found.state == "shelved" and not self._offloading:
             self._offload()
         else:
-            self.failure = Reason("failed", f"Nova failed to {self.action} it")
+            self.failure = Reason("nova_failed", f"Nova failed to {self.action} it")
 
     def _offload(self) -> None:
         """Offload it, since with shelved_offload_time Nova would keep its room."""
@@ -223,10 +218,11 @@ class Removal:
         except Refused as error:
             # A conflict means that somebody else has asked first.
             if error.status != HTTPStatus.CONFLICT:
-                self.failure = Reason(
-                    "offload_refused", f"Nova refused to offload it: {error}"
-                )
+                self._refused("offload", error)
         self._offloading = True
+
+    def _refused(self, verb: str, error: Refused) -> None:
+        self.failure = Reason("nova_refused", f"Nova refused to {verb} it: {error}")
 
 
 def await_removals(removals: Sequence[Removal], deadline: float) -> None:
@@ -236,16 +232,13 @@ def await_removals(removals: Sequence[Removal], deadline: float) -> None:
         time.sleep(max(0, min(pause, deadline - clock.now())))
         pause = min(pause * 1.3, _LAST_PAUSE)
         for each in pending:
-            late, why = (
-                clock.now() >= deadline,
-                Reason("timeout", "it has not gone in time"),
-            )
+            late = clock.now() >= deadline
+            why = Reason("timeout", "it has not gone in time")
             try:
                 each.poll()
             except (Refused, Unreachable) as error:
-                why = Reason(
-                    "unknown", f"Nova does not say whether it has gone: {error}"
-                )
+                text = f"Nova does not say whether it has gone: {error}"
+                why = Reason("api_unreachable", text)
             if late and not each.gone:
                 for other in pending:
                     other.failure = None if other.gone else other.failure or why

@@ -5,7 +5,7 @@ They tell an owner what happened, and tell every scheduler what the others did.
 
 import collections
 import datetime
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sqlalchemy
@@ -55,11 +55,11 @@ class ActionEntry:
         db.action_event_start(self._context, event)
 
     def fail(self) -> None:
-        _mark_failed(self._context)
+        _change_own_row(self._context, lambda row: row.update({"message": "Error"}))
 
     def withdraw(self) -> None:
         """Delete the entry, since nothing was done to the server after all."""
-        _withdraw(self._context)
+        _change_own_row(self._context, lambda row: row.soft_delete())
 
 
 class EvictionHistory:
@@ -204,15 +204,6 @@ def _has_other_project(context: Any, project: str, since: datetime.datetime) -> 
 
 
 @db.pick_context_manager_writer
-def _mark_failed(context: Any) -> None:
-    _own_row(context).update({"message": "Error"})
-
-
-@db.pick_context_manager_writer
-def _withdraw(context: Any) -> None:
-    _own_row(context).soft_delete()
-
-
-def _own_row(context: Any) -> Any:
+def _change_own_row(context: Any, change: Callable[[Any], object]) -> None:
     query = db.model_query(context, models.InstanceAction)
-    return query.filter_by(request_id=context.request_id)
+    change(query.filter_by(request_id=context.request_id))

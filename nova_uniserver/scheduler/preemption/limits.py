@@ -27,7 +27,7 @@ from nova_uniserver.policy.scheduling import budget, preemption
 from nova_uniserver.policy.scheduling.budget import Account, Budget, EvictionCause
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.reporting.outage import Outage
-from nova_uniserver.scheduler.dependencies import Dependencies
+from nova_uniserver.scheduler.dependencies import WHO, Dependencies
 from nova_uniserver.scheduler.preemption import history
 
 _PAUSE = 0.5
@@ -91,9 +91,7 @@ class QuotaQueue:
         # Nova no longer waits for the answer to an older request.
         self._lifetime = datetime.timedelta(seconds=rpc_timeout)
         self._waiting = RequestLimiter(deps.settings.at_once)
-        self._outage = Outage(
-            "The scheduler", "check a project's quota", reason="quota_check"
-        )
+        self._outage = Outage(WHO, "check a project's quota", reason="quota_check")
 
     def await_turn(self, spec: Any, deadline: float) -> None:
         """Wait while this request could take the quota of an earlier one that evicts.

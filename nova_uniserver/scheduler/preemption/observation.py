@@ -50,18 +50,18 @@ class RoomRequest:
         purpose: Purpose,
         followers: Followers | None,
     ) -> None:
-        self.context, self.servers, spec = context, servers, spec.obj_clone()
+        context, spec = context.elevated(), spec.obj_clone()
+        self.context, self.spec, self.servers = context, spec, servers
         rank = followers.rank if followers else request.rank(spec, deps.priorities)
         self.followers = followers.sizes if followers else {}
         devices = spec.pci_requests and spec.pci_requests.requests
         # The size is that of one server. Nova's request filters change the spec.
         question, self.size = deps.nova.needs(context, spec)
-        self.spec = spec
         #: Finds the providers with its traits, aggregates and zone, full or not.
         self.query = constraints(question)
         grouped = any(name not in _UNGROUPED for name, _ in parse.parse_qsl(question))
         room = eviction_plan.total([self.size, *self.followers.values()])
-        together = scheduler.policy(spec.instance_group) == "affinity"
+        together = scheduler.group_policy(spec) == "affinity"
         self.newcomer = Newcomer(
             rank,
             purpose,

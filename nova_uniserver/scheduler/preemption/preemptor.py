@@ -4,11 +4,10 @@ The decision is in policy/scheduling/eviction_decision.py.
 """
 
 import contextlib
-import dataclasses
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oslo_config import cfg
 
@@ -26,7 +25,7 @@ from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import request
-from nova_uniserver.scheduler.dependencies import Dependencies, Identity
+from nova_uniserver.scheduler.dependencies import WHO, Dependencies
 from nova_uniserver.scheduler.preemption import history, limits, observation
 from nova_uniserver.scheduler.preemption.eviction import Eviction, EvictionFailed
 from nova_uniserver.scheduler.preemption.limits import Declined
@@ -37,27 +36,25 @@ from nova_uniserver.scheduler.refusal import REFUSALS
 _PAUSE, _PLANNING_TURN = 0.5, 60.0
 
 
-@dataclasses.dataclass
-class _Preemption:
+class _Preemption(NamedTuple):
     wanted: RoomRequest
     #: As it was when the request came.
     situation: Situation
     #: It changes once Nova no longer waits for the answer.
     request_state: object
     #: The plans for which servers have been sent away.
-    begun: list[Eviction] = dataclasses.field(default_factory=list)
+    begun: list[Eviction]
 
 
 class Preemptor:
-    def __init__(self, deps: Dependencies, fleet: Fleet, identity: Identity) -> None:
-        self.tools, self._fleet, self._identity = deps, fleet, identity
-        self._executor = deps.executor
+    def __init__(self, deps: Dependencies, fleet: Fleet) -> None:
+        self.tools, self._fleet, self._executor = deps, fleet, deps.executor
         self._limiter = limits.RequestLimiter(deps.settings.at_once)
         self._history = history.EvictionHistory()
         self._quota = limits.QuotaQueue(deps, libraries.rpc_timeout(cfg.CONF))
         # Placement decides races. This only spares one worker's requests from them.
         self._planning = Turns(_PLANNING_TURN)
-        self._outage = Outage("The scheduler", "make room", reason="preemption")
+        self._outage = Outage(WHO, "make room", reason="preemption")
 
     def place(
         self,
@@ -83,15 +80,14 @@ class Preemptor:
             if wanted := self._read_request(context, spec, servers, followers):
                 times = started, started + whole, plan_time
                 situation = Situation(wanted.newcomer, deps.rule, deps.settings, *times)
-                job = _Preemption(wanted, situation, request.state(spec, servers))
+                job = _Preemption(wanted, situation, request.state(spec, servers), [])
                 selections = self._make_room(job, select)
                 self._outage.worked()
                 return selections
         except Declined as error:
-            predicate = f"makes no room for server {servers[0]}, because {error.reason}"
-            self._executor.report(
-                Kind.NO_ROOM, predicate, servers[0], reason=error.reason.code
-            )
+            server, reason = servers[0], error.reason
+            predicate = f"makes no room for server {server}, because {reason}"
+            self._executor.report(Kind.NO_ROOM, predicate, server, reason=reason.code)
         except (scheduler.IMPOSSIBLE, *REFUSALS):
             pass
         except Exception as error:
@@ -112,7 +108,7 @@ class Preemptor:
         preempts_on = [p for p in Purpose if preemption.may_preempt(rank, p, settings)]
         if not (reclaims or preempts_on) or request.is_rebuild(spec):
             return None
-        purpose, later = request.purpose(spec, self._identity), None
+        purpose, later = request.purpose(spec, deps.identity), None
         if purpose is Purpose.BOOT and context.user_id == deps.compute.user():
             # It is our restore of an earlier victim.
             if not (reclaims and (later := history.later_arrivals(cell, servers[0]))):
@@ -120,8 +116,7 @@ class Preemptor:
         elif purpose not in preempts_on:
             return None
         unused = history.unused_room(cell, spec.instance_uuid) if cell else []
-        admin = context.elevated()
-        wanted = RoomRequest(deps, admin, spec, servers, purpose, followers)
+        wanted = RoomRequest(deps, context, spec, servers, purpose, followers)
         wanted.newcomer = wanted.newcomer._replace(
             later_arrivals=later, unused_room=unused
         )
@@ -164,10 +159,8 @@ class Preemptor:
         eviction = None
         try:
             with self._planning.take():
-                situation, hosts = (
-                    self._observe(job),
-                    HostReader(self.tools, job.wanted),
-                )
+                situation = self._observe(job)
+                hosts = HostReader(self.tools, job.wanted)
                 decision = eviction_decision.decide(situation, hosts)
                 if isinstance(decision, Evict):
                     eviction = Eviction(hosts, decision, situation)

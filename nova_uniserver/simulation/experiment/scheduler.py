@@ -143,13 +143,13 @@ class Scheduler:
         }
         if not isinstance(chosen := _best_plan(shape, idle, situation), Evict):
             return None
-        state, margins, quarantined = list(_KINDS)[shape.kind]
-        status, rank = HostStatus(state, margins), situation.newcomer.rank
-        weight = placement.weight(status, rank, situation.rule, quarantined)
+        newcomer = situation.newcomer
+        merits = self._merits(newcomer.rank.priority, newcomer.purpose, False)
+        weight = next(weight for kind, _, weight in merits if kind == shape.kind)
         return _Offer(
             chosen.hosts[""].tier,
             eviction_plan.order(chosen.plan, {"VCPU": CORES}),
-            -(self._settings.weight_multiplier * weight + shape.free / CORES),
+            -(weight + shape.free / CORES),
             tuple(each.priority for each in chosen.plan.victims),
         )
 
