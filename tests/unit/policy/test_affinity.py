@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 
 from nova_uniserver import conf
+from nova_uniserver.policy.capabilities import Obstacle
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.recovery import drain
@@ -15,7 +16,7 @@ OPTIONS = conf.load()
 SETTINGS = affinity.GroupSettings(conf.placement.settings(OPTIONS), False, False, False)
 HIGH, LOW = Rank(3, True), Rank(0, False)
 MOVE, STRAND = DrainAction.LIVE_MIGRATE, DrainAction.STRAND
-STOPPED = {"live_obstacle": "it is stopped", "runs": False}
+STOPPED = {"live_obstacle": Obstacle.STOPPED, "runs": False}
 
 
 def host(name, state=State.RELIABLE, store="nfs", dead=False):
@@ -50,15 +51,14 @@ def test_a_stopped_member_binds_only_if_it_went_ahead(came_from, anchors):
 
 
 def steps(first, second, state=State.UNRELIABLE, **changes):
-    settings = dataclasses.replace(
-        conf.drain.settings(OPTIONS), max_concurrent=9, **changes
-    )
+    settings = dataclasses.replace(conf.drain.settings(OPTIONS), **changes)
     servers = [
         DrainServer("high", "", HIGH, 1, group="g", **first),
         DrainServer("low", "", LOW, 1, group="g", **second),
         DrainServer("bystander", "", LOW, 1),
     ]
-    return {s.server.id: s.action for s in drain.plan(state, servers, {}, 0, settings)}
+    source = drain.DrainingHost("a", state, servers, {}, confirmed=True)
+    return {s.server.id: s.action for s in drain.plan(source, 0, settings)}
 
 
 def test_a_member_of_low_priority_leaves_with_its_group_and_is_not_deleted():
@@ -66,7 +66,10 @@ def test_a_member_of_low_priority_leaves_with_its_group_and_is_not_deleted():
 
 
 def test_a_running_member_that_cannot_move_keeps_its_group_together():
-    assert steps({}, {"live_obstacle": "a device"}) == {"high": STRAND, "low": STRAND}
+    assert steps({}, {"live_obstacle": Obstacle.PASSTHROUGH}) == {
+        "high": STRAND,
+        "low": STRAND,
+    }
 
 
 def test_a_stopped_member_stays_behind():
@@ -78,6 +81,6 @@ def test_a_member_that_stays_takes_nobody_along():
 
 
 def test_a_group_that_has_set_out_leaves_even_a_host_that_has_healed():
-    stuck = {"follows": True, "live_obstacle": "a device"}
+    stuck = {"follows": True, "live_obstacle": Obstacle.PASSTHROUGH}
     found = steps(stuck, {"follows": True}, State.RELIABLE)
     assert found == {"high": STRAND, "low": MOVE}

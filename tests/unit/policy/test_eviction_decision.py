@@ -49,8 +49,7 @@ SERVER = st.tuples(
 )
 HOSTS = st.lists(st.lists(SERVER, min_size=3, max_size=6), min_size=1, max_size=3)
 NEWCOMER = st.builds(
-    Newcomer,
-    st.just(Rank(3, True)),
+    lambda *fields: Newcomer(Rank(3, True), *fields),
     st.sampled_from([Purpose.BOOT, Purpose.DRAIN, Purpose.EVACUATION]),
     st.builds(Demand, SIZE, st.integers(1, 2)),
     st.sampled_from("xy"),
