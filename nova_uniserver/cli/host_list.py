@@ -1,7 +1,6 @@
 """nova-uniserver host list"""
 
 import argparse
-import collections
 
 from nova_uniserver.cli import fleet, output
 
@@ -15,13 +14,5 @@ class HostList(fleet.OverviewCommand, output.Table):
     """List the hosts with their states, those in trouble first."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        overview = self.overview(parsed_args)
-        servers = collections.defaultdict(list)
-        for server in overview.api.servers({}):
-            servers[server.host].append(server)
-        hosts = sorted(
-            overview.hosts.values(),
-            key=lambda host: (host.alive, not host.draining, not host.status.blind),
-        )
-        rows = (fleet.readable(overview.describe(h, servers[h.name])) for h in hosts)
+        rows = map(fleet.readable, self.overview(parsed_args).describe_all())
         return COLUMNS, [[row[column] for column in COLUMNS] for row in rows]

@@ -17,5 +17,4 @@ class HostShow(fleet.OverviewCommand, output.Card):
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
         overview = self.overview(parsed_args)
         host = fleet.host(overview.hosts, parsed_args.host)
-        fields = overview.describe(host, overview.api.servers_on(host.name))
-        return output.fields(fleet.readable(fields))
+        return output.fields(fleet.readable(overview.describe(host)))

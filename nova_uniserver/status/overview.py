@@ -1,19 +1,22 @@
 """Reads the fleet's hosts, marks and options, for the commands that show them."""
 
 import collections
+import datetime
 import logging
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from nova_uniserver import conf
-from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.compute import ComputeApi, migration
 from nova_uniserver.cloud.marks import HOLD_PROJECT, published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.conf import nova, shared
 from nova_uniserver.policy import priority_audit
+from nova_uniserver.policy.capabilities import UNPLUG_MEMORY
+from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.names import some
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
 from nova_uniserver.status import hosts, settings_in_force
@@ -24,6 +27,29 @@ LOG = logging.getLogger(__name__)
 _RECOVERY = {RecoveryStage.FENCING: "fencing", RecoveryStage.OFF: "fenced"}
 # How many servers or hosts a sentence names.
 _NAMED = 5
+
+
+class _FleetLists(ComputeApi):
+    """Answers for every host from one list of servers and one of migrations."""
+
+    def __init__(self, api: ComputeApi, since: float | None) -> None:
+        super().__init__(api.access)
+        self._listed = collections.defaultdict[str | None, list[Server]](list)
+        for server in api.servers({}):
+            self._listed[server.host].append(server)
+        self._moves: list[Migration] = []
+        if since is not None:
+            start = datetime.datetime.fromtimestamp(since - UNPLUG_MEMORY, datetime.UTC)
+            query = {"changes-since": f"{start:%Y-%m-%dT%H:%M:%SZ}"}
+            # From this microversion the list shows who has requested each.
+            views = ComputeApi(api.access, "2.80").migrations(**query)
+            self._moves = list(map(migration, views))
+
+    def servers_on(self, host: str, expected: Collection[str] = ()) -> list[Server]:
+        return self._listed[host]
+
+    def departures(self, host: str | None = None) -> list[Migration]:
+        return [each for each in self._moves if each.source == host]
 
 
 class FleetOverview:
@@ -37,8 +63,25 @@ class FleetOverview:
         self._priorities = conf.priority.settings(self.options)
         self._warn_of_other_rules()
 
-    def describe(self, host: HostOverview, servers: Sequence[Server]) -> dict[str, Any]:
-        """Return the fields of a host that has these servers. Times are in seconds."""
+    def describe_all(self) -> list[dict[str, Any]]:
+        """Return the fields of all hosts, worst first, without a call for each host."""
+        found = self.hosts.values()
+        drains = (h.summary.since for h in found if h.summary and h.draining)
+        api = _FleetLists(self.api, min(drains, default=None))
+        order = sorted(
+            found, key=lambda h: (h.alive, not h.draining, not h.status.blind)
+        )
+        reader = ServerList(api, self.marks, self.hosts, self.options)
+        return [self._fields(host, api, reader) for host in order]
+
+    def describe(self, host: HostOverview) -> dict[str, Any]:
+        """Return the fields of one host. Times are in seconds."""
+        return self._fields(host, self.api, self._servers)
+
+    def _fields(
+        self, host: HostOverview, api: ComputeApi, reader: ServerList
+    ) -> dict[str, Any]:
+        servers = api.servers_on(host.name)
         summary, status = host.summary, host.status
         counts = collections.Counter(s.rank(self._priorities).priority for s in servers)
         return {
@@ -61,7 +104,7 @@ class FleetOverview:
                 for each in range(HIGHEST, LOWEST - 1, -1)
                 if counts[each]
             },
-            "drain": self._progress(host),
+            "drain": _progress(*reader.on_draining(host)) if host.draining else None,
         }
 
     def servers(self, status: str | None = None) -> list[ServerRow]:
@@ -119,13 +162,11 @@ class FleetOverview:
         for each in priority_audit.differences({"this command": own, **others}):
             LOG.warning("What is shown may be wrong, because %s.", each.cause)
 
-    def _progress(self, host: HostOverview) -> dict[str, int] | None:
-        if not host.draining:
-            return None
-        rows, moved = self._servers.on_draining(host)
-        counts = collections.Counter(each.status for each in rows)
-        left = {s.value: counts[s] for s in reversed(ServerStatus) if counts[s]}
-        return {"moved": moved, **left}
+
+def _progress(rows: Sequence[ServerRow], moved: int) -> dict[str, int]:
+    counts = collections.Counter(each.status for each in rows)
+    left = {s.value: counts[s] for s in reversed(ServerStatus) if counts[s]}
+    return {"moved": moved, **left}
 
 
 def _service(host: HostOverview) -> str:
