@@ -5,20 +5,22 @@ from typing import Any
 from nova import exception, objects
 
 from nova_uniserver.compat import records as compat
+from nova_uniserver.policy.migrations import FAILED as _FAILED
+from nova_uniserver.policy.migrations import LIVE, Migration
+from nova_uniserver.policy.repair import live_migrations
+from nova_uniserver.policy.repair.late_requests import ServerRecord
 
 #: The statuses of a migration that has ended without moving its server.
 FAILED = ("error", "failed", "cancelled", "reverted")
-#: In post-copy the guest runs on the destination already.
-POST_COPY = "running (post-copy)"
 
 
 def migrations(context: Any, limit: int | None = None, **filters: Any) -> list[Any]:
-    """Newest first."""
+    """Return the matching records, newest first."""
     return compat.migrations(context, filters, limit)
 
 
 def migration(context: Any, number: int) -> Any:
-    """None if its server has been deleted."""
+    """Return the record, or None if its server has been deleted."""
     try:
         found = objects.Migration.get_by_id(context, number)
     except exception.MigrationNotFound:
@@ -33,12 +35,87 @@ def migration_in(migrate_data: Any) -> Any:
 
 
 def newest_migration(context: Any, server: str, **filters: Any) -> Any:
-    """Only the newest record counts: an older one can stay unfinished for good."""
+    """Return the server's newest record. An older one can stay unfinished for good."""
     return next(iter(migrations(context, 1, instance_uuid=server, **filters)), None)
 
 
+def history(context: Any, server: str) -> list[Migration]:
+    """Return all of the server's migrations, newest first."""
+    return [migration_facts(m) for m in migrations(context, instance_uuid=server)]
+
+
+def last_move(context: Any, server: str) -> Migration | None:
+    """Return the server's newest migration, apart from requests that came to nothing.
+
+    A request that arrives late gets a newer record than the migration under way.
+    """
+    for move in history(context, server):
+        if not (live_migrations.is_unplaced(move) and move.status in _FAILED):
+            return move
+    return None
+
+
+def migration_facts(record: Any) -> Migration:
+    return Migration(
+        record.id,
+        compat.holder(record),
+        record.migration_type,
+        record.status,
+        record.source_compute,
+        record.dest_compute,
+        record.created_at.timestamp(),
+        (record.updated_at or record.created_at).timestamp(),
+    )
+
+
+def set_status(record: Any, status: str) -> None:
+    record.status = status
+    record.save()
+
+
+def server(context: Any, uuid: str) -> ServerRecord | None:
+    """Return the server's host, task and state, or None if it has been deleted."""
+    found = instance(context, uuid)
+    return server_facts(found) if found else None
+
+
+def server_facts(record: Any) -> ServerRecord:
+    # RPC drops microseconds.
+    launched = int(record.launched_at.timestamp()) if record.launched_at else None
+    return ServerRecord(record.host, record.task_state, record.vm_state, launched)
+
+
+def boots_from_volume(context: Any, server: str) -> bool:
+    mappings = objects.BlockDeviceMappingList.get_by_instance_uuid(context, server)
+    return bool((root := mappings.root_bdm()) and root.is_volume)
+
+
+def actions(context: Any, server: str) -> list[Any]:
+    """Return the server's actions, newest first."""
+    return list(objects.InstanceActionList.get_by_instance_uuid(context, server))
+
+
+def migration_requests(context: Any, server: str) -> list[Any]:
+    """Return the server's actions that are live migrations, newest first."""
+    return [each for each in actions(context, server) if each.action == LIVE]
+
+
+def in_request(context: Any, request: str) -> Any:
+    """Return a copy of the context that writes its events to this request's action."""
+    copy = context.elevated()
+    copy.request_id = request
+    return copy
+
+
+def fail_step(context: Any, server: str, step: str, why: str) -> None:
+    """Finish an event of the context's action as failed."""
+    objects.InstanceActionEvent.event_finish_with_failure(
+        context, server, step, exc_val=why, exc_tb=why
+    )
+
+
 def instance(context: Any, server: str, *details: str) -> Any:
-    """None if the server has been deleted."""
+    """Return the server, or None if it has been deleted."""
     try:
         return objects.Instance.get_by_uuid(context, server, list(details))
     except exception.InstanceNotFound:
@@ -46,7 +123,7 @@ def instance(context: Any, server: str, *details: str) -> Any:
 
 
 def service(context: Any, host: str) -> Any:
-    """None before the host's first start."""
+    """Return the host's compute service, or None before its first start."""
     return objects.Service.get_by_host_and_binary(context, host, "nova-compute")
 
 
@@ -60,3 +137,11 @@ def nodes(context: Any, host: str) -> list[Any]:
 
 def forced_down(context: Any, host: str) -> bool:
     return bool(objects.Service.get_by_compute_host(context, host).forced_down)
+
+
+def known_forced_down(context: Any, host: str | None) -> bool | None:
+    """Return whether the host is forced down, or None if this cell does not know it."""
+    try:
+        return forced_down(context, host) if host else None
+    except exception.ComputeHostNotFound:
+        return None

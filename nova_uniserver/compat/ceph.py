@@ -21,7 +21,7 @@ class Pool:
     user: str | None
 
     def fsid(self) -> str:
-        """Return the id of the cluster. While that is away, this waits for minutes."""
+        """Return the id of the cluster. In an outage this waits for minutes."""
         found = threads.in_a_real_thread(self._client().get_fsid)
         return found.decode() if isinstance(found, bytes) else str(found)
 

@@ -83,16 +83,14 @@ class _ClaimingComputeManager(manager.ComputeManager):
         getattr(super(), "set_shutdown_in_progress", lambda: None)()
 
     def graceful_shutdown(self, *args: Any, **more: Any) -> None:
-        """Some releases wait here without having called the method above."""
+        """Call the method above first, which some releases do not."""
         if not hasattr(manager.ComputeManager, "set_shutdown_in_progress"):
             self.set_shutdown_in_progress()
         super().graceful_shutdown(*args, **more)
 
 
 class _NoClaims:
-    """In the place of Nova's client. Each host writes its own allocations, and no
-    move holds any that would need mending.
-    """
+    """Stands in for Nova's client where no move holds an allocation to repair."""
 
     def get_allocs_for_consumer(self, *_: Any) -> dict[str, Any]:
         return {"allocations": {}}
@@ -127,8 +125,9 @@ class _Old(manager.ComputeManager):
         return contextlib.nullcontext()
 
     def rebuild_instance(self, context: Any, instance: Any, **more: Any) -> None:
-        """Nova leaves an evacuation's allocation to its next report. Until then the
-        room looks free, and those that wait would try in no order of priority.
+        """Rebuild, and write an evacuation's allocation without Nova's next report.
+
+        Until then the room looks free, and servers would try in no order of priority.
         """
         super().rebuild_instance(context, instance, **more)
         if more.get("recreate") and instance.host == self.host and not self._dry_run:
@@ -170,7 +169,7 @@ class _OldDriver(nova_driver.ComputeDriver):
         guest: Any,
         destroy_disks: bool,
     ) -> None:
-        """The libvirt driver would delete the shared disks of an evacuated server."""
+        """Clean up, but keep the shared disks of a server that is being evacuated."""
         own = instance.host == cfg.CONF.host
         super()._cleanup_failed_start(
             context,

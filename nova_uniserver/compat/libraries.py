@@ -6,7 +6,7 @@ from keystoneauth1 import discover, exceptions
 
 
 def interfaces(session: Any, service: str, region: str | None, wanted: str) -> Any:
-    """The wanted one, or else the public one. An old keystoneauth takes only one."""
+    """Return the wanted interface, else the public one. Old keystoneauth takes one."""
     if hasattr(discover, "EndpointData"):
         return [wanted, "public"]
     try:
@@ -17,7 +17,7 @@ def interfaces(session: Any, service: str, region: str | None, wanted: str) -> A
 
 
 def rpc_timeout(options: Any) -> float:
-    """The seconds for which a conductor waits for the scheduler."""
+    """Return the seconds for which a conductor waits for the scheduler."""
     name = (
         "long_rpc_timeout" if "long_rpc_timeout" in options else "rpc_response_timeout"
     )

@@ -14,7 +14,7 @@ _ROUNDING = datetime.timedelta(seconds=1)
 
 
 def migrations(context: Any, filters: dict[str, Any], limit: int | None) -> list[Any]:
-    """Newest first."""
+    """Return the matching records, newest first."""
     find = objects.MigrationList.get_by_filters
     if abilities.CELLS:
         order = {"sort_keys": ["id"], "sort_dirs": ["desc"]}
@@ -23,7 +23,7 @@ def migrations(context: Any, filters: dict[str, Any], limit: int | None) -> list
 
 
 def requester(migration: Any) -> str | None:
-    """The user who asked for it."""
+    """Return the user who has requested the migration."""
     if abilities.MIGRATION_USERS:
         user: str | None = migration.user_id
         return user
@@ -37,7 +37,7 @@ def requester(migration: Any) -> str | None:
 
 
 def moves_unrecorded(context: Any, server: str) -> bool:
-    """Whether a cold migration of it is being scheduled, and has no record yet."""
+    """Return whether a cold migration is being scheduled, and has no record yet."""
     if abilities.CLAIMS:
         return False
     if objects.Instance.get_by_uuid(context, server, []).task_state != "resize_prep":
@@ -48,12 +48,12 @@ def moves_unrecorded(context: Any, server: str) -> bool:
 
 
 def holder(migration: Any) -> str:
-    """The consumer in placement that keeps the server's room on its source."""
+    """Return the consumer in placement that keeps the server's room on its source."""
     return str(migration.uuid if abilities.CLAIMS else migration.id)
 
 
 def note_host(context: Any, server: str, action: str, host: str) -> None:
-    """Adds a step to an action. Where a step has no host, that is its name."""
+    """Add a step to an action. Where a step has no host, that is its name."""
     step = objects.InstanceActionEvent
     name, more = (action, {"host": host}) if "host" in step.fields else (host, {})
     step.event_start(context, server, name, **more)
@@ -68,9 +68,3 @@ def network_info(instance: Any) -> Any:
     if hasattr(instance, "get_network_info"):
         return instance.get_network_info()
     return utils.get_nw_info_for_instance(instance)
-
-
-def has_share(context: Any, server: str) -> bool:
-    """Return whether a Manila share is attached to the server."""
-    shares = getattr(objects, "ShareMappingList", None)
-    return bool(shares and shares.get_by_instance_uuid(context, server))

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 def prefer_threads() -> None:
-    """Call it before Nova is imported. A release without a choice picks as it loads."""
+    """Make Nova use threads where it has the choice. Call it before Nova's import."""
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module("nova.monkey_patch")
     # A child would inherit it, and such a release hangs without eventlet.
@@ -20,13 +20,13 @@ def prefer_threads() -> None:
 
 
 def green() -> bool:
-    """Whether eventlet has replaced the threads."""
+    """Return whether eventlet has replaced the threads."""
     patcher = sys.modules.get("eventlet.patcher")
     return bool(patcher and patcher.is_monkey_patched("thread"))
 
 
 def in_a_real_thread(job: Callable[[], T]) -> T:
-    """Under eventlet, a call that hangs in the kernel would stop the whole service."""
+    """Run the job where it cannot stop eventlet's threads if it hangs in the kernel."""
     if not green():
         return job()
     from eventlet import tpool

@@ -18,7 +18,7 @@ class AdminCommands:
     settings: HostSettings
 
     def answer(self, request: Message) -> Message:
-        """Each command is answered with how things stand after it."""
+        """Carry out a command, and return how things stand after it."""
         match request:
             case {"command": "explain"}:
                 pass
@@ -33,22 +33,22 @@ class AdminCommands:
         return self._explain()
 
     def _explain(self) -> dict[str, Any]:
-        told, monitor = self.agent.summary(), self.agent.monitor
+        summary, monitor = self.agent.summary(), self.agent.monitor
         health, rules = monitor.health, self.settings.health
         serving = health.probation_ends > monitor.now
         harvest = monitor.harvest
         return {
             "host": self.host,
-            "state": told.status.state,
-            "since": told.since,
-            "reason": told.reason,
-            "part": told.part,
-            "drill_ends": told.drill_ends,
+            "state": summary.status.state,
+            "since": summary.since,
+            "reason": summary.reason,
+            "part": summary.part,
+            "drill_ends": summary.drill_ends,
             "real_state": health.state,
             "probation_ends": health.probation_ends if serving else None,
-            "margins": told.status.margins,
-            "dry_run": told.status.dry_run,
-            "blind": told.status.blind,
+            "margins": summary.status.margins,
+            "dry_run": summary.status.dry_run,
+            "blind": summary.status.blind,
             "unwatched": dict(harvest.unwatched) if harvest else {},
             "source_faults": list(harvest.faults) if harvest else [],
             "conditions": explanation.conditions(harvest.conditions if harvest else ()),

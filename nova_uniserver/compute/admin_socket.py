@@ -79,6 +79,7 @@ class AdminSocket:
 
 
 def call(path: Path, request: Message) -> Message:
+    """Send a command to the host's service, and return its result."""
     try:
         with _connected(path) as service:
             _send(service, request)
@@ -108,7 +109,7 @@ def _connected(path: Path) -> Iterator[socket.socket]:
 
 @contextlib.contextmanager
 def _address(path: Path) -> Iterator[str]:
-    """A socket's address holds only 107 bytes, which a deep folder would use up."""
+    """Yield a short address for the path. A socket's address holds only 107 bytes."""
     folder = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"

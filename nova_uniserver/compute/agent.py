@@ -1,43 +1,65 @@
-"""Ties a host's loops together: poll, remember, publish, drain and the rest.
+"""Runs a host's loops: poll, save, publish, set the margins, and the repairs.
 
 Each has a thread of its own, so that a hung disk, queue or API stops only the
 loop that needs it.
 """
 
+import collections
 import contextlib
 import dataclasses
 import math
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.admin_socket import SUFFIX, AdminSocket, Message
 from nova_uniserver.compute.driver import UniServerDriver
 from nova_uniserver.compute.health import startup, state_events, state_file
-from nova_uniserver.compute.health.drill import ActiveDrill
 from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.health.time_gaps import is_ageing
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling.placement import HostStatus
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.sources import reader
 
 # Seconds that a stopping service waits for each loop to finish its round.
 STOP_TIMEOUT = 2.0
-# Seconds for which a state that is not published yet holds up the drain.
-PUBLISH_TIMEOUT = 30.0
 # Seconds for which a stopping service tries to announce its stop.
 ANNOUNCE_TIMEOUT = 10.0
+# Seconds for which an operator's reset waits for its poll.
+RESET_TIMEOUT = 55.0
 # Seconds between two writes of the state file when only time has passed.
 CHECKPOINT_INTERVAL = 600.0
+
+
+class LoopJob(NamedTuple):
+    #: It names the thread, and is the reason code of its faults.
+    name: str
+    #: Completes "cannot ...".
+    words: str
+    #: Returns the seconds until its next run, or None to wait until it is woken.
+    run: Callable[[], float | None]
+    fault: Kind = Kind.FAULT
+
+
+class _ActiveDrill(NamedTuple):
+    """A state that a host rehearses for a time. Nothing of it is stored."""
+
+    state: State
+    began: float
+    ends: float
+
+    def covers(self, real: State) -> bool:
+        """Return whether it holds. Real trouble ends it, and so cannot pass for it."""
+        return real is State.RELIABLE and clock.now() < self.ends
 
 
 class HostAgent:
@@ -46,7 +68,7 @@ class HostAgent:
         host: str,
         settings: HostSettings,
         driver: UniServerDriver,
-        clock: Callable[[], float],
+        wall_clock: Callable[[], float],
         boot_id: str,
         *,
         fenced: bool,
@@ -59,22 +81,23 @@ class HostAgent:
         A loss of power is no crash if tested() says that a fence test has caused it.
         """
         self._host, self._settings = host, settings
-        self._clock, self._monotonic = clock, monotonic
+        self._clock, self._monotonic = wall_clock, monotonic
         self._margin_controller = settings.margin_controller
-        self._drill: ActiveDrill | None = None
+        self._drill: _ActiveDrill | None = None
         #: What has last been announced, and the real state then.
-        self._told: HostSummary | None = None
+        self._announced: HostSummary | None = None
         self._real: State | None = None
-        self._line: AdminSocket | None = None
+        self._socket: AdminSocket | None = None
         self._loops: dict[str, Loop] = {}
         self._save_lock = threading.Lock()
-        self._poll_lock, self._memory_lock = threading.Lock(), threading.Lock()
+        self._memory_lock = threading.Lock()
+        #: One for each reset that waits for the next poll.
+        self._resets = collections.deque[threading.Event]()
         self._stopped = self._stop_announced = False
         self._publish: Callable[[], None] | None = None
-        self._published = threading.Event()
 
-        wall, began = clock(), self._monotonic()
-        past = _recall(host, settings.state_file, wall, published)
+        wall, began = wall_clock(), self._monotonic()
+        past = _previous_run(settings.executor, settings.state_file, wall, published)
         record = startup.first_record(
             past, boot_id, wall, settings.health, fenced=fenced, tested=tested
         )
@@ -93,7 +116,7 @@ class HostAgent:
         assert record.watched_until is not None
         self._checkpoint = record.watched_until
         self.monitor = Monitor(
-            host,
+            settings.executor,
             record.health,
             settings.health,
             driver.getErrorsUniserver,
@@ -107,16 +130,17 @@ class HostAgent:
             self._poll()
 
     def summary(self) -> HostSummary:
+        """Return what the host publishes, which is a drill's state during a drill."""
         settings, health, drill = self._settings, self.monitor.health, self._drill
         status = HostStatus(
             health.state,
             self._margin_controller.mode,
             self.monitor.blind,
-            settings.dry_run,
-            settings.store,
+            settings.executor.dry_run,
+            settings.disks.name,
             settings.verifies_images,
         )
-        told = HostSummary(
+        summary = HostSummary(
             status,
             health.since,
             health.reason,
@@ -126,15 +150,15 @@ class HostAgent:
             stopped=self._stop_announced,
             drains_groups=True,
             drained_by_service=True,
-            drops_late_requests=not self._settings.dry_run,
+            drops_late_requests=not status.dry_run,
             boot_id=self._record.boot_id,
             revision=self._record.revision,
             settings=settings.published,
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
-            return told
+            return summary
         return dataclasses.replace(
-            told,
+            summary,
             status=dataclasses.replace(status, state=drill.state),
             since=drill.began,
             reason="an operator has ordered a drill",
@@ -143,16 +167,16 @@ class HostAgent:
         )
 
     def reset(self) -> None:
-        """After a repair."""
-        with self._poll_lock:
-            self._reader.forget()
-            self.monitor.reset()
-            self._drill = None
-        self._poll()
+        """Make the host forget its errors after a repair, and wait for that poll."""
+        self._resets.append(done := threading.Event())
+        self.wake("poll")
+        if not done.wait(RESET_TIMEOUT):
+            raise BadInput("the reset waits for a poll that has not ended")
 
     def drill(self, state: State, seconds: float) -> None:
-        now = time.time()
-        drill = ActiveDrill(state, now, now + seconds) if seconds else None
+        """Publish this state for so many seconds. Zero ends a drill."""
+        now = clock.now()
+        drill = _ActiveDrill(state, now, now + seconds) if seconds else None
         if drill and not drill.covers(real := self.monitor.health.state):
             raise BadInput(
                 f"the host is {real.title()} already, which a drill must not hide"
@@ -164,56 +188,42 @@ class HostAgent:
     def start(
         self,
         publish: Callable[[], None],
-        settle: Callable[[], float | None],
         answer: Callable[[Message], Message],
-        reconcile: Callable[[], float | None],
-        users: Callable[[], float],
+        repairs: Iterable[LoopJob],
     ) -> None:
+        """Start the loops that watch the host's health, and one for each repair."""
         self._publish = publish
-        self._line = AdminSocket(self._settings.state_file.with_suffix(SUFFIX), answer)
+        self._socket = AdminSocket(
+            self._settings.state_file.with_suffix(SUFFIX), answer
+        )
         # Its loop tries again, and reports the failure.
         with contextlib.suppress(OSError):
-            self._line.open()
+            self._socket.open()
 
-        def publish_and_tell() -> None:
-            told = self._told
-            try:
-                publish()
-            finally:
-                with self._memory_lock:
-                    if self._told == told:
-                        self._published.set()
-
-        poll, retry = self._settings.poll_interval, self._settings.retry_interval
-        jobs = [
-            ("poll", self._poll, "judge its errors", Kind.FAULT, poll),
-            ("save", self._save, "write its state file", Kind.STATE_UNSAVED, poll),
-            ("publish", publish_and_tell, "publish its state", Kind.FAULT, retry),
-            ("settle", settle, "settle old migrations", Kind.FAULT, retry),
-            ("reconcile", reconcile, "check its moved servers", Kind.FAULT, retry),
-            ("users", users, "read the recovery service's users", Kind.FAULT, retry),
-            ("margins", self._regulate, "set its margins", Kind.FAULT, retry),
-            ("line", self._line.serve, "take commands", Kind.FAULT, retry),
-        ]
-        for name, job, words, kind, interval in jobs:
-            outage = Outage(f"Host {self._host}", words, host=self._host, kind=kind)
-            self._loops[name] = Loop(f"uniserver-{name}", job, outage, interval)
+        for job in (
+            LoopJob("poll", "judge its errors", self._poll),
+            LoopJob("save", "write its state file", self._save, Kind.STATE_UNSAVED),
+            LoopJob("publish", "publish its state", publish),
+            LoopJob("margins", "set its margins", self._set_margins),
+            LoopJob("commands", "take commands", self._socket.serve),
+            *repairs,
+        ):
+            self._loops[job.name] = self._loop(job, self._settings.retry_interval)
         for loop in self._loops.values():
             loop.start()
 
-    def await_publication(self) -> bool:
-        """Until it has been tried. False if the service is stopping."""
-        self._published.wait(PUBLISH_TIMEOUT)
-        return not self._stopped
+    def _loop(self, job: LoopJob, retry_interval: float) -> Loop:
+        who, host = self._settings.executor.who, self._host
+        outage = Outage(who, job.words, reason=job.name, host=host, kind=job.fault)
+        return Loop(f"uniserver-{job.name}", job.run, outage, retry_interval)
 
     def halt(self) -> None:
         """End the loops, and leave the state file as it is."""
         self._stopped = True
-        self._published.set()
         for loop in self._loops.values():
             loop.stop()
-        if self._line:
-            self._line.close()
+        if self._socket:
+            self._socket.close()
         for loop in self._loops.values():
             loop.join(STOP_TIMEOUT)
 
@@ -228,12 +238,11 @@ class HostAgent:
         try:
             self._save()
         except OSError as error:
-            events.emit(
-                Kind.STATE_UNSAVED,
-                f"Host {self._host} cannot record its clean stop, so a reboot will "
-                f"count as a crash unless Nova hears of the stop: {error}",
-                host=self._host,
+            text = (
+                "cannot record its clean stop, so a reboot will count as a crash "
+                f"unless Nova hears of the stop: {error}"
             )
+            self._settings.executor.report(Kind.STATE_UNSAVED, text, reason="stop")
         if self._publish:
             self._announce_stop(self._publish)
 
@@ -246,24 +255,29 @@ class HostAgent:
             announced.set()
 
         # A call through a queue that is down never returns.
-        job = f"Host {self._host}", "announce its clean stop"
-        loop = Loop("uniserver-stop", attempt, Outage(*job, host=self._host), 1.0)
+        loop = self._loop(LoopJob("stop", "announce its clean stop", attempt), 1.0)
         loop.start()
         announced.wait(ANNOUNCE_TIMEOUT)
         loop.stop()
 
     def _poll(self) -> float:
-        with self._poll_lock:
-            try:
-                self.monitor.poll(self._clock(), self._monotonic())
-                self._remember_poll()
-            finally:
-                self._announce()
-        left = self._drill.ends - time.time() if self._drill else 0
+        resets = [self._resets.popleft() for _ in range(len(self._resets))]
+        try:
+            if resets:
+                self._reader.forget()
+                self.monitor.reset()
+                self._drill = None
+            self.monitor.poll(self._clock(), self._monotonic())
+            self._remember_poll()
+        finally:
+            self._announce()
+            for done in resets:
+                done.set()
+        left = self._drill.ends - clock.now() if self._drill else 0
         return min(self._settings.poll_interval, left if left > 0 else math.inf)
 
-    def _regulate(self) -> float | None:
-        """A drill is no reason to touch a voltage."""
+    def _set_margins(self) -> float | None:
+        """Set the margins for the real state. A drill must not touch a voltage."""
         try:
             return self._margin_controller.run(self.monitor.health.state)
         finally:
@@ -272,16 +286,15 @@ class HostAgent:
 
     def _announce(self) -> None:
         with self._memory_lock:
-            real, told = self.monitor.health.state, self.summary()
+            real, summary = self.monitor.health.state, self.summary()
             if real is not State.RELIABLE:
                 self._drill = None
-            before, self._told = self._told, told
+            before, self._announced = self._announced, summary
             changed, self._real = real is not self._real, real
-            state_events.report(self._host, before, told)
-            if told != before:
-                self._published.clear()
-        if told != before:
+            state_events.report(self._host, before, summary, self.monitor.health.cause)
+        if summary != before:
             self.wake("publish")
+            self.wake("requests")
         if changed:
             self.wake("margins")
 
@@ -322,8 +335,8 @@ class HostAgent:
             self._loops[name].wake()
 
 
-def _recall(
-    host: str, path: Path, now: float, published: HostSummary | None
+def _previous_run(
+    executor: Executor, path: Path, now: float, published: HostSummary | None
 ) -> startup.PreviousRun:
     """Read the state file, and set it aside if it cannot be used."""
     try:
@@ -333,8 +346,8 @@ def _recall(
             kept = f"set it aside as {state_file.set_aside(path, now).name}"
         except OSError as error:
             kept = f"cannot set it aside ({error.strerror})"
-        sentence = f"Host {host} cannot use its state file and {kept}: {cause}"
-        events.emit(Kind.STATE_LOST, sentence, host=host)
+        text = f"cannot use its state file and {kept}: {cause}"
+        executor.report(Kind.STATE_LOST, text, reason="file_unreadable")
         return startup.PreviousRun(unreadable=True, published=published)
     deleted = record is None and state_file.take_deletion(path)
     return startup.PreviousRun(record, deleted=deleted, published=published)

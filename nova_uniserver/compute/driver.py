@@ -5,12 +5,12 @@ as it is, which matters because Nova and its tools compare that option's value.
 """
 
 import contextlib
-import time
 from collections.abc import Callable
 from typing import Any
 
 from oslo_config import cfg
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.compat import compute, libvirt_events
@@ -26,14 +26,16 @@ _NO_SUPPORT = 3
 class UniServerDriver(compute.ComputeDriver):
     uniserver_reader: Reader
     uniserver_summary: Callable[[], host_summary.HostSummary]
-    uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[None]]
+    uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[Any]]
+    #: False in a dry run.
+    uniserver_engaged = True
 
     def getErrorsUniserver(self, now: float) -> Harvest:
-        """The one door to error counts: those that are new since the last call."""
+        """Return the errors that are new since the last call, from all sources."""
         return self.uniserver_reader.read(now)
 
     def uniserver_hypervisor_call(self) -> Callable[[], Any] | None:
-        """The libvirt connection's own getErrorsUniserver, if it has one."""
+        """Return the libvirt connection's own getErrorsUniserver, if it has one."""
         connect = getattr(getattr(self, "_host", None), "get_connection", None)
         if connect is None or not hasattr(connect(), "getErrorsUniserver"):
             return None
@@ -79,7 +81,7 @@ class UniServerDriver(compute.ComputeDriver):
         apart = "is_shared_instance_path" in migrate_data and (
             not migrate_data.is_shared_instance_path
         )
-        if apart and not self.uniserver_summary().status.dry_run:
+        if apart and self.uniserver_engaged:
             folders.remove_unused(folders.of(instance.uuid))
         rest = (block_device_info, network_info, disk_info, migrate_data)
         return super().pre_live_migration(context, instance, *rest)
@@ -89,7 +91,7 @@ class UniServerDriver(compute.ComputeDriver):
     ) -> Any:
         with contextlib.ExitStack() as stack:
             shelved = instance.vm_state == "shelved_offloaded"
-            if shelved and not self.uniserver_summary().status.dry_run:
+            if shelved and self.uniserver_engaged:
                 stack.enter_context(partial_disks.marked(self, context, instance))
             return super()._create_image(context, instance, *args, **more)
 
@@ -105,16 +107,16 @@ class UniServerDriver(compute.ComputeDriver):
 
     def get_available_resource(self, nodename: str) -> Any:
         resources = super().get_available_resource(nodename)
-        told = self.uniserver_summary()
-        guests = host_summary.GuestList(time.time(), tuple(self.list_instance_uuids()))
+        summary = self.uniserver_summary()
+        guests = host_summary.GuestList(clock.now(), tuple(self.list_instance_uuids()))
         cpu_info = host_summary.attach_guests(resources.get("cpu_info"), guests)
-        stats = {**(resources.get("stats") or {}), **marks.stats(told.status)}
+        stats = {**(resources.get("stats") or {}), **marks.stats(summary.status)}
         if not cfg.CONF.cinder.cross_az_attach:
             stats[ZONED_VOLUMES] = "True"
         return {
             **resources,
             "stats": stats,
-            "cpu_info": host_summary.attach(cpu_info, told),
+            "cpu_info": host_summary.attach(cpu_info, summary),
         }
 
     def update_provider_tree(
@@ -126,6 +128,7 @@ class UniServerDriver(compute.ComputeDriver):
 
 
 def extend(driver: Any) -> UniServerDriver:
+    """Mix the shim into a driver that Nova has loaded, and return that driver."""
     if compute.manages_other_machines(driver):
         raise BadInput(
             f"[DEFAULT] compute_driver: {type(driver).__name__} manages other "

@@ -12,6 +12,7 @@ from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.margins.controller import MarginController
 from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.priority import PrioritySettings
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.base import Source
 from nova_uniserver.sources.injector import InjectorSource
@@ -22,7 +23,7 @@ _MIN_RETRY, _MAX_RETRY = 0.25, 10.0
 
 @dataclasses.dataclass(frozen=True)
 class HostSettings:
-    dry_run: bool
+    executor: Executor
     poll_interval: float
     #: Seconds after which a loop repeats work that has failed or must wait.
     retry_interval: float
@@ -45,13 +46,9 @@ class HostSettings:
     #: The options that the host publishes, so that others can compare them.
     published: Mapping[str, str]
 
-    @property
-    def store(self) -> str:
-        """The name that the host publishes now. It is empty if the disks are local."""
-        return self.disks.name
-
 
 def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
+    """Return the host's settings, or raise BadInput."""
     conf.checked(options)
     margin_controller = MarginController(
         host,
@@ -63,7 +60,7 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
     injector = conf.injector.settings(options)
     sources = conf.sources.settings(options)
     return HostSettings(
-        dry_run=options.uniserver.dry_run,
+        executor=Executor(f"Host {host}", options.uniserver.dry_run, host=host),
         poll_interval=options.uniserver.poll_interval,
         retry_interval=retry_interval,
         state_file=state_file.location(options.state_path, host),

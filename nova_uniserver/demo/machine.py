@@ -47,7 +47,7 @@ class Machine:
         self._totals = collections.Counter[tuple[Component, Severity]]()
 
     def running(self) -> set[str]:
-        """Only the power tells: a machine that is cut off runs on."""
+        """Return the servers whose guest runs, even if the machine is cut off."""
         guests = list(self.guests.items()) if self.panel.on else []
         return {uuid for uuid, guest in guests if guest.state == power_state.RUNNING}
 
@@ -66,7 +66,7 @@ class Machine:
         return self.monotonic + self.clock_error
 
     def get_connection(self) -> object:
-        """The machine stands in for libvirt's host object and its connection."""
+        """Return the machine, which stands in for libvirt's connection."""
         return self if self.has_error_call else object()
 
     def getErrorsUniserver(self) -> list[dict[str, Any]]:
@@ -100,7 +100,7 @@ class Machine:
                 self._changed.notify_all()
 
     def orphan_migrations(self) -> None:
-        """Nobody will hear how they end, as when the service is killed."""
+        """End the copies without telling anybody, as when the service is killed."""
         with self._changed:
             self._verdicts.update(dict.fromkeys(self.copying))
             self._changed.notify_all()

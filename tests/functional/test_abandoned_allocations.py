@@ -3,16 +3,18 @@
 import threading
 
 import pytest
-from nova import exception
+from nova import context, exception
 from nova.compute import rpcapi
 from nova.compute.manager import ComputeManager
 from nova.conductor.tasks.live_migrate import LiveMigrationTask
 
+from nova_uniserver.cloud import records
 from nova_uniserver.compute.migration import allocations
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.held_messages import hold_once
 
 pytestmark = releases.CLAIMS
 
@@ -74,15 +76,23 @@ def test_an_old_migration_that_never_arrived_is_undone(
 
 def hold_the_order(site, server, monkeypatch):
     """Begin a migration, and return what delivers its order to the source."""
-    send, held = rpcapi.ComputeAPI.live_migration, []
-    monkeypatch.setattr(
-        rpcapi.ComputeAPI,
-        "live_migration",
-        lambda *args, **more: held.append(lambda: send(*args, **more)),
-    )
+    await_order = hold_once(monkeypatch, rpcapi.ComputeAPI, "live_migration")
     site.live_migrate(server)
-    wait_until(lambda: held, "the order")
-    return held[0]
+    return await_order()
+
+
+def test_the_room_of_a_server_that_is_still_here_is_kept(open_site, monkeypatch):
+    """A failed migration holds it, and has no repair, because its task was reset."""
+    site = open_site(2)
+    server = site.boot(3, host="a")
+    hold_the_order(site, server, monkeypatch)
+    site.admin.act(server, "os-resetState", {"state": "active"})
+    migration = records.newest_migration(context.get_admin_context(), server)
+    records.set_status(migration, "error")
+    site.restart("a", cleanly=False)
+    guard = site.machines["a"].manager.allocation_guard
+    assert not guard.run()
+    assert site.allocations()["a"] == {migration.uuid}
 
 
 def test_a_young_migration_keeps_its_room_and_goes_on(open_site, monkeypatch):
@@ -113,9 +123,9 @@ def test_the_order_is_refused_while_the_undoing_waits(open_site, monkeypatch, re
     with monkeypatch.context() as patch:
         patch.setattr(allocations, "give_back", fail)
         site.restart("a", cleanly=False)
-        site.await_event(Kind.STRANDED, "cannot settle", server=server)
+        site.await_event(Kind.STRANDED, reason="repair_failed", server=server)
         deliver()
-        site.await_event(Kind.REFUSED, "live_migration", server=server)
+        site.await_event(Kind.REFUSED, reason="request_given_up", server=server)
     wait_until(lambda: site.statuses(server) == ["error"], "the undoing")
     site.await_true_allocations()
     assert site.running_on(server) == ["a"]

@@ -115,7 +115,7 @@ def test_a_host_goes_down_the_states_and_up_again(site):
 def test_a_clean_reboot_for_patching_comes_back_reliable(site):
     site.restart("a", reboot=True)
     assert site.admin.marks("a") == {"RELIABLE"}
-    assert site.told(Kind.STATE, "rebooted cleanly")
+    assert site.told(Kind.STATE, reason="clean_reboot")
 
 
 def test_a_killed_service_changes_nothing_but_a_crash_does(site):
@@ -123,13 +123,13 @@ def test_a_killed_service_changes_nothing_but_a_crash_does(site):
     assert site.admin.marks("a") == {"RELIABLE"}
     site.restart("a", cleanly=False, reboot=True)
     assert site.admin.marks("a") == {"UNRELIABLE"}
-    assert site.told(Kind.STATE, "it crashed")
+    assert site.told(Kind.STATE, reason="crash")
 
 
 def test_a_crash_after_a_clean_restart_is_still_a_crash(site):
     site.restart("a")
     site.restart("a", cleanly=False, reboot=True)
-    assert site.told(Kind.STATE, "it crashed")
+    assert site.told(Kind.STATE, reason="crash")
 
 
 def test_unavailable_outlasts_a_restart_a_crash_and_a_reboot(site):
@@ -224,7 +224,7 @@ def test_a_fenced_host_comes_back_unreliable(site):
         site.await_event(Kind.HELD, host="a")
         site.set_service("a", forced_down=False)
         booting.result()
-    assert site.told(Kind.STATE, "is Unreliable, because it was fenced")
+    assert site.told(Kind.STATE, reason="fence")
 
 
 def test_errors_that_came_while_the_service_was_stopped_count(site):
@@ -287,7 +287,7 @@ def test_a_blind_host_says_so_and_serves_no_probation(open_site):
     edac = Edac(site)
     site.start(edac.machine)
     assert site.admin.marks("a") == {"RELIABLE", "BLIND"}
-    assert site.told(Kind.BLIND, "edac")[0].alert
+    assert site.told(Kind.BLIND, "edac", reason="no_source")[0].alert
 
     edac.set(ce_count=0, ue_count=0, seconds_since_reset=1)
     site.await_event(Kind.SIGHTED)
@@ -309,7 +309,7 @@ def test_a_faulty_predictor_means_blind_and_loses_no_errors(site, monkeypatch):
         patch.setattr(Trend, "predict", lambda *_: 1 / 0)
         site.machines["a"].suffer(corrected(100))
         wait_until(lambda: "BLIND" in site.admin.marks("a"), "blindness")
-        assert site.await_event(Kind.FAULT, "ZeroDivisionError").alert
+        assert site.await_event(Kind.FAULT, "ZeroDivisionError", reason="poll").alert
         site.boot(0)
     wait_until(lambda: site.admin.marks("a") == {"UNRELIABLE"}, "the verdict")
 
@@ -321,9 +321,9 @@ def test_the_injector_adds_to_the_hypervisors_counts(open_site):
     injector = {"enabled": True, "values_file": str(values), "interval": 0.01}
     machine = site.add("a", {"uniserver_injector": injector})
     site.await_polls("a")
-    assert not site.told(Kind.STATE, "Unreliable")
+    assert {each.facts["state"] for each in site.told(Kind.STATE)} == {"reliable"}
     values.write_text("1\n" * 100)
-    site.await_event(Kind.STATE, "is Unreliable, because its risk")
+    site.await_event(Kind.STATE, reason="risk")
     machine.suffer(UNCORRECTED)
     site.await_polls("a")
     skip_time(site, 7200)
@@ -378,9 +378,9 @@ def test_traits_that_never_reach_placement_are_a_fault_and_are_sent_again(
     with monkeypatch.context() as patch:
         patch.setattr(site.machines["a"].manager.rt.reportclient, "put", break_off)
         site.make_unreliable("a")
-        site.await_event(Kind.FAULT, "cannot publish")
+        site.await_event(Kind.FAULT, reason="publish")
         assert site.admin.marks("a") == {"RELIABLE"}
-    site.await_event(Kind.RECOVERED, "can publish")
+    site.await_event(Kind.RECOVERED, reason="publish")
     assert site.admin.marks("a") == {"UNRELIABLE"}
 
 

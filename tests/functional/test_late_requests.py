@@ -31,6 +31,11 @@ def destroyed(monkeypatch):
     return hosts
 
 
+def dropped(site):
+    refusals = site.told(Kind.REFUSED, reason="server_moved_on")
+    return [each.facts["request"] for each in refusals]
+
+
 def begin_copy(site, server):
     site.machines["a"].restless.add(server)
     site.live_migrate(server)
@@ -69,7 +74,7 @@ def test_a_rollback_spares_the_guest_of_a_later_migration(
         wait_until(lambda: site.host(server) == "b", "the arrival")
     site.machines["b"].manager.rollback_live_migration_at_destination(*rollback)
     assert destroyed == ([] if later else ["b"])
-    assert bool(site.told(Kind.REFUSED, "old request")) == bool(later)
+    assert bool(site.told(Kind.REFUSED, reason="server_moved_on")) == bool(later)
 
 
 def test_a_rollback_spares_a_server_that_is_being_unshelved(
@@ -109,7 +114,7 @@ def test_an_unnamed_rollback_spares_a_server_that_is_being_evacuated(
     site.set_service("a", forced_down=True)
     site.admin.act(server, "evacuate", {})
     wait_until(lambda: site.host(server) == "b", "the evacuation")
-    assert site.told(Kind.REFUSED, "old request")
+    assert site.told(Kind.REFUSED, reason="server_moved_on")
     assert not destroyed
 
 
@@ -135,13 +140,13 @@ def test_a_preparation_is_refused_while_a_later_one_is_awaited(site, monkeypatch
     def preceded(*args, **more):
         try:
             destination.pre_live_migration(request, old, disk=None, migrate_data=None)
-        except exception.MigrationError as error:
-            refusals.append(str(error))
+        except exception.MigrationError:
+            refusals.extend(dropped(site))
         return prepare(*args, **more)
 
     monkeypatch.setattr(ComputeAPI, "pre_live_migration", preceded)
     begin_copy(site, server)
-    assert ["moved on" in each for each in refusals] == [True]
+    assert refusals == ["pre_live_migration"]
 
 
 @releases.CLAIMS
@@ -151,8 +156,9 @@ def test_a_completion_is_refused_while_a_later_migration_copies(site):
     old = records.instance(admin, server)
     old.launched_at -= datetime.timedelta(minutes=1)
     begin_copy(site, server)
-    with pytest.raises(exception.MigrationError, match="moved on"):
+    with pytest.raises(exception.MigrationError):
         site.machines["b"].manager.post_live_migration_at_destination(admin, old, False)
+    assert dropped(site) == ["post_live_migration_at_destination"]
     assert site.host(server) == "a"
 
 
@@ -163,8 +169,9 @@ def test_a_second_completion_is_refused_while_the_server_leaves_again(site):
     site.live_migrate(server)
     wait_until(lambda: site.statuses(server) == ["completed"], "the arrival")
     begin_copy(site, server)
-    with pytest.raises(exception.MigrationError, match="moved on"):
+    with pytest.raises(exception.MigrationError):
         site.machines["a"].manager.post_live_migration_at_destination(admin, old, False)
+    assert dropped(site) == ["post_live_migration_at_destination"]
     assert site.status(server) == "MIGRATING"
 
 
@@ -182,7 +189,8 @@ def test_a_step_is_refused_once_the_server_has_moved_on(site, name, arguments):
     for count, host in enumerate("ba", 1):
         site.live_migrate(server)
         wait_until(lambda n=count: site.statuses(server) == ["completed"] * n, host)
-    with pytest.raises(exception.MigrationError, match="moved on"):
+    with pytest.raises(exception.MigrationError):
         getattr(site.machines["b"].manager, name)(admin, old, **arguments)
+    assert dropped(site) == [name]
     assert site.admin.settled(server)["status"] == "ACTIVE"
     assert site.host(server) == "a"

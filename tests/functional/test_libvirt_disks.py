@@ -11,8 +11,8 @@ from unittest import mock
 from nova import context, exception
 from nova.storage import rbd_utils
 from nova.virt import fake
-from nova_uniserver.cloud.marks.host_summary import Bulletin
-from nova_uniserver.compute import store
+from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.compute.guests import store
 from nova_uniserver.conf import register
 from nova_uniserver.policy.scheduling.placement import HostStatus
 
@@ -21,7 +21,7 @@ config.CONF.set_override("instances_path", sys.argv[1])
 config.CONF.set_override("images_type", "rbd", "libvirt")
 stock = nova_driver.load_compute_driver(None, "libvirt.LibvirtDriver")
 stock.virtapi = shim.virtapi = fake.FakeVirtAPI()
-shim.uniserver_bulletin = lambda: Bulletin(HostStatus())
+shim.uniserver_summary = lambda: HostSummary(HostStatus())
 objects.Instance.save = lambda *args, **more: None
 admin, UUID = context.get_admin_context(), "11111111-1111-1111-1111-111111111111"
 

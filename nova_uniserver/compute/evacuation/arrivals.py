@@ -1,172 +1,195 @@
 """Keeps an evacuation to this host from leaving a second copy, or an empty disk."""
 
-import dataclasses
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nova import exception, objects
 
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.compat import records as compat
+from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.evacuation import outages
-from nova_uniserver.compute.guests.store import DiskStore
+from nova_uniserver.compute.migration import allocations, connections
+from nova_uniserver.policy.migrations import EVACUATION
 from nova_uniserver.policy.recovery.evacuation import POSTPONED
-from nova_uniserver.reporting import events
+from nova_uniserver.policy.repair import evacuations, late_requests
+from nova_uniserver.policy.repair.evacuations import ARRIVING, ArrivalStep
 from nova_uniserver.reporting.events import Kind
 
-# Unlike rebuilding, these are never the task of a retry that has only been asked for.
-_AT_WORK = ("rebuild_block_device_mapping", "rebuild_spawning")
-_FAILED = ("failed", POSTPONED)
 
+class Arrivals(Collaborator):
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        #: The ids of those that have failed here, until they are ended.
+        self._failed: set[int] = set()
+        #: The ids of those of them that have failed in an outage.
+        self._postponed: set[int] = set()
 
-@dataclasses.dataclass(frozen=True)
-class Arrivals:
-    manager: Any
-    context: Any
-    store: DiskStore
-    #: The ids of those that have failed here, until they are settled.
-    broken: set[int] = dataclasses.field(default_factory=set)
-    #: The ids of those of them that have failed in an outage.
-    postponed: set[int] = dataclasses.field(default_factory=set)
+    def evacuate(self, given: Any, node: str, rebuild: Callable[..., None]) -> None:
+        """Have Nova rebuild a server here, unless the request is an old one."""
+        if not given:
+            rebuild()
+        elif move := self._admit(given, node):
+            try:
+                rebuild(migration=move)
+            except Exception:
+                self._failed.add(move.id)
+                raise
+            finally:
+                self._manager.wake("repair")
 
-    def awaited(self, migration: Any) -> bool:
-        """A request can lie in the queue of a dead host until long after its retry."""
-        now = records.migration(self.context, migration.id)
-        instance = self._instance(migration.instance_uuid)
-        return bool(
-            now
-            and now.status == "accepted"
-            and instance
-            and (instance.host, instance.task_state)
-            == (now.source_compute, "rebuilding")
-            and self._allocated_here(instance.uuid)
+    def _admit(self, given: Any, node: str) -> Any:
+        """Return the evacuation's current record, or None if the request is dropped."""
+        manager, context = self._manager, self._context
+        server, own = given.instance_uuid, given
+        if given.migration_type != EVACUATION:
+            # The conductor takes any accepted record, even a live migration's. With
+            # that one nobody could see that the evacuation has begun.
+            own = records.newest_migration(context, server, migration_type=EVACUATION)
+        now = own and records.migration(context, own.id)
+        why = late_requests.evacuation(
+            records.migration_facts(now) if now else None,
+            records.server(context, server),
+            # Without placement there is no retry.
+            has_room=allocations.has_room_here(manager, server) is not False,
         )
+        if manager.incoming.drops("evacuation", server, why):
+            return None
+        with logging_failure(f"set the old migration of server {server} aside"):
+            manager.allocation_guard.guard(server, node)
+            if own is not given:
+                records.set_status(given, "error")
+        return own
 
-    def _allocated_here(self, server: str) -> bool:
-        """Nova gives a retry the same record. Without placement there is no retry."""
-        client = self.manager.reportclient
-        held = client.get_allocations_for_consumer(self.context, server)
-        nodes = objects.ComputeNodeList.get_all_by_host(self.context, self.manager.host)
-        return not held or any(node.uuid in held for node in nodes)
+    @contextlib.contextmanager
+    def spawning(self, context: Any, instance: Any, target: object) -> Iterator[None]:
+        """Prepare for the server's guest, and keep it off if Nova would stop it."""
+        manager, state = self._manager, instance.vm_state
+        manager.reconciler.before_spawn(context, instance, reserve=False)
+        self._require_disks(instance)
+        connections.reset_pci_slots(instance)
+        with manager.resizes.evacuating(instance), contextlib.ExitStack() as stack:
+            if state == "stopped" or (target == "stopped" and state != "error"):
+                stack.enter_context(manager.spawning_stopped(instance.uuid))
+            yield
 
-    def require_disks(self, instance: Any) -> None:
+    def _require_disks(self, instance: Any) -> None:
         """Refuse a server whose disks are on a shared store that this host cannot see.
 
         Nova would make new disks, without a word.
         """
+        server, driver = instance.uuid, self._manager.driver
         source = objects.ComputeNode.get_by_host_and_nodename(
-            self.context, instance.host, instance.node
+            self._context, instance.host, instance.node
         )
-        store = marks.status(source.stats or {}).store
-        if not store:
+        if not (store := marks.status(source.stats or {}).store):
             return
-        host, driver = self.manager.host, self.manager.driver
-        for names in self._disks(instance):
-            if any(self.store.has_disk(driver, instance, n, store) for n in names):
+        # The possible names of the root disk, and of the first ephemeral one.
+        disks: list[tuple[str, ...]] = [("disk.eph0", "disk.local")]
+        disks = disks if instance.flavor.ephemeral_gb else []
+        if not records.boots_from_volume(self._context, server):
+            disks.insert(0, ("disk",))
+        for names in disks:
+            has_disk = self._settings.disks.has_disk
+            if any(has_disk(driver, instance, name, store) for name in names):
                 continue
             why = f"it does not see the server's {names[0]!r} on the store {store!r}"
-            events.emit(
-                Kind.EVACUATION_FAILED,
-                f"Host {host} refuses server {instance.uuid}, because {why}",
-                host=host,
-                server=instance.uuid,
+            text = f"refuses server {server}, because {why}"
+            self._executor.report(
+                Kind.EVACUATION_FAILED, text, server, reason="disk_unseen"
             )
             # With this error Nova frees the room here, and keeps the server's state.
             raise exception.RescheduledException(
-                instance_uuid=instance.uuid, reason=f"host {host} refuses, as {why}"
+                instance_uuid=server, reason=f"host {self._host} refuses, as {why}"
             )
 
-    def _disks(self, instance: Any) -> list[tuple[str, ...]]:
-        """Return the possible names of the root disk and the first ephemeral one."""
-        root = objects.BlockDeviceMappingList.get_by_instance_uuid(
-            self.context, instance.uuid
-        ).root_bdm()
-        disks: list[tuple[str, ...]] = [] if root and root.is_volume else [("disk",)]
-        if instance.flavor.ephemeral_gb:
-            disks.append(("disk.eph0", "disk.local"))
-        return disks
+    def fail(self, instance: Any, move: Any, error: Exception) -> None:
+        """Remove the guest of a failed evacuation, and note if an outage caused it."""
 
-    def note_failure(self, instance: Any, move: Any, error: Exception) -> None:
-        """Note whether an outage has made the evacuation fail, and not a fault."""
-
-        def ask_neutron() -> None:
+        def probe_neutron() -> None:
             if compat.network_info(instance):
-                network = self.manager.network_api
-                network.list_ports(self.context, device_id=instance.uuid)
+                network = self._manager.network_api
+                network.list_ports(self._context, device_id=instance.uuid)
 
-        if outages.explains(error, (ask_neutron, self.store.probe)):
-            self.postponed.add(move.id)
+        probes = (probe_neutron, self._settings.disks.probe)
+        if (
+            move
+            and move.migration_type == EVACUATION
+            and outages.explains(error, probes)
+        ):
+            self._postponed.add(move.id)
+        self._remove_guest(instance.uuid)
 
     def failed_status(self, move: Any) -> str:
-        return POSTPONED if move.id in self.postponed else "failed"
+        """Return the status that tells the recovery service why the move has failed."""
+        return POSTPONED if move.id in self._postponed else "failed"
 
-    def undo_interrupted(self) -> None:
-        """Nova leaves those that a killed service had begun as they are, for good."""
-        filters = {
-            "host": self.manager.host,
-            "migration_type": "evacuation",
-            "status": "pre-migrating",
-        }
-        for move in objects.MigrationList.get_by_filters(self.context, filters):
-            self._undo(move)
+    def end_interrupted(self) -> None:
+        """End the evacuations that a killed service had begun, which Nova leaves."""
+        for move in records.migrations(
+            self._context, host=self._host, migration_type=EVACUATION, status=ARRIVING
+        ):
+            self._end(move)
 
-    def settle(self) -> None:
-        """Nova tries to record a failure only once, and the outage may be its cause."""
-        for number in list(self.broken):
-            if move := records.migration(self.context, number):
-                last = records.newest_migration(self.context, move.instance_uuid)
-                if last.id == move.id and move.status in ("pre-migrating", *_FAILED):
-                    self._undo(move)
-            self.broken.discard(number)
-            self.postponed.discard(number)
+    def end_failed(self) -> None:
+        """End those that have failed. Nova records that once, perhaps in an outage."""
+        for number in list(self._failed):
+            if move := records.migration(self._context, number):
+                last = records.newest_migration(self._context, move.instance_uuid)
+                if last.id == move.id and move.status in (
+                    ARRIVING,
+                    "failed",
+                    POSTPONED,
+                ):
+                    self._end(move)
+            self._failed.discard(number)
+            self._postponed.discard(number)
 
-    def _undo(self, move: Any) -> None:
-        if move.dest_compute != self.manager.host:
-            return
-        instance = self._instance(move.instance_uuid)
-        if instance and instance.host == self.manager.host:
-            move.status = "done"
-        else:
-            if instance and (move.status not in _FAILED or self._untidy(instance)):
-                self.remove_copy(instance.uuid)
-                self._give_up(instance, move)
-            # Only now may the recovery service try again.
-            move.status = self.failed_status(move)
-        move.save()
+    def _end(self, move: Any) -> None:
+        manager, server = self._manager, move.instance_uuid
+        instance = records.instance(self._context, server)
+        for step in evacuations.end_arrival(
+            records.migration_facts(move),
+            records.server_facts(instance) if instance else None,
+            self._host,
+            has_guest=bool(instance and manager.driver.instance_exists(instance)),
+        ):
+            match step:
+                case ArrivalStep.MARK_DONE:
+                    records.set_status(move, "done")
+                case ArrivalStep.REMOVE_GUEST:
+                    self._remove_guest(server)
+                case ArrivalStep.FREE_ROOM:
+                    allocations.release_destination(manager, move)
+                case ArrivalStep.FAIL_SERVER:
+                    # Read last, since the task may be a retry's by now.
+                    retried = (
+                        records.newest_migration(self._context, server).id > move.id
+                    )
+                    if not retried and (instance.task_state or "").startswith(
+                        "rebuild"
+                    ):
+                        instance.vm_state, instance.task_state = "error", None
+                        instance.save()
+                case ArrivalStep.MARK_FAILED:
+                    records.set_status(move, self.failed_status(move))
 
-    def _untidy(self, instance: Any) -> bool:
-        spawning = instance.task_state in _AT_WORK
-        return spawning or bool(self.manager.driver.instance_exists(instance))
-
-    def remove_copy(self, server: str) -> None:
-        """An evacuation can fail after its guest has started. The disks are kept."""
-        manager, instance = self.manager, self._instance(server)
-        if not instance or instance.host == manager.host:
-            return
-        if manager.driver.instance_exists(instance):
-            manager.driver.destroy(
-                self.context, instance, compat.network_info(instance), None, False
+    def _remove_guest(self, server: str) -> None:
+        """Remove the guest, but not the disks, of a server that belongs elsewhere."""
+        driver = self._manager.driver
+        instance = records.instance(self._context, server, "info_cache")
+        if (
+            instance
+            and instance.host != self._host
+            and driver.instance_exists(instance)
+        ):
+            network = compat.network_info(instance)
+            driver.destroy(self._context, instance, network, None, False)
+            text = (
+                f"removes its copy of server {server} but not the disks, because its "
+                "evacuation did not finish"
             )
-            events.emit(
-                Kind.REPAIRED,
-                f"Host {manager.host} removes its copy of server {instance.uuid} but "
-                "not the disks, because its evacuation did not finish",
-                host=manager.host,
-                server=instance.uuid,
+            self._executor.report(
+                Kind.REPAIRED, text, server, reason="evacuation_failed"
             )
-
-    def _give_up(self, instance: Any, move: Any) -> None:
-        self.manager.reportclient.remove_provider_tree_from_instance_allocation(
-            self.context, instance.uuid, self._provider(move)
-        )
-        retried = records.newest_migration(self.context, instance.uuid).id > move.id
-        if not retried and (instance.task_state or "").startswith("rebuild"):
-            instance.vm_state, instance.task_state = "error", None
-            instance.save()
-
-    def _provider(self, move: Any) -> Any:
-        return objects.ComputeNode.get_by_host_and_nodename(
-            self.context, move.dest_compute, move.dest_node
-        ).uuid
-
-    def _instance(self, server: str) -> Any:
-        return records.instance(self.context, server, "info_cache")

@@ -14,7 +14,7 @@ _NO_CONNECTION = (
 )
 _HTTP_CLIENTS = ("cinderclient", "keystoneauth1", "neutronclient", "openstack")
 _CEPH_CLIENTS = ("rados", "rbd")
-_CEPH_AWAY = (errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
+_CEPH_DOWN = (errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN)
 
 
 def explains(error: BaseException, probes: Iterable[Callable[[], object]]) -> bool:
@@ -39,7 +39,7 @@ def _is_outage(error: BaseException) -> bool:
         client = type(each).__module__.partition(".")[0]
         if isinstance(each, _NO_CONNECTION):
             return True
-        if client in _CEPH_CLIENTS and getattr(each, "errno", None) in _CEPH_AWAY:
+        if client in _CEPH_CLIENTS and getattr(each, "errno", None) in _CEPH_DOWN:
             return True
         # The API answers so if its backend is down, and a proxy if the API is.
         if (

@@ -6,40 +6,43 @@ start a guest meanwhile.
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from nova import exception
-
+from nova_uniserver import clock
 from nova_uniserver.cloud import records
-from nova_uniserver.reporting import events
+from nova_uniserver.compute import files
+from nova_uniserver.compute.collaborator import Collaborator
+from nova_uniserver.policy.migrations import COPYING, EVACUATION, QUEUED, STARTING
+from nova_uniserver.policy.repair import evacuations
+from nova_uniserver.policy.repair.evacuations import RejoinStep
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage
 
-# Seconds between two looks. Each sends a heartbeat.
+# Seconds between two polls. Each sends a heartbeat.
 INTERVAL = 1.0
-_OPEN = ["accepted", "pre-migrating", "queued", "preparing", "running", "done"]
-_ARRIVED = ("done", "completed", "finished", "confirmed")
+# Nova's clean-up takes an evacuation with one of these statuses for a success.
+_UNCLEANED = (*STARTING, "done")
 
 
-class RejoinGate:
-    def __init__(self, manager: Any, context: Any, note: Path) -> None:
-        """The note is a file that lets a successor finish what a kill cuts short."""
-        self._manager, self._context, self._note = manager, context, note
-        self._host = manager.host
+class RejoinGate(Collaborator):
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        #: It lets a successor finish what a kill cuts short.
+        self._note = self._settings.state_file.with_suffix(".held")
+        #: Set when the service stops.
         self.abandoned = threading.Event()
         self.held = False
         self._last_beat = 0.0
 
-    def begin(self, service: Any) -> None:
-        self._service = service
+    def begin(self, service: Any = None) -> None:
+        """Note whether the host is held. Take Nova's record of it, if Nova has one.
+
+        Nova goes on with that record, whose count of heartbeats must be right.
+        """
+        self._service = service = service or records.service(self._context, self._host)
         if service and service.forced_down:
-            # A full disk must not let the host past its hold.
-            with contextlib.suppress(OSError):
-                self._note.parent.mkdir(parents=True, exist_ok=True)
-                self._note.touch()
+            files.touch(self._note)
         self.held = bool(service and (service.forced_down or self._note.exists()))
 
     def end(self) -> None:
@@ -49,7 +52,7 @@ class RejoinGate:
     def clean_up(self, nova: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Run Nova's clean-up of evacuated servers, and wait if the host is held.
 
-        Returns the evacuations that Nova has dealt with, by server.
+        Return the evacuations that Nova has dealt with, by server.
         """
         self._clean_up = nova
         self._close_outdated_evacuations()
@@ -61,7 +64,7 @@ class RejoinGate:
         The heartbeat calls off a fence that has not begun, and makes Nova refuse to
         evacuate from a host that is not forced down.
         """
-        if not (self._service and self.beat().forced_down):
+        if not (self._service and self._beat().forced_down):
             return False
         self.begin(self._service)
         return True
@@ -71,103 +74,71 @@ class RejoinGate:
         if self.check_forced_down():
             self._wait()
 
-    def keep_beating(self) -> None:
+    def beat_if_due(self) -> None:
         """Send a heartbeat if one is due. An outage is for other steps to report."""
-        if self._service and time.monotonic() - self._last_beat >= INTERVAL:
+        if self._service and clock.monotonic() - self._last_beat >= INTERVAL:
             with contextlib.suppress(Exception):
-                self.beat()
+                self._beat()
 
     def _wait(self) -> dict[str, Any]:
-        self._say(Kind.HELD, "starts no guest, because it is forced down")
-        outage = Outage(f"Host {self._host}", "clean up", host=self._host)
+        text = "starts no guest, because it is forced down"
+        self._executor.report(Kind.HELD, text, reason="forced_down")
+        outage = Outage(
+            f"Host {self._host}", "clean up", reason="rejoin", host=self._host
+        )
         evacuated: dict[str, Any] = {}
         while True:
             try:
                 # Read first: an evacuation can begin until the flag is cleared.
-                released = not self.beat().forced_down
-                if settled := self._close_lost_moves():
+                released = not self._beat().forced_down
+                if idle := self._close_lost_moves():
                     evacuated |= self._clean_up()
             except Exception as error:
                 outage.failed(error)
             else:
                 outage.worked()
-                if released and settled:
+                if released and idle:
                     break
             if self.abandoned.wait(INTERVAL):
                 raise SystemExit
-        self._say(Kind.RELEASED, "starts its guests, as it is no longer forced down")
+        text = "starts its guests, as it is no longer forced down"
+        self._executor.report(Kind.RELEASED, text, reason="not_forced_down")
         return evacuated
 
-    def beat(self) -> Any:
-        """Tells the recovery service that the host is back. Saving also rereads."""
-        self._last_beat = time.monotonic()
+    def _beat(self) -> Any:
+        """Send a heartbeat, and return the service's record, which saving rereads."""
+        self._last_beat = clock.monotonic()
         self._service.report_count += 1
         self._service.save()
         return self._service
 
     def _close_outdated_evacuations(self) -> None:
-        """Close the evacuations from here of each server that has since come back.
-
-        Nova closes only one record for each server at a start. At a later start it
-        would destroy the guest for another, and drop its allocation.
-        """
-        for move in records.migrations(
-            self._context,
-            source_compute=self._host,
-            migration_type="evacuation",
-            status=["accepted", "pre-migrating", "done"],
-        ):
-            instance = records.instance(self._context, move.instance_uuid)
-            if not (instance and instance.host == self._host):
-                continue
-            moves = records.migrations(self._context, instance_uuid=instance.uuid)
-            if any(each.id >= move.id and each.status in _ARRIVED for each in moves):
-                move.status = "completed" if move.status == "done" else "error"
-                move.save()
+        """Close the evacuations from here of each server that has since come back."""
+        for move in self._moves_away(_UNCLEANED, migration_type=EVACUATION):
+            server = records.server(self._context, move.instance_uuid)
+            if server and server.host == self._host:
+                moves = records.history(self._context, move.instance_uuid)
+                facts = records.migration_facts(move)
+                if status := evacuations.status_after_return(facts, moves):
+                    records.set_status(move, status)
 
     def _close_lost_moves(self) -> bool:
-        """False while a server is being evacuated.
-
-        Nova's clean-up takes any open evacuation for a success, and would destroy a
-        server that has never left.
-        """
-        settled = True
-        for move in records.migrations(
-            self._context, source_compute=self._host, status=_OPEN
-        ):
-            instance = records.instance(self._context, move.instance_uuid)
-            if instance is None:
+        """Close the moves that came to nothing. Return False during an evacuation."""
+        context, idle = self._context, True
+        for move in self._moves_away((*_UNCLEANED, *QUEUED, *COPYING)):
+            if not (server := records.server(context, move.instance_uuid)):
                 continue
-            here = instance.host == self._host
-            if move.migration_type != "evacuation":
-                lost = self._overtaken(move)
-            elif here and (instance.task_state or "").startswith("rebuild"):
-                settled = lost = False
-            elif (
-                here
-                and move.status == "pre-migrating"
-                and self._alive(move.dest_compute)
-            ):
-                # Nova clears the task just before it gives the server its new host.
-                settled = lost = False
-            else:
-                lost = here
-            if lost:
-                move.status = "error"
-                move.save()
-        return settled
+            up = records.known_forced_down(context, move.dest_compute) is False
+            moves = records.history(context, move.instance_uuid)
+            facts = records.migration_facts(move)
+            step = evacuations.at_rejoin(facts, server, moves, destination_up=up)
+            idle = idle and step is not RejoinStep.WAIT
+            if step is RejoinStep.MARK_FAILED:
+                records.set_status(move, "error")
+        return idle
 
-    def _overtaken(self, move: Any) -> bool:
-        last = records.newest_migration(
-            self._context, move.instance_uuid, migration_type="evacuation"
+    def _moves_away(self, statuses: tuple[str, ...], **filters: str) -> list[Any]:
+        here, status = self._host, list(statuses)
+        return records.migrations(
+            self._context, None, source_compute=here, status=status, **filters
         )
-        return bool(last and last.id > move.id)
-
-    def _alive(self, host: str) -> bool:
-        try:
-            return not records.forced_down(self._context, host)
-        except exception.ComputeHostNotFound:
-            return False
-
-    def _say(self, kind: Kind, predicate: str) -> None:
-        events.emit(kind, f"Host {self._host} {predicate}", host=self._host)

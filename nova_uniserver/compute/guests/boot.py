@@ -9,19 +9,20 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import threading
-import time
 from collections.abc import Callable, Collection
 from typing import Any
 
 from nova import exception, objects, utils
 from nova.compute import power_state
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import records
-from nova_uniserver.compute.evacuation.rejoin import INTERVAL, RejoinGate
+from nova_uniserver.compute import files
+from nova_uniserver.compute.collaborator import Collaborator
+from nova_uniserver.compute.evacuation.rejoin import INTERVAL
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.migration import connections
-from nova_uniserver.compute.settings import HostSettings
-from nova_uniserver.policy import priority
+from nova_uniserver.policy import migrations, priority
 from nova_uniserver.policy.repair import boot
 from nova_uniserver.policy.repair.boot import STARTING, BootStep, GuestAtBoot
 from nova_uniserver.reporting import events
@@ -37,29 +38,27 @@ class _PendingStart:
     server: str
     label: str
     priority: int
-    since: float = dataclasses.field(default_factory=time.monotonic)
+    since: float = dataclasses.field(default_factory=clock.monotonic)
     failures: int = 0
     not_before: float = 0.0
     #: A thread is at work on it.
     busy: bool = False
-    #: The alerts that have been raised about it.
-    alerts: set[str] = dataclasses.field(default_factory=set)
 
 
-class GuestStarter:
-    def __init__(
-        self, manager: Any, context: Any, settings: HostSettings, rejoin: RejoinGate
-    ) -> None:
-        self._manager, self._context, self._settings = manager, context, settings
-        self._host, self._rejoin = manager.host, rejoin
+class GuestStarter(Collaborator):
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        self._rejoin = manager.rejoin
+        #: Whether this start of the service starts guests.
+        self.booted = False
         #: It exists until the last start, so that a successor goes on with them.
-        self._note = settings.state_file.with_suffix(".starting")
+        self._note = self._settings.state_file.with_suffix(".starting")
         #: By server, highest priority first.
         self.pending: dict[str, _PendingStart] = {}
         #: The servers that must stay off, since they may run on another host.
         self.withheld: set[str] = set()
 
-    def due(self) -> bool:
+    def is_due(self) -> bool:
         """Return whether this start of the service must start guests."""
         if self._rejoin.held or self._settings.resume_guests or self._note.exists():
             return True
@@ -73,7 +72,7 @@ class GuestStarter:
 
     def collect(self, evacuated: Collection[str]) -> None:
         """Find the servers to start. Call it before Nova has cleared any task."""
-        found = []
+        self.booted, found = True, []
         for instance in self._instances():
             if instance.uuid in evacuated:
                 continue
@@ -90,18 +89,23 @@ class GuestStarter:
             if boot.next_step(case) is not BootStep.NOTHING:
                 found.append(start)
             elif (case.state == "error" or case.may_have_left) and ran and not case.up:
-                why = "because it may run on another host"
-                self._alert(start, "does not start", why)
+                text = "does not start {}, because it may run on another host"
+                self._alert(start, text, reason="may_run_elsewhere")
                 self.withheld.add(instance.uuid)
             elif case.state == "rescued" and ran and not self._settings.resume_guests:
-                self._alert(start, "does not start", "because it is in rescue")
+                text = "does not start {}, because it is in rescue"
+                self._alert(start, text, reason="in_rescue")
         found.sort(key=lambda each: (-each.priority, each.server))
         self.pending = {each.server: each for each in found}
         if self.pending:
-            # A full disk must not keep the guests down.
-            with contextlib.suppress(OSError):
-                self._note.parent.mkdir(parents=True, exist_ok=True)
-                self._note.touch()
+            files.touch(self._note)
+
+    def initializes(self, instance: Any) -> bool:
+        """Return whether this starts the server, so that Nova must leave it alone.
+
+        Nova would plug its ports as they were on another host, and fail at that.
+        """
+        return instance.uuid in self.pending and instance.task_state in (None, STARTING)
 
     def start_all(self) -> None:
         """Give each guest its first try. Nova's own heartbeat has not begun yet."""
@@ -110,7 +114,7 @@ class GuestStarter:
             self._rejoin.wait_if_forced_down()
             return True
 
-        self._round(released, self._rejoin.keep_beating)
+        self._round(released, self._rejoin.beat_if_due)
 
     def retry(self) -> float | None:
         """Go on with those that are left. Return the seconds until the next round."""
@@ -123,14 +127,14 @@ class GuestStarter:
         for start in list(self.pending.values()):
             if self._rejoin.abandoned.is_set():
                 return
-            if start.busy or time.monotonic() < start.not_before:
+            if start.busy or clock.monotonic() < start.not_before:
                 continue
             try:
                 if released():
                     self._advance_in_a_thread(start, beat)
             except Exception as error:
                 self._alert_waiting(start, error)
-        if not self.pending:
+        if self.booted and not self.pending:
             with contextlib.suppress(OSError):
                 self._note.unlink()
 
@@ -152,13 +156,14 @@ class GuestStarter:
                 start.busy = False
 
         thread = threading.Thread(target=work, name="uniserver-start", daemon=True)
-        start.busy, began = True, time.monotonic()
+        start.busy, began = True, clock.monotonic()
         thread.start()
         while not concurrent.futures.wait([outcome], INTERVAL).done:
             if self._rejoin.abandoned.is_set():
                 return
-            if time.monotonic() - began > START_TIMEOUT:
-                self._alert(start, "is still starting", "and goes on with the others")
+            if clock.monotonic() - began > START_TIMEOUT:
+                text = "is still starting {}, and goes on with the others"
+                self._alert(start, text, reason="start_hangs")
                 return
             beat()
         outcome.result()
@@ -169,17 +174,17 @@ class GuestStarter:
             self._context,
             instance_uuid=start.server,
             source_compute=self._host,
-            migration_type="evacuation",
-            status=["accepted", "pre-migrating"],
+            migration_type=migrations.EVACUATION,
+            status=list(migrations.STARTING),
         )
         instance = records.instance(self._context, start.server, *_DETAILS)
         step = BootStep.NOTHING
         if instance and instance.host == self._host:
             step = boot.next_step(self._case(instance, bool(moves), start.failures))
         if step is BootStep.WAIT:
-            if time.monotonic() - start.since > START_TIMEOUT:
-                why = f"because its task ({instance.task_state}) does not end"
-                self._alert(start, "still waits to start", why)
+            if clock.monotonic() - start.since > START_TIMEOUT:
+                text = "still waits to start {}, because its task does not end"
+                self._alert(start, text, instance.task_state, reason="task_stuck")
             return
         if step is BootStep.START and not self._try(start, instance):
             return
@@ -199,26 +204,28 @@ class GuestStarter:
                 return False
         try:
             self._manager.resizes.end_here(self._context, instance)
-            connections.bring_home(self._manager, self._context, instance)
-            if self._taken_away(instance):
+            connections.connect_here(self._manager, self._context, instance)
+            if self._is_evacuated(instance):
                 return False
             self._manager.start_guest(self._context, instance)
-        except connections.ServiceAway as error:
+        except connections.ServiceOutage as error:
             self._alert_waiting(start, error)
             return False
         except Exception as error:
             events.LOG.exception("Cannot start server %s.", start.server)
             start.failures += 1
-            start.not_before = time.monotonic() + boot.retry_delay(
+            start.not_before = clock.monotonic() + boot.retry_delay(
                 start.failures, self._settings.retry_interval
             )
-            rest = f"and tries at most {boot.MAX_ATTEMPTS} times: {error}"
-            self._alert(start, "has failed to start", rest)
+            text = (
+                f"has failed to start {{}}, and tries {boot.MAX_ATTEMPTS} times in all"
+            )
+            self._alert(start, text, error, reason="start_failed")
             return False
         self._finish(start, instance)
         return True
 
-    def _taken_away(self, instance: Any) -> bool:
+    def _is_evacuated(self, instance: Any) -> bool:
         """Return whether an evacuation has begun, which Nova lets pass any task."""
         now = records.instance(self._context, instance.uuid)
         return bool(
@@ -232,13 +239,17 @@ class GuestStarter:
         try:
             instance.save(expected_task_state=[STARTING])
         except (exception.InstanceUpdateConflict, exception.InstanceNotFound):
-            if self._taken_away(instance):
+            if self._is_evacuated(instance):
                 self._manager.driver.power_off(instance)
-                why = "again, because its evacuation has begun"
-                self._emit(Kind.REFUSED, start, "switches off", why)
+                text = f"switches off {start.label}, because its evacuation has begun"
+                self._executor.report(
+                    Kind.REFUSED, text, start.server, reason="evacuating"
+                )
         else:
-            why = f"of priority {start.priority}, because it was running here"
-            self._emit(Kind.RESTARTED, start, "has started", why)
+            text = f"has started {start.label} of priority {start.priority} again"
+            self._executor.report(
+                Kind.RESTARTED, text, start.server, reason="host_booted"
+            )
 
     def _give_up(self, start: _PendingStart, instance: Any) -> None:
         """Leave the server stopped. In ERROR, Nova would not let its owner start it."""
@@ -247,8 +258,10 @@ class GuestStarter:
         if instance.vm_state == "active":
             instance.vm_state = "stopped"
         instance.save(expected_task_state=[task])
-        why = f"for its owner to start, because {start.failures} starts have failed"
-        self._alert(start, "leaves", why)
+        text = (
+            f"leaves {{}} for its owner to start, after {start.failures} failed starts"
+        )
+        self._alert(start, text, reason="start_given_up")
 
     def _instances(self) -> Any:
         return objects.InstanceList.get_by_host(self._context, self._host, ["flavor"])
@@ -260,7 +273,7 @@ class GuestStarter:
         off, up = instance.power_state == power_state.SHUTDOWN, self._up(instance)
         gone = self._manager._get_power_state(instance) == power_state.NOSTATE
         left = gone and any(
-            move.migration_type != "evacuation"
+            move.kind != migrations.EVACUATION
             for move in connections.failed_moves(instance)
         )
         return GuestAtBoot(
@@ -271,13 +284,13 @@ class GuestStarter:
         return self._manager._get_power_state(instance) not in connections.DOWN
 
     def _alert_waiting(self, start: _PendingStart, error: Exception) -> None:
-        self._alert(start, "cannot yet start", f"and keeps trying: {error}")
+        text = "cannot yet start {}, and keeps trying"
+        self._alert(start, text, error, reason="start_postponed")
 
-    def _alert(self, start: _PendingStart, verb: str, rest: str) -> None:
-        if verb not in start.alerts:
-            start.alerts.add(verb)
-            self._emit(Kind.STRANDED, start, verb, rest)
-
-    def _emit(self, kind: Kind, start: _PendingStart, verb: str, rest: str) -> None:
-        sentence = f"Host {self._host} {verb} {start.label} {rest}"
-        events.emit(kind, sentence, host=self._host, server=start.server)
+    def _alert(
+        self, start: _PendingStart, predicate: str, cause: object = None, *, reason: str
+    ) -> None:
+        """Alert once for each reason. In the predicate, {} stands for the server."""
+        if self._executor.is_new(f"start of {start.server}", reason):
+            text = predicate.format(start.label) + (f": {cause}" if cause else "")
+            self._executor.report(Kind.STRANDED, text, start.server, reason=reason)

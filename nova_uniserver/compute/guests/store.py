@@ -31,6 +31,7 @@ _SHARED = frozenset(
 
 
 def shared(options: cfg.ConfigOpts) -> bool:
+    """Return whether other hosts see the disks of this host's servers."""
     if given := options.uniserver.disk_store:
         return bool(given.lower() != LOCAL)
     if options.libvirt.images_type in ("rbd", "lvm"):
@@ -58,7 +59,7 @@ class _Cluster:
 
 class DiskStore:
     def __init__(
-        self, options: cfg.ConfigOpts, host: str, retry_interval: float = 10.0
+        self, options: cfg.ConfigOpts, host: str, retry_interval: float
     ) -> None:
         libvirt, self._host = options.libvirt, host
         self._pool = None
@@ -102,7 +103,7 @@ class DiskStore:
         if pool is None:
             return
 
-        def ask() -> None:
+        def query() -> None:
             cluster = _Cluster(pool.fsid(), _digest(pool))
             self.name = f"rbd:{pool.name}@{cluster.fsid}"
             answered.set()
@@ -110,8 +111,10 @@ class DiskStore:
             with contextlib.suppress(OSError):
                 files.save(self._path, cluster)
 
-        outage = Outage(f"Host {self._host}", "read Ceph's fsid", host=self._host)
-        self._loop = Loop("uniserver-ceph", ask, outage, self._retry_interval)
+        outage = Outage(
+            f"Host {self._host}", "read Ceph's fsid", reason="ceph", host=self._host
+        )
+        self._loop = Loop("uniserver-ceph", query, outage, self._retry_interval)
         self._loop.start()
         if not answered.wait(START_TIMEOUT):
             outage.failed(Unreachable(f"no answer in {START_TIMEOUT:g} s"))
@@ -148,13 +151,13 @@ def _digest(pool: ceph.Pool) -> str:
 
 
 def _file_system(path: Path) -> str:
-    """The last mount on the way to it covers all earlier ones."""
+    """Return the type of the last mount on the way, which covers all earlier ones."""
     mounts = psutil.disk_partitions(all=True)
     return [str(m.fstype) for m in mounts if path.is_relative_to(m.mountpoint)][-1]
 
 
 def _identity(file: Path) -> str:
-    """Hosts may mount one store under different names. The first host names it."""
+    """Return the name that the first host gave the store, wherever it is mounted."""
     if not file.exists():
         draft = file.with_name(f"{file.name}.{uuid.uuid4()}")
         draft.write_text(f"{uuid.uuid4()}\n")

@@ -21,7 +21,7 @@ def conditions(holding: Iterable[Condition]) -> list[dict[str, Any]]:
 def components(
     health: Health, now: float, settings: HealthSettings
 ) -> dict[str, dict[str, Any]]:
-    """Memory, and each other component that has had errors."""
+    """Return the counts and risk of memory, and of each other component with errors."""
     bins = min(math.ceil(settings.predictor.memory / settings.bin_width), _MAX_BINS)
     found = {}
     for component in Component:

@@ -9,8 +9,8 @@ from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import conditions, time_gaps
 from nova_uniserver.policy.health import judgement as policy
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources.reader import Harvest
 
 # Seconds within which every source has answered again after a reset.
@@ -29,7 +29,7 @@ def judge(
 
 @dataclasses.dataclass
 class Monitor:
-    host: str
+    executor: Executor
     health: Health
     settings: HealthSettings
     read: Callable[[float], Harvest]
@@ -47,7 +47,7 @@ class Monitor:
         self._reset_at = self.monotonic
         self._faults: frozenset[str] = frozenset()
         self._unjudged = collections.Counter[tuple[Component, Severity, str]]()
-        self._conditions = ConditionReporter(self.host, self.settings.probation)
+        self._conditions = ConditionReporter(self.executor, self.settings.probation)
 
     def poll(self, wall: float, monotonic: float) -> None:
         elapsed = self._advance(wall, monotonic)
@@ -56,18 +56,20 @@ class Monitor:
             self._judge(harvest, elapsed)
         except Exception as error:
             self.health = policy.postpone(self.health, elapsed)
-            self._go_blind(f"judging its errors failed: {error!r}")
+            self._go_blind(f"judging its errors failed: {error!r}", reason="poll")
             raise
         self.harvest = harvest
         why = harvest.unwatched.get(Component.MEMORY, "")
         if harvest.blind:
-            self._go_blind(why)
+            self._go_blind(why, reason="no_source")
         elif self.blind:
             self.blind = False
-            self._emit(Kind.SIGHTED, "sees its memory's errors again")
+            text = "sees its memory's errors again"
+            self.executor.report(Kind.SIGHTED, text, reason="source_works")
         for fault in sorted(set(harvest.faults) - self._faults):
             if fault not in why:
-                self._emit(Kind.SOURCE_FAULT, f"may miss errors: {fault}")
+                text = f"may miss errors: {fault}"
+                self.executor.report(Kind.SOURCE_FAULT, text, reason="source_failed")
         self._faults = frozenset(harvest.faults)
         self._conditions.report(harvest.conditions, monotonic)
 
@@ -116,11 +118,8 @@ class Monitor:
         still = {each.part for each in harvest.conditions if each.failing}
         return (before - still).intersection(self._reset_parts)
 
-    def _go_blind(self, why: str) -> None:
+    def _go_blind(self, why: str, *, reason: str) -> None:
         if not self.blind:
             self.blind = True
-            state = self.health.state.title()
-            self._emit(Kind.BLIND, f"is {state}, but blind for memory: {why}")
-
-    def _emit(self, kind: Kind, predicate: str) -> None:
-        events.emit(kind, f"Host {self.host} {predicate}", host=self.host)
+            text = f"is {self.health.state.title()}, but blind for memory: {why}"
+            self.executor.report(Kind.BLIND, text, reason=reason)

@@ -1,7 +1,7 @@
-"""Publishes a change of the host's state at once, between Nova's own reports.
+"""Publishes the host's state, and reads what the cloud knows about its last run.
 
-Such a report would do, but it measures each disk and reads each server, and the drain
-would wait seconds for it.
+A change is published at once. Nova's own report measures each disk and reads each
+server, and the drain would wait seconds for it.
 """
 
 import contextlib
@@ -11,23 +11,31 @@ from typing import Any
 
 from nova import exception, objects
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.marks import host_summary
-from nova_uniserver.compat import compute
+from nova_uniserver.compat import abilities, compute
+from nova_uniserver.compute.collaborator import logging_failure
+from nova_uniserver.compute.migration import allocations
 from nova_uniserver.exception import Unreachable
-from nova_uniserver.reporting import events
 
 # Each allocation on the host changes its provider's generation. Nova tries as often.
 _ATTEMPTS = 4
 
 
-def publish(
+def publish(manager: Any, latest: Callable[[], host_summary.HostSummary]) -> None:
+    """Write the latest summary to each of the host's nodes, and to placement."""
+    # In a reboot libvirt may stop first, and the driver needs it for the names.
+    for node in list(manager.rt.compute_nodes) or manager.driver.get_available_nodes():
+        _publish(manager.rt, manager.admin_context, node, latest)
+
+
+def _publish(
     tracker: Any,
     context: Any,
     node: str,
     latest: Callable[[], host_summary.HostSummary],
 ) -> None:
-    """The tracker is Nova's resource tracker."""
     if node not in tracker.compute_nodes:
         # The manager's own method hides failures, and ours must be tried again.
         tracker.update_available_resource(context, node)
@@ -35,41 +43,56 @@ def publish(
 
     @compute.with_the_trackers_lock
     def write() -> None:
-        tracked, told = tracker.compute_nodes[node], latest()
+        tracked, summary = tracker.compute_nodes[node], latest()
         # Or Nova's next claim would bring the old state back.
-        tracker.stats[node].update(marks.stats(told.status))
-        _mark(tracked, told)
+        tracker.stats[node].update(marks.stats(summary.status))
+        _mark(tracked, summary)
         try:
             if compute.TRAITS:
-                _set_traits(tracker.reportclient, context, tracked, told)
+                _set_traits(tracker.reportclient, context, tracked, summary)
         finally:
             # After a report that broke off, the tracker's copy shows an empty host.
             stored = objects.ComputeNode.get_by_id(context, tracked.id)
-            _mark(stored, told)
+            _mark(stored, summary)
             stored.save()
 
     write()
 
 
 def last(context: Any, host: str) -> host_summary.HostSummary | None:
-    """Return the bulletin that the host's last service left in Nova's database."""
-    try:
+    """Return the summary that the host's last service left in Nova's database."""
+    with logging_failure("read the published state, so the file must do"):
         for node in records.nodes(context, host):
             return host_summary.read(json.loads(node.cpu_info or "{}"))
-    except Exception:
-        events.LOG.exception("Cannot read the published state, so the file must do.")
     return None
 
 
-def _mark(record: Any, told: host_summary.HostSummary) -> None:
-    record.stats = {**(record.stats or {}), **marks.stats(told.status)}
-    record.cpu_info = host_summary.attach(record.cpu_info, told)
+def in_fence_test(manager: Any) -> bool:
+    """Return whether `fence test` holds this host's room, and so has cut its power."""
+    placement, context = manager.reportclient, manager.admin_context
+    with logging_failure("look for a fence test, so this counts as a crash"):
+        for consumer in allocations.consumers(manager) if abilities.CLAIMS else ():
+            if marks.looks_ours(consumer):
+                claim = placement.get_allocs_for_consumer(context, consumer)
+                note = marks.hold_note(claim["project_id"], claim["user_id"])
+                if (
+                    note
+                    and note.newcomer == marks.FENCE_TEST
+                    and note.expires > clock.now()
+                ):
+                    return True
+    return False
+
+
+def _mark(record: Any, summary: host_summary.HostSummary) -> None:
+    record.stats = {**(record.stats or {}), **marks.stats(summary.status)}
+    record.cpu_info = host_summary.attach(record.cpu_info, summary)
 
 
 def _set_traits(
-    placement: Any, context: Any, record: Any, told: host_summary.HostSummary
+    placement: Any, context: Any, record: Any, summary: host_summary.HostSummary
 ) -> None:
-    ours, provider = told.traits, record.uuid
+    ours, provider = summary.traits, record.uuid
     for _ in range(_ATTEMPTS):
         # The client sets traits only for a provider that it has cached.
         placement.get_provider_tree_and_ensure_root(

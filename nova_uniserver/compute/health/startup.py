@@ -1,6 +1,6 @@
 """Works out the health with which a service starts, from what the last one left.
 
-That is the state file, and the bulletin in Nova's database. The bulletin counts where
+That is the state file, and the summary in Nova's database. The summary counts where
 the file is lost or out of date, as it is after a time on a full or read-only disk.
 """
 
@@ -30,7 +30,7 @@ class PreviousRun:
 
     @property
     def unsaved(self) -> HostSummary | None:
-        """Return the published bulletin, if it is newer than the state file."""
+        """Return the published summary, if it is newer than the state file."""
         if self.deleted or not self.published:
             return None
         missed = not self.record or self.published.revision > self.record.revision
@@ -63,8 +63,8 @@ def first_record(
         last_boot, clean = unsaved.boot_id, unsaved.stopped
     # Only a Reliable host drills.
     if unsaved and not unsaved.drill_ends:
-        told = unsaved.status.state, unsaved.since, unsaved.reason, unsaved.part
-        previous = judgement.recover(previous, *told, now, settings)
+        published = unsaved.status.state, unsaved.since, unsaved.reason, unsaved.part
+        previous = judgement.recover(previous, *published, now, settings)
     rebooted = last_boot != boot_id
     first = judgement.start(
         previous,

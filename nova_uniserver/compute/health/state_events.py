@@ -8,12 +8,13 @@ from nova_uniserver.policy.health import conditions
 from nova_uniserver.policy.health.margins import RISK_PERIOD, Margins, extended_risk
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
 
 
 class ConditionReporter:
-    def __init__(self, host: str, quiet_period: float) -> None:
-        """A warning that comes back within the quiet period raises no new alert."""
-        self._host, self._quiet_period = host, quiet_period
+    def __init__(self, executor: Executor, quiet_period: float) -> None:
+        """Take the seconds within which a warning that returns raises no new alert."""
+        self._executor, self._quiet_period = executor, quiet_period
         self._current: dict[tuple[Component, str, str], Condition] = {}
         self._last_seen: dict[tuple[Component, str, str], float] = {}
 
@@ -36,12 +37,13 @@ class ConditionReporter:
             self._last_seen[key] = now
 
     def _emit(self, kind: Kind, verb: str, condition: Condition, **more: str) -> None:
-        events.emit(
+        self._executor.report(
             kind,
-            f"Host {self._host} {verb} the condition {condition.code} in "
+            f"{verb} the condition {condition.code} in "
             f"{condition.component} {condition.part!r}: {condition.detail}",
-            host=self._host,
-            server=None,
+            None,
+            None,
+            reason=condition.code,
             component=condition.component,
             condition=condition.code,
             part=condition.part,
@@ -50,26 +52,32 @@ class ConditionReporter:
         )
 
 
-def report(host: str, before: HostSummary | None, now: HostSummary) -> None:
+def report(
+    host: str, before: HostSummary | None, now: HostSummary, cause: str = ""
+) -> None:
+    """Report a new state, with the code of its cause, and a new failing part."""
     if not before or (before.status.state, before.since) != (
         now.status.state,
         now.since,
     ):
-        _report_state(host, before, now)
+        _report_state(host, before, now, "drill" if now.drill_ends else cause)
     if now.part and not (before and before.part == now.part):
         events.emit(
             Kind.FAILING_PART,
             f"Host {host} should have {now.part!r} checked or replaced, because its "
             f"errors keep the host {now.status.state.title()}",
+            reason="suspect_part",
             host=host,
             part=now.part,
         )
 
 
-def _report_state(host: str, before: HostSummary | None, now: HostSummary) -> None:
+def _report_state(
+    host: str, before: HostSummary | None, now: HostSummary, cause: str
+) -> None:
     state, margins, reason = now.status.state, now.status.margins, now.reason
     if before and before.drill_ends and now.since < before.since:
-        reason = "its drill is over"
+        cause, reason = "drill_ended", "its drill is over"
     if margins is Margins.EXTENDED:
         reason += (
             f"; its extended margins add a risk of {extended_risk():.3g} "
@@ -78,6 +86,7 @@ def _report_state(host: str, before: HostSummary | None, now: HostSummary) -> No
     events.emit(
         Kind.STATE,
         f"Host {host} is {state.title()}, because {reason}",
+        reason=str(cause),
         host=host,
         state=state,
         margins=margins,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nova_uniserver.cloud import codec
+from nova_uniserver.compute import files
 from nova_uniserver.policy.health.judgement import Health
 from nova_uniserver.sources.base import Cursor
 
@@ -33,7 +34,7 @@ class StateRecord:
 
 
 def location(state_path: str, host: str) -> Path:
-    """Named for the host, because hosts may share their state_path."""
+    """Return the path. It names the host, because hosts may share their state_path."""
     return Path(state_path, "uniserver", f"{host}.json")
 
 
@@ -63,21 +64,18 @@ def take_deletion(path: Path) -> bool:
 
 
 def set_aside(path: Path, now: float) -> Path:
-    """The file stays until a save replaces it, or a start would pass for the first."""
+    """Keep a copy of an unusable file, and return the copy's path.
+
+    The file stays until a save replaces it, or a start would pass for the first.
+    """
     kept = path.with_name(f"{path.name}.unreadable-{now:.0f}")
     kept.hardlink_to(path)
     return kept
 
 
 def save(path: Path, record: StateRecord) -> None:
-    """Either all of it outlasts a crash, or the old file does."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.new")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(codec.encode(record, version=VERSION))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    """Write the record, so that either all of it outlasts a crash or the old one."""
+    files.write(path, codec.encode(record, version=VERSION))
     directory = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(directory)

@@ -24,7 +24,7 @@ class MarginController:
         commands: Commands | None,
         dry_run: bool,
     ) -> None:
-        """Without commands the mode is a mere statement."""
+        """Take the commands, or None if the mode is only what the operator states."""
         self._host, self._settings, self._dry_run = host, settings, dry_run
         self._commands = commands
         self._known = None if commands else settings.mode
@@ -34,11 +34,11 @@ class MarginController:
 
     @property
     def mode(self) -> Margins:
-        """Margins that are not known must not pass for safe."""
+        """Return the margins in force. Unknown ones must not pass for safe."""
         return self._known or Margins.EXTENDED
 
     def look(self) -> str | None:
-        """Read the margins back. Returns why that failed, if it did."""
+        """Read the margins back. Return why that failed, if it did."""
         if self._commands is None:
             return None
         try:
@@ -52,7 +52,7 @@ class MarginController:
         return None
 
     def run(self, state: State) -> float | None:
-        """One round. Returns the seconds until the next."""
+        """Switch to the margins for this state. Return the seconds to wait."""
         if (commands := self._commands) is None:
             return None
         before, fault = self._known, self.look()
@@ -61,27 +61,30 @@ class MarginController:
         goal = margins.wanted(self._known, state, self.retreated, self._settings)
         why = "its commands say so"
         if goal is not self._known and self._dry_run:
-            self._say(Kind.DRY_RUN, f"would switch to {goal} margins")
+            self._report(Kind.DRY_RUN, f"would switch to {goal} margins", reason=state,)
             return commands.read_interval
         if goal is not self._known:
             why = f"it is {state.title()}"
             fault = self._switch(commands, goal) or fault
         if self._known is not goal:
-            told = self._known or "extended, to be safe"
-            self._say(
+            published = self._known or "extended, to be safe"
+            self._report(
                 Kind.MARGINS_FAILED,
-                f"cannot switch to {goal} margins, publishes {told} and keeps trying: "
+                f"cannot switch to {goal} margins, publishes {published} and keeps trying: "
                 f"{fault or 'read_command shows no change'}",
+                reason="switch_failed",
             )
             return commands.retry_interval
         if state is State.RELIABLE and goal is Margins.EXTENDED:
             self.retreated = False
         if goal is not before or (self._said and self._said[0] is Kind.MARGINS_FAILED):
-            self._say(Kind.MARGINS, f"runs at {goal} margins, because {why}")
+            self._report(
+                Kind.MARGINS, f"runs at {goal} margins, because {why}", reason=state
+            )
         return commands.read_interval
 
     def _switch(self, commands: Commands, goal: Margins) -> str | None:
-        """Even a command that fails may have switched."""
+        """Switch, and return any fault. Even a command that fails may have switched."""
         fault = None
         try:
             self._run(commands.switch[goal], f"{goal}_command")
@@ -105,10 +108,12 @@ class MarginController:
             raise _CommandFailed(f"{name} exits with {done.returncode}: {words}")
         return done.stdout
 
-    def _say(self, kind: Kind, predicate: str) -> None:
+    def _report(self, kind: Kind, predicate: str, *, reason: str) -> None:
         # What a failing command prints may differ each time.
         said = kind, predicate.partition(":")[0]
         if said != self._said or kind is Kind.MARGINS:
             self._said = said
             sentence = f"Host {self._host} {predicate}"
-            events.emit(kind, sentence, host=self._host, margins=self.mode)
+            events.emit(
+                kind, sentence, reason=str(reason), host=self._host, margins=self.mode
+            )

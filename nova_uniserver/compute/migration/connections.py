@@ -19,14 +19,13 @@ from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities, neutron
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compute.migration import volumes as volume_repairs
+from nova_uniserver.policy.migrations import ARRIVED, EVACUATION, UNDONE, Migration
 from nova_uniserver.policy.repair import boot
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 #: The power states of a guest that uses neither its ports nor its volumes.
 DOWN = (power_state.SHUTDOWN, power_state.CRASHED, power_state.NOSTATE)
 _UNBOUND = ("unbound", "binding_failed")
-_ARRIVED = ("completed", "done", "confirmed", "finished")
 # In a volume's connection_info, the last evacuation or shelve that has been undone.
 # The next attachment replaces the whole connection_info.
 _UNDONE = "uniserver_undone_evacuation"
@@ -39,32 +38,25 @@ _START_STEPS = (
 )
 
 
-class ServiceAway(Exception):
+class ServiceOutage(Exception):
     """Neutron or Cinder cannot connect the server now, but may later."""
 
 
-def failed_moves(instance: Any) -> list[Any]:
+def failed_moves(instance: Any) -> list[Migration]:
     """Return the moves to other hosts since the server came here, newest first."""
     here = instance.host
     moves = itertools.takewhile(
-        lambda move: not (move.status in _ARRIVED and move.dest_compute == here),
-        records.migrations(
-            nova_context.get_admin_context(), instance_uuid=instance.uuid
-        ),
+        lambda move: not (move.status in ARRIVED and move.destination == here),
+        records.history(nova_context.get_admin_context(), instance.uuid),
     )
-    return [
-        move
-        for move in moves
-        if move.source_compute == here
-        and move.dest_compute not in (None, here)
-        and move.status in records.FAILED
-    ]
+    away = (m for m in moves if m.source == here and m.destination not in (None, here))
+    return [move for move in away if move.status in UNDONE]
 
 
 def failed_shelve(instance: Any) -> str | None:
     """Return the request of a failed shelve, unless the guest has started since."""
     context = nova_context.get_admin_context()
-    actions = objects.InstanceActionList.get_by_instance_uuid(context, instance.uuid)
+    actions = records.actions(context, instance.uuid) if abilities.CLAIMS else []
     shelve = next((each for each in actions if each.action == "shelve"), None)
     if not (shelve and shelve.message):
         return None
@@ -77,34 +69,34 @@ def failed_shelve(instance: Any) -> str | None:
     return None if started else str(shelve.request_id)
 
 
-def bring_home(manager: Any, context: Any, instance: Any, volumes: bool = True) -> None:
+def connect_here(
+    manager: Any, context: Any, instance: Any, volumes: bool = True
+) -> None:
     """Connect the server's ports and volumes to this host. Its guest must be off.
 
     A server without a failed move needs neither Neutron nor Cinder for this.
     """
-    moves = failed_moves(instance)
-    shelve = failed_shelve(instance) if abilities.CLAIMS else None
+    moves, shelve = failed_moves(instance), failed_shelve(instance)
     manager.source_connections.restore(instance.uuid)
     if (moves or shelve) and compat.network_info(instance):
-        with _asking("Neutron"):
-            # Neutron shows a port's binding to Nova's own user, and not to its owner.
-            manager.delete_inactive_bindings(instance)
-            bind_ports(manager, nova_context.get_admin_context(), instance)
-    causes = [each.id for each in moves if each.migration_type == "evacuation"]
+        with _calling("Neutron"):
+            manager.reconciler.delete_inactive_bindings(instance)
+            bind_ports(manager, instance)
+    causes: list[object] = [each.id for each in moves if each.kind == EVACUATION]
     # An offload gives up the volumes only after it has removed the guest.
     if shelve and not manager.driver.instance_exists(instance):
         causes.insert(0, shelve)
     if causes and volumes:
-        with _asking("Cinder"):
+        with _calling("Cinder"):
             _attach_volumes(manager, context, instance, causes[0])
 
 
 def reconnect(manager: Any, context: Any, instance: Any, move: int) -> None:
     """Connect the ports and volumes that this move has taken to this host again."""
     if compat.network_info(instance):
-        with _asking("Neutron"):
-            bind_ports(manager, nova_context.get_admin_context(), instance)
-    with _asking("Cinder"):
+        with _calling("Neutron"):
+            bind_ports(manager, instance)
+    with _calling("Cinder"):
         _attach_volumes(manager, context, instance, move)
 
 
@@ -124,32 +116,33 @@ def reset_pci_slots(instance: Any) -> None:
 
 
 @contextlib.contextmanager
-def _asking(service: str) -> Iterator[None]:
-    """Turn each error into ServiceAway, except a refusal, which waiting cannot fix."""
+def _calling(service: str) -> Iterator[None]:
+    """Raise ServiceOutage for each error but a refusal, which waiting cannot fix."""
     try:
         yield
     except Exception as error:
         refused = getattr(error, "code", None) in range(400, 500)
         if refused or isinstance(error, exception.PortUpdateFailed):
             raise
-        raise ServiceAway(f"{service}: {error}") from error
+        raise ServiceOutage(f"{service}: {error}") from error
 
 
-def bind_ports(manager: Any, context: Any, instance: Any) -> None:
+def bind_ports(manager: Any, instance: Any) -> None:
     """Make this host the active binding of each of the server's ports."""
-    network, host = manager.network_api, manager.host
+    # Neutron shows a port's binding to Nova's own user, and not to its owner.
+    network, host, context = manager.network_api, manager.host, manager.admin_context
     ports = network.list_ports(context, device_id=instance.uuid)["ports"]
     more = {}
     if mappings := _provider_mappings(manager, context, instance, ports):
         more["provider_mappings"] = mappings
-    at_home = _with_local_devices(context, instance, host)
-    network.setup_instance_network_on_host(context, at_home, host, **more)
+    local = _with_local_devices(context, instance, host)
+    network.setup_instance_network_on_host(context, local, host, **more)
     # The cached form of each port is still that of the other host.
     interfaces = network.get_instance_nw_info(context, instance)
     if any(each["type"] in _UNBOUND for each in interfaces):
         raise ConnectionError(f"a port cannot be bound to {host}")
     if any(port.get("binding:host_id") != host for port in ports):
-        _report(instance, "binds the ports")
+        _report(manager, instance, "binds the ports")
 
 
 def _with_local_devices(context: Any, instance: Any, host: str) -> Any:
@@ -219,18 +212,15 @@ def _attach_volumes(manager: Any, context: Any, instance: Any, cause: object) ->
         volume.attach(context, instance, cinder, manager.driver)
         volume["connection_info"][_UNDONE] = cause
         volume.save()
-        _report(instance, f"attaches volume {mapping.volume_id}")
+        _report(manager, instance, f"attaches volume {mapping.volume_id}")
 
 
 def _undone(mapping: Any) -> object:
     return (block_device.convert_volume(mapping)["connection_info"] or {}).get(_UNDONE)
 
 
-def _report(instance: Any, predicate: str) -> None:
-    events.emit(
-        Kind.REPAIRED,
-        f"Host {instance.host} {predicate} of server {instance.uuid} here again, "
-        "because a move has failed",
-        host=instance.host,
-        server=instance.uuid,
+def _report(manager: Any, instance: Any, predicate: str) -> None:
+    text = (
+        f"{predicate} of server {instance.uuid} here again, because a move has failed"
     )
+    manager.executor.report(Kind.REPAIRED, text, instance.uuid, reason="move_failed")

@@ -1,210 +1,209 @@
-"""Settles the live migrations that a killed service or an outage left unfinished.
+"""Repairs the live migrations that a killed service or an outage left unfinished.
 
 After a kill Nova only clears the server's task. The allocation then stays on the
 destination, which makes the next migration put the server into ERROR. And if
-the guest got through while the service was away, Nova takes it for stopped
+the guest got through while the service was down, Nova takes it for stopped
 here and lets it be started a second time. A migration's last steps, and its
 rollback, need Neutron and placement, and Nova tries them only once.
-
-Nothing here destroys a guest or a disk.
 """
 
 import contextlib
-import enum
-import time
+import dataclasses
 from typing import Any
 
 from nova import exception
 from nova.compute import power_state
 from oslo_config import cfg
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities, libraries, neutron
 from nova_uniserver.compat import records as compat
+from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.migration import allocations, volumes
-from nova_uniserver.reporting import events
+from nova_uniserver.policy.migrations import ACCEPTED, COPYING, FAILED, LIVE, QUEUED
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.repair import live_migrations
+from nova_uniserver.policy.repair.live_migrations import (
+    MIGRATING,
+    Ending,
+    InterruptedMigration,
+    RepairPlan,
+    RepairStep,
+    SourceGuest,
+)
 from nova_uniserver.reporting.events import Kind
 
-_COPYING = ("running", records.POST_COPY)
+
+def source_guest(manager: Any, instance: Any) -> SourceGuest:
+    """Return the state of the server's guest on this host."""
+    state = manager._get_power_state(instance)
+    if state in (power_state.PAUSED, power_state.RUNNING):
+        as_left = (state == power_state.PAUSED) == (instance.vm_state == "paused")
+        return SourceGuest.UP if as_left else SourceGuest.SWITCHING
+    return SourceGuest.UNDEFINED if state == power_state.NOSTATE else SourceGuest.OFF
 
 
-class Undecided(Exception):
-    """Where the guest runs cannot be told now."""
+class InterruptedMigrations(Collaborator):
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        #: By server, the migration to repair, and how it ended if this service saw it.
+        self.open: dict[str, tuple[Any, Ending | None]] = {}
+        #: The servers whose migration had not reached this host when it started.
+        self.awaited: set[str] = set()
+        #: The servers that Nova has yet to initialise.
+        self._inherited: set[str] = set()
 
-
-class Ending(enum.Enum):
-    ARRIVAL = enum.auto()
-    ROLLBACK = enum.auto()
-    #: At any other point.
-    BROKEN = enum.auto()
-
-
-class Interrupted:
-    def __init__(self, manager: Any, context: Any) -> None:
-        """Make it before the service takes requests, so that all it finds is old."""
-        self._manager, self._context = manager, context
-        unfinished = records.migrations(
-            context,
-            source_compute=manager.host,
-            migration_type="live-migration",
-            status=["accepted", "queued", "preparing", *_COPYING],
-        )
-        #: Migrations by server.
-        self.open: dict[str, Any] = {}
-        #: The servers whose migration has not reached this host, and may still do so.
-        self.accepted: set[str] = set()
-        patience = libraries.rpc_timeout(cfg.CONF)
-        for each in filter(self._is_last, unfinished):
-            age = time.time() - each.created_at.timestamp()
-            if each.status == "accepted" and age < patience:
-                self.accepted.add(each.instance_uuid)
+    def collect(self) -> None:
+        """Find a predecessor's migrations, before the service takes requests."""
+        for each in records.migrations(
+            self._context,
+            source_compute=self._host,
+            migration_type=LIVE,
+            status=[ACCEPTED, *QUEUED, *COPYING],
+        ):
+            server = each.instance_uuid
+            moves = records.history(self._context, server)
+            if live_migrations.is_superseded(each.id, moves):
+                continue
+            if each.id in self.being_scheduled(server):
+                self.awaited.add(server)
             else:
-                self.open[each.instance_uuid] = each
-        #: Those of them that Nova has yet to initialise.
-        self.inherited = set(self.open)
-        self._endings: dict[int, Ending] = {}
-        self._reported: set[str] = set()
-        newest = records.migrations(
-            context.elevated(read_deleted="yes"), 1, source_compute=manager.host
-        )
-        #: The id of the newest migration that may have abandoned an allocation here.
-        self._last_old = newest[0].id if newest and abilities.CLAIMS else None
+                self.open[server] = each, None
+                # The order to begin it may still wait in the queue.
+                self._manager.outgoing.bar(server, each.id)
+
+    def being_scheduled(self, server: str) -> list[int]:
+        """Return the ids of the server's live migrations that a conductor works on."""
+        now, timeout = clock.now(), libraries.rpc_timeout(cfg.CONF)
+        moves = records.history(self._context, server)
+        return [
+            m.id for m in moves if live_migrations.is_being_scheduled(m, now, timeout)
+        ]
 
     def adopt(self, migration: Any, ending: Ending) -> None:
-        """One that Nova has stopped working on while this service ran."""
-        self._endings[migration.id] = ending
-        self.open[migration.instance_uuid] = migration
+        """Take over a migration on which Nova has stopped working."""
+        self.open[migration.instance_uuid] = migration, ending
+        self._manager.wake("repair")
 
-    def inherit(self, instance: Any) -> None:
-        """At the start: one whose rollback or last step a predecessor has left."""
-        if instance.task_state != "migrating" or instance.uuid in self.open:
-            return
+    def inherit(self, instance: Any) -> bool:
+        """Begin to repair a server at the start. Return False if it needs no repair."""
+        server, migrating = instance.uuid, instance.task_state == MIGRATING
+        if migrating and server not in self.open:
+            self._adopt_closed(instance)
+        migration, _ = self.open.get(server, (None, None))
+        begun = migration and migration.status in (*QUEUED, *COPYING)
+        if migrating and not (begun or server in self.awaited):
+            # Nova or the repair clears the task, whose request may still arrive.
+            self._manager.lost_requests.mark_newest(server)
+        if migration:
+            self._inherited.add(server)
+            self._try(server)
+        return bool(migration)
+
+    def repair_all(self) -> None:
+        """Try each open repair once. One that fails or must wait stays open."""
+        for server in list(self.open):
+            self._try(server)
+
+    def _adopt_closed(self, instance: Any) -> None:
+        """Adopt a migration whose rollback or last step a predecessor has left."""
         last = records.newest_migration(self._context, instance.uuid)
         if not last or last.source_compute != instance.host:
             return
-        if last.status == "completed" and self._has_left(instance):
-            # Nova has closed it, although the destination never took the server over.
-            last.status = "running"
-            last.save()
-        elif last.status not in records.FAILED:
+        gone = source_guest(self._manager, instance) is SourceGuest.UNDEFINED
+        # A late request may have failed after the migration that took the guest.
+        move = records.last_move(self._context, instance.uuid)
+        if gone and move and (move.status, move.source) == ("completed", instance.host):
+            # Nova has closed it, but the destination never took the server over.
+            last = records.migration(self._context, move.id)
+            records.set_status(last, "running")
+        elif last.status not in FAILED:
             return
         self.adopt(last, Ending.BROKEN)
-        self.inherited.add(instance.uuid)
 
-    def settle(self, server: str) -> Any:
-        """Returns the server if it has stayed. One that fails remains open."""
-        migration = self.open[server]
+    def _try(self, server: str) -> None:
+        entry, topic = self.open[server], f"repair of {server}"
         try:
-            stayed = self._settle(migration)
+            instance, plan = self._repair(*entry)
         except Exception as error:
-            if server not in self._reported:
-                self._reported.add(server)
-                self._emit(
-                    Kind.STRANDED,
-                    migration,
-                    "cannot settle",
-                    "and leaves it MIGRATING, so that nobody starts a second copy, "
-                    f"while it keeps trying: {error}",
-                )
-            return None
-        if self.open[server] is migration:
+            plan = RepairPlan(reason=Reason("repair_failed", str(error)), waits=True)
+        if plan.reason and (not plan.waits or self._executor.is_new(topic)):
+            self._report(entry[0], plan, plan.reason)
+        self._manager.reconciler.check_later(server)
+        if plan.waits:
+            return
+        if self.open[server] is entry:
             del self.open[server]
-        self._reported.discard(server)
-        self._endings.pop(migration.id, None)
-        return stayed
+        self._executor.clear_alerts(topic)
+        if plan.stays and server in self._inherited:
+            self._inherited.remove(server)
+            self._manager.initialize_server(instance)
 
-    def release_abandoned(self) -> bool:
-        """Free the room of servers that left while this service was away.
+    def _repair(self, migration: Any, ending: Ending | None) -> tuple[Any, RepairPlan]:
+        """Observe, plan and act. Return the server, and the plan that was followed."""
+        manager, context, server = self._manager, self._context, migration.instance_uuid
+        instance = records.instance(context, server, "flavor", "info_cache")
+        moves, destination = records.history(context, server), migration.dest_compute
+        case = InterruptedMigration(
+            records.migration_facts(migration),
+            records.server_facts(instance) if instance else None,
+            ending,
+            superseded=live_migrations.is_superseded(migration.id, moves),
+            contested=any(n > migration.id for n in self.being_scheduled(server)),
+            request_given_up=bool(instance and manager.lost_requests.given_up(server)),
+            destination_down=records.known_forced_down(context, destination) is True,
+        )
+        while True:
+            plan = live_migrations.repair(case)
+            if RepairStep.ABORT_COPY in plan.steps:
+                # This fails if the copy is over, one way or the other.
+                with contextlib.suppress(Exception):
+                    manager.driver.live_migration_abort(instance)
+                case = dataclasses.replace(case, guest=source_guest(manager, instance))
+            elif RepairStep.QUERY_DESTINATION in plan.steps:
+                runs = self._runs_on(instance, destination)
+                case = dataclasses.replace(case, runs_on_destination=runs)
+            else:
+                for step in plan.steps:
+                    self._take(step, instance, migration)
+                return instance, plan
 
-        Only the source frees it, in a migration's last step. The server may have moved
-        on since, and the record then tells nothing. Return whether to look again.
-        """
-        if self._last_old is None:
-            return False
-        placement, context = self._manager.reportclient, self._context
-        found = False
-        for each in allocations.holders(placement, context, self._manager.host):
-            if each.id <= self._last_old and self._is_abandoned(each):
-                found = True
-                allocations.release(placement, context, each)
-                why = "and frees its room here, because the server has left"
-                self._emit(Kind.REPAIRED, each, "ends", why)
-        if not found:
-            self._last_old = None
-        return found
-
-    def _is_abandoned(self, migration: Any) -> bool:
-        server = migration.instance_uuid
-        if server in self.open or server in self.accepted:
-            return False
-        instance = records.instance(self._context, server)
-        return instance is None or instance.host != self._manager.host
-
-    def _is_last(self, migration: Any) -> bool:
-        last = records.newest_migration(self._context, migration.instance_uuid)
-        return bool(last.id == migration.id)
-
-    def _has_left(self, instance: Any) -> bool:
-        return bool(self._manager._get_power_state(instance) == power_state.NOSTATE)
-
-    def _settle(self, migration: Any) -> Any:
-        here = self._manager.host
-        server = migration.instance_uuid
-        instance = records.instance(self._context, server, "flavor", "info_cache")
-        if instance is None:
-            allocations.release(self._manager.reportclient, self._context, migration)
-            return None
-        if instance.host == migration.dest_compute:
-            self._close(instance, migration)
-            return None
-        if instance.host != here:
-            return None
-        if not self._is_last(migration):
-            # An operator has taken over.
-            return instance
-        ending = self._endings.get(migration.id)
-        reset_is_harmless = ending or migration.status == "accepted"
-        tasks = ("migrating", None) if reset_is_harmless else ("migrating",)
-        # After a whole rollback, a task is the next migration's.
-        if instance.task_state not in tasks or ending is Ending.ROLLBACK:
-            if migration.status in records.FAILED:
-                self._give_back(migration)
-            return instance
-        if ending is Ending.ARRIVAL or (
-            migration.status in _COPYING and self._got_through(instance, migration)
-        ):
-            self._finish(instance, migration)
-            self._report(migration, "finished", "runs there", here)
-            return None
-        self._undo(instance, migration)
-        if destination := migration.dest_compute:
-            self._report(migration, "undid", "did not get there", destination)
-        else:
-            self._emit(Kind.REPAIRED, migration, "undid", "because it was never placed")
-        return instance
-
-    def _got_through(self, instance: Any, migration: Any) -> bool:
-        # The copy outlives the service. This fails if it is over, one way or the other.
-        with contextlib.suppress(Exception):
-            self._manager.driver.live_migration_abort(instance)
-        state = self._manager._get_power_state(instance)
-        paused_by_owner = instance.vm_state == "paused"
-        if state == (power_state.PAUSED if paused_by_owner else power_state.RUNNING):
-            return False
-        if state in (power_state.PAUSED, power_state.RUNNING):
-            raise Undecided("the guest may be in its switchover, or in post-copy")
-        if state == power_state.NOSTATE and records.forced_down(
-            self._context, migration.dest_compute
-        ):
-            return True
-        # Shut off here proves nothing: the host may have died after the switchover.
-        if self._runs_on(instance, migration.dest_compute):
-            return True
-        if paused_by_owner:
-            raise Undecided("the destination cannot be asked about a paused guest")
-        if state == power_state.NOSTATE:
-            raise Undecided("the guest is not here, and does not run there")
-        return False
+    def _take(self, step: RepairStep, instance: Any, migration: Any) -> None:
+        manager, context = self._manager, self._context
+        destination = migration.dest_compute
+        match step:
+            case RepairStep.GIVE_BACK_ROOM:
+                allocations.give_back(manager, migration)
+            case RepairStep.MARK_FAILED:
+                records.set_status(migration, "error")
+            case RepairStep.RECONNECT:
+                manager.source_connections.restore(instance.uuid)
+                manager.network_api.setup_networks_on_host(
+                    context, instance, host=destination, teardown=True
+                )
+            case RepairStep.CLEAR_TASK:
+                instance.drop_migration_context()
+                if instance.task_state:
+                    instance.task_state = None
+                instance.save()
+            case RepairStep.SET_TASK:
+                instance.task_state = MIGRATING
+                instance.save(expected_task_state=[None])
+            case RepairStep.SWITCH_PORTS:
+                self._switch_ports(instance, migration)
+            case RepairStep.DISCONNECT:
+                self._disconnect(instance)
+            case RepairStep.TELL_DESTINATION:
+                manager.compute_rpcapi.post_live_migration_at_destination(
+                    context, instance, False, destination
+                )
+            case RepairStep.RECORD_DESTINATION:
+                self._record_host(instance, destination)
+            case RepairStep.RELEASE_ROOM:
+                allocations.release(manager, migration, instance)
+            case RepairStep.MARK_COMPLETED:
+                records.set_status(migration, "completed")
 
     def _runs_on(self, instance: Any, host: str) -> bool:
         there = instance.obj_clone()
@@ -215,40 +214,7 @@ class Interrupted:
             return False
         return True
 
-    def _undo(self, instance: Any, migration: Any) -> None:
-        self._give_back(migration)
-        # Before the mappings: a destination that is still at work looks at the status.
-        migration.status = "error"
-        migration.save()
-        self._manager.source_connections.restore(instance.uuid)
-        self._manager.network_api.setup_networks_on_host(
-            self._context, instance, host=migration.dest_compute, teardown=True
-        )
-        instance.drop_migration_context()
-        if instance.task_state:
-            instance.task_state = None
-        instance.save()
-
-    def _give_back(self, migration: Any) -> None:
-        allocations.give_back(self._manager.reportclient, self._context, migration)
-
-    def _finish(self, instance: Any, migration: Any) -> None:
-        manager, context = self._manager, self._context
-        if instance.task_state is None:
-            # Somebody has reset it, but its guest has left all the same.
-            instance.task_state = "migrating"
-            instance.save(expected_task_state=[None])
-        self._activate_bindings(instance, migration)
-        self._disconnect(instance)
-        if records.forced_down(context, migration.dest_compute):
-            self._hand_over(instance, migration.dest_compute)
-        else:
-            manager.compute_rpcapi.post_live_migration_at_destination(
-                context, instance, False, migration.dest_compute
-            )
-        self._close(instance, migration)
-
-    def _activate_bindings(self, instance: Any, migration: Any) -> None:
+    def _switch_ports(self, instance: Any, migration: Any) -> None:
         """Switch each of the server's ports to the destination.
 
         Nova passes over a binding that it fails to read. The destination's update of
@@ -269,9 +235,9 @@ class Interrupted:
         """
         manager, context = self._manager, self._context
         before = manager.source_connections.forget(instance.uuid)
-        try:
+        with logging_failure(f"disconnect server {instance.uuid} here"):
             if before:
-                old = volumes.as_they_were(context, instance.uuid, before)
+                old = volumes.reverted_mappings(context, instance.uuid, before)
                 disks = manager._get_instance_block_device_info(
                     context, instance, bdms=old
                 )
@@ -280,33 +246,26 @@ class Interrupted:
                 manager.driver.post_live_migration_at_source(
                     context, instance, compat.network_info(instance)
                 )
-        except Exception:
-            events.LOG.exception("Cannot disconnect server %s here:", instance.uuid)
 
-    def _hand_over(self, instance: Any, host: str) -> None:
-        """It has died with that host, and is recovered only from there."""
+    def _record_host(self, instance: Any, host: str) -> None:
         node = self._manager._get_compute_info(self._context, host)
         instance.apply_migration_context()
         instance.drop_migration_context()
         instance.host, instance.node = host, node.hypervisor_hostname
         instance.compute_id, instance.task_state, instance.progress = node.id, None, 0
-        instance.save(expected_task_state="migrating")
+        instance.save(expected_task_state=MIGRATING)
 
-    def _close(self, instance: Any, migration: Any) -> None:
-        self._manager._delete_allocation_after_move(self._context, instance, migration)
-        migration.status = "completed"
-        migration.save()
-
-    def _report(self, migration: Any, verb: str, why: str, other: str) -> None:
-        rest = f"because the guest {why}; {other} may keep files and devices of it"
-        self._emit(Kind.LEFTOVERS, migration, verb, rest)
-
-    def _emit(self, kind: Kind, migration: Any, verb: str, rest: str) -> None:
-        host, server = self._manager.host, migration.instance_uuid
-        events.emit(
-            kind,
-            f"Host {host} {verb} the interrupted migration of server {server} to "
-            f"{migration.dest_compute or 'another host'}, {rest}",
-            host=host,
-            server=server,
+    def _report(self, migration: Any, plan: RepairPlan, why: Reason) -> None:
+        server, destination = migration.instance_uuid, migration.dest_compute
+        kind, verb, rest = Kind.REPAIRED, "undid" if plan.stays else "finished", ""
+        if plan.waits:
+            kind, verb = Kind.STRANDED, "cannot yet repair"
+            rest = "; the server stays MIGRATING, so that nobody starts a second copy"
+        elif destination:
+            kind, other = Kind.LEFTOVERS, destination if plan.stays else self._host
+            rest = f"; {other} may keep files and devices of it"
+        text = (
+            f"{verb} the interrupted migration of server {server} to "
+            f"{destination or 'another host'}, because {why}{rest}"
         )
+        self._executor.report(kind, text, server, reason=why.code)

@@ -1,236 +1,216 @@
-"""The part of the compute manager that sees live migrations off this host through.
+"""Admits the live migrations off this host, and notes how those of ours end.
 
 Any message of a migration can be lost with the queue. Nova then leaves the server
-MIGRATING for good, or puts it into ERROR here while its guest runs elsewhere.
+MIGRATING for good, or puts it into ERROR here while its guest runs elsewhere. So a
+failure of a migration of ours is kept from Nova, and interrupted.py repairs it.
 """
 
 import contextlib
+import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from nova import exception, objects
+from nova import exception
 
 from nova_uniserver.cloud import records
-from nova_uniserver.compute.migration.interrupted import Ending, Interrupted
-from nova_uniserver.compute.migration.moves import MovesManager
-from nova_uniserver.compute.migration.users import RecoveryUsers
+from nova_uniserver.compat import abilities
+from nova_uniserver.compute.collaborator import Collaborator, logging_failure
+from nova_uniserver.compute.migration import allocations
+from nova_uniserver.policy.migrations import ENDED, FAILED
+from nova_uniserver.policy.repair import late_requests
+from nova_uniserver.policy.repair.live_migrations import MIGRATING, Ending
 from nova_uniserver.reporting import events
 
 
-class DeparturesManager(MovesManager):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.users = RecoveryUsers(self.placement_reader)
-        #: Lets a migration either begin or be given up, never both.
-        self._gate = threading.Lock()
-        self._given_up: set[int] = set()
-        #: Our migrations that Nova is working on, and how each seems to end.
-        self._underway: dict[int, Ending | None] = {}
-        #: Those of them whose guest has left.
-        self._finishing: set[int] = set()
+@dataclasses.dataclass
+class _Departure:
+    """A live migration whose order this host has taken."""
 
-    def init_host(self, *service: Any) -> None:
-        self._interrupted = Interrupted(self, self._admin)
-        # The order to begin one of them may still wait in the queue.
-        self._given_up.update(each.id for each in self._interrupted.open.values())
-        super().init_host(*service)
+    server: str
+    ours: bool
+    #: An earlier request was given up, and clears the task if it still arrives.
+    exposed: bool = False
+    #: Set once Nova has handled the order, or has failed to.
+    ordered: threading.Event = dataclasses.field(default_factory=threading.Event)
+    #: Its worker has begun, and has begun to roll back or to hand the server over.
+    started: bool = False
+    closing: bool = False
+    ending: Ending | None = None
 
-    def live_migration(
-        self, context: Any, instance: Any, migration: Any, **more: Any
+
+class OutgoingMigrations(Collaborator):
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        #: Guards the two below, so that a request either begins or is given up.
+        self._lock = threading.Lock()
+        #: By the id of the migration.
+        self._departures: dict[int, _Departure] = {}
+        #: The ids of requests and of migrations that must never begin.
+        self._barred: set[str | int] = set()
+
+    def bar(self, server: str, request: str | int) -> bool:
+        """Keep a request or a migration from beginning, unless the server is moving."""
+        with self._lock:
+            if idle := not self._moves(server):
+                self._barred.add(request)
+            return idle
+
+    def is_moving(self, server: str) -> bool:
+        """Return whether this host works on a live migration of the server."""
+        for number, each in list(self._departures.items()):
+            # An abort cancels a worker that is still queued.
+            if each.server == server and not each.started:
+                now = records.migration(self._context, number)
+                with self._lock:
+                    if not (each.started or (now and now.status not in ENDED)):
+                        self._departures.pop(number, None)
+        return self._moves(server)
+
+    def check(self, context: Any, instance: Any) -> None:
+        """Fail the check before a live migration that must not begin."""
+        manager, server, request = self._manager, instance.uuid, context.request_id
+        ours = context.user_id in manager.users
+        given_up = manager.lost_requests.given_up(server, request)
+        # Either way this migration would leave the allocation here behind.
+        contested = ours and (
+            allocations.has_room_here(manager, server)
+            or bool(given_up and len(manager.interrupted.being_scheduled(server)) > 1)
+        )
+        why = late_requests.departure(
+            given_up=request in given_up or request in self._barred,
+            repairing=server in manager.interrupted.open,
+            moving=self.is_moving(server) and self._moves(server, only_ours=not ours),
+            contested=contested,
+        )
+        if why:
+            # The conductor repeats the check for each other host.
+            if self._executor.is_new("refused checks", request):
+                manager.incoming.drops("check_can_live_migrate_source", server, why)
+            raise exception.MigrationPreCheckError(reason=why.text)
+
+    def take_order(
+        self, context: Any, migration: Any, begin: Callable[[], None]
     ) -> None:
-        with self._gate:
-            if not self._still_wanted(migration):
-                self._drop("live_migration", instance)
-                return
-            try:
-                super().live_migration(
-                    context, instance=instance, migration=migration, **more
-                )
-            except Exception:
-                if self._ours(context):
-                    # Nova may have started its worker, which waits at the gate.
-                    self._given_up.add(migration.id)
-                    self._adopt(migration, Ending.BROKEN)
-                raise
-
-    def give_up(self, server: str, migration: int) -> bool:
-        """Undo a migration that has not reached this host, and refuse it from now."""
-        with self._gate:
-            last = records.newest_migration(self._admin, server)
-            if (last.id, last.status) != (migration, "accepted"):
-                return False
-            # A write that seems to fail may still take effect.
-            self._given_up.add(migration)
-            last.status = "error"
-            try:
-                last.save()
-            finally:
-                self._adopt(last, Ending.BROKEN)
-        return True
-
-    def _still_wanted(self, migration: Any) -> bool:
-        if self._settings.dry_run:
-            return True
-        if migration.id in self._given_up:
-            return False
+        """Have Nova begin a migration, unless its order has come too late."""
+        manager, request = self._manager, context.request_id
+        server, ours = migration.instance_uuid, context.user_id in manager.users
         # A predecessor may have given it up.
-        now = records.migration(self._admin, migration.id)
-        return now is not None and now.status not in records.FAILED
-
-    def _do_live_migration(
-        self,
-        context: Any,
-        dest: str,
-        instance: Any,
-        block_migration: bool,
-        migration: Any,
-        migrate_data: Any,
-    ) -> None:
-        arguments = (context, dest, instance, block_migration, migration, migrate_data)
-        if not self._ours(context):
-            super()._do_live_migration(*arguments)
+        given_up = manager.lost_requests.given_up(server, request)
+        now = records.migration(self._context, migration.id)
+        ended = request in given_up or now is None or now.status in FAILED
+        departure = _Departure(server, ours, exposed=bool(given_up))
+        with self._lock:
+            why = late_requests.departure(
+                given_up=ended or not self._barred.isdisjoint({request, migration.id}),
+                repairing=server in manager.interrupted.open,
+                moving=self._moves(server, only_ours=not ours),
+            )
+            if not why:
+                self._departures[migration.id] = departure
+        if manager.incoming.drops("live_migration", server, why):
+            # The conductor has bound its ports to the destination.
+            manager.reconciler.check_later(server)
             return
-        with self._gate:
-            if migration.id in self._given_up:
-                return
-            self._underway[migration.id] = None
-        with self._noting(migration, Ending.BROKEN):
-            super()._do_live_migration(*arguments)
-        self._finishing.discard(migration.id)
-        if ending := self._underway.pop(migration.id):
-            self._adopt(migration, ending)
-        self._wake("drain")
+        try:
+            begin()
+        except Exception:
+            if ours:
+                # Nova may have started its worker, which waits for this handler.
+                self._barred.add(migration.id)
+                manager.interrupted.adopt(migration, Ending.BROKEN)
+            self._departures.pop(migration.id, None)
+            raise
+        finally:
+            departure.ordered.set()
+        if departure.exposed:
+            manager.wake("requests")
 
-    def copying(self, migrate_data: Any) -> contextlib.AbstractContextManager[None]:
-        """Around the driver's work, which can break off after the guest has left."""
+    def run(self, context: Any, migration: Any, migrate: Callable[[], None]) -> None:
+        """Run Nova's worker, and have what it leaves of our migration repaired."""
+        manager, server = self._manager, migration.instance_uuid
+        if departure := self._departures.get(migration.id):
+            departure.ordered.wait()
+        departure = departure or _Departure(server, context.user_id in manager.users)
+        with self._lock:
+            if migration.id in self._barred:
+                return
+            departure.started, self._departures[migration.id] = True, departure
+        if abilities.CLAIMS:
+            with logging_failure(f"record the volumes of server {server}"):
+                manager.source_connections.remember(server, migration.id)
+        try:
+            with self._noting(migration, Ending.BROKEN):
+                migrate()
+        finally:
+            if departure.ours and departure.ending:
+                manager.interrupted.adopt(migration, departure.ending)
+            self._departures.pop(migration.id, None)
+            manager.reconciler.check_later(server)
+
+    def copying(self, migrate_data: Any) -> contextlib.AbstractContextManager[Any]:
+        """Guard the driver's work, which can break off after the guest has left."""
         return self._noting(records.migration_in(migrate_data), Ending.BROKEN)
 
-    def _rollback_live_migration(
-        self,
-        context: Any,
-        instance: Any,
-        dest: str,
-        migrate_data: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        migration = records.migration_in(migrate_data)
-        with self._noting(migration, Ending.BROKEN):
-            super()._rollback_live_migration(
-                context, instance, dest, migrate_data, *args, **kwargs
-            )
-            # Even a whole one may have left the allocation behind.
-            if self._watches(migration):
-                self._underway[migration.id] = Ending.ROLLBACK
+    @contextlib.contextmanager
+    def rolling_back(self, migrate_data: Any) -> Iterator[None]:
+        """Guard Nova's rollback."""
+        with self._noting(
+            records.migration_in(migrate_data), Ending.BROKEN
+        ) as departure:
+            departure.closing = True
+            yield
+            departure.ending = Ending.ROLLBACK
 
-    def _post_live_migration(
-        self,
-        context: Any,
-        instance: Any,
-        dest: str,
-        block_migration: bool = False,
-        migrate_data: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
+    @contextlib.contextmanager
+    def handing_over(self, instance: Any, migrate_data: Any) -> Iterator[None]:
+        """Guard the last steps. If one fails, Nova leaves the ports on this host."""
         migration = records.migration_in(migrate_data)
-        if self._watches(migration):
-            self._finishing.add(migration.id)
-            self._wake("drain")
-        # Nova would put the server into ERROR, with its ports on this host.
-        with self._noting(migration, Ending.ARRIVAL):
+        with self._noting(migration, Ending.ARRIVAL) as departure:
+            departure.closing = True
             try:
-                super()._post_live_migration(
-                    context,
-                    instance,
-                    dest,
-                    block_migration,
-                    migrate_data,
-                    *args,
-                    **kwargs,
-                )
+                self._manager.source_connections.forget(instance.uuid)
+                yield
             finally:
-                if self._watches(migration):
+                if departure.ours and migration.status == "completed":
                     self._check_taken_over(instance.obj_clone(), migration)
 
+    def restore_tasks(self) -> bool:
+        """Put back each task that a late request has cleared by failing.
+
+        The conductor does that whoever has set the task. Return whether it still may.
+        """
+        exposed = [each for each in list(self._departures.values()) if each.exposed]
+        for each in exposed:
+            instance = records.instance(self._context, each.server)
+            idle = instance and instance.host == self._host and not instance.task_state
+            if idle and self.is_moving(each.server) and not each.closing:
+                instance.task_state = MIGRATING
+                instance.save(expected_task_state=[None])
+        return bool(exposed)
+
+    def _moves(self, server: str, *, only_ours: bool = False) -> bool:
+        departures = list(self._departures.values())
+        return any(d.server == server and (d.ours or not only_ours) for d in departures)
+
     def _check_taken_over(self, instance: Any, migration: Any) -> None:
-        """Some releases call it completed even if the destination never heard so."""
-        if migration.status != "completed":
-            return
+        """Raise if the destination never heard. Some releases call that completed."""
         instance.refresh()
         # Without a task, somebody has reset it on the way.
-        if instance.host == self.host and instance.task_state in ("migrating", None):
-            migration.status = "running"
-            migration.save()
+        if instance.host == self._host and instance.task_state in (MIGRATING, None):
+            records.set_status(migration, "running")
             reason = f"{migration.dest_compute} has not taken it over"
             raise exception.MigrationError(reason=reason)
 
     @contextlib.contextmanager
-    def _noting(self, migration: Any, ending: Ending) -> Iterator[None]:
-        """A failure of a migration of ours is kept from Nova, and settled later."""
+    def _noting(self, migration: Any, ending: Ending) -> Iterator[_Departure]:
+        """Note a failure of a migration of ours, instead of raising it."""
+        departure = self._departures.get(migration.id) if migration else None
+        departure = departure or _Departure("", ours=False)
         try:
-            yield
+            yield departure
         except Exception:
-            if not self._watches(migration):
+            if not departure.ours:
                 raise
-            server = migration.instance_uuid
-            events.LOG.exception("The migration of server %s broke off.", server)
-            self._underway[migration.id] = self._underway[migration.id] or ending
-
-    def _watches(self, migration: Any) -> bool:
-        return migration is not None and migration.id in self._underway
-
-    def _ours(self, context: Any) -> bool:
-        return not self._settings.dry_run and context.user_id in self.users
-
-    def _validate_instance_group_policy(
-        self, context: Any, instance: Any, *args: Any, **more: Any
-    ) -> None:
-        """Let in the first member of an affinity group that we move as a whole.
-
-        The scheduler has seen to it that the others follow.
-        """
-        try:
-            super()._validate_instance_group_policy(context, instance, *args, **more)
-        except exception.NovaException:
-            if instance.host == self.host or not self._ours(context):
-                raise
-            group = objects.InstanceGroup.get_by_instance_uuid(context, instance.uuid)
-            if group.policies != ["affinity"]:
-                raise
-
-    def _adopt(self, migration: Any, ending: Ending) -> None:
-        self._interrupted.adopt(migration, ending)
-        self._wake("settle")
-
-    def _init_instance(self, context: Any, instance: Any) -> None:
-        if not self._settings.dry_run:
-            self._interrupted.inherit(instance)
-        if self._settings.dry_run or instance.uuid not in self._interrupted.open:
-            super()._init_instance(context, instance)
-        else:
-            self._settle(instance.uuid)
-
-    def _reset_live_migration(self, context: Any, instance: Any) -> None:
-        if self._settings.dry_run or instance.uuid not in self._interrupted.accepted:
-            super()._reset_live_migration(context, instance)
-
-    def _settle(self, server: str) -> None:
-        stayed = self._interrupted.settle(server)
-        self.check_later(server)
-        if stayed and server in self._interrupted.inherited:
-            self._interrupted.inherited.remove(server)
-            super()._init_instance(self._admin, stayed)
-
-    def _settle_the_rest(self) -> float | None:
-        if self._settings.dry_run:
-            return None
-        for server in list(self._interrupted.open):
-            self._settle(server)
-        self._arrivals.settle()
-        guarded = self._overtaken.check()
-        more = (
-            self._interrupted.release_abandoned() or guarded or self._interrupted.open
-        )
-        return self._settings.retry_interval if more else None
+            events.LOG.exception("The migration of %s broke off.", departure.server)
+            departure.ending = departure.ending or ending

@@ -1,21 +1,27 @@
-"""Checks a server's ports and mappings once a move has ended, until they are right.
+"""Keeps a server's ports and volume mappings right through a move.
 
 Nova tries each step of a move once, and only logs some failures. So the end of each
-move makes a server due for one check, by the host that then runs it.
+move makes a server due for a check, by the host that then runs it. Before each move,
+the host removes what an earlier one has left, which would make it fail.
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
-from nova import objects, utils
+from nova import objects
 from nova.compute import power_state
 
 from nova_uniserver.cloud import records
-from nova_uniserver.compat import neutron
+from nova_uniserver.compat import abilities, neutron
 from nova_uniserver.compat import records as compat
-from nova_uniserver.compute.migration import connections
-from nova_uniserver.compute.migration.volumes import SourceConnections
+from nova_uniserver.compute.collaborator import (
+    Collaborator,
+    ServerClaims,
+    logging_failure,
+)
+from nova_uniserver.compute.evacuation import outages
+from nova_uniserver.compute.migration import connections, volumes
+from nova_uniserver.policy.migrations import COPYING, QUEUED
 from nova_uniserver.policy.repair import leftovers
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -24,20 +30,29 @@ from nova_uniserver.reporting.events import Kind
 _RECENT_MOVES = 1000
 
 
-class Reconciler:
-    def __init__(self, manager: Any, context: Any, sources: SourceConnections) -> None:
-        self._manager, self._context, self._sources = manager, context, sources
-        self._lock = threading.Lock()
+class Reconciler(Collaborator):
+    """Does nothing on Ocata, which has no attachments and one binding for a port."""
+
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        self._sources, self._lock = manager.source_connections, threading.Lock()
         #: By server, a token that changes each time that it becomes due.
         self._due: dict[str, object] = {}
-        self._started = False
+        #: The servers whose bindings are being changed. A move waits for that.
+        self._bindings = ServerClaims()
+        self._started = not abilities.CLAIMS
 
     def check_later(self, server: str) -> None:
-        with self._lock:
-            self._due[server] = object()
+        if abilities.CLAIMS:
+            with self._lock:
+                self._due[server] = object()
+            self._manager.wake("reconcile")
 
-    def run(self) -> bool:
-        """Check the servers that are due, and return whether any still is."""
+    def is_due(self, server: str) -> bool:
+        return not self._started or server in self._due
+
+    def run(self) -> float | None:
+        """Check the servers that are due. Return the seconds until the next try."""
         if not self._started:
             for server in self._moved_lately():
                 self.check_later(server)
@@ -45,7 +60,8 @@ class Reconciler:
         failures = []
         for server, token in list(self._due.items()):
             try:
-                done = _locked(server, self._check)(server)
+                with self._bindings.claim(server):
+                    done = self._check(server)
             except Exception as error:
                 failures.append(error)
                 continue
@@ -54,39 +70,72 @@ class Reconciler:
                     del self._due[server]
         if failures:
             raise failures[0]
-        return bool(self._due)
+        return self._settings.retry_interval if self._due else None
 
-    def before_move(self, instance: Any) -> None:
+    def before_live_migration(self, instance: Any) -> None:
+        """Clear the way for the bindings that the conductor makes after its check."""
+        if not abilities.CLAIMS:
+            return
+        last = records.newest_migration(self._context, instance.uuid)
+        # A check that comes late must leave a later migration's bindings.
+        if last.status not in (*QUEUED, *COPYING):
+            self.before_departure(instance)
+        # A destination that dies during a move leaves its claim. While that exists,
+        # Nova's audit of resources marks each later move as failed.
+        claim = instance.migration_context
+        if claim and claim.migration_id != last.id:
+            instance.drop_migration_context()
+        # If the conductor fails, this host hears no more of the migration.
+        self.check_later(instance.uuid)
+
+    def before_departure(self, instance: Any) -> None:
+        """Delete the inactive bindings of a server that is due for a check."""
+        if self.is_due(instance.uuid):
+            with logging_failure(f"check the ports of server {instance.uuid}"):
+                self.delete_inactive_bindings(instance)
+
+    def before_spawn(self, context: Any, instance: Any, *, reserve: bool) -> None:
+        """Remove the leftovers of a server that is about to be started on this host."""
+        self._manager.removals.await_release(instance.uuid)
+        if not abilities.CLAIMS or self._manager.driver.instance_exists(instance):
+            return
+        with logging_failure(f"check the ports of server {instance.uuid}"):
+            self.delete_inactive_bindings(instance)
+        try:
+            volumes.prepare_to_attach(self._manager, context, instance, reserve=reserve)
+        except Exception as error:
+            # If Cinder came back just now, Nova would connect the attachment to this
+            # host while the volume is still exported to the last one.
+            if reserve and outages.explains(error, probes=()):
+                raise
+            events.LOG.exception("Cannot check the volumes of %s:", instance.uuid)
+        self.check_later(instance.uuid)
+
+    def delete_inactive_bindings(self, instance: Any) -> None:
         """Delete the inactive bindings of a server whose move has made none yet.
 
         Neutron binds no port to a host on which it has one already.
         """
-
-        def delete() -> None:
+        self._bindings.await_release(instance.uuid)
+        with self._bindings.claim(instance.uuid):
             for port in self._ports(instance):
                 self._delete_inactive(instance, port)
                 if port.active is not None:
                     self._notify_agents(port)
 
-        _locked(instance.uuid, delete)()
-
-    def is_due(self, server: str) -> bool:
-        return not self._started or server in self._due
-
     def _moved_lately(self) -> set[str]:
         """Return the servers whose check a predecessor may have left undone."""
-        host = self._manager.host
-        here = objects.InstanceList.get_by_host(self._context, host, [])
-        moves = records.migrations(self._context, _RECENT_MOVES, host=host)
+        here = objects.InstanceList.get_by_host(self._context, self._host, [])
+        moves = records.migrations(self._context, _RECENT_MOVES, host=self._host)
         moved = {each.instance_uuid for each in moves} & {each.uuid for each in here}
-        return moved | set(self._sources.servers())
+        return moved | {server for server, _ in self._sources.saved.items()}
 
     def _check(self, server: str) -> bool:
-        """Repair what is wrong. Return False if the server is not settled yet."""
+        """Repair what is wrong. Return False if the server is still moving."""
         instance, mark = self._read(server)
         if mark is None:
             return instance is None
-        if instance.host != self._manager.host:
+        if instance.host != self._host:
             self._sources.forget(server)
             return True
         if not self._guest_is_here(instance):
@@ -104,17 +153,17 @@ class Reconciler:
         return True
 
     def _read(self, server: str) -> tuple[Any, tuple[str, int] | None]:
-        """Return the server, and its host and last move if it is settled."""
+        """Return the server, and its host and last move unless it is moving."""
         instance = records.instance(self._context, server, "info_cache")
         if instance is None:
             self._sources.forget(server)
             return None, None
-        move = records.newest_migration(self._context, server)
-        last = leftovers.LastMove(move.status, move.dest_compute) if move else None
-        settled = leftovers.settled(
+        move = records.last_move(self._context, server)
+        last = leftovers.LastMove(move.status, move.destination) if move else None
+        idle = leftovers.settled(
             instance.vm_state, instance.task_state, instance.host, last
         )
-        return instance, (instance.host, move.id if move else 0) if settled else None
+        return instance, (instance.host, move.id if move else 0) if idle else None
 
     def _guest_is_here(self, instance: Any) -> bool:
         state = self._manager._get_power_state(instance)
@@ -122,7 +171,7 @@ class Reconciler:
         return state not in connections.DOWN or (off and state != power_state.NOSTATE)
 
     def _ports(self, instance: Any) -> list[neutron.Port]:
-        if not compat.network_info(instance):
+        if not (abilities.CLAIMS and compat.network_info(instance)):
             return []
         return neutron.ports(self._context, instance.uuid)
 
@@ -136,7 +185,7 @@ class Reconciler:
                     neutron.bind(context, interface, host)
                     self._report(instance, f"binds port {port.id}")
         if any(port.active != host for port in ports):
-            connections.bind_ports(self._manager, context, instance)
+            connections.bind_ports(self._manager, instance)
         if any(port.migrating for port in ports):
             self._manager.network_api.setup_networks_on_host(
                 context, instance, host, teardown=True
@@ -156,16 +205,6 @@ class Reconciler:
         neutron.notify_agents(self._context, port.id)
 
     def _report(self, instance: Any, predicate: str) -> None:
-        host = self._manager.host
-        events.emit(
-            Kind.REPAIRED,
-            f"Host {host} {predicate} of server {instance.uuid}, because a move did "
-            "not end cleanly",
-            host=host,
-            server=instance.uuid,
-        )
-
-
-def _locked(server: str, function: Callable[..., Any]) -> Any:
-    """Return the function, made to wait for any other work on the server's bindings."""
-    return utils.synchronized(f"uniserver-bindings-{server}")(function)
+        server = instance.uuid
+        text = f"{predicate} of server {server}, because a move did not end cleanly"
+        self._executor.report(Kind.REPAIRED, text, server, reason="stale_binding")

@@ -9,59 +9,55 @@ from collections.abc import Iterator
 from typing import Any
 
 from nova import exception, objects, utils
-from oslo_concurrency import lockutils
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat import records as compat
+from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.guests import folders
-from nova_uniserver.compute.guests.store import DiskStore
 from nova_uniserver.compute.health import publication
-from nova_uniserver.compute.migration import allocations, connections
-from nova_uniserver.policy.migrations import EVACUATION, RESIZES
-from nova_uniserver.policy.repair import resizes
+from nova_uniserver.compute.migration import allocations, connections, volumes
+from nova_uniserver.policy.migrations import EVACUATION, RESIZES, SUCCEEDED, Migration
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.repair import late_requests, resizes
 from nova_uniserver.policy.repair.boot import STARTING
-from nova_uniserver.reporting import events
+from nova_uniserver.policy.repair.late_requests import REVERTING
 from nova_uniserver.reporting.events import Kind
 
 _SNAPSHOT = "nova-resize"
-_REVERTING = "resize_reverting"
 _DETAILS = ("flavor", "info_cache", "system_metadata")
 
 
-class BrokenResizes:
-    def __init__(self, manager: Any, context: Any, store: DiskStore) -> None:
-        self._manager, self._context, self._store = manager, context, store
-        self._host = manager.host
-        #: The reverts that have been reported as waiting for their dead source.
-        self._waiting: set[int] = set()
+class BrokenResizes(Collaborator):
+    def admit(self, step: str, context: Any, instance: Any, migration: Any) -> bool:
+        """Return whether Nova may take this step of a resize, and clear its way."""
+        manager, server = self._manager, migration.instance_uuid
+        manager.removals.await_release(server)
+        newest = next(iter(records.history(self._context, server)), None)
+        now, revert = records.server(self._context, server), "revert" in step
+        why = late_requests.resize_step(migration.id, newest, now, revert=revert)
+        if manager.incoming.drops(step, server, why):
+            return False
+        if step == "revert_resize":
+            return not self._refuse_revert(instance, migration)
+        late = late_requests.action(now, self._host, "resize_prep")
+        if step == "resize_instance" and abilities.CLAIMS and not late:
+            volumes.delete_leftovers(manager, context, instance)
+            manager.reconciler.before_departure(instance)
+        return True
 
-    def removing(self, server: str) -> contextlib.AbstractContextManager[Any]:
-        """Return the lock for removing its old guest, which its arrival waits for."""
-        return lockutils.lock(f"uniserver-removing-{self._host}-{server}", do_log=False)
-
-    def overtaken(self, migration: Any, reverting: bool) -> bool:
-        """Return whether a request of this resize has waited until it would do harm."""
-        server = migration.instance_uuid
-        last = records.newest_migration(self._context, server)
-        if last and last.id != migration.id:
-            return True
-        now = records.instance(self._context, server) if reverting else None
-        return bool(now and now.task_state != _REVERTING)
-
-    def refuse_revert(self, instance: Any, migration: Any) -> bool:
+    def _refuse_revert(self, instance: Any, migration: Any) -> bool:
         """Call off a revert to a host that is forced down, and return whether it is.
 
         Nova would destroy the guest here, and then wait for that host.
         """
         if not (abilities.CLAIMS and self._forced_down(migration.source_compute)):
             return False
-        migration.status = "finished"
-        migration.save()
+        records.set_status(migration, "finished")
         instance.task_state = None
-        instance.save(expected_task_state=[_REVERTING])
-        why = f"because host {migration.source_compute} is forced down"
-        self._emit(Kind.REFUSED, instance, "does not revert the resize of", why)
+        instance.save(expected_task_state=[REVERTING])
+        why = Reason("source_down", f"host {migration.source_compute} is forced down")
+        self._emit(Kind.REFUSED, instance, "does not revert the resize of {}", why)
         return True
 
     @contextlib.contextmanager
@@ -70,8 +66,8 @@ class BrokenResizes:
         move, resize = self._last_resize(instance)
         if move:
             # Nova refuses a server whose old guest is still defined here.
-            with self.removing(instance.uuid):
-                self._remove_guest(instance)
+            self._manager.removals.await_release(instance.uuid)
+            self._remove_guest(instance)
             if not resizes.needs_its_snapshot(resize):
                 self._remove_snapshot(instance, resize)
         yield
@@ -99,7 +95,7 @@ class BrokenResizes:
             folders.undo_rename(instance.uuid)
         folders.remove_unused(folders.of(instance.uuid, folders.RESIZE_SUFFIX))
         if resize.at_source and instance.flavor.id == move.old_instance_type_id:
-            allocations.give_back(self._manager.reportclient, self._context, move)
+            allocations.give_back(self._manager, move)
             status = resizes.final_status(resize)
         else:
             self._keep_new_flavor(instance, move)
@@ -114,14 +110,15 @@ class BrokenResizes:
             return
         own = objects.InstanceList.get_by_host(self._context, self._host, ["flavor"])
         for instance in own:
-            with self._about(instance.uuid):
-                if instance.task_state == _REVERTING:
+            with logging_failure(f"end the resize of server {instance.uuid}"):
+                if instance.task_state == REVERTING:
                     self._take_back(instance.uuid)
                 elif instance.vm_state == "stopped" and instance.new_flavor:
                     utils.synchronized(instance.uuid)(self._end_stopped)(instance.uuid)
         here = {*self._manager.driver.list_instance_uuids(), *folders.renamed()}
         for server in here.difference(each.uuid for each in own):
-            with self._about(server), self.removing(server):
+            removal = self._manager.removals.claim(server)
+            with logging_failure(f"end the resize of server {server}"), removal:
                 self._remove_leftovers(server)
 
     def _keep_new_flavor(self, instance: Any, move: Any) -> None:
@@ -132,7 +129,7 @@ class BrokenResizes:
             if claim and claim.migration_id == move.id:
                 instance.apply_migration_context()
             instance.save()
-        self._manager._delete_allocation_after_move(self._context, instance, move)
+        allocations.release(self._manager, move, instance)
 
     def _end_stopped(self, server: str) -> None:
         instance = records.instance(self._context, server, *_DETAILS)
@@ -152,7 +149,11 @@ class BrokenResizes:
             return
         source = publication.last(self._context, move.source_compute)
         if not (source and source.drops_late_requests):
-            self._wait_for_source(instance, move)
+            # That host would record the server as its own when it returns.
+            if self._executor.is_new("blocked reverts", str(move.id)):
+                text = f"host {move.source_compute} would still finish its revert"
+                why = Reason("source_would_revert", text)
+                self._emit(Kind.STRANDED, instance, "cannot start {}", why)
             return
         # First, so that an outage leaves the server as it is for the next sweep.
         if not self._reconnect(instance, move):
@@ -160,20 +161,13 @@ class BrokenResizes:
         ran = instance.system_metadata.get("old_vm_state") != "stopped"
         # If this service is killed now, Nova's own start-up goes on with this task.
         instance.vm_state, instance.task_state = "stopped", STARTING if ran else None
-        instance.save(expected_task_state=[_REVERTING])
-        why = f"with its new flavor, because host {move.source_compute} is forced down"
-        self._emit(Kind.REPAIRED, instance, "keeps", why)
+        instance.save(expected_task_state=[REVERTING])
+        why = Reason("source_down", f"host {move.source_compute} is forced down")
+        self._emit(Kind.REPAIRED, instance, "keeps {} with its new flavor", why)
         if ran:
             self._manager.start_instance(self._context, instance)
         else:
             utils.synchronized(server)(self._end_stopped)(server)
-
-    def _wait_for_source(self, instance: Any, move: Any) -> None:
-        """Alert once. That host would record the server as its own when it returns."""
-        if move.id not in self._waiting:
-            self._waiting.add(move.id)
-            why = f"because host {move.source_compute} would still finish its revert"
-            self._emit(Kind.STRANDED, instance, "cannot start", why)
 
     def _reconnect(self, instance: Any, move: Any) -> bool:
         """Connect the server here, or leave it stopped if that is refused.
@@ -182,27 +176,28 @@ class BrokenResizes:
         """
         try:
             connections.reconnect(self._manager, self._context, instance, move.id)
-        except connections.ServiceAway:
+        except connections.ServiceOutage:
             raise
         except Exception as error:
             instance.vm_state, instance.task_state = "stopped", None
-            instance.save(expected_task_state=[_REVERTING])
-            why = f"for its owner to start, because it cannot connect it: {error}"
-            self._emit(Kind.STRANDED, instance, "leaves", why)
+            instance.save(expected_task_state=[REVERTING])
+            why = Reason("connection_refused", f"it cannot connect it: {error}")
+            self._emit(Kind.STRANDED, instance, "leaves {} for its owner to start", why)
             return False
         return True
 
     def _remove_leftovers(self, server: str) -> None:
         """Remove what is here of a server whose resize was never confirmed."""
-        moves = records.migrations(self._context, instance_uuid=server)
+        moves = records.history(self._context, server)
         instance = records.instance(self._context, server, *_DETAILS)
         if not instance or instance.host == self._host:
             return
         if instance.task_state or instance.vm_state == "resized":
             return
-        own = [m for m in moves if m.migration_type in RESIZES]
-        move = next((m for m in own if m.source_compute == self._host), None)
-        if move and (move.status == "confirmed" or _evacuated_since(move, moves)):
+        move = next(
+            (m for m in moves if m.kind in RESIZES and m.source == self._host), None
+        )
+        if move and (move.status == "confirmed" or _evacuated_since(move.id, moves)):
             self._remove_guest(instance)
             folders.remove_unused(folders.of(server, folders.RESIZE_SUFFIX))
 
@@ -213,8 +208,8 @@ class BrokenResizes:
         if manager._get_power_state(instance) in connections.DOWN:
             network = compat.network_info(instance)
             manager.driver.destroy(self._context, instance, network, None, False)
-            why = "but not its disks, because its resize was never finished here"
-            self._emit(Kind.REPAIRED, instance, "removes its old guest of", why)
+            why = Reason("resize_unfinished", "its resize was never finished here")
+            self._emit(Kind.REPAIRED, instance, "removes its old guest of {}", why)
 
     def _remove_snapshot(self, instance: Any, resize: resizes.Resize) -> None:
         # Only the libvirt driver has these, and only its RBD disks have snapshots.
@@ -222,9 +217,7 @@ class BrokenResizes:
         disk = backend.by_name(instance, "disk") if backend else None
         if not (disk and disk.SUPPORTS_CLONE and disk.exists()):
             return
-        actions = objects.InstanceActionList.get_by_instance_uuid(
-            self._context, instance.uuid
-        )
+        actions = records.actions(self._context, instance.uuid)
         if resizes.may_be_half_rolled_back(resize, (a.action for a in actions)):
             # The source removes it only once its rollback is complete.
             with contextlib.suppress(exception.SnapshotNotFound):
@@ -232,11 +225,11 @@ class BrokenResizes:
         disk.remove_snap(_SNAPSHOT, ignore_errors=True)
 
     def _close(self, instance: Any, move: Any, status: str) -> None:
-        move.status = status
-        move.save()
+        records.set_status(move, status)
         self._manager._delete_stashed_flavor_info(instance)
-        why = f"with the flavor {instance.flavor.name}, because it has broken off"
-        self._emit(Kind.REPAIRED, instance, "ends the resize of", why)
+        text = f"it has broken off with the flavor {instance.flavor.name}"
+        why = Reason("resize_broken", text)
+        self._emit(Kind.REPAIRED, instance, "ends the resize of {}", why)
 
     def _last_resize(self, instance: Any) -> tuple[Any, Any]:
         """Return its record and the facts about it, or two times None."""
@@ -244,47 +237,35 @@ class BrokenResizes:
         move = next((m for m in moves if m.migration_type in RESIZES), None)
         if move is None or not abilities.CLAIMS:
             return None, None
-        later = [each for each in moves if each.id > move.id]
-        evacuations = [each for each in later if each.migration_type == EVACUATION]
+        later = [records.migration_facts(each) for each in moves if each.id > move.id]
+        evacuations = [each for each in later if each.kind == EVACUATION]
         return move, resizes.Resize(
             move.status,
             flavors_kept=bool(instance.old_flavor or instance.new_flavor),
             at_source=instance.host == move.source_compute,
             evacuated=bool(evacuations),
-            superseded=len(later) > len(evacuations) or _evacuated_since(move, moves),
+            superseded=len(later) > len(evacuations)
+            or _evacuated_since(move.id, later),
         )
 
     def _disks_outside_folder(self, instance: Any) -> bool:
-        if self._store.in_rbd:
-            return True
-        root = objects.BlockDeviceMappingList.get_by_instance_uuid(
-            self._context, instance.uuid
-        ).root_bdm()
-        return bool(root and root.is_volume and not instance.flavor.ephemeral_gb)
+        return self._settings.disks.in_rbd or (
+            records.boots_from_volume(self._context, instance.uuid)
+            and not instance.flavor.ephemeral_gb
+        )
 
     def _forced_down(self, host: str) -> bool:
-        try:
-            return bool(host != self._host and records.forced_down(self._context, host))
-        except exception.ComputeHostNotFound:
-            # It is in another cell.
-            return False
+        return bool(
+            host != self._host and records.known_forced_down(self._context, host)
+        )
 
-    @contextlib.contextmanager
-    def _about(self, server: str) -> Iterator[None]:
-        """Log a fault that concerns one server, and go on with the others."""
-        try:
-            yield
-        except Exception:
-            events.LOG.exception("Cannot end the resize of server %s yet.", server)
-
-    def _emit(self, kind: Kind, instance: Any, verb: str, rest: str) -> None:
-        sentence = f"Host {self._host} {verb} server {instance.uuid} {rest}"
-        events.emit(kind, sentence, host=self._host, server=instance.uuid)
+    def _emit(self, kind: Kind, instance: Any, predicate: str, why: Reason) -> None:
+        """Report a predicate in which {} stands for the server."""
+        text = f"{predicate.format(f'server {instance.uuid}')}, because {why}"
+        self._executor.report(kind, text, instance.uuid, reason=why.code)
 
 
-def _evacuated_since(resize: Any, moves: list[Any]) -> bool:
+def _evacuated_since(resize: int, moves: list[Migration]) -> bool:
     return any(
-        each.migration_type == EVACUATION and each.status in ("done", "completed")
-        for each in moves
-        if each.id > resize.id
+        m.id > resize and m.kind == EVACUATION and m.status in SUCCEEDED for m in moves
     )

@@ -1,13 +1,11 @@
 """Keeps a server's block device mappings and its attachments in step through a move.
 
 A host has no login for Cinder unless [cinder] gives it one. So it calls Cinder only
-with the token of a request, and recovery/attachments.py deletes what is left later.
+with the token of a request, and the recovery service deletes what is left later.
 """
 
 import dataclasses
-import threading
 from collections.abc import Container, Mapping
-from pathlib import Path
 from typing import Any
 
 from nova import exception, objects
@@ -15,9 +13,14 @@ from nova import exception, objects
 from nova_uniserver.cloud import attachments, records
 from nova_uniserver.compat import cinder
 from nova_uniserver.compute import files
+from nova_uniserver.compute.collaborator import (
+    Collaborator,
+    ServerClaims,
+    logging_failure,
+)
+from nova_uniserver.policy.migrations import LIVE
 from nova_uniserver.policy.repair import leftovers
 from nova_uniserver.policy.repair.leftovers import VolumeAttachment
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
 
@@ -35,73 +38,58 @@ Connections = Mapping[str, Connection]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Departure:
+class _SavedConnections:
     migration: int
     connections: Connections
 
 
-@dataclasses.dataclass(frozen=True)
-class _Departures:
-    by_server: Mapping[str, _Departure]
-
-
-class SourceConnections:
+class SourceConnections(Collaborator):
     """Remembers how the servers that are being live-migrated are connected here.
 
     The destination writes its own connections into the mappings before the copy begins.
     Nova keeps the old ones only in memory, and restores them only if Cinder answers.
     """
 
-    def __init__(self, host: str, context: Any, path: Path) -> None:
-        self._host, self._context, self._path = host, context, path
-        self._lock = threading.RLock()
-        stored = files.load(path, _Departures)
-        self._departures = dict(stored.by_server) if stored else {}
-
-    def servers(self) -> list[str]:
-        return list(self._departures)
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        self.saved = files.ServerFile(self._settings, ".volumes", _SavedConnections)
+        self._restoring = ServerClaims()
 
     def remember(self, server: str, migration: int) -> None:
-        """Record the server's connections. Call it before the destination is asked."""
-        with self._lock:
-            self.restore(server)
-            if found := connections(self._context, server):
-                self._departures[server] = _Departure(migration, found)
-                self._save()
+        """Record the server's connections, before the destination is prepared."""
+        self.restore(server)
+        self._restoring.await_release(server)
+        if found := connections(self._context, server):
+            self.saved.put(server, _SavedConnections(migration, found))
 
     def restore(self, server: str) -> None:
         """Write the connections back. Call it only if the guest has stayed here."""
-        with self._lock:
-            if not (departure := self._departures.get(server)):
+        with self._restoring.claim(server):
+            if not (saved := self.saved.get(server)):
                 return
-            if self._still_valid(server, departure):
-                write_back(self._host, self._context, server, departure.connections)
-            self.forget(server)
+            replaced = any(
+                move.status == "completed" or (move.kind != LIVE and move.destination)
+                for move in records.history(self._context, server)
+                if move.id >= saved.migration
+            )
+            if not replaced:
+                self.write_back(server, saved.connections)
+            self.saved.pop(server, only=saved)
 
     def forget(self, server: str) -> Connections:
         """Drop the server's record, and return the connections that it held."""
-        with self._lock:
-            if not (departure := self._departures.pop(server, None)):
-                return {}
-            self._save()
-            return departure.connections
+        saved = self.saved.pop(server)
+        return saved.connections if saved else {}
 
-    def _still_valid(self, server: str, departure: _Departure) -> bool:
-        """Return whether no move has replaced the recorded attachments since."""
-        return not any(
-            move.status == "completed"
-            or (move.migration_type != "live-migration" and move.dest_compute)
-            for move in records.migrations(self._context, instance_uuid=server)
-            if move.id >= departure.migration
-        )
-
-    def _save(self) -> None:
-        record = _Departures(self._departures) if self._departures else None
-        try:
-            files.save(self._path, record)
-        except OSError as error:
-            sentence = f"Host {self._host} cannot write {self._path}: {error}"
-            events.emit(Kind.STATE_UNSAVED, sentence, host=self._host)
+    def write_back(self, server: str, before: Connections) -> None:
+        """Save these connections in each mapping that differs from them."""
+        for mapping in reverted_mappings(self._context, server, before):
+            mapping.save()
+            text = (
+                f"restores the mapping of volume {mapping.volume_id} of server "
+                f"{server}, because a failed live migration has overwritten it"
+            )
+            self._executor.report(Kind.REPAIRED, text, server, reason="stale_mapping")
 
 
 def mappings(context: Any, server: str) -> list[Any]:
@@ -113,7 +101,7 @@ def connections(context: Any, server: str) -> Connections:
     return {str(each.id): _connection(each) for each in mappings(context, server)}
 
 
-def as_they_were(context: Any, server: str, before: Connections) -> list[Any]:
+def reverted_mappings(context: Any, server: str, before: Connections) -> list[Any]:
     """Return the mappings that differ from these connections, reset but not saved."""
     changed = []
     for mapping in mappings(context, server):
@@ -124,25 +112,14 @@ def as_they_were(context: Any, server: str, before: Connections) -> list[Any]:
     return changed
 
 
-def write_back(host: str, context: Any, server: str, before: Connections) -> None:
-    for mapping in as_they_were(context, server, before):
-        mapping.save()
-        events.emit(
-            Kind.REPAIRED,
-            f"Host {host} restores the mapping of volume {mapping.volume_id} of server "
-            f"{server}, because a failed live migration has overwritten it",
-            host=host,
-            server=server,
-        )
-
-
 def delete_leftovers(manager: Any, context: Any, instance: Any) -> None:
     """Delete the attachments that the server's guest neither names nor uses."""
-    for mapping, found in _attachments(context, instance):
-        if len(found) > 1:
-            get = cinder.reader(context, attachments.MICROVERSION)
-            found = attachments.with_hosts(get, found)
-            _delete(manager, context, mapping, found, instance.host)
+    with logging_failure(f"check the volumes of server {instance.uuid}"):
+        for mapping, found in _attachments(context, instance):
+            if len(found) > 1:
+                get = cinder.reader(context, attachments.MICROVERSION)
+                found = attachments.with_hosts(get, found)
+                _delete(manager, context, mapping, found, instance.host)
 
 
 def prepare_to_attach(
@@ -233,10 +210,9 @@ def _delete(
 ) -> None:
     for each in leftovers.removable(found, mapping.attachment_id, guest_host):
         manager.volume_api.attachment_delete(context, each.id)
-        events.emit(
-            Kind.REPAIRED,
-            f"Host {manager.host} deletes attachment {each.id} of volume {each.volume} "
-            f"of server {mapping.instance_uuid}, because a move has left it behind",
-            host=manager.host,
-            server=mapping.instance_uuid,
+        server = mapping.instance_uuid
+        text = (
+            f"deletes attachment {each.id} of volume {each.volume} of server {server}, "
+            "because a move has left it behind"
         )
+        manager.executor.report(Kind.REPAIRED, text, server, reason="stale_attachment")

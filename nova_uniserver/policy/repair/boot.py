@@ -17,7 +17,7 @@ class GuestAtBoot:
     #: Nova's vm_state and task_state.
     state: str
     task: str | None
-    #: Whether the host's last word was that the guest is off.
+    #: Whether the host last reported that the guest is off.
     recorded_off: bool
     #: Whether the guest is up on this host now.
     up: bool

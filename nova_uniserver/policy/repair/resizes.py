@@ -6,12 +6,8 @@ The server keeps the flavor and the host that Nova's record of it shows.
 import dataclasses
 from collections.abc import Iterable
 
+from nova_uniserver.policy.migrations import RESIZING, UNCONFIRMED
 from nova_uniserver.policy.recovery.restore import NEUTRAL
-
-_UNFINISHED = (
-    *("pre-migrating", "migrating", "post-migrating"),
-    *("finished", "confirming", "reverting"),
-)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -39,14 +35,14 @@ def broken_off(resize: Resize) -> bool:
     if resize.status == "error":
         # Nova also sets this when it finds that an evacuation has overtaken it.
         return resize.flavors_kept and resize.evacuated
-    return resize.status in _UNFINISHED or (
+    return resize.status in (*RESIZING, *UNCONFIRMED) or (
         resize.status == "reverted" and resize.flavors_kept
     )
 
 
 def final_status(resize: Resize) -> str:
     """Return the status that says where the resize has left the server."""
-    if resize.status in ("finished", "confirming", "reverting"):
+    if resize.status in UNCONFIRMED:
         return "confirmed"
     if resize.status == "reverted":
         return "reverted" if resize.at_source else "confirmed"

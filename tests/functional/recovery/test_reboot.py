@@ -85,7 +85,7 @@ def test_a_guest_that_a_failed_migration_has_taken_away_is_not_started(
     destination.guests[server] = source.guests.pop(server)
     reboot(ward)
     assert ward.copies(server) == ["b"]
-    assert ward.told(Kind.STRANDED, "may run on another host", server=server)
+    assert ward.told(Kind.STRANDED, reason="may_run_elsewhere", server=server)
 
 
 def test_a_lost_state_file_leaves_no_server_down(ward):
@@ -138,7 +138,7 @@ def test_a_guest_that_cannot_start_is_left_for_its_owner_to_start(
     before_each_start(monkeypatch, fail)
     reboot(ward)
     assert ward.copies(plain)
-    ward.await_event(Kind.STRANDED, "no key", server=locked)
+    ward.await_event(Kind.STRANDED, "no key", reason="start_failed", server=locked)
     ward.await_server(late, "ACTIVE")
     ward.await_server(locked, "SHUTOFF")
     assert ward.copies(late)
@@ -203,7 +203,7 @@ def test_a_guest_whose_evacuation_begins_during_its_start_is_switched_off(
     server = ward.boot(3, host="a")
     before_each_start(monkeypatch, lambda _: ward.edit(server, task_state="rebuilding"))
     reboot(ward)
-    assert ward.told(Kind.REFUSED, server=server)
+    assert ward.told(Kind.REFUSED, reason="evacuating", server=server)
     assert not ward.copies(server)
 
 

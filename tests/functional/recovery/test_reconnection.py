@@ -99,7 +99,7 @@ def test_its_ports_come_home_before_it_starts_even_if_neutron_is_away(
     ward.power_on("a")
     ward.await_rejoined("a")
     assert not seen
-    ward.await_event(Kind.STRANDED, "a service is away", server=server, host="a")
+    ward.await_event(Kind.STRANDED, reason="start_postponed", server=server, host="a")
     # The successor of a killed service goes on.
     ward.restart("a", cleanly=False)
     outage.clear()

@@ -141,7 +141,9 @@ class Resize:
             self.ward.power_on(host)
             self.ward.await_rejoined(host)
         if self._late:
-            self.ward.await_event(Kind.REFUSED, "old request", server=self.server)
+            self.ward.await_event(
+                Kind.REFUSED, reason="server_moved_on", server=self.server
+            )
 
     def sweep(self):
         for name in self.ward._services:
@@ -285,7 +287,9 @@ def test_no_guest_starts_while_an_older_source_could_finish_the_revert(
     resize.kill("a")
     wait_until(lambda: ward.service("a")["forced_down"], "the fence")
     resize.sweep()
-    ward.await_event(Kind.STRANDED, server=server, host="b")
+    ward.await_event(
+        Kind.STRANDED, reason="source_would_revert", server=server, host="b"
+    )
     assert not ward.copies(server)
 
 
@@ -317,7 +321,9 @@ def test_its_owner_starts_it_if_the_host_has_no_login_for_cinder(
     resize.kill("a")
     wait_until(lambda: ward.service("a")["forced_down"], "the fence")
     resize.sweep()
-    ward.await_event(Kind.STRANDED, server=server, host="b")
+    ward.await_event(
+        Kind.STRANDED, reason="connection_refused", server=server, host="b"
+    )
     resize.sweep()
     ward.admin.act(server, "os-start")
     ward.await_server(server, "ACTIVE")
@@ -333,7 +339,7 @@ def test_a_revert_to_a_dead_source_is_refused(open_resize):
     resize.kill("a")
     wait_until(lambda: ward.service("a")["forced_down"], "the fence")
     ward.admin.act(server, "revertResize")
-    ward.await_event(Kind.REFUSED, server=server, host="b")
+    ward.await_event(Kind.REFUSED, reason="source_down", server=server, host="b")
     assert (ward.status(server), ward.copies(server)) == ("VERIFY_RESIZE", ["b"])
 
     resize.bring_back("a")

@@ -73,7 +73,7 @@ def test_it_comes_back_in_mid_recovery(open_ward, monkeypatch):
     assert (ward.status(waiting), ward.copies(waiting)) == ("ACTIVE", ["a"])
     assert set(ward.machines["a"].guests) == {waiting}
     assert wiped == [False, False]
-    assert ward.told(Kind.STATE, "Unreliable, because it was fenced", host="a")
+    assert ward.told(Kind.STATE, reason="fence", host="a")
     ward.await_true_allocations()
 
 
@@ -86,7 +86,8 @@ def test_a_request_that_waited_for_it_starts_no_second_copy(ward):
     host = ward.await_rescue(server)
 
     ward.power_on("a")
-    ward.await_event(Kind.REFUSED, "old request (reboot_instance)", host="a")
+    dropped = {"request": "reboot_instance"}
+    ward.await_event(Kind.REFUSED, reason="server_moved_on", facts=dropped, host="a")
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", [host])
 
 

@@ -102,7 +102,9 @@ def test_a_server_goes_only_to_the_cluster_that_has_its_image(open_ward, ceph):
     ceph.images.add(("east", "vms", f"{server}_disk"))
 
     assert evacuate(ward, server, "b") == "a"
-    assert ward.told(Kind.EVACUATION_FAILED, server=server, host="b")
+    assert ward.told(
+        Kind.EVACUATION_FAILED, reason="disk_unseen", server=server, host="b"
+    )
     assert evacuate(ward, server, "c") == "c"
     assert [store(ward, host) for host in "bc"] == ["rbd:vms@west", "rbd:vms@east"]
 

@@ -16,6 +16,7 @@ from nova_uniserver.policy.prediction import Sample
 from nova_uniserver.policy.scheduling.placement import HostStatus
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.metrics import Metrics
 from nova_uniserver.sources.reader import Harvest
 from tests.unit.compute.test_state_file import RECORD
@@ -46,7 +47,9 @@ class Host:
         self.uptime, self.boots = 0, self.boots + 1
         self.record = startup.first_record(past, str(self.boots), self.wall, SETTINGS)
         health, now = self.record.health, self.record.watched_until
-        self.monitor = Monitor("a", health, SETTINGS, self.read, now, 0)
+        self.monitor = Monitor(
+            Executor("Host a", False, host="a"), health, SETTINGS, self.read, now, 0
+        )
         self.poll()
 
     def reboot(self, *, cleanly=True, clock_jump=0):
