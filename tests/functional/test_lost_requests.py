@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+from nova import exception
 from nova.compute import rpcapi
 from nova.conductor import manager as conductor
 from nova.conductor.rpcapi import ComputeTaskAPI
@@ -31,13 +32,15 @@ def _short_wait(monkeypatch):
 @pytest.fixture
 def lose(monkeypatch):
     """Return what loses the next request, and gives a way to deliver it after all."""
-    reached, released = threading.Event(), threading.Event()
+    reached, released, over = (threading.Event() for _ in range(3))
     find = LiveMigrationTask._find_destination
 
     def hang_once(task):
         if not reached.is_set():
             reached.set()
             released.wait()
+        if over.is_set():
+            raise exception.NoValidHost(reason="the test is over")
         return find(task)
 
     def lose(loss):
@@ -50,6 +53,7 @@ def lose(monkeypatch):
         return lambda: wait_until(reached.is_set, "the conductor") and released.set
 
     yield lose
+    over.set()
     released.set()
 
 
@@ -89,10 +93,9 @@ def test_the_recovery_service_retries(open_site, lose, loss):
     site = open_site(2, recovery=True)
     server, await_loss = site.boot(3, host="a"), lose(loss)
     site.make_unreliable("a")
-    deliver = await_loss()
+    await_loss()
     site.await_event(Kind.INTERRUPTED, reason=loss, server=server, host="a")
     assert_moved_once(site, server)
-    deliver()
 
 
 @pytest.mark.parametrize("moment", ["before", "restarted", "during", "after"])
@@ -148,8 +151,8 @@ def test_it_takes_the_allocation_just_before_the_retry_does(
     await_loss()()
     go_on = await_scheduling()
     us.act(server, "os-migrateLive", MIGRATE)
-    site.await_event(Kind.REFUSED, reason="allocation_contested", server=server)
-    wait_until(lambda: failed, "the retry to fail")
+    wait_until(lambda: failed or "completed" in site.statuses(server), "the retry", 20)
+    assert site.told(Kind.REFUSED, reason="allocation_contested"), (failed, site.migrations())
     go_on()
     wait_until(lambda: len(failed) == 2, "the late request to fail")
     site.await_true_allocations()

@@ -61,16 +61,20 @@ class MarginController:
         goal = margins.wanted(self._known, state, self.retreated, self._settings)
         why = "its commands say so"
         if goal is not self._known and self._dry_run:
-            self._report(Kind.DRY_RUN, f"would switch to {goal} margins", reason=state,)
+            self._report(
+                Kind.DRY_RUN,
+                f"would switch to {goal} margins",
+                reason=state,
+            )
             return commands.read_interval
         if goal is not self._known:
             why = f"it is {state.title()}"
             fault = self._switch(commands, goal) or fault
         if self._known is not goal:
-            published = self._known or "extended, to be safe"
+            mode = self._known or "extended, to be safe"
             self._report(
                 Kind.MARGINS_FAILED,
-                f"cannot switch to {goal} margins, publishes {published} and keeps trying: "
+                f"cannot switch to {goal} margins, publishes {mode} and keeps trying: "
                 f"{fault or 'read_command shows no change'}",
                 reason="switch_failed",
             )

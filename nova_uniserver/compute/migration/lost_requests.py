@@ -32,7 +32,7 @@ _TASK_INTERVAL = 1.0
 _RECENT = 3
 
 
-class _Pending(NamedTuple):
+class _OpenRequest(NamedTuple):
     """A MIGRATING server's request. Its wait starts again if any of this changes."""
 
     request: str
@@ -45,7 +45,7 @@ class LostRequests(Collaborator):
     def __init__(self, manager: Any) -> None:
         super().__init__(manager)
         #: By server, with the seconds waited.
-        self._pending: dict[str, tuple[_Pending, float]] = {}
+        self._pending: dict[str, tuple[_OpenRequest, float]] = {}
         self._last_poll = self._last_trouble = clock.monotonic()
 
     def given_up(self, server: str, request: str = "") -> set[str]:
@@ -93,7 +93,7 @@ class LostRequests(Collaborator):
             self._last_trouble = now
         return interval if now - self._last_trouble < IDLE_INTERVAL else IDLE_INTERVAL
 
-    def _observe(self, instance: Any) -> _Pending | None:
+    def _observe(self, instance: Any) -> _OpenRequest | None:
         """Return the server's request, if it is ours and nothing here works on it."""
         manager, server = self._manager, instance.uuid
         if (instance.host, instance.task_state) != (self._host, MIGRATING):
@@ -104,16 +104,18 @@ class LostRequests(Collaborator):
             return None
         move = records.last_move(self._context, server)
         from_here = move and (move.kind, move.source) == (LIVE, self._host)
-        return _Pending(request, move if from_here else None, instance.updated_at)
+        return _OpenRequest(request, move if from_here else None, instance.updated_at)
 
-    def _judge(self, instance: Any, pending: _Pending, waited: float) -> Reason | None:
+    def _judge(
+        self, instance: Any, pending: _OpenRequest, waited: float
+    ) -> Reason | None:
         up = source_guest(self._manager, instance) is SourceGuest.UP
         timeout = libraries.rpc_timeout(cfg.CONF)
         return live_migrations.lost_request(
             pending.move, waited, clock.now(), timeout, guest_up=up
         )
 
-    def _give_up(self, server: str, pending: _Pending, why: Reason) -> None:
+    def _give_up(self, server: str, pending: _OpenRequest, why: Reason) -> None:
         if not self._manager.outgoing.bar(server, pending.request):
             return
         self._mark(server, pending.request)
