@@ -63,8 +63,9 @@ def migration_facts(record: Any) -> Migration:
         record.status,
         record.source_compute,
         record.dest_compute,
-        record.created_at.timestamp(),
-        (record.updated_at or record.created_at).timestamp(),
+        server=record.instance_uuid,
+        created=record.created_at.timestamp(),
+        updated=(record.updated_at or record.created_at).timestamp(),
     )
 
 

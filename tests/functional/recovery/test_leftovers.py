@@ -8,10 +8,10 @@ from cinderclient import exceptions as cinder_errors
 from nova import context, exception, objects
 from nova.compute import rpcapi
 from nova.compute.manager import ComputeManager
+from nova_uniserver.compute.migration.moves import MovesManager
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.compute.migration.moves import MovesManager
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments

@@ -29,8 +29,8 @@ from nova_uniserver.policy.repair.live_migrations import RepairStep as Step
 HOSTS = st.sampled_from("abc")
 
 
-def move(status, kind=LIVE, destination="b", number=1, created=0.0):
-    return Migration(number, "", kind, status, "a", destination, created)
+def move(status, kind=LIVE, destination="b", number=1):
+    return Migration(number, "", kind, status, "a", destination)
 
 
 @dataclasses.dataclass
