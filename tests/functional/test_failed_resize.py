@@ -57,6 +57,7 @@ def test_a_high_priority_is_rescued_with_its_own_size(open_site):
     server = site.boot(3, vcpus=2, host="a")
     fail_to_resize(site, server, 0, vcpus=1)
     victims = site.fill("b", 0)
+    site.start_drains()
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
     assert site.evicted() == set(victims)
@@ -71,5 +72,6 @@ def test_a_group_is_rescued_with_its_members_own_sizes(open_site):
     members = [site.boot(each, hints=hints) for each in (3, 2)]
     fail_to_resize(site, members[1], 0, vcpus=4)
     site.add("b", vcpus=2)
+    site.start_drains()
     site.make_unreliable("a")
     assert {site.await_move(each) for each in members} == {"b"}

@@ -247,7 +247,7 @@ def test_an_unreadable_state_file_is_set_aside(site):
 
 @pytest.mark.parametrize("cause", [errno.ENOSPC, errno.EROFS], ids=errno.errorcode.get)
 def test_the_drain_happens_on_a_full_or_read_only_disk(open_site, monkeypatch, cause):
-    site = open_site(hosts=2)
+    site = open_site(hosts=2, recovery=True)
     server = site.boot(3, host="a")
     await_saved(site, "reliable")
 
@@ -258,7 +258,9 @@ def test_the_drain_happens_on_a_full_or_read_only_disk(open_site, monkeypatch, c
         patch.setattr(state_file.os, "fsync", fail)
         site.make_unreliable("a")
         site.await_move(server)
-        assert site.await_event(Kind.STATE_UNSAVED, os.strerror(cause), host="a").alert
+        assert site.await_event(
+            Kind.STATE_UNSAVED, os.strerror(cause), reason="save"
+        ).alert
         assert json.loads(state_path(site).read_text())["health"]["state"] == "reliable"
     await_saved(site, "unreliable")
 
@@ -269,6 +271,7 @@ def test_a_counter_holds_millions_at_first_start_then_wraps_and_resets(open_site
     edac.set(ce_count=2**32 - 1, ue_count=7, seconds_since_reset=9000)
     site.start(edac.machine)
     site.add("b", {"uniserver_sources": {"enabled": []}})
+    site.start_drains()
     server = site.boot(3, host="a")
     edac.set(ce_count=0)
     site.await_polls("a")

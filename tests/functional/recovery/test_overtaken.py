@@ -53,8 +53,8 @@ def test_the_server_keeps_its_allocation(open_ward, monkeypatch, mishap):
         spawn(*args, **more)
 
     monkeypatch.setattr(MachineDriver, "spawn", spawn_or_fail)
+    ward.watch()
     with migration_being_scheduled(ward, monkeypatch, server):
-        ward.watch()
         ward.die("a")
         assert ward.await_rescue(server) == "b"
         ward.await_true_allocations()
