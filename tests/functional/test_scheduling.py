@@ -133,7 +133,7 @@ def test_the_scheduler_goes_on_without_keystone_and_stays_strict(site):
     site.front.down.add("keystone")
     assert site.host(site.boot(3, vcpus=8)) == "c"
     assert site.refuses(3)
-    assert len(site.told(Kind.FAULT, "The scheduler cannot count the hosts")) == 1
+    assert len(site.told(Kind.FAULT, "The scheduler", reason="host_count")) == 1
 
 
 def test_a_rebuild_stays_on_its_host(open_site):
