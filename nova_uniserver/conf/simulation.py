@@ -102,6 +102,13 @@ OPTS = [
     types.number(
         "detection_time", 60, 0, _DAY, "Seconds from a failure to the confirmed fence."
     ),
+    types.number(
+        "operator_time",
+        900,
+        0,
+        30 * _DAY,
+        "Seconds until an operator orders a fence that the guards have held back.",
+    ),
     types.number("evacuation_time", 30, 0, _DAY, "Seconds that an evacuation takes."),
     types.number(
         "repair_time",
@@ -140,6 +147,7 @@ class Assumptions:
     burst_errors: int
     burst_time: float
     detection_time: float
+    operator_time: float
     evacuation_time: float
     repair_time: float
 

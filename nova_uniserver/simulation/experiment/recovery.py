@@ -1,6 +1,7 @@
 """Fences and evacuates simulated hosts, and restores the evicted.
 
-The recovery service's own functions decide. No simulated operator gives an order.
+The recovery service's own functions decide. Where its guards hold a fence back, a
+simulated operator orders it after a time.
 """
 
 import collections
@@ -47,6 +48,8 @@ class SimulatedRecovery:
         delay = self._settings.assumed.detection_time
         self._silent_from[host] = self._cloud.env.now + delay
         self._cloud.later(delay, self._poll)
+        delay += self._settings.assumed.operator_time
+        self._cloud.later(delay, self._order, host, self._silent_from[host])
 
     def returned(self, host: SimulatedHost) -> None:
         """Let a repaired host start the servers that it still has."""
@@ -106,6 +109,12 @@ class SimulatedRecovery:
             if due != self._next_poll:
                 self._next_poll = due
                 cloud.later(due - now + 1e-3, self._poll)
+
+    def _order(self, host: SimulatedHost, since: float) -> None:
+        """Order the recovery of a host, if it is still silent from the same failure."""
+        if self._silent_from.get(host) == since:
+            self._fence(host)
+            self._poll()
 
     def _observe(
         self, most: int | None = None

@@ -72,15 +72,23 @@ def test_one_whose_destination_dies_is_evacuated_again_and_killed_once():
     assert seconds_down(figures) == 60 + 30 + 30
 
 
-def guarded(**limits):
+def guarded(operator_time=86400, **limits):
     guards = dataclasses.replace(DEFAULTS.guards, **limits)
-    return dataclasses.replace(assuming(rack_size=1), guards=guards)
+    return dataclasses.replace(
+        assuming(rack_size=1, operator_time=operator_time), guards=guards
+    )
 
 
 def test_a_fence_over_the_hourly_limit_waits_for_the_hour_to_pass():
     courses = [[Change(1100, None)], DIES, []]
     figures = play(lasting(3), courses, settings=guarded(max_fences_per_hour=1))
     assert seconds_down(figures) == 1060 + 3600 + 30 - 1100
+
+
+def test_an_operator_orders_the_fence_that_a_guard_holds_back():
+    courses = [[Change(1100, None)], DIES, []]
+    figures = play(lasting(3), courses, settings=guarded(900, max_fences_per_hour=1))
+    assert seconds_down(figures) == 60 + 900 + 30
 
 
 def test_too_many_silent_hosts_stop_fences_until_settle_time_after_a_return():
