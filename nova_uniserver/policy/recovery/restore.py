@@ -133,23 +133,23 @@ def without_entries(actions: Sequence[ServerAction]) -> list[ServerAction]:
     """Return the actions without the scheduler's entries, and with keep_stopped set.
 
     Both lists are newest first. The owner may start or stop the server while the
-    scheduler looks at it, so a request after the first entry outranks the second.
+    scheduler reads it, so a request after the first entry outranks the second.
     """
     found: list[ServerAction] = []
     owed = seen_off = False
-    asked_off: bool | None = None
+    requested_off: bool | None = None
     for each in reversed(actions):
         if each.name == EVICT_ENTRY:
-            seen_off, asked_off = False, None
+            seen_off, requested_off = False, None
         seen_off |= each.name == KEEP_STOPPED_ENTRY
         if each.name.startswith(ENTRY_PREFIX):
             continue
         if each.name == "shelve" and each.by is Requester.US:
             # It may be evicted again before we have stopped it.
-            owed = (seen_off or owed) if asked_off is None else asked_off
+            owed = (seen_off or owed) if requested_off is None else requested_off
         elif not each.failed:
             if each.name in (*_STARTS, *_STOPS):
-                asked_off = each.name in _STOPS
+                requested_off = each.name in _STOPS
             if each.name == "stop" or (
                 each.by is Requester.SOMEONE and each.name not in _KEEP_POWER
             ):

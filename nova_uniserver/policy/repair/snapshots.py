@@ -42,6 +42,8 @@ class SnapshotCase:
     complete: bool
     #: False on Ocata, whose actions show neither a reset nor an offload.
     records_resets: bool = True
+    #: A server that was built from the snapshot. Read only if nothing else keeps it.
+    base_of: str | None = None
 
 
 def judge(case: SnapshotCase) -> Reason:
@@ -49,6 +51,8 @@ def judge(case: SnapshotCase) -> Reason:
     since = _from_our_shelve(case.actions)
     if not since or case.state is None:
         return SERVER_UNKNOWN
+    if case.base_of:
+        return Reason("snapshot_in_use", f"server {case.base_of} was built from it")
     if case.state == "deleted":
         return SERVER_DELETED
     if case.unshelved:

@@ -66,8 +66,8 @@ class Restores:
         self._tried: dict[str, frozenset[str]] = {}
         #: By server, when its last request ended. A case that was read before is stale.
         self.requested: dict[str, float] = {}
-        #: Nova keeps no record of a request that it refuses.
-        self._refused: dict[str, float] = {}
+        #: Nova keeps no record of a request that it refuses, or of a dry run.
+        self._not_before: dict[str, float] = {}
         #: The restore that has not claimed its room yet, and when it was requested.
         self._placing: tuple[Request, float] | None = None
 
@@ -103,7 +103,7 @@ class Restores:
 
     def _next(self, draining: Sequence[Request], now: float) -> Request | None:
         evicted = {each.server.id: each for each in self._evicted}
-        for memory in (self._tried, self._refused, self.requested):
+        for memory in (self._tried, self._not_before, self.requested):
             for gone in memory.keys() - evicted.keys():
                 del memory[gone]
         if any(ended >= evicted[s].read for s, ended in self.requested.items()):
@@ -131,9 +131,6 @@ class Restores:
                     server.id,
                     reason="room_reserved",
                 )
-            elif self._executor.dry_run:
-                # No restore will use the room, so each victim that is due is reported.
-                self._restore(server, victim, why)
             else:
                 move = Move(victim.id, victim.priority, Urgency.RESTORE)
                 start = functools.partial(self._restore, server, victim, why)
@@ -155,7 +152,7 @@ class Restores:
             hosts,
             has_free_room=bool(free),
             has_new_room=hosts != tried,
-            not_before=self._refused.get(server.id, 0),
+            not_before=self._not_before.get(server.id, 0),
         )
 
     def _later_arrivals(self, victim: Evicted) -> Mapping[str, list[Server]]:
@@ -224,7 +221,7 @@ class Restores:
                 reason=why.code,
             )
         except Refused as error:
-            self._refused[server.id] = now + self._settings.restore_delay
+            self._not_before[server.id] = now + self._settings.restore_delay
             predicate = f"cannot restore {label}: {error}"
             self._executor.report_once(
                 Kind.STRANDED, predicate, server.id, reason="nova_refused"
@@ -234,6 +231,8 @@ class Restores:
         if started:
             move = Move(server.id, victim.priority, Urgency.RESTORE, placing=True)
             self._placing = Request(move, server), now
+        else:
+            self._not_before[server.id] = now + self._settings.max_restore_delay
 
 
 def _rival(victim: Server, waiting: Sequence[Request], room: Room) -> Server | None:

@@ -80,15 +80,14 @@ class Snapshots:
         return self.interval
 
     def _check(self, snapshot: Snapshot) -> None:
-        why = snapshots.judge(self._case(snapshot))
-        if why is snapshots.SERVER_UNKNOWN:
-            self._keep(snapshot, Kind.LEFTOVERS, why)
-        elif why not in snapshots.UNNEEDED:
-            return
-        elif user := next(iter(self.compute.built_from(snapshot.id)), None):
-            why = Reason("snapshot_in_use", f"server {user} was built from it")
-            self._keep(snapshot, Kind.WAITING, why)
-        else:
+        case = self._case(snapshot)
+        if snapshots.judge(case) in snapshots.UNNEEDED:
+            built = next(iter(self.compute.built_from(snapshot.id)), None)
+            case = dataclasses.replace(case, base_of=built)
+        why = snapshots.judge(case)
+        if why is snapshots.SERVER_UNKNOWN or case.base_of:
+            self._keep(snapshot, Kind.WAITING if case.base_of else Kind.LEFTOVERS, why)
+        elif why in snapshots.UNNEEDED:
             self.executor.run(
                 lambda: self.images.delete(snapshot.id),
                 Kind.SNAPSHOT_DELETED,

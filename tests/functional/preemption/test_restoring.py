@@ -155,12 +155,13 @@ def test_a_failed_evacuation_keeps_its_share_of_a_pool(small):
 
 def test_a_dry_run_restores_nobody(small):
     site = small()
-    (victim,) = site.fill("a", 0, vcpus=4)
-    site.delete(site.boot(3))
+    victims = site.fill("a", 0, 1)
+    site.delete(site.boot(3, vcpus=4))
     site.start_recovery({"uniserver": {"dry_run": True}})
-    site.await_event(Kind.DRY_RUN, reason="room_free", server=victim)
+    for victim in victims:
+        site.await_event(Kind.DRY_RUN, reason="room_free", server=victim)
     await_rounds(site)
-    assert "unshelve" not in site.actions(victim)
+    assert not any("unshelve" in site.actions(each) for each in victims)
 
 
 def test_it_outlasts_an_outage_of_the_apis(small):

@@ -128,6 +128,7 @@ def test_it_stays_for_a_server_that_was_built_from_it(site):
     site.await_server(copy, "SOFT_DELETED")
     site.start_recovery()
     await_snapshots(site, victim)
+    assert site.told(Kind.WAITING, reason="snapshot_in_use", server=victim)
     owner.act(copy, "forceDelete")
     await_snapshots(site)
 

@@ -21,6 +21,7 @@ def after(name, by=Requester.SOMEONE):
         (after("resetState", Requester.US), "only_disk"),
         ({"state": "error", "complete": False}, "shelve_failed"),
         ({"state": "deleted"}, "server_deleted"),
+        ({"state": "deleted", "base_of": "copy"}, "snapshot_in_use"),
         ({"records_resets": False}, "only_disk"),
         ({"state": None}, "server_unknown"),
         ({**after("delete"), "state": None}, "server_unknown"),
@@ -49,7 +50,7 @@ def after(name, by=Requester.SOMEONE):
 def test_a_snapshot_goes_only_on_evidence(changes, code):
     found = snapshots.judge(dataclasses.replace(BACK, **changes))
     assert found.code == code
-    kept = ("only_disk", "busy", "server_unknown")
+    kept = ("only_disk", "busy", "server_unknown", "snapshot_in_use")
     assert (found in snapshots.UNNEEDED) is (code not in kept)
 
 
