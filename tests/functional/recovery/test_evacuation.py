@@ -307,7 +307,7 @@ def test_the_destination_dies_before_it_gets_the_request(open_ward, monkeypatch)
 
     # The request has waited for it in the queue.
     ward.power_on("b")
-    ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
+    ward.await_event(Kind.REFUSED, "(evacuation)", reason="server_moved_on", host="b")
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
 
 
@@ -335,7 +335,7 @@ def test_a_request_to_a_host_whose_service_has_died_is_repeated(open_ward, monke
     assert ward.fences() == {"a": 1}
 
     ward.start(ward.machines["b"])
-    ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
+    ward.await_event(Kind.REFUSED, "(evacuation)", reason="server_moved_on", host="b")
     assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["c"])
 
 
@@ -357,7 +357,7 @@ def test_a_late_request_arrives_while_its_retry_is_on_its_way(open_ward, monkeyp
     wait_until(lambda: len(held) > 1, "the retry", 150)
     ward.recovery.stop()
     held[0]()
-    ward.await_event(Kind.REFUSED, "old request (evacuation)", host="b")
+    ward.await_event(Kind.REFUSED, "(evacuation)", reason="server_moved_on", host="b")
     held[1]()
     assert ward.await_rescue(server) == "c"
 
@@ -440,7 +440,7 @@ def test_the_database_goes_away_just_as_the_guest_has_started(
     fail_while(monkeypatch, outage, records, "instance")
     ward.watch()
     ward.die("a")
-    ward.await_event(Kind.FAULT, "cannot settle", host="b")
+    ward.await_event(Kind.FAULT, reason="repair", host="b")
     assert ward.copies(server) == ["b"]
     ward.await_looks(3)
     outage.clear()
@@ -476,7 +476,7 @@ def test_a_drains_destination_dies_just_after_the_switchover(ward, monkeypatch):
         rpcapi.ComputeAPI, "post_live_migration_at_destination", time_out
     )
     ward.make_unreliable("a")
-    ward.await_event(Kind.STRANDED, "cannot settle", server=server)
+    ward.await_event(Kind.STRANDED, reason="repair_failed", server=server)
     destination = ward.migrations(server)[-1]["dest_compute"]
     ward.die(destination)
     ward.await_event(Kind.EVACUATED, server=server, host=destination)

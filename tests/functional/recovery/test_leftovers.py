@@ -8,10 +8,10 @@ from cinderclient import exceptions as cinder_errors
 from nova import context, exception, objects
 from nova.compute import rpcapi
 from nova.compute.manager import ComputeManager
-from nova_uniserver.compute.migration.moves import MovesManager
 
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.compute.manager import UniServerComputeManager
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
@@ -114,7 +114,10 @@ def test_the_source_gives_up_while_the_destination_prepares(
         "pre_live_migration",
         lambda: (begun.set(), go.wait(60)),
     )
-    prepare, ask = MovesManager.pre_live_migration, rpcapi.ComputeAPI.pre_live_migration
+    prepare, call = (
+        UniServerComputeManager.pre_live_migration,
+        rpcapi.ComputeAPI.pre_live_migration,
+    )
 
     def noting_the_end(*args, **more):
         try:
@@ -122,16 +125,16 @@ def test_the_source_gives_up_while_the_destination_prepares(
         finally:
             ended.set()
 
-    def ask_in_vain(*args):
+    def call_in_vain(*args):
         with pytest.raises(exception.MigrationError):
-            ask(*args)
+            call(*args)
 
     def time_out(*args):
-        threading.Thread(target=ask_in_vain, args=args).start()
+        threading.Thread(target=call_in_vain, args=args).start()
         begun.wait(60)
         raise oslo_messaging.MessagingTimeout("no reply")
 
-    monkeypatch.setattr(MovesManager, "pre_live_migration", noting_the_end)
+    monkeypatch.setattr(UniServerComputeManager, "pre_live_migration", noting_the_end)
     monkeypatch.setattr(rpcapi.ComputeAPI, "pre_live_migration", time_out)
     site.live_migrate(server)
     site.await_status(server, "failed")
@@ -196,7 +199,7 @@ def test_neutron_is_down_during_an_operators_rollback(site, backends, server):
     begin_endless_migration(site, server)
     backends.neutron.outage.set()
     site.machines["a"].end_migration(server, completed=False)
-    site.await_event(Kind.FAULT, "check its moved servers", host="a")
+    site.await_event(Kind.FAULT, reason="reconcile", host="a")
     assert backends.state(server)["migrating_to"] == "b"
     # The successor of a killed service goes on.
     site.restart("a", cleanly=False)
@@ -230,7 +233,7 @@ def test_a_drain_finishes_after_an_outage(
     wait_until(
         lambda: (
             {"error", "failed", "completed"} & set(site.statuses(server))
-            or site.told(Kind.STRANDED, "cannot settle")
+            or site.told(Kind.STRANDED, reason="repair_failed")
         ),
         "the outage to take effect",
     )
@@ -267,10 +270,10 @@ def test_the_destination_takes_over_only_once_its_bindings_are_active(
 def test_the_ports_are_never_plugged_on_the_first_try(
     site, backends, server, monkeypatch
 ):
-    ask, tries = rpcapi.ComputeAPI.pre_live_migration, []
+    call, tries = rpcapi.ComputeAPI.pre_live_migration, []
 
     def without_the_event(*args):
-        tries.append(answer := ask(*args))
+        tries.append(answer := call(*args))
         if len(tries) == 1:
             raise exception.VirtualInterfacePlugException("no network-vif-plugged")
         return answer
@@ -329,7 +332,7 @@ def test_nothing_of_a_migration_under_way_is_touched(site, backends, server):
     site.admin.act(server, "os-resetState", {"state": "active"})
     before, manager = backends.state(server), site.machines["a"].manager
     sweeper(site).run()
-    assert manager.reconcile()
+    assert manager.reconciler.run()
     assert backends.state(server) == before
     assert (len(before["attachments"]), len(before["bindings"])) == (2, 2)
 
@@ -337,13 +340,13 @@ def test_nothing_of_a_migration_under_way_is_touched(site, backends, server):
 def test_a_late_check_leaves_the_bindings_of_a_migration_under_way(
     site, backends, server, monkeypatch
 ):
-    check, requests = MovesManager.check_can_live_migrate_source, []
+    check, requests = UniServerComputeManager.check_can_live_migrate_source, []
 
     def noted(*args, **more):
         requests.append(lambda: check(*args, **more))
         return check(*args, **more)
 
-    monkeypatch.setattr(MovesManager, "check_can_live_migrate_source", noted)
+    monkeypatch.setattr(UniServerComputeManager, "check_can_live_migrate_source", noted)
     begin_endless_migration(site, server)
     requests[0]()
     assert len(backends.state(server)["bindings"]) == 2
@@ -379,7 +382,7 @@ def test_an_idle_server_costs_no_more_calls(site, backends, server):
     sweep.run()
     managers = [each.manager for each in site.machines.values()]
     wait_until(
-        lambda: not any(each._reconciler.is_due(server) for each in managers),
+        lambda: not any(each.reconciler.is_due(server) for each in managers),
         "the checks",
     )
     site.admin.act(server, "lock")
@@ -392,5 +395,5 @@ def test_an_idle_server_costs_no_more_calls(site, backends, server):
     before = calls()
     assert all(before)
     sweep.run()
-    assert not any(each.reconcile() for each in managers)
+    assert not any(each.reconciler.run() for each in managers)
     assert calls() == before

@@ -123,7 +123,9 @@ def test_a_stop_on_a_dead_host_ends_so_that_the_owner_can_start_it(open_ward):
 
     # Both stops have waited in its queue.
     ward.power_on("a")
-    ward.await_event(Kind.REFUSED, "old request (stop_instance)", server=restarted)
+    ward.await_event(
+        Kind.REFUSED, "(stop_instance)", reason="server_moved_on", server=restarted
+    )
     assert (ward.status(restarted), ward.copies(only_stopped)) == ("ACTIVE", [])
 
 

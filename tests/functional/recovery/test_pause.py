@@ -23,7 +23,7 @@ def test_nobody_is_evicted(open_ward):
     (second,) = ward.fill("b", 1)
     ward.command("pause")
     assert ward.refuses(3, 2)
-    assert ward.told(Kind.NO_ROOM, "the fleet is paused")
+    assert ward.told(Kind.NO_ROOM, reason="fleet_paused")
 
     ward.command("resume")
     ward.command("pause", "a")
