@@ -66,6 +66,7 @@ class Obstacle(enum.StrEnum):
     ENCRYPTED_VOLUME = "encrypted_volume", "it has a volume whose key we may not read"
     SIGNED_IMAGE = "signed_image", "its snapshot would fail the check of signatures"
     LONG_NAME = "long_name", "its name is too long for the name of its snapshot"
+    OLD_NOVA = "old_nova", "this Nova could cold-migrate it to an Unreliable host"
     PORTS_UNPLUGGED = (
         "ports_unplugged",
         "its migration has failed, and another would unplug its SR-IOV ports again",

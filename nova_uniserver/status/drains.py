@@ -67,10 +67,8 @@ class DrainReader:
         """A command names the recovery service's user. It inspects every server."""
         self._compute, self._placement = compute, PlacementApi(compute.access)
         self._priorities, self._environment, self._user = priorities, environment, user
-        self._groups, self._feature_reader = (
-            AffinityGroups(compute),
-            FeatureReader(compute),
-        )
+        self._groups = AffinityGroups(compute)
+        self._feature_reader = FeatureReader(compute)
         #: By server, its features and the view to which they belong.
         self._inspected: dict[str, tuple[Server, Features]] = {}
 
@@ -159,6 +157,9 @@ class DrainReader:
         if summary and view.pci_aliases <= set(summary.migratable_aliases):
             has = dataclasses.replace(has, passthrough=False)
         live, cold = _obstacles(view, has, self._environment)
+        if not self._compute.is_newer_than_ocata():
+            # It records a cold migration too late for the scheduler to know it as ours.
+            cold = capabilities.Obstacle.OLD_NOVA
         move, disk_gib = self._open_migration(view, last, now)
         task = view.task or _PASSING.get(view.state)
         if not (task or move) and last and self._is_being_repaired(last):

@@ -185,8 +185,13 @@ def test_a_guest_that_fails_to_start_keeps_its_disks_in_an_evacuation(
 
 @without_claims
 def test_a_cold_migration_that_could_go_anywhere_is_refused(open_site):
-    with pytest.raises(BadInput, match="cold_migration: this Nova records"):
-        open_site(1, {"uniserver_drain": {"cold_migration": True}}, recovery=True)
+    site = open_site(2, {"uniserver_drain": {"cold_migration": True}}, recovery=True)
+    server = site.boot(3, host="a")
+    site.admin.act(server, "os-stop")
+    site.await_server(server, "SHUTOFF")
+    site.make_unreliable("a")
+    site.await_event(Kind.STRANDED, reason="stopped", server=server)
+    assert site.migrations() == []
 
 
 @without_claims
