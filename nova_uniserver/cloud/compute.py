@@ -239,6 +239,10 @@ class ComputeApi(Api):
 
     def _action_of(self, move: Migration) -> dict[str, Any] | None:
         name = _ACTIONS.get(move.kind, move.kind)
+
+        def distance(action: Mapping[str, Any]) -> float:
+            return abs(move.created - times.seconds(action["start_time"]))
+
         # One of the two times may have been rounded to a whole second.
         found = (
             each
@@ -247,7 +251,7 @@ class ComputeApi(Api):
             and times.seconds(each["start_time"]) <= move.created + 1
         )
         try:
-            return next(found, None)
+            return min(found, key=distance, default=None)
         except Refused as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise

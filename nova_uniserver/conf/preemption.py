@@ -36,7 +36,8 @@ OPTS = [
         default=EvictionAction.SHELVE.value,
         choices=[each.value for each in EvictionAction],
         help="shelve keeps a victim's root disk and volumes, and restores it when "
-        "room returns. delete destroys it for good.",
+        "room returns. delete destroys it for good. An eviction for a drain always "
+        "shelves, because a drain rests on a published state alone.",
     ),
     types.number(
         "timeout",

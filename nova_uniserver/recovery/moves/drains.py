@@ -39,6 +39,7 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.status.drains import DrainReader, HostReading
+from nova_uniserver.status.room import Room
 
 # Seconds between two polls of a host's migrations while one is under way, and between
 # two readings of its servers while those migrations do not change.
@@ -70,6 +71,8 @@ class _Drain:
     history: dict[str, Tries] = dataclasses.field(default_factory=dict)
     #: By server, the ID of its last migration before our request.
     before: dict[str, int] = dataclasses.field(default_factory=dict)
+    #: By server, the providers that showed room when the scheduler last refused it.
+    turned_down: dict[str, frozenset[str]] = dataclasses.field(default_factory=dict)
     #: A migration is under way, or a cold one of ours awaits its confirmation.
     busy: bool = True
 
@@ -175,6 +178,7 @@ class Drains:
         host, last = each.published.host, each.reading.last_migration(server.id)
         requested = each.history.pop(server.id, Tries()).requested is not None
         each.before.pop(server.id, None)
+        each.turned_down.pop(server.id, None)
         self.executor.clear_alerts(_topic(server.id))
         if not (requested and last and self.reader.is_ours(last)):
             return
@@ -192,9 +196,11 @@ class Drains:
         if last and last.id == each.before.get(server.id):
             last = None
         rule = self.reader.refusal(last) if last and not last.destination else None
-        self._back_off(
-            each, server, drain.why_it_stayed(server, last, tries, rule), now
-        )
+        why = drain.why_it_stayed(server, last, tries, rule)
+        if why.code == "no_valid_host":
+            room = Room(self.allocations.placement)
+            each.turned_down[server.id] = room.hosts(each.reading.views[server.id])
+        self._back_off(each, server, why, now)
 
     def _back_off(
         self, each: _Drain, server: DrainServer, why: Reason, now: float
@@ -229,6 +235,7 @@ class Drains:
                 host, published, self._marks(self.states.interval), read_troubles(), now
             )
             steps = drain.plan(host, now, settings)
+        not_reliable = self.states.not_reliable()
         for step in steps:
             move, view = (
                 drain.as_move(step.server, host),
@@ -240,7 +247,8 @@ class Drains:
             else:
                 self._take(each, step)
             if step.action in drain.MIGRATIONS or step.reason.code == "no_valid_host":
-                offer.waiting.append(Request(move, view))
+                closed = not_reliable.union(each.turned_down.get(view.id, ()))
+                offer.waiting.append(Request(move, view, turned_down=closed))
         waits = (tries.not_before - now for tries in each.history.values())
         offer.pause = min([offer.pause, *(wait for wait in waits if wait > 0)])
 

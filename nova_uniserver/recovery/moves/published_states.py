@@ -53,6 +53,11 @@ class PublishedStates:
             self._poll(unfinished, now)
         return {s.host: s for s in self._known.values() if s.drained_by_service}
 
+    def not_reliable(self) -> frozenset[str]:
+        """Return the providers to which no drain goes."""
+        known = self._known.values()
+        return frozenset(s.provider for s in known if s.state is not State.RELIABLE)
+
     def still_holds(self, published: PublishedState) -> bool:
         """Return whether the host publishes the same state now, and not as a drill."""
         summary = self._summary(published.provider)[1]

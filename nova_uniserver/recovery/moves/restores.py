@@ -241,7 +241,9 @@ def _rival(victim: Server, waiting: Sequence[Request], room: Room) -> Server | N
     servers = {each.server.id: each.server for each in waiting}
     for each in waiting:
         ready = room.hosts(each.server)
-        too_full = frozenset() if ready else room.large_enough(each.server, hosts)
+        # A server that still runs keeps no victim waiting for room that may never come.
+        saves_up = not ready and each.move.urgency is Urgency.EVACUATION
+        too_full = room.large_enough(each.server, hosts) if saves_up else frozenset()
         demands[each.server.id] = Demand(ready - each.turned_down, too_full)
     fitting = (servers[server] for server, each in demands.items() if each.ready)
     return servers.get(

@@ -65,7 +65,7 @@ class SimulatedCloud:
         for victim in victims:
             recent.append((now, account))
             self._used[account] += 1
-            self.evict(victim, self.settings.preemption.action)
+            self.evict(victim, preemption.action(purpose, self.settings.preemption))
         return host
 
     def evict(self, server: SimulatedServer, action: EvictionAction) -> None:

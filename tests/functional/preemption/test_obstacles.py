@@ -8,6 +8,7 @@ from nova import context, objects
 from nova.network import model
 from nova.tests import fixtures
 
+from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.reporting.events import Kind
@@ -119,6 +120,9 @@ def test_a_drain_unplugs_sr_iov_ports_once_even_across_a_restart(site, monkeypat
         "get_instance_nw_info",
         lambda _, __, server, **more: server.get_network_info(),
     )
+    # The embedded cloud has no endpoint for Neutron.
+    shown = {"ports": [{"binding:vnic_type": "direct"}]}
+    monkeypatch.setattr(FeatureReader, "_get", lambda *_: shown)
     attempts, prepare, outages = [], MachineDriver.pre_live_migration, ["storage"]
 
     def prepare_unless_down(*args, **more):
@@ -134,13 +138,13 @@ def test_a_drain_unplugs_sr_iov_ports_once_even_across_a_restart(site, monkeypat
     monkeypatch.setattr(MachineDriver, "live_migration", fail)
     recovery = site.start_drains()
     site.make_unreliable(source)
-    site.await_event(Kind.STRANDED, server=direct)
+    site.await_event(Kind.STRANDED, reason="ports_unplugged", server=direct)
     assert attempts == [direct]
     recovery.stop()
     site.events.clear()
     site.restart(source)
     site.start_drains()
-    site.await_event(Kind.STRANDED, server=direct)
+    site.await_event(Kind.STRANDED, reason="ports_unplugged", server=direct)
     assert attempts == [direct]
 
 
