@@ -57,7 +57,8 @@ def test_a_high_priority_is_rescued_with_its_own_size(open_site):
     server = site.boot(3, vcpus=2, host="a")
     fail_to_resize(site, server, 0, vcpus=1)
     victims = site.fill("b", 0)
-    site.start_drains()
+    # The victim would be restored to a.
+    site.start_drains({"uniserver_recovery": {"restore_delay": 3600}})
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
     assert site.evicted() == set(victims)
