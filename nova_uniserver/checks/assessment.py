@@ -38,19 +38,19 @@ def assess(
     injector = _injector(options)
     past, notes = _recall(state)
     now, boot_id = time.time(), startup.boot_id() if past.record else ""
-    harvest = reader.Reader(
+    result = reader.Reader(
         reader.host_sources(linux, injector),
         past.record.cursors if past.record else {},
         rebooted=past.file_predates(boot_id),
         timeout=settings.timeout,
     ).read(now, wait_for_all=True)
     record = startup.first_record(past, boot_id, now, rules)
-    health = monitor.judge(record.health, harvest, record.watched_until or now, rules)
+    health = monitor.judge(record.health, result, record.watched_until or now, rules)
     # The totals of a source that has not answered in time would be waited for again.
-    answered = [each for each in linux if each.name in harvest.cursors]
-    blind = [each for each in Component if each in harvest.unwatched]
-    gaps = [harvest.unwatched[each] for each in blind]
-    faults = [each for each in harvest.faults if not any(each in gap for gap in gaps)]
+    answered = [each for each in linux if each.name in result.cursors]
+    blind = [each for each in Component if each in result.unwatched]
+    gaps = [result.unwatched[each] for each in blind]
+    faults = [each for each in result.faults if not any(each in gap for gap in gaps)]
     # More about a part that must be replaced would only hide the rest.
     failing = {each.part for each in health.failing}
     counts = [each for each in _totals(answered) if each.part not in failing]
@@ -58,14 +58,14 @@ def assess(
         *_about_state(health),
         *map(_about_condition, health.failing),
         *_about_counts(counts, rules),
-        *(_about_condition(c) for c in harvest.conditions if c.part not in failing),
-        *_about_gaps(harvest.unwatched),
+        *(_about_condition(c) for c in result.conditions if c.part not in failing),
+        *_about_gaps(result.unwatched),
         *(f"Fix this source, or errors can be missed: {each}" for each in faults),
         *(["Turn the injector off, unless this is a test"] if injector else []),
         *notes,
     ]
     sentences = [each if each.endswith((".", "?")) else f"{each}." for each in advice]
-    return Assessment(health.state, blind, harvest.conditions, sentences)
+    return Assessment(health.state, blind, result.conditions, sentences)
 
 
 def _injector(options: cfg.ConfigOpts) -> list[Source]:

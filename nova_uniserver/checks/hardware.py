@@ -64,10 +64,10 @@ def _blindness(node: Node) -> tuple[bool, list[str]]:
         return _causes(told["blind"], told.get("unwatched", {}), told["source_faults"])
     if not sources and conf.injector.settings(options):
         return False, []
-    harvest = reader.Reader(sources, {}, rebooted=False, timeout=settings.timeout).read(
+    result = reader.Reader(sources, {}, rebooted=False, timeout=settings.timeout).read(
         0, wait_for_all=True
     )
-    return _causes(harvest.blind, harvest.unwatched, harvest.faults)
+    return _causes(result.blind, result.unwatched, result.faults)
 
 
 def _causes(
@@ -94,5 +94,5 @@ def _margin_findings(node: Node, commands: Commands) -> Iterator[Result]:
     settings = conf.margins.settings(node.options)
     if fault := MarginController(
         node.options.host, settings, commands, dry_run=True
-    ).look():
+    ).read_back():
         yield failure(fault, remedy)

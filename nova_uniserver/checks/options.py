@@ -84,7 +84,7 @@ def _timing_findings(node: Node) -> Iterator[Result]:
         )
     if SCHEDULER in node.roles:
         settings = conf.preemption.settings(options)
-        allowed, _ = preemption.patience(options.long_rpc_timeout, settings)
+        allowed, _ = preemption.time_limits(options.long_rpc_timeout, settings)
         if settings.preempt_on and allowed <= options.shutdown_timeout:
             yield warning(
                 f"A victim has {allowed:g} s to go, and may take "

@@ -186,7 +186,9 @@ def check_room(node: Node) -> Result | None:
         return warning("No host is up and enabled", "Check again once one is")
     name = max(names, key=load)
     outcomes = planner.of(node.hosts[name], hindered=False)
-    short = [each.priority for each in outcomes if each.fate and each.fate.lacks_room]
+    short = [
+        each.priority for each in outcomes if each.outcome and each.outcome.lacks_room
+    ]
     if short:
         high = max(short) >= options.uniserver.high_priority_threshold
         return (failure if high else warning)(
@@ -194,12 +196,14 @@ def check_room(node: Node) -> Result | None:
             f"priority up to {max(short)}",
             f"Add or free room; nova-uniserver host plan {name} lists them",
         )
-    if lost := [e.fate.reason for e in outcomes if e.fate and not e.fate.destination]:
+    if lost := [
+        e.outcome.reason for e in outcomes if e.outcome and not e.outcome.destination
+    ]:
         return warning(
             f"If {name} died, {len(lost)} of its servers would stay down whatever the "
             f"room, the first because {lost[0]}",
             f"See nova-uniserver host plan {name}",
         )
-    evicted = sum(len(each.fate.victims) for each in outcomes if each.fate)
+    evicted = sum(len(each.outcome.victims) for each in outcomes if each.outcome)
     price = f", by evicting {evicted}" if evicted else ""
     return verdict((), f"There is room for the servers of {name}{price}")

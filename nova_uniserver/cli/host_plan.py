@@ -27,17 +27,17 @@ class HostPlan(fleet.OverviewCommand, output.Table):
         for each in HostPlanner(overview.api, overview.hosts, overview.options).of(
             host
         ):
-            server, fate = each.server, each.fate
+            server, outcome = each.server, each.outcome
             who = (server.id, server.name, each.priority, host.name)
-            if fate is None:
+            if outcome is None:
                 rows.append((*who, "left", None, "it is not meant to run"))
-            elif fate.destination is None:
-                rows.append((*who, "stranded", None, fate.reason))
+            elif outcome.destination is None:
+                rows.append((*who, "stranded", None, outcome.reason))
             else:
-                rows.append((*who, "evacuated", fate.destination, None))
+                rows.append((*who, "evacuated", outcome.destination, None))
                 evicted = ("evicted", None, f"it makes room for {server.id}")
                 rows += [
-                    (v.id, v.name, v.rank.priority, fate.destination, *evicted)
-                    for v in fate.victims
+                    (v.id, v.name, v.rank.priority, outcome.destination, *evicted)
+                    for v in outcome.victims
                 ]
         return COLUMNS, rows

@@ -1,4 +1,4 @@
-"""What the commands that talk to this host's running service share."""
+"""The commands that talk to the compute service on this host."""
 
 import argparse
 from collections.abc import Iterable, Mapping
@@ -8,6 +8,7 @@ from nova_uniserver.cli import arguments, output
 from nova_uniserver.compute import admin_socket
 
 _TIMES = ("since", "drill_ends", "probation_ends", "first_uncorrected")
+_END = "end"
 
 
 class LocalCommand(output.Card):
@@ -60,3 +61,37 @@ def _readable(facts: Mapping[str, Any]) -> dict[str, Any]:
         return float(f"{value:.4g}") if name in ("risk", "slope") and value else value
 
     return {name: readable(name, value) for name, value in facts.items()}
+
+
+class Drill(LocalCommand):
+    """On a host: rehearse a state for a time. Unless in a dry run, it really drains."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = arguments.add_duration(super().get_parser(prog_name), "10m")
+        parser.add_argument(
+            "state",
+            type=str.lower,
+            choices=("unreliable", "unavailable", _END),
+            help=f"the state, or {_END} to end a drill early",
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
+        state, seconds = parsed_args.state, arguments.seconds(parsed_args.duration)
+        command = "end drill" if state == _END else "drill"
+        drill = {"command": command, "state": state, "seconds": seconds}
+        return brief(self.request(parsed_args, **drill))
+
+
+class Explain(LocalCommand):
+    """On a host: show the errors, risk and thresholds behind its state."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
+        return output.fields(self.request(parsed_args, command="explain"))
+
+
+class Reset(LocalCommand):
+    """On a host, after its repair: forget its errors and make it Reliable."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
+        return brief(self.request(parsed_args, command="reset"))

@@ -52,7 +52,7 @@ class Replay(output.Table):
         extras.require("replay", "replay", "dateutil")
         from nova_uniserver import conf
         from nova_uniserver.conf import health, plugins
-        from nova_uniserver.simulation.replay import errorlog, judges, scoring
+        from nova_uniserver.simulation.replay import errorlog, scoring
 
         file, host = parsed_args.plot, parsed_args.host
         if file:
@@ -72,7 +72,7 @@ class Replay(output.Table):
         scores = {
             name: scoring.score(
                 log,
-                functools.partial(judges.HostJudge, each),
+                functools.partial(scoring.LifecycleRule, each),
                 functools.partial(_show_progress, name, len(log)),
             )
             for name, each in settings.items()

@@ -5,13 +5,9 @@ from typing import Any
 from nova import exception, objects
 
 from nova_uniserver.compat import records as compat
-from nova_uniserver.policy.migrations import FAILED as _FAILED
-from nova_uniserver.policy.migrations import LIVE, Migration
+from nova_uniserver.policy.migrations import FAILED, LIVE, Migration
 from nova_uniserver.policy.repair import live_migrations
 from nova_uniserver.policy.repair.late_requests import ServerRecord
-
-#: The statuses of a migration that has ended without moving its server.
-FAILED = ("error", "failed", "cancelled", "reverted")
 
 
 def migrations(context: Any, limit: int | None = None, **filters: Any) -> list[Any]:
@@ -50,7 +46,7 @@ def last_move(context: Any, server: str) -> Migration | None:
     A request that arrives late gets a newer record than the migration under way.
     """
     for move in history(context, server):
-        if not (live_migrations.is_unplaced(move) and move.status in _FAILED):
+        if not (live_migrations.is_unplaced(move) and move.status in FAILED):
             return move
     return None
 

@@ -36,7 +36,7 @@ class AdminCommands:
         summary, monitor = self.agent.summary(), self.agent.monitor
         health, rules = monitor.health, self.settings.health
         serving = health.probation_ends > monitor.now
-        harvest = monitor.harvest
+        result = monitor.result
         return {
             "host": self.host,
             "state": summary.status.state,
@@ -49,9 +49,9 @@ class AdminCommands:
             "margins": summary.status.margins,
             "dry_run": summary.status.dry_run,
             "blind": summary.status.blind,
-            "unwatched": dict(harvest.unwatched) if harvest else {},
-            "source_faults": list(harvest.faults) if harvest else [],
-            "conditions": explanation.conditions(harvest.conditions if harvest else ()),
+            "unwatched": dict(result.unwatched) if result else {},
+            "source_faults": list(result.faults) if result else [],
+            "conditions": explanation.conditions(result.conditions if result else ()),
             "predictor": self.settings.predictor,
             "unreliable_threshold": rules.unreliable_threshold,
             "unavailable_threshold": rules.unavailable_threshold,

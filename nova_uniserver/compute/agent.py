@@ -124,7 +124,7 @@ class HostAgent:
             began,
         )
         self._margin_controller.retreated = record.retreated
-        self._margin_controller.look()
+        self._margin_controller.read_back()
         # The poll announces the state. Its loop will meet a fault again, and report it.
         with contextlib.suppress(Exception):
             self._poll()
@@ -150,6 +150,7 @@ class HostAgent:
             stopped=self._stop_announced,
             drains_groups=True,
             drained_by_service=True,
+            migratable_aliases=settings.migratable_aliases,
             drops_late_requests=not status.dry_run,
             boot_id=self._record.boot_id,
             revision=self._record.revision,
@@ -264,7 +265,7 @@ class HostAgent:
         resets = [self._resets.popleft() for _ in range(len(self._resets))]
         try:
             if resets:
-                self._reader.forget()
+                self._reader.reset_baselines()
                 self.monitor.reset()
                 self._drill = None
             self.monitor.poll(self._clock(), self._monotonic())
@@ -300,14 +301,14 @@ class HostAgent:
 
     def _remember_poll(self) -> None:
         monitor, rules = self.monitor, self._settings.health
-        assert monitor.harvest is not None
+        assert monitor.result is not None
         before, after, now = self._record.health, monitor.health, monitor.now
         # A risk extends the probation at every poll, and an uncorrected error by more.
         extended = after.probation_ends - before.probation_ends > rules.probation
         changed = extended or after.state is not before.state
         self._remember(
             health=after,
-            cursors=monitor.harvest.cursors,
+            cursors=monitor.result.cursors,
             watched_until=now,
             revision=self._record.revision + changed,
         )

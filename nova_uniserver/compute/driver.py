@@ -17,7 +17,7 @@ from nova_uniserver.compat import compute, libvirt_events
 from nova_uniserver.compute.guests import folders, partial_disks
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.scheduling.placement import ZONED_VOLUMES
-from nova_uniserver.sources.reader import Harvest, Reader
+from nova_uniserver.sources.reader import PollResult, Reader
 
 # libvirt.VIR_ERR_NO_SUPPORT. That module is absent beside other drivers.
 _NO_SUPPORT = 3
@@ -30,7 +30,7 @@ class UniServerDriver(compute.ComputeDriver):
     #: False in a dry run.
     uniserver_engaged = True
 
-    def getErrorsUniserver(self, now: float) -> Harvest:
+    def getErrorsUniserver(self, now: float) -> PollResult:
         """Return the errors that are new since the last call, from all sources."""
         return self.uniserver_reader.read(now)
 

@@ -1,10 +1,12 @@
 """All that a host takes from nova.conf, read and checked once at its start."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from oslo_config import cfg
+from oslo_utils import strutils
 
 from nova_uniserver import conf
 from nova_uniserver.compute.guests import store
@@ -43,6 +45,7 @@ class HostSettings:
     victim_shutdown: int
     report_interval: int
     verifies_images: bool
+    migratable_aliases: tuple[str, ...]
     #: The options that the host publishes, so that others can compare them.
     published: Mapping[str, str]
 
@@ -80,5 +83,15 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         ),
         report_interval=options.report_interval,
         verifies_images=conf.auth.verifies_images(options),
+        migratable_aliases=_migratable_aliases(options),
         published=conf.shared.of_host(options),
     )
+
+
+def _migratable_aliases(options: cfg.ConfigOpts) -> tuple[str, ...]:
+    """Return the [pci] aliases whose devices can all be live-migrated."""
+    migratable: dict[str, bool] = {}
+    for alias in map(json.loads, options.pci.alias):
+        name, can = alias["name"].strip(), alias.get("live_migratable")
+        migratable[name] = migratable.get(name, True) and strutils.bool_from_string(can)
+    return tuple(name for name, can in migratable.items() if can)

@@ -3,7 +3,7 @@
 from oslo_config import cfg
 
 from nova_uniserver.conf import types
-from nova_uniserver.policy.health.bucket import Bucket
+from nova_uniserver.policy.health.predictors import Bucket
 
 _DAY = 86400
 

@@ -82,7 +82,7 @@ def check_places(
         place = index.find(each.name, each.group)
         if each.group in known:
             _check_own_group(each, known, place)
-        elif spelling.names_us(each.group) and each.group not in logins:
+        elif spelling.mentions_uniserver(each.group) and each.group not in logins:
             hint = _hint(each.group, known) or f"; ours begin with {spelling.NAME}"
             raise BadInput(f"{each.path}: [{each.section}]: no such group{hint}")
         elif place and not _registered(conf, each):
@@ -198,7 +198,7 @@ def _check_indentation(each: Assignment, index: _OptionGroups) -> None:
         pair = found and found[2] == ":" and each.name == "flavor_priorities"
         if found and not pair and index.find(found[1], each.group):
             swallowed = found[1]
-        elif re.fullmatch(r"\[[\w -]+\]", line) and spelling.names_us(line):
+        elif re.fullmatch(r"\[[\w -]+\]", line) and spelling.mentions_uniserver(line):
             swallowed = line
         else:
             continue

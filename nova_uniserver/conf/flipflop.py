@@ -3,7 +3,7 @@
 from oslo_config import cfg
 
 from nova_uniserver.conf import types
-from nova_uniserver.policy.health.flipflop import FlipFlop
+from nova_uniserver.policy.health.predictors import FlipFlop
 
 GROUP = "uniserver_flipflop"
 OPTS = [

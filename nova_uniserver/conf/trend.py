@@ -4,7 +4,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import types
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.health.trend import Trend
+from nova_uniserver.policy.health.predictors import Trend
 
 GROUP = "uniserver_trend"
 OPTS = [

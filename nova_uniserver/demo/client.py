@@ -9,7 +9,7 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compat import embedded
 from nova_uniserver.conf.auth import Access
-from nova_uniserver.demo import front
+from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.priority import EXTRA_SPEC
 
@@ -20,7 +20,7 @@ HOST, TASK = "OS-EXT-SRV-ATTR:host", "OS-EXT-STS:task_state"
 
 class Client:
     def __init__(self, user: str, project: str | None = None) -> None:
-        access = Access(front.login(user, project))
+        access = Access(endpoints.login(user, project))
         # From 2.95 an evacuation leaves the server stopped.
         self.access, self.call = access, ComputeApi(access, "2.94").call
         self.placement = PlacementApi(access)
@@ -69,7 +69,7 @@ class Client:
     def servers(self) -> list[dict[str, Any]]:
         return list(self.call("GET", "/servers/detail?all_tenants=1")["servers"])
 
-    def settled(self, server: str) -> dict[str, Any]:
+    def await_idle(self, server: str) -> dict[str, Any]:
         """Wait until the server is built and has no task, and return it."""
 
         def poll() -> dict[str, Any] | None:

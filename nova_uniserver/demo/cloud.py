@@ -14,7 +14,7 @@ from oslo_config import cfg
 from nova_uniserver import conf
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import MarkStore
-from nova_uniserver.demo import front, panel
+from nova_uniserver.demo import endpoints, fake_bmc
 from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.control_plane import ControlPlane
 from nova_uniserver.demo.machine import Machine, MachineDriver
@@ -64,7 +64,7 @@ class Cloud:
     def __init__(self, options: Options | None = None, cells: int = 1) -> None:
         self._options, self._cells = options or {}, cells
         self._services: dict[str, Any] = {}
-        self.front = front.Front()
+        self.endpoints = endpoints.Endpoints()
         self.machines: dict[str, Machine] = {}
         self.events: list[events.Event] = []
 
@@ -73,7 +73,7 @@ class Cloud:
             self.directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.enter_context(events.listening(self.events.append))
             defaults = merged(_DEFAULTS, self._options)["DEFAULT"]
-            self._nova = ControlPlane(self.front, self._cells, defaults)
+            self._nova = ControlPlane(self.endpoints, self._cells, defaults)
             stack.callback(self._nova.doCleanups)
             self._nova.setUp()
             # Nova's fixtures wake each idle thread a hundred times a second.
@@ -84,7 +84,7 @@ class Cloud:
                 service.SERVICE_MANAGERS, {"nova-scheduler": _SCHEDULER}
             ):
                 self.scheduler = self._nova.start_service("scheduler").manager
-            self.admin = Client(front.ADMIN)
+            self.admin = Client(endpoints.ADMIN)
             self._stack = stack.pop_all()
         return self
 
@@ -96,7 +96,9 @@ class Cloud:
     ) -> RecoveryService:
         """Start a recovery service that can fence the present and the coming hosts."""
         devices, names = self.directory / "devices", (*self.machines, *coming)
-        devices.write_text(panel.devices(panel.Panel(self.directory, n) for n in names))
+        devices.write_text(
+            fake_bmc.devices(fake_bmc.FakeBmc(self.directory, n) for n in names)
+        )
         fencing = {conf.fencing.GROUP: {"devices_file": str(devices)}}
         with _overridden(fencing), _overridden(options or {}):
             recovery = RecoveryService(cfg.CONF)
@@ -119,10 +121,10 @@ class Cloud:
 
         Ours does not return while the host is forced down.
         """
-        machine.panel = panel.Panel(self.directory, machine.name)
-        if not machine.panel.on:
+        machine.bmc = fake_bmc.FakeBmc(self.directory, machine.name)
+        if not machine.bmc.on:
             machine.lose_guests()
-            machine.panel.switch_on()
+            machine.bmc.switch_on()
         managers = {"nova-compute": _STOCK_COMPUTE if stock else _COMPUTE}
         with (
             _overridden(options or {}),
@@ -145,7 +147,7 @@ class Cloud:
 
     def cut(self, machine: Machine) -> None:
         """Cut the machine off the network. Its BMC answers, and its guests run on."""
-        machine.panel.stop_answering()
+        machine.bmc.stop_answering()
         self.stop(machine, cleanly=False)
 
     def crash(self, machine: Machine) -> None:
@@ -157,7 +159,7 @@ class Cloud:
         credentials = self.directory / "auth.conf"
         credentials.write_text(
             f"[{conf.auth.GROUP}]\nauth_type = v3password\n"
-            f"auth_url = {front.KEYSTONE}\nuser_id = {front.SERVICE_USER}\n"
+            f"auth_url = {endpoints.KEYSTONE}\nuser_id = {endpoints.SERVICE_USER}\n"
             "password = none\nproject_id = service\n"
         )
         # An auth plug-in's options do not exist until it loads, so only a file will do.
@@ -167,7 +169,7 @@ class Cloud:
             "DEFAULT": {"state_path": str(self.directory)},
             "uniserver_sources": {"sysfs_root": str(self.directory / "sys")},
             "uniserver_fencing": {
-                "probe_command": panel.probe_command(self.directory),
+                "probe_command": fake_bmc.probe_command(self.directory),
                 # Its hosts have no addresses.
                 "probe_ports": [],
             },
@@ -178,8 +180,8 @@ class Cloud:
 
     def _let_work_finish(self) -> None:
         """Let all tasks end, since a leftover thread would disturb the next cloud."""
-        self.front.down.clear()
-        self.front.queue_up.set()
+        self.endpoints.down.clear()
+        self.endpoints.queue_up.set()
         for name, running in self._services.items():
             self.machines[name].calm_down()
             if agent := getattr(running.manager, "agent", None):

@@ -20,7 +20,7 @@ from oslo_db.sqlalchemy import engines
 from oslo_messaging._drivers import impl_fake
 
 from nova_uniserver.compat import abilities, embedded, threads
-from nova_uniserver.demo import front
+from nova_uniserver.demo import endpoints
 
 
 class ControlPlane(embedded.ControlPlane):
@@ -29,11 +29,11 @@ class ControlPlane(embedded.ControlPlane):
     __test__ = False
 
     def __init__(
-        self, apis: front.Front, cells: int, defaults: Mapping[str, Any]
+        self, apis: endpoints.Endpoints, cells: int, defaults: Mapping[str, Any]
     ) -> None:
         """Take the options of [DEFAULT], which some services read as they start."""
         super().__init__("setUp")
-        self._front, self.NUMBER_OF_CELLS = apis, cells
+        self._endpoints, self.NUMBER_OF_CELLS = apis, cells
         self._defaults = defaults
 
     def setUp(self) -> None:
@@ -51,11 +51,11 @@ class ControlPlane(embedded.ControlPlane):
         self.flags(driver=["noop"], group="oslo_messaging_notifications")
         self.patch(servicegroup, "INITIAL_REPORTING_DELAY", 0)
         self._hold_messages_while_the_queue_is_down()
-        compute, placement = self.load_apis(front.login(front.NOVA))
+        compute, placement = self.load_apis(endpoints.login(endpoints.NOVA))
         if abilities.CLAIMS:
             self._add_missing_lists()
         self.addCleanup((stack := contextlib.ExitStack()).close)
-        stack.enter_context(self._front.serving(compute, placement, self.images))
+        stack.enter_context(self._endpoints.serving(compute, placement, self.images))
         self.conductor = self.start_service("conductor")
 
     def _choose_cells_by_context_alone(self) -> None:
@@ -74,7 +74,7 @@ class ControlPlane(embedded.ControlPlane):
         send = impl_fake.FakeDriver._send
 
         def send_when_up(*args: Any, **kwargs: Any) -> Any:
-            self._front.queue_up.wait()
+            self._endpoints.queue_up.wait()
             return send(*args, **kwargs)
 
         self.patch(impl_fake.FakeDriver, "_send", send_when_up)

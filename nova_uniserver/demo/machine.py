@@ -12,13 +12,13 @@ from nova.compute import power_state
 
 from nova_uniserver.compat import embedded
 from nova_uniserver.compute.manager import UniServerComputeManager
-from nova_uniserver.demo.panel import Panel
+from nova_uniserver.demo.fake_bmc import FakeBmc
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 
 
 class Machine:
     #: Both from when its service first starts.
-    panel: Panel
+    bmc: FakeBmc
     manager: Any
 
     def __init__(self, name: str, vcpus: int = 8, cell: str = "cell1") -> None:
@@ -48,7 +48,7 @@ class Machine:
 
     def running(self) -> set[str]:
         """Return the servers whose guest runs, even if the machine is cut off."""
-        guests = list(self.guests.items()) if self.panel.on else []
+        guests = list(self.guests.items()) if self.bmc.on else []
         return {uuid for uuid, guest in guests if guest.state == power_state.RUNNING}
 
     def lose_guests(self) -> None:
@@ -128,11 +128,11 @@ class MachineDriver(embedded.FakeDriver):
 
     def spawn(self, *args: Any, **kwargs: Any) -> None:
         super().spawn(*args, **kwargs)
-        self.machine.panel.show(self.machine.running())
+        self.machine.bmc.show(self.machine.running())
 
     def destroy(self, *args: Any, **kwargs: Any) -> None:
         super().destroy(*args, **kwargs)
-        self.machine.panel.show(self.machine.running())
+        self.machine.bmc.show(self.machine.running())
 
     def resume_state_on_host_boot(
         self, context: Any, instance: Any, network_info: Any, *args: Any

@@ -113,7 +113,7 @@ class Story:
         flavor = functools.cache(admin.flavor)
         ids = [admin.request(name, flavor(mark), host=at) for name, mark, at in wanted]
         for server, (name, mark, _) in zip(ids, wanted, strict=True):
-            host = admin.settled(server)[HOST]
+            host = admin.await_idle(server)[HOST]
             priority = DEFAULT_PRIORITY if mark is None else mark
             first[server] = Row(name, priority, host, "", "", "")
             unmarked = ", the default" if mark is None else ""
@@ -174,7 +174,9 @@ class Story:
             self.tell("An Unavailable host takes no server, so the evicted must wait.")
             return
         wait_until(
-            lambda: all(admin.settled(each)["status"] == "ACTIVE" for each in victims),
+            lambda: all(
+                admin.await_idle(each)["status"] == "ACTIVE" for each in victims
+            ),
             "the evicted servers to return",
         )
         for found in map(admin.server, victims):

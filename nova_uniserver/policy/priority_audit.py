@@ -150,7 +150,7 @@ def _meant_for_us(key: str, value: str) -> bool:
     ranks = "prio" in text.lower() or any(
         map(_resembles_priority, re.split(r"[\W_]", text))
     )
-    return ranks and spelling.names_us(key)
+    return ranks and spelling.mentions_uniserver(key)
 
 
 def _resembles_priority(text: str) -> bool:

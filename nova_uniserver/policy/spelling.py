@@ -18,7 +18,7 @@ def resembles(text: str, name: str) -> bool:
     return difflib.SequenceMatcher(None, letters(text), name).ratio() >= _ALIKE
 
 
-def names_us(text: str) -> bool:
+def mentions_uniserver(text: str) -> bool:
     """Return whether the text contains our name, perhaps misspelt."""
     words = re.split(r"[\W_]", text)
     return NAME in letters(text) or any(resembles(w, NAME) for w in (text, *words))

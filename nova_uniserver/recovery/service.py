@@ -37,17 +37,19 @@ from nova_uniserver.recovery.moves.loop import MoveLoop
 from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.moves.restores import Restores
 from nova_uniserver.recovery.priority_monitor import PriorityMonitor
-from nova_uniserver.recovery.repair.allocations import AllocationRepair, UnusedClaims
+from nova_uniserver.recovery.repair.allocations import (
+    AllocationRepair,
+    StaleHolds,
+    UnusedClaims,
+)
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
 from nova_uniserver.recovery.repair.mark_store import RestoringMarkStore
 from nova_uniserver.recovery.repair.snapshots import Snapshots
-from nova_uniserver.recovery.repair.stale_holds import StaleHolds
 from nova_uniserver.recovery.repair.victims import Victims
 from nova_uniserver.recovery.watchdog import Watchdog
 from nova_uniserver.reporting.executor import Executor
-from nova_uniserver.reporting.fleet import FleetReporter
 from nova_uniserver.reporting.loop import Loop
-from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.reporting.outage import FleetReporter, Outage
 from nova_uniserver.status.drains import DrainReader
 from nova_uniserver.status.evacuees import EvacueeReader
 from nova_uniserver.status.groups import AffinityGroups
@@ -175,7 +177,7 @@ class RecoveryService:
             return interval
 
         def check_disabled() -> float:
-            if snapshot := monitor.sight:
+            if snapshot := monitor.snapshot:
                 late = filter(monitor.late, snapshot.hosts)
                 nodes.check_disabled((snapshot.services[h] for h in late), executor)
             return interval
@@ -203,7 +205,7 @@ class RecoveryService:
         self._watch = Watch(fence, wake)
         self._add(self.watch, "watch the heartbeats", reason="watch")
         self._add(list_nodes, "list the compute nodes", _NODES_RETRY, reason="nodes")
-        self._add(check_disabled, "look after disabled hosts", reason="disabled")
+        self._add(check_disabled, "check disabled hosts", reason="disabled")
         read_devices = self._if_active(self._device_monitor.run)
         self._add(read_devices, "read fence devices", reason="devices")
         return fence
@@ -258,7 +260,7 @@ class RecoveryService:
 
         add = self._add_slow
         add(repair_holds, "repair stale holds", reason="holds")
-        add(victims.run, "look after evicted servers", reason="victims")
+        add(victims.run, "check evicted servers", reason="victims")
         add(attachments.run, "delete leftover volume attachments", reason="attachments")
         add(snapshots.run, "delete the snapshots of former victims", reason="snapshots")
 
@@ -289,7 +291,7 @@ class RecoveryService:
     def _campaign(self) -> float:
         patience = self._fencing.guards.silence + self._settings.interval
         obstacle = None
-        if not self.heartbeat_monitor.sight:
+        if not self.heartbeat_monitor.snapshot:
             obstacle = Reason("no_heartbeats", "it cannot read the heartbeats")
         elif clock.monotonic() - self._placement_seen > patience:
             obstacle = Reason("no_placement", "it cannot reach placement")

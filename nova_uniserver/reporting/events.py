@@ -118,7 +118,7 @@ def emit(
     kind: Kind,
     sentence: str,
     *,
-    reason: str = "",
+    reason: str,
     host: str | None = None,
     server: str | None = None,
     **facts: str,

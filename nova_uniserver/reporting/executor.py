@@ -33,7 +33,7 @@ class Executor:
         host: str | None = None,
         topic: str | None = None,
         *,
-        reason: str = "",
+        reason: str,
     ) -> bool:
         """Carry out an action, report it, and return True.
 
@@ -60,7 +60,7 @@ class Executor:
         server: str | None = None,
         host: str | None = None,
         *,
-        reason: str = "",
+        reason: str,
         **facts: str,
     ) -> None:
         """Emit an event whose sentence is the service's name and the predicate."""
@@ -75,7 +75,7 @@ class Executor:
         host: str | None = None,
         topic: str | None = None,
         *,
-        reason: str = "",
+        reason: str,
     ) -> None:
         """Emit an event, unless it was emitted since its subject's last clear_alerts.
 
@@ -105,7 +105,7 @@ class Executor:
         except Deposed:
             raise
         except Exception as error:
-            predicate = f"cannot look after host {host}: {error}"
+            predicate = f"cannot handle host {host}: {error}"
             if self.is_new(host, predicate):
                 if not isinstance(error, Refused | Unreachable):
                     events.LOG.exception("Traceback of the fault below:")

@@ -1,6 +1,7 @@
 """Reports a failure that repeats once, and reports its end."""
 
 from nova_uniserver.exception import Unreachable
+from nova_uniserver.policy.scheduling.placement import Census
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
@@ -19,7 +20,7 @@ class Outage:
         who: str,
         job: str,
         *,
-        reason: str = "",
+        reason: str,
         host: str | None = None,
         kind: Kind = Kind.FAULT,
     ) -> None:
@@ -43,3 +44,25 @@ class Outage:
             self._failure = None
             sentence = f"{self._who} can {self._job} again"
             events.emit(Kind.RECOVERED, sentence, reason=self._reason, host=self._host)
+
+
+class FleetReporter(Outage):
+    def __init__(self, who: str) -> None:
+        super().__init__(who, "count the hosts in each state", reason="host_count")
+        self._in_trouble = False
+
+    def counted(self, census: Census, in_trouble: bool) -> None:
+        """Record a successful count, and report it if its verdict has changed."""
+        self.worked()
+        why = f"{census.not_reliable} of {census.hosts} hosts are not Reliable"
+        if in_trouble and not self._in_trouble:
+            events.emit(
+                Kind.FLEET_TROUBLE,
+                f"Boots may use Unreliable hosts and drains give up no server, "
+                f"because {why}",
+                reason="unreliable_share",
+            )
+        elif self._in_trouble and not in_trouble:
+            sentence = f"The usual rules hold again, as only {why}"
+            events.emit(Kind.RECOVERED, sentence, reason="unreliable_share")
+        self._in_trouble = in_trouble

@@ -17,8 +17,7 @@ from nova_uniserver.policy.scheduling.placement import Purpose, Timeliness
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
-from nova_uniserver.reporting.fleet import FleetReporter
-from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.reporting.outage import FleetReporter, Outage
 from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.dependencies import WHO, Identity
 from nova_uniserver.scheduler.moves import facts

@@ -78,7 +78,7 @@ def totals(
 
 
 @dataclasses.dataclass(frozen=True)
-class Harvest:
+class PollResult:
     """What one poll of all sources has found."""
 
     #: New errors: one row for each component, severity and part that has any.
@@ -136,7 +136,7 @@ class Reader:
         own = {p.name: p.cursor for p in pollers if p.cursor is not None}
         return own | {key: value for key, value in shared.items() if value}
 
-    def read(self, now: float, *, wait_for_all: bool = False) -> Harvest:
+    def read(self, now: float, *, wait_for_all: bool = False) -> PollResult:
         """Return the errors since the last call. Never raises, and waits one timeout.
 
         With wait_for_all, it waits for each source for as long as that may take. Only
@@ -165,7 +165,7 @@ class Reader:
             arrived = {poller: r for poller, r in late.items() if r and r.errors}
             unwatched = _unwatched(answers | dict(arrived))
             every = itertools.chain(*reports.values())
-            return Harvest(
+            return PollResult(
                 errors=add_up(self._new_errors(reports, now)),
                 cursors=self.cursors,
                 faults=tuple(faults),
@@ -175,14 +175,14 @@ class Reader:
                 replaced=tuple(part for each in every for part in each.replaced),
             )
 
-    def forget(self) -> None:
+    def reset_baselines(self) -> None:
         """Make the next reading of each source a baseline."""
         with self._lock:
             # What has been counted before a repair can still be recorded after it.
             late = {poller.name for poller in self._pollers if poller.may_be_late}
             self._expected = {n: e for n, e in self._expected.items() if n in late}
             for poller in self._pollers:
-                poller.forget()
+                poller.reset_baselines()
 
     def _wait(self, calls: Mapping["_Poller", "_Call"]) -> None:
         """Wait for the answers. A slow source must not hold up one about the memory.
@@ -375,7 +375,7 @@ class _Poller:
             return dataclasses.replace(answer, errors=())
         return answer
 
-    def forget(self) -> None:
+    def reset_baselines(self) -> None:
         self._call_is_stale = True
         self._skip_errors = True
         self.worked = False

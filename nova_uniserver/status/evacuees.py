@@ -191,9 +191,9 @@ class EvacueeReader:
             features = self._features(server)
         case = dataclasses.replace(each.case, local_disk=local, features=features)
         if server.task in evacuation.DISKS_IN_TRANSIT and case.can_arrive_stopped:
-            told = None if server.on_volumes else self._summary(server)
+            summary = None if server.on_volumes else self._summary(server)
             outside = server.on_volumes or stores.is_rbd(
-                told.status.store if told else ""
+                summary.status.store if summary else ""
             )
             case = dataclasses.replace(case, disks_outside_folder=outside)
         return Evacuee(server, case)
@@ -202,8 +202,8 @@ class EvacueeReader:
         """Note a request that the server's host would carry out when it returns."""
         if not evacuation.may_be_queued(each.server.task):
             return each
-        told = self._summary(each.server)
-        live = not (told and told.drops_late_requests)
+        summary = self._summary(each.server)
+        live = not (summary and summary.drops_late_requests)
         return Evacuee(each.server, dataclasses.replace(each.case, live_request=live))
 
     def _summary(self, server: Server) -> host_summary.HostSummary | None:

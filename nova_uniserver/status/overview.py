@@ -21,7 +21,7 @@ from nova_uniserver.policy.names import some
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
 from nova_uniserver.status import hosts, settings_in_force
 from nova_uniserver.status.hosts import HostOverview
-from nova_uniserver.status.servers import ServerList, ServerRow, ServerStatus
+from nova_uniserver.status.servers import ServerRow, ServerStatus, ServerStatusReader
 
 LOG = logging.getLogger(__name__)
 _RECOVERY = {RecoveryStage.FENCING: "fencing", RecoveryStage.OFF: "fenced"}
@@ -59,7 +59,7 @@ class FleetOverview:
         self.api, self.options = api, conf.load(nova.files(config_files))
         self.marks = self._adopt_published_options()
         self.hosts = hosts.hosts(api, self.marks)
-        self._servers = ServerList(api, self.marks, self.hosts, self.options)
+        self._servers = ServerStatusReader(api, self.marks, self.hosts, self.options)
         self._priorities = conf.priority.settings(self.options)
         self._warn_of_other_rules()
 
@@ -71,7 +71,7 @@ class FleetOverview:
         order = sorted(
             found, key=lambda h: (h.alive, not h.draining, not h.status.blind)
         )
-        reader = ServerList(api, self.marks, self.hosts, self.options)
+        reader = ServerStatusReader(api, self.marks, self.hosts, self.options)
         return [self._fields(host, api, reader) for host in order]
 
     def describe(self, host: HostOverview) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class FleetOverview:
         return self._fields(host, self.api, self._servers)
 
     def _fields(
-        self, host: HostOverview, api: ComputeApi, reader: ServerList
+        self, host: HostOverview, api: ComputeApi, reader: ServerStatusReader
     ) -> dict[str, Any]:
         servers = api.servers_on(host.name)
         summary, status = host.summary, host.status

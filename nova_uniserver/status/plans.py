@@ -42,7 +42,7 @@ class PlannedServer:
     server: Server
     priority: int
     #: None for a server that stays as it is, which is no loss.
-    fate: Outcome | None
+    outcome: Outcome | None
 
 
 class HostPlanner:
@@ -88,10 +88,10 @@ class HostPlanner:
             verdict = evacuation.judge(each.case, [host.name], now, self._evacuation)
             if verdict.need is EvacuationNeed.NOTHING:
                 outcomes[each.server.id] = None
-            elif each.case.local_disk and verdict.reason and host.status.dry_run:
+            elif each.case.local_disk and verdict.obstacle and host.status.dry_run:
                 why = "its host is in a dry run, and so has published no store"
                 outcomes[each.server.id] = Outcome(None, reason=unfenced or why)
-            elif why := unfenced or verdict.reason:
+            elif why := unfenced or str(verdict.obstacle or ""):
                 outcomes[each.server.id] = Outcome(None, reason=why)
             else:
                 moving.append(self._moving_server(each, host))

@@ -49,7 +49,7 @@ class ServerRow:
     reason: str
 
 
-class ServerList:
+class ServerStatusReader:
     def __init__(
         self,
         compute: ComputeApi,

@@ -96,7 +96,7 @@ def test_a_stacked_cloud_drains_evicts_and_restores_and_is_stock_afterwards(site
     script, data = ROOT / "devstack/host-errors", hosts["host1"].root / "data/uniserver"
     assert not hosts["host1"].attempt(script, data, "inject", "host1").returncode
     assert site.await_rescue(valuable, "host1", before) == "host2"
-    assert site.settled(victim)["status"] == "SHELVED_OFFLOADED"
+    assert site.await_idle(victim)["status"] == "SHELVED_OFFLOADED"
     site.free("host2")
     until(lambda: site.server(victim)["status"] == "ACTIVE", "the victim's restore")
 

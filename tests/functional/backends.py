@@ -18,7 +18,7 @@ from nova.tests import fixtures
 from nova.volume import cinder
 from wsgi_intercept import interceptor
 
-from nova_uniserver.demo import front
+from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.client import IMAGE
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
@@ -253,8 +253,8 @@ class Backends:
         port = fixtures.NeutronFixture.port_1
         self.port = port["id"]
         for key in ("tenant_id", "project_id"):
-            monkeypatch.setitem(port, key, front.ADMIN)
-        monkeypatch.setitem(front.ENDPOINTS, "block-storage", ENDPOINT)
+            monkeypatch.setitem(port, key, endpoints.ADMIN)
+        monkeypatch.setitem(endpoints.ENDPOINTS, "block-storage", ENDPOINT)
         monkeypatch.setattr(
             MachineDriver, "get_volume_connector", lambda d, _: {"host": d.machine.name}
         )
@@ -318,5 +318,5 @@ class Backends:
         with contextlib.suppress(TimeoutError):
             wait_until(reached, "the server's connections", 40)
         assert self.state(server) == wanted, (self.state(server), self.site.story())
-        assert self.site.admin.settled(server)["status"] == "ACTIVE"
+        assert self.site.admin.await_idle(server)["status"] == "ACTIVE"
         assert self.site.host(server) == host

@@ -55,7 +55,7 @@ class Site(Cloud):
     def ask_each_worker(self, flavor):
         return [self.admin.request("newcomer", flavor) for _ in range(2)]
 
-    def await_looks_at_holds(self, looks):
+    def await_hold_reads(self, looks):
         seen, claim = [], PlacementApi.claim
 
         def counted(api, consumer):
@@ -77,14 +77,14 @@ class Site(Cloud):
         return self.admin.request(name, flavor, **more)
 
     def try_boot(self, *args, **more):
-        return self.admin.settled(self._request(*args, **more))
+        return self.admin.await_idle(self._request(*args, **more))
 
     def boot(self, *args, **more):
         asked = self._request(*args, **more)
         # A look at the machines costs nothing, and each look at the API slows the boot.
         with contextlib.suppress(TimeoutError):
             wait_until(lambda: self.running_on(asked), "its guest", timeout=10)
-        server = self.admin.settled(asked)
+        server = self.admin.await_idle(asked)
         # Only Nova's log says why a host has failed a build.
         assert server["status"] == "ACTIVE", (
             f"{server.get('fault')}\n{self._nova.stdlog.logger.output}"
@@ -229,12 +229,12 @@ class Site(Cloud):
     def await_move(self, server, source="a"):
         """Returns the new host, where alone the server runs."""
         self.await_event(Kind.MIGRATED, server=server, host=source)
-        host = self.admin.settled(server)[HOST]
+        host = self.admin.await_idle(server)[HOST]
         wait_until(lambda: self.running_on(server) == [host], "one copy to be left")
         assert host != source
         return host
 
-    def told(self, kind, saying="", **about):
+    def events_of(self, kind, saying="", **about):
         return [
             event
             for event in self.events
@@ -248,7 +248,7 @@ class Site(Cloud):
 
     def await_event(self, kind, saying="", **about):
         try:
-            return wait_until(lambda: self.told(kind, saying, **about), kind)[0]
+            return wait_until(lambda: self.events_of(kind, saying, **about), kind)[0]
         except TimeoutError:
             told = self.story()
             raise AssertionError(f"no {kind} {saying!r} {about} in:\n{told}") from None

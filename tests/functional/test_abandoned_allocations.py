@@ -31,7 +31,7 @@ def test_the_room_of_a_server_that_has_left_is_freed(open_site, monkeypatch, sin
         )
         site.live_migrate(server, "b")
         wait_until(lambda: skipped, "the last step")
-    site.admin.settled(server)
+    site.admin.await_idle(server)
     if since == "moved on":
         site.live_migrate(server, "c")
         wait_until(lambda: site.statuses(server) == ["completed"] * 2, "the next move")

@@ -39,7 +39,7 @@ def test_a_disk_that_fails_at_the_first_start_counts_until_it_is_replaced(site, 
     disks.answer("sda", case("failed"), 24)
     machine = start(site, disks)
     assert site.admin.marks("a") == {"UNRELIABLE"}
-    assert "CASE0001" in site.told(Kind.FAILING_PART)[0].facts["part"]
+    assert "CASE0001" in site.events_of(Kind.FAILING_PART)[0].facts["part"]
 
     skip_time(site, 30 * DAY)
     assert on(site, "a", "reset").result["state"] == "unreliable"
@@ -80,7 +80,7 @@ def test_a_disk_that_is_hot_again_and_again_is_one_alert_and_no_drain(site, disk
         wait_until(conditions, "the condition")
         disks.disk(serial=case("nvme-hot")["serial_number"])
         wait_until(lambda: not conditions(), "its end")
-    (alert,) = site.told(Kind.PART_WARNING)
+    (alert,) = site.events_of(Kind.PART_WARNING)
     assert alert.facts["condition"] == "hot"
 
 

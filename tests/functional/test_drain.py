@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import functools
+import json
 import threading
 import time
 
@@ -65,12 +66,12 @@ def test_no_reliable_host_has_room(site):
 
     site.await_event(Kind.WAITING, reason="no_valid_host", server=server)
     site.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
-    assert site.admin.settled(server)["status"] == "ACTIVE"
+    assert site.admin.await_idle(server)["status"] == "ACTIVE"
     assert site.running_on(server) == ["a"]
 
     site.admin.call("DELETE", f"/servers/{filler}")
     assert site.await_move(server) == "b"
-    assert len(site.told(Kind.STRANDED)) == 1
+    assert len(site.events_of(Kind.STRANDED)) == 1
 
 
 def test_low_priority_is_drained_to_reliable_hosts_only(open_site):
@@ -98,18 +99,29 @@ def test_servers_that_cannot_be_live_migrated_hold_up_nobody(site):
     ordinary = site.boot(2, host="a")
     give_passthrough_device(device)
     site.admin.act(stopped, "os-stop")
-    site.admin.settled(stopped)
+    site.admin.await_idle(stopped)
     set_task(busy, "image_uploading")
     site.make_unreliable("a")
 
     site.await_move(ordinary)
-    assert site.told(Kind.STRANDED, reason="passthrough", server=device)
-    assert site.told(Kind.STRANDED, reason="stopped", server=stopped)
-    assert site.told(Kind.WAITING, reason="busy", server=busy)
+    assert site.events_of(Kind.STRANDED, reason="passthrough", server=device)
+    assert site.events_of(Kind.STRANDED, reason="stopped", server=stopped)
+    assert site.events_of(Kind.WAITING, reason="busy", server=busy)
     assert [each["instance_uuid"] for each in site.migrations()] == [ordinary]
 
     set_task(busy, None)
     site.await_move(busy)
+
+
+def test_a_device_that_its_alias_declares_migratable_is_no_obstacle(open_site):
+    site = open_site(hosts=0)
+    alias = {"name": "gpu", "vendor_id": "10de", "product_id": "25b6"}
+    site.add("a", {"pci": {"alias": [json.dumps(alias | {"live_migratable": "yes"})]}})
+    site.add("b")
+    server = site.boot(3, host="a")
+    give_passthrough_device(server)
+    site.make_unreliable("a")
+    site.await_event(Kind.MIGRATING, server=server)
 
 
 @releases.COLD_MIGRATION
@@ -118,14 +130,14 @@ def test_cold_migration_moves_a_stopped_server_and_leaves_it_stopped(open_site):
     server, locked = site.boot(3, host="a"), site.boot(3, host="a")
     for each in (server, locked):
         site.admin.act(each, "os-stop")
-        site.admin.settled(each)
+        site.admin.await_idle(each)
     site.admin.act(locked, "lock")
     site.make_unreliable("a")
 
     site.await_status(server, "confirmed")
     site.await_move(server)
     wait_until(lambda: site.admin.server(server)["status"] == "SHUTOFF", "SHUTOFF")
-    assert site.told(Kind.STRANDED, reason="stopped", server=locked)
+    assert site.events_of(Kind.STRANDED, reason="stopped", server=locked)
     assert site.migrations(locked) == []
 
 
@@ -160,7 +172,7 @@ def test_migration_that_does_not_converge_is_forced_by_setting(open_site):
     site.machines["a"].restless.add(server)
     site.make_unreliable("a")
     site.await_move(server)
-    assert site.told(Kind.INTERRUPTED, reason="deadline_missed", server=server)
+    assert site.events_of(Kind.INTERRUPTED, reason="deadline_missed", server=server)
     assert site.statuses(server) in (["running"], ["completed"])
 
 
@@ -206,16 +218,16 @@ def test_two_members_of_an_anti_affinity_group_move_at_once(open_site):
 @pytest.mark.parametrize("service", ["compute", "keystone"])
 def test_an_api_is_down(site, service):
     server = site.boot(3, host="a")
-    site.front.down.add(service)
+    site.endpoints.down.add(service)
     site.make_unreliable("a")
     site.await_event(Kind.FAULT, reason="drains")
     site.await_polls("a", 30)
     assert site.migrations() == []
 
-    site.front.down.clear()
+    site.endpoints.down.clear()
     site.await_move(server)
-    assert len(site.told(Kind.FAULT, reason="drains")) == 1
-    assert len(site.told(Kind.RECOVERED, reason="drains")) == 1
+    assert len(site.events_of(Kind.FAULT, reason="drains")) == 1
+    assert len(site.events_of(Kind.RECOVERED, reason="drains")) == 1
 
 
 def test_the_queue_is_down_and_calls_to_the_conductor_time_out(site, monkeypatch):
@@ -233,7 +245,7 @@ def test_the_queue_is_down_and_calls_to_the_conductor_time_out(site, monkeypatch
 
 def test_the_queue_holds_a_request_back(site):
     server = site.boot(3, host="a")
-    site.front.queue_up.clear()
+    site.endpoints.queue_up.clear()
     site.make_unreliable("a")
     wait_until(
         lambda: site.admin.server(server)["status"] == "MIGRATING", "the request"
@@ -241,7 +253,7 @@ def test_the_queue_holds_a_request_back(site):
     site.make_unavailable("a")
     assert site.running_on(server) == ["a"]
 
-    site.front.queue_up.set()
+    site.endpoints.queue_up.set()
     site.await_move(server)
     assert len(site.migrations()) == 1
 
@@ -289,7 +301,7 @@ def test_killed_during_a_migration_that_got_through(site, interrupted):
         interrupted
     )
     site.start(site.machines["a"])
-    assert site.admin.settled(interrupted)["status"] == "ACTIVE"
+    assert site.admin.await_idle(interrupted)["status"] == "ACTIVE"
     assert [site.host(interrupted)] == site.running_on(interrupted) == [there]
     assert site.statuses(interrupted) == ["completed"]
     assert site.used_vcpus() == {there: 1}
@@ -302,16 +314,16 @@ def test_the_host_crashes_during_a_migration(site, interrupted, got_through):
         site.machines[there].guests[interrupted] = copy.copy(here.guests[interrupted])
     here.guests[interrupted].state = power_state.SHUTDOWN
     here.boot()
-    site.front.down.add("compute")
+    site.endpoints.down.add("compute")
     site.start(here)
-    assert site.admin.settled(interrupted)[HOST] == (there if got_through else "a")
+    assert site.admin.await_idle(interrupted)[HOST] == (there if got_through else "a")
     assert site.used_vcpus() == {there if got_through else "a": 1}
 
 
 def test_killed_during_a_migration_and_the_guest_is_found_late(site, interrupted):
     guest = site.machines["a"].guests.pop(interrupted)
     site.start(site.machines["a"])
-    assert site.told(Kind.STRANDED, "second copy", server=interrupted)
+    assert site.events_of(Kind.STRANDED, "second copy", server=interrupted)
     assert site.admin.server(interrupted)["status"] == "MIGRATING"
 
     there = site.migrations()[0]["dest_compute"]
@@ -369,7 +381,7 @@ def test_nova_cannot_roll_a_failed_migration_back(site, monkeypatch, restart):
         site.start(site.machines["a"])
     host = site.await_move(server)
     wait_until(lambda: site.used_vcpus() == {host: 1}, "one allocation to be left")
-    assert site.told(Kind.REPAIRED, server=server)
+    assert site.events_of(Kind.REPAIRED, server=server)
 
 
 def test_a_migration_that_broke_off_keeps_its_room_on_both_hosts(site, monkeypatch):
@@ -398,7 +410,7 @@ def test_an_error_state_that_an_operator_set_is_not_reset(open_site):
     site.recovery.stop()
     site.start_drains()
     site.await_event(Kind.STRANDED, reason="error", server=server)
-    assert not site.told(Kind.RESET)
+    assert not site.events_of(Kind.RESET)
 
 
 def confirm(site, host):
@@ -427,20 +439,20 @@ def test_a_server_that_the_api_refuses_holds_up_nobody(open_site, monkeypatch):
     )
     site.make_unreliable("a")
     site.await_move(ordinary)
-    assert site.told(Kind.WAITING, reason="nova_refused", server=with_share)
+    assert site.events_of(Kind.WAITING, reason="nova_refused", server=with_share)
 
 
 def test_every_host_turns_unreliable_together(site):
     servers = {name: site.boot(3, host=name) for name in "abc"}
     # Hosts poll at different moments. With Keystone away none gets a head start.
-    site.front.down.add("keystone")
+    site.endpoints.down.add("keystone")
     site.make_unreliable(*servers)
-    site.front.down.clear()
+    site.endpoints.down.clear()
     for server in servers.values():
         site.await_event(Kind.STRANDED, reason="no_reliable_host", server=server)
 
     site.boot(3)
-    assert site.told(Kind.FLEET_TROUBLE, reason="unreliable_share")
+    assert site.events_of(Kind.FLEET_TROUBLE, reason="unreliable_share")
     assert moved(site) == []
     assert all(site.running_on(server) == [name] for name, server in servers.items())
 
@@ -453,12 +465,12 @@ def test_exempt_servers_stay_and_raise_an_alert(open_site):
     by_project = tenant.request("y", site.admin.flavor(3))
     ordinary = site.boot(2)
     for server in (by_flavor, by_project):
-        site.admin.settled(server)
+        site.admin.await_idle(server)
     site.add("b")
     site.make_unreliable("a")
     site.await_move(ordinary)
     for server in (by_flavor, by_project):
-        assert site.told(Kind.STRANDED, reason="exempt", server=server)[0].alert
+        assert site.events_of(Kind.STRANDED, reason="exempt", server=server)[0].alert
         assert site.migrations(server) == []
 
 
@@ -469,13 +481,13 @@ def test_a_tenant_cannot_raise_its_priority_or_forge_a_log_line(open_site):
     cheat = tenant.request(
         "x", site.admin.flavor(None, name="old"), claim, metadata=claim
     )
-    site.admin.settled(cheat)
+    site.admin.await_idle(cheat)
     honest = site.boot(2, name="db', because %s {0}")
     site.add("b")
     site.make_unreliable("a")
     site.await_move(honest)
     assert site.migrations(cheat) == []
-    assert site.told(Kind.MIGRATING, """server "db', because %s {0}" (""")
+    assert site.events_of(Kind.MIGRATING, """server "db', because %s {0}" (""")
 
 
 def test_deletion_spares_all_but_marked_unlocked_low_priority(open_site):
@@ -496,7 +508,7 @@ def test_deletion_spares_all_but_marked_unlocked_low_priority(open_site):
     for server in (locked, unmarked):
         site.await_move(server)
     wait_until(lambda: not site.running_on(low), "the deletion")
-    assert [event.server for event in site.told(Kind.DELETED)] == [low]
+    assert [event.server for event in site.events_of(Kind.DELETED)] == [low]
 
 
 @pytest.mark.parametrize("doubt", ["unconfirmed", "fleet-wide trouble", "no census"])
@@ -511,8 +523,8 @@ def test_nothing_is_deleted_in_doubt(open_site, monkeypatch, doubt):
         site.make_unreliable("b")
     site.make_unavailable("a")
     site.await_move(low)
-    assert not site.told(Kind.DELETED)
-    asked = site.told(Kind.WAITING, reason="state_unconfirmed", host="a")
+    assert not site.events_of(Kind.DELETED)
+    asked = site.events_of(Kind.WAITING, reason="state_unconfirmed", host="a")
     assert len(asked) == (doubt == "unconfirmed")
 
 
@@ -544,7 +556,7 @@ def test_forged_states_move_no_more_than_the_fleets_limit_and_delete_nothing(ope
         site.machines[name].calm_down()
     for name, server in servers.items():
         site.await_move(server, name)
-    assert not site.told(Kind.DELETED)
+    assert not site.events_of(Kind.DELETED)
 
 
 def test_a_host_that_drains_itself_is_left_alone_until_it_is_upgraded(
@@ -617,4 +629,4 @@ def test_hosts_make_no_calls_with_our_login(open_site):
     site.boot(3, host="a")
     site.make_unreliable("a")
     site.await_polls("a", 20)
-    assert not [each for each in site.front.requests if each[0] == "uniserver"]
+    assert not [each for each in site.endpoints.requests if each[0] == "uniserver"]

@@ -52,7 +52,7 @@ def test_the_server_moves_once_when_it_returns(
     monkeypatch.setattr(ComputeManager, begins_with, begin_outage)
     fail_while(monkeypatch, outage, owner, call)
     site.make_unreliable("a")
-    site.await_event(Kind.STRANDED, "cannot settle", server=server)
+    site.await_event(Kind.STRANDED, reason="repair_failed", server=server)
     outage.clear()
 
     wait_until(lambda: site.statuses(server)[-1] == "completed", "the migration")
@@ -82,7 +82,7 @@ def test_a_destination_that_has_not_heard_is_told_later(
         rpcapi.ComputeAPI, "post_live_migration_at_destination", time_out
     )
     site.make_unreliable("a")
-    site.await_event(Kind.STRANDED, "cannot settle", server=server)
+    site.await_event(Kind.STRANDED, reason="repair_failed", server=server)
     if meanwhile == "killed":
         site.stop(site.machines["a"], cleanly=False)
         # The fake driver would start it only once it is told.
@@ -114,7 +114,7 @@ def test_a_rollback_that_placement_missed_is_made_up_for(
     fail_while(monkeypatch, outage, allocations, "give_back")
     outage.set()
     site.make_unreliable("a")
-    site.await_event(Kind.STRANDED, "cannot settle", server=server)
+    site.await_event(Kind.STRANDED, reason="repair_failed", server=server)
     site.await_event(Kind.STRANDED, reason="busy", server=server)
     site.machines["a"].calm_down()
     if deleted:

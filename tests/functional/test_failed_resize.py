@@ -48,7 +48,7 @@ def test_a_low_priority_gains_no_right_to_evict(open_site):
     site.await_server(server, "SHELVED_OFFLOADED")
     others = site.fill("a", 1) + site.fill("b", 1)
     site.admin.act(server, "unshelve")
-    assert site.admin.settled(server)["status"] == "SHELVED_OFFLOADED"
+    assert site.admin.await_idle(server)["status"] == "SHELVED_OFFLOADED"
     assert not site.evicted() & set(others)
 
 

@@ -17,7 +17,7 @@ from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.policy.health.trend import Trend
+from nova_uniserver.policy.health.predictors import Trend
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.site import UNCORRECTED
@@ -59,7 +59,7 @@ def await_saved(site, state):
 
 def states(site):
     """Each state that has been announced, without repetitions."""
-    told = (event.facts["state"] for event in site.told(Kind.STATE, host="a"))
+    told = (event.facts["state"] for event in site.events_of(Kind.STATE, host="a"))
     return [state for state, _ in itertools.groupby(told)]
 
 
@@ -109,13 +109,13 @@ def test_a_host_goes_down_the_states_and_up_again(site):
         skip_time(site, 2 * DAY)
         site.await_state("a", state)
     assert site.admin.marks("a") == {"RELIABLE"}
-    assert len(site.told(Kind.STATE)) == 5
+    assert len(site.events_of(Kind.STATE)) == 5
 
 
 def test_a_clean_reboot_for_patching_comes_back_reliable(site):
     site.restart("a", reboot=True)
     assert site.admin.marks("a") == {"RELIABLE"}
-    assert site.told(Kind.STATE, reason="clean_reboot")
+    assert site.events_of(Kind.STATE, reason="clean_reboot")
 
 
 def test_a_killed_service_changes_nothing_but_a_crash_does(site):
@@ -123,13 +123,13 @@ def test_a_killed_service_changes_nothing_but_a_crash_does(site):
     assert site.admin.marks("a") == {"RELIABLE"}
     site.restart("a", cleanly=False, reboot=True)
     assert site.admin.marks("a") == {"UNRELIABLE"}
-    assert site.told(Kind.STATE, reason="crash")
+    assert site.events_of(Kind.STATE, reason="crash")
 
 
 def test_a_crash_after_a_clean_restart_is_still_a_crash(site):
     site.restart("a")
     site.restart("a", cleanly=False, reboot=True)
-    assert site.told(Kind.STATE, reason="crash")
+    assert site.events_of(Kind.STATE, reason="crash")
 
 
 def test_unavailable_outlasts_a_restart_a_crash_and_a_reboot(site):
@@ -224,7 +224,7 @@ def test_a_fenced_host_comes_back_unreliable(site):
         site.await_event(Kind.HELD, host="a")
         site.set_service("a", forced_down=False)
         booting.result()
-    assert site.told(Kind.STATE, reason="fence")
+    assert site.events_of(Kind.STATE, reason="fence")
 
 
 def test_errors_that_came_while_the_service_was_stopped_count(site):
@@ -240,7 +240,7 @@ def test_an_unreadable_state_file_is_set_aside(site):
     state_path(site).write_text("{half")
     site.start(site.machines["a"])
     assert site.admin.marks("a") == {"UNRELIABLE"}
-    assert site.told(Kind.STATE_LOST)[0].alert
+    assert site.events_of(Kind.STATE_LOST)[0].alert
     (kept,) = state_path(site).parent.glob("*.unreadable-*")
     assert kept.read_text() == "{half"
 
@@ -277,7 +277,7 @@ def test_a_counter_holds_millions_at_first_start_then_wraps_and_resets(open_site
     site.await_polls("a")
     edac.set(ue_count=0, seconds_since_reset=0)
     site.await_polls("a")
-    assert len(site.told(Kind.STATE, host="a")) == 1
+    assert len(site.events_of(Kind.STATE, host="a")) == 1
     assert site.admin.marks("a") == {"RELIABLE"}
     assert site.migrations() == []
 
@@ -290,7 +290,7 @@ def test_a_blind_host_says_so_and_serves_no_probation(open_site):
     edac = Edac(site)
     site.start(edac.machine)
     assert site.admin.marks("a") == {"RELIABLE", "BLIND"}
-    assert site.told(Kind.BLIND, "edac", reason="no_source")[0].alert
+    assert site.events_of(Kind.BLIND, "edac", reason="no_source")[0].alert
 
     edac.set(ce_count=0, ue_count=0, seconds_since_reset=1)
     site.await_event(Kind.SIGHTED)
@@ -324,7 +324,7 @@ def test_the_injector_adds_to_the_hypervisors_counts(open_site):
     injector = {"enabled": True, "values_file": str(values), "interval": 0.01}
     machine = site.add("a", {"uniserver_injector": injector})
     site.await_polls("a")
-    assert {each.facts["state"] for each in site.told(Kind.STATE)} == {"reliable"}
+    assert {each.facts["state"] for each in site.events_of(Kind.STATE)} == {"reliable"}
     values.write_text("1\n" * 100)
     site.await_event(Kind.STATE, reason="risk")
     machine.suffer(UNCORRECTED)
@@ -368,7 +368,7 @@ def test_a_publication_that_loses_a_race_in_placement_is_repeated_at_once(
     monkeypatch.setattr(client, "set_traits_for_provider", write_too_late)
     site.make_unreliable("a")
     assert site.admin.marks("a") == {"UNRELIABLE", "OTHER"}
-    assert not site.told(Kind.FAULT)
+    assert not site.events_of(Kind.FAULT)
 
 
 @releases.TRAITS
@@ -421,7 +421,7 @@ def test_a_published_state_outlasts_a_boot_and_novas_next_report(site):
 def test_a_node_that_nova_has_forgotten_is_published_all_the_same(site):
     site.machines["a"].manager.rt.compute_nodes.clear()
     site.make_unreliable("a")
-    assert not site.told(Kind.FAULT)
+    assert not site.events_of(Kind.FAULT)
 
 
 def test_a_bad_option_refuses_the_start(open_site):

@@ -32,7 +32,7 @@ def destroyed(monkeypatch):
 
 
 def dropped(site):
-    refusals = site.told(Kind.REFUSED, reason="server_moved_on")
+    refusals = site.events_of(Kind.REFUSED, reason="server_moved_on")
     return [each.facts["request"] for each in refusals]
 
 
@@ -54,7 +54,7 @@ def fail_once(site, server, monkeypatch):
     begin_copy(site, server)
     site.machines["a"].end_migration(server, completed=False)
     wait_until(lambda: sent, "the rollback")
-    site.admin.settled(server)
+    site.admin.await_idle(server)
     return sent[0]
 
 
@@ -74,7 +74,7 @@ def test_a_rollback_spares_the_guest_of_a_later_migration(
         wait_until(lambda: site.host(server) == "b", "the arrival")
     site.machines["b"].manager.rollback_live_migration_at_destination(*rollback)
     assert destroyed == ([] if later else ["b"])
-    assert bool(site.told(Kind.REFUSED, reason="server_moved_on")) == bool(later)
+    assert bool(site.events_of(Kind.REFUSED, reason="server_moved_on")) == bool(later)
 
 
 def test_a_rollback_spares_a_server_that_is_being_unshelved(
@@ -84,7 +84,7 @@ def test_a_rollback_spares_a_server_that_is_being_unshelved(
     rollback = fail_once(site, server, monkeypatch)
     site.admin.act(server, "shelve")
     site.await_server(server, "SHELVED_OFFLOADED")
-    site.admin.settled(server)
+    site.admin.await_idle(server)
     site.set_service("a", status="disabled")
 
     def preceded(manager, *args, **more):
@@ -114,7 +114,7 @@ def test_an_unnamed_rollback_spares_a_server_that_is_being_evacuated(
     site.set_service("a", forced_down=True)
     site.admin.act(server, "evacuate", {})
     wait_until(lambda: site.host(server) == "b", "the evacuation")
-    assert site.told(Kind.REFUSED, reason="server_moved_on")
+    assert site.events_of(Kind.REFUSED, reason="server_moved_on")
     assert not destroyed
 
 
@@ -192,5 +192,5 @@ def test_a_step_is_refused_once_the_server_has_moved_on(site, name, arguments):
     with pytest.raises(exception.MigrationError):
         getattr(site.machines["b"].manager, name)(admin, old, **arguments)
     assert dropped(site) == [name]
-    assert site.admin.settled(server)["status"] == "ACTIVE"
+    assert site.admin.await_idle(server)["status"] == "ACTIVE"
     assert site.host(server) == "a"

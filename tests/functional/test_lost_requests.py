@@ -11,7 +11,7 @@ from nova.conductor.tasks.live_migrate import LiveMigrationTask
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.compute.migration import allocations
-from nova_uniserver.demo import front
+from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.client import TASK, Client
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.repair import live_migrations
@@ -75,9 +75,9 @@ def failed(monkeypatch):
 
 def service_user(site):
     """Return a client with the recovery service's user, which the hosts know."""
-    name = {"name": marks.user_class(front.SERVICE_USER)}
+    name = {"name": marks.user_class(endpoints.SERVICE_USER)}
     site.admin.placement.call("POST", "/resource_classes", name)
-    return Client(front.SERVICE_USER)
+    return Client(endpoints.SERVICE_USER)
 
 
 def assert_moved_once(site, server):

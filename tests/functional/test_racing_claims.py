@@ -56,7 +56,7 @@ def test_an_evacuation_that_loses_the_race_keeps_its_source(open_site, race):
     site.set_service("a", forced_down=True)
     rival = race(site, "b", 2, SchedulerReportClient, "_put_allocations")
     site.admin.act(server, "evacuate", {})
-    assert site.admin.settled(server)[HOST] == "a"
+    assert site.admin.await_idle(server)[HOST] == "a"
     assert site.allocations() == {"a": {server}, "b": {rival}}
 
 

@@ -87,7 +87,7 @@ def test_a_read_that_hangs_in_the_kernel_stops_nothing_else(open_site, monkeypat
 def test_servers_that_were_booted_together_are_drained_one_by_one(open_site):
     site = open_site(1, recovery=True)
     site.boot(3, min_count=2, max_count=2)
-    servers = [site.admin.settled(each["id"])["id"] for each in site.admin.servers()]
+    servers = [site.admin.await_idle(each["id"])["id"] for each in site.admin.servers()]
     site.add("b")
     site.make_unreliable("a")
     assert [site.await_move(server) for server in servers] == ["b", "b"]
@@ -98,7 +98,10 @@ def test_an_operators_cold_migration_evicts_nobody(open_site):
     (server,), _ = site.fill("a", 3), site.fill("b", 0, 1)
     with contextlib.suppress(Refused):
         site.admin.act(server, "migrate")
-    assert (site.admin.settled(server)["status"], site.host(server)) == ("ACTIVE", "a")
+    assert (site.admin.await_idle(server)["status"], site.host(server)) == (
+        "ACTIVE",
+        "a",
+    )
     assert site.evicted() == set()
 
 
@@ -203,7 +206,7 @@ def test_beside_a_second_scheduler_nobody_is_evicted(open_site):
     # Its heartbeat stays fresh, but all requests go to ours.
     other.stop()
     assert site.refuses(3)
-    assert site.told(Kind.NO_ROOM, "other", reason="second_scheduler")
+    assert site.events_of(Kind.NO_ROOM, "other", reason="second_scheduler")
     assert site.evicted() == set()
     with pytest.raises(BadInput, match="preempt_on: must be empty"):
         type(site.scheduler)(host="scheduler")

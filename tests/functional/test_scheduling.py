@@ -21,7 +21,7 @@ def test_priority_and_state_decide_the_host(open_site):
     assert hosts == {0: "c", 1: "c", 2: "c", 3: "c", None: "c"}
     assert site.refuses(0, host="a")
     assert site.refuses(2, host="b")
-    assert site.told(Kind.REFUSED, reason="state_rule")
+    assert site.events_of(Kind.REFUSED, reason="state_rule")
 
 
 def test_low_priority_takes_an_unreliable_host_only_as_a_last_resort(open_site):
@@ -41,7 +41,7 @@ def test_low_priority_goes_to_extended_hosts_first_and_high_may_too(open_site):
     site = open_site(hosts=1, vcpus=64)
     site.add("b", EXTENDED)
     assert site.admin.marks("b") == {"RELIABLE", "EXTENDED"}
-    assert site.told(Kind.STATE, "0.000579 per 300 s", host="b")
+    assert site.events_of(Kind.STATE, "0.000579 per 300 s", host="b")
     assert site.host(site.boot(0)) == "b"
     site.boot(3, host="b")
 
@@ -101,8 +101,8 @@ def test_an_operators_move_obeys_the_rule_for_its_priority(open_site):
     high, low = site.boot(3, host="a"), site.boot(0, host="a")
     for server in (high, low):
         site.live_migrate(server)
-    assert site.admin.settled(high)[HOST] == "a"
-    assert site.admin.settled(low)[HOST] == "b"
+    assert site.admin.await_idle(high)[HOST] == "a"
+    assert site.admin.await_idle(low)[HOST] == "b"
 
 
 def test_in_fleet_wide_trouble_the_rule_is_a_preference_for_boots(open_site):
@@ -130,10 +130,10 @@ def test_the_share_is_the_fleets_and_not_the_candidates(site):
 
 def test_the_scheduler_goes_on_without_keystone_and_stays_strict(site):
     site.make_unreliable("a", "b")
-    site.front.down.add("keystone")
+    site.endpoints.down.add("keystone")
     assert site.host(site.boot(3, vcpus=8)) == "c"
     assert site.refuses(3)
-    assert len(site.told(Kind.FAULT, "The scheduler", reason="host_count")) == 1
+    assert len(site.events_of(Kind.FAULT, "The scheduler", reason="host_count")) == 1
 
 
 def test_a_rebuild_stays_on_its_host(open_site):
@@ -143,7 +143,7 @@ def test_a_rebuild_stays_on_its_host(open_site):
     site.make_unavailable("a")
     site.await_event(Kind.STRANDED, server=server)
     site.admin.act(server, "rebuild", {"imageRef": OTHER_IMAGE})
-    rebuilt = site.admin.settled(server)
+    rebuilt = site.admin.await_idle(server)
     assert (rebuilt["status"], rebuilt["image"]["id"]) == ("ACTIVE", OTHER_IMAGE)
 
 
@@ -157,7 +157,7 @@ def test_a_rebuild_beside_an_anti_affinity_peer_keeps_its_allocation(open_site):
     ComputeApi(site.admin.access).call("POST", f"/servers/{first}/action", forced)
     site.await_status(first, "completed")
     site.admin.act(second, "rebuild", {"imageRef": OTHER_IMAGE})
-    assert site.admin.settled(second)["status"] == "ACTIVE"
+    assert site.admin.await_idle(second)["status"] == "ACTIVE"
     assert site.used_vcpus() == {"b": 2}
 
 
@@ -166,7 +166,7 @@ def test_a_scheduler_in_a_dry_run_only_reports(open_site):
     site.add("a", {"uniserver": {"dry_run": False}})
     site.make_unavailable("a")
     server = site.boot(3)
-    assert site.told(Kind.DRY_RUN, reason="state_rule", server=server)
+    assert site.events_of(Kind.DRY_RUN, reason="state_rule", server=server)
 
 
 def test_a_configured_filter_and_weigher_are_not_added_again(open_site):

@@ -23,7 +23,7 @@ class Site:
     def __init__(self, plan):
         self.plan, self.admin, self.control = plan, Client(plan), Control(plan)
         self.hosts = {name: Host(plan, name) for name in plan.hosts}
-        self.server, self.settled = self.admin.server, self.admin.settled
+        self.server, self.await_idle = self.admin.server, self.admin.await_idle
         self._image = population.image_ids(self.admin)[0]
         self._servers = []
         #: The consumer that takes up a host's memory.
@@ -68,7 +68,7 @@ class Site:
         servers = [boot(f"priority-{each}", self._image, **more) for each in priorities]
         self._servers += servers
         for server in servers:
-            assert self.settled(server)["status"] == "ACTIVE"
+            assert self.await_idle(server)["status"] == "ACTIVE"
             until(lambda s=server: self.console(s), "the guest to count")
         return servers
 
@@ -144,7 +144,7 @@ class Site:
     def await_rescue(self, server, source, before):
         """It has moved once, runs in one place, and has counted on since `before`."""
         until(lambda: self.server(server)[HOST] != source, f"{server} to move")
-        found = self.settled(server)
+        found = self.await_idle(server)
         assert found["status"] == "ACTIVE"
         until(
             lambda: self.migrations(server)[-1]["status"] == "completed",

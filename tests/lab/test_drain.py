@@ -39,7 +39,7 @@ def test_block_migration_takes_the_disk_along(site):
     site.await_rescue(server, "host1", before)
     until(lambda: not has_disk(source, server), "the old disk to go")
     site.act(server, "reboot", {"type": "HARD"})
-    site.settled(server)
+    site.await_idle(server)
     until(
         lambda: max(site.console(server), default=before).boots == before.boots + 1,
         "the guest to find on its disk that it has booted before",

@@ -40,7 +40,7 @@ def test_a_drain_evicts_and_the_victim_returns_with_its_disk(site):
     assert site.await_rescue(high, "host1", before) == "host2"
     # The room that it has left takes the victim, whom an Unreliable host will do for.
     until(lambda: site.server(victim)[HOST] == "host1", "the victim to return")
-    assert site.settled(victim)["status"] == "ACTIVE"
+    assert site.await_idle(victim)["status"] == "ACTIVE"
     assert until(lambda: site.console(victim), "a count")[-1].boots == written + 1
     assert site.running_on(victim) == ["host1"]
     assert owner.actions(victim) == ["create", "uniserver_evict", "shelve", "unshelve"]

@@ -45,7 +45,7 @@ def await_recovery(site, server, host, before):
     """It has booted once more from the disk that it had, and the host has rejoined."""
     until(lambda: site.server(server)[HOST] != host.name, "its evacuation")
     assert not host.on
-    assert site.settled(server)["status"] == "ACTIVE"
+    assert site.await_idle(server)["status"] == "ACTIVE"
     until(
         lambda: before.boots + 1 in {e.boots for e in site.console(server)}, "a count"
     )

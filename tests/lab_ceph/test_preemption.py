@@ -54,7 +54,7 @@ def await_restore(site, victims, host=None):
 @pytest.mark.core
 def test_victims_are_restored_and_their_snapshots_go(site, victims):
     newcomer = request_their_room(site)
-    assert site.settled(newcomer)["status"] == "ACTIVE"
+    assert site.await_idle(newcomer)["status"] == "ACTIVE"
     await_eviction(site, victims)
     assert len(snapshots(site, victims)) == 2
     assert all("powering-off" in site.consoles.text(each.id) for each in victims)
@@ -72,9 +72,9 @@ def test_a_service_is_down_during_the_eviction(site, victims, part):
         # The compute API shows no server while Neutron is down.
         defined = site.source.output(["virsh", "list", "--all", "--uuid"])
         assert any(each.id in defined for each in victims)
-    site.settled(newcomer)
+    site.await_idle(newcomer)
     for each in victims:
-        site.settled(each.id)
+        site.await_idle(each.id)
     site.compute("DELETE", f"/servers/{newcomer}")
     await_restore(site, victims)
 
@@ -82,7 +82,7 @@ def test_a_service_is_down_during_the_eviction(site, victims, part):
 @pytest.mark.parametrize("part", ["cinder", "neutron", "ceph"])
 def test_a_service_is_down_during_the_restore(site, victims, part):
     newcomer = request_their_room(site)
-    assert site.settled(newcomer)["status"] == "ACTIVE"
+    assert site.await_idle(newcomer)["status"] == "ACTIVE"
     await_eviction(site, victims)
     with site.outage(part, at_least=45):
         site.free(site.destination.name)
@@ -90,7 +90,7 @@ def test_a_service_is_down_during_the_restore(site, victims, part):
 
 
 def test_the_destination_dies_during_the_restore(site, victims):
-    assert site.settled(request_their_room(site))["status"] == "ACTIVE"
+    assert site.await_idle(request_their_room(site))["status"] == "ACTIVE"
     await_eviction(site, victims)
     with site.ports_held(site.destination):
         site.free(site.destination.name)
@@ -106,7 +106,7 @@ def test_a_partly_copied_root_disk_is_not_booted(site):
     victim = site.boot_one(Kind.RBD_ROOT, 0)
     for name in site.hosts:
         site.fill(name)
-    assert site.settled(site.request("priority-3"))["status"] == "ACTIVE"
+    assert site.await_idle(site.request("priority-3"))["status"] == "ACTIVE"
     await_eviction(site, [victim])
     # A host copies a snapshot that it cannot read in Ceph.
     pool, disk = victim.rbd_image("vda")

@@ -85,7 +85,7 @@ def test_a_server_that_was_not_running_is_recovered(site, servers, action):
     for each in servers:
         site.act(each.id, action)
     for each in servers:
-        assert site.settled(each.id)["status"] in ("PAUSED", "SUSPENDED")
+        assert site.await_idle(each.id)["status"] in ("PAUSED", "SUSPENDED")
     boots = [site.boots(each) for each in servers]
     kill_source(site)
 
@@ -98,7 +98,7 @@ def test_a_server_that_was_not_running_is_recovered(site, servers, action):
     assert not site.source.output(["virsh", "list", "--all", "--uuid"]).split()
     assert [site.boots(each) for each in servers] == boots
     for each in servers:
-        site.settled(each.id)
+        site.await_idle(each.id)
         site.act(each.id, "os-start")
     site.await_sound(servers, site.destination)
 
@@ -107,13 +107,13 @@ def test_a_server_that_was_off_stays_off(site):
     stopped = site.boot_one(Kind.ATTACHED_VOLUME, 3)
     running = site.boot_one(Kind.RBD_ROOT, 0)
     site.act(stopped.id, "os-stop")
-    assert site.settled(stopped.id)["status"] == "SHUTOFF"
+    assert site.await_idle(stopped.id)["status"] == "SHUTOFF"
     assert "powering-off" in site.consoles.text(stopped.id)
     kill_source(site)
     site.await_sound([running], site.destination)
     site.revive(site.source)
 
-    found = site.settled(stopped.id)
+    found = site.await_idle(stopped.id)
     assert (found["status"], found[HOST]) == ("SHUTOFF", site.source.name)
     assert site.boots(stopped) == 1
     site.source.repair()

@@ -38,12 +38,12 @@ def test_stopped_servers_are_cold_migrated_and_the_migrations_confirmed(site, se
     for each in servers:
         site.act(each.id, "os-stop")
     for each in servers:
-        assert site.settled(each.id)["status"] == "SHUTOFF"
+        assert site.await_idle(each.id)["status"] == "SHUTOFF"
 
     site.drain()
     for each in servers:
         until(lambda s=each: site.last_status(s) == "confirmed", "a confirmation")
-        assert site.settled(each.id)["status"] == "SHUTOFF"
+        assert site.await_idle(each.id)["status"] == "SHUTOFF"
         site.act(each.id, "os-start")
     site.await_sound(servers, site.destination)
 

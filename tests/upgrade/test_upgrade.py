@@ -84,7 +84,7 @@ def leave_unfinished_work(site):
         site.fill(name)
 
     site.boot(3)
-    assert site.settled(victim)["status"] == "SHELVED_OFFLOADED"
+    assert site.await_idle(victim)["status"] == "SHELVED_OFFLOADED"
     assert "uniserver_evict" in site.admin.actions(victim)
     assert snapshots(site, victim)
 
@@ -97,8 +97,8 @@ def leave_unfinished_work(site):
     until(lambda: site.server(stuck)["status"] == "ERROR", "a try", timeout=420)
     site.compute("DELETE", f"/servers/{placeholder}")
     until(lambda: site.server(evacuated)[HOST] == ROOMY, "an evacuation", timeout=420)
-    assert site.settled(evacuated)["status"] == "ACTIVE"
-    assert site.settled(stuck)[HOST] == DEAD
+    assert site.await_idle(evacuated)["status"] == "ACTIVE"
+    assert site.await_idle(stuck)[HOST] == DEAD
     return leaving, victim, stuck, evacuated
 
 
@@ -151,7 +151,7 @@ def test_every_record_is_read_whole_and_the_work_finishes(site):
     for server in (stuck, victim):
         until(lambda s=server: site.server(s)[HOST] == ROOMY, "its move", timeout=420)
     for server in (stuck, victim, evacuated):
-        assert site.settled(server)["status"] == "ACTIVE"
+        assert site.await_idle(server)["status"] == "ACTIVE"
         until(lambda s=server: site.console(s)[-1:], "a count")
         until(lambda s=server: site.console(s)[-1].boots == 2, "its second boot")
         assert site.running_on(server) == [ROOMY]

@@ -82,7 +82,7 @@ def _prepare(plan: Plan) -> list[Host]:
     image = population.image_ids(admin)[0]
     for host in hosts:
         for _ in range(SERVERS):
-            admin.settled(admin.boot("small", image, host=host.name))
+            admin.await_idle(admin.boot("small", image, host=host.name))
         host.stop(SERVICE, cleanly=False)
     in_parallel(
         *(

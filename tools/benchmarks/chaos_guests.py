@@ -48,7 +48,7 @@ class CountingGuests(Guests):
             for priority, host in zip(self.PRIORITIES, itertools.cycle(plan.hosts))
         ]
         for server in self.ids:
-            admin.settled(server)
+            admin.await_idle(server)
         self._disks = {server: self._disk(server) for server in self.ids}
         if None in self._disks.values():
             raise LabError("the guests' disks are not where the checker looks")
@@ -126,7 +126,7 @@ class LinuxGuests(Guests):
         admin.create("volumev3", "/attachments", "attachment", **stray)
         # The guest rewrites the block that holds its last records, so it must stop.
         admin.call("compute", "POST", f"/servers/{first.id}/action", {"pause": None})
-        admin.settled(first.id)
+        admin.await_idle(first.id)
         offset = records.area_offset(first.id)
         ceph.Cluster().erase(*first.rbd_image("vda"), offset, records.RECORD)
 

@@ -74,7 +74,7 @@ def prepare(plan: Plan) -> None:
 
     def fill(host: str, mix: list[tuple[int | None, int]]) -> None:
         for server in (admin.boot(flavor(size), image, host=host) for size in mix):
-            if admin.settled(server)["status"] != "ACTIVE":
+            if admin.await_idle(server)["status"] != "ACTIVE":
                 raise LabError(f"{host} did not take server {server}")
         Host(plan, host).kill()
 

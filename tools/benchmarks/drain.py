@@ -53,7 +53,7 @@ class _Pair:
         self._control = Control(plan)
         image, host = population.image_ids(admin)[0], self._full.name
         self._servers = [
-            admin.settled(admin.boot(f"priority-{n}", image, host=host))["id"]
+            admin.await_idle(admin.boot(f"priority-{n}", image, host=host))["id"]
             for n in PRIORITIES
         ]
 

@@ -161,7 +161,7 @@ class _Run:
         with contextlib.suppress(NotFound):
             found = self._admin.server(server)
             if found["status"] == "BUILD":
-                found = self._admin.settled(server)
+                found = self._admin.await_idle(server)
             runs = (
                 found["OS-EXT-STS:vm_state"] == "active" and found[TASK] != "deleting"
             )

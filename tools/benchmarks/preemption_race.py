@@ -100,7 +100,7 @@ class _Racetrack:
 
     def _boot(self, size: Size, **more: str) -> Request:
         (priority, vcpus), asked = size, time.time()
-        found = self._admin.settled(
+        found = self._admin.await_idle(
             self._admin.boot(_flavor(size), self._image, **more)
         )
         host = found[HOST] if found["status"] == "ACTIVE" else None

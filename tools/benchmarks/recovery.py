@@ -140,7 +140,7 @@ class _Ward:
 
     def _check(self, servers: list[str]) -> None:
         for server in servers:
-            if (status := self._admin.settled(server)["status"]) != "ACTIVE":
+            if (status := self._admin.await_idle(server)["status"]) != "ACTIVE":
                 raise LabError(f"server {server} is {status}")
 
     def _fenced(self, host: Host) -> float | None:

@@ -73,7 +73,7 @@ class Client:
     def server(self, server: str) -> dict[str, Any]:
         return dict(self.call("compute", "GET", f"/servers/{server}")["server"])
 
-    def settled(self, server: str) -> dict[str, Any]:
+    def await_idle(self, server: str) -> dict[str, Any]:
         def poll() -> dict[str, Any] | None:
             found = self.server(server)
             return None if found[TASK] or found["status"] == "BUILD" else found

@@ -121,7 +121,7 @@ class Marks:
     pauses: Mapping[str, Until]
     orders: Mapping[str, Order]
     records: Mapping[str, RecoveryRecord]
-    tallies: Mapping[str, FenceCount]
+    fence_counts: Mapping[str, FenceCount]
     racks: Mapping[str, Rack]
     unreadable: tuple[str, ...] = ()
     #: The user of the recovery service that was last active.
@@ -175,7 +175,7 @@ class MarkStore:
             pauses=pauses,
             orders=_all(Order, metadata, bad),
             records=records,
-            tallies=_all(FenceCount, metadata, bad),
+            fence_counts=_all(FenceCount, metadata, bad),
             racks=racks,
             trust=_all(Trust, metadata, bad),
             confirmations=_all(Confirmation, metadata, bad),

@@ -11,20 +11,18 @@ from nova_uniserver.policy.health import judgement as policy
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
-from nova_uniserver.sources.reader import Harvest
+from nova_uniserver.sources.reader import PollResult
 
 # Seconds within which every source has answered again after a reset.
 RESET_WINDOW = 600.0
 
 
 def judge(
-    health: Health, harvest: Harvest, now: float, settings: HealthSettings
+    health: Health, result: PollResult, now: float, settings: HealthSettings
 ) -> Health:
     """Return the health after one poll."""
-    health = policy.observe(health, harvest.errors, now, settings)
-    return conditions.observe(
-        health, harvest.conditions, harvest.replaced, now, settings
-    )
+    health = policy.observe(health, result.errors, now, settings)
+    return conditions.observe(health, result.conditions, result.replaced, now, settings)
 
 
 @dataclasses.dataclass
@@ -32,7 +30,7 @@ class Monitor:
     executor: Executor
     health: Health
     settings: HealthSettings
-    read: Callable[[float], Harvest]
+    read: Callable[[float], PollResult]
     #: The time of the last poll, as the health counts it and on the monotonic clock.
     now: float
     monotonic: float
@@ -40,7 +38,7 @@ class Monitor:
     def __post_init__(self) -> None:
         self.blind = False
         #: The last harvest whose errors the health includes.
-        self.harvest: Harvest | None = None
+        self.result: PollResult | None = None
         self._started = self.now
         #: The parts that were failing at the last reset, and the time of that.
         self._reset_parts: Collection[str] = ()
@@ -52,26 +50,26 @@ class Monitor:
     def poll(self, wall: float, monotonic: float) -> None:
         elapsed = self._advance(wall, monotonic)
         try:
-            harvest = self.read(wall)
-            self._judge(harvest, elapsed)
+            result = self.read(wall)
+            self._judge(result, elapsed)
         except Exception as error:
             self.health = policy.postpone(self.health, elapsed)
             self._go_blind(f"judging its errors failed: {error!r}", reason="poll")
             raise
-        self.harvest = harvest
-        why = harvest.unwatched.get(Component.MEMORY, "")
-        if harvest.blind:
+        self.result = result
+        why = result.unwatched.get(Component.MEMORY, "")
+        if result.blind:
             self._go_blind(why, reason="no_source")
         elif self.blind:
             self.blind = False
             text = "sees its memory's errors again"
             self.executor.report(Kind.SIGHTED, text, reason="source_works")
-        for fault in sorted(set(harvest.faults) - self._faults):
+        for fault in sorted(set(result.faults) - self._faults):
             if fault not in why:
                 text = f"may miss errors: {fault}"
                 self.executor.report(Kind.SOURCE_FAULT, text, reason="source_failed")
-        self._faults = frozenset(harvest.faults)
-        self._conditions.report(harvest.conditions, monotonic)
+        self._faults = frozenset(result.faults)
+        self._conditions.report(result.conditions, monotonic)
 
     def reset(self) -> None:
         self._unjudged.clear()
@@ -92,30 +90,30 @@ class Monitor:
             self.health, self._started = health, self._started + jump
         return elapsed
 
-    def _judge(self, harvest: Harvest, elapsed: float) -> None:
+    def _judge(self, result: PollResult, elapsed: float) -> None:
         # The sources have moved on, so errors are kept until a predictor takes them.
-        for error in harvest.errors:
+        for error in result.errors:
             self._unjudged[error.component, error.severity, error.part] += error.count
         errors = (
             ErrorCount(c, s, n, part) for (c, s, part), n in self._unjudged.items()
         )
-        unwatched = {*harvest.unwatched, *(self.harvest or harvest).unwatched}
-        replaced = (*harvest.replaced, *self._ended_by_reset(harvest))
+        unwatched = {*result.unwatched, *(self.result or result).unwatched}
+        replaced = (*result.replaced, *self._ended_by_reset(result))
         share = policy.unproven_share(self.health, unwatched, self.settings)
         self.health = judge(
             policy.postpone(self.health, share * elapsed),
-            dataclasses.replace(harvest, errors=tuple(errors), replaced=replaced),
+            dataclasses.replace(result, errors=tuple(errors), replaced=replaced),
             self.now,
             self.settings,
         )
         self._unjudged.clear()
 
-    def _ended_by_reset(self, harvest: Harvest) -> set[str]:
+    def _ended_by_reset(self, result: PollResult) -> set[str]:
         """Return the parts whose conditions end now, because of an operator's reset."""
         if self.monotonic - self._reset_at > RESET_WINDOW:
             return set()
         before = {each.part for each in self.health.failing}
-        still = {each.part for each in harvest.conditions if each.failing}
+        still = {each.part for each in result.conditions if each.failing}
         return (before - still).intersection(self._reset_parts)
 
     def _go_blind(self, why: str, *, reason: str) -> None:

@@ -37,7 +37,7 @@ class MarginController:
         """Return the margins in force. Unknown ones must not pass for safe."""
         return self._known or Margins.EXTENDED
 
-    def look(self) -> str | None:
+    def read_back(self) -> str | None:
         """Read the margins back. Return why that failed, if it did."""
         if self._commands is None:
             return None
@@ -55,10 +55,12 @@ class MarginController:
         """Switch to the margins for this state. Return the seconds to wait."""
         if (commands := self._commands) is None:
             return None
-        before, fault = self._known, self.look()
+        before, fault = self._known, self.read_back()
         if state is not State.RELIABLE and not self._dry_run:
             self.retreated = self._settings.mode is Margins.EXTENDED
-        goal = margins.wanted(self._known, state, self.retreated, self._settings)
+        goal = margins.target_margins(
+            self._known, state, self.retreated, self._settings
+        )
         why = "its commands say so"
         if goal is not self._known and self._dry_run:
             self._report(
@@ -94,7 +96,7 @@ class MarginController:
             self._run(commands.switch[goal], f"{goal}_command")
         except _CommandFailed as error:
             fault = str(error)
-        unread = self.look()
+        unread = self.read_back()
         return fault or unread
 
     def _run(self, command: Sequence[str], name: str) -> str:

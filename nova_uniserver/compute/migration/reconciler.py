@@ -160,7 +160,7 @@ class Reconciler(Collaborator):
             return None, None
         move = records.last_move(self._context, server)
         last = leftovers.LastMove(move.status, move.destination) if move else None
-        idle = leftovers.settled(
+        idle = leftovers.is_idle(
             instance.vm_state, instance.task_state, instance.host, last
         )
         return instance, (instance.host, move.id if move else 0) if idle else None

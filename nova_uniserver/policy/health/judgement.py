@@ -268,7 +268,7 @@ def errors_by_part(
     return {part: count for part, count in counts.items() if count > 0}
 
 
-def settled_until(health: Health, now: float, settings: HealthSettings) -> float:
+def stable_until(health: Health, now: float, settings: HealthSettings) -> float:
     """Return the time until which polls without errors would change nothing.
 
     Call it after a poll at now. A replay or a simulation may skip those polls.

@@ -30,7 +30,7 @@ def extended_risk() -> float:
     return -math.expm1(-RISK_PERIOD / EXTENDED_MTTF)
 
 
-def wanted(
+def target_margins(
     now: Margins | None, state: State, retreated: bool, settings: MarginSettings
 ) -> Margins:
     """Return the margins to switch to. now is None if they cannot be read.

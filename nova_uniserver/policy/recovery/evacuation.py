@@ -107,10 +107,6 @@ class EvacuationVerdict(NamedTuple):
     #: Why it is stranded.
     obstacle: Reason | None = None
 
-    @property
-    def reason(self) -> str:
-        return self.obstacle.text if self.obstacle else ""
-
 
 class Progress(enum.Enum):
     """What operators are told about a server that needs a new host."""

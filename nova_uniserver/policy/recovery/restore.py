@@ -76,7 +76,7 @@ class VictimCase:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Demand:
+class RoomDemand:
     """Where a server that waits for its evacuation or its drain could go."""
 
     #: The hosts that have room for it now.
@@ -345,7 +345,7 @@ def try_due(case: VictimCase, room: bool, settings: RecoverySettings) -> float:
 
 
 def rival(
-    waiting: Mapping[str, Demand], hosts: frozenset[str], roomy: frozenset[str]
+    waiting: Mapping[str, RoomDemand], hosts: frozenset[str], roomy: frozenset[str]
 ) -> str | None:
     """Return one of the waiting servers whose room a victim's restore could take.
 

@@ -31,7 +31,7 @@ class LastMove:
     destination: str | None
 
 
-def settled(
+def is_idle(
     state: str, task: str | None, host: str | None, move: LastMove | None
 ) -> bool:
     """Return whether no move of the server is under way.

@@ -95,7 +95,9 @@ def not_before(unused: Sequence[float], settings: PreemptionSettings) -> float:
     return max(unused) + settings.retry_interval * 2.0 ** min(len(unused) - 1, 32)
 
 
-def patience(rpc_timeout: float, settings: PreemptionSettings) -> tuple[float, float]:
+def time_limits(
+    rpc_timeout: float, settings: PreemptionSettings
+) -> tuple[float, float]:
     """Return the seconds for one plan's victims to go, and for the whole request."""
     # The caller's clock started before ours, and must still get our answer.
     whole = 0.8 * rpc_timeout

@@ -65,7 +65,7 @@ class HeartbeatMonitor:
         self.responsive: set[str] = set()
 
     @property
-    def sight(self) -> FleetSnapshot | None:
+    def snapshot(self) -> FleetSnapshot | None:
         """The last poll's snapshot, or None if it is too old to act on."""
         last, age = self._last, clock.monotonic() - self._ended
         return last if last and age < self._settings.silence + last.lag else None
@@ -113,13 +113,13 @@ class HeartbeatMonitor:
 
     def beating(self, host: str) -> bool:
         """Return whether the host is seen to send heartbeats."""
-        last, silence = self.sight, self._settings.silence
+        last, silence = self.snapshot, self._settings.silence
         pulse = last.pulses.get(host) if last else None
         return bool(last and pulse and pulse.beating(last.taken, silence))
 
     def beat_since(self, host: str, moment: float) -> bool:
         """Return whether the host has sent a heartbeat after this monotonic time."""
-        if not (last := self.sight) or not (name := last.names.get(host.lower())):
+        if not (last := self.snapshot) or not (name := last.names.get(host.lower())):
             return False
         return last.pulses[name].after > moment and self.beating(name)
 
@@ -130,7 +130,7 @@ class HeartbeatMonitor:
         return self._quiet(host) >= self._settings.silence
 
     def _quiet(self, host: str) -> float:
-        last = self.sight
+        last = self.snapshot
         return last.hosts[host].quiet if last and host in last.hosts else 0.0
 
     def _update_pulses(self, services: list[Service], requested: float) -> bool:

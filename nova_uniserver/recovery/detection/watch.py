@@ -83,7 +83,7 @@ class Watch:
 
         Its servers belong in the same order, and Nova would still send others to it.
         """
-        snapshot, silence = self._monitor.sight, self._settings.guards.silence
+        snapshot, silence = self._monitor.snapshot, self._settings.guards.silence
         since = clock.monotonic() - silence
         # An order has to wait for the end of a try that is under way.
         orders = self._orders.items()
@@ -108,7 +108,9 @@ class Watch:
             if host.quiet >= silence or name in notable
         ]
         since = snapshot.time - guards.WINDOW
-        recent = [count.event for count in marks.tallies.values() if count.time > since]
+        recent = [
+            count.event for count in marks.fence_counts.values() if count.time > since
+        ]
         recent += [
             each.case.host.failure_domain
             for host, each in self._tries.items()
@@ -208,7 +210,7 @@ class Watch:
         marks, store, now = snapshot.marks, self._mark_store, snapshot.time
         old: list[tuple[type, str, None]] = [
             (FenceCount, name, None)
-            for name, count in marks.tallies.items()
+            for name, count in marks.fence_counts.items()
             if count.time <= now - guards.WINDOW
         ]
         old += [

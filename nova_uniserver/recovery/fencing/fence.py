@@ -149,7 +149,7 @@ class Fence:
                 self._report(Kind.DRY_RUN, would, host, reason.code)
 
     def _trusted_levels(self, host: str) -> list[Level]:
-        if not (snapshot := self.heartbeat_monitor.sight):
+        if not (snapshot := self.heartbeat_monitor.snapshot):
             raise _CalledOff
         levels = self.devices.levels(host)
         # A dry run stores no trust. It reports each device that would not earn it.
@@ -231,7 +231,7 @@ class Fence:
         """Return the service and the marks as they are, or call the fence off."""
         marks = self.mark_store.read()
         found = {each.id: each for each in self.compute.services()}
-        service, snapshot = found.get(job.service.id), self.heartbeat_monitor.sight
+        service, snapshot = found.get(job.service.id), self.heartbeat_monitor.snapshot
         if reason := fencing.recheck(
             job.case,
             snapshot.fleet if snapshot else None,

@@ -97,7 +97,9 @@ class Release:
             self.executor.report_once(Kind.STRANDED, words, server, host, reason=code)
             return
         if step is ReleaseStep.RESET:
-            self.allocations.settle(each.server, evacuation.broken_moves(each.case))
+            self.allocations.repair_after_moves(
+                each.server, evacuation.broken_moves(each.case)
+            )
         call, kind, verb = {
             ReleaseStep.RESET: (self.compute.reset_state, Kind.RESET, "reset"),
             ReleaseStep.STOP: (self.compute.stop, Kind.RESET, "stop"),

@@ -50,7 +50,7 @@ class PowerVerifier:
         reading.set_result(_Reading(None, clock.monotonic()))
         self._readings[host] = reading
 
-    def doubts(
+    def unconfirmed_hosts(
         self, hosts: Iterable[str], dead: Mapping[str, RecoveryRecord]
     ) -> dict[str, str]:
         """Return those of these fenced hosts that may be on, each with the cause."""
@@ -79,7 +79,7 @@ class PowerVerifier:
 
         def find_copy(server: str, case: EvacuationCase) -> Reason | None:
             for host in evacuation.possible_copies(case):
-                if host in dead and not self.doubts([host], dead):
+                if host in dead and not self.unconfirmed_hosts([host], dead):
                     continue
                 report: GuestReport | None
                 if (probed := guests(host)) is not None:
@@ -89,7 +89,7 @@ class PowerVerifier:
                     report = self.nodes.guest_report(host, server, move)
                 else:
                     continue
-                snapshot = self.heartbeat_monitor.sight
+                snapshot = self.heartbeat_monitor.snapshot
                 exists = not snapshot or host in snapshot.hosts
                 beating = self.heartbeat_monitor.beating(host)
                 if reason := verification.possible_copy(
@@ -127,7 +127,7 @@ class PowerVerifier:
         return verification.vouched_host_may_run(replies, silent=silent)
 
     def _power(self, host: str) -> str | None:
-        if not (snapshot := self.heartbeat_monitor.sight):
+        if not (snapshot := self.heartbeat_monitor.snapshot):
             return "the heartbeats cannot be read"
         levels = self.devices.levels(host)
         trusted = (each for each in levels if trust.trusted(each, host, snapshot.marks))

@@ -134,7 +134,7 @@ class Drains:
 
     def _is_alive(self, each: _Drain) -> bool:
         """Return False for a host that cannot send a server, and may be evacuated."""
-        host, snapshot = each.published.host, self.heartbeat_monitor.sight
+        host, snapshot = each.published.host, self.heartbeat_monitor.snapshot
         service = snapshot.services.get(host) if snapshot else None
         down = service and (service.forced_down or not service.up)
         return not (down or self.heartbeat_monitor.late(host))
@@ -261,7 +261,7 @@ class Drains:
         now: float,
     ) -> DrainingHost:
         """Return the host, with what the marks and the rest of the fleet add."""
-        snapshot, summary = self.heartbeat_monitor.sight, published.summary
+        snapshot, summary = self.heartbeat_monitor.snapshot, published.summary
         mark = marks.confirmations.get(host.name)
         real = summary and not summary.drill_ends and summary.status.state is host.state
         confirmed = bool(real and mark and mark.until > now)

@@ -142,7 +142,9 @@ class Evacuations:
     def _on_hosts_that_are_off(
         self, servers: list[Evacuee], dead: _Dead
     ) -> list[Evacuee]:
-        doubts = self.power_verifier.doubts((each.case.host for each in servers), dead)
+        doubts = self.power_verifier.unconfirmed_hosts(
+            (each.case.host for each in servers), dead
+        )
         for host, doubt in doubts.items():
             if doubt != PENDING:
                 text = (
@@ -200,13 +202,17 @@ class Evacuations:
             self._pause(each, self.settings.retry_interval)
             self._alert(each, Progress.STRANDED, copy)
         # Once its allocation is repaired, nothing shows where its last try went.
-        if copy or not steps or self.power_verifier.doubts([case.host], dead):
+        if (
+            copy
+            or not steps
+            or self.power_verifier.unconfirmed_hosts([case.host], dead)
+        ):
             return
         if steps.pop(EvacuationStep.REPAIR_ALLOCATION, None):
-            self.allocations.settle(server, evacuation.broken_moves(case))
+            self.allocations.repair_after_moves(server, evacuation.broken_moves(case))
         # An evacuation may have ended between the list and the history.
         changed = self.compute.server(server.id) != server
-        if changed or self.power_verifier.doubts([case.host], dead):
+        if changed or self.power_verifier.unconfirmed_hosts([case.host], dead):
             return
         self._tried[server.id] = room.openings(server)
         for step, why in steps.items():
@@ -240,7 +246,7 @@ class Evacuations:
             )
         except Refused:
             # The host that it came from is down too, or has lost the confirmation.
-            self.allocations.settle(each.server, each.case.moves[:1])
+            self.allocations.repair_after_moves(each.server, each.case.moves[:1])
             self._run(each, api.reset_state, Kind.RESET, "abandon", rest, why)
 
     def _run(

@@ -54,7 +54,7 @@ class FencedHosts:
 
     def down_hosts(self) -> list[str]:
         """Return the hosts that can take no server, or are late with a heartbeat."""
-        snapshot = self.heartbeat_monitor.sight
+        snapshot = self.heartbeat_monitor.snapshot
         return self._down(snapshot.services if snapshot else {})
 
     def observe(self, now: float, *, at_once: bool) -> Offer:
@@ -136,7 +136,7 @@ class FencedHosts:
 
     def _outage(self) -> bool:
         """Return whether an evacuation could get lost in an outage."""
-        snapshot = self.heartbeat_monitor.sight
+        snapshot = self.heartbeat_monitor.snapshot
         if not (snapshot and snapshot.trouble and snapshot.trouble.stops_evacuations):
             return snapshot is None
         text = f"waits to evacuate, because {snapshot.trouble.details}"

@@ -18,7 +18,7 @@ from nova_uniserver.exception import Refused
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import evacuation, restore
 from nova_uniserver.policy.recovery.moves import PLACING_TIME, Move, Urgency
-from nova_uniserver.policy.recovery.restore import Demand, RecoverySettings, Victim
+from nova_uniserver.policy.recovery.restore import RecoverySettings, RoomDemand, Victim
 from nova_uniserver.policy.scheduling import preemption
 from nova_uniserver.policy.scheduling.preemption import PreemptionSettings
 from nova_uniserver.policy.scheduling.victims import evictable
@@ -178,7 +178,7 @@ class Restores:
         They are read here, since no evacuation knows a paused or unfenced host.
         """
         monitor, evacuations = self._fenced_hosts.heartbeat_monitor, self._evacuations
-        snapshot = monitor.sight
+        snapshot = monitor.snapshot
         if not snapshot or (snapshot.trouble and snapshot.trouble.stops_evacuations):
             return None
         hosts = {}
@@ -244,7 +244,7 @@ def _rival(victim: Server, waiting: Sequence[Request], room: Room) -> Server | N
         # A server that still runs keeps no victim waiting for room that may never come.
         saves_up = not ready and each.move.urgency is Urgency.EVACUATION
         too_full = room.large_enough(each.server, hosts) if saves_up else frozenset()
-        demands[each.server.id] = Demand(ready - each.turned_down, too_full)
+        demands[each.server.id] = RoomDemand(ready - each.turned_down, too_full)
     fitting = (servers[server] for server, each in demands.items() if each.ready)
     return servers.get(
         restore.rival(demands, hosts, room.hosts(victim, *fitting)) or ""

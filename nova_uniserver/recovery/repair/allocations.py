@@ -4,11 +4,14 @@ Nova frees an evacuated server's allocation only when the dead host returns. It 
 what broken moves were holding, and what it has claimed for a request that got lost.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from nova_uniserver import clock
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import SHARING, Claim, PlacementApi
@@ -32,7 +35,9 @@ class AllocationRepair:
         #: By dead host, the evacuations that have been repaired, and their servers.
         self._repaired: dict[str, dict[int, str]] = {}
 
-    def settle(self, server: Server, broken: Collection[Migration] = ()) -> None:
+    def repair_after_moves(
+        self, server: Server, broken: Collection[Migration] = ()
+    ) -> None:
         """Leave one allocation, on its host, to a server whose moves have ended."""
         own = self._claim_if_unchanged(server)
         moves = [each for each in broken if each.kind != EVACUATION]
@@ -140,7 +145,7 @@ class AllocationRepair:
         if server and server.task:
             raise Conflict("the server is busy")
         if server and server.host:
-            self.settle(server)
+            self.repair_after_moves(server)
             predicate = f"has evacuated {_label(server)} from {host} to {destination}"
             self.executor.report_once(
                 Kind.EVACUATED, predicate, server_id, host, reason="host_off"
@@ -189,3 +194,50 @@ def _needs_no_host(server: Server) -> bool:
 
 def _label(server: Server) -> str:
     return events.server_label(server.name, server.id)
+
+
+@dataclasses.dataclass
+class StaleHolds:
+    placement: PlacementApi
+    compute: ComputeApi
+    executor: Executor
+    _next_scan: float = 0.0
+
+    def run(self) -> None:
+        """End the holds that a scheduler has left behind."""
+        now, placement = clock.now(), self.placement
+        # A search costs a call for each provider.
+        if now < self._next_scan or not placement.uses_anything(marks.HOLD_PROJECT):
+            return
+        found: dict[str, tuple[marks.HoldNote, str]] = {}
+        for provider, host in placement.providers().items():
+            consumers = []
+            # The provider may have been deleted since it was listed.
+            with contextlib.suppress(Refused):
+                consumers = list(placement.consumers(provider))
+            found |= {
+                c: (n, host) for c in consumers if (n := holds.read(placement, c))
+            }
+        expiries = {consumer: note.expires for consumer, (note, _) in found.items()}
+        expired, next_scan = allocations.expired_holds(expiries, now)
+        refusals = []
+        for consumer in expired:
+            # One server that Nova cannot show must not keep the other holds.
+            try:
+                self._end(consumer, *found[consumer])
+            except Refused as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+        self._next_scan = next_scan
+
+    def _end(self, consumer: str, note: marks.HoldNote, host: str) -> None:
+        what = f"the allocation of server {note.victim}" if note.victim else "free room"
+        self.executor.run(
+            lambda: holds.release(self.placement, self.compute, consumer),
+            Kind.REPAIRED,
+            "release",
+            f"{what} on {host}, as the hold for server {note.newcomer} has expired",
+            note.victim or note.newcomer,
+            reason="hold_expired",
+        )

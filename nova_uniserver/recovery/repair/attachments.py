@@ -107,7 +107,7 @@ class LeftoverAttachments:
             leftovers.LastMove(each["status"], each["dest_compute"])
             for each in self.compute.migrations_of(server.id)
         )
-        return leftovers.settled(server.state, None, server.host, next(moves, None))
+        return leftovers.is_idle(server.state, None, server.host, next(moves, None))
 
     def _clean(self, server: Server, found: list[VolumeAttachment], named: str) -> None:
         label, executor = events.server_label(server.name, server.id), self.executor

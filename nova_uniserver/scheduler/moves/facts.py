@@ -98,8 +98,8 @@ class MoveFacts:
     @property
     def takes_its_group(self) -> bool:
         """Whether the other members of an affinity group will be sent after it."""
-        told = _summary(self._source_node)
-        return self.evacuation or bool(told and told.drains_groups)
+        summary = _summary(self._source_node)
+        return self.evacuation or bool(summary and summary.drains_groups)
 
     def match(self, host: Any, spec: Any, store: str) -> Match:
         """Return how surely the host sees the disks that a server has in this store."""
@@ -183,9 +183,9 @@ def _summary(host: Any) -> host_summary.HostSummary | None:
 
 
 def _report_interval(host: Any) -> float:
-    told = _summary(host)
+    summary = _summary(host)
     # Nova turns the heartbeat off for an interval of 0.
-    seconds = told.report_interval if told else cfg.CONF.report_interval
+    seconds = summary.report_interval if summary else cfg.CONF.report_interval
     return float(seconds if seconds > 0 else "inf")
 
 

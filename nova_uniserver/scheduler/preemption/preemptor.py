@@ -48,7 +48,7 @@ class _Preemption(NamedTuple):
 
 class Preemptor:
     def __init__(self, deps: Dependencies, fleet: Fleet) -> None:
-        self.tools, self._fleet, self._executor = deps, fleet, deps.executor
+        self.deps, self._fleet, self._executor = deps, fleet, deps.executor
         self._limiter = limits.RequestLimiter(deps.settings.at_once)
         self._history = history.EvictionHistory()
         self._quota = limits.QuotaQueue(deps, libraries.rpc_timeout(cfg.CONF))
@@ -68,9 +68,9 @@ class Preemptor:
 
         Whatever goes wrong in making room, the caller gets Nova's own refusal.
         """
-        deps, started = self.tools, clock.now()
+        deps, started = self.deps, clock.now()
         timeout = libraries.rpc_timeout(cfg.CONF)
-        plan_time, whole = preemption.patience(timeout, deps.settings)
+        plan_time, whole = preemption.time_limits(timeout, deps.settings)
         self._quota.await_turn(spec, started + whole)
         try:
             return select()
@@ -102,7 +102,7 @@ class Preemptor:
         followers: observation.Followers | None,
     ) -> RoomRequest | None:
         """Return None, after as few queries as possible, if it may never evict."""
-        deps, settings, cell = self.tools, self.tools.settings, cells.of(spec)
+        deps, settings, cell = self.deps, self.deps.settings, cells.of(spec)
         rank = followers.rank if followers else request.rank(spec, deps.priorities)
         reclaims = bool(cell) and preemption.may_reclaim(rank, settings)
         preempts_on = [p for p in Purpose if preemption.may_preempt(rank, p, settings)]
@@ -160,7 +160,7 @@ class Preemptor:
         try:
             with self._planning.take():
                 situation = self._observe(job)
-                hosts = HostReader(self.tools, job.wanted)
+                hosts = HostReader(self.deps, job.wanted)
                 decision = eviction_decision.decide(situation, hosts)
                 if isinstance(decision, Evict):
                     eviction = Eviction(hosts, decision, situation)
@@ -176,7 +176,7 @@ class Preemptor:
             raise Declined(decision.reason)
         assert isinstance(decision, Wait)
         while clock.now() < min(decision.until, situation.deadline) and all(
-            map(self.tools.placement.claim, decision.consumers)
+            map(self.deps.placement.claim, decision.consumers)
         ):
             time.sleep(_PAUSE)
         return None
@@ -185,7 +185,7 @@ class Preemptor:
         newcomer = job.wanted.newcomer
         drain = newcomer.purpose is Purpose.DRAIN
         situation = job.situation._replace(
-            unsafe_holds=self.tools.nova.unsafe_holds(),
+            unsafe_holds=self.deps.nova.unsafe_holds(),
             fleet_in_trouble=drain and self._fleet.in_trouble(fresh=True),
             past=self._history.read(newcomer.project),
         )
@@ -193,7 +193,7 @@ class Preemptor:
 
     def _with_pauses(self, situation: Situation) -> Situation:
         """Return the situation with the pauses and the time as they are now."""
-        found = MarkStore(self.tools.compute).read()
+        found = MarkStore(self.deps.compute).read()
         paused = set(filter(found.paused, found.pauses))
         return situation._replace(
             now=clock.now(), fleet_paused=found.paused(), paused_hosts=paused
@@ -213,7 +213,7 @@ class Preemptor:
     ) -> list[Any]:
         """Check all again under the hold, then evict and hand the room over."""
         chosen, newcomer = eviction.chosen, job.wanted.newcomer
-        hosts = HostReader(self.tools, job.wanted, [p.host for p in chosen.plan.parts])
+        hosts = HostReader(self.deps, job.wanted, [p.host for p in chosen.plan.parts])
         situation, hold = self._with_pauses(situation), eviction.hold.consumers
         verdict = eviction_decision.confirm(situation, hosts, chosen, hold)
         if isinstance(verdict, NoPlan):

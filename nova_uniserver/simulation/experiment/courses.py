@@ -47,7 +47,7 @@ def _run_until(
             if current.histories and current.probation_ends >= now + rules.probation:
                 step = max(step, rules.bin_width / _POLLS_PER_BIN)
             idle = max(
-                judgement.settled_until(current, now, rules), now + rules.bin_width
+                judgement.stable_until(current, now, rules), now + rules.bin_width
             )
             due = min(idle, current.probation_ends)
         if seen < len(errors):

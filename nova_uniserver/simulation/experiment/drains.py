@@ -17,7 +17,7 @@ from nova_uniserver.simulation.experiment.model import (
 )
 
 
-class Drains:
+class SimulatedDrains:
     def __init__(self, cloud: SimulatedCloud) -> None:
         self._cloud, self._settings = cloud, cloud.settings.drain
         self._jitter = random.Random(0)

@@ -13,7 +13,7 @@ from nova_uniserver.policy.health.margins import Margins, MarginSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
-from nova_uniserver.simulation.experiment.drains import Drains
+from nova_uniserver.simulation.experiment.drains import SimulatedDrains
 from nova_uniserver.simulation.experiment.draws import (
     PRIORITIES,
     SIZES,
@@ -100,7 +100,7 @@ class Trial:
         """Set the cloud up. With switch_cures, a host at nominal fails no more."""
         self._draws, self._policy, self._switch_cures = draws, policy, switch_cures
         self.cloud = cloud = SimulatedCloud(draws.margins, policy.adapt(settings))
-        self._drains, self._recovery = Drains(cloud), SimulatedRecovery(cloud)
+        self._drains, self._recovery = SimulatedDrains(cloud), SimulatedRecovery(cloud)
         cloud.on_change, cloud.on_shelve = self._changed, self._recovery.shelved
         self.servers: list[SimulatedServer] = []
         self._snapshots: list[FleetSample] = []
@@ -181,7 +181,9 @@ class Trial:
         if settings.retreat:
             mode = self._draws.margins[host.number]
             wanted = MarginSettings(mode, settings.return_to_extended)
-            host.margins = margins.wanted(host.margins, state, host.retreated, wanted)
+            host.margins = margins.target_margins(
+                host.margins, state, host.retreated, wanted
+            )
             host.retreated = host.margins is not mode
         self.cloud.changed(host)
 

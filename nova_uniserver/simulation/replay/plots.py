@@ -14,7 +14,7 @@ from nova_uniserver.policy.errors import Severity
 from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.text import printable
-from nova_uniserver.simulation.replay import judges, scoring
+from nova_uniserver.simulation.replay import scoring
 from nova_uniserver.simulation.replay.errorlog import Entry, Log
 from nova_uniserver.simulation.replay.scoring import Score
 
@@ -42,7 +42,7 @@ def trade_off(
         curve = []
         for factor in FACTORS:
             say(f"{name}: trying {factor:g} times its threshold")
-            rule = functools.partial(judges.HostJudge, scaled(own, factor))
+            rule = functools.partial(scoring.LifecycleRule, scaled(own, factor))
             curve.append(scores[name] if factor == 1 else scoring.score(log, rule))
         shares = [100 * each.flagged_share for each in curve]
         (drawn,) = axes.plot(
@@ -80,7 +80,7 @@ def timeline(log: Log, host: str, settings: Settings) -> Figure:
     figure.suptitle(printable(host), parse_math=False)
     _draw_errors(errors, log[host])
     for row, (name, own) in enumerate(settings.items()):
-        points = scoring.timeline(log, host, judges.HostJudge(own))
+        points = scoring.timeline(log, host, scoring.LifecycleRule(own))
         when = [_date(each.time) for each in points]
         risks.step(when, [each.risk for each in points], where="post", label=name, lw=1)
         # A little apart, so that equal states do not hide each other.

@@ -1,1 +1,1 @@
-from tests.functional.recovery.conftest import open_ward, ward  # noqa: F401
+from tests.functional.recovery.conftest import cluster, open_cluster  # noqa: F401

@@ -13,7 +13,7 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compat import contract
-from nova_uniserver.demo import front, panel
+from nova_uniserver.demo import endpoints, fake_bmc
 from nova_uniserver.demo.cloud import merged
 from nova_uniserver.demo.waiting import wait_until
 from tests import command
@@ -26,17 +26,17 @@ services = importlib.import_module("nova_uniserver.checks.services")
 OURS = [f"nova-uniserver-{each}" for each in ("compute", "scheduler", "recovery")]
 
 
-def test_each_fault_when_it_is_planted(open_ward):
-    ward = open_ward(2, vcpus=2)
-    ward.watch()
-    wait_until(lambda: ward.marks().user, "the recovery service to sign")
-    ward.recovery.stop()
-    ward.boot(3, 2, host="a")
-    folder = ward.directory
+def test_each_fault_when_it_is_planted(open_cluster):
+    cluster = open_cluster(2, vcpus=2)
+    cluster.watch()
+    wait_until(lambda: cluster.marks().user, "the recovery service to sign")
+    cluster.recovery.stop()
+    cluster.boot(3, 2, host="a")
+    folder = cluster.directory
     Sysfs(folder / "sys").controller()
     login = {
         "auth_type": "v3password",
-        "auth_url": front.KEYSTONE,
+        "auth_url": endpoints.KEYSTONE,
         "password": "none",
         "project_id": "service",
     }
@@ -47,13 +47,13 @@ def test_each_fault_when_it_is_planted(open_ward):
         "uniserver_sources": {"sysfs_root": folder / "sys"},
         "uniserver_fencing": {
             "devices_file": folder / "devices",
-            "probe_command": panel.probe_command(folder),
+            "probe_command": fake_bmc.probe_command(folder),
             "probe_ports": "",
         },
-        "uniserver_auth": {**login, "user_id": front.SERVICE_USER},
+        "uniserver_auth": {**login, "user_id": endpoints.SERVICE_USER},
         "service_user": {
             **login,
-            "user_id": front.NOVA,
+            "user_id": endpoints.NOVA,
             "send_service_user_token": True,
         },
     }
@@ -86,7 +86,7 @@ def test_each_fault_when_it_is_planted(open_ward):
     )
     with mock.patch.object(contract, "TESTED", 1):
         finds("hooks", "has not been tested")
-    finds("room", "it is exempt", uniserver={"exempt_projects": front.ADMIN})
+    finds("room", "it is exempt", uniserver={"exempt_projects": endpoints.ADMIN})
     finds("launchers", "recovery does not run", programs=OURS[:2])
     finds(
         "launchers",
@@ -108,11 +108,15 @@ def test_each_fault_when_it_is_planted(open_ward):
         "sources", "warning: aer: no device", uniserver_sources={"enabled": "edac,aer"}
     )
     finds("credentials", "HTTP 403", uniserver_auth={"user_id": "member"})
-    finds("credentials", "log in as one user", uniserver_auth={"user_id": front.ADMIN})
+    finds(
+        "credentials", "log in as one user", uniserver_auth={"user_id": endpoints.ADMIN}
+    )
     finds("moved options", "[uniserver_auth] auth_type", "--role", "compute")
     finds("options", "at least retry_interval", uniserver_drain={"retry_interval": 900})
     finds("service token", "failure", service_user={"send_service_user_token": False})
-    with mock.patch.dict(front.ENDPOINTS, {"instance-ha": front.ENDPOINTS["compute"]}):
+    with mock.patch.dict(
+        endpoints.ENDPOINTS, {"instance-ha": endpoints.ENDPOINTS["compute"]}
+    ):
         finds("masakari", "its segments cannot be read")
     finds(
         "ceph users",
@@ -137,10 +141,10 @@ def test_each_fault_when_it_is_planted(open_ward):
     finds("timings", "between two heartbeats", DEFAULT={"service_down_time": 10})
     finds("timings", "A victim has 16 s", DEFAULT={"long_rpc_timeout": 60})
 
-    ward.boot(None, 1, host="b")
-    ward.machines["a"].panel.break_bmc()
-    (ward.machines["b"].panel.path / "on").unlink()
-    slow = ward.add(
+    cluster.boot(None, 1, host="b")
+    cluster.machines["a"].bmc.break_bmc()
+    (cluster.machines["b"].bmc.path / "on").unlink()
+    slow = cluster.add(
         "slow",
         {
             "DEFAULT": {"report_interval": 20},
@@ -148,9 +152,9 @@ def test_each_fault_when_it_is_planted(open_ward):
             "uniserver_sources": {"enabled": []},
         },
     )
-    ward.add("stock", stock=True)
+    cluster.add("stock", stock=True)
     slow.getErrorsUniserver = None
-    wait_until(lambda: "BLIND" in ward.admin.marks("slow"), "blindness")
+    wait_until(lambda: "BLIND" in cluster.admin.marks("slow"), "blindness")
     found = faults(uniserver_fencing={"agent_timeout": 20})
     for name, words in [
         ("launchers", "Nothing watches the errors of stock"),
@@ -199,16 +203,16 @@ def test_a_host_is_checked_without_a_login_and_told_what_has_moved(tmp_path):
     assert "hunter2" not in details
 
 
-def test_a_controller_tells_which_hosts_no_recovery_service_drains(open_ward):
-    ward = open_ward(2)
+def test_a_controller_tells_which_hosts_no_recovery_service_drains(open_cluster):
+    cluster = open_cluster(2)
     login = {
         "auth_type": "v3password",
-        "auth_url": front.KEYSTONE,
+        "auth_url": endpoints.KEYSTONE,
         "password": "none",
         "project_id": "service",
-        "user_id": front.SERVICE_USER,
+        "user_id": endpoints.SERVICE_USER,
     }
-    path = write_ini(ward.directory / "check.conf", {"uniserver_auth": login})
+    path = write_ini(cluster.directory / "check.conf", {"uniserver_auth": login})
 
     def drains():
         found = check(path)
@@ -218,10 +222,10 @@ def test_a_controller_tells_which_hosts_no_recovery_service_drains(open_ward):
     assert drains()[0] == "failure"
     assert "a, b" in drains()[1]
 
-    ward.watch()
+    cluster.watch()
     wait_until(lambda: drains()[0] == "success", "the service's marks")
-    ward.recovery.stop()
-    user_class = marks.user_class(front.SERVICE_USER)
+    cluster.recovery.stop()
+    user_class = marks.user_class(endpoints.SERVICE_USER)
     placement = PlacementApi(conf.auth.access(conf.load([str(path)])))
     # A recovery service of the earlier release leaves only its user's mark.
     placement.call("DELETE", f"/resource_classes/{user_class}")

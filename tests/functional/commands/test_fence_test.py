@@ -8,7 +8,7 @@ import pytest
 
 from nova_uniserver.cloud.marks.aggregate import MarkStore, Until
 from nova_uniserver.cloud.placement import Claim, PlacementApi
-from nova_uniserver.demo import panel
+from nova_uniserver.demo import fake_bmc
 from nova_uniserver.demo.cloud import WATCHFUL, merged
 from nova_uniserver.reporting.events import Kind
 from tests.fence_devices import Bmc, Pdu, section
@@ -18,21 +18,21 @@ from tools.labcloud.plan import write_ini
 pytestmark = releases.CLAIMS
 
 
-def configure(ward, *sections):
-    (devices := ward.directory / "real-devices").write_text("".join(sections))
+def configure(cluster, *sections):
+    (devices := cluster.directory / "real-devices").write_text("".join(sections))
     own = {
         "devices_file": str(devices),
-        "probe_command": panel.probe_command(ward.directory),
+        "probe_command": fake_bmc.probe_command(cluster.directory),
         "probe_ports": "",
     }
     options = merged(WATCHFUL, {"uniserver_fencing": own})
-    write_ini(ward.directory / "fence.conf", options)
+    write_ini(cluster.directory / "fence.conf", options)
     return {"uniserver_fencing": {"devices_file": str(devices)}}
 
 
-def fence_test(ward, host, *more):
-    config = ward.directory / "fence.conf"
-    return ward.command("fence", "test", host, "--config-file", config, *more)
+def fence_test(cluster, host, *more):
+    config = cluster.directory / "fence.conf"
+    return cluster.command("fence", "test", host, "--config-file", config, *more)
 
 
 def results(rows):
@@ -47,21 +47,21 @@ def in_turn():
 
 
 def test_each_level_is_proven_while_nothing_else_touches_the_host(
-    open_ward, in_turn, tmp_path
+    open_cluster, in_turn, tmp_path
 ):
-    ward = open_ward(2)
-    machine, powered, candidates = ward.machines["a"], [True], []
-    placement = PlacementApi(ward.admin.access)
+    cluster = open_cluster(2)
+    machine, powered, candidates = cluster.machines["a"], [True], []
+    placement = PlacementApi(cluster.admin.access)
     with Bmc(tmp_path) as bmc, Pdu() as pdu:
 
         def follow():
             on = bmc.power["1"] and (pdu.power[7] or pdu.power[19])
             if on and not powered[-1]:
-                in_turn(machine.panel.switch_on)
+                in_turn(machine.bmc.switch_on)
                 in_turn(machine.boot)
-                in_turn(ward.start, machine)
+                in_turn(cluster.start, machine)
             elif powered[-1] and not on:
-                in_turn(ward.die, "a")
+                in_turn(cluster.die, "a")
                 candidates.append(in_turn(placement.usages, "MEMORY_MB"))
             powered.append(on)
 
@@ -71,10 +71,10 @@ def test_each_level_is_proven_while_nothing_else_touches_the_host(
             bmc.section("a bmc"),
             pdu.section("a pdu", "7,19"),
         )
-        options = configure(ward, *sections[1:])
-        ward.watch(options, trusted=["a"])
-        configure(ward, *sections)
-        status, rows = fence_test(ward, "a")
+        options = configure(cluster, *sections[1:])
+        cluster.watch(options, trusted=["a"])
+        configure(cluster, *sections)
+        status, rows = fence_test(cluster, "a")
     assert (status, results(rows)) == (
         0,
         {"dump": "skipped", "bmc": "passed", "pdu:7 + pdu:19": "passed"},
@@ -83,33 +83,33 @@ def test_each_level_is_proven_while_nothing_else_touches_the_host(
     assert pdu.switched == [(7, False), (19, False), (7, True), (19, True)]
     other = placement.find([("name", "b")]).keys()
     assert [each.result().keys() for each in candidates] == [other, other]
-    assert not ward.told(Kind.FENCED)
-    assert ward.stats("a")["uniserver_state"] == "reliable"
-    assert not ward.marks().pauses
-    assert ward.service("a")["status"] == "enabled"
-    assert not ward.allocations()["a"]
+    assert not cluster.events_of(Kind.FENCED)
+    assert cluster.stats("a")["uniserver_state"] == "reliable"
+    assert not cluster.marks().pauses
+    assert cluster.service("a")["status"] == "enabled"
+    assert not cluster.allocations()["a"]
 
 
-def test_a_level_that_leaves_the_host_running_fails_and_is_switched_on(open_ward):
-    ward = open_ward(1)
-    ward.command("pause", "a", "--for", "5m")
-    pauses = ward.marks().pauses
+def test_a_level_that_leaves_the_host_running_fails_and_is_switched_on(open_cluster):
+    cluster = open_cluster(1)
+    cluster.command("pause", "a", "--for", "5m")
+    pauses = cluster.marks().pauses
     with Pdu() as pdu:
         pdu.power[9], pdu.stuck = False, {11}
         plugs = {"other": 8, "unused": 9, "half": "10,11"}
-        configure(ward, *(pdu.section(f"a {k}", plug) for k, plug in plugs.items()))
-        status, rows = fence_test(ward, "a")
+        configure(cluster, *(pdu.section(f"a {k}", plug) for k, plug in plugs.items()))
+        status, rows = fence_test(cluster, "a")
     assert (status, [row["result"] for row in rows]) == (1, ["failed"] * 3)
     assert pdu.switched == [(8, False), (8, True), (10, False), (10, True)]
-    assert ward.marks().pauses == pauses
+    assert cluster.marks().pauses == pauses
 
 
-def test_ctrl_c_and_a_host_that_stays_down_leave_the_power_on(open_ward, in_turn):
-    ward = open_ward(1)
+def test_ctrl_c_and_a_host_that_stays_down_leave_the_power_on(open_cluster, in_turn):
+    cluster = open_cluster(1)
     with Pdu() as pdu:
-        configure(ward, pdu.section("a one", "7,19"), pdu.section("a two", 8))
+        configure(cluster, pdu.section("a one", "7,19"), pdu.section("a two", 8))
         pdu.on_change = lambda: pdu.off == {7} and signal.raise_signal(signal.SIGINT)
-        status, rows = fence_test(ward, "a")
+        status, rows = fence_test(cluster, "a")
         assert (status, [row["result"] for row in rows]) == (
             1,
             ["failed", "not tested"],
@@ -117,27 +117,29 @@ def test_ctrl_c_and_a_host_that_stays_down_leave_the_power_on(open_ward, in_turn
         assert len(pdu.switched) == 4
         assert not pdu.off
 
-        MarkStore(ward.admin).write((Until, "a", None))
-        pdu.on_change = lambda: pdu.off == {7, 19} and in_turn(ward.die, "a")
-        status, rows = fence_test(ward, "a", "--boot-timeout", "1")
+        MarkStore(cluster.admin).write((Until, "a", None))
+        pdu.on_change = lambda: pdu.off == {7, 19} and in_turn(cluster.die, "a")
+        status, rows = fence_test(cluster, "a", "--boot-timeout", "1")
         assert (status, rows[1]["result"]) == (1, "not tested")
         assert not pdu.off
         # Or the recovery service would switch it off as it boots.
-        assert ward.marks().paused("a")
+        assert cluster.marks().paused("a")
 
 
-def test_a_host_with_a_server_by_any_account_is_refused(open_ward):
-    ward = open_ward(3)
-    ward.boot(0, host="a")
-    placement = PlacementApi(ward.admin.access)
+def test_a_host_with_a_server_by_any_account_is_refused(open_cluster):
+    cluster = open_cluster(3)
+    cluster.boot(0, host="a")
+    placement = PlacementApi(cluster.admin.access)
     (provider,) = placement.find([("name", "b")])
     placement.write({str(uuid.uuid4()): Claim({provider: {"VCPU": 1}}, "p", "u")})
-    ward.machines["c"].panel.show([str(uuid.uuid4())])
+    cluster.machines["c"].bmc.show([str(uuid.uuid4())])
     with Pdu() as pdu:
-        configure(ward, *(pdu.section(f"{h} pdu", n) for n, h in enumerate("abc", 1)))
+        configure(
+            cluster, *(pdu.section(f"{h} pdu", n) for n, h in enumerate("abc", 1))
+        )
         causes = {"a": "has servers", "b": "an allocation", "c": "runs the guest"}
         for host, cause in causes.items():
-            status, message = fence_test(ward, host)
+            status, message = fence_test(cluster, host)
             assert (status, cause in message) == (1, True), message
     assert not pdu.switched
-    assert not ward.marks().pauses
+    assert not cluster.marks().pauses

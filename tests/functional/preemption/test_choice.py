@@ -6,7 +6,7 @@ from nova import context, objects
 from nova_uniserver.cloud.marks.holds import Hold
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
-from nova_uniserver.demo.front import SERVICE_USER
+from nova_uniserver.demo.endpoints import SERVICE_USER
 from nova_uniserver.policy.scheduling import eviction_decision
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
@@ -36,12 +36,12 @@ def test_among_many_hosts_only_the_promising_are_read(small, monkeypatch):
     site.fill("a", 1, vcpus=4)
     site.fill("b", 0, 0, 0, vcpus=1)
     two = site.fill("c", 0, 0)
-    before = len(site.front.requests)
+    before = len(site.endpoints.requests)
     assert site.host(site.boot(3, vcpus=4)) == "c"
     assert site.evicted() == set(two)
     read = {
         path
-        for user, _, _, path in site.front.requests[before:]
+        for user, _, _, path in site.endpoints.requests[before:]
         if user == SERVICE_USER and path.endswith("/inventories")
     }
     assert len(read) == 1
@@ -58,12 +58,12 @@ def test_among_many_hosts_a_hold_whose_victim_has_gone_is_found(small, monkeypat
     def ask_again_then_hand_over(*args):
         if not second:
             second.append(site.admin.request("second", site.admin.flavor(3, 2)))
-            site.await_looks_at_holds(3)
+            site.await_hold_reads(3)
         hand_over(*args)
 
     monkeypatch.setattr(Hold, "hand_over", ask_again_then_hand_over)
     site.boot(3, vcpus=2)
-    assert site.admin.settled(second[0])[HOST] == "a"
+    assert site.admin.await_idle(second[0])[HOST] == "a"
     assert site.evicted() == {victim}
 
 
@@ -88,7 +88,7 @@ def test_evicting_everyone_eligible_would_still_not_fit(small):
     site.fill("a", 0, 2)
     assert site.refuses(3, vcpus=4)
     assert site.evicted() == set()
-    assert site.told(Kind.NO_ROOM, reason="too_few_victims")
+    assert site.events_of(Kind.NO_ROOM, reason="too_few_victims")
 
 
 def test_a_candidate_victim_that_must_be_left_alone(open_site):
@@ -164,7 +164,7 @@ def test_an_operator_live_migrates_a_high_priority_server(small, by_choice):
     site = small(2, **({"preempt_on": ["move"]} if by_choice else {}))
     (server,), (victim, _) = site.fill("a", 3), site.fill("b", 0, 1)
     site.live_migrate(server)
-    assert site.admin.settled(server)[HOST] == ("b" if by_choice else "a")
+    assert site.admin.await_idle(server)[HOST] == ("b" if by_choice else "a")
     assert site.evicted() == ({victim} if by_choice else set())
 
 
@@ -213,7 +213,7 @@ def test_a_drain_shelves_even_where_victims_are_to_be_deleted(small):
     site.start_drains()
     site.make_unreliable("a")
     assert site.await_move(server) == "b"
-    assert [e.server for e in site.told(Kind.EVICTING, reason="drain")] == [victim]
+    assert [e.server for e in site.events_of(Kind.EVICTING, reason="drain")] == [victim]
     assert site.actions(victim)[:3] == ["create", "uniserver_evict", "shelve"]
     assert site.runs(with_vtpm)
 
@@ -222,7 +222,7 @@ def test_a_dry_run_only_reports(small):
     site = small(options={"uniserver": {"dry_run": True}})
     victim, _ = site.fill("a", 0, 1)
     assert site.refuses(3)
-    assert site.told(Kind.DRY_RUN, "would shelve", reason="request", server=victim)
+    assert site.events_of(Kind.DRY_RUN, "would shelve", reason="request", server=victim)
     assert site.actions(victim) == ["create"]
     site.await_true_allocations()
 
@@ -237,4 +237,4 @@ def test_the_cap_counts_for_all_workers(small):
     site.boot(3)
     assert site.refuses(3)
     assert len(site.evicted()) == 2
-    assert site.told(Kind.EVICTION_CAP, reason="eviction_cap")[0].alert
+    assert site.events_of(Kind.EVICTION_CAP, reason="eviction_cap")[0].alert

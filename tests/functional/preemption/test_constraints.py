@@ -164,5 +164,5 @@ def test_what_a_hold_cannot_cover_evicts_nobody(small, extra_specs, reason):
     site = small(options={"pci": {"alias": [alias]}})
     site.fill("a", 0, vcpus=4)
     assert site.refuses(3, extra_specs=extra_specs)
-    assert site.told(Kind.NO_ROOM, reason=reason)
+    assert site.events_of(Kind.NO_ROOM, reason=reason)
     assert site.evicted() == set()

@@ -65,7 +65,7 @@ def test_two_scheduler_workers_preempt_at_once(small, monkeypatch, vcpus, victim
     for server in servers:
         site.await_server(server, "ACTIVE")
     assert not both_have_a_plan.broken
-    assert len(site.evicted()) == len(site.told(Kind.EVICTING)) == victims
+    assert len(site.evicted()) == len(site.events_of(Kind.EVICTING)) == victims
     assert site.used_vcpus() == {"a": 4}
     site.await_true_allocations()
 
@@ -87,7 +87,7 @@ def test_two_workers_that_choose_other_victims_do_not_pass_the_cap(small, monkey
 
     monkeypatch.setattr(Eviction, "record", record_together)
     for server in site.ask_each_worker(site.admin.flavor(3, 2)):
-        site.admin.settled(server)
+        site.admin.await_idle(server)
     assert not both_hold.broken
     assert len(site.evicted()) == 1
     told = {
@@ -104,7 +104,7 @@ def test_a_request_waits_for_what_another_eviction_leaves_over(small):
     victim, spared = site.fill("a", 0, 1)
     first = begin_slowly(site, victim, 1)
     second = site.admin.request("second", site.admin.flavor(3))
-    site.await_looks_at_holds(3)
+    site.await_hold_reads(3)
     site.machines["a"].calm_down()
     for server in (first, second):
         site.await_server(server, "ACTIVE")
@@ -126,15 +126,15 @@ def test_a_worker_keeps_threads_for_other_requests(small):
     slow, _ = site.fill("a", 0, 1)
     begin_slowly(site, slow, 2)
     assert site.refuses(3, vcpus=2)
-    assert site.told(Kind.NO_ROOM, reason="max_concurrent")
+    assert site.events_of(Kind.NO_ROOM, reason="max_concurrent")
 
 
 def test_a_victim_will_not_go_away(small):
     site = small(2, timeout=10)
     (stuck,), (victim,) = site.fill("a", 0, vcpus=4), site.fill("b", 1, vcpus=4)
     server = begin_slowly(site, stuck, 4)
-    assert site.admin.settled(server)[HOST] == "b"
-    assert site.told(Kind.EVICTION_FAILED, reason="timeout", server=stuck)
+    assert site.admin.await_idle(server)[HOST] == "b"
+    assert site.events_of(Kind.EVICTION_FAILED, reason="timeout", server=stuck)
     assert site.allocations() == {"a": {stuck}, "b": {server}}
 
     # It goes after all. Both come back, the higher priority first.
@@ -234,7 +234,7 @@ def test_an_image_cannot_stretch_its_shutdown_beyond_an_eviction(small, monkeypa
     monkeypatch.setattr(MachineDriver, "power_off", note)
     site.boot(3, vcpus=2)
     site.admin.act(own, "shelve")
-    site.admin.settled(own)
+    site.admin.await_idle(own)
     assert timeouts == {victim: 240, own: 86400}
 
 
@@ -264,8 +264,8 @@ def test_the_destinations_pre_check_fails_after_the_eviction(small, monkeypatch)
     site.await_server(victim, "ACTIVE")
     tries = len(site.migrations(server))
     wait_until(lambda: len(site.migrations(server)) > tries + 1, "two more tries")
-    assert [each.server for each in site.told(Kind.EVICTING)] == [victim]
-    assert site.told(Kind.NO_ROOM, reason="room_unused", server=server)
+    assert [each.server for each in site.events_of(Kind.EVICTING)] == [victim]
+    assert site.events_of(Kind.NO_ROOM, reason="room_unused", server=server)
 
 
 def test_a_host_that_failed_the_pre_check_comes_last(small, monkeypatch):
@@ -295,7 +295,7 @@ def test_a_host_that_failed_the_pre_check_comes_last(small, monkeypatch):
     # Its successor tries again at once. The victim stays shelved, as b is full.
     site.start_drains()
     assert site.await_move(server) == "c"
-    assert [each.host for each in site.told(Kind.EVICTING)] == ["b", "c"]
+    assert [each.host for each in site.events_of(Kind.EVICTING)] == ["b", "c"]
 
 
 def test_shelved_offload_time_is_not_0(small, monkeypatch):
@@ -318,7 +318,7 @@ def test_the_host_turns_unreliable_during_the_eviction(small):
     server = begin_slowly(site, first, 4)
     site.make_unreliable("a")
     site.machines["a"].calm_down()
-    assert site.admin.settled(server)[HOST] == "b"
+    assert site.admin.await_idle(server)[HOST] == "b"
     assert site.evicted() == {first, second}
     site.await_true_allocations()
 
@@ -349,9 +349,9 @@ def test_a_victim_is_locked_just_as_it_is_chosen(small, monkeypatch):
 def test_a_fault_in_making_room_is_an_alert_and_a_plain_refusal(small, service):
     site = small()
     (victim,) = site.fill("a", 0, vcpus=4)
-    site.front.down.add(service)
+    site.endpoints.down.add(service)
     assert site.refuses(3)
-    assert site.told(Kind.FAULT, reason="preemption")
+    assert site.events_of(Kind.FAULT, reason="preemption")
     assert site.runs(victim)
     site.await_true_allocations()
 
@@ -361,11 +361,11 @@ def test_the_compute_api_goes_down_once_the_hold_is_taken(small, monkeypatch):
     (victim,) = site.fill("a", 0, vcpus=4)
     take = Hold.take
     monkeypatch.setattr(
-        Hold, "take", lambda *args: take(*args) or site.front.down.add("compute")
+        Hold, "take", lambda *args: take(*args) or site.endpoints.down.add("compute")
     )
     assert site.refuses(3)
     assert site.used_vcpus() == {"a": 4}
-    site.front.down.clear()
+    site.endpoints.down.clear()
     site.start_recovery()
     if abilities.CLAIMS:
         site.await_event(Kind.REPAIRED, server=victim)

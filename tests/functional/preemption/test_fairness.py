@@ -23,7 +23,7 @@ HEEDING = {
 def boot(site, client, priority, vcpus=1, **more):
     """Return the server once it runs or has failed."""
     server = client.request("server", site.admin.flavor(priority, vcpus), **more)
-    site.admin.settled(server)
+    site.admin.await_idle(server)
     return server
 
 
@@ -37,7 +37,7 @@ def test_boots_that_use_up_the_cap_block_no_evacuation(small):
     site.stop(site.machines["a"])
     site.set_service("a", forced_down=True)
     site.admin.act(server, "evacuate", {})
-    site.admin.settled(server)
+    site.admin.await_idle(server)
     assert site.host(server) == "b"
     assert site.evicted() == set(victims)
 
@@ -49,7 +49,7 @@ def test_one_project_cannot_use_up_the_cap(small):
     servers = [boot(site, each, 3) for each in (greedy, greedy, other, Client("last"))]
     assert list(map(site.status, servers)) == ["ACTIVE", "ERROR", "ACTIVE", "ERROR"]
     assert len(site.evicted()) == 2
-    assert site.told(Kind.EVICTION_CAP, "greedy")
+    assert site.events_of(Kind.EVICTION_CAP, "greedy")
 
 
 def test_slow_evictions_for_one_project_leave_a_worker_free_for_another(small):
@@ -62,7 +62,7 @@ def test_slow_evictions_for_one_project_leave_a_worker_free_for_another(small):
     site.await_event(Kind.EVICTING)
     assert site.status(boot(site, greedy, 3)) == "ERROR"
     site.machines["a"].slow_disks.difference_update(
-        set(slow) - {site.told(Kind.EVICTING)[0].server}
+        set(slow) - {site.events_of(Kind.EVICTING)[0].server}
     )
     assert site.status(boot(site, Client("other"), 3)) == "ACTIVE"
 
@@ -110,10 +110,10 @@ def test_equal_servers_take_turns(open_site, monkeypatch, sizes):
     servers = [site.boot(0) for _ in range(sum(sizes))]
     for _ in range(len(servers) + 1):
         site.delete(site.boot(3))
-        victim = site.told(Kind.EVICTING)[-1].server
+        victim = site.events_of(Kind.EVICTING)[-1].server
         site.admin.act(victim, "unshelve")
         site.await_server(victim, "ACTIVE")
-    *turns, again = (each.server for each in site.told(Kind.EVICTING))
+    *turns, again = (each.server for each in site.events_of(Kind.EVICTING))
     assert (sorted(turns), again) == (sorted(servers), turns[0])
 
 
@@ -168,7 +168,7 @@ def test_a_project_keeps_to_its_share_while_a_cell_does_not_answer(
         has_other_project,
     )
     assert site.refuses(3, vcpus=2)
-    assert site.told(Kind.EVICTION_CAP)
+    assert site.events_of(Kind.EVICTION_CAP)
 
 
 @releases.CELLS
@@ -187,4 +187,4 @@ def test_the_evictions_in_a_lost_cell_still_count(open_site, monkeypatch):
 
     monkeypatch.setattr(history, "_evictions_since", evictions_since)
     assert site.refuses(3, vcpus=2)
-    assert site.told(Kind.EVICTION_CAP)
+    assert site.events_of(Kind.EVICTION_CAP)

@@ -49,7 +49,7 @@ def kill_after(monkeypatch):
         except Killed:
             if not abilities.CLAIMS:
                 # Its holds were in its memory.
-                claims = args[0].tools.nova.placement_client
+                claims = args[0].deps.nova.placement_client
                 claims.__init__(claims._client)
             # It is what the conductor gets from the queue when its callee has died.
             raise oslo_messaging.MessagingTimeout("No reply") from None
@@ -94,7 +94,7 @@ def test_during_a_boot(small, kill_after, step):
         site.await_server(server, "ERROR")
     else:
         # The conductor asks again, and may find the room that has been made.
-        status = site.admin.settled(server)["status"]
+        status = site.admin.await_idle(server)["status"]
         room = step in ("wait", "hand-over")
         assert status in (("ACTIVE",) if room else ("ACTIVE", "ERROR"))
         assert (status == "ACTIVE") == site.runs(server)
@@ -179,7 +179,7 @@ def test_a_hold_that_has_not_expired_is_left_alone(small):
     server = site.admin.request("newcomer", site.admin.flavor(3, 4))
     site.await_event(Kind.EVICTING)
     site.start_recovery()
-    site.await_looks_at_holds(1)
+    site.await_hold_reads(1)
     site.machines["a"].calm_down()
     site.await_server(server, "ACTIVE")
-    assert not site.told(Kind.REPAIRED)
+    assert not site.events_of(Kind.REPAIRED)

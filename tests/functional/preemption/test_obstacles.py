@@ -13,7 +13,7 @@ from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
-from tests.functional.recovery.conftest import open_ward  # noqa: F401
+from tests.functional.recovery.conftest import open_cluster  # noqa: F401
 
 pytestmark = releases.SHARES
 
@@ -82,11 +82,11 @@ def test_servers_that_would_not_go_or_not_return_are_not_chosen(open_site):
     give_image_property(ordinary, "img_signature", "forged")
     site.boot(3)
     assert site.refuses(3)
-    assert [each.server for each in site.told(Kind.EVICTING)] == [ordinary]
+    assert [each.server for each in site.events_of(Kind.EVICTING)] == [ordinary]
 
     site._nova.flags(reads_volume_keys=True, group="uniserver_auth")
     site.try_boot(3)
-    assert site.told(Kind.EVICTING)[1].server == encrypted
+    assert site.events_of(Kind.EVICTING)[1].server == encrypted
 
 
 @pytest.mark.parametrize("where", ["host", "scheduler"])
@@ -148,20 +148,22 @@ def test_a_drain_unplugs_sr_iov_ports_once_even_across_a_restart(site, monkeypat
     assert attempts == [direct]
 
 
-def rows(ward, *words):
-    status, result = ward.command(*words)
+def rows(cluster, *words):
+    status, result = cluster.command(*words)
     assert status == 0, result
     return result
 
 
-def test_the_drain_and_the_commands_know_the_same_obstacles(open_ward):  # noqa: F811
-    ward = open_ward(2, vcpus=4)
-    shared, vtpm, ordinary = (ward.boot(3, host="a") for _ in range(3))
-    spared, victim = ward.boot(0, 2, host="b"), ward.boot(1, 2, host="b")
+def test_the_drain_and_the_commands_know_the_same_obstacles(open_cluster):  # noqa: F811
+    cluster = open_cluster(2, vcpus=4)
+    shared, vtpm, ordinary = (cluster.boot(3, host="a") for _ in range(3))
+    spared, victim = cluster.boot(0, 2, host="b"), cluster.boot(1, 2, host="b")
     for server in (shared, spared):
         give_share(server)
     give_image_property(vtpm, "hw_tpm_version", "2.0")
-    plan = {each["server"]: each["outcome"] for each in rows(ward, "host", "plan", "a")}
+    plan = {
+        each["server"]: each["outcome"] for each in rows(cluster, "host", "plan", "a")
+    }
     assert plan == {
         shared: "stranded",
         vtpm: "stranded",
@@ -169,39 +171,41 @@ def test_the_drain_and_the_commands_know_the_same_obstacles(open_ward):  # noqa:
         victim: "evicted",
     }
 
-    ward.start_drains()
-    ward.make_unreliable("a")
-    ward.await_move(ordinary)
-    listed = rows(ward, "server", "list", "--status", "stranded")
+    cluster.start_drains()
+    cluster.make_unreliable("a")
+    cluster.await_move(ordinary)
+    listed = rows(cluster, "server", "list", "--status", "stranded")
     assert {each["server"] for each in listed} == {shared, vtpm}
     for each in listed:
-        assert ward.told(Kind.STRANDED, each["reason"], server=each["server"])
+        assert cluster.events_of(Kind.STRANDED, each["reason"], server=each["server"])
 
 
-def test_room_list_shows_which_project_keeps_how_much_and_why(open_ward):  # noqa: F811
-    ward = open_ward(2, {"DEFAULT": {"reclaim_instance_interval": 3600}}, vcpus=16)
+def test_room_list_shows_which_project_keeps_how_much_and_why(open_cluster):  # noqa: F811
+    cluster = open_cluster(
+        2, {"DEFAULT": {"reclaim_instance_interval": 3600}}, vcpus=16
+    )
     alice, bob = Client("alice"), Client("bob")
-    small, large = ward.admin.flavor(0), ward.admin.flavor(1, 2)
+    small, large = cluster.admin.flavor(0), cluster.admin.flavor(1, 2)
     rescued = [alice.request("server", each) for each in (small, large)]
     resized, shared, deleted, stopped = (bob.request("server", small) for _ in range(4))
-    high = bob.request("server", ward.admin.flavor(2))
+    high = bob.request("server", cluster.admin.flavor(2))
     for server in (*rescued, resized, shared, deleted, stopped, high):
-        ward.await_server(server, "ACTIVE")
+        cluster.await_server(server, "ACTIVE")
     give_share(shared)
     for server in (*rescued, high):
-        ward.admin.act(server, "rescue")
+        cluster.admin.act(server, "rescue")
     bob.act(resized, "resize", {"flavorRef": large})
     bob.act(stopped, "os-stop")
     bob.call("DELETE", f"/servers/{deleted}")
     for server in (*rescued, resized, stopped, deleted, high):
-        ward.admin.settled(server)
+        cluster.admin.await_idle(server)
 
-    found = rows(ward, "room", "list")
+    found = rows(cluster, "room", "list")
     assert {(r["project"], r["code"]): (r["servers"], r["vcpus"]) for r in found} == {
         ("alice", "rescued"): (2, 3),
         ("bob", "resized"): (1, 3),
         ("bob", "share"): (1, 1),
         ("bob", "soft-delete"): (1, 1),
     }
-    each = rows(ward, "room", "list", "--servers")
+    each = rows(cluster, "room", "list", "--servers")
     assert {r["server"] for r in each} == {*rescued, resized, shared, deleted}

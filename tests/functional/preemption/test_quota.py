@@ -70,7 +70,7 @@ def test_boots_race_for_the_quota_of_one(small, monkeypatch, options, restrict):
     go, flavor = hold_back_the_scheduler(site, monkeypatch), site.admin.flavor(3)
     servers = [tenant.request("server", flavor) for _ in range(3)]
     go.set()
-    statuses = [site.admin.settled(each)["status"] for each in servers]
+    statuses = [site.admin.await_idle(each)["status"] for each in servers]
     assert (statuses, len(site.evicted())) == (["ACTIVE", "ERROR", "ERROR"], 1)
 
 
@@ -79,9 +79,9 @@ def test_boots_within_the_quota_make_room_at_the_same_time(small):
     site.machines["a"].slow_disks.update(site.fill("a", 0, 0))
     limit("instances", 2)
     servers = [tenant.request("server", site.admin.flavor(3, 2)) for _ in range(2)]
-    wait_until(lambda: len(site.told(Kind.EVICTING)) == 2, "two evictions")
+    wait_until(lambda: len(site.events_of(Kind.EVICTING)) == 2, "two evictions")
     site.machines["a"].calm_down()
-    assert [site.admin.settled(each)["status"] for each in servers] == ["ACTIVE"] * 2
+    assert [site.admin.await_idle(each)["status"] for each in servers] == ["ACTIVE"] * 2
 
 
 def test_a_later_boot_that_needs_no_victim_leaves_the_quota_to_an_earlier(small):
@@ -95,7 +95,7 @@ def test_a_later_boot_that_needs_no_victim_leaves_the_quota_to_an_earlier(small)
     # A request that comes after it shows that it has had its time in the scheduler.
     site.try_boot(0, vcpus=2)
     site.machines["a"].calm_down()
-    statuses = [site.admin.settled(each)["status"] for each in (first, second)]
+    statuses = [site.admin.await_idle(each)["status"] for each in (first, second)]
     assert statuses == ["ACTIVE", "ERROR"]
 
 
@@ -114,7 +114,7 @@ def test_with_more_boots_in_line_than_can_wait_nobody_is_evicted(small, monkeypa
     for _ in range(2):
         tenant.request("later", site.admin.flavor(0))
     turns[0].set()
-    status = site.admin.settled(first)["status"]
+    status = site.admin.await_idle(first)["status"]
     turns[1].set()
     assert (status, site.evicted()) == ("ERROR", set())
 
@@ -144,6 +144,6 @@ def test_unshelves_race_for_quota_that_is_counted_from_placement(small, monkeypa
     for each in servers:
         tenant.act(each, "unshelve")
     go.set()
-    statuses = sorted(site.admin.settled(each)["status"] for each in servers)
+    statuses = sorted(site.admin.await_idle(each)["status"] for each in servers)
     assert statuses == ["ACTIVE", "SHELVED_OFFLOADED"]
     assert len(site.evicted().intersection(victims)) == 1

@@ -11,7 +11,7 @@ from tests.functional import releases
 
 def await_rounds(site, rounds=4):
     def lists():
-        return site.front.requests.count(
+        return site.endpoints.requests.count(
             ("uniserver", "compute", "GET", "/v2.1/servers/detail")
         )
 
@@ -168,10 +168,10 @@ def test_it_outlasts_an_outage_of_the_apis(small):
     site = small()
     (victim,) = site.fill("a", 0, vcpus=4)
     site.delete(site.boot(3))
-    site.front.down.add("keystone")
+    site.endpoints.down.add("keystone")
     site.start_recovery()
     site.await_event(Kind.FAULT, reason="victims")
-    site.front.down.clear()
+    site.endpoints.down.clear()
     site.await_server(victim, "ACTIVE")
 
 

@@ -56,7 +56,9 @@ def await_snapshots(site, *servers):
 
 def await_sweeps(site):
     def lists():
-        return site.front.requests.count(("uniserver", "image", "GET", "/v2/images"))
+        return site.endpoints.requests.count(
+            ("uniserver", "image", "GET", "/v2/images")
+        )
 
     goal = lists() + 2
     wait_until(lambda: lists() >= goal, "the snapshots to be listed")
@@ -79,7 +81,7 @@ def test_the_owner_unshelves_or_deletes_while_the_service_is_down_or_up(site):
     await_snapshots(site, shelved)
     assert owners_images <= set(site._nova.images)
     assert sorted(
-        (e.server, e.reason) for e in site.told(Kind.SNAPSHOT_DELETED)
+        (e.server, e.reason) for e in site.events_of(Kind.SNAPSHOT_DELETED)
     ) == sorted(
         [
             (early, "server_unshelved"),
@@ -111,7 +113,7 @@ def test_a_failed_unshelve_keeps_it_even_if_the_server_is_reset(site, monkeypatc
 
     monkeypatch.setattr(MachineDriver, "spawn", fail)
     owner.act(victim, "unshelve")
-    owner.settled(victim)
+    owner.await_idle(victim)
     site.admin.act(victim, "os-resetState", {"state": "active"})
     site.start_recovery()
     await_snapshots(site, victim)
@@ -128,7 +130,7 @@ def test_it_stays_for_a_server_that_was_built_from_it(site):
     site.await_server(copy, "SOFT_DELETED")
     site.start_recovery()
     await_snapshots(site, victim)
-    assert site.told(Kind.WAITING, reason="snapshot_in_use", server=victim)
+    assert site.events_of(Kind.WAITING, reason="snapshot_in_use", server=victim)
     owner.act(copy, "forceDelete")
     await_snapshots(site)
 
@@ -159,7 +161,7 @@ def test_images_that_only_look_like_ours_and_a_lost_cells_are_kept(site, monkeyp
     site.start_recovery()
     await_snapshots(site, lost, elsewhere)
     assert "of-a-tenant" in images
-    assert site.told(Kind.LEFTOVERS, reason="server_unknown", server=elsewhere)
+    assert site.events_of(Kind.LEFTOVERS, reason="server_unknown", server=elsewhere)
 
 
 def test_a_dry_run_and_an_outage_of_glance_only_put_it_off(site):
@@ -169,11 +171,11 @@ def test_a_dry_run_and_an_outage_of_glance_only_put_it_off(site):
     dry = site.start_recovery({"uniserver": {"dry_run": True}})
     site.await_event(Kind.DRY_RUN, reason="server_deleted", server=victim)
     dry.stop()
-    site.front.down.add("image")
+    site.endpoints.down.add("image")
     site.start_recovery()
     site.await_event(Kind.FAULT)
     assert victim in snapshots(site)
-    site.front.down.clear()
+    site.endpoints.down.clear()
     await_snapshots(site)
 
 

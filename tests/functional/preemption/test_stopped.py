@@ -154,7 +154,7 @@ def test_paused_and_suspended_servers_shut_down_cleanly_and_return_stopped(
     paused, suspended = site.fill("a", 0, 0)
     for server, action in ((paused, "pause"), (suspended, "suspend")):
         site.admin.act(server, action)
-        site.admin.settled(server)
+        site.admin.await_idle(server)
     calls = []
     monkeypatch.setattr(MachineDriver, "unpause", lambda _, it: calls.append(it.uuid))
     monkeypatch.setattr(

@@ -1,17 +1,19 @@
 import pytest
 
 from nova_uniserver.demo.machine import MachineDriver
-from tests.functional.recovery.ward import Ward
+from tests.functional.recovery.cluster import Cluster
 
 
 @pytest.fixture
-def open_ward(monkeypatch):
+def open_cluster(monkeypatch):
     """Starts a cloud in which hosts die. A guest that runs twice fails the test."""
-    wards, twice = [], []
+    clusters, twice = [], []
 
     def watching(start):
         def watched(driver, context, instance, *args, **more):
-            others = [m for m in wards[0].machines.values() if m is not driver.machine]
+            others = [
+                m for m in clusters[0].machines.values() if m is not driver.machine
+            ]
             twice.extend(m.name for m in others if instance.uuid in m.running())
             start(driver, context, instance, *args, **more)
 
@@ -21,17 +23,17 @@ def open_ward(monkeypatch):
         monkeypatch.setattr(MachineDriver, name, watching(getattr(MachineDriver, name)))
 
     def start(hosts=3, options=None, vcpus=8):
-        wards.append(Ward(options).__enter__())
+        clusters.append(Cluster(options).__enter__())
         for name in "abcdefgh"[:hosts]:
-            wards[0].add(name, vcpus=vcpus)
-        return wards[0]
+            clusters[0].add(name, vcpus=vcpus)
+        return clusters[0]
 
     yield start
-    for ward in wards:
-        ward.__exit__()
+    for cluster in clusters:
+        cluster.__exit__()
     assert not twice
 
 
 @pytest.fixture
-def ward(open_ward):
-    return open_ward()
+def cluster(open_cluster):
+    return open_cluster()

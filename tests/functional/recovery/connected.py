@@ -4,7 +4,7 @@ from nova import context
 from nova.tests import fixtures
 from nova.volume import cinder
 
-from nova_uniserver.demo import front
+from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.client import IMAGE
 from nova_uniserver.demo.machine import MachineDriver
 from tests.functional import releases
@@ -16,19 +16,19 @@ PORT = fixtures.NeutronFixture.port_1
 def prepare(monkeypatch):
     """Call it before the cloud starts, which copies the port."""
     for key in ("tenant_id", "project_id"):
-        monkeypatch.setitem(PORT, key, front.ADMIN)
+        monkeypatch.setitem(PORT, key, endpoints.ADMIN)
     monkeypatch.setattr(
         MachineDriver, "get_volume_connector", lambda d, _: {"host": d.machine.name}
     )
 
 
-def boot(ward):
+def boot(cluster):
     """Boot a server on host a, with a root disk from an image and a volume."""
     mapping = {"uuid": VOLUME, "source_type": "volume", "destination_type": "volume"}
     root = {"uuid": IMAGE, "source_type": "image", "destination_type": "local"}
     disks = [root | {"boot_index": 0}, mapping]
     networks = [{"port": PORT["id"]}]
-    return ward.boot(1, host="a", networks=networks, block_device_mapping_v2=disks)
+    return cluster.boot(1, host="a", networks=networks, block_device_mapping_v2=disks)
 
 
 def hosts(server):

@@ -25,63 +25,63 @@ def add_a_tempting_host(site):
     site.add("large", {"uniserver_margins": {"mode": "extended"}})
 
 
-def planned(ward):
-    _, rows = ward.command("host", "plan", "a")
+def planned(cluster):
+    _, rows = cluster.command("host", "plan", "a")
     return {row["server"]: row["destination"] for row in rows}
 
 
-def test_two_workers_evacuate_it_to_the_host_with_room_for_all(open_ward):
-    ward = open_ward(1)
-    add_a_tempting_host(ward)
-    ward.add_worker()
-    *members, stopped = group_on_a(ward, 3, 3, 0, 3)
-    ward.admin.act(stopped, "os-stop")
-    ward.await_server(stopped, "SHUTOFF")
-    assert planned(ward) == dict.fromkeys(members, "large") | {stopped: None}
-    ward.watch()
-    ward.die("a")
-    assert {ward.await_rescue(each) for each in members} == {"large"}
-    assert [ward.evacuations(each) for each in members] == [1, 1, 1]
-    ward.await_true_allocations()
+def test_two_workers_evacuate_it_to_the_host_with_room_for_all(open_cluster):
+    cluster = open_cluster(1)
+    add_a_tempting_host(cluster)
+    cluster.add_worker()
+    *members, stopped = group_on_a(cluster, 3, 3, 0, 3)
+    cluster.admin.act(stopped, "os-stop")
+    cluster.await_server(stopped, "SHUTOFF")
+    assert planned(cluster) == dict.fromkeys(members, "large") | {stopped: None}
+    cluster.watch()
+    cluster.die("a")
+    assert {cluster.await_evacuation(each) for each in members} == {"large"}
+    assert [cluster.evacuations(each) for each in members] == [1, 1, 1]
+    cluster.await_true_allocations()
 
 
-def test_it_waits_until_one_host_has_room_for_all(open_ward):
-    ward = open_ward(1)
-    ward.add("b", vcpus=4)
-    members = group_on_a(ward, 3, 0)
+def test_it_waits_until_one_host_has_room_for_all(open_cluster):
+    cluster = open_cluster(1)
+    cluster.add("b", vcpus=4)
+    members = group_on_a(cluster, 3, 0)
     # A member of low priority evicts nobody, so neither does its group.
-    other = ward.boot(0, 2, host="b")
-    assert planned(ward) == dict.fromkeys(members)
-    ward.watch()
-    ward.die("a")
+    other = cluster.boot(0, 2, host="b")
+    assert planned(cluster) == dict.fromkeys(members)
+    cluster.watch()
+    cluster.die("a")
     for each in members:
-        ward.await_event(Kind.STRANDED, reason="no_valid_host", server=each)
-    assert "affinity group" in ward.admin.settled(members[0])["fault"]["message"]
-    assert not ward.evicted()
-    ward.delete(other)
-    assert {ward.await_rescue(each) for each in members} == {"b"}
+        cluster.await_event(Kind.STRANDED, reason="no_valid_host", server=each)
+    assert "affinity group" in cluster.admin.await_idle(members[0])["fault"]["message"]
+    assert not cluster.evicted()
+    cluster.delete(other)
+    assert {cluster.await_evacuation(each) for each in members} == {"b"}
 
 
-def test_room_is_made_for_a_whole_group_of_high_priority(open_ward):
-    ward = open_ward(1, {"uniserver_recovery": {"restore_delay": 3600}}, vcpus=4)
-    ward.add("small", vcpus=2)
-    ward.add("large", vcpus=4)
-    ward.add_worker()
-    members = group_on_a(ward, 3, 3)
-    ward.fill("small", 0)
-    victims = ward.fill("large", 1, 1)
-    assert planned(ward) == dict.fromkeys(members, "large") | dict.fromkeys(victims)
-    ward.watch()
-    ward.die("a")
-    assert {ward.await_rescue(each) for each in members} == {"large"}
-    assert ward.evicted() == set(victims)
-    ward.await_true_allocations()
+def test_room_is_made_for_a_whole_group_of_high_priority(open_cluster):
+    cluster = open_cluster(1, {"uniserver_recovery": {"restore_delay": 3600}}, vcpus=4)
+    cluster.add("small", vcpus=2)
+    cluster.add("large", vcpus=4)
+    cluster.add_worker()
+    members = group_on_a(cluster, 3, 3)
+    cluster.fill("small", 0)
+    victims = cluster.fill("large", 1, 1)
+    assert planned(cluster) == dict.fromkeys(members, "large") | dict.fromkeys(victims)
+    cluster.watch()
+    cluster.die("a")
+    assert {cluster.await_evacuation(each) for each in members} == {"large"}
+    assert cluster.evicted() == set(victims)
+    cluster.await_true_allocations()
 
 
-def test_it_goes_elsewhere_if_its_first_member_fails(open_ward, monkeypatch):
-    ward = open_ward(2, {"uniserver_evacuation": {"max_concurrent": 1}})
-    ward.add("broken", vcpus=64)
-    members, spawn = group_on_a(ward, 3, 3), MachineDriver.spawn
+def test_it_goes_elsewhere_if_its_first_member_fails(open_cluster, monkeypatch):
+    cluster = open_cluster(2, {"uniserver_evacuation": {"max_concurrent": 1}})
+    cluster.add("broken", vcpus=64)
+    members, spawn = group_on_a(cluster, 3, 3), MachineDriver.spawn
 
     def fail_there(driver, *args, **more):
         if driver.machine.name == "broken":
@@ -89,11 +89,11 @@ def test_it_goes_elsewhere_if_its_first_member_fails(open_ward, monkeypatch):
         spawn(driver, *args, **more)
 
     monkeypatch.setattr(MachineDriver, "spawn", fail_there)
-    ward.watch()
-    ward.die("a")
-    assert {ward.await_rescue(each) for each in members} == {"b"}
-    assert sum(map(ward.evacuations, members)) == 3
-    ward.await_true_allocations()
+    cluster.watch()
+    cluster.die("a")
+    assert {cluster.await_evacuation(each) for each in members} == {"b"}
+    assert sum(map(cluster.evacuations, members)) == 3
+    cluster.await_true_allocations()
 
 
 def test_a_drain_that_is_killed_half_way_keeps_the_room_and_goes_on(open_site):
@@ -152,15 +152,15 @@ def test_an_operator_cannot_split_it(open_site):
     assert site.running_on(first) == ["a"]
 
 
-def test_one_member_of_high_priority_wins_no_room_for_the_others(open_ward):
-    ward = open_ward(1)
-    ward.add("b", vcpus=4)
-    members, (other,) = group_on_a(ward, 3, 0), ward.fill("a", 1)
-    ward.watch()
-    ward.die("a")
+def test_one_member_of_high_priority_wins_no_room_for_the_others(open_cluster):
+    cluster = open_cluster(1)
+    cluster.add("b", vcpus=4)
+    members, (other,) = group_on_a(cluster, 3, 0), cluster.fill("a", 1)
+    cluster.watch()
+    cluster.die("a")
     for each in members:
-        ward.await_event(Kind.STRANDED, reason="no_valid_host", server=each)
-    assert ward.await_rescue(other) == "b"
+        cluster.await_event(Kind.STRANDED, reason="no_valid_host", server=each)
+    assert cluster.await_evacuation(other) == "b"
 
 
 def test_a_host_of_an_earlier_release_does_not_split_it(open_site, monkeypatch):

@@ -18,8 +18,8 @@ def on(store):
     return {"uniserver": {"disk_store": store}}
 
 
-def destinations(ward, server):
-    return [each["dest_compute"] for each in ward.migrations(server)]
+def destinations(cluster, server):
+    return [each["dest_compute"] for each in cluster.migrations(server)]
 
 
 def break_spawning(monkeypatch, host):
@@ -33,15 +33,15 @@ def break_spawning(monkeypatch, host):
     monkeypatch.setattr(MachineDriver, "spawn", fail_there)
 
 
-def lock_the_scheduler_out(ward, monkeypatch):
+def lock_the_scheduler_out(cluster, monkeypatch):
     """As with a wrong password on the scheduler alone, and a user given by name."""
-    scheduler = ward.scheduler
+    scheduler = cluster.scheduler
     (ours,) = (
         each
         for each in scheduler.host_manager.enabled_filters
         if type(each).__name__ == "UniServerFilter"
     )
-    locked_out = [ours._api.access, scheduler.preemptor.tools.compute.access]
+    locked_out = [ours._api.access, scheduler.preemptor.deps.compute.access]
 
     for each in locked_out:
         each.session.auth.auth_methods[0].user_id = None
@@ -58,102 +58,110 @@ def lock_the_scheduler_out(ward, monkeypatch):
         monkeypatch.setattr(Api, name, refusing(getattr(Api, name)))
 
 
-def test_a_retry_avoids_the_empty_host_where_it_failed(open_ward, monkeypatch):
-    ward = open_ward(1)
+def test_a_retry_avoids_the_empty_host_where_it_failed(open_cluster, monkeypatch):
+    cluster = open_cluster(1)
     # The weigher likes it less.
-    ward.add("b", {"uniserver_margins": {"mode": "extended"}})
-    ward.add("broken")
-    server = ward.boot(3, host="a")
+    cluster.add("b", {"uniserver_margins": {"mode": "extended"}})
+    cluster.add("broken")
+    server = cluster.boot(3, host="a")
     break_spawning(monkeypatch, "broken")
-    ward.watch()
-    ward.die("a")
-    wait_until(lambda: len(list(filter(None, destinations(ward, server)))) > 1, "two")
-    assert destinations(ward, server)[:2] == ["broken", "b"]
-    ward.await_rescue(server)
+    cluster.watch()
+    cluster.die("a")
+    wait_until(
+        lambda: len(list(filter(None, destinations(cluster, server)))) > 1, "two"
+    )
+    assert destinations(cluster, server)[:2] == ["broken", "b"]
+    cluster.await_evacuation(server)
 
 
-def test_room_is_made_rather_than_fail_on_one_host_for_good(open_ward, monkeypatch):
-    ward = open_ward(2, vcpus=2)
-    ward.add("broken", vcpus=64)
-    server, victim = ward.boot(3, 2, host="a"), ward.boot(0, 2, host="b")
+def test_room_is_made_rather_than_fail_on_one_host_for_good(open_cluster, monkeypatch):
+    cluster = open_cluster(2, vcpus=2)
+    cluster.add("broken", vcpus=64)
+    server, victim = cluster.boot(3, 2, host="a"), cluster.boot(0, 2, host="b")
     break_spawning(monkeypatch, "broken")
-    ward.watch({"uniserver_recovery": {"restore_delay": 3600}})
-    ward.die("a")
-    wait_until(lambda: len(list(filter(None, destinations(ward, server)))) > 2, "three")
-    assert destinations(ward, server)[:3] == ["broken", "broken", "b"]
-    ward.await_rescue(server)
-    assert ward.evicted() == {victim}
+    cluster.watch({"uniserver_recovery": {"restore_delay": 3600}})
+    cluster.die("a")
+    wait_until(
+        lambda: len(list(filter(None, destinations(cluster, server)))) > 2, "three"
+    )
+    assert destinations(cluster, server)[:3] == ["broken", "broken", "b"]
+    cluster.await_evacuation(server)
+    assert cluster.evicted() == {victim}
 
 
-def test_an_evacuation_never_goes_to_a_silent_host(open_ward):
-    ward = open_ward(2, {"uniserver_fencing": {"max_silent": 2, "max_silent_share": 1}})
-    ward.add("silent", vcpus=64)
-    server = ward.boot(3, host="a")
-    ward.set_service("b", status="disabled")
-    ward.watch()
-    ward.machines["silent"].panel.break_bmc()
-    ward.die("silent", "a")
+def test_an_evacuation_never_goes_to_a_silent_host(open_cluster):
+    cluster = open_cluster(
+        2, {"uniserver_fencing": {"max_silent": 2, "max_silent_share": 1}}
+    )
+    cluster.add("silent", vcpus=64)
+    server = cluster.boot(3, host="a")
+    cluster.set_service("b", status="disabled")
+    cluster.watch()
+    cluster.machines["silent"].bmc.break_bmc()
+    cluster.die("silent", "a")
 
-    wait_until(lambda: ward.migrations(server), "a first try")
-    wait_until(lambda: ward.status(server) == "ERROR", "its refusal", 20)
-    assert "heartbeat" in ward.admin.server(server)["fault"]["message"]
-    ward.set_service("b", status="enabled")
-    assert ward.await_rescue(server) == "b"
+    wait_until(lambda: cluster.migrations(server), "a first try")
+    wait_until(lambda: cluster.status(server) == "ERROR", "its refusal", 20)
+    assert "heartbeat" in cluster.admin.server(server)["fault"]["message"]
+    cluster.set_service("b", status="enabled")
+    assert cluster.await_evacuation(server) == "b"
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
 def test_an_operator_evacuates_without_the_schedulers_login(
-    open_ward, monkeypatch, dry_run
+    open_cluster, monkeypatch, dry_run
 ):
-    ward = open_ward(0, {"uniserver": {"dry_run": dry_run}})
-    ward.add("a")
-    ward.add("b")
-    server = ward.boot(3, host="a")
-    lock_the_scheduler_out(ward, monkeypatch)
-    ward.die("a")
-    ward.set_service("a", forced_down=True)
-    ward.admin.act(server, "evacuate", {})
+    cluster = open_cluster(0, {"uniserver": {"dry_run": dry_run}})
+    cluster.add("a")
+    cluster.add("b")
+    server = cluster.boot(3, host="a")
+    lock_the_scheduler_out(cluster, monkeypatch)
+    cluster.die("a")
+    cluster.set_service("a", forced_down=True)
+    cluster.admin.act(server, "evacuate", {})
     wait_until(
-        lambda: ward.statuses(server)[0] in ("done", "error", "failed"), "its end"
+        lambda: cluster.statuses(server)[0] in ("done", "error", "failed"), "its end"
     )
-    assert ward.host(server) == "b"
+    assert cluster.host(server) == "b"
 
 
-def test_ours_keeps_to_its_store_without_the_schedulers_login(open_ward, monkeypatch):
-    ward = open_ward(1)
-    ward.add("other", on("other"), vcpus=64)
-    server = ward.boot(3, host="a")
-    lock_the_scheduler_out(ward, monkeypatch)
-    ward.watch()
-    ward.die("a")
-    ward.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
-    assert "disk store" in ward.admin.settled(server)["fault"]["message"]
-    ward.add("b")
-    assert ward.await_rescue(server) == "b"
+def test_ours_keeps_to_its_store_without_the_schedulers_login(
+    open_cluster, monkeypatch
+):
+    cluster = open_cluster(1)
+    cluster.add("other", on("other"), vcpus=64)
+    server = cluster.boot(3, host="a")
+    lock_the_scheduler_out(cluster, monkeypatch)
+    cluster.watch()
+    cluster.die("a")
+    cluster.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
+    assert "disk store" in cluster.admin.await_idle(server)["fault"]["message"]
+    cluster.add("b")
+    assert cluster.await_evacuation(server) == "b"
 
 
 def test_a_host_without_an_fsid_is_matched_until_a_second_cluster_shows(
-    open_ward, monkeypatch
+    open_cluster, monkeypatch
 ):
     # No operator may write an fsid into disk_store, but here it stands in for Ceph.
     (option,) = (each for each in conf.service.OPTS if each.name == "disk_store")
     monkeypatch.setattr(option.type, "regex", None)
-    ward = open_ward(0)
-    ward.add("a", on("rbd:vms"))
-    ward.add("east", on(EAST), vcpus=1)
-    first, second = ward.boot(3, host="a"), ward.boot(2, host="a")
-    assert ward.command("host", "plan", "a")[1][0]["destination"] == "east"
-    ward.watch()
-    ward.die("a")
-    assert ward.await_rescue(first) == "east"
+    cluster = open_cluster(0)
+    cluster.add("a", on("rbd:vms"))
+    cluster.add("east", on(EAST), vcpus=1)
+    first, second = cluster.boot(3, host="a"), cluster.boot(2, host="a")
+    assert cluster.command("host", "plan", "a")[1][0]["destination"] == "east"
+    cluster.watch()
+    cluster.die("a")
+    assert cluster.await_evacuation(first) == "east"
 
-    ward.await_event(Kind.STRANDED, reason="no_valid_host", server=second)
-    ward.add("west", on(WEST))
+    cluster.await_event(Kind.STRANDED, reason="no_valid_host", server=second)
+    cluster.add("west", on(WEST))
     wait_until(
         lambda: (
             "disk store"
-            in ward.admin.server(second).get("fault", {}).get("message", "")
+            in cluster.admin.server(second).get("fault", {}).get("message", "")
         ),
         "a refusal by the store",
     )
-    assert ward.host(second) == "a"
+    assert cluster.host(second) == "a"

@@ -6,75 +6,77 @@ from nova_uniserver.reporting.events import Kind
 from tests.fence_devices import EATON, Bmc, Pdu, section
 
 
-def wiring(ward, *sections):
-    (path := ward.directory / "real-devices").write_text("".join(sections))
+def wiring(cluster, *sections):
+    (path := cluster.directory / "real-devices").write_text("".join(sections))
     return {"uniserver_fencing": {"devices_file": str(path)}}
 
 
-def supply(ward, host, *feeds):
+def supply(cluster, host, *feeds):
     """Let the host run for as long as any of these devices' outlets is on."""
 
     def follow():
         if not any(device.power[outlet] for device, outlet in feeds):
-            (ward.machines[host].panel.path / "on").unlink(missing_ok=True)
+            (cluster.machines[host].bmc.path / "on").unlink(missing_ok=True)
 
     for device, _ in feeds:
         device.on_change = follow
 
 
-def await_trusted(ward, host, count):
-    wait_until(lambda: len(ward.marks().trust[host].devices) == count, "trust")
+def await_trusted(cluster, host, count):
+    wait_until(lambda: len(cluster.marks().trust[host].devices) == count, "trust")
 
 
-def test_both_plugs_are_cut_by_a_service_that_never_saw_the_host_run(open_ward):
-    ward = open_ward(2)
-    server = ward.boot(3, host="a")
+def test_both_plugs_are_cut_by_a_service_that_never_saw_the_host_run(open_cluster):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
     with Pdu() as pdu:
-        supply(ward, "a", (pdu, 7), (pdu, 19))
-        options = wiring(ward, pdu.section("a pdu", "7,19"))
-        ward.watch(options, trusted=["a"])
-        await_trusted(ward, "a", 2)
-        ward.recovery.stop()
-        ward.die("a", cut=True)
-        ward.watch(options, trusted=["a"])
-        ward.await_rescue(server)
+        supply(cluster, "a", (pdu, 7), (pdu, 19))
+        options = wiring(cluster, pdu.section("a pdu", "7,19"))
+        cluster.watch(options, trusted=["a"])
+        await_trusted(cluster, "a", 2)
+        cluster.recovery.stop()
+        cluster.die("a", cut=True)
+        cluster.watch(options, trusted=["a"])
+        cluster.await_evacuation(server)
         assert pdu.off == {7, 19}
 
 
-def test_a_level_of_two_pdus_follows_a_bmc_that_does_not_switch(open_ward, tmp_path):
-    ward = open_ward(2)
-    server = ward.boot(3, host="a")
+def test_a_level_of_two_pdus_follows_a_bmc_that_does_not_switch(open_cluster, tmp_path):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
     with Bmc(tmp_path) as bmc, Pdu() as left, Pdu(EATON) as right:
         bmc.stuck.add("1")
-        supply(ward, "a", (left, 7), (right, 7))
+        supply(cluster, "a", (left, 7), (right, 7))
         sections = (
             left.section("a left", 7, level=2),
             right.section("a right", 7, level=2),
             bmc.section("a bmc", level=1, power_timeout=1),
         )
-        ward.watch(wiring(ward, *sections), trusted=["a"])
-        await_trusted(ward, "a", 3)
-        ward.die("a", cut=True)
-        ward.await_rescue(server)
+        cluster.watch(wiring(cluster, *sections), trusted=["a"])
+        await_trusted(cluster, "a", 3)
+        cluster.die("a", cut=True)
+        cluster.await_evacuation(server)
         assert left.off == right.off == {7}
 
 
-def test_an_outlet_that_does_not_exist_confirms_nothing(open_ward):
-    ward = open_ward(2)
-    server = ward.boot(3, host="a")
+def test_an_outlet_that_does_not_exist_confirms_nothing(open_cluster):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
     with Pdu() as pdu:
-        ward.watch(wiring(ward, pdu.section("a pdu", 77)), trusted=[])
-        ward.await_event(Kind.FENCE_DEVICE, host="a")
-        ward.die("a", cut=True)
-        ward.await_silence("a")
+        cluster.watch(wiring(cluster, pdu.section("a pdu", 77)), trusted=[])
+        cluster.await_event(Kind.FENCE_DEVICE, host="a")
+        cluster.die("a", cut=True)
+        cluster.await_silence("a")
         verdicts = (Kind.FENCED, Kind.UNFENCED, Kind.FENCE_FAILED)
-        wait_until(lambda: any(ward.told(k, host="a") for k in verdicts), "a verdict")
-        assert not ward.told(Kind.FENCED)
-        ward.assert_untouched(server)
+        wait_until(
+            lambda: any(cluster.events_of(k, host="a") for k in verdicts), "a verdict"
+        )
+        assert not cluster.events_of(Kind.FENCED)
+        cluster.assert_untouched(server)
 
 
-def test_the_service_does_not_start_with_devices_that_would_mislead_it(open_ward):
-    ward, here = open_ward(0), {"ip": "127.0.0.1"}
+def test_the_service_does_not_start_with_devices_that_would_mislead_it(open_cluster):
+    cluster, here = open_cluster(0), {"ip": "127.0.0.1"}
     files = {
         "fence_scsi": section("a disk", "fence_scsi", plug="a"),
         "fence_sbd": section("a disk", "fence_sbd", plug="a"),
@@ -86,7 +88,7 @@ def test_the_service_does_not_start_with_devices_that_would_mislead_it(open_ward
 
     def refuses(cause):
         try:
-            ward.start_recovery(wiring(ward, files[cause])).stop()
+            cluster.start_recovery(wiring(cluster, files[cause])).stop()
         except BadInput as error:
             return cause in str(error)
         return False

@@ -44,16 +44,16 @@ def started(monkeypatch):
     return hosts
 
 
-def frozen(ward, action, priority=1, vcpus=1):
-    server = ward.boot(priority, vcpus, host="a")
-    ward.admin.act(server, action)
-    ward.await_server(server, STATUS[action])
+def frozen(cluster, action, priority=1, vcpus=1):
+    server = cluster.boot(priority, vcpus, host="a")
+    cluster.admin.act(server, action)
+    cluster.await_server(server, STATUS[action])
     return server
 
 
-def await_stopped_on(ward, server, host):
-    ward.await_event(Kind.EVACUATED, server=server)
-    assert (ward.host(server), ward.status(server)) == (host, "SHUTOFF")
+def await_stopped_on(cluster, server, host):
+    cluster.await_event(Kind.EVACUATED, server=server)
+    assert (cluster.host(server), cluster.status(server)) == (host, "SHUTOFF")
 
 
 def refuse_evacuations(patch):
@@ -67,55 +67,55 @@ def refuse_evacuations(patch):
 
 @pytest.mark.parametrize("action", STATUS)
 def test_a_successor_moves_it_without_ever_starting_it(
-    open_ward, monkeypatch, started, action
+    open_cluster, monkeypatch, started, action
 ):
-    ward = open_ward(2)
-    server = frozen(ward, action)
-    (row,) = ward.command("host", "plan", "a")[1]
+    cluster = open_cluster(2)
+    server = frozen(cluster, action)
+    (row,) = cluster.command("host", "plan", "a")[1]
     assert "b" in row.values()
     with monkeypatch.context() as patch:
         refuse_evacuations(patch)
-        first = ward.watch()
-        ward.die("a")
-        ward.await_event(Kind.FAULT, server=server)
+        first = cluster.watch()
+        cluster.die("a")
+        cluster.await_event(Kind.FAULT, server=server)
         first.stop()
-    assert ward.status(server) == "ACTIVE"
+    assert cluster.status(server) == "ACTIVE"
 
-    ward.watch()
-    await_stopped_on(ward, server, "b")
+    cluster.watch()
+    await_stopped_on(cluster, server, "b")
     assert started == ["a"]
-    ward.admin.act(server, "os-start")
-    assert ward.await_rescue(server) == "b"
+    cluster.admin.act(server, "os-start")
+    assert cluster.await_evacuation(server) == "b"
 
 
 def test_it_stays_off_if_its_host_returns_after_the_reset(
-    open_ward, monkeypatch, started
+    open_cluster, monkeypatch, started
 ):
-    ward = open_ward(2)
-    server = frozen(ward, "pause")
+    cluster = open_cluster(2)
+    server = frozen(cluster, "pause")
     refuse_evacuations(monkeypatch)
-    ward.watch()
-    ward.die("a")
-    ward.await_event(Kind.FAULT, server=server)
-    ward.power_on("a")
-    ward.await_rejoined("a")
-    ward.await_server(server, "SHUTOFF")
+    cluster.watch()
+    cluster.die("a")
+    cluster.await_event(Kind.FAULT, server=server)
+    cluster.power_on("a")
+    cluster.await_rejoined("a")
+    cluster.await_server(server, "SHUTOFF")
     assert started == ["a"]
 
 
 @pytest.mark.parametrize("how", ["suspend", "evacuate"])
-def test_it_stays_off_after_a_try_has_failed(open_ward, monkeypatch, started, how):
-    ward = open_ward(2, {"uniserver_evacuation": {"evacuate_stopped": True}})
+def test_it_stays_off_after_a_try_has_failed(open_cluster, monkeypatch, started, how):
+    cluster = open_cluster(2, {"uniserver_evacuation": {"evacuate_stopped": True}})
     if how == "suspend":
-        server = frozen(ward, how)
+        server = frozen(cluster, how)
     else:
         # Nova records no stop for an operator's evacuation at microversion 2.95.
-        server = ward.boot(1, host="b")
-        ward.machines["b"].guests.clear()
-        ward.set_service("b", forced_down=True)
-        ComputeApi(ward.admin.access).evacuate_stopped(server)
-        ward.await_status(server, "done")
-        ward.add("c")
+        server = cluster.boot(1, host="b")
+        cluster.machines["b"].guests.clear()
+        cluster.set_service("b", forced_down=True)
+        ComputeApi(cluster.admin.access).evacuate_stopped(server)
+        cluster.await_status(server, "done")
+        cluster.add("c")
     started.clear()
     spawn, failures = MachineDriver.spawn, [exception.VirtualInterfaceCreateException]
 
@@ -125,38 +125,38 @@ def test_it_stays_off_after_a_try_has_failed(open_ward, monkeypatch, started, ho
         spawn(*args, **more)
 
     monkeypatch.setattr(MachineDriver, "spawn", fail_once)
-    ward.watch()
-    ward.die("a")
-    await_stopped_on(ward, server, "b" if how == "suspend" else "c")
+    cluster.watch()
+    cluster.die("a")
+    await_stopped_on(cluster, server, "b" if how == "suspend" else "c")
     assert (failures, started) == ([], [])
 
 
-def test_a_suspend_that_the_dead_host_owes_does_no_harm(open_ward, started):
-    ward = open_ward(2)
-    server = ward.boot(1, host="a")
-    ward.watch()
-    ward.die("a")
-    ward.admin.act(server, "suspend")
-    await_stopped_on(ward, server, "b")
-    ward.power_on("a")
-    ward.await_event(Kind.REFUSED, "suspend_instance", host="a")
-    assert (ward.status(server), started) == ("SHUTOFF", ["a"])
+def test_a_suspend_that_the_dead_host_owes_does_no_harm(open_cluster, started):
+    cluster = open_cluster(2)
+    server = cluster.boot(1, host="a")
+    cluster.watch()
+    cluster.die("a")
+    cluster.admin.act(server, "suspend")
+    await_stopped_on(cluster, server, "b")
+    cluster.power_on("a")
+    cluster.await_event(Kind.REFUSED, "suspend_instance", host="a")
+    assert (cluster.status(server), started) == ("SHUTOFF", ["a"])
 
 
-def test_its_owner_resumes_it_too_late(open_ward):
-    ward = open_ward(2)
-    server = frozen(ward, "suspend")
-    ward.watch()
-    ward.die("a")
-    ward.admin.act(server, "resume")
-    assert ward.await_rescue(server) == "b"
+def test_its_owner_resumes_it_too_late(open_cluster):
+    cluster = open_cluster(2)
+    server = frozen(cluster, "suspend")
+    cluster.watch()
+    cluster.die("a")
+    cluster.admin.act(server, "resume")
+    assert cluster.await_evacuation(server) == "b"
 
 
 def test_its_saved_memory_is_not_resumed_after_it_has_run_elsewhere(
-    open_ward, monkeypatch
+    open_cluster, monkeypatch
 ):
-    ward = open_ward(2, {"uniserver_evacuation": {"max_attempts": 1}})
-    server = frozen(ward, "suspend")
+    cluster = open_cluster(2, {"uniserver_evacuation": {"max_attempts": 1}})
+    server = frozen(cluster, "suspend")
     spawn = MachineDriver.spawn
 
     def start_then_fail(*args, **more):
@@ -165,25 +165,25 @@ def test_its_saved_memory_is_not_resumed_after_it_has_run_elsewhere(
 
     monkeypatch.setattr(MachineDriver, "spawn", start_then_fail)
     monkeypatch.setattr(MachineDriver, "reboot", lambda d, *a, **_: d.power_on(*a[:3]))
-    ward.watch()
-    ward.die("a")
-    ward.admin.act(server, "resume")
-    ward.await_event(Kind.STRANDED, reason="too_many_failures", server=server)
-    ward.power_on("a")
-    ward.await_event(Kind.REFUSED, "resume_instance", host="a")
-    wait_until(lambda: ward.copies(server) == ["a"], "its restart")
+    cluster.watch()
+    cluster.die("a")
+    cluster.admin.act(server, "resume")
+    cluster.await_event(Kind.STRANDED, reason="too_many_failures", server=server)
+    cluster.power_on("a")
+    cluster.await_event(Kind.REFUSED, "resume_instance", host="a")
+    wait_until(lambda: cluster.copies(server) == ["a"], "its restart")
 
 
-def test_in_a_full_cloud_it_evicts_nobody_and_the_commands_agree(open_ward):
-    ward = open_ward(2, vcpus=2)
-    server, (other,) = frozen(ward, "suspend", 3, 2), ward.fill("b", 0)
-    (row,) = ward.command("host", "plan", "a")[1]
+def test_in_a_full_cloud_it_evicts_nobody_and_the_commands_agree(open_cluster):
+    cluster = open_cluster(2, vcpus=2)
+    server, (other,) = frozen(cluster, "suspend", 3, 2), cluster.fill("b", 0)
+    (row,) = cluster.command("host", "plan", "a")[1]
     assert "b" not in row.values()
-    ward.watch()
-    ward.die("a")
-    ward.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
-    (row,) = ward.command("server", "list")[1]
-    assert (row["status"], ward.status(server)) == ("stranded", "SUSPENDED")
+    cluster.watch()
+    cluster.die("a")
+    cluster.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
+    (row,) = cluster.command("server", "list")[1]
+    assert (row["status"], cluster.status(server)) == ("stranded", "SUSPENDED")
 
-    ward.delete(other)
-    await_stopped_on(ward, server, "b")
+    cluster.delete(other)
+    await_stopped_on(cluster, server, "b")

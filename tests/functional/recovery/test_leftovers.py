@@ -187,7 +187,7 @@ def test_cinder_is_down_during_a_rollback(site, backends, server, error):
     backends.cinder.go_down(error)
     site.machines["a"].end_migration(server, completed=False)
     site.await_status(server, "cancelled")
-    assert site.admin.settled(server)["status"] == "ACTIVE"
+    assert site.admin.await_idle(server)["status"] == "ACTIVE"
     assert ("a", "attached", True) in backends.state(server)["attachments"]
     keep_sweeping(site)
     site.await_event(Kind.FAULT, reason="sweep")
@@ -233,7 +233,7 @@ def test_a_drain_finishes_after_an_outage(
     wait_until(
         lambda: (
             {"error", "failed", "completed"} & set(site.statuses(server))
-            or site.told(Kind.STRANDED, reason="repair_failed")
+            or site.events_of(Kind.STRANDED, reason="repair_failed")
         ),
         "the outage to take effect",
     )
@@ -313,17 +313,17 @@ def test_a_port_that_was_switched_too_early_comes_back(site, backends, server):
 
 
 def test_the_source_dies_and_the_server_is_evacuated_to_the_destination(
-    open_ward, backends
+    open_cluster, backends
 ):
-    ward = backends.serve(open_ward(2))
+    cluster = backends.serve(open_cluster(2))
     server = backends.boot(host="a")
-    ward.watch()
-    begin_endless_migration(ward, server)
-    ward.die("a")
-    assert ward.await_rescue(server) == "b"
-    ward.machines["a"].guests.clear()
+    cluster.watch()
+    begin_endless_migration(cluster, server)
+    cluster.die("a")
+    assert cluster.await_evacuation(server) == "b"
+    cluster.machines["a"].guests.clear()
     backends.await_only_on(server, "b")
-    assert ward.evacuations(server) == 1
+    assert cluster.evacuations(server) == 1
 
 
 def test_nothing_of_a_migration_under_way_is_touched(site, backends, server):
@@ -360,7 +360,9 @@ def test_an_attachment_that_shares_the_guests_export_is_kept(site, backends, ser
     sweeper(site).run()
     assert far not in backends.cinder.attachments
     assert backends.state(server)["exports"] == {"b"}
-    assert site.told(Kind.LEFTOVERS, twin, reason="attachment_in_doubt", server=server)
+    assert site.events_of(
+        Kind.LEFTOVERS, twin, reason="attachment_in_doubt", server=server
+    )
 
 
 def test_another_servers_attachment_of_the_volume_is_kept(site, backends, server):

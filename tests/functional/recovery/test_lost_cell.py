@@ -13,11 +13,11 @@ from nova_uniserver.demo.cloud import WATCHFUL
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
-from tests.functional.recovery.ward import Ward
+from tests.functional.recovery.cluster import Cluster
 from tests.functional.site import Site
 
 
-class TwoCells(Ward):
+class TwoCells(Cluster):
     def __init__(self):
         Site.__init__(self, WATCHFUL, cells=2)
         self._booting = []
@@ -46,36 +46,36 @@ class TwoCells(Ward):
 
 @releases.CELLS
 def test_a_host_is_fenced_evacuated_and_released_beside_a_lost_cell():
-    with TwoCells() as ward:
-        ward.add("a")
-        ward.add("b")
-        server = ward.boot(3, host="a")
-        ward.watch()
-        with ward.without_the_other_cell():
-            (provider,) = ward.admin.placement.find([("name", "b")])
-            ward.die("a")
-            ward.await_event(Kind.EVACUATED, server=server)
-            assert ward.await_rescue(server) == "b"
-            assert ComputeApi(ward.admin.access).host_of(provider) == "b"
-            ward.power_on("a")
-            ward.await_rejoined("a")
-        ward.await_true_allocations()
+    with TwoCells() as cluster:
+        cluster.add("a")
+        cluster.add("b")
+        server = cluster.boot(3, host="a")
+        cluster.watch()
+        with cluster.without_the_other_cell():
+            (provider,) = cluster.admin.placement.find([("name", "b")])
+            cluster.die("a")
+            cluster.await_event(Kind.EVACUATED, server=server)
+            assert cluster.await_evacuation(server) == "b"
+            assert ComputeApi(cluster.admin.access).host_of(provider) == "b"
+            cluster.power_on("a")
+            cluster.await_rejoined("a")
+        cluster.await_true_allocations()
 
 
-def test_a_server_whose_request_times_out_holds_up_no_other(open_ward, monkeypatch):
-    ward = open_ward(2)
-    first, second = ward.fill("a", 3, 0)
+def test_a_server_whose_request_times_out_holds_up_no_other(open_cluster, monkeypatch):
+    cluster = open_cluster(2)
+    first, second = cluster.fill("a", 3, 0)
     call = ComputeApi.call
 
     def time_out(api, method, path, body=None):
-        if api.access is not ward.admin.access and f"/servers/{first}" in path:
+        if api.access is not cluster.admin.access and f"/servers/{first}" in path:
             raise Unreachable("the compute API: Gateway Timeout (HTTP 504)")
         return call(api, method, path, body)
 
-    ward.watch()
+    cluster.watch()
     with monkeypatch.context() as patch:
         patch.setattr(ComputeApi, "call", time_out)
-        ward.die("a")
-        ward.await_event(Kind.EVACUATING, server=second)
-        ward.await_rescue(second)
-    ward.await_rescue(first)
+        cluster.die("a")
+        cluster.await_event(Kind.EVACUATING, server=second)
+        cluster.await_evacuation(second)
+    cluster.await_evacuation(first)

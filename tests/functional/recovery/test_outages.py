@@ -82,26 +82,26 @@ def fail(monkeypatch, faults):
 
 
 @pytest.mark.parametrize("service", FAULTS)
-def test_it_uses_up_no_attempt(open_ward, monkeypatch, service):
-    ward = open_ward(2, ONE_TRY)
-    server = connected.boot(ward)
-    ward.watch()
+def test_it_uses_up_no_attempt(open_cluster, monkeypatch, service):
+    cluster = open_cluster(2, ONE_TRY)
+    server = connected.boot(cluster)
+    cluster.watch()
     outage = fail(monkeypatch, FAULTS[service])
-    ward.die("a")
-    ward.await_event(Kind.EVACUATION_FAILED, server=server)
-    wait_until(lambda: ward.statuses(server).count("cancelled") > 1, "a second try")
+    cluster.die("a")
+    cluster.await_event(Kind.EVACUATION_FAILED, server=server)
+    wait_until(lambda: cluster.statuses(server).count("cancelled") > 1, "a second try")
     outage.clear()
 
-    ward.await_event(Kind.EVACUATED, server=server)
-    assert ward.copies(server) == ["b"]
+    cluster.await_event(Kind.EVACUATED, server=server)
+    assert cluster.copies(server) == ["b"]
     assert connected.hosts(server) == (["b"], ["b"])
-    ward.await_true_allocations()
+    cluster.await_true_allocations()
 
 
-def test_a_refusal_is_no_outage(open_ward, monkeypatch):
-    ward = open_ward(2, ONE_TRY)
-    server = connected.boot(ward)
-    ward.watch()
+def test_a_refusal_is_no_outage(open_cluster, monkeypatch):
+    cluster = open_cluster(2, ONE_TRY)
+    server = connected.boot(cluster)
+    cluster.watch()
     fail(monkeypatch, [(cinder.API, "attachment_update", cinder_errors.NotFound(404))])
-    ward.die("a")
-    ward.await_event(Kind.STRANDED, reason="too_many_failures", server=server)
+    cluster.die("a")
+    cluster.await_event(Kind.STRANDED, reason="too_many_failures", server=server)

@@ -14,7 +14,7 @@ from tests.functional import releases
 
 
 @contextlib.contextmanager
-def migration_being_scheduled(ward, monkeypatch, server):
+def migration_being_scheduled(cluster, monkeypatch, server):
     """At the end the conductor gives up, and takes the allocation on b away."""
     asked, go_on = threading.Event(), threading.Event()
 
@@ -25,13 +25,13 @@ def migration_being_scheduled(ward, monkeypatch, server):
 
     def ended():
         path = f"/servers/{server}/os-instance-actions"
-        found = ward.admin.call("GET", path)["instanceActions"]
+        found = cluster.admin.call("GET", path)["instanceActions"]
         return any(a["action"] == "live-migration" and a["message"] for a in found)
 
     monkeypatch.setattr(
         rpcapi.ComputeAPI, "check_can_live_migrate_destination", time_out
     )
-    ward.make_unreliable("a")
+    cluster.make_unreliable("a")
     assert asked.wait(60)
     try:
         yield
@@ -42,9 +42,9 @@ def migration_being_scheduled(ward, monkeypatch, server):
 
 @releases.BUSY_EVACUATION
 @pytest.mark.parametrize("mishap", ["retry", "restart"])
-def test_the_server_keeps_its_allocation(open_ward, monkeypatch, mishap):
-    ward = open_ward(2)
-    server = ward.boot(3, host="a")
+def test_the_server_keeps_its_allocation(open_cluster, monkeypatch, mishap):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
     spawn, failures = MachineDriver.spawn, [1] if mishap == "retry" else []
 
     def spawn_or_fail(*args, **more):
@@ -53,12 +53,12 @@ def test_the_server_keeps_its_allocation(open_ward, monkeypatch, mishap):
         spawn(*args, **more)
 
     monkeypatch.setattr(MachineDriver, "spawn", spawn_or_fail)
-    ward.watch()
-    with migration_being_scheduled(ward, monkeypatch, server):
-        ward.die("a")
-        assert ward.await_rescue(server) == "b"
-        ward.await_true_allocations()
-        ward.recovery.stop()
+    cluster.watch()
+    with migration_being_scheduled(cluster, monkeypatch, server):
+        cluster.die("a")
+        assert cluster.await_evacuation(server) == "b"
+        cluster.await_true_allocations()
+        cluster.recovery.stop()
         if mishap == "restart":
-            ward.restart("b", cleanly=False)
-    ward.await_true_allocations()
+            cluster.restart("b", cleanly=False)
+    cluster.await_true_allocations()

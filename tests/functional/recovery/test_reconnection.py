@@ -9,7 +9,7 @@ from nova import context, exception, objects
 from nova.tests import fixtures
 from nova.volume import cinder
 
-from nova_uniserver.demo import front
+from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -38,18 +38,18 @@ def port(monkeypatch):
     """A port of Nova's fixture for Neutron, moved into the servers' project."""
     port = fixtures.NeutronFixture.port_1
     for key in ("tenant_id", "project_id"):
-        monkeypatch.setitem(port, key, front.ADMIN)
+        monkeypatch.setitem(port, key, endpoints.ADMIN)
     return port
 
 
-def boot_with(ward, port):
-    return ward.boot(1, host="a", networks=[{"port": port["id"]}])
+def boot_with(cluster, port):
+    return cluster.boot(1, host="a", networks=[{"port": port["id"]}])
 
 
-def add_bandwidth(ward, host):
+def add_bandwidth(cluster, host):
     """Return a new provider under the host, such as Neutron's agent reports."""
-    call, provider = ward.admin.placement.call, str(uuid.uuid4())
-    (parent,) = ward.admin.placement.find([("name", host)])
+    call, provider = cluster.admin.placement.call, str(uuid.uuid4())
+    (parent,) = cluster.admin.placement.find([("name", host)])
     body = {"name": f"{host}:eth0", "uuid": provider, "parent_provider_uuid": parent}
     call("POST", "/resource_providers", body)
     stock = {"resource_provider_generation": 0, "inventories": {EGRESS: {"total": 9}}}
@@ -76,19 +76,19 @@ def at_each_start(monkeypatch, look):
     return seen
 
 
-def fail_to_evacuate(ward, server):
-    ward.watch()
-    ward.die("a")
-    ward.await_event(Kind.STRANDED, "has failed 1 times", server=server)
+def fail_to_evacuate(cluster, server):
+    cluster.watch()
+    cluster.die("a")
+    cluster.await_event(Kind.STRANDED, "has failed 1 times", server=server)
 
 
 @releases.PORT_RESOURCES
 def test_its_ports_come_home_before_it_starts_even_if_neutron_is_away(
-    open_ward, monkeypatch, port
+    open_cluster, monkeypatch, port
 ):
-    ward, outage = open_ward(2, ONE_TRY), threading.Event()
-    server = boot_with(ward, port)
-    fail_to_evacuate(ward, server)
+    cluster, outage = open_cluster(2, ONE_TRY), threading.Event()
+    server = boot_with(cluster, port)
+    fail_to_evacuate(cluster, server)
     assert bindings(server) == ["b"]
     seen = at_each_start(monkeypatch, bindings)
     fail_while(
@@ -96,70 +96,72 @@ def test_its_ports_come_home_before_it_starts_even_if_neutron_is_away(
     )
 
     outage.set()
-    ward.power_on("a")
-    ward.await_rejoined("a")
+    cluster.power_on("a")
+    cluster.await_rejoined("a")
     assert not seen
-    ward.await_event(Kind.STRANDED, reason="start_postponed", server=server, host="a")
+    cluster.await_event(
+        Kind.STRANDED, reason="start_postponed", server=server, host="a"
+    )
     # The successor of a killed service goes on.
-    ward.restart("a", cleanly=False)
+    cluster.restart("a", cleanly=False)
     outage.clear()
-    wait_until(lambda: ward.copies(server), "its start")
+    wait_until(lambda: cluster.copies(server), "its start")
     assert seen == [["a"]]
 
 
 @releases.PORT_RESOURCES
-def test_a_port_with_a_minimum_bandwidth_comes_home(open_ward, monkeypatch, port):
+def test_a_port_with_a_minimum_bandwidth_comes_home(open_cluster, monkeypatch, port):
     request = {"resources": {EGRESS: 1}, "required": []}
     monkeypatch.setitem(port, "resource_request", request)
-    ward = open_ward(2, ONE_TRY)
-    home, away = (add_bandwidth(ward, host) for host in "ab")
-    server = boot_with(ward, port)
-    fail_to_evacuate(ward, server)
+    cluster = open_cluster(2, ONE_TRY)
+    home, away = (add_bandwidth(cluster, host) for host in "ab")
+    server = boot_with(cluster, port)
+    fail_to_evacuate(cluster, server)
     assert bindings(server, "profile") == [{"allocation": away}]
 
-    ward.power_on("a")
-    ward.await_rejoined("a")
+    cluster.power_on("a")
+    cluster.await_rejoined("a")
     assert bindings(server, "profile") == [{"allocation": home}]
-    assert ward.copies(server) == ["a"]
+    assert cluster.copies(server) == ["a"]
 
 
 @releases.PORT_RESOURCES
-def test_its_owner_starts_it_at_home(open_ward, monkeypatch, port):
-    ward, outage = open_ward(2), threading.Event()
-    server = boot_with(ward, port)
-    ward.machines["a"].lose_guests()
-    ward.set_service("a", forced_down=True)
-    ward.admin.act(server, "evacuate", {})
-    ward.await_server(server, "ERROR")
-    ward.set_service("a", forced_down=False)
+def test_its_owner_starts_it_at_home(open_cluster, monkeypatch, port):
+    cluster, outage = open_cluster(2), threading.Event()
+    server = boot_with(cluster, port)
+    cluster.machines["a"].lose_guests()
+    cluster.set_service("a", forced_down=True)
+    cluster.admin.act(server, "evacuate", {})
+    cluster.await_server(server, "ERROR")
+    cluster.set_service("a", forced_down=False)
     fail_while(
         monkeypatch, outage, releases.NETWORK_API, "setup_instance_network_on_host"
     )
 
     outage.set()
-    ward.admin.act(server, "reboot", {"type": "HARD"})
-    assert ward.admin.settled(server)["status"] == "ERROR"
+    cluster.admin.act(server, "reboot", {"type": "HARD"})
+    assert cluster.admin.await_idle(server)["status"] == "ERROR"
     outage.clear()
-    ward.admin.act(server, "reboot", {"type": "HARD"})
-    ward.await_server(server, "ACTIVE")
+    cluster.admin.act(server, "reboot", {"type": "HARD"})
+    cluster.await_server(server, "ACTIVE")
     assert bindings(server) == ["a"]
 
 
 @releases.PORT_RESOURCES
-def test_its_ports_follow_it_to_a_third_host(open_ward, port):
-    ward = open_ward(2, ONE_TRY)
-    server = boot_with(ward, port)
-    fail_to_evacuate(ward, server)
-    ward.add("c")
-    ward.admin.act(server, "evacuate", {"host": "c"})
-    assert ward.await_rescue(server) == "c"
+def test_its_ports_follow_it_to_a_third_host(open_cluster, port):
+    cluster = open_cluster(2, ONE_TRY)
+    server = boot_with(cluster, port)
+    fail_to_evacuate(cluster, server)
+    cluster.add("c")
+    cluster.admin.act(server, "evacuate", {"host": "c"})
+    assert cluster.await_evacuation(server) == "c"
     assert bindings(server) == ["c"]
 
 
 @releases.PORT_RESOURCES
 @pytest.mark.parametrize("host", "ac")
 def test_an_sriov_port_gets_the_device_of_the_host_where_it_starts(
-    open_ward, monkeypatch, port, host
+    open_cluster, monkeypatch, port, host
 ):
     slots = {name: f"0000:0{name}:00.1" for name in "abc"}
     resources = MachineDriver.get_available_resource
@@ -182,25 +184,25 @@ def test_an_sriov_port_gets_the_device_of_the_host_where_it_starts(
     network = fixtures.NeutronFixture.network_1
     monkeypatch.setitem(network, "provider:physical_network", "physnet")
     spec = {"vendor_id": "8086", "product_id": "1520", "physical_network": "physnet"}
-    ward = open_ward(2, ONE_TRY | {"pci": {"device_spec": [json.dumps(spec)]}})
-    server = boot_with(ward, port)
-    fail_to_evacuate(ward, server)
+    cluster = open_cluster(2, ONE_TRY | {"pci": {"device_spec": [json.dumps(spec)]}})
+    server = boot_with(cluster, port)
+    fail_to_evacuate(cluster, server)
     assert bindings(server, "profile")[0]["pci_slot"] == slots["b"]
 
     if host == "a":
-        ward.power_on("a")
-        ward.await_rejoined("a")
+        cluster.power_on("a")
+        cluster.await_rejoined("a")
     else:
-        ward.add("c")
-        ward.admin.act(server, "evacuate", {"host": "c"})
-        wait_until(lambda: ward.statuses(server)[1] in ("done", "failed"), "its end")
-    assert ward.copies(server) == [host]
+        cluster.add("c")
+        cluster.admin.act(server, "evacuate", {"host": "c"})
+        wait_until(lambda: cluster.statuses(server)[1] in ("done", "failed"), "its end")
+    assert cluster.copies(server) == [host]
     assert bindings(server, "profile")[0]["pci_slot"] == slots[host]
 
 
 @releases.PORT_RESOURCES
-def test_its_volume_is_attached_at_home_again_and_only_once(open_ward, monkeypatch):
-    ward, hosts = open_ward(2, ONE_TRY), {}
+def test_its_volume_is_attached_at_home_again_and_only_once(open_cluster, monkeypatch):
+    cluster, hosts = open_cluster(2, ONE_TRY), {}
     update = cinder.API.attachment_update.side_effect
 
     def note_host(context, attachment, connector, *args):
@@ -224,16 +226,16 @@ def test_its_volume_is_attached_at_home_again_and_only_once(open_ward, monkeypat
     )
     mapping = {"uuid": VOLUME, "source_type": "volume", "destination_type": "volume"}
     mapping |= {"boot_index": 0}
-    server = ward.boot(1, host="a", imageRef="", block_device_mapping_v2=[mapping])
-    fail_to_evacuate(ward, server)
+    server = cluster.boot(1, host="a", imageRef="", block_device_mapping_v2=[mapping])
+    fail_to_evacuate(cluster, server)
     assert attached(server) == "b"
     seen = at_each_start(monkeypatch, attached)
 
-    ward.power_on("a")
-    ward.await_rejoined("a")
+    cluster.power_on("a")
+    cluster.await_rejoined("a")
     assert seen == ["a"]
-    ward.admin.act(server, "os-stop")
-    ward.await_server(server, "SHUTOFF")
-    ward.admin.act(server, "os-start")
-    ward.await_server(server, "ACTIVE")
+    cluster.admin.act(server, "os-stop")
+    cluster.await_server(server, "SHUTOFF")
+    cluster.admin.act(server, "os-start")
+    cluster.await_server(server, "ACTIVE")
     assert list(hosts.values()) == ["a", "b", "a"]

@@ -9,9 +9,9 @@ from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 
 
-def test_each_outage_that_stops_evacuations_is_reported(open_ward, monkeypatch):
-    ward = open_ward(2, vcpus=1)
-    (first,), (other,) = ward.fill("a", 1, vcpus=1), ward.fill("b", 3, vcpus=1)
+def test_each_outage_that_stops_evacuations_is_reported(open_cluster, monkeypatch):
+    cluster = open_cluster(2, vcpus=1)
+    (first,), (other,) = cluster.fill("a", 1, vcpus=1), cluster.fill("b", 3, vcpus=1)
     save, outage = objects.Service.save, threading.Event()
 
     def unless_the_conductor_is_down(service):
@@ -19,17 +19,17 @@ def test_each_outage_that_stops_evacuations_is_reported(open_ward, monkeypatch):
             save(service)
 
     def reports():
-        return len(ward.told(Kind.WAITING, reason="control_plane_down"))
+        return len(cluster.events_of(Kind.WAITING, reason="control_plane_down"))
 
     monkeypatch.setattr(objects.Service, "save", unless_the_conductor_is_down)
-    ward.watch()
-    ward.die("a")
-    ward.await_server(first, "ERROR")
+    cluster.watch()
+    cluster.die("a")
+    cluster.await_server(first, "ERROR")
     outage.set()
     wait_until(reports, "the first report")
     outage.clear()
-    ward.delete(other)
-    ward.await_rescue(first)
+    cluster.delete(other)
+    cluster.await_evacuation(first)
     assert reports() == 1
     outage.set()
     wait_until(lambda: reports() == 2, "the second report")
@@ -46,7 +46,7 @@ def test_each_failed_restore_of_a_victim_is_reported(open_site, monkeypatch):
         spawn(driver, context, instance, *args, **more)
 
     def alerts():
-        return len(site.told(Kind.STRANDED, reason="start_failed", server=victim))
+        return len(site.events_of(Kind.STRANDED, reason="start_failed", server=victim))
 
     monkeypatch.setattr(MachineDriver, "spawn", spawn_unless_broken)
     site.start_recovery()

@@ -53,13 +53,15 @@ class RootDisk:
 class Resize:
     """A server that is resized from host a to host b, and from one VCPU to two."""
 
-    def __init__(self, open_ward, monkeypatch, folder, store="rbd:vms", hosts=3):
+    def __init__(self, open_cluster, monkeypatch, folder, store="rbd:vms", hosts=3):
         connected.prepare(monkeypatch)
         options = {"uniserver": {"disk_store": store}}
-        self.ward = open_ward(hosts, options | {"DEFAULT": {"instances_path": folder}})
+        self.cluster = open_cluster(
+            hosts, options | {"DEFAULT": {"instances_path": folder}}
+        )
         self.disk, self._patch = RootDisk(), monkeypatch.setattr
         self._imitate_libvirt()
-        self.server = connected.boot(self.ward)
+        self.server = connected.boot(self.cluster)
         self.renamed = Path(folder, f"{self.server}_resize")
         self._reached, self._late = threading.Event(), []
 
@@ -114,53 +116,57 @@ class Resize:
         self._patch(owner, step, broken)
 
     def begin(self, then=None):
-        ward, flavor = self.ward, self.ward.admin.flavor(1, NEW)
-        others = set(ward.machines) - {"a", "b"}
+        cluster, flavor = self.cluster, self.cluster.admin.flavor(1, NEW)
+        others = set(cluster.machines) - {"a", "b"}
         for host in others:
-            ward.set_service(host, status="disabled")
-        ward.admin.act(self.server, "resize", {"flavorRef": flavor})
+            cluster.set_service(host, status="disabled")
+        cluster.admin.act(self.server, "resize", {"flavorRef": flavor})
         if then:
-            ward.await_server(self.server, "VERIFY_RESIZE")
-            ward.admin.act(self.server, then)
+            cluster.await_server(self.server, "VERIFY_RESIZE")
+            cluster.admin.act(self.server, then)
         assert self._reached.wait(60)
         for host in others:
-            ward.set_service(host, status="enabled")
+            cluster.set_service(host, status="enabled")
 
     def kill(self, *hosts):
         """The request that was held back then waits in a dead host's queue."""
-        self.ward.watch({"uniserver_fencing": {"max_silent": 2, "max_silent_share": 1}})
+        self.cluster.watch(
+            {"uniserver_fencing": {"max_silent": 2, "max_silent_share": 1}}
+        )
         for host in hosts:
             # A clean stop would wait for the resize.
-            self.ward.machines[host].manager._end_pending_dest_resize_task(self.server)
-        self.ward.die(*hosts)
+            self.cluster.machines[host].manager._end_pending_dest_resize_task(
+                self.server
+            )
+        self.cluster.die(*hosts)
         for send in self._late:
             send()
 
     def bring_back(self, *hosts):
         for host in hosts:
-            self.ward.power_on(host)
-            self.ward.await_rejoined(host)
+            self.cluster.power_on(host)
+            self.cluster.await_rejoined(host)
         if self._late:
-            self.ward.await_event(
+            self.cluster.await_event(
                 Kind.REFUSED, reason="server_moved_on", server=self.server
             )
 
     def sweep(self):
-        for name in self.ward._services:
-            manager = self.ward.machines[name].manager
+        for name in self.cluster._services:
+            manager = self.cluster.machines[name].manager
             manager._end_broken_resizes(context.get_admin_context())
 
     def assert_ended(self, status, vcpus, record):
-        ward, server = self.ward, self.server
+        cluster, server = self.cluster, self.server
         self.sweep()
-        view, host = ward.admin.server(server), ward.host(server)
-        assert (view["status"], view[TASK]) == (status, None), ward.story()
+        view, host = cluster.admin.server(server), cluster.host(server)
+        assert (view["status"], view[TASK]) == (status, None), cluster.story()
         assert view["flavor"]["vcpus"] == vcpus
-        assert ward.running_on(server) == [host]
-        assert ward.copies(server) == [host] * (status == "ACTIVE")
-        ward.await_true_allocations()
-        assert ward.used_vcpus() == {host: vcpus}
-        assert ward.statuses(server)[0] == record
+        assert cluster.running_on(server) == [host]
+        assert cluster.copies(server) == [host] * (status == "ACTIVE")
+        cluster.await_true_allocations()
+        assert cluster.used_vcpus() == {host: vcpus}
+        assert cluster.statuses(server)[0] == record
         assert connected.hosts(server) == ([host], [host])
         assert not self.disk.snapshots
         assert not self.renamed.exists()
@@ -169,8 +175,8 @@ class Resize:
 
 
 @pytest.fixture
-def open_resize(open_ward, monkeypatch, tmp_path):
-    return lambda **more: Resize(open_ward, monkeypatch, str(tmp_path), **more)
+def open_resize(open_cluster, monkeypatch, tmp_path):
+    return lambda **more: Resize(open_cluster, monkeypatch, str(tmp_path), **more)
 
 
 @pytest.mark.parametrize(
@@ -187,14 +193,14 @@ def open_resize(open_ward, monkeypatch, tmp_path):
 )
 def test_it_is_evacuated_in_each_phase(open_resize, step, then, dead, vcpus, record):
     resize = open_resize()
-    ward, server = resize.ward, resize.server
+    cluster, server = resize.cluster, resize.server
     resize.break_at(step)
     resize.begin(then)
-    source = ward.host(server)
+    source = cluster.host(server)
     resize.kill(*dead)
-    ward.await_rescue(server, source=source)
-    ward.await_event(Kind.EVACUATED, server=server)
-    assert ward.evacuations(server) == 1
+    cluster.await_evacuation(server, source=source)
+    cluster.await_event(Kind.EVACUATED, server=server)
+    assert cluster.evacuations(server) == 1
 
     resize.bring_back(*dead)
     resize.assert_ended("ACTIVE", vcpus, record)
@@ -205,9 +211,9 @@ def test_it_is_evacuated_in_each_phase(open_resize, step, then, dead, vcpus, rec
 def test_one_that_was_off_is_never_started(open_resize, monkeypatch):
     # Its old host, which still has its guest defined, is the only one left.
     resize = open_resize(hosts=2)
-    ward, server = resize.ward, resize.server
-    ward.admin.act(server, "os-stop")
-    ward.await_server(server, "SHUTOFF")
+    cluster, server = resize.cluster, resize.server
+    cluster.admin.act(server, "os-stop")
+    cluster.await_server(server, "SHUTOFF")
     spawn, started = MachineDriver.spawn, []
 
     def spawn_and_look(driver, *args, **more):
@@ -218,49 +224,49 @@ def test_one_that_was_off_is_never_started(open_resize, monkeypatch):
     resize.break_at("revert_resize")
     resize.begin("revertResize")
     resize.kill("b")
-    ward.await_event(Kind.EVACUATED, server=server)
+    cluster.await_event(Kind.EVACUATED, server=server)
     resize.bring_back("b")
     resize.assert_ended("SHUTOFF", NEW, "confirmed")
-    assert (ward.host(server), ward.evacuations(server), started) == ("a", 1, [])
+    assert (cluster.host(server), cluster.evacuations(server), started) == ("a", 1, [])
 
 
 def test_one_whose_disks_are_files_is_stranded_and_the_commands_say_so(open_resize):
     resize = open_resize(store="nfs")
-    ward, server = resize.ward, resize.server
+    cluster, server = resize.cluster, resize.server
     resize.break_at("migrate_disk_and_power_off")
     resize.begin()
     resize.kill("a")
-    ward.await_event(Kind.STRANDED, "a resize has begun", server=server)
-    (row,) = ward.command("server", "list")[1]
+    cluster.await_event(Kind.STRANDED, "a resize has begun", server=server)
+    (row,) = cluster.command("server", "list")[1]
     assert row["status"] == "stranded"
-    assert not ward.evacuations(server)
+    assert not cluster.evacuations(server)
 
 
 def test_its_host_returns_after_it_has_found_no_other(open_resize):
     resize = open_resize(hosts=2)
-    ward, server = resize.ward, resize.server
+    cluster, server = resize.cluster, resize.server
     resize.break_at("finish_resize")
     resize.begin()
-    ward.set_service("a", status="disabled")
+    cluster.set_service("a", status="disabled")
     resize.kill("b")
-    ward.await_event(Kind.STRANDED, "no host has room", server=server)
+    cluster.await_event(Kind.STRANDED, "no host has room", server=server)
     resize.bring_back("b")
-    ward.await_server(server, "ACTIVE")
+    cluster.await_server(server, "ACTIVE")
     resize.assert_ended("ACTIVE", NEW, "confirmed")
-    assert ward.host(server) == "b"
+    assert cluster.host(server) == "b"
 
 
 def test_the_source_dies_as_a_revert_has_destroyed_the_guest(open_resize):
     resize = open_resize()
-    ward, server = resize.ward, resize.server
+    cluster, server = resize.cluster, resize.server
     resize.break_at("finish_revert_resize")
     resize.begin("revertResize")
     resize.sweep()
-    assert not ward.copies(server)
+    assert not cluster.copies(server)
     resize.kill("a")
-    wait_until(lambda: ward.service("a")["forced_down"], "the fence")
+    wait_until(lambda: cluster.service("a")["forced_down"], "the fence")
     resize.sweep()
-    assert ward.copies(server) == ["b"]
+    assert cluster.copies(server) == ["b"]
 
     resize.bring_back("a")
     resize.assert_ended("ACTIVE", NEW, "confirmed")
@@ -281,16 +287,16 @@ def test_no_guest_starts_while_an_older_source_could_finish_the_revert(
     older_release, open_resize
 ):
     resize = open_resize()
-    ward, server = resize.ward, resize.server
+    cluster, server = resize.cluster, resize.server
     resize.break_at("finish_revert_resize")
     resize.begin("revertResize")
     resize.kill("a")
-    wait_until(lambda: ward.service("a")["forced_down"], "the fence")
+    wait_until(lambda: cluster.service("a")["forced_down"], "the fence")
     resize.sweep()
-    ward.await_event(
+    cluster.await_event(
         Kind.STRANDED, reason="source_would_revert", server=server, host="b"
     )
-    assert not ward.copies(server)
+    assert not cluster.copies(server)
 
 
 def test_it_stays_on_an_older_destination_that_could_finish_the_resize(
@@ -300,15 +306,15 @@ def test_it_stays_on_an_older_destination_that_could_finish_the_resize(
     resize.break_at("finish_resize")
     resize.begin()
     resize.kill("b")
-    resize.ward.await_event(Kind.STRANDED, "older release", server=resize.server)
-    assert not resize.ward.evacuations(resize.server)
+    resize.cluster.await_event(Kind.STRANDED, "older release", server=resize.server)
+    assert not resize.cluster.evacuations(resize.server)
 
 
 def test_its_owner_starts_it_if_the_host_has_no_login_for_cinder(
     open_resize, monkeypatch
 ):
     resize, prepare = open_resize(), volumes.prepare_to_attach
-    ward, server = resize.ward, resize.server
+    cluster, server = resize.cluster, resize.server
 
     def only_with_a_user(manager, asker, *args, **more):
         if not asker.user_id:
@@ -319,32 +325,32 @@ def test_its_owner_starts_it_if_the_host_has_no_login_for_cinder(
     resize.break_at("finish_revert_resize")
     resize.begin("revertResize")
     resize.kill("a")
-    wait_until(lambda: ward.service("a")["forced_down"], "the fence")
+    wait_until(lambda: cluster.service("a")["forced_down"], "the fence")
     resize.sweep()
-    ward.await_event(
+    cluster.await_event(
         Kind.STRANDED, reason="connection_refused", server=server, host="b"
     )
     resize.sweep()
-    ward.admin.act(server, "os-start")
-    ward.await_server(server, "ACTIVE")
+    cluster.admin.act(server, "os-start")
+    cluster.await_server(server, "ACTIVE")
     resize.bring_back("a")
     resize.assert_ended("ACTIVE", NEW, "confirmed")
 
 
 def test_a_revert_to_a_dead_source_is_refused(open_resize):
     resize = open_resize(hosts=2)
-    ward, server = resize.ward, resize.server
-    ward.admin.act(server, "resize", {"flavorRef": ward.admin.flavor(1, NEW)})
-    ward.await_server(server, "VERIFY_RESIZE")
+    cluster, server = resize.cluster, resize.server
+    cluster.admin.act(server, "resize", {"flavorRef": cluster.admin.flavor(1, NEW)})
+    cluster.await_server(server, "VERIFY_RESIZE")
     resize.kill("a")
-    wait_until(lambda: ward.service("a")["forced_down"], "the fence")
-    ward.admin.act(server, "revertResize")
-    ward.await_event(Kind.REFUSED, reason="source_down", server=server, host="b")
-    assert (ward.status(server), ward.copies(server)) == ("VERIFY_RESIZE", ["b"])
+    wait_until(lambda: cluster.service("a")["forced_down"], "the fence")
+    cluster.admin.act(server, "revertResize")
+    cluster.await_event(Kind.REFUSED, reason="source_down", server=server, host="b")
+    assert (cluster.status(server), cluster.copies(server)) == ("VERIFY_RESIZE", ["b"])
 
     resize.bring_back("a")
     resize.sweep()
     assert resize.renamed.exists()
-    ward.admin.act(server, "revertResize")
-    ward.await_server(server, "ACTIVE")
-    assert ward.copies(server) == ["a"]
+    cluster.admin.act(server, "revertResize")
+    cluster.await_server(server, "ACTIVE")
+    assert cluster.copies(server) == ["a"]

@@ -8,44 +8,45 @@ from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
-from tests.functional.recovery.ward import SOON_DOWN
+from tests.functional.recovery.cluster import SOON_DOWN
 
 RESUMING = {"DEFAULT": {"resume_guests_state_on_host_boot": True}}
 
 
-def test_it_is_powered_on_while_its_servers_wait_for_room(open_ward):
-    ward = open_ward(2, RESUMING, vcpus=2)
+def test_it_is_powered_on_while_its_servers_wait_for_room(open_cluster):
+    cluster = open_cluster(2, RESUMING, vcpus=2)
     # A higher one would be drained as soon as its host is back.
-    (server,), (other,) = ward.fill("a", 1), ward.fill("b", 3)
-    recovery = ward.watch()
-    ward.die("a")
-    ward.await_server(server, "ERROR")
+    (server,), (other,) = cluster.fill("a", 1), cluster.fill("b", 3)
+    recovery = cluster.watch()
+    cluster.die("a")
+    cluster.await_server(server, "ERROR")
 
     # The power is on, but nothing tells what runs there.
-    ward.machines["a"].panel.switch_on()
-    ward.await_looks(5)
-    ward.delete(other)
-    ward.await_event(Kind.FENCE_FAILED, "the power is on", host="a")
-    assert ward.host(server) == "a"
+    cluster.machines["a"].bmc.switch_on()
+    cluster.await_heartbeat_polls(5)
+    cluster.delete(other)
+    cluster.await_event(Kind.FENCE_FAILED, "the power is on", host="a")
+    assert cluster.host(server) == "a"
 
     recovery.stop()
-    ward.power_on("a")
-    ward.await_event(Kind.HELD, host="a")
+    cluster.power_on("a")
+    cluster.await_event(Kind.HELD, host="a")
     stamps = set()
     wait_until(
-        lambda: stamps.add(ward.service("a")["updated_at"]) or len(stamps) > 2, "beats"
+        lambda: stamps.add(cluster.service("a")["updated_at"]) or len(stamps) > 2,
+        "beats",
     )
-    assert not ward.copies(server)
+    assert not cluster.copies(server)
 
-    ward.watch()
-    ward.await_rejoined("a")
-    assert (ward.status(server), ward.copies(server)) == ("ACTIVE", ["a"])
-    ward.await_true_allocations()
+    cluster.watch()
+    cluster.await_rejoined("a")
+    assert (cluster.status(server), cluster.copies(server)) == ("ACTIVE", ["a"])
+    cluster.await_true_allocations()
 
 
-def test_it_comes_back_in_mid_recovery(open_ward, monkeypatch):
-    ward = open_ward(2, {"uniserver_evacuation": {"max_concurrent": 1}})
-    gone, going, waiting = (ward.boot(each, host="a") for each in (3, 2, 1))
+def test_it_comes_back_in_mid_recovery(open_cluster, monkeypatch):
+    cluster = open_cluster(2, {"uniserver_evacuation": {"max_concurrent": 1}})
+    gone, going, waiting = (cluster.boot(each, host="a") for each in (3, 2, 1))
     spawn, destroy, wiped = MachineDriver.spawn, MachineDriver.destroy, []
     reached, go_on = threading.Event(), threading.Event()
 
@@ -61,57 +62,57 @@ def test_it_comes_back_in_mid_recovery(open_ward, monkeypatch):
 
     monkeypatch.setattr(MachineDriver, "spawn", slowly)
     monkeypatch.setattr(MachineDriver, "destroy", noting)
-    ward.watch()
-    ward.die("a")
+    cluster.watch()
+    cluster.die("a")
     assert reached.wait(60)
-    ward.power_on("a")
-    ward.await_event(Kind.WAITING, "is being evacuated", host="a")
+    cluster.power_on("a")
+    cluster.await_event(Kind.WAITING, "is being evacuated", host="a")
     go_on.set()
 
-    ward.await_rejoined("a")
-    ward.await_rescue(gone, going)
-    assert (ward.status(waiting), ward.copies(waiting)) == ("ACTIVE", ["a"])
-    assert set(ward.machines["a"].guests) == {waiting}
+    cluster.await_rejoined("a")
+    cluster.await_evacuation(gone, going)
+    assert (cluster.status(waiting), cluster.copies(waiting)) == ("ACTIVE", ["a"])
+    assert set(cluster.machines["a"].guests) == {waiting}
     assert wiped == [False, False]
-    assert ward.told(Kind.STATE, reason="fence", host="a")
-    ward.await_true_allocations()
+    assert cluster.events_of(Kind.STATE, reason="fence", host="a")
+    cluster.await_true_allocations()
 
 
 @releases.BUSY_EVACUATION
-def test_a_request_that_waited_for_it_starts_no_second_copy(ward):
-    server = ward.boot(3, host="a")
-    ward.watch()
-    ward.die("a")
-    ward.admin.act(server, "reboot", {"type": "HARD"})
-    host = ward.await_rescue(server)
+def test_a_request_that_waited_for_it_starts_no_second_copy(cluster):
+    server = cluster.boot(3, host="a")
+    cluster.watch()
+    cluster.die("a")
+    cluster.admin.act(server, "reboot", {"type": "HARD"})
+    host = cluster.await_evacuation(server)
 
-    ward.power_on("a")
+    cluster.power_on("a")
     dropped = {"request": "reboot_instance"}
-    ward.await_event(Kind.REFUSED, reason="server_moved_on", facts=dropped, host="a")
-    assert (ward.status(server), ward.copies(server)) == ("ACTIVE", [host])
+    cluster.await_event(Kind.REFUSED, reason="server_moved_on", facts=dropped, host="a")
+    assert (cluster.status(server), cluster.copies(server)) == ("ACTIVE", [host])
 
 
-def test_a_flag_that_we_did_not_set_is_not_cleared(open_ward):
-    ward = open_ward(2, SOON_DOWN)
-    server = ward.boot(3, host="a")
-    ward.watch()
-    ward.die("a")
-    ward.set_service("a", forced_down=True)
-    ward.order("a")
-    ward.await_rescue(server)
+def test_a_flag_that_we_did_not_set_is_not_cleared(open_cluster):
+    cluster = open_cluster(2, SOON_DOWN)
+    server = cluster.boot(3, host="a")
+    cluster.watch()
+    cluster.die("a")
+    cluster.set_service("a", forced_down=True)
+    cluster.order("a")
+    cluster.await_evacuation(server)
 
-    booting = ward.power_on("a")
-    ward.await_event(Kind.UNRELEASED, "somebody else", host="a")
-    assert ward.service("a")["forced_down"]
+    booting = cluster.power_on("a")
+    cluster.await_event(Kind.UNRELEASED, "somebody else", host="a")
+    assert cluster.service("a")["forced_down"]
     assert booting.is_alive()
-    ward.set_service("a", forced_down=False)
-    ward.await_rejoined("a")
+    cluster.set_service("a", forced_down=False)
+    cluster.await_rejoined("a")
 
 
 @releases.BUSY_EVACUATION
-def test_a_lost_evacuation_does_not_destroy_a_server_that_has_come_back(open_ward):
-    ward = open_ward(2)
-    server = ward.boot(1, host="a")
+def test_a_lost_evacuation_does_not_destroy_a_server_that_has_come_back(open_cluster):
+    cluster = open_cluster(2)
+    server = cluster.boot(1, host="a")
     # Nova closes one record for each server, and a lost request leaves another.
     objects.Migration(
         context.get_admin_context(),
@@ -121,15 +122,15 @@ def test_a_lost_evacuation_does_not_destroy_a_server_that_has_come_back(open_war
         source_node="a",
         status="accepted",
     ).create()
-    ward.admin.act(server, "migrate")
-    ward.await_server(server, "VERIFY_RESIZE")
-    ward.admin.act(server, "confirmResize")
-    ward.await_server(server, "ACTIVE")
-    ward.admin.act(server, "migrate")
-    ward.await_server(server, "VERIFY_RESIZE")
-    ward.admin.act(server, "confirmResize")
-    ward.await_server(server, "ACTIVE")
+    cluster.admin.act(server, "migrate")
+    cluster.await_server(server, "VERIFY_RESIZE")
+    cluster.admin.act(server, "confirmResize")
+    cluster.await_server(server, "ACTIVE")
+    cluster.admin.act(server, "migrate")
+    cluster.await_server(server, "VERIFY_RESIZE")
+    cluster.admin.act(server, "confirmResize")
+    cluster.await_server(server, "ACTIVE")
 
-    ward.restart("a")
-    assert ward.copies(server) == ["a"]
-    ward.await_true_allocations()
+    cluster.restart("a")
+    assert cluster.copies(server) == ["a"]
+    cluster.await_true_allocations()

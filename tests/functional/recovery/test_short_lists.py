@@ -38,62 +38,69 @@ def failing(*parts):
 
 
 @releases.CELLS
-def test_a_guest_on_its_destination_is_not_evacuated_without_its_migrations(ward):
-    server, destination = start_a_migration(ward)
-    destination.guests[server] = ward.machines["a"].guests.pop(server)
-    destination.panel.show([server])
+def test_a_guest_on_its_destination_is_not_evacuated_without_its_migrations(cluster):
+    server, destination = start_a_migration(cluster)
+    destination.guests[server] = cluster.machines["a"].guests.pop(server)
+    destination.bmc.show([server])
     with failing(*MIGRATIONS):
-        assert ComputeApi(ward.admin.access).migrations(instance_uuid=server) == []
-        ward.die("a")
+        assert ComputeApi(cluster.admin.access).migrations(instance_uuid=server) == []
+        cluster.die("a")
         wait_until(
-            lambda: ward.told(Kind.STRANDED, host="a") or ward.evacuations(server),
+            lambda: (
+                cluster.events_of(Kind.STRANDED, host="a")
+                or cluster.evacuations(server)
+            ),
             "a decision",
         )
-        assert not ward.evacuations(server)
+        assert not cluster.evacuations(server)
 
-    ward.await_event(Kind.STRANDED, f" {destination.name},", reason="guest_elsewhere")
-    assert ward.copies(server) == [destination.name]
+    cluster.await_event(
+        Kind.STRANDED, f" {destination.name},", reason="guest_elsewhere"
+    )
+    assert cluster.copies(server) == [destination.name]
 
 
 @releases.CELLS
-def test_a_host_is_evacuated_and_released_without_the_list_of_its_servers(open_ward):
-    ward = open_ward(2, vcpus=2)
-    fits, waits = ward.fill("a", 3, 1, vcpus=1)
-    ward.boot(3, host="b")
-    recovery = ward.watch()
+def test_a_host_is_evacuated_and_released_without_the_list_of_its_servers(open_cluster):
+    cluster = open_cluster(2, vcpus=2)
+    fits, waits = cluster.fill("a", 3, 1, vcpus=1)
+    cluster.boot(3, host="b")
+    recovery = cluster.watch()
     with failing(*SERVERS):
-        assert not list(ComputeApi(ward.admin.access).servers({"host": "a"}))
-        ward.die("a")
-        ward.await_server(waits, "ERROR")
-        ward.await_rescue(fits)
+        assert not list(ComputeApi(cluster.admin.access).servers({"host": "a"}))
+        cluster.die("a")
+        cluster.await_server(waits, "ERROR")
+        cluster.await_evacuation(fits)
 
         # Its successor has never seen these servers.
         recovery.stop()
-        ward.power_on("a")
-        ward.watch()
-        ward.await_rejoined("a")
-    assert (ward.status(waits), ward.copies(waits)) == ("ACTIVE", ["a"])
+        cluster.power_on("a")
+        cluster.watch()
+        cluster.await_rejoined("a")
+    assert (cluster.status(waits), cluster.copies(waits)) == ("ACTIVE", ["a"])
 
 
 @releases.CELLS
-def test_an_allocation_is_freed_although_the_hosts_evacuations_are_missing(open_ward):
-    ward = open_ward(2)
-    server = ward.boot(3, host="a")
-    ward.watch()
+def test_an_allocation_is_freed_although_the_hosts_evacuations_are_missing(
+    open_cluster,
+):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
+    cluster.watch()
     with failing(*MIGRATIONS, "migrations.source_compute = ") as failed:
-        ward.die("a")
-        ward.await_rescue(server)
-        ward.await_true_allocations()
+        cluster.die("a")
+        cluster.await_evacuation(server)
+        cluster.await_true_allocations()
         assert failed
 
 
 @releases.CELLS
-def test_evacuations_go_on_after_one_list_of_services_has_lacked_the_host(open_ward):
-    ward = open_ward(2, vcpus=2)
-    (server,), (other,) = ward.fill("a", 1), ward.fill("b", 3)
-    ward.watch()
-    ward.die("a")
-    ward.await_server(server, "ERROR")
+def test_evacuations_go_on_after_one_list_of_services_has_lacked_the_host(open_cluster):
+    cluster = open_cluster(2, vcpus=2)
+    (server,), (other,) = cluster.fill("a", 1), cluster.fill("b", 3)
+    cluster.watch()
+    cluster.die("a")
+    cluster.await_server(server, "ERROR")
     services, listing = ComputeApi.services, threading.Event()
 
     def lose_the_cell_once(api):
@@ -105,14 +112,14 @@ def test_evacuations_go_on_after_one_list_of_services_has_lacked_the_host(open_w
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ComputeApi, "services", lose_the_cell_once)
         assert listing.wait(60)
-    ward.delete(other)
-    ward.await_server(server, "ACTIVE")
+    cluster.delete(other)
+    cluster.await_server(server, "ACTIVE")
 
 
 @releases.CELLS
-def test_hosts_are_listed_beyond_a_page_from_which_nova_drops_one(open_ward):
-    ward = open_ward(3)
+def test_hosts_are_listed_beyond_a_page_from_which_nova_drops_one(open_cluster):
+    cluster = open_cluster(3)
     objects.HostMapping.get_by_host(context.get_admin_context(), "a").destroy()
-    ward._nova.flags(max_limit=2, group="api")
-    listed = ComputeApi(ward.admin.access).hypervisors()
+    cluster._nova.flags(max_limit=2, group="api")
+    listed = ComputeApi(cluster.admin.access).hypervisors()
     assert [each["service"]["host"] for each in listed] == ["b", "c"]

@@ -13,132 +13,144 @@ from nova.compute import api
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
-from tests.functional.recovery.ward import SOON_DOWN
+from tests.functional.recovery.cluster import SOON_DOWN
 
 
 def fencing(**options):
     return {"uniserver_fencing": options}
 
 
-def shut_down(ward, name):
+def shut_down(cluster, name):
     """Its services stop in order, and its power stays on."""
-    machine = ward.machines[name]
-    ward.stop(machine)
-    machine.panel.stop_answering()
+    machine = cluster.machines[name]
+    cluster.stop(machine)
+    machine.bmc.stop_answering()
     machine.lose_guests()
 
 
-def test_a_clean_reboot_is_not_cut_short_though_libvirt_stops_first(ward):
-    server = ward.boot(1, host="a")
-    ward.watch()
-    driver = ward.machines["a"].manager.driver
+def test_a_clean_reboot_is_not_cut_short_though_libvirt_stops_first(cluster):
+    server = cluster.boot(1, host="a")
+    cluster.watch()
+    driver = cluster.machines["a"].manager.driver
     with mock.patch.object(driver, "get_available_nodes", side_effect=ConnectionError):
-        shut_down(ward, "a")
-    ward.await_silence("a")
-    ward.await_looks()
-    ward.assert_untouched(server)
+        shut_down(cluster, "a")
+    cluster.await_silence("a")
+    cluster.await_heartbeat_polls()
+    cluster.assert_untouched(server)
 
     # The announcement does not outlast the next start.
-    ward.power_on("a").join()
-    wait_until(lambda: ward.recovery.heartbeat_monitor.beating("a"), "its heartbeat")
-    assert "STOPPED" not in ward.admin.marks("a")
-    ward.die("a")
-    ward.await_rescue(server)
+    cluster.power_on("a").join()
+    wait_until(lambda: cluster.recovery.heartbeat_monitor.beating("a"), "its heartbeat")
+    assert "STOPPED" not in cluster.admin.marks("a")
+    cluster.die("a")
+    cluster.await_evacuation(server)
 
 
-def test_a_clean_shutdown_is_recovered_once_the_power_reads_off(ward):
-    server = ward.boot(3, host="a")
-    ward.rack("r1", "a")
-    ward.watch()
-    shut_down(ward, "a")
-    ward.await_event(Kind.WAITING, reason="stopped_cleanly", host="a")
-    (ward.machines["a"].panel.path / "on").unlink()
-    ward.await_rescue(server)
-    assert not (ward.marks().racks["a"].quarantine or ward.marks().tallies)
+def test_a_clean_shutdown_is_recovered_once_the_power_reads_off(cluster):
+    server = cluster.boot(3, host="a")
+    cluster.rack("r1", "a")
+    cluster.watch()
+    shut_down(cluster, "a")
+    cluster.await_event(Kind.WAITING, reason="stopped_cleanly", host="a")
+    (cluster.machines["a"].bmc.path / "on").unlink()
+    cluster.await_evacuation(server)
+    assert not (cluster.marks().racks["a"].quarantine or cluster.marks().fence_counts)
 
 
-def test_a_reboot_that_outlasts_its_grace_is_fenced(ward):
-    server = ward.boot(3, host="a")
-    heartbeat_monitor = ward.watch(fencing(shutdown_grace=8)).heartbeat_monitor
-    shut_down(ward, "a")
-    wait_until(ward.fences, "the fence")
-    assert wait_until(lambda: heartbeat_monitor.sight, "a poll").hosts["a"].quiet >= 8
-    ward.await_rescue(server)
+def test_a_reboot_that_outlasts_its_grace_is_fenced(cluster):
+    server = cluster.boot(3, host="a")
+    heartbeat_monitor = cluster.watch(fencing(shutdown_grace=8)).heartbeat_monitor
+    shut_down(cluster, "a")
+    wait_until(cluster.fences, "the fence")
+    assert (
+        wait_until(lambda: heartbeat_monitor.snapshot, "a poll").hosts["a"].quiet >= 8
+    )
+    cluster.await_evacuation(server)
 
 
-def test_a_host_whose_libvirt_died_first_is_recovered(open_ward):
-    ward = open_ward(2)
-    ward.add("stock", stock=True)
-    server = ward.boot(3, host="a")
-    ward.watch()
-    ward.silence("a", "stock")
+def test_a_host_whose_libvirt_died_first_is_recovered(open_cluster):
+    cluster = open_cluster(2)
+    cluster.add("stock", stock=True)
+    server = cluster.boot(3, host="a")
+    cluster.watch()
+    cluster.silence("a", "stock")
     for name in ("a", "stock"):
         # As Nova's libvirt driver does it.
         service = objects.Service.get_by_compute_host(context.get_admin_context(), name)
         service.disabled = True
         service.disabled_reason = "AUTO: Connection to libvirt lost: 1"
         service.save()
-    ward.machines["stock"].panel.stop_answering()
-    ward.add("c"), ward.add("d")
-    ward.die("a")
-    ward.await_rescue(server)
-    wait_until(lambda: ward.fences() == {"a": 1, "stock": 1}, "both fences")
+    cluster.machines["stock"].bmc.stop_answering()
+    cluster.add("c"), cluster.add("d")
+    cluster.die("a")
+    cluster.await_evacuation(server)
+    wait_until(lambda: cluster.fences() == {"a": 1, "stock": 1}, "both fences")
 
 
-def test_a_disabled_host_is_recovered_only_if_it_dies_with_running_servers(open_ward):
-    ward = open_ward(4, SOON_DOWN)
-    ward.add("stock", stock=True)
-    dying, stopped, on_stock = (ward.boot(3, host=name) for name in ("a", "b", "stock"))
-    ward.watch()
+def test_a_disabled_host_is_recovered_only_if_it_dies_with_running_servers(
+    open_cluster,
+):
+    cluster = open_cluster(4, SOON_DOWN)
+    cluster.add("stock", stock=True)
+    dying, stopped, on_stock = (
+        cluster.boot(3, host=name) for name in ("a", "b", "stock")
+    )
+    cluster.watch()
     for name in ("a", "b", "c", "stock"):
-        ward.set_service(name, status="disabled", disabled_reason="DIMM A1")
-    shut_down(ward, "b")
-    (ward.machines["b"].panel.path / "on").unlink()
-    shut_down(ward, "stock")
-    ward.die("c", "a")
-    assert ward.await_rescue(dying) == "d"
+        cluster.set_service(name, status="disabled", disabled_reason="DIMM A1")
+    shut_down(cluster, "b")
+    (cluster.machines["b"].bmc.path / "on").unlink()
+    shut_down(cluster, "stock")
+    cluster.die("c", "a")
+    assert cluster.await_evacuation(dying) == "d"
     for name in ("b", "stock"):
-        ward.await_event(Kind.UNFENCED, reason="host_disabled", host=name)
-    ward.await_silence("c")
-    assert set(ward.marks().records) == {"a"}
-    assert not (ward.evacuations(stopped) or ward.evacuations(on_stock))
+        cluster.await_event(Kind.UNFENCED, reason="host_disabled", host=name)
+    cluster.await_silence("c")
+    assert set(cluster.marks().records) == {"a"}
+    assert not (cluster.evacuations(stopped) or cluster.evacuations(on_stock))
 
-    ward.order("stock")
-    wait_until(lambda: ward.fences() == {"a": 1, "stock": 1}, "the ordered fence")
-    assert ward.service("a")["status"] == ward.service("stock")["status"] == "disabled"
+    cluster.order("stock")
+    wait_until(lambda: cluster.fences() == {"a": 1, "stock": 1}, "the ordered fence")
+    assert (
+        cluster.service("a")["status"]
+        == cluster.service("stock")["status"]
+        == "disabled"
+    )
 
 
-def test_disabled_hosts_that_die_together_count_as_fleet_wide_trouble(open_ward):
-    ward = open_ward(4, fencing(max_silent=1, silence=6))
-    servers = [ward.boot(3, host=name) for name in "ab"]
-    ward.watch()
+def test_disabled_hosts_that_die_together_count_as_fleet_wide_trouble(open_cluster):
+    cluster = open_cluster(4, fencing(max_silent=1, silence=6))
+    servers = [cluster.boot(3, host=name) for name in "ab"]
+    cluster.watch()
     for name in "ab":
-        ward.set_service(name, status="disabled")
-    ward.die("a", "b")
-    ward.await_event(Kind.FENCING_STOPPED, "max_silent (1)", reason="too_many_silent")
-    ward.await_looks()
-    ward.assert_untouched(*servers)
+        cluster.set_service(name, status="disabled")
+    cluster.die("a", "b")
+    cluster.await_event(
+        Kind.FENCING_STOPPED, "max_silent (1)", reason="too_many_silent"
+    )
+    cluster.await_heartbeat_polls()
+    cluster.assert_untouched(*servers)
 
 
-def test_a_host_that_refuses_connections_is_fenced_only_on_an_order(open_ward):
-    ward = open_ward(options=SOON_DOWN)
-    server = ward.boot(3, host="a")
+def test_a_host_that_refuses_connections_is_fenced_only_on_an_order(open_cluster):
+    cluster = open_cluster(options=SOON_DOWN)
+    server = cluster.boot(3, host="a")
     script = (
         'cat "$0/guests" || { [ -e "$0/on" ] && echo Connection refused >&2; false; }'
     )
-    probe = shlex.join(["sh", "-c", script, f"{ward.directory}/panels/{{host}}"])
-    ward.watch(fencing(probe_command=probe))
-    ward.die("a", cut=True)
-    ward.await_silence("a")
-    ward.assert_untouched(server)
-    ward.await_event(Kind.UNFENCED, reason="kernel_runs", host="a")
+    probe = shlex.join(["sh", "-c", script, f"{cluster.directory}/bmcs/{{host}}"])
+    cluster.watch(fencing(probe_command=probe))
+    cluster.die("a", cut=True)
+    cluster.await_silence("a")
+    cluster.assert_untouched(server)
+    cluster.await_event(Kind.UNFENCED, reason="kernel_runs", host="a")
 
-    ward.order("a", "--confirm-off")
-    wait_until(lambda: not ward.marks().orders, "the order to be refused")
-    ward.assert_untouched(server)
-    ward.order("a")
-    ward.await_rescue(server)
-    assert ward.fences() == {"a": 1}
+    cluster.order("a", "--confirm-off")
+    wait_until(lambda: not cluster.marks().orders, "the order to be refused")
+    cluster.assert_untouched(server)
+    cluster.order("a")
+    cluster.await_evacuation(server)
+    assert cluster.fences() == {"a": 1}
 
 
 class FakeSshServer:
@@ -171,37 +183,39 @@ def ssh_servers():
         each.close()
 
 
-def test_a_host_is_fenced_although_no_libvirt_lets_the_probe_in(open_ward, ssh_servers):
-    ward, (first, second) = open_ward(0), ssh_servers
-    ward.add(first), ward.add(second)
-    server = ward.boot(3, host=first)
+def test_a_host_is_fenced_although_no_libvirt_lets_the_probe_in(
+    open_cluster, ssh_servers
+):
+    cluster, (first, second) = open_cluster(0), ssh_servers
+    cluster.add(first), cluster.add(second)
+    server = cluster.boot(3, host=first)
     ports = [ssh_servers[first].port]
-    ward.watch(
+    cluster.watch(
         fencing(probe_command="false {host}", probe_ports=ports, probe_timeout=2)
     )
-    ward.die(first, cut=True)
-    ward.await_event(Kind.UNFENCED, reason="host_answers", host=first)
-    ward.assert_untouched(server)
+    cluster.die(first, cut=True)
+    cluster.await_event(Kind.UNFENCED, reason="host_answers", host=first)
+    cluster.assert_untouched(server)
 
     ssh_servers[first].hangs = True
-    assert ward.await_rescue(server, source=first) == second
+    assert cluster.await_evacuation(server, source=first) == second
 
 
 @releases.TRAITS
 def test_a_reboot_is_told_from_a_death_while_another_cell_is_lost(
-    open_ward, monkeypatch
+    open_cluster, monkeypatch
 ):
-    ward = open_ward(4)
-    rebooting, dying = (ward.boot(3, host=name) for name in "ab")
+    cluster = open_cluster(4)
+    rebooting, dying = (cluster.boot(3, host=name) for name in "ab")
 
     def fail(*args, **more):
         raise ConnectionError("an earlier cell's database does not answer")
 
     for call in ("compute_node_get", "compute_node_get_all"):
         monkeypatch.setattr(api.HostAPI, call, fail)
-    ward.watch()
-    shut_down(ward, "a")
-    ward.die("b")
-    ward.await_rescue(dying, source="b")
-    ward.await_event(Kind.WAITING, reason="stopped_cleanly", host="a")
-    assert (ward.fences(), ward.evacuations(rebooting)) == ({"b": 1}, 0)
+    cluster.watch()
+    shut_down(cluster, "a")
+    cluster.die("b")
+    cluster.await_evacuation(dying, source="b")
+    cluster.await_event(Kind.WAITING, reason="stopped_cleanly", host="a")
+    assert (cluster.fences(), cluster.evacuations(rebooting)) == ({"b": 1}, 0)

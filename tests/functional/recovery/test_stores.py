@@ -65,8 +65,8 @@ def ceph(monkeypatch):
     ceph.up.set()
 
 
-def on_rbd(ward, fsid):
-    conf = ward.directory / "ceph" / fsid
+def on_rbd(cluster, fsid):
+    conf = cluster.directory / "ceph" / fsid
     conf.parent.mkdir(exist_ok=True)
     conf.write_text(fsid)
     return {
@@ -79,68 +79,72 @@ def on_rbd(ward, fsid):
     }
 
 
-def store(ward, host):
-    return ward.stats(host)["uniserver_store"]
+def store(cluster, host):
+    return cluster.stats(host)["uniserver_store"]
 
 
-def evacuate(ward, server, host):
+def evacuate(cluster, server, host):
     """Return the server's host after an operator's evacuation from a to that one."""
-    ward.set_service("a", forced_down=True)
-    ward.machines["a"].lose_guests()
-    ward.admin.act(server, "evacuate", {"host": host})
-    wait_until(lambda: ward.statuses(server)[-1] in ("done", "failed"), "its end")
-    ward.admin.settled(server)
-    return ward.host(server)
+    cluster.set_service("a", forced_down=True)
+    cluster.machines["a"].lose_guests()
+    cluster.admin.act(server, "evacuate", {"host": host})
+    wait_until(lambda: cluster.statuses(server)[-1] in ("done", "failed"), "its end")
+    cluster.admin.await_idle(server)
+    return cluster.host(server)
 
 
 @pytest.mark.core
-def test_a_server_goes_only_to_the_cluster_that_has_its_image(open_ward, ceph):
-    ward = open_ward(0)
+def test_a_server_goes_only_to_the_cluster_that_has_its_image(open_cluster, ceph):
+    cluster = open_cluster(0)
     for host, fsid in (("a", "east"), ("b", "west"), ("c", "east")):
-        ward.add(host, on_rbd(ward, fsid))
-    server = ward.boot(3, host="a")
+        cluster.add(host, on_rbd(cluster, fsid))
+    server = cluster.boot(3, host="a")
     ceph.images.add(("east", "vms", f"{server}_disk"))
 
-    assert evacuate(ward, server, "b") == "a"
-    assert ward.told(
+    assert evacuate(cluster, server, "b") == "a"
+    assert cluster.events_of(
         Kind.EVACUATION_FAILED, reason="disk_unseen", server=server, host="b"
     )
-    assert evacuate(ward, server, "c") == "c"
-    assert [store(ward, host) for host in "bc"] == ["rbd:vms@west", "rbd:vms@east"]
+    assert evacuate(cluster, server, "c") == "c"
+    assert [store(cluster, host) for host in "bc"] == ["rbd:vms@west", "rbd:vms@east"]
 
 
-def test_ceph_is_away_while_a_host_starts(open_ward, ceph, monkeypatch):
+def test_ceph_is_away_while_a_host_starts(open_cluster, ceph, monkeypatch):
     monkeypatch.setattr("nova_uniserver.compute.guests.store.START_TIMEOUT", 0.2)
-    ward = open_ward(0)
+    cluster = open_cluster(0)
     for host in "ab":
-        ward.add(host, on_rbd(ward, "east"))
-    wait_until(lambda: store(ward, "a") == store(ward, "b") == "rbd:vms@east", "both")
+        cluster.add(host, on_rbd(cluster, "east"))
+    wait_until(
+        lambda: store(cluster, "a") == store(cluster, "b") == "rbd:vms@east", "both"
+    )
 
     ceph.up.clear()
-    ward.restart("a", on_rbd(ward, "east"))
-    ward.restart("b", on_rbd(ward, "west"))
-    ward.add("c", on_rbd(ward, "north"))
-    assert store(ward, "a") == "rbd:vms@east"
-    assert len({"", "rbd:vms", *(store(ward, host) for host in "abc")}) == 5
+    cluster.restart("a", on_rbd(cluster, "east"))
+    cluster.restart("b", on_rbd(cluster, "west"))
+    cluster.add("c", on_rbd(cluster, "north"))
+    assert store(cluster, "a") == "rbd:vms@east"
+    assert len({"", "rbd:vms", *(store(cluster, host) for host in "abc")}) == 5
     ceph.up.set()
-    wait_until(lambda: store(ward, "b") == "rbd:vms@west", "its store")
+    wait_until(lambda: store(cluster, "b") == "rbd:vms@west", "its store")
 
 
-def test_a_host_with_local_disks_refuses_a_server_of_a_shared_store(open_ward):
-    ward = open_ward(1)
-    ward.add("b", {"uniserver": {"disk_store": "local"}})
-    server = ward.boot(3, host="a")
-    assert evacuate(ward, server, "b") == "a"
-    assert ward.allocations()["b"] == set()
+def test_a_host_with_local_disks_refuses_a_server_of_a_shared_store(open_cluster):
+    cluster = open_cluster(1)
+    cluster.add("b", {"uniserver": {"disk_store": "local"}})
+    server = cluster.boot(3, host="a")
+    assert evacuate(cluster, server, "b") == "a"
+    assert cluster.allocations()["b"] == set()
 
 
 @releases.CLAIMS
-def test_a_server_on_volumes_needs_no_store_but_for_an_ephemeral_disk(open_ward, ceph):
-    ward = open_ward(1)
-    ward.add("b", on_rbd(ward, "west"))
+def test_a_server_on_volumes_needs_no_store_but_for_an_ephemeral_disk(
+    open_cluster, ceph
+):
+    cluster = open_cluster(1)
+    cluster.add("b", on_rbd(cluster, "west"))
     servers = []
     for size in (0, 1):
-        flavor = ward.admin.flavor(3, **{"OS-FLV-EXT-DATA:ephemeral": size})
+        flavor = cluster.admin.flavor(3, **{"OS-FLV-EXT-DATA:ephemeral": size})
         root = {
             "uuid": "6ca404f3-d844-4169-bb96-bc792f37de98",
             "source_type": "volume",
@@ -149,9 +153,9 @@ def test_a_server_on_volumes_needs_no_store_but_for_an_ephemeral_disk(open_ward,
         }
         if size:
             root["uuid"] = "6ca404f3-d844-4169-bb96-bc792f37de26"
-        server = ward.admin.request(
+        server = cluster.admin.request(
             "server", flavor, imageRef="", block_device_mapping_v2=[root], host="a"
         )
-        ward.await_server(server, "ACTIVE")
+        cluster.await_server(server, "ACTIVE")
         servers.append(server)
-    assert [evacuate(ward, server, "b") for server in servers] == ["b", "a"]
+    assert [evacuate(cluster, server, "b") for server in servers] == ["b", "a"]

@@ -18,7 +18,7 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.metrics import Metrics
-from nova_uniserver.sources.reader import Harvest
+from nova_uniserver.sources.reader import PollResult
 from tests.unit.compute.test_state_file import RECORD
 
 HOUR, DAY, YEAR, START = 3600, 86400, 365 * 86400, 1_800_000_000
@@ -66,7 +66,7 @@ class Host:
     def read(self, now):
         unwatched = dict.fromkeys(self.blind, "nobody watches")
         blind = MEMORY in unwatched
-        found = Harvest(self.errors, {}, (), blind, self.conditions, unwatched)
+        found = PollResult(self.errors, {}, (), blind, self.conditions, unwatched)
         return dataclasses.replace(found, replaced=self.replaced)
 
     def poll(self, *errors, after=0):

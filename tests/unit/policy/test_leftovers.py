@@ -49,7 +49,7 @@ def test_nothing_goes_if_the_named_attachment_is_missing():
     ],
 )
 def test_whether_a_server_is_idle(state, task, host, move, idle):
-    assert leftovers.settled(state, task, host, move) is idle
+    assert leftovers.is_idle(state, task, host, move) is idle
 
 
 @pytest.mark.parametrize(

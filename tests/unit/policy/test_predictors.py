@@ -5,7 +5,7 @@ import pytest
 from nova_uniserver import conf
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import judgement
-from nova_uniserver.policy.health.flipflop import FlipFlop
+from nova_uniserver.policy.health.predictors import FlipFlop
 from nova_uniserver.policy.lifecycle import State
 
 HOUR = 3600

@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 from hypothesis import strategies as st
 
-from nova_uniserver.policy.health.trend import Trend, TrendCase
+from nova_uniserver.policy.health.predictors import Trend, TrendCase
 from nova_uniserver.policy.prediction import Sample, bin_counts
 
 TREND = Trend(

@@ -277,11 +277,11 @@ def check_each_evacuation_needs_a_new_reading(cloud):
     """Rule 1, after somebody has switched the fenced hosts on again."""
     records = cloud.store.read().records.items()
     dead = {h: r for h, r in records if r.stage == RecoveryStage.OFF and not r.vouched}
-    assert not cloud.verifier.doubts(dead, dead)
+    assert not cloud.verifier.unconfirmed_hosts(dead, dead)
     for host in dead:
         cloud.machines[host].on = True
     cloud.now += POLL
-    assert cloud.verifier.doubts(dead, dead).keys() == dead.keys()
+    assert cloud.verifier.unconfirmed_hosts(dead, dead).keys() == dead.keys()
 
 
 def check_fleet_wide_trouble_stops_fences(cloud, faulty, limits):
@@ -318,7 +318,7 @@ def test_a_successor_finishes_the_fences_within_the_rules(faulty, limits, outage
         # Rule 7: each host is forced down, and counted, once.
         forced, marks = cloud.hosts("force down"), cloud.store.read()
         assert sorted(forced) == sorted(whole.hosts("force down"))
-        counted = [name.split(":")[0] for name in marks.tallies]
+        counted = [name.split(":")[0] for name in marks.fence_counts]
         assert len(counted) == len(set(counted))
         assert all(marks.records[host].stage == RecoveryStage.OFF for host in forced)
 

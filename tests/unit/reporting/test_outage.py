@@ -4,8 +4,7 @@ from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.scheduling.placement import Census
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
-from nova_uniserver.reporting.fleet import FleetReporter
-from nova_uniserver.reporting.outage import Outage
+from nova_uniserver.reporting.outage import FleetReporter, Outage
 
 
 def test_each_outage_and_its_end_are_reported_once_with_the_jobs_code():

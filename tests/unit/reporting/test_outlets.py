@@ -13,7 +13,7 @@ from prometheus_client import parser
 from nova_uniserver import conf
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.health import state_events
-from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.scheduling.placement import HostStatus
 from nova_uniserver.reporting import events, notifications, outlets
 from nova_uniserver.reporting.events import ALERTS, Kind
@@ -34,7 +34,10 @@ def options(tmp_path, **values):
 def announce(state=State.UNRELIABLE, part="DIMM_A1"):
     reason = f"it had an uncorrected error (memory {part!r})"
     state_events.report(
-        "node7", None, HostSummary(HostStatus(state), 0, reason, part, None, 10)
+        "node7",
+        None,
+        HostSummary(HostStatus(state), 0, reason, part, None, 10),
+        Cause.UNCORRECTED,
     )
 
 

@@ -82,7 +82,7 @@ def test_a_row_that_is_recorded_after_a_reset_does_not_count_again(host, sysfs, 
     service = reader.Reader(sources, host.cursors, rebooted=False, timeout=60)
     sysfs.dimm("DIMM_A1", 50, ue=1)
     assert service.read(20).errors
-    service.forget()
+    service.reset_baselines()
     service.read(100)
     ras.memory(1, "Uncorrected", timestamp=date(15))
     assert service.read(86400).errors == ()

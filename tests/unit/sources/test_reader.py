@@ -9,7 +9,7 @@ import pytest
 from nova_uniserver.policy.errors import ErrorCount
 from nova_uniserver.policy.health.injection import as_errors
 from nova_uniserver.sources.base import Cursor, Reading, SourceError
-from nova_uniserver.sources.reader import Harvest, Reader
+from nova_uniserver.sources.reader import PollResult, Reader
 
 # Only a broken test waits this long.
 PATIENCE = 60
@@ -46,7 +46,7 @@ def resumed(*sources: FakeSource, timeout: float = PATIENCE) -> Reader:
     return Reader(sources, cursors, rebooted=False, timeout=timeout)
 
 
-def count(result: Harvest) -> int:
+def count(result: PollResult) -> int:
     return sum(error.count for error in result.errors)
 
 
@@ -74,7 +74,7 @@ def test_quiet_sources_give_no_rows_and_the_same_cursors() -> None:
     reader = Reader(
         [FakeSource("a"), FakeSource("b")], {}, rebooted=False, timeout=PATIENCE
     )
-    quiet = Harvest((), {"a": {"n": 100}, "b": {"n": 100}}, (), blind=False)
+    quiet = PollResult((), {"a": {"n": 100}, "b": {"n": 100}}, (), blind=False)
     assert [reader.read(0), reader.read(1)] == [quiet, quiet]
 
 
@@ -112,9 +112,9 @@ def test_failing_source_is_blind_and_loses_nothing(
     source = FakeSource()
     reader = resumed(source)
     source.total, source.failure = 105, failure
-    assert reader.read(0) == Harvest((), {"a": {"n": 100}}, (fault,), blind=True)
+    assert reader.read(0) == PollResult((), {"a": {"n": 100}}, (fault,), blind=True)
     source.failure = None
-    assert reader.read(1) == Harvest((as_errors(5),), {"a": {"n": 105}}, (), False)
+    assert reader.read(1) == PollResult((as_errors(5),), {"a": {"n": 105}}, (), False)
 
 
 @pytest.mark.usefixtures("patient")
@@ -126,7 +126,9 @@ def test_one_working_source_is_enough_to_see() -> None:
 
 
 def test_host_without_sources_is_blind_and_says_why() -> None:
-    assert resumed().read(0) == Harvest((), {}, ("no source is enabled",), blind=True)
+    assert resumed().read(0) == PollResult(
+        (), {}, ("no source is enabled",), blind=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_forgetting_skips_old_errors_but_keeps_a_lasting_place(lasting: bool) ->
     source.keeps_its_place = lasting
     reader = resumed(source)
     source.total = 150
-    reader.forget()
+    reader.reset_baselines()
     assert count(reader.read(0)) == 0
     assert source.cursors == [{"n": 100} if lasting else None]
     source.total = 151
@@ -212,7 +214,7 @@ def test_late_answer_from_before_forgetting_is_not_news() -> None:
     reader.read(0)
     assert source.entered.wait(PATIENCE)
     source.total = 160
-    reader.forget()
+    reader.reset_baselines()
     source.free.set()
     assert poll_until(reader, "late", 160) == 0
 

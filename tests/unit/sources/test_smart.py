@@ -263,7 +263,7 @@ def test_a_failing_disk_that_drops_off_is_not_repaired_by_other_disks(disks):
     assert SDA in host.faults
     sources = reader.linux_sources(host.settings)
     service = reader.Reader(sources, host.cursors, rebooted=False, timeout=60)
-    service.forget()
+    service.reset_baselines()
     assert (service.read(0).conditions, service.read(1).faults) == ((), ())
 
 
@@ -367,7 +367,7 @@ def test_conditions_outlast_a_broken_smartctl_until_a_reset(disks):
     sources = reader.linux_sources(host.settings)
     service = reader.Reader(sources, host.cursors, rebooted=False, timeout=60)
     assert service.read(0).conditions
-    service.forget()
+    service.reset_baselines()
     assert not service.read(1).conditions
 
 
@@ -376,10 +376,10 @@ def test_a_reset_reads_the_disks_at_once_and_a_failing_one_stays_failing(disks):
     sources = reader.linux_sources(disks.host("sda").settings)
     service = reader.Reader(sources, {}, rebooted=False, timeout=60)
     assert service.read(0).conditions == service.read(1).conditions != ()
-    service.forget()
+    service.reset_baselines()
     assert service.read(2).conditions
     disks.disk(serial="S2")
-    service.forget()
+    service.reset_baselines()
     assert not service.read(3).conditions
 
 

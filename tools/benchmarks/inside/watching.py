@@ -34,7 +34,7 @@ def watch() -> dict[str, Any]:
             passes.append(time.perf_counter() - began)
         print(*(f"{each[-1]:.3f}" for each in times.values()), flush=True)
     for service in times:
-        snapshot = service.heartbeat_monitor.sight
+        snapshot = service.heartbeat_monitor.snapshot
         if (
             not snapshot
             or sum(p.changes > 0 for p in snapshot.pulses.values()) != HOSTS

@@ -89,7 +89,7 @@ class Servers:
             block_device_mapping_v2=mappings,
             **more,
         )
-        if (found := self._admin.settled(server))["status"] != "ACTIVE":
+        if (found := self._admin.await_idle(server))["status"] != "ACTIVE":
             raise LabError(
                 f"server {server} is {found['status']}: {found.get('fault')}"
             )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nova_uniserver.policy.errors import Severity
 from nova_uniserver.simulation.replay.errorlog import Entry
-from nova_uniserver.simulation.replay.judges import ReplayVerdict
+from nova_uniserver.simulation.replay.scoring import ReplayVerdict
 
 
 class PlainRule:

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from nova_uniserver import conf
-from nova_uniserver.simulation.replay import errorlog, judges, scoring
+from nova_uniserver.simulation.replay import errorlog, scoring
 from tests.unit.simulation.replay.plain_rule import PlainRule
 
 DAY = 86400
@@ -21,7 +21,7 @@ def log() -> errorlog.Log:
 
 def test_trend_with_its_defaults_meets_the_target(log: errorlog.Log) -> None:
     settings = conf.health.settings(conf.load(), "trend")
-    score = scoring.score(log, lambda: judges.HostJudge(settings))
+    score = scoring.score(log, lambda: scoring.LifecycleRule(settings))
     assert score.failures == 73
     assert score.caught >= 10
     assert score.flagged_share <= 0.025

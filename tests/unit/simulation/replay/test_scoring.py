@@ -12,8 +12,12 @@ from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.prediction import Prediction, Sample
 from nova_uniserver.simulation.replay.errorlog import Entry, Log
-from nova_uniserver.simulation.replay.judges import HostJudge, ReplayVerdict
-from nova_uniserver.simulation.replay.scoring import Score, score
+from nova_uniserver.simulation.replay.scoring import (
+    LifecycleRule,
+    ReplayVerdict,
+    Score,
+    score,
+)
 from tests.unit.simulation.replay.plain_rule import PlainRule
 
 HOUR, DAY = 3600, 86400
@@ -118,7 +122,7 @@ def test_skipping_ticks_scores_a_host_as_polling_at_each_does(
 
     expected = naive_score(log, poll_always)
     assert expected.alarms
-    assert score(log, functools.partial(HostJudge, settings)) == expected
+    assert score(log, functools.partial(LifecycleRule, settings)) == expected
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -154,19 +158,19 @@ def test_uncorrected_errors_up_to_a_day_apart_are_one_failure(
     gap: int, failures: int
 ) -> None:
     log = {"a": [entry(0, "uncorrected"), entry(gap, "uncorrected")]}
-    assert score(log, lambda: HostJudge(DEFAULTS)).failures == failures
+    assert score(log, lambda: LifecycleRule(DEFAULTS)).failures == failures
 
 
 def test_a_failure_does_not_catch_itself() -> None:
     log = {"a": [entry(0), entry(DAY, "uncorrected")]}
-    result = score(log, lambda: HostJudge(DEFAULTS))
+    result = score(log, lambda: LifecycleRule(DEFAULTS))
     assert (result.caught, result.alarms, result.median_lead) == (0, 1, None)
 
 
 def test_centuries_of_silence_and_a_year_of_probation_take_few_polls() -> None:
     polls = []
 
-    class Counting(HostJudge):
+    class Counting(LifecycleRule):
         def poll(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
             polls.append(now)
             return super().poll(entries, now)

@@ -36,7 +36,7 @@ def login(user: str, project: str | None = None) -> session.Session:
     )
 
 
-class Front:
+class Endpoints:
     def __init__(self) -> None:
         #: The APIs that answer our services with 503. Without Keystone, all do.
         self.down: set[str] = set()

@@ -7,9 +7,9 @@ from pathlib import Path
 AGENT = Path(__file__).with_name("fence_machine")
 
 
-class Panel:
+class FakeBmc:
     def __init__(self, directory: Path, host: str) -> None:
-        self.host, self.path = host, directory / "panels" / host
+        self.host, self.path = host, directory / "bmcs" / host
         self.path.mkdir(parents=True, exist_ok=True)
         self._power, self._guests = self.path / "on", self.path / "guests"
 
@@ -40,11 +40,9 @@ class Panel:
 
 
 def probe_command(directory: Path) -> str:
-    return f"cat {shlex.quote(str(directory))}/panels/{{host}}/guests"
+    return f"cat {shlex.quote(str(directory))}/bmcs/{{host}}/guests"
 
 
-def devices(panels: Iterable[Panel]) -> str:
+def devices(bmcs: Iterable[FakeBmc]) -> str:
     """Return the text of a devices file for these machines."""
-    return "".join(
-        f"[{p.host} bmc]\nagent = {AGENT}\npanel = {p.path}\n" for p in panels
-    )
+    return "".join(f"[{p.host} bmc]\nagent = {AGENT}\nbmc = {p.path}\n" for p in bmcs)

@@ -184,7 +184,7 @@ def test_failed_restores_back_off_and_unseen_room_is_tried_rarely():
 def test_a_restore_waits_only_if_it_could_take_the_room_of_a_dead_hosts_server(
     ready, too_full, hosts, roomy, taken
 ):
-    demand = restore.Demand(frozenset(ready), frozenset(too_full))
+    demand = restore.RoomDemand(frozenset(ready), frozenset(too_full))
     found = restore.rival({"server": demand}, frozenset(hosts), frozenset(roomy))
     assert found == ("server" if taken else None)
 

@@ -21,7 +21,7 @@ SOON_DOWN = {"DEFAULT": {"service_down_time": 6}}
 PATIENCE = 150
 
 
-class Ward(Site):
+class Cluster(Site):
     def __init__(self, options):
         super().__init__(merged(WATCHFUL, options or {}))
         self._booting = []
@@ -120,13 +120,13 @@ class Ward(Site):
         ]
 
     def fences(self):
-        found = {name: each.panel.fences for name, each in self.machines.items()}
+        found = {name: each.bmc.fences for name, each in self.machines.items()}
         return {name: count for name, count in found.items() if count}
 
     def evacuations(self, server):
         return self.actions(server).count("evacuate")
 
-    def await_rescue(self, *servers, source="a"):
+    def await_evacuation(self, *servers, source="a"):
         """Wait until each server runs on one new host, and return the last one's."""
 
         def there(server):
@@ -149,25 +149,26 @@ class Ward(Site):
         codes = ("awaiting_guest_list", "copy_not_ruled_out")
         wait_until(
             lambda: any(
-                self.told(Kind.STRANDED, reason=c, server=server) for c in codes
+                self.events_of(Kind.STRANDED, reason=c, server=server) for c in codes
             ),
             "an alert about a possible copy",
         )
 
-    def await_looks(self, seconds=1.5):
+    def await_heartbeat_polls(self, seconds=1.5):
         """Wait until the service has polled the heartbeats for this long."""
         heartbeat_monitor = self.recovery.heartbeat_monitor
         # There is no snapshot while the last poll is stale.
-        goal = wait_until(lambda: heartbeat_monitor.sight, "a poll").taken + seconds
+        goal = wait_until(lambda: heartbeat_monitor.snapshot, "a poll").taken + seconds
         wait_until(
-            lambda: (now := heartbeat_monitor.sight) and now.taken > goal, "more polls"
+            lambda: (now := heartbeat_monitor.snapshot) and now.taken > goal,
+            "more polls",
         )
 
     def await_silence(self, *names):
         wait_until(
             lambda: all(map(self.recovery.heartbeat_monitor.silent, names)), "silence"
         )
-        self.await_looks()
+        self.await_heartbeat_polls()
 
     def assert_untouched(self, *servers):
         assert not self.fences(), self.story()

@@ -1,4 +1,4 @@
-"""Turns a component's recent errors into a risk."""
+"""The built-in predictors, which turn recent errors into a risk."""
 
 import dataclasses
 import enum
@@ -88,3 +88,64 @@ class Trend:
             if errors >= self.burst_errors or bursts > MILD_BURSTS:
                 return False
         return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """A leaky bucket, in which each error counts for one period.
+
+    mcelog empties its bucket a period after the first error. Whenever that one
+    overflows, so does this, which needs no memory of when a period began.
+    """
+
+    capacity: int
+    #: The period.
+    memory: float
+    #: The risk of a bucket that has just filled.
+    full_risk: float
+
+    def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
+        level = sum(errors for time, errors in samples if now - time < self.memory)
+        risk = 1 - (1 - self.full_risk) ** (level / self.capacity)
+        if level >= self.capacity or math.isclose(level, self.capacity):
+            # Rounding must not keep a full bucket under the threshold.
+            return Prediction(max(risk, self.full_risk), "a full bucket")
+        case = f"a bucket {level / self.capacity:.0%} full" if level else "no errors"
+        return Prediction(min(risk, math.nextafter(self.full_risk, 0)), case)
+
+
+@dataclasses.dataclass(frozen=True)
+class FlipFlop:
+    """The filter of the Muse hosting centre, applied to error counts."""
+
+    bins: int
+    bin_width: float
+    #: The weight of the newest bin in the agile average.
+    gain: float
+    #: The share of the estimate by which a bin may differ from it.
+    tolerance: float
+    horizon: int
+    errors_per_failure: float
+
+    @property
+    def memory(self) -> float:
+        return self.bins * self.bin_width
+
+    def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
+        counts = bin_counts(samples, now, self.bin_width, self.bins)
+        if not any(counts):
+            return Prediction(0.0, "no errors")
+        estimate, steady = self.estimate(counts)
+        risk = -math.expm1(-estimate * self.horizon / self.errors_per_failure)
+        case = "steady errors" if steady else "changing errors"
+        return Prediction(risk, case)
+
+    def estimate(self, counts: Sequence[float]) -> tuple[float, bool]:
+        """Return the errors per bin, and whether the newest bin left that unchanged."""
+        estimate = agile = 0.0
+        steady = True
+        for count in counts:
+            agile += self.gain * (count - agile)
+            steady = abs(count - estimate) <= self.tolerance * estimate
+            estimate = estimate if steady else agile
+        return estimate, steady
