@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import enum
 from collections.abc import Iterator, Mapping
-from http import HTTPStatus
 from typing import Any, TypeVar
 
 from nova_uniserver import clock
@@ -230,7 +229,6 @@ class MarkStore:
             self._list()
         if not self._own:
             self._create()
-            self._list()
         *others, last = self._own
         for each in others:
             if held := {k: v for k, v in metadata.items() if k in each["metadata"]}:
@@ -240,10 +238,13 @@ class MarkStore:
     def _create(self) -> None:
         try:
             self._api.call("POST", "/os-aggregates", {"aggregate": {"name": NAME}})
-        except Refused as error:
-            # Somebody else may have made it meanwhile.
-            if error.status != HTTPStatus.CONFLICT:
+        except Refused:
+            # Somebody else may have made it meanwhile. Nova then answers 409 or 500.
+            self._list()
+            if not self._own:
                 raise
+        else:
+            self._list()
 
     def _set(self, aggregate: int, metadata: Mapping[str, str | None]) -> None:
         body = {"set_metadata": {"metadata": metadata}}
