@@ -17,7 +17,12 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks import blocklist
 from nova_uniserver.checks.blocklist import CephLogin
-from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
+from nova_uniserver.checks.node import (
+    Node,
+    failure,
+    success,
+    warning,
+)
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.names import some
 
@@ -34,13 +39,11 @@ class _InUse:
     idle_secrets: set[str]
 
 
-def check(node: Node) -> Result | None:
+def check(node: Node) -> Iterator[Result]:
     options = node.options.libvirt
-    if COMPUTE not in node.roles or "libvirt" not in (
-        node.options.compute_driver or ""
-    ):
-        return None
-    logins, findings, known = [], [], set()
+    if not node.computes or "libvirt" not in (node.options.compute_driver or ""):
+        return
+    logins, known = [], set()
     if options.images_type == "rbd":
         logins.append(
             CephLogin(options.rbd_user or "admin", options.images_rbd_ceph_conf)
@@ -49,17 +52,15 @@ def check(node: Node) -> Result | None:
     try:
         in_use = _read_libvirt(options.connection_uri or "qemu:///system")
     except Unreachable as error:
-        findings.append(_unknown("the Ceph user of volumes", error))
+        yield _unknown("the Ceph user of volumes", error)
     else:
         logins += in_use.logins
         if idle := sorted(in_use.idle_secrets - known):
             who = f"the Ceph user of libvirt's secret {some(idle)}"
-            findings.append(_unknown(who, "no guest here has a disk that names it"))
-    if not (logins or findings):
-        return None
-    findings += {each.details: each for each in _findings(logins)}.values()
-    users = some(sorted({f"client.{each.user}" for each in logins}))
-    return verdict(findings, f"These may blocklist a dead host: {users}")
+            yield _unknown(who, "no guest here has a disk that names it")
+    yield from {each.details: each for each in _findings(logins)}.values()
+    if users := some(sorted({f"client.{each.user}" for each in logins})):
+        yield success(f"These may blocklist a dead host: {users}")
 
 
 def _findings(logins: list[CephLogin]) -> Iterator[Result]:

@@ -8,11 +8,9 @@ from oslo_config import cfg
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver.checks.node import (
-    COMPUTE,
-    SCHEDULER,
     Node,
     failure,
-    verdict,
+    success,
     warning,
 )
 from nova_uniserver.cloud import marks
@@ -24,9 +22,10 @@ _GROUP = "service_user"
 _LOGIN = f"Give [{_GROUP}] the login of Nova's user, with the service role"
 
 
-def check_login(node: Node) -> Result:
+def check_login(node: Node) -> Iterator[Result]:
     if not node.controls:
-        return verdict((), "A compute host needs none")
+        yield success("A compute host needs none")
+        return
     compute = node.compute
     placement = PlacementApi(compute.access)
     try:
@@ -37,41 +36,36 @@ def check_login(node: Node) -> Result:
         compute.services()
         placement.uses_anything(marks.HOLD_PROJECT)
     except (Refused, Unreachable) as error:
-        return failure(
+        yield failure(
             str(error),
             "Give [uniserver_auth] the password of a user with the admin role, and "
             "check its auth_url, region_name and interface",
         )
+        return
     if ours and ours != compute.user():
-        return failure(
+        yield failure(
             f"The recovery service is the user {ours}, but this node {compute.user()}",
             "Let all our services log in as one user",
         )
-    return verdict((), "The compute and placement APIs accept them")
+    yield success("The compute and placement APIs accept them")
 
 
-def check_service_token(node: Node) -> Result | None:
+def check_service_token(node: Node) -> Iterator[Result]:
     """Check the token. A scheduler's file stands for the API's and conductors'."""
-    if COMPUTE not in node.roles and SCHEDULER not in node.roles:
-        return None
-    return verdict(
-        _service_token_findings(node), "Nova sends one, with the service role"
-    )
-
-
-def _service_token_findings(node: Node) -> Iterator[Result]:
-    if COMPUTE in node.roles:
+    if node.computes:
         report = failure
         harm = (
             "Cinder refuses to delete its attachments, so a server with a volume "
             "cannot be moved or evicted"
         )
-    else:
+    elif node.schedules:
         report = warning
         harm = (
             "if the API or a conductor has these options, Cinder refuses to delete "
             "the attachments of a server that moves"
         )
+    else:
+        return
     if not node.options[_GROUP].send_service_user_token:
         yield report(
             f"Nova sends no service token; {harm}",
@@ -92,6 +86,7 @@ def _service_token_findings(node: Node) -> Iterator[Result]:
             f"its service_token_roles names one of: {', '.join(roles) or 'no role'}",
             _LOGIN,
         )
+    yield success("Nova sends one, with the service role")
 
 
 def _roles(options: cfg.ConfigOpts) -> list[str] | None:

@@ -7,11 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
-from nova_uniserver.checks.node import COMPUTE, Node, failure, verdict, warning
+from nova_uniserver.checks.node import (
+    Node,
+    failure,
+    success,
+    warning,
+)
 from nova_uniserver.compute import admin_socket
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.margins.controller import MarginController
-from nova_uniserver.conf.margins import Commands
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.names import some
@@ -23,15 +27,8 @@ _SOURCE_REMEDY = (
 )
 
 
-def check_sources(node: Node) -> Result:
-    whose = (
-        "Each source" if COMPUTE in node.roles else "On each host a source for memory"
-    )
-    return verdict(_source_findings(node), f"{whose} works")
-
-
-def _source_findings(node: Node) -> Iterator[Result]:
-    if COMPUTE in node.roles:
+def check_sources(node: Node) -> Iterator[Result]:
+    if node.computes:
         blind, causes = _blindness(node)
         if blind:
             yield failure(f"This host is blind: {'; '.join(causes)}", _SOURCE_REMEDY)
@@ -46,6 +43,8 @@ def _source_findings(node: Node) -> Iterator[Result]:
         hosts = node.hosts.values()
         if unseen := [each.name for each in hosts if each.usable and each.status.blind]:
             yield warning(f"Blind: {some(unseen)}", "Run nova-uniserver check there")
+    whose = "Each source" if node.computes else "On each host a source for memory"
+    yield success(f"{whose} works")
 
 
 def _blindness(node: Node) -> tuple[bool, list[str]]:
@@ -79,14 +78,10 @@ def _causes(
     return blind, causes or ["see the service's log"] * blind
 
 
-def check_margins(node: Node) -> Result | None:
-    commands = conf.margins.commands(node.options) if COMPUTE in node.roles else None
+def check_margins(node: Node) -> Iterator[Result]:
+    commands = conf.margins.commands(node.options) if node.computes else None
     if commands is None:
-        return None
-    return verdict(_margin_findings(node, commands), "They can be read")
-
-
-def _margin_findings(node: Node, commands: Commands) -> Iterator[Result]:
+        return
     remedy = "Fix it in [uniserver_margins]"
     for mode, (program, *_) in commands.switch.items():
         if not shutil.which(program):
@@ -96,3 +91,4 @@ def _margin_findings(node: Node, commands: Commands) -> Iterator[Result]:
         node.options.host, settings, commands, dry_run=True
     ).read_back():
         yield failure(fault, remedy)
+    yield success("They can be read")

@@ -7,7 +7,12 @@ from urllib import parse
 
 from oslo_upgradecheck.upgradecheck import Result
 
-from nova_uniserver.checks.node import Node, failure, verdict, warning
+from nova_uniserver.checks.node import (
+    Node,
+    failure,
+    success,
+    warning,
+)
 from nova_uniserver.cloud.api import Api, PlainApi
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.names import some
@@ -15,20 +20,17 @@ from nova_uniserver.policy.names import some
 _TYPE = "instance-ha"
 
 
-def check(node: Node) -> Result | None:
+def check(node: Node) -> Iterator[Result]:
     if not node.controls:
-        return None
+        return
     access = node.compute.access
     if not (url := PlainApi(access, _TYPE, None, "").url()):
-        return verdict((), "The catalog has no Masakari")
+        yield success("The catalog has no Masakari")
+        return
     # The endpoint may end in the version, in a project after it, or in neither.
     if not re.search(r"/v1(/|$)", parse.urlsplit(url).path):
         url = f"{url.rstrip('/')}/v1"
-    findings = _findings(node, Api(access, _TYPE, url, ""))
-    return verdict(findings, "No enabled segment has a host of this cloud")
-
-
-def _findings(node: Node, api: Api) -> Iterator[Result]:
+    api = Api(access, _TYPE, url, "")
     try:
         # Segments can be disabled since Wallaby.
         segments = {
@@ -57,6 +59,7 @@ def _findings(node: Node, api: Api) -> Iterator[Result]:
         else:
             cause = f"Both Masakari and the recovery service would evacuate {names}"
             yield failure(cause, remedy)
+    yield success("No enabled segment has a host of this cloud")
 
 
 def _list(api: Api, path: str) -> Iterator[dict[str, Any]]:

@@ -1,8 +1,7 @@
 """What the checks share: this node, and the cloud as its credentials show it."""
 
-import dataclasses
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 
 from oslo_config import cfg
 from oslo_upgradecheck.upgradecheck import Code, Result
@@ -16,15 +15,15 @@ from nova_uniserver.status import hosts, settings_in_force
 COMPUTE, SCHEDULER, RECOVERY = "compute", "scheduler", "recovery"
 
 
-@dataclasses.dataclass
 class Node:
-    options: cfg.ConfigOpts
-    roles: Collection[str]
-
-    @property
-    def controls(self) -> bool:
-        """Return whether this is a controller. Only those have a login to the APIs."""
-        return SCHEDULER in self.roles or RECOVERY in self.roles
+    def __init__(self, options: cfg.ConfigOpts, roles: Sequence[str] | None) -> None:
+        """Without roles, take those that the options suggest."""
+        self.options, self.roles = options, roles or _suggested_roles(options)
+        self.computes = COMPUTE in self.roles
+        self.schedules = SCHEDULER in self.roles
+        self.recovers = RECOVERY in self.roles
+        #: Whether this is a controller. Only those have a login to the APIs.
+        self.controls = self.schedules or self.recovers
 
     @functools.cached_property
     def compute(self) -> ComputeApi:
@@ -48,6 +47,15 @@ class Node:
         return options
 
 
+def _suggested_roles(options: cfg.ConfigOpts) -> list[str]:
+    signs = {
+        COMPUTE: options.compute_driver,
+        SCHEDULER: options.api_database.connection,
+        RECOVERY: options.uniserver_fencing.devices_file,
+    }
+    return [role for role, sign in signs.items() if sign] or [RECOVERY]
+
+
 def failure(cause: str, remedy: str) -> Result:
     return Result(Code.FAILURE, f"{cause.rstrip('.')}. {remedy}.")
 
@@ -56,8 +64,14 @@ def warning(cause: str, remedy: str) -> Result:
     return Result(Code.WARNING, f"{cause.rstrip('.')}. {remedy}.")
 
 
-def verdict(findings: Iterable[Result], success: str) -> Result:
-    """Join the findings, the worst first. Without any, return the success."""
-    if ranked := sorted(findings, key=lambda each: -each.code):
-        return Result(ranked[0].code, " ".join(str(each.details) for each in ranked))
-    return Result(Code.SUCCESS, f"{success}.")
+def success(summary: str) -> Result:
+    """Return what a check shows if it finds no failure and no warning."""
+    return Result(Code.SUCCESS, f"{summary}.")
+
+
+def verdict(findings: Iterable[Result]) -> Result | None:
+    """Join a check's findings, the worst first. Return None if it has none."""
+    ranked = sorted(findings, key=lambda each: -each.code)
+    if problems := [str(each.details) for each in ranked if each.code != Code.SUCCESS]:
+        return Result(ranked[0].code, " ".join(problems))
+    return ranked[0] if ranked else None

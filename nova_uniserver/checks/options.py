@@ -6,12 +6,9 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks.node import (
-    COMPUTE,
-    RECOVERY,
-    SCHEDULER,
     Node,
     failure,
-    verdict,
+    success,
     warning,
 )
 from nova_uniserver.cloud import flavors, projects
@@ -35,54 +32,49 @@ _MOVED = {
 }
 
 
-def check_options(node: Node) -> Result:
+def check_options(node: Node) -> Iterator[Result]:
     options = node.options
     conf.check(options)
     outlets.check(options)
     conf.priority.settings(options)
-    if COMPUTE in node.roles:
+    if node.computes:
         conf.health.settings(options)
         if injector := conf.injector.settings(options):
             InjectorSource(injector, lambda: conf.margins.settings(options).mode)
     if node.controls:
         conf.drain.settings(options)
-    if RECOVERY in node.roles:
+    if node.recovers:
         conf.recovery.settings(options)
         conf.evacuation.settings(options)
         if urls := list(filter(None, options.uniserver_fencing.heartbeat_database)):
             Databases(urls, node.compute).compare()
         Leadership(options.uniserver_recovery.coordination_url)
     dry = ", in a dry run" if options.uniserver.dry_run else ""
-    return verdict((), f"Valid for {' and '.join(node.roles)}{dry}")
+    yield success(f"Valid for {' and '.join(node.roles)}{dry}")
 
 
-def check_moved_options(node: Node) -> Result | None:
+def check_moved_options(node: Node) -> Iterator[Result]:
     """Name each option in a compute host's files that only controllers read."""
     if node.controls:
-        return None
+        return
     written = conf.files.assignments(node.options)
-    findings = []
     for group, remedy in _MOVED.items():
         found = [each for each in written if each.group == group]
         if names := ", ".join(dict.fromkeys(each.name for each in found)):
             paths = ", ".join(dict.fromkeys(str(each.path) for each in found))
             cause = f"A compute host does not read [{group}] {names}, set in {paths}"
-            findings.append(warning(cause, remedy))
-    return verdict(findings, "This host sets none that only controllers read")
+            yield warning(cause, remedy)
+    yield success("This host sets none that only controllers read")
 
 
-def check_timings(node: Node) -> Result:
-    return verdict(_timing_findings(node), "They agree")
-
-
-def _timing_findings(node: Node) -> Iterator[Result]:
+def check_timings(node: Node) -> Iterator[Result]:
     options = node.options
     if options.service_down_time <= options.report_interval:
         yield failure(
             "Nova would take a host for down between two heartbeats",
             "Set service_down_time to several times report_interval",
         )
-    if SCHEDULER in node.roles:
+    if node.schedules:
         settings = conf.preemption.settings(options)
         allowed, _ = preemption.time_limits(options.long_rpc_timeout, settings)
         if settings.preempt_on and allowed <= options.shutdown_timeout:
@@ -92,7 +84,7 @@ def _timing_findings(node: Node) -> Iterator[Result]:
                 "Raise [uniserver_preemption] timeout and long_rpc_timeout, or lower "
                 "shutdown_timeout",
             )
-    if RECOVERY in node.roles:
+    if node.recovers:
         fencing = conf.fencing.settings(options)
         needs = {
             name: heartbeats.shortest_silence(
@@ -107,20 +99,19 @@ def _timing_findings(node: Node) -> Iterator[Result]:
                 f"Raise [uniserver_fencing] silence to {max(needs.values()):g}, or "
                 "lower their report_interval",
             )
+    yield success("They agree")
 
 
-def check_priorities(node: Node) -> Result | None:
+def check_priorities(node: Node) -> Iterator[Result]:
     if not node.controls:
-        return None
-    findings = [*_differences(node), *_mistakes(node)]
-    return verdict(
-        (warning(f.cause[0].upper() + f.cause[1:], f.remedy) for f in findings),
-        "The flavors, the names in the rules and the services' options agree",
-    )
+        return
+    for each in (*_differences(node), *_mistakes(node)):
+        yield warning(each.cause[0].upper() + each.cause[1:], each.remedy)
+    yield success("The flavors, the names in the rules and the services' options agree")
 
 
 def _differences(node: Node) -> Iterator[Finding]:
-    names = conf.shared.SCHEDULER if SCHEDULER in node.roles else conf.shared.PRIORITY
+    names = conf.shared.SCHEDULER if node.schedules else conf.shared.PRIORITY
     return priority_audit.differences(
         {
             "this node's files": conf.shared.summary(

@@ -11,11 +11,9 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks.node import (
-    COMPUTE,
-    RECOVERY,
     Node,
     failure,
-    verdict,
+    success,
     warning,
 )
 from nova_uniserver.cloud import marks
@@ -37,13 +35,9 @@ _DISK_REMEDY = (
 )
 
 
-def check_drains(node: Node) -> Result | None:
+def check_drains(node: Node) -> Iterator[Result]:
     if not node.controls:
-        return None
-    return verdict(_drain_findings(node), "No host lacks a recovery service for them")
-
-
-def _drain_findings(node: Node) -> Iterator[Result]:
+        return
     summaries = {
         name: each.summary for name, each in node.hosts.items() if each.summary
     }
@@ -63,6 +57,7 @@ def _drain_findings(node: Node) -> Iterator[Result]:
             "release has been active in this cloud",
             "Start or upgrade nova-uniserver-recovery on a controller, without dry_run",
         )
+    yield success("No host lacks a recovery service for them")
 
 
 def _service_has_run(node: Node) -> bool:
@@ -76,15 +71,9 @@ def _service_has_run(node: Node) -> bool:
     return marks.user_class(user) in {c["name"] for c in answer["resource_classes"]}
 
 
-def check_fence_agents(node: Node) -> Result | None:
-    if RECOVERY not in node.roles:
-        return None
-    return verdict(
-        _fence_agent_findings(node), "Each host's devices and hypervisor answer"
-    )
-
-
-def _fence_agent_findings(node: Node) -> Iterator[Result]:
+def check_fence_agents(node: Node) -> Iterator[Result]:
+    if not node.recovers:
+        return
     settings = conf.fencing.settings(node.options)
     if not settings.devices_file:
         yield warning(
@@ -114,6 +103,7 @@ def _fence_agent_findings(node: Node) -> Iterator[Result]:
             f"The hypervisor of {some(mute)} gives no second opinion",
             "Let this node reach one of probe_ports there, or fix probe_command",
         )
+    yield success("Each host's devices and hypervisor answer")
 
 
 def _fault(host: HostOverview, reading: readings.PowerReading) -> str | None:
@@ -125,15 +115,15 @@ def _fault(host: HostOverview, reading: readings.PowerReading) -> str | None:
     return None
 
 
-def check_storage(node: Node) -> Result:
-    return verdict(_storage_findings(node), "The disks are shared")
-
-
-def _storage_findings(node: Node) -> Iterator[Result]:
-    if COMPUTE in node.roles and not store.shared(node.options):
+def check_storage(node: Node) -> Iterator[Result]:
+    if node.computes and not store.shared(node.options):
         yield warning(f"This host's disks are local, {_DISK_LOSS}", _DISK_REMEDY)
-    if not node.controls:
-        return
+    if node.controls:
+        yield from _fleet_storage(node)
+    yield success("The disks are shared")
+
+
+def _fleet_storage(node: Node) -> Iterator[Result]:
     stores = collections.defaultdict(list)
     for host in node.hosts.values():
         if host.usable and host.summary and not host.status.dry_run:
@@ -171,9 +161,9 @@ def _unshared_hosts(
     return alone
 
 
-def check_room(node: Node) -> Result | None:
+def check_room(node: Node) -> Iterator[Result]:
     if not node.controls:
-        return None
+        return
     options = node.options_in_force()
     planner = HostPlanner(node.compute, node.hosts, options)
 
@@ -183,27 +173,24 @@ def check_room(node: Node) -> Result | None:
 
     names = [name for name, host in node.hosts.items() if host.usable]
     if not names:
-        return warning("No host is up and enabled", "Check again once one is")
+        yield warning("No host is up and enabled", "Check again once one is")
+        return
     name = max(names, key=load)
-    outcomes = planner.of(node.hosts[name], hindered=False)
-    short = [
-        each.priority for each in outcomes if each.outcome and each.outcome.lacks_room
-    ]
-    if short:
+    planned = planner.of(node.hosts[name], hindered=False)
+    outcomes = [(each.priority, each.outcome) for each in planned if each.outcome]
+    if short := [priority for priority, each in outcomes if each.lacks_room]:
         high = max(short) >= options.uniserver.high_priority_threshold
-        return (failure if high else warning)(
+        yield (failure if high else warning)(
             f"If {name} died, {len(short)} of its servers would find no room, of "
             f"priority up to {max(short)}",
             f"Add or free room; nova-uniserver host plan {name} lists them",
         )
-    if lost := [
-        e.outcome.reason for e in outcomes if e.outcome and not e.outcome.destination
-    ]:
-        return warning(
+    elif lost := [each.reason for _, each in outcomes if not each.destination]:
+        yield warning(
             f"If {name} died, {len(lost)} of its servers would stay down whatever the "
             f"room, the first because {lost[0]}",
             f"See nova-uniserver host plan {name}",
         )
-    evicted = sum(len(each.outcome.victims) for each in outcomes if each.outcome)
+    evicted = sum(len(each.victims) for _, each in outcomes)
     price = f", by evicting {evicted}" if evicted else ""
-    return verdict((), f"There is room for the servers of {name}{price}")
+    yield success(f"There is room for the servers of {name}{price}")

@@ -13,10 +13,9 @@ from oslo_upgradecheck.upgradecheck import Result
 from nova_uniserver import programs
 from nova_uniserver.checks.node import (
     RECOVERY,
-    SCHEDULER,
     Node,
     failure,
-    verdict,
+    success,
     warning,
 )
 from nova_uniserver.compat import contract
@@ -28,11 +27,7 @@ _FILTER_PATH = f"nova_uniserver.scheduler.filter.{_FILTER}"
 _NOVA_FILTERS = "nova.scheduler.filters.all_filters"
 
 
-def check_launchers(node: Node) -> Result:
-    return verdict(_launcher_findings(node), f"Ours run for {' and '.join(node.roles)}")
-
-
-def _launcher_findings(node: Node) -> Iterator[Result]:
+def check_launchers(node: Node) -> Iterator[Result]:
     programs = set(running())
     for role in node.roles:
         ours = f"nova-uniserver-{role}"
@@ -56,6 +51,7 @@ def _launcher_findings(node: Node) -> Iterator[Result]:
                 "restores evicted servers",
                 "Start nova-uniserver-recovery on a controller, without dry_run",
             )
+    yield success(f"Ours run for {' and '.join(node.roles)}")
 
 
 def running() -> Iterator[str]:
@@ -71,11 +67,20 @@ def running() -> Iterator[str]:
             yield Path(words[0]).resolve().name
 
 
-def check_hooks(node: Node) -> Result | None:
+def check_hooks(node: Node) -> Iterator[Result]:
     roles = [role for role in node.roles if role != RECOVERY]
     if not (roles and importlib.util.find_spec("nova")):
-        return None
-    return verdict(_hook_findings(roles), "Nova has all that we hook into")
+        return
+    remedy = "Install a release of nova-uniserver that knows this Nova"
+    done = _run_contract(*roles)
+    if done is None or done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] if done else "it takes too long"
+        yield failure(f"Nova cannot be loaded: {cause}", "Fix its installation")
+    elif breaches := done.stdout.strip():
+        yield failure(breaches, remedy)
+    if version := contract.untested():
+        yield warning(f"Nova {version} has not been tested", remedy)
+    yield success("Nova has all that we hook into")
 
 
 @functools.cache
@@ -86,27 +91,9 @@ def _run_contract(*roles: str) -> subprocess.CompletedProcess[str] | None:
     )
 
 
-def _hook_findings(roles: list[str]) -> Iterator[Result]:
-    remedy = "Install a release of nova-uniserver that knows this Nova"
-    done = _run_contract(*roles)
-    if done is None or done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] if done else "it takes too long"
-        yield failure(f"Nova cannot be loaded: {cause}", "Fix its installation")
-    elif breaches := done.stdout.strip():
-        yield failure(breaches, remedy)
-    if version := contract.untested():
-        yield warning(f"Nova {version} has not been tested", remedy)
-
-
-def check_filter(node: Node) -> Result | None:
-    if SCHEDULER not in node.roles:
-        return None
-    return verdict(
-        _filter_findings(node), "Our scheduler adds the filter and the weigher"
-    )
-
-
-def _filter_findings(node: Node) -> Iterator[Result]:
+def check_filter(node: Node) -> Iterator[Result]:
+    if not node.schedules:
+        return
     group = node.options.filter_scheduler
     named = _FILTER in group.enabled_filters
     if named and _FILTER_PATH not in group.available_filters:
@@ -124,3 +111,4 @@ def _filter_findings(node: Node) -> Iterator[Result]:
             f"The scheduler places without {_FILTER}, so also on failing hosts",
             "Start nova-uniserver-scheduler, which adds it",
         )
+    yield success("Our scheduler adds the filter and the weigher")

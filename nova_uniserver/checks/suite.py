@@ -1,6 +1,6 @@
 """Runs the checks that apply to a node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from oslo_config import cfg
 from oslo_upgradecheck.upgradecheck import Result
@@ -16,29 +16,27 @@ from nova_uniserver.checks import (
     services,
 )
 from nova_uniserver.checks.node import (
-    COMPUTE,
-    RECOVERY,
-    SCHEDULER,
     Node,
     failure,
+    success,
     verdict,
 )
 from nova_uniserver.conf import nova
 from nova_uniserver.exception import BadInput, Refused, Unreachable
 
-Check = Callable[[Node], Result | None]
+Check = Callable[[Node], Iterator[Result]]
 
 
-def _name_controller_checks(node: Node) -> Result | None:
-    skipped = (
-        "Not checked here; run nova-uniserver check on a controller for credentials, "
-        "drains, filter, masakari, fence agents, priorities and room, and for the "
-        "launchers, sources and storage of all hosts"
-    )
-    return None if node.controls else verdict((), skipped)
+def _name_controller_checks(node: Node) -> Iterator[Result]:
+    if not node.controls:
+        yield success(
+            "Not checked here; run nova-uniserver check on a controller for "
+            "credentials, drains, filter, masakari, fence agents, priorities and room, "
+            "and for the launchers, sources and storage of all hosts"
+        )
 
 
-# A check that does not apply to the node returns None.
+# Each check yields its findings. One that does not apply to the node yields nothing.
 _CHECKS: dict[str, Check] = {
     "options": options.check_options,
     "moved options": options.check_moved_options,
@@ -70,24 +68,15 @@ def run(files: Sequence[str], roles: Sequence[str] | None) -> list[tuple[str, Re
     if not (files := nova.files(files, program)):
         raise BadInput("no nova.conf can be found and read; give --config-file")
     loaded = nova.register(conf.load(files, strict=False))
-    node = Node(loaded, roles or _roles(loaded))
+    node = Node(loaded, roles)
     found = ((name, _run_one(check, node)) for name, check in _CHECKS.items())
     return [(name, result) for name, result in found if result]
 
 
 def _run_one(check: Check, node: Node) -> Result | None:
     try:
-        return check(node)
+        return verdict(check(node))
     except (BadInput, cfg.Error) as error:
         return failure(" ".join(str(error).split()), "Fix that in nova.conf")
     except (Refused, Unreachable) as error:
         return failure(f"Not checked: {error}", "Fix the credentials first")
-
-
-def _roles(loaded: cfg.ConfigOpts) -> list[str]:
-    signs = {
-        COMPUTE: loaded.compute_driver,
-        SCHEDULER: loaded.api_database.connection,
-        RECOVERY: loaded.uniserver_fencing.devices_file,
-    }
-    return [role for role, sign in signs.items() if sign] or [RECOVERY]

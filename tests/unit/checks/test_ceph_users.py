@@ -19,7 +19,7 @@ from nova.virt.libvirt import config
 
 from nova_uniserver import conf
 from nova_uniserver.checks import blocklist, ceph_users
-from nova_uniserver.checks.node import Node
+from nova_uniserver.checks.node import Node, verdict
 from nova_uniserver.conf import nova
 from nova_uniserver.exception import Unreachable
 from tools.labcloud.plan import write_ini
@@ -132,7 +132,7 @@ def check(tmp_path, libvirt):
         groups = {"DEFAULT": {"compute_driver": "libvirt.LibvirtDriver"}}
         path = write_ini(tmp_path / "nova.conf", groups | {"libvirt": options})
         node = Node(nova.register(conf.load([str(path)])), ["compute"])
-        result = ceph_users.check(node)
+        result = verdict(ceph_users.check(node))
         return result and (result.code.name, result.details)
 
     return run_check

@@ -10,7 +10,7 @@ import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.checks import credentials, masakari
-from nova_uniserver.checks.node import Node
+from nova_uniserver.checks.node import Node, verdict
 from nova_uniserver.conf import nova
 from tools.labcloud.plan import write_ini
 
@@ -78,7 +78,7 @@ def run(cloud, tmp_path):
         path = write_ini(tmp_path / "nova.conf", groups)
         node = Node(nova.register(conf.load([str(path)])), [role])
         node.hosts = dict.fromkeys(["node1", "node2"])
-        result = check(node)
+        result = verdict(check(node))
         return result and (result.code.name, result.details)
 
     return run_check
