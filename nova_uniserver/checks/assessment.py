@@ -1,6 +1,5 @@
 """Works out what the compute service would conclude if it started on this host now."""
 
-import contextlib
 import dataclasses
 import os
 import time
@@ -16,8 +15,8 @@ from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Sever
 from nova_uniserver.policy.health import judgement as policy
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.policy.lifecycle import Cause, State
-from nova_uniserver.sources import deduplication, reader
-from nova_uniserver.sources.base import Incomplete, Source, SourceError, add_up
+from nova_uniserver.sources import reader
+from nova_uniserver.sources.base import Source, add_up
 from nova_uniserver.sources.injector import InjectorSource
 
 
@@ -53,7 +52,8 @@ def assess(
     faults = [each for each in result.faults if not any(each in gap for gap in gaps)]
     # More about a part that must be replaced would only hide the rest.
     failing = {each.part for each in health.failing}
-    counts = [each for each in _totals(answered) if each.part not in failing]
+    totals, _ = reader.totals(answered)
+    counts = add_up(each for _, each in totals if each.part not in failing)
     advice = [
         *_about_state(health),
         *map(_about_condition, health.failing),
@@ -69,10 +69,8 @@ def assess(
 
 
 def _injector(options: cfg.ConfigOpts) -> list[Source]:
-    settings, mode = (
-        conf.injector.settings(options),
-        conf.margins.settings(options).mode,
-    )
+    settings = conf.injector.settings(options)
+    mode = conf.margins.settings(options).mode
     return [InjectorSource(settings, lambda: mode)] if settings else []
 
 
@@ -88,24 +86,6 @@ def _recall(path: Path | None) -> tuple[startup.PreviousRun, list[str]]:
         return startup.PreviousRun(unreadable=True), [
             f"The state file is damaged: {cause}"
         ]
-
-
-def _totals(sources: Sequence[Source]) -> Sequence[ErrorCount]:
-    """Return all that the sources have counted, and what two have seen only once."""
-    shared, rows = {}, list[ErrorCount]()
-    for source in sources:
-        totals: Sequence[ErrorCount] = ()
-        # The harvest has its fault.
-        with contextlib.suppress(SourceError):
-            try:
-                totals = source.totals()
-            except Incomplete as error:
-                totals = error.totals
-        if getattr(source, "overlaps", False):
-            shared[source.name] = totals
-        else:
-            rows += totals
-    return add_up([*(each for _, each in deduplication.fullest(shared)), *rows])
 
 
 def _about_state(health: Health) -> Iterator[str]:

@@ -15,8 +15,6 @@ from nova_uniserver.policy.reasons import Reason
 UNPLUG_MEMORY = 7 * 86400.0
 #: Of a server that has a snapshot when shelved. Glance allows 255 characters.
 LONGEST_NAME = 255 - len("-shelved")
-#: The image's properties that matter here.
-IMAGE_PROPERTIES = ("hw_tpm_version", "hw_mem_encryption", "img_signature")
 ACCELERATOR_PORTS = frozenset({"accelerator-direct", "accelerator-direct-physical"})
 #: The types of port that libvirt's driver takes from a guest to live-migrate it.
 DIRECT_PORTS = frozenset({"direct", "direct-physical", "remote-managed", "vdpa"})

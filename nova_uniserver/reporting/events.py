@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 
@@ -43,6 +44,7 @@ class Kind(enum.StrEnum):
     MARGINS = "margins"
     SNAPSHOT_DELETED = "snapshot_deleted"
 
+    # The alerts. They come last, and this one is their first.
     FAILING_PART = "failing_part"
     PART_WARNING = "part_warning"
     MARGINS_FAILED = "margins_failed"
@@ -67,31 +69,7 @@ class Kind(enum.StrEnum):
 
 
 #: The kinds that need an operator.
-ALERTS = frozenset(
-    {
-        Kind.FAILING_PART,
-        Kind.PART_WARNING,
-        Kind.MARGINS_FAILED,
-        Kind.BLIND,
-        Kind.SOURCE_FAULT,
-        Kind.STATE_LOST,
-        Kind.STATE_UNSAVED,
-        Kind.STRANDED,
-        Kind.LEFTOVERS,
-        Kind.EVICTION_FAILED,
-        Kind.EVICTION_CAP,
-        Kind.PRIORITY_RULES,
-        Kind.FLEET_TROUBLE,
-        Kind.FENCED,
-        Kind.UNFENCED,
-        Kind.FENCE_FAILED,
-        Kind.FENCE_DEVICE,
-        Kind.FENCING_STOPPED,
-        Kind.EVACUATION_FAILED,
-        Kind.UNRELEASED,
-        Kind.FAULT,
-    }
-)
+ALERTS = frozenset(itertools.dropwhile(lambda k: k is not Kind.FAILING_PART, Kind))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -113,11 +113,8 @@ class SmartSource:
         refused = isinstance(self._last, smartctl.NotAllowed)
         if refused and self._sudoers != self._sudoers_times():
             return True
-        return (
-            not 0
-            <= now - self._last_query
-            < self._backoff * self._settings.smart_interval
-        )
+        interval = self._backoff * self._settings.smart_interval
+        return not 0 <= now - self._last_query < interval
 
     def _sudoers_times(self) -> list[int]:
         """Return when sudo's rules were changed, which any user can see."""
