@@ -5,6 +5,7 @@ import dataclasses
 from keystoneauth1 import exceptions, loading, session
 from oslo_config import cfg
 
+from nova_uniserver.conf.types import from_group
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.capabilities import Environment
 
@@ -70,16 +71,10 @@ def access(conf: cfg.ConfigOpts) -> Access:
         raise BadInput(
             f"[{GROUP}] auth_type: not set; the service needs Keystone credentials"
         )
-    return Access(
-        loading.load_session_from_conf_options(
-            conf, GROUP, auth=plugin, timeout=group.timeout or DEFAULT_TIMEOUT
-        ),
-        group.region_name,
-        group.interface,
-        group.compute_endpoint,
-        group.placement_endpoint,
-        group.image_endpoint,
+    login = loading.load_session_from_conf_options(
+        conf, GROUP, auth=plugin, timeout=group.timeout or DEFAULT_TIMEOUT
     )
+    return from_group(Access, group, session=login, region=group.region_name)
 
 
 def environment(conf: cfg.ConfigOpts, verifies: bool | None = None) -> Environment:

@@ -2,35 +2,30 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import DAY, from_group, number, whole
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.recovery.drain import DrainSettings, OnDeadline
 
-_DAY = 86400
-
 GROUP = "uniserver_drain"
 OPTS = [
-    types.whole(
+    whole(
         "max_concurrent",
         1,
-        1,
-        100,
+        (1, 100),
         "Migrations that may leave one host at once. Nova queues what exceeds "
         "max_concurrent_live_migrations, and the deadline runs meanwhile, so raise "
         "the two together.",
     ),
-    types.number(
+    number(
         "deadline",
         120,
-        0.1,
-        _DAY,
+        (0.1, DAY),
         "Seconds that any live migration may take, before deadline_per_gib is added.",
     ),
-    types.number(
+    number(
         "deadline_per_gib",
         20,
-        0,
-        _DAY,
+        (0, DAY),
         "Seconds added to the deadline for each GiB of memory, and of disk that the "
         "migration copies.",
     ),
@@ -43,19 +38,17 @@ OPTS = [
         "copy is done, or switches to post-copy if Nova permits that; a server in "
         "post-copy is lost if its source dies.",
     ),
-    types.number(
+    number(
         "retry_interval",
         10,
-        0.01,
-        3600,
+        (0.01, 3600),
         "Seconds before a failed migration is tried again, doubled with each further "
         "failure. Also how often a draining host is read for new arrivals.",
     ),
-    types.number(
+    number(
         "max_retry_interval",
         300,
-        0.01,
-        _DAY,
+        (0.01, DAY),
         "Seconds at which that doubling stops. At least retry_interval.",
     ),
     cfg.BoolOpt(
@@ -89,13 +82,4 @@ def settings(conf: cfg.ConfigOpts) -> DrainSettings:
             f"[{GROUP}] max_retry_interval: {group.max_retry_interval} must be at "
             f"least retry_interval ({group.retry_interval})"
         )
-    return DrainSettings(
-        deadline=group.deadline,
-        deadline_per_gib=group.deadline_per_gib,
-        on_deadline=OnDeadline(group.on_deadline),
-        retry_interval=group.retry_interval,
-        max_retry_interval=group.max_retry_interval,
-        migrate_locked=group.migrate_locked,
-        cold_migration=group.cold_migration,
-        delete_when_unavailable=group.delete_when_unavailable,
-    )
+    return from_group(DrainSettings, group, on_deadline=OnDeadline(group.on_deadline))

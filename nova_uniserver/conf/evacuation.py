@@ -2,45 +2,39 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import DAY, from_group, number, whole
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.recovery.evacuation import EvacuationSettings
 
-_DAY = 86400
-
 GROUP = "uniserver_evacuation"
 OPTS = [
-    types.whole(
-        "max_concurrent", 8, 1, 1000, "Evacuations at a time, over all dead hosts."
+    whole(
+        "max_concurrent", 8, (1, 1000), "Evacuations at a time, over all dead hosts."
     ),
-    types.whole(
+    whole(
         "max_attempts",
         5,
-        1,
-        100,
+        (1, 100),
         "Evacuations of one server that may fail. Finding no room does not count, "
         "nor does an outage of Neutron, Cinder or Ceph.",
     ),
-    types.number(
+    number(
         "retry_interval",
         10,
-        0.01,
-        _DAY,
+        (0.01, DAY),
         "Seconds from a server's first try to its second, doubled with each further "
         "one. A server that waits for room goes as soon as room appears.",
     ),
-    types.number(
+    number(
         "max_retry_interval",
         900,
-        0.01,
-        _DAY,
+        (0.01, DAY),
         "Seconds at which that doubling stops. At least retry_interval.",
     ),
-    types.number(
+    number(
         "timeout",
         1800,
-        1,
-        _DAY,
+        (1, DAY),
         "Seconds after which an evacuation that has reached no host counts as lost, "
         "and one that has is reported. At least long_rpc_timeout, since the scheduler "
         "may be evicting for it.",
@@ -63,4 +57,4 @@ def settings(conf: cfg.ConfigOpts) -> EvacuationSettings:
     group = conf[GROUP]
     if group.max_retry_interval < group.retry_interval:
         raise BadInput(f"[{GROUP}] max_retry_interval: is below retry_interval")
-    return EvacuationSettings(**{opt.dest: group[opt.dest] for opt in OPTS})
+    return from_group(EvacuationSettings, group)

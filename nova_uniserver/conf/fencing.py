@@ -6,12 +6,11 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import DAY, Whole, from_group, number, whole, words
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.recovery import heartbeats
 from nova_uniserver.policy.recovery.guards import GuardSettings
 
-_DAY = 86400
 # Nova's, for a service that runs without Nova.
 _REPORT_INTERVAL = cfg.IntOpt("report_interval", default=10)
 
@@ -24,8 +23,8 @@ OPTS = [
         help="The file with each host's fence devices. Without it no host is fenced, "
         "and a dead one is recovered only when an operator confirms that it is off.",
     ),
-    types.number(
-        "watch_interval", 2, 0.01, 600, "Seconds between two polls of the heartbeats."
+    number(
+        "watch_interval", 2, (0.01, 600), "Seconds between two polls of the heartbeats."
     ),
     cfg.MultiStrOpt(
         "heartbeat_database",
@@ -35,49 +34,43 @@ OPTS = [
         "the compute API. For thousands of hosts. Repeat it for every cell, cell0 too. "
         "It needs SQLAlchemy, and the right to read the table services.",
     ),
-    types.number(
+    number(
         "silence",
         30,
-        1,
-        _DAY,
+        (1, DAY),
         "Seconds without a heartbeat after which a host is suspected. At least twice "
         "the sum of report_interval and watch_interval.",
     ),
-    types.number(
+    number(
         "settle_time",
         120,
-        0,
-        _DAY,
+        (0, DAY),
         "Seconds without a fence after this service starts, after an outage of the "
         "control plane, and after each host that returns from that outage.",
     ),
-    types.number(
+    number(
         "shutdown_grace",
         900,
-        0,
-        _DAY,
+        (0, DAY),
         "Seconds without a heartbeat before a host that has announced a clean shutdown "
         "is fenced. If its power reads off earlier, it is recovered at once.",
     ),
-    types.whole(
+    whole(
         "max_silent",
         3,
-        0,
-        100_000,
+        (0, 100_000),
         "Hosts that may be silent at once before none is fenced. A rack counts as one.",
     ),
-    types.number(
+    number(
         "max_silent_share",
         0.5,
-        0,
-        1,
+        (0, 1),
         "The same as a share: that count, over itself plus the hosts with a heartbeat.",
     ),
-    types.whole(
+    whole(
         "max_fences_per_hour",
         5,
-        0,
-        100_000,
+        (0, 100_000),
         "Hosts that may be fenced within an hour. A rack counts as one.",
     ),
     cfg.StrOpt(
@@ -90,27 +83,25 @@ OPTS = [
     ),
     cfg.ListOpt(
         "probe_ports",
-        item_type=types.Whole(min=1, max=65535),
+        item_type=Whole(min=1, max=65535),
         default=[16509, 16514, 22],
         help="The TCP ports of libvirt and SSH, which are probed without a login. A "
         "host that answers on one, or refuses the connection, is not fenced without an "
         "order.",
     ),
-    types.number(
-        "probe_timeout", 5, 0.1, 600, "Seconds that a hypervisor has for its answer."
+    number(
+        "probe_timeout", 5, (0.1, 600), "Seconds that a hypervisor has for its answer."
     ),
-    types.number(
+    number(
         "agent_timeout",
         90,
-        0.1,
-        3600,
+        (0.1, 3600),
         "Seconds after which one call of a fence agent is killed, and has failed.",
     ),
-    types.number(
+    number(
         "retry_interval",
         15,
-        0.01,
-        _DAY,
+        (0.01, DAY),
         "Seconds before a fence, a second opinion or a reading of the power that came "
         "to nothing is tried again.",
     ),
@@ -119,11 +110,10 @@ OPTS = [
         default="rack",
         help="A host aggregate whose metadata has this key is a rack.",
     ),
-    types.number(
+    number(
         "quarantine_time",
-        _DAY,
-        0,
-        30 * _DAY,
+        DAY,
+        (0, 30 * DAY),
         "Seconds for which high priority avoids a fenced host's rack. 0 for never.",
     ),
 ]
@@ -148,25 +138,13 @@ class FencingSettings:
 def settings(conf: cfg.ConfigOpts) -> FencingSettings:
     group = conf[GROUP]
     _check_silence(conf)
-    return FencingSettings(
-        GuardSettings(
-            silence=group.silence,
-            settle_time=group.settle_time,
-            max_silent=group.max_silent,
-            max_silent_share=group.max_silent_share,
-            max_fences_per_hour=group.max_fences_per_hour,
-        ),
+    return from_group(
+        FencingSettings,
+        group,
+        guards=from_group(GuardSettings, group),
         devices_file=Path(group.devices_file) if group.devices_file else None,
-        watch_interval=group.watch_interval,
         databases=[url for url in group.heartbeat_database if url],
         probe_command=_probe_command(conf),
-        probe_ports=group.probe_ports,
-        probe_timeout=group.probe_timeout,
-        shutdown_grace=group.shutdown_grace,
-        agent_timeout=group.agent_timeout,
-        retry_interval=group.retry_interval,
-        rack_key=group.rack_key,
-        quarantine_time=group.quarantine_time,
     )
 
 
@@ -185,7 +163,7 @@ def _check_silence(conf: cfg.ConfigOpts) -> None:
 
 
 def _probe_command(conf: cfg.ConfigOpts) -> list[str]:
-    words = types.words(conf, GROUP, "probe_command")
-    if words and not any("{host}" in word for word in words):
+    command = words(conf, GROUP, "probe_command")
+    if command and not any("{host}" in word for word in command):
         raise BadInput(f"[{GROUP}] probe_command: does not name {{host}}")
-    return list(words)
+    return list(command)

@@ -2,18 +2,18 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import plugins, types
+from nova_uniserver.conf import plugins
+from nova_uniserver.conf.types import DAY, from_group, number, whole
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.health.judgement import HealthSettings
 
 PREDICTORS = "nova_uniserver.predictors"
-_DAY = 86400
 
 GROUP = "uniserver"
 OPTS = [
-    types.number(
-        "poll_interval", 10, 0.01, 3600, "Seconds between two polls of the sources."
+    number(
+        "poll_interval", 10, (0.01, 3600), "Seconds between two polls of the sources."
     ),
     cfg.StrOpt(
         "predictor",
@@ -21,74 +21,65 @@ OPTS = [
         help="The predictor: trend, bucket, flipflop, or another plug-in in "
         f"{PREDICTORS}.",
     ),
-    types.number(
+    number(
         "bin_width",
         3600,
-        0.01,
-        _DAY,
+        (0.01, DAY),
         "Seconds in one bin of error counts. Uncorrected errors less than this "
         "after the first one count as the same fault.",
     ),
-    types.number(
+    number(
         "errors_per_failure",
         100,
-        0.001,
-        1e12,
+        (0.001, 1e12),
         "Errors that scale the risk: with E errors expected, "
         "risk = 1 - exp(-E / errors_per_failure).",
     ),
-    types.number(
+    number(
         "unreliable_threshold",
         0.0198,
-        1e-9,
-        1,
+        (1e-9, 1),
         "Risk from which a host is Unreliable. The defaults put it at 2 expected "
         "errors.",
     ),
-    types.number(
+    number(
         "unavailable_threshold",
         0.9,
-        1e-9,
-        1,
+        (1e-9, 1),
         "Risk from which a host whose errors go on is Unavailable. At least "
         "unreliable_threshold. The defaults put it at 230 expected errors.",
     ),
-    types.number(
+    number(
         "pcie_tolerance",
         20_000,
-        0.001,
-        1e12,
+        (0.001, 1e12),
         "Corrected PCIe errors that weigh as much as one in memory, which multiplies "
         "every threshold for PCIe. Some sound cards log one every few seconds.",
     ),
-    types.number(
+    number(
         "disk_tolerance",
         2,
-        0.001,
-        1e12,
+        (0.001, 1e12),
         "The same for a disk's reallocated and pending sectors.",
     ),
-    types.whole(
+    whole(
         "storm_bins",
         3,
-        1,
-        1000,
+        (1, 1000),
         "Bins, counted back from now, that must each hold errors before risk makes "
         "a host Unavailable.",
     ),
-    types.number(
+    number(
         "probation",
-        _DAY,
-        0.01,
-        366 * _DAY,
+        DAY,
+        (0.01, 366 * DAY),
         "Seconds that the risk must stay below the threshold of a host's state "
         "before that state improves by one step.",
     ),
-    types.number(
+    number(
         "uncorrected_probation",
-        7 * _DAY,
-        0.01,
-        366 * _DAY,
+        7 * DAY,
+        (0.01, 366 * DAY),
         "Seconds after an uncorrected error in which a host's state cannot improve.",
     ),
 ]
@@ -105,16 +96,8 @@ def settings(conf: cfg.ConfigOpts, predictor: str | None = None) -> HealthSettin
     build = plugins.load(
         PREDICTORS, predictor or group.predictor, f"[{GROUP}] predictor"
     )
-    return HealthSettings(
-        predictor=build(conf),
-        bin_width=group.bin_width,
-        storm_bins=group.storm_bins,
-        unreliable_threshold=group.unreliable_threshold,
-        unavailable_threshold=group.unavailable_threshold,
-        probation=group.probation,
-        uncorrected_probation=group.uncorrected_probation,
-        tolerances={
-            Component.PCIE: group.pcie_tolerance,
-            Component.DISK: group.disk_tolerance,
-        },
-    )
+    by_kind = {
+        Component.PCIE: group.pcie_tolerance,
+        Component.DISK: group.disk_tolerance,
+    }
+    return from_group(HealthSettings, group, predictor=build(conf), tolerances=by_kind)

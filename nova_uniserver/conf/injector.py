@@ -6,7 +6,7 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import Finite, from_group, number, whole
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.health.injection import InjectionRule
 
@@ -23,33 +23,30 @@ OPTS = [
         help="The path of a file with one value from 0 to 1 on each line, as "
         "tools/weibull_gen.py writes it. Needed when the injector is enabled.",
     ),
-    types.number("interval", 10, 0.001, 86400, "Seconds between two values."),
+    number("interval", 10, (0.001, 86400), "Seconds between two values."),
     cfg.ListOpt(
         "probabilities",
-        item_type=types.Finite(min=0, max=1),
+        item_type=Finite(min=0, max=1),
         default=[0.7, 0.2, 0.1],
         help="The chances that an injection holds 1, 2 and 3 corrected memory "
         "errors: three numbers from 0 to 1 that add up to 1.",
     ),
-    types.number(
+    number(
         "nominal_threshold",
         0.99,
-        0,
-        1,
+        (0, 1),
         "A value at or above this injects errors while the margins are nominal.",
     ),
-    types.number(
+    number(
         "extended_threshold",
         0.9,
-        0,
-        1,
+        (0, 1),
         "A value at or above this injects errors while the margins are extended.",
     ),
-    types.whole(
+    whole(
         "seed",
         0,
-        0,
-        2**63 - 1,
+        (0, 2**63 - 1),
         "Seeds the choice of 1, 2 or 3 errors. The same file and seed give the same "
         "errors.",
     ),
@@ -70,12 +67,7 @@ def rule(conf: cfg.ConfigOpts) -> InjectionRule:
             f"[{GROUP}] probabilities: needs three numbers that add up to 1, "
             f"not {len(chances)} that add up to {sum(chances):g}"
         )
-    return InjectionRule(
-        probabilities=chances,
-        nominal_threshold=group.nominal_threshold,
-        extended_threshold=group.extended_threshold,
-        seed=group.seed,
-    )
+    return from_group(InjectionRule, group, probabilities=chances)
 
 
 def settings(conf: cfg.ConfigOpts) -> InjectorSettings | None:

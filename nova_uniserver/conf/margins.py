@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import from_group, number, words
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.health.margins import Margins, MarginSettings
 
@@ -30,16 +30,15 @@ OPTS = [
     cfg.StrOpt(
         "read_command", help="Prints the margins in force: nominal or extended."
     ),
-    types.number("timeout", 30, 0.01, 3600, "Seconds after which a command is killed."),
-    types.number(
+    number("timeout", 30, (0.01, 3600), "Seconds after which a command is killed."),
+    number(
         "read_interval",
         300,
-        0.01,
-        86400,
+        (0.01, 86400),
         "Seconds between two readings of the margins, which others may change.",
     ),
-    types.number(
-        "retry_interval", 10, 0.01, 86400, "Seconds before a failure is tried again."
+    number(
+        "retry_interval", 10, (0.01, 86400), "Seconds before a failure is tried again."
     ),
     cfg.BoolOpt(
         "return_to_extended",
@@ -67,16 +66,11 @@ def commands(conf: cfg.ConfigOpts) -> Commands | None:
     group = conf[GROUP]
 
     def command(name: str) -> Sequence[str]:
-        if words := types.words(conf, GROUP, f"{name}_command"):
-            return words
+        if found := words(conf, GROUP, f"{name}_command"):
+            return found
         raise BadInput(f"[{GROUP}] {name}_command: the command driver needs it")
 
     if group.driver == "static":
         return None
-    return Commands(
-        {each: command(each) for each in Margins},
-        command("read"),
-        group.timeout,
-        group.read_interval,
-        group.retry_interval,
-    )
+    switch = {each: command(each) for each in Margins}
+    return from_group(Commands, group, switch=switch, read=command("read"))

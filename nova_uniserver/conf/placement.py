@@ -2,7 +2,7 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import number
 from nova_uniserver.policy.scheduling.placement import (
     HighPriorityHosts,
     LowPriorityHosts,
@@ -26,27 +26,24 @@ OPTS = [
         "margins, with Unreliable hosts last (extended), or to Unreliable hosts as "
         "well, as in UniServer's experiment (unreliable).",
     ),
-    types.number(
+    number(
         "max_unreliable_share",
         0.5,
-        0,
-        1,
+        (0, 1),
         "Share of the enabled hosts that may be Unreliable or Unavailable before the "
         "trouble counts as fleet-wide. Above it, high-priority servers may boot on "
         "Unreliable hosts, and drains evict and delete nobody.",
     ),
-    types.number(
+    number(
         "fleet_cache_time",
         30,
-        0,
-        3600,
+        (0, 3600),
         "Seconds for which a service reuses its count of the hosts in each state.",
     ),
-    types.number(
+    number(
         "weight_multiplier",
         100,
-        0,
-        1e6,
+        (0, 1e6),
         "Weight of UniServerWeigher beside Nova's weighers, most of which have 1. "
         "With 0 it has no say.",
     ),

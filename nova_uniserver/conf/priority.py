@@ -2,29 +2,28 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import name_lists, types
+from nova_uniserver.conf import name_lists
+from nova_uniserver.conf.types import Whole, whole
 from nova_uniserver.policy.priority import EXTRA_SPEC, HIGHEST, LOWEST, PrioritySettings
 
 GROUP = "uniserver"
 OPTS = [
-    types.whole(
+    whole(
         "high_priority_threshold",
         2,
-        LOWEST,
-        HIGHEST,
+        (LOWEST, HIGHEST),
         "The priority from which a server counts as high priority.",
     ),
-    types.whole(
+    whole(
         "default_priority",
         2,
-        LOWEST,
-        HIGHEST,
+        (LOWEST, HIGHEST),
         f"The priority of an unmarked server: one whose flavor has no {EXTRA_SPEC} "
         "and is not in flavor_priorities. It is never evicted or deleted.",
     ),
     cfg.Opt(
         "flavor_priorities",
-        type=name_lists.FlavorNumbers(types.Whole(min=LOWEST, max=HIGHEST)),
+        type=name_lists.FlavorNumbers(Whole(min=LOWEST, max=HIGHEST)),
         default={},
         help="Priorities by flavor name, such as db.large:3,batch:0. Servers keep "
         "the extra specs that they booted with, so this is how existing ones get a "

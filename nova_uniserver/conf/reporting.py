@@ -2,7 +2,7 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import whole
 
 GROUP = "uniserver_reporting"
 OPTS = [
@@ -25,19 +25,17 @@ OPTS = [
         help="Serve Prometheus metrics over HTTP, to anybody who can reach the port.",
     ),
     cfg.IPOpt("metrics_address", default="127.0.0.1", help="Where they are served."),
-    types.whole("compute_metrics_port", 9741, 1, 65535, "A compute host's port."),
-    types.whole(
+    whole("compute_metrics_port", 9741, (1, 65535), "A compute host's port."),
+    whole(
         "recovery_metrics_port",
         9742,
-        1,
-        65535,
+        (1, 65535),
         "The recovery service's port. A second one takes the next free one.",
     ),
-    types.whole(
+    whole(
         "scheduler_metrics_port",
         9750,
-        1,
-        65535,
+        (1, 65535),
         "The first scheduler worker's port. Each other takes the next free one.",
     ),
 ]

@@ -4,117 +4,105 @@ import dataclasses
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import DAY, HOUR, from_group, number, whole
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.health.margins import EXTENDED_MTTF
 
-_HOUR, _DAY = 3600, 86400
-
 GROUP = "uniserver_simulation"
 OPTS = [
-    types.number("extended_share", 0.5, 0, 1, "Share of hosts at extended margins."),
-    types.number(
-        "migration_time", 5, 0, _HOUR, "Seconds that a live migration takes per GB."
+    number("extended_share", 0.5, (0, 1), "Share of hosts at extended margins."),
+    number(
+        "migration_time", 5, (0, HOUR), "Seconds that a live migration takes per GB."
     ),
-    types.number(
+    number(
         "switch_interval",
         1800,
-        0,
-        366 * _DAY,
+        (0, 366 * DAY),
         "Seconds between two switches of a host to nominal margins, in nosm+nomig.",
     ),
-    types.number(
-        "nominal_voltage", 1147, 1, 10_000, "Millivolts of a CPU at nominal margins."
+    number(
+        "nominal_voltage", 1147, (1, 10_000), "Millivolts of a CPU at nominal margins."
     ),
-    types.number("extended_voltage", 929, 1, 10_000, "Millivolts at extended margins."),
-    types.number(
-        "weibull_shape", 1.5, 0.01, 100, "In report, shape of the injector's values."
+    number("extended_voltage", 929, (1, 10_000), "Millivolts at extended margins."),
+    number(
+        "weibull_shape", 1.5, (0.01, 100), "In report, shape of the injector's values."
     ),
-    types.number("weibull_scale", 0.4, 0.001, 1000, "In report, their scale."),
-    types.number(
+    number("weibull_scale", 0.4, (0.001, 1000), "In report, their scale."),
+    number(
         "duration",
-        30 * _DAY,
-        _HOUR,
-        366 * _DAY,
+        30 * DAY,
+        (HOUR, 366 * DAY),
         "Seconds that are simulated. This and all that follow are for fleet.",
     ),
-    types.number("load", 0.7, 0.01, 2, "Share of all cores that servers ask for."),
-    types.number(
-        "lifetime", 7 * _DAY, _HOUR, 1e9, "Seconds that a server lives, on average."
+    number("load", 0.7, (0.01, 2), "Share of all cores that servers ask for."),
+    number(
+        "lifetime", 7 * DAY, (HOUR, 1e9), "Seconds that a server lives, on average."
     ),
-    types.whole("rack_size", 20, 1, 200, "Hosts in a rack."),
-    types.number(
+    whole("rack_size", 20, (1, 200), "Hosts in a rack."),
+    number(
         "extended_mttf",
         EXTENDED_MTTF,
-        _HOUR,
-        1e15,
+        (HOUR, 1e15),
         "Mean seconds from a repair to the next failure at extended margins, in a "
         "rack without other failures.",
     ),
-    types.number(
-        "nominal_mttf", 100 * EXTENDED_MTTF, _HOUR, 1e15, "The same at nominal margins."
+    number(
+        "nominal_mttf",
+        100 * EXTENDED_MTTF,
+        (HOUR, 1e15),
+        "The same at nominal margins.",
     ),
-    types.number(
-        "failure_shape", 0.6, 0.3, 10, "Weibull shape of the gaps between failures."
+    number(
+        "failure_shape", 0.6, (0.3, 10), "Weibull shape of the gaps between failures."
     ),
-    types.number(
-        "rack_hazard", 3, 1, 100, "Factor on the hazard in a rack after a failure."
+    number(
+        "rack_hazard", 3, (1, 100), "Factor on the hazard in a rack after a failure."
     ),
-    types.number("rack_hazard_time", _DAY, 0, 30 * _DAY, "Seconds for which it holds."),
-    types.number(
-        "announced_share", 0.5, 0, 1, "Share of the failures that errors announce."
+    number("rack_hazard_time", DAY, (0, 30 * DAY), "Seconds for which it holds."),
+    number(
+        "announced_share", 0.5, (0, 1), "Share of the failures that errors announce."
     ),
-    types.number(
+    number(
         "min_warning",
         600,
-        1,
-        7 * _DAY,
+        (1, 7 * DAY),
         "Least seconds from the start of an announcement to its failure.",
     ),
-    types.number(
-        "max_warning", _DAY, 1, 7 * _DAY, "The most. They are drawn log-uniformly."
-    ),
-    types.number(
-        "first_error_rate",
-        1,
-        0.001,
-        10_000,
-        "Errors per hour at that start.",
-    ),
-    types.number(
+    number("max_warning", DAY, (1, 7 * DAY), "The most. They are drawn log-uniformly."),
+    number("first_error_rate", 1, (0.001, 10_000), "Errors per hour at that start."),
+    number(
         "last_error_rate",
         600,
-        0.001,
-        10_000,
+        (0.001, 10_000),
         "Errors per hour at the failure. The rate rises exponentially.",
     ),
-    types.number(
+    number(
         "bursts",
         1,
-        0,
-        100,
+        (0, 100),
         "Harmless bursts of errors for each announced failure, on any host.",
     ),
-    types.whole(
-        "burst_errors", 50, 1, 10_000, "Most errors in one, drawn log-uniformly from 1."
+    whole(
+        "burst_errors",
+        50,
+        (1, 10_000),
+        "Most errors in one, drawn log-uniformly from 1.",
     ),
-    types.number("burst_time", _HOUR, 0, _DAY, "Seconds over which they are spread."),
-    types.number(
-        "detection_time", 60, 0, _DAY, "Seconds from a failure to the confirmed fence."
+    number("burst_time", HOUR, (0, DAY), "Seconds over which they are spread."),
+    number(
+        "detection_time", 60, (0, DAY), "Seconds from a failure to the confirmed fence."
     ),
-    types.number(
+    number(
         "operator_time",
         900,
-        0,
-        30 * _DAY,
+        (0, 30 * DAY),
         "Seconds until an operator orders a fence that the guards have held back.",
     ),
-    types.number("evacuation_time", 30, 0, _DAY, "Seconds that an evacuation takes."),
-    types.number(
+    number("evacuation_time", 30, (0, DAY), "Seconds that an evacuation takes."),
+    number(
         "repair_time",
-        4 * _HOUR,
-        60,
-        30 * _DAY,
+        4 * HOUR,
+        (60, 30 * DAY),
         "Seconds from a failure until its host is back.",
     ),
 ]
@@ -158,4 +146,4 @@ def settings(conf: cfg.ConfigOpts) -> Assumptions:
         raise BadInput(f"[{GROUP}] max_warning: is below min_warning")
     if group.last_error_rate <= group.first_error_rate:
         raise BadInput(f"[{GROUP}] last_error_rate: must be above first_error_rate")
-    return Assumptions(**{opt.dest: group[opt.dest] for opt in OPTS})
+    return from_group(Assumptions, group)

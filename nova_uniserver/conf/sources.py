@@ -7,7 +7,7 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import types
+from nova_uniserver.conf.types import number, words
 from nova_uniserver.exception import BadInput
 
 SOURCES = "nova_uniserver.sources"
@@ -32,11 +32,10 @@ OPTS = [
         default="/sys",
         help="The directory at which the host's sysfs is mounted.",
     ),
-    types.number(
+    number(
         "timeout",
         5,
-        0.01,
-        600,
+        (0.01, 600),
         "Seconds after which a source that has not answered is a fault. What it "
         "answers later counts at a later poll.",
     ),
@@ -59,8 +58,11 @@ OPTS = [
         help="The arguments that name one disk to smartctl, such as /dev/sda or "
         "/dev/bus/0 -d megaraid,3. Repeat it for each. Unset, smartctl --scan tells.",
     ),
-    types.number(
-        "smart_interval", 3600, 0.01, 604800, "Seconds between two polls of the disks."
+    number(
+        "smart_interval",
+        3600,
+        (0.01, 604800),
+        "Seconds between two polls of the disks.",
     ),
 ]
 
@@ -116,7 +118,7 @@ def settings(conf: cfg.ConfigOpts) -> SourceSettings:
         Path(group.sysfs_root),
         group.timeout,
         Path(group.rasdaemon_db),
-        types.words(conf, GROUP, "smartctl_command"),
+        words(conf, GROUP, "smartctl_command"),
         [each.split() for each in group.smart_device if each.strip()],
         group.smart_interval,
         group.rasdaemon_process,
