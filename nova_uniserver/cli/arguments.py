@@ -1,14 +1,14 @@
-"""Arguments that several commands take."""
+"""Arguments that several commands take, and checks of what they need."""
 
 import argparse
 import dataclasses
 import difflib
+import importlib.util
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nova_uniserver.cli import arguments
 from nova_uniserver.exception import BadInput
 from nova_uniserver.sources.base import SourceError
 
@@ -66,9 +66,7 @@ def check_known(name: str, known: Collection[str], complaint: str) -> None:
 
 def add_sources(parser: Any) -> Any:
     """Add the options that choose this machine's sources, and return the parser."""
-    arguments.add_config_files(
-        parser, "none, and every source that this machine offers is read"
-    )
+    add_config_files(parser, "none, and every source that this machine offers is read")
     parser.add_argument(
         "--sysfs-root",
         metavar="DIR",
@@ -106,3 +104,10 @@ def load_sources(
         sysfs_root=given.sysfs_root or settings.sysfs_root,
         rasdaemon_db=given.rasdaemon_db or settings.rasdaemon_db,
     )
+
+
+def require(user: str, extra: str, *modules: str) -> None:
+    """Raise BadInput, naming the extra to install, if a module is missing."""
+    if missing := [each for each in modules if not importlib.util.find_spec(each)]:
+        remedy = f"pip install 'nova-uniserver[{extra}]'"
+        raise BadInput(f"{user} needs the package {', '.join(missing)}: {remedy}")

@@ -20,13 +20,10 @@ class HostPlan(fleet.OverviewCommand, output.Table):
         from nova_uniserver.status.plans import HostPlanner
 
         overview = self.overview(parsed_args)
-        host, rows = (
-            fleet.host(overview.hosts, parsed_args.host),
-            list[tuple[Any, ...]](),
-        )
-        for each in HostPlanner(overview.api, overview.hosts, overview.options).of(
-            host
-        ):
+        host = fleet.host(overview.hosts, parsed_args.host)
+        planner = HostPlanner(overview.api, overview.hosts, overview.options)
+        rows: list[tuple[Any, ...]] = []
+        for each in planner.of(host):
             server, outcome = each.server, each.outcome
             who = (server.id, server.name, each.priority, host.name)
             if outcome is None:

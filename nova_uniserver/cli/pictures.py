@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nova_uniserver.cli import extras
+from nova_uniserver.cli import arguments
 from nova_uniserver.exception import BadInput
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -13,12 +13,12 @@ FORMATS = (".png", ".svg", ".pdf")
 def check_file(file: Path) -> None:
     if file.suffix.lower() not in FORMATS:
         raise BadInput(f"--plot: {file} does not end in {', '.join(FORMATS)}")
-    extras.require("--plot", "plot", "matplotlib")
+    arguments.require("--plot", "plot", "matplotlib")
     _check_folder(file.parent)
 
 
 def prepare_folder(folder: Path) -> None:
-    extras.require("--plot", "plot", "matplotlib")
+    arguments.require("--plot", "plot", "matplotlib")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

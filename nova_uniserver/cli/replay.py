@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nova_uniserver.cli import arguments, extras, output, pictures
+from nova_uniserver.cli import arguments, output, pictures
 from nova_uniserver.exception import BadInput
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Replay(output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        extras.require("replay", "replay", "dateutil")
+        arguments.require("replay", "replay", "dateutil")
         from nova_uniserver import conf
         from nova_uniserver.conf import health, plugins
         from nova_uniserver.simulation.replay import errorlog, scoring

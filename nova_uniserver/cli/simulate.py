@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nova_uniserver.cli import arguments, extras, output, pictures
+from nova_uniserver.cli import arguments, output, pictures
 from nova_uniserver.exception import BadInput
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Simulate(output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        extras.require("simulate", "simulate", "numpy", "scipy", "simpy")
+        arguments.require("simulate", "simulate", "numpy", "scipy", "simpy")
         from nova_uniserver import conf
         from nova_uniserver.simulation.experiment import results, scenarios, sweeps
 

@@ -12,7 +12,7 @@ import numpy as np
 from nova_uniserver.conf.simulation import Assumptions
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.experiment import courses, draws
+from nova_uniserver.simulation.experiment import draws
 from nova_uniserver.simulation.experiment.draws import BootRequest, Change, Course
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -65,7 +65,7 @@ class SimulatedFleet:
             groups += [self.burst(time) for time in self.bursts[host]]
         errors = sorted(time for group in groups for time in group)
         course = list(
-            courses.follow(errors, self.failures[host], self.duration, self._settings)
+            draws.follow(errors, self.failures[host], self.duration, self._settings)
         )
         if insight is Insight.TRUTH:
             pairs = zip(groups, self.announced[host], strict=True)

@@ -7,7 +7,7 @@ import random
 from nova_uniserver.policy.health import injection
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.experiment import courses, draws
+from nova_uniserver.simulation.experiment import draws
 from nova_uniserver.simulation.experiment.draws import BootRequest, Change, Course
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.settings import Settings
@@ -74,6 +74,6 @@ class Report:
         ]
         course = [
             Change(time, None if state is State.UNAVAILABLE else state)
-            for time, state in courses.follow(errors, (), self.duration, settings)
+            for time, state in draws.follow(errors, (), self.duration, settings)
         ]
         return draws.without_states(course) if insight is Insight.NOTHING else course

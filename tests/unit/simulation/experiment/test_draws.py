@@ -13,7 +13,7 @@ from nova_uniserver.conf.injector import InjectorSettings
 from nova_uniserver.policy.health import injection, judgement
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.experiment import courses, policies, scenarios
+from nova_uniserver.simulation.experiment import draws, policies, scenarios
 from nova_uniserver.simulation.experiment.draws import SIZES, Change
 from nova_uniserver.simulation.experiment.fleet import SimulatedFleet, draw_failures
 from nova_uniserver.simulation.experiment.policies import Insight
@@ -108,7 +108,7 @@ def test_every_policy_meets_the_same_failures(fleet):
 
 
 def test_a_crashed_host_serves_a_probation():
-    assert list(courses.follow([], [100], 9 * DAY, DEFAULTS)) == [
+    assert list(draws.follow([], [100], 9 * DAY, DEFAULTS)) == [
         Change(100, None),
         Change(100 + REPAIR, State.UNRELIABLE),
         Change(100 + REPAIR + DAY, State.RELIABLE),
@@ -125,7 +125,7 @@ def test_skipping_polls_delays_no_alarm_and_shifts_the_rest_by_less_than_a_bin()
         if current.state is not before:
             polled.append(Change(now, current.state))
 
-    course = list(courses.follow(errors, [], 5 * DAY, DEFAULTS))
+    course = list(draws.follow(errors, [], 5 * DAY, DEFAULTS))
 
     assert len(polled) == 4
     assert course[0] == polled[0]
@@ -164,7 +164,7 @@ def test_a_report_host_turns_unreliable_when_a_real_injector_would_make_it(tmp_p
 
 def test_a_mild_burst_does_not_lengthen_a_probation():
     errors = [23 * 3600 + 72 * n for n in range(50)]
-    course = list(courses.follow(errors, [1], 9 * DAY, DEFAULTS))
+    course = list(draws.follow(errors, [1], 9 * DAY, DEFAULTS))
     assert course[-1] == (1 + REPAIR + DAY, State.RELIABLE)
 
 
