@@ -17,7 +17,7 @@ from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.demo import endpoints, fake_bmc
 from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.control_plane import ControlPlane
-from nova_uniserver.demo.machine import Machine, MachineDriver
+from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery.service import RecoveryService
 from nova_uniserver.reporting import events
@@ -131,7 +131,7 @@ class Cloud:
             mock.patch.dict(service.SERVICE_MANAGERS, managers),
             mock.patch(
                 "nova.virt.driver.load_compute_driver",
-                lambda virtapi, name=None: MachineDriver(virtapi, machine),
+                lambda virtapi, name=None: machine.driver(virtapi),
             ),
         ):
             started = self._nova.start_service("compute", machine.name, machine.cell)
@@ -141,8 +141,7 @@ class Cloud:
     def stop(self, machine: Machine, *, cleanly: bool = True) -> None:
         running = self._services.pop(machine.name)
         if not cleanly:
-            running.manager.agent.halt()
-            machine.orphan_migrations()
+            machine.halt_service()
         running.stop()
 
     def cut(self, machine: Machine) -> None:
@@ -180,10 +179,7 @@ class Cloud:
 
     def _let_work_finish(self) -> None:
         """Let all tasks end, since a leftover thread would disturb the next cloud."""
-        self.endpoints.down.clear()
-        self.endpoints.queue_up.set()
-        for name, running in self._services.items():
-            self.machines[name].calm_down()
+        for running in self._services.values():
             if agent := getattr(running.manager, "agent", None):
                 agent.halt()
         if self._services:

@@ -50,7 +50,6 @@ class ControlPlane(embedded.ControlPlane):
         self.flags(**self._defaults)
         self.flags(driver=["noop"], group="oslo_messaging_notifications")
         self.patch(servicegroup, "INITIAL_REPORTING_DELAY", 0)
-        self._hold_messages_while_the_queue_is_down()
         compute, placement = self.load_apis(endpoints.login(endpoints.NOVA))
         if abilities.CLAIMS:
             self._add_missing_lists()
@@ -69,15 +68,6 @@ class ControlPlane(embedded.ControlPlane):
 
         self.patch(nova_fixtures.CellDatabases, "_wrap_target_cell", target)
         self.patch(nova_fixtures.CellDatabases, "_wrap_get_context_manager", database)
-
-    def _hold_messages_while_the_queue_is_down(self) -> None:
-        send = impl_fake.FakeDriver._send
-
-        def send_when_up(*args: Any, **kwargs: Any) -> Any:
-            self._endpoints.queue_up.wait()
-            return send(*args, **kwargs)
-
-        self.patch(impl_fake.FakeDriver, "_send", send_when_up)
 
     def _add_missing_lists(self) -> None:
         """Let Nova's fixtures list a port's bindings and a server's attachments."""

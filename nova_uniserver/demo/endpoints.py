@@ -5,7 +5,6 @@ No socket is opened: wsgi-intercept hands requests straight to each application.
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,15 +36,6 @@ def login(user: str, project: str | None = None) -> session.Session:
 
 
 class Endpoints:
-    def __init__(self) -> None:
-        #: The APIs that answer our services with 503. Without Keystone, all do.
-        self.down: set[str] = set()
-        #: The user, service, method and path of each request.
-        self.requests: list[tuple[str, str, str, str]] = []
-        #: While it is clear, every RPC message waits, as in an outage of the broker.
-        self.queue_up = threading.Event()
-        self.queue_up.set()
-
     @contextlib.contextmanager
     def serving(self, compute: App, placement: App, images: Any) -> Iterator[None]:
         """Serve these two APIs, and Glance's over the images of Nova's fixture."""
@@ -67,8 +57,6 @@ class Endpoints:
         auth = request.json["auth"]
         user = auth["identity"]["password"]["user"]["id"]
         project = auth["scope"]["project"]["id"]
-        if user == SERVICE_USER and "keystone" in self.down:
-            return webob.exc.HTTPServiceUnavailable()
         catalog = [
             {"type": service, "endpoints": [{**_PUBLIC, "url": url}]}
             for service, url in ENDPOINTS.items()
@@ -88,9 +76,6 @@ class Endpoints:
     def _authenticated(self, service: str, app: App) -> App:
         def authenticate(request: Any) -> Any:
             user, project = request.headers["X-Auth-Token"].split(":")
-            self.requests.append((user, service, request.method, request.path))
-            if user == SERVICE_USER and self.down & {service, "keystone"}:
-                return webob.exc.HTTPServiceUnavailable()
             admin = "admin,service," if user in (SERVICE_USER, ADMIN, NOVA) else ""
             request.headers.update(
                 {

@@ -1,7 +1,6 @@
 """A pretend machine, with what outlasts the compute service that runs on it."""
 
 import collections
-import errno
 import threading
 import time
 import uuid
@@ -23,23 +22,11 @@ class Machine:
 
     def __init__(self, name: str, vcpus: int = 8, cell: str = "cell1") -> None:
         self.name, self.vcpus, self.cell = name, vcpus, cell
-        #: The true time, and by how many seconds the machine's wall clock is ahead.
         self.clock: Callable[[], float] = time.time
-        self.clock_error = 0.0
-        #: The true time when the wall clock was last read.
+        #: The time when the clock was last read.
         self.monotonic = 0.0
         self.guests: dict[str, Any] = {}
-        #: Servers whose live migration does not converge.
-        self.restless: set[str] = set()
-        #: Servers whose snapshot hangs, and those whose snapshot fails.
-        self.slow_disks: set[str] = set()
-        self.bad_disks: set[str] = set()
-        #: Without it, the service falls back to the Linux sources.
-        self.has_error_call = True
-        self.polls = 0
-        self._changed = threading.Condition()
-        self._verdicts: dict[str, bool | None] = {}
-        self.copying: set[str] = set()
+        self._lock = threading.Lock()
         self.boot()
 
     def boot(self) -> None:
@@ -56,62 +43,31 @@ class Machine:
             guest.state = power_state.SHUTDOWN
 
     def suffer(self, *errors: ErrorCount) -> None:
-        with self._changed:
+        with self._lock:
             for error in errors:
                 self._totals[error.component, error.severity] += error.count
 
     def now(self) -> float:
-        self.polls += 1
         self.monotonic = self.clock()
-        return self.monotonic + self.clock_error
+        return self.monotonic
+
+    def driver(self, virtapi: Any) -> "MachineDriver":
+        return MachineDriver(virtapi, self)
+
+    def halt_service(self) -> None:
+        """End the service's own work at once, as when it is killed."""
+        self.manager.agent.halt()
 
     def get_connection(self) -> object:
         """Return the machine, which stands in for libvirt's connection."""
-        return self if self.has_error_call else object()
+        return self
 
     def getErrorsUniserver(self) -> list[dict[str, Any]]:
-        with self._changed:
+        with self._lock:
             return [
                 {"component": component, "severity": severity, "count": count}
                 for (component, severity), count in self._totals.items()
             ]
-
-    def copy_memory(self, server: str) -> bool | None:
-        """Block until a live migration gets through, fails, or loses its service."""
-        with self._changed:
-            self.copying.add(server)
-            self._changed.wait_for(
-                lambda: server not in self.restless or server in self._verdicts
-            )
-            self.copying.remove(server)
-            self._changed.notify_all()
-            return self._verdicts.pop(server, True)
-
-    def read_disk(self, server: str) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: server not in self.slow_disks)
-        if server in self.bad_disks:
-            raise OSError(errno.EIO, "The disk cannot be read")
-
-    def end_migration(self, server: str, *, completed: bool) -> None:
-        with self._changed:
-            if server in self.copying:
-                self._verdicts[server] = completed
-                self._changed.notify_all()
-
-    def orphan_migrations(self) -> None:
-        """End the copies without telling anybody, as when the service is killed."""
-        with self._changed:
-            self._verdicts.update(dict.fromkeys(self.copying))
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self.copying)
-
-    def calm_down(self) -> None:
-        """Let every migration converge, and every snapshot end."""
-        with self._changed:
-            self.restless.clear()
-            self.slow_disks.clear()
-            self._changed.notify_all()
 
 
 class MachineDriver(embedded.FakeDriver):
@@ -134,11 +90,6 @@ class MachineDriver(embedded.FakeDriver):
         super().destroy(*args, **kwargs)
         self.machine.bmc.show(self.machine.running())
 
-    def resume_state_on_host_boot(
-        self, context: Any, instance: Any, network_info: Any, *args: Any
-    ) -> None:
-        self.power_on(context, instance, network_info)
-
     def live_migration(
         self,
         context: Any,
@@ -149,31 +100,8 @@ class MachineDriver(embedded.FakeDriver):
         block_migration: bool = False,
         migrate_data: Any = None,
     ) -> None:
-        completed = self.machine.copy_memory(instance.uuid)
-        if completed:
-            self.destroy(context, instance, None)
-            post_method(context, instance, dest, block_migration, migrate_data)
-        elif completed is not None:
-            recover_method(
-                context, instance, dest, migrate_data, migration_status="cancelled"
-            )
-
-    def live_migration_abort(self, instance: Any) -> None:
-        self.machine.end_migration(instance.uuid, completed=False)
-
-    def live_migration_force_complete(self, instance: Any) -> None:
-        self.machine.end_migration(instance.uuid, completed=True)
-
-    def snapshot(
-        self, context: Any, instance: Any, image_id: str, update_task_state: Any
-    ) -> None:
-        self.machine.read_disk(instance.uuid)
-        super().snapshot(context, instance, image_id, update_task_state)
-
-    def migrate_disk_and_power_off(
-        self, context: Any, instance: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        self.power_off(instance)
+        self.destroy(context, instance, None)
+        post_method(context, instance, dest, block_migration, migrate_data)
 
 
 class MachineManager(UniServerComputeManager):

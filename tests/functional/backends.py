@@ -20,8 +20,8 @@ from wsgi_intercept import interceptor
 
 from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.client import IMAGE
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
+from tests.functional.machine import MachineDriver
 
 ENDPOINT = "http://volume.invalid:80/v3"
 

@@ -7,22 +7,46 @@ from unittest import mock
 
 from nova import context, objects
 from nova.compute import power_state
+from oslo_messaging._drivers import impl_fake
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.demo.client import HOST, TASK
 from nova_uniserver.demo.cloud import Cloud, merged
-from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.scheduling.eviction_plan import total
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.reporting.events import Kind
+from tests.functional.endpoints import FaultyEndpoints
+from tests.functional.machine import Machine
 
 UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
 
 
 class Site(Cloud):
+    def __init__(self, *args, **more):
+        super().__init__(*args, **more)
+        self.endpoints = FaultyEndpoints()
+
+    def __enter__(self):
+        super().__enter__()
+        send = impl_fake.FakeDriver._send
+
+        def send_when_up(*args, **kwargs):
+            self.endpoints.queue_up.wait()
+            return send(*args, **kwargs)
+
+        self._nova.patch(impl_fake.FakeDriver, "_send", send_when_up)
+        return self
+
+    def _let_work_finish(self):
+        self.endpoints.down.clear()
+        self.endpoints.queue_up.set()
+        for name in self._services:
+            self.machines[name].calm_down()
+        super()._let_work_finish()
+
     def add(self, name, options=None, vcpus=8, cell="cell1", **more):
         return self.start(Machine(name, vcpus, cell), options, **more)
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional.commands.test_on_host import on
+from tests.functional.machine import Machine
 from tests.functional.test_host_health import DAY, skip_time, states
 from tests.unit.sources.disks import Disks, case
 from tests.unit.sources.sysfs import Sysfs

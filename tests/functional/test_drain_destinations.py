@@ -6,10 +6,10 @@ import pytest
 from nova import exception
 from nova.tests import fixtures
 
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 
 @pytest.fixture

@@ -13,13 +13,13 @@ import pytest
 from nova import context, objects
 
 from nova_uniserver.compute.health import state_file
-from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health.predictors import Trend
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import Machine
 from tests.functional.site import UNCORRECTED
 
 DAY = 86400

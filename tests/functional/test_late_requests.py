@@ -8,10 +8,10 @@ from nova.compute.manager import ComputeManager
 from nova.compute.rpcapi import ComputeAPI
 
 from nova_uniserver.cloud import records
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 
 @pytest.fixture

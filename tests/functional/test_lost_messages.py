@@ -6,9 +6,9 @@ import oslo_messaging
 import pytest
 from nova import objects
 
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.migrations import POST_COPY
+from tests.functional.machine import MachineDriver
 
 
 def lose_once(monkeypatch, owner, name, when=lambda *args: True, *, arrives=False):

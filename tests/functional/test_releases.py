@@ -18,11 +18,11 @@ from nova_uniserver.compat import abilities
 from nova_uniserver.compute import driver
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.demo.client import TASK
-from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import BadInput, Refused
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.sources.edac import EdacSource
+from tests.functional.machine import Machine
 from tests.unit.sources.sysfs import Sysfs
 
 STATE = Path(__file__).with_name("state-as-written.json")

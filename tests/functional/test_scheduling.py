@@ -3,10 +3,10 @@ from oslo_config import cfg
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import HOST
-from nova_uniserver.demo.machine import Machine
 from nova_uniserver.exception import Refused
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import Machine
 
 OTHER_IMAGE = "76fa36fc-c930-4bf3-8c8a-ea2a2420deb6"
 EXTENDED = {"uniserver_margins": {"mode": "extended"}}

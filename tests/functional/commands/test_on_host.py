@@ -3,10 +3,10 @@
 import stat
 
 from nova_uniserver.compute.health import state_file
-from nova_uniserver.demo.machine import Machine
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests import command
+from tests.functional.machine import Machine
 from tests.unit.sources.sysfs import Sysfs
 
 

@@ -11,12 +11,12 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.holds import Hold
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST, IMAGE, Client
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler.preemption.eviction import Eviction
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 
 def begin_slowly(site, victim, vcpus, **more):

@@ -9,13 +9,13 @@ from nova.compute import utils
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.holds import Hold
 from nova_uniserver.compat import abilities
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler.preemption import eviction
 from nova_uniserver.scheduler.preemption.eviction import Eviction
 from nova_uniserver.scheduler.preemption.preemptor import Preemptor
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 # The owner and the name of each step, and which of its calls is meant.
 STEPS = {

@@ -10,9 +10,9 @@ from nova.tests import fixtures
 
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.demo.client import Client
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 from tests.functional.recovery.conftest import open_cluster  # noqa: F401
 
 pytestmark = releases.SHARES

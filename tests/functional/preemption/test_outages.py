@@ -7,12 +7,12 @@ from nova import context, objects
 from nova.compute.manager import ComputeManager
 
 from nova_uniserver.compute.migration import volumes
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.backends import Backends
 from tests.functional.faults import fail_while
+from tests.functional.machine import MachineDriver
 
 pytestmark = releases.CLAIMS
 

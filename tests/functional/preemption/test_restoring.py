@@ -3,10 +3,10 @@
 import dataclasses
 
 from nova_uniserver.demo.client import Client
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 
 def await_rounds(site, rounds=4):

@@ -5,11 +5,11 @@ from nova import exception
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import Client
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Refused
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 FAST = {"uniserver_recovery": {"interval": 0.1, "restore_delay": 3600}}
 

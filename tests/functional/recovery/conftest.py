@@ -1,6 +1,6 @@
 import pytest
 
-from nova_uniserver.demo.machine import MachineDriver
+from tests.functional.machine import MachineDriver
 from tests.functional.recovery.cluster import Cluster
 
 

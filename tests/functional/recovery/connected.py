@@ -6,8 +6,8 @@ from nova.volume import cinder
 
 from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.client import IMAGE
-from nova_uniserver.demo.machine import MachineDriver
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 VOLUME = "6ca404f3-d844-4169-bb96-bc792f37de98"
 PORT = fixtures.NeutronFixture.port_1

@@ -6,10 +6,10 @@ from nova import exception
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.compute.agent import HostAgent
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 pytestmark = releases.CLAIMS
 

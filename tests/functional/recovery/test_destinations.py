@@ -5,10 +5,10 @@ from nova import exception
 
 from nova_uniserver import conf
 from nova_uniserver.cloud.api import Api
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.events import Kind
+from tests.functional.machine import MachineDriver
 
 EAST = "rbd:vms@11111111-1111-4111-8111-111111111111"
 WEST = "rbd:vms@22222222-2222-4222-8222-222222222222"

@@ -14,13 +14,13 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.fake_bmc import AGENT, FakeBmc
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.status.room import Room
 from tests.functional import releases
 from tests.functional.faults import fail_while
+from tests.functional.machine import MachineDriver
 from tests.functional.recovery.cluster import SOON_DOWN
 
 LOCAL = {"uniserver": {"disk_store": "local"}}

@@ -5,11 +5,11 @@ from nova import exception
 from nova.compute import power_state
 
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 pytestmark = releases.BUSY_EVACUATION
 STATUS = {"pause": "PAUSED", "suspend": "SUSPENDED"}

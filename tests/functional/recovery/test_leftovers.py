@@ -12,7 +12,6 @@ from nova.compute.manager import ComputeManager
 from nova_uniserver.cloud import records
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.compute.manager import UniServerComputeManager
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
 from nova_uniserver.reporting.events import Kind
@@ -21,6 +20,7 @@ from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 from tests.functional import releases
 from tests.functional.backends import Backends, mappings
+from tests.functional.machine import MachineDriver
 
 pytestmark = releases.CLAIMS
 

@@ -10,10 +10,10 @@ from nova import exception
 from nova.volume import cinder
 
 from nova_uniserver.compute.guests.store import DiskStore
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 from tests.functional.recovery import connected
 
 pytestmark = releases.PORT_RESOURCES

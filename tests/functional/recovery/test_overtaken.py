@@ -8,9 +8,9 @@ import pytest
 from nova import exception
 from nova.compute import rpcapi
 
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 
 
 @contextlib.contextmanager

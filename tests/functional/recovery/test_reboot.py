@@ -8,9 +8,9 @@ from nova.compute import power_state
 
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.demo.client import TASK
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional.machine import MachineDriver
 
 RESUMING = {"DEFAULT": {"resume_guests_state_on_host_boot": True}}
 

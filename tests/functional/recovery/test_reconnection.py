@@ -10,11 +10,11 @@ from nova.tests import fixtures
 from nova.volume import cinder
 
 from nova_uniserver.demo import endpoints
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.faults import fail_while
+from tests.functional.machine import MachineDriver
 
 EGRESS = "NET_BW_EGR_KILOBIT_PER_SEC"
 VOLUME = "6ca404f3-d844-4169-bb96-bc792f37de98"

@@ -4,9 +4,9 @@ import threading
 
 from nova import objects
 
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
+from tests.functional.machine import MachineDriver
 
 
 def test_each_outage_that_stops_evacuations_is_reported(open_cluster, monkeypatch):

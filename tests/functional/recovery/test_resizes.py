@@ -16,10 +16,10 @@ from nova.virt import fake
 from nova_uniserver.compute.agent import HostAgent
 from nova_uniserver.compute.migration import volumes
 from nova_uniserver.demo.client import TASK
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 from tests.functional.recovery import connected
 
 pytestmark = releases.BUSY_EVACUATION

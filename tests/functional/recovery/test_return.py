@@ -4,10 +4,10 @@ import threading
 
 from nova import context, objects
 
-from nova_uniserver.demo.machine import MachineDriver
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
+from tests.functional.machine import MachineDriver
 from tests.functional.recovery.cluster import SOON_DOWN
 
 RESUMING = {"DEFAULT": {"resume_guests_state_on_host_boot": True}}
