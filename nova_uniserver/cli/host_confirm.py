@@ -30,7 +30,7 @@ class HostConfirm(fleet.FleetCommand, output.Table):
         if summary.drill_ends:
             raise BadInput(f"host {name} is in a drill, which deletes nothing")
         now = marks.read_at
-        mark = Confirmation(round(now + seconds, 1))
+        mark = Confirmation(round(now + seconds, 1), summary.since)
         expired = [h for h, each in marks.confirmations.items() if each.until < now]
         changes = dict.fromkeys(expired) | {name: mark}
         store.write(*((Confirmation, host, each) for host, each in changes.items()))

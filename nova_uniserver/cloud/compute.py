@@ -38,7 +38,8 @@ _MOVES = ("evacuate", "live-migration", "migrate", "resize")
 _ACTIONS = {EVACUATION: "evacuate", COLD: "migrate"}
 # The first microversions that show who requested a migration, and why a step failed.
 _MIGRATION_USERS, _EVENT_DETAILS = "2.80", "2.84"
-_RECENT = 200
+#: The number of migrations that `departures` returns at most.
+RECENT = 200
 
 
 class ComputeApi(Api):
@@ -198,18 +199,18 @@ class ComputeApi(Api):
         found = self.pages("/os-migrations", filters, "migrations", "uuid")
         return sorted(found, key=lambda each: -each["id"])
 
-    def departures(self, host: str | None = None) -> list[Migration]:
-        """Return the latest migrations off a host, or off any, with their requesters.
+    def departures(self, limit: int = RECENT, **filters: str) -> list[Migration]:
+        """Return the latest migrations that match the filters, with their requesters.
 
         They are newest first. The list may be incomplete.
         """
-        query = {"limit": _RECENT, **({"source_compute": host} if host else {})}
+        query = {"limit": limit, **filters}
         path = f"/os-migrations?{parse.urlencode(query)}"
         if self.is_newer_than_ocata():
             views = self.send(_MIGRATION_USERS, "GET", path)["migrations"]
         else:
             views = self.call("GET", path)["migrations"]
-        found = sorted(map(migration, views), key=lambda each: -each.id)[:_RECENT]
+        found = sorted(map(migration, views), key=lambda each: -each.id)[:limit]
         return (
             found if self.is_newer_than_ocata() else list(map(self._with_user, found))
         )

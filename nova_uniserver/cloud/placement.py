@@ -68,8 +68,10 @@ class PlacementApi(Api):
             host_summary.traits,
         )
 
-    def traits(self, prefix: str) -> set[str]:
-        return set(self.call("GET", f"/traits?name=startswith:{prefix}")["traits"])
+    def traits(self, prefix: str, *, in_use: bool = False) -> set[str]:
+        """Return the traits with this prefix, or only those that a provider has."""
+        query = f"name=startswith:{prefix}{'&associated=true' if in_use else ''}"
+        return set(self.call("GET", f"/traits?{query}")["traits"])
 
     def resource_classes(self, prefix: str) -> set[str]:
         classes = self.call("GET", "/resource_classes")["resource_classes"]

@@ -133,6 +133,8 @@ class RecoveryService:
             fenced_hosts.allocations,
             executor,
             conf.drain.settings(options),
+            lambda: self._loops["drains"].wake(),
+            lambda: self._loops["moves"].wake(),
         )
         restores = Restores(
             fenced_hosts,
@@ -156,11 +158,12 @@ class RecoveryService:
             name = marks.user_class(compute.user())
             executor.write(lambda: placement.create_resource_class(name))
 
-        def move() -> float:
+        def move() -> float | None:
             name_user()
             return loop.run()
 
         self._add(self._if_active(move), "move servers", reason="moves")
+        self._add(self._if_active(drains.run), "drain", reason="drains")
         return restores
 
     def _add_fencing_loops(self) -> Fence:

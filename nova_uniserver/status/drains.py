@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from nova_uniserver.cloud import times
-from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.compute import RECENT, ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.cloud.placement import PlacementApi
@@ -23,6 +23,7 @@ from nova_uniserver.policy.recovery.drain import (
 )
 from nova_uniserver.policy.scheduling import refusals
 from nova_uniserver.status.groups import AffinityGroups
+from nova_uniserver.status.room import Room
 
 #: Seconds for which servers follow their group off a host that is Reliable again.
 FOLLOW_TIME = 3600.0
@@ -48,6 +49,10 @@ class HostReading:
     views: Mapping[str, Server] = dataclasses.field(default_factory=dict)
     #: The latest migrations off the host, newest first.
     departures: Sequence[Migration] = ()
+    #: The servers that we have cold-migrated, and that await our confirmation.
+    unconfirmed: Sequence[str] = ()
+    #: A migration is under way, or awaits that confirmation.
+    busy: bool = False
 
     def last_migration(self, server: str) -> Migration | None:
         """Return the server's newest record. An older one can stay open for good."""
@@ -78,28 +83,36 @@ class DrainReader:
         state: State,
         summary: HostSummary | None,
         now: float,
-        known: Collection[str] = (),
+        last: HostReading | None = None,
+        requested: Collection[str] | None = None,
     ) -> HostReading:
-        """Return the host's servers. Known are those that it had before."""
-        views = {
-            each.id: each
-            for each in self._compute.servers_on(host, expected=known)
-            if each.state not in GONE and each.task != "deleting"
-        }
-        for gone in set(known) - views.keys():
+        """Return the host's servers.
+
+        Given the servers whose migration has been requested, it only brings the last
+        reading's migrations up to date, which takes a call or two.
+        """
+        last = last or HostReading()
+        if requested is None:
+            found = self._compute.servers_on(host, expected=last.views)
+            departures = self._compute.departures(source_compute=host)
+        else:
+            found, departures = self._poll(host, last, requested)
+        views = {s.id: s for s in found if s.state not in GONE and s.task != "deleting"}
+        for gone in last.views.keys() - views.keys():
             self._inspected.pop(gone, None)
-        departures = self._compute.departures(host)
         reading = HostReading((), views, departures)
         since = now - FOLLOW_TIME if state is State.RELIABLE else 0
-        moved = {
-            each.server
-            for each in departures
+        groups = self._groups.by_member(views)
+        here = {groups[server] for server in views if server in groups}
+        begun = {
+            group
+            for member, group in (groups.items() if here else ())
+            if group in here and member not in views
+            for each in self._departures_of(member, host, departures)
             if each.status in (*migrations.COPYING, *migrations.ARRIVED)
             and each.updated >= since
             and self.is_ours(each)
-        }.difference(views)
-        groups = self._groups.by_member(views) if moved or not since else {}
-        begun = {groups[each] for each in moved if each in groups}
+        }
         servers = []
         for view in views.values():
             group = groups.get(view.id)
@@ -109,7 +122,12 @@ class DrainReader:
             servers.append(
                 dataclasses.replace(server, group=group, follows=group in begun)
             )
-        return HostReading(servers, views, departures)
+        cold = [m for m in departures if m.kind == migrations.COLD and self.is_ours(m)]
+        unconfirmed = [each.server for each in cold if each.status == "finished"]
+        busy = any(each.move or each.task in MOVING_TASKS for each in servers) or any(
+            each.status in (*migrations.RESIZING, "finished") for each in cold
+        )
+        return HostReading(servers, views, departures, unconfirmed, busy)
 
     def inspect(self, view: Server) -> bool:
         """Read all of a server's features. Return whether that can change its plan.
@@ -141,6 +159,45 @@ class DrainReader:
         """Return the rule by which the scheduler has refused the migration."""
         details = (e.get("details") or "" for e in self._compute.events_of(migration))
         return next(filter(None, map(refusals.rule_in, details)), None)
+
+    def room(self, view: Server) -> frozenset[str]:
+        """Return the providers that show room for the server."""
+        return Room(self._placement).hosts(view)
+
+    def _poll(
+        self, host: str, last: HostReading, requested: Collection[str]
+    ) -> tuple[list[Server], list[Migration]]:
+        """Return servers and migrations, reading only what may have changed."""
+
+        def departures() -> list[Migration]:
+            moving = sum(bool(each.move or each.task) for each in last.servers)
+            limit = 2 * (moving + len(requested)) + 2
+            polled = self._compute.departures(limit, source_compute=host)
+            known = {each.id: each for each in (*last.departures, *polled)}
+            return sorted(known.values(), key=lambda each: -each.id)
+
+        now, views = HostReading(departures=departures()), dict(last.views)
+        for view in last.views.values():
+            newest, moving = now.last_migration(view.id), view.task in MOVING_TASKS
+            if moving and newest and newest.status in migrations.UNDER_WAY:
+                continue
+            if moving or view.id in requested or newest != last.last_migration(view.id):
+                found = self._compute.server(view.id)
+                del views[view.id]
+                if found and found.host == host:
+                    views[view.id] = found
+                    if not found.task:
+                        # Its migration may have ended since the list was read.
+                        now = HostReading(departures=departures())
+        return list(views.values()), list(now.departures)
+
+    def _departures_of(
+        self, server: str, host: str, departures: Sequence[Migration]
+    ) -> list[Migration]:
+        """Return a server's migrations off the host, even if many have followed."""
+        if len(departures) < RECENT:
+            return [each for each in departures if each.server == server]
+        return self._compute.departures(source_compute=host, instance_uuid=server)
 
     def _features(self, view: Server) -> Features:
         known = self._inspected.get(view.id)
@@ -176,7 +233,7 @@ class DrainReader:
             move=move,
             needs_reset=self._needs_reset(view, last),
             runs=view.running or view.paused,
-            unplugged=self._unplugged(view.id, reading, now) if has.direct_ports else 0,
+            unplugged=self._unplugged(view, reading, now) if has.direct_ports else 0,
         )
 
     def _open_migration(
@@ -196,15 +253,13 @@ class DrainReader:
         if stage is MigrationStage.RUNNING:
             progress = self._compute.migration_progress(last)
             disk = progress.get("disk_total_bytes") or 0
-            if self._guest_has_left(last):
+            if (
+                progress.get("memory_total_bytes")
+                and progress["memory_remaining_bytes"] == 0
+            ):
                 stage = MigrationStage.COPIED
-        return OpenMigration(
-            last.id, last.created, stage, self.is_ours(last)
-        ), disk / _GIB
-
-    def _guest_has_left(self, migration: Migration) -> bool:
-        steps = (each["event"] for each in self._compute.events_of(migration))
-        return "compute_post_live_migration_at_destination" in steps
+        move = OpenMigration(last.id, last.created, stage, self.is_ours(last))
+        return move, disk / _GIB
 
     def _is_being_repaired(self, last: Migration) -> bool:
         """Return whether our failed migration still holds the server's allocation.
@@ -224,12 +279,14 @@ class DrainReader:
         # A later change means that the ERROR is somebody else's doing.
         return self.never_left(last) and times.seconds(view.updated) <= last.updated
 
-    def _unplugged(self, server: str, reading: HostReading, now: float) -> int:
+    def _unplugged(self, view: Server, reading: HostReading, now: float) -> int:
         """Count our recent failed migrations that got as far as unplugging ports."""
         return sum(
             (step["event"], step["result"]) == ("compute_pre_live_migration", "Success")
-            for each in reading.departures
-            if (each.server, each.kind) == (server, migrations.LIVE)
+            for each in self._departures_of(
+                view.id, view.host or "", reading.departures
+            )
+            if each.kind == migrations.LIVE
             and each.status in migrations.FAILED
             and each.created >= now - capabilities.UNPLUG_MEMORY
             and each.destination

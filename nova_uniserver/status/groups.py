@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.exception import Refused, Unreachable
+from nova_uniserver.reporting.outage import Outage
 
 # Seconds for which the list of groups is kept, unless a server is new.
 _CACHE_TIME = 60.0
@@ -13,6 +15,9 @@ _CACHE_TIME = 60.0
 class AffinityGroups:
     def __init__(self, compute: ComputeApi) -> None:
         self._compute, self._expires = compute, -math.inf
+        self._outage = Outage(
+            "nova-uniserver", "list the server groups", reason="groups"
+        )
         self._groups: dict[str, str] = {}
         #: The servers that are known to be older than the list.
         self._covered: set[str] = set()
@@ -24,12 +29,19 @@ class AffinityGroups:
         if not (servers and self._compute.is_newer_than_ocata()):
             return {}
         if now >= self._expires or not self._covered.issuperset(servers):
-            self._groups = {
-                member: view["id"]
-                for view in self._compute.server_groups()
-                if view["policy"] == "affinity"
-                for member in view["members"]
-            }
+            try:
+                self._groups = {
+                    member: view["id"]
+                    for view in self._compute.server_groups()
+                    if view["policy"] == "affinity"
+                    for member in view["members"]
+                }
+            except (Refused, Unreachable) as error:
+                # Nova fails if any member's cell does. Servers must still leave, and
+                # the scheduler keeps a group together.
+                self._outage.failed(error)
+            else:
+                self._outage.worked()
             if now >= self._expires:
                 self._covered, self._expires = set(), now + _CACHE_TIME
             self._covered.update(servers)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from nova_uniserver import conf
-from nova_uniserver.cloud.compute import ComputeApi, migration
+from nova_uniserver.cloud.compute import RECENT, ComputeApi, migration
 from nova_uniserver.cloud.marks import HOLD_PROJECT, published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
 from nova_uniserver.cloud.placement import PlacementApi
@@ -48,8 +48,11 @@ class _FleetLists(ComputeApi):
     def servers_on(self, host: str, expected: Collection[str] = ()) -> list[Server]:
         return self._listed[host]
 
-    def departures(self, host: str | None = None) -> list[Migration]:
-        return [each for each in self._moves if each.source == host]
+    def departures(self, limit: int = RECENT, **filters: str) -> list[Migration]:
+        host, server = filters["source_compute"], filters.get("instance_uuid")
+        return [
+            m for m in self._moves if m.source == host and server in (None, m.server)
+        ]
 
 
 class FleetOverview:

@@ -57,15 +57,15 @@ class Site(Cloud):
         return self.recovery
 
     def await_rounds(self, rounds=4):
-        """Wait until the recovery service has planned its moves this many times."""
-        seen, observe = [], Drains.observe
+        """Wait until the recovery service has planned its drains this many times."""
+        seen, observe = [], Drains._follow_states
 
         def counted(drains, now):
-            seen.append(now)
+            seen.append(drains)
             return observe(drains, now)
 
-        with mock.patch.object(Drains, "observe", counted):
-            wait_until(lambda: len(seen) > rounds, "rounds of the planner")
+        with mock.patch.object(Drains, "_follow_states", counted):
+            wait_until(lambda: len(seen) > rounds, "rounds of the drains")
 
     def add_worker(self):
         """A second scheduler. The two share no memory, and take requests in turn."""

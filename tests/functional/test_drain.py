@@ -19,7 +19,7 @@ from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compute.agent import HostAgent
 from nova_uniserver.demo.client import HOST, Client
 from nova_uniserver.demo.waiting import wait_until
-from nova_uniserver.exception import Unreachable
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.events import Kind
@@ -413,8 +413,13 @@ def test_an_error_state_that_an_operator_set_is_not_reset(open_site):
     assert not site.events_of(Kind.RESET)
 
 
-def confirm(site, host):
-    MarkStore(site.admin).write((Confirmation, host, Confirmation(time.time() + 3600)))
+def make_unavailable_and_confirm(site, host, age=0):
+    site.recovery.stop()
+    site.make_unavailable(host)
+    since = site.machines[host].manager.agent.summary().since - age
+    mark = Confirmation(time.time() + 3600, since)
+    MarkStore(site.admin).write((Confirmation, host, mark))
+    site.start_drains()
 
 
 def test_a_deletion_that_gets_no_answer_holds_up_nobody(open_site, monkeypatch):
@@ -424,8 +429,7 @@ def test_a_deletion_that_gets_no_answer_holds_up_nobody(open_site, monkeypatch):
     site = open_site(options=DELETING)
     monkeypatch.setattr(ComputeApi, "delete", unanswered)
     lows = [site.boot(0, host="a"), site.boot(1, host="a")]
-    confirm(site, "a")
-    site.make_unavailable("a")
+    make_unavailable_and_confirm(site, "a")
     for server in lows:
         site.await_event(Kind.STRANDED, reason="api_unreachable", server=server)
 
@@ -503,29 +507,43 @@ def test_deletion_spares_all_but_marked_unlocked_low_priority(open_site):
     site.await_move(high)
     assert site.running_on(low) == ["a"]
 
-    confirm(site, "a")
-    site.make_unavailable("a")
+    make_unavailable_and_confirm(site, "a")
     for server in (locked, unmarked):
         site.await_move(server)
     wait_until(lambda: not site.running_on(low), "the deletion")
     assert [event.server for event in site.events_of(Kind.DELETED)] == [low]
 
 
-@pytest.mark.parametrize("doubt", ["unconfirmed", "fleet-wide trouble", "no census"])
+@pytest.mark.parametrize(
+    "doubt", ["unconfirmed", "an earlier failure", "fleet-wide trouble", "no census"]
+)
 def test_nothing_is_deleted_in_doubt(open_site, monkeypatch, doubt):
     site = open_site(options=DELETING)
     low = site.boot(0, host="a")
-    if doubt != "unconfirmed":
-        confirm(site, "a")
     if doubt == "no census":
         monkeypatch.setattr(Fleet, "_count", time_out)
     elif doubt == "fleet-wide trouble":
         site.make_unreliable("b")
-    site.make_unavailable("a")
+    if doubt == "unconfirmed":
+        site.make_unavailable("a")
+    else:
+        make_unavailable_and_confirm(site, "a", age=doubt == "an earlier failure")
     site.await_move(low)
     assert not site.events_of(Kind.DELETED)
     asked = site.events_of(Kind.WAITING, reason="state_unconfirmed", host="a")
-    assert len(asked) == (doubt == "unconfirmed")
+    assert len(asked) == (doubt in ("unconfirmed", "an earlier failure"))
+
+
+@releases.CLAIMS
+def test_servers_leave_while_nova_cannot_list_the_groups(site, monkeypatch):
+    def fail(api):
+        raise Refused(500, "A member's cell is down.")
+
+    monkeypatch.setattr(ComputeApi, "server_groups", fail)
+    server = site.boot(3, host="a")
+    site.make_unreliable("a")
+    site.await_move(server)
+    assert len(site.events_of(Kind.FAULT, reason="groups")) == 1
 
 
 def forge(site, host, state):

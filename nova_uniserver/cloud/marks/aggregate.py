@@ -45,6 +45,8 @@ class Confirmation:
     """An operator confirms that a host is Unavailable. A state can be forged."""
 
     until: float
+    #: When that state began. The confirmation does not cover a later failure.
+    since: float = 0.0
 
 
 class RecoveryStage(enum.StrEnum):

@@ -170,6 +170,8 @@ class OutgoingMigrations(Collaborator):
             departure.closing = True
             try:
                 self._manager.source_connections.forget(instance.uuid)
+                if departure.ours:
+                    _record_end_of_copy(migration)
                 yield
             finally:
                 if departure.ours and migration.status == "completed":
@@ -214,3 +216,14 @@ class OutgoingMigrations(Collaborator):
                 raise
             events.LOG.exception("The migration of %s broke off.", departure.server)
             departure.ending = departure.ending or ending
+
+
+def _record_end_of_copy(migration: Any) -> None:
+    """Record that all memory is copied, so that the next migration can be requested.
+
+    Nova changes the status only after both hosts have cleaned up.
+    """
+    with logging_failure("record the end of a migration's copy"):
+        copied = "memory_total" in migration and migration.memory_total
+        migration.memory_total, migration.memory_remaining = copied or 1, 0
+        migration.save()

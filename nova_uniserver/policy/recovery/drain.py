@@ -103,6 +103,8 @@ class Tries:
 
     #: When we requested the migration whose end we have not seen yet.
     requested: float | None = None
+    #: The ID of its last migration before that request.
+    after: int = 0
     failures: int = 0
     #: The failures that were its own, not for lack of room.
     setbacks: int = 0
@@ -131,7 +133,7 @@ class DrainingHost:
     no_reliable_host: bool = False
     fleet_in_trouble: bool = False
     #: An operator has confirmed that the host is Unavailable, and it is no drill.
-    confirmed: bool = False
+    state_confirmed: bool = False
 
     def tries(self, server: DrainServer) -> Tries:
         return self.history.get(server.id, Tries())
@@ -315,7 +317,7 @@ def _way_out(
     if state is State.UNAVAILABLE:
         why = Reason("host_unavailable", text)
     # A published state alone deletes nothing.
-    deleting = settings.delete_when_unavailable and host.confirmed
+    deleting = settings.delete_when_unavailable and host.state_confirmed
     expendable = rank.marked and not rank.high and not server.locked
     if not must_leave(rank, state):
         why = Reason("group_leaves", "its affinity group leaves the host")

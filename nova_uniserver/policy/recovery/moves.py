@@ -45,6 +45,8 @@ class Move:
     setbacks: int = 0
     #: It is under way, but the scheduler has not claimed room for it yet.
     placing: bool = False
+    #: The seconds for which it has been ready.
+    waited: float = 0.0
 
 
 def plan(
@@ -57,14 +59,16 @@ def plan(
     """Return the ready moves that start now, in the order in which to request them.
 
     Where room is tight, the servers of one priority are placed before any server of a
-    lower one is requested. A move that waits for a limit holds up no other.
+    lower one is requested. A move that waits for a limit holds up no other. An evacuee
+    is down, so all drains and restores together hold it up for PLACING_TIME at most.
     """
     running = list(under_way)
-    floor = max((each.priority for each in running if each.placing), default=0)
+    placing = [each for each in running if each.placing]
     for move in sorted(within_source_limits(ready, under_way, limits), key=_order):
-        if (not tight or move.priority >= floor) and _has_slot(move, running, limits):
+        held_up = tight and any(_goes_before(each, move) for each in placing)
+        if not held_up and _has_slot(move, running, limits):
             running.append(move)
-            floor = max(floor, move.priority)
+            placing.append(move)
     return running[len(under_way) :]
 
 
@@ -89,6 +93,12 @@ def _order(move: Move) -> tuple[int, Urgency, float, str]:
     return -move.priority, move.urgency, move.gib, move.server
 
 
+def _goes_before(placing: Move, move: Move) -> bool:
+    overdue = move.urgency is Urgency.EVACUATION and move.waited >= PLACING_TIME
+    excused = overdue and placing.urgency is not Urgency.EVACUATION
+    return placing.priority > move.priority and not excused
+
+
 def _has_slot(move: Move, running: Collection[Move], limits: MoveLimits) -> bool:
     """Return whether the fleet's limits allow one more move of this kind.
 
@@ -97,11 +107,11 @@ def _has_slot(move: Move, running: Collection[Move], limits: MoveLimits) -> bool
     """
     counts = collections.Counter(each.urgency for each in running)
     evacuations = counts[Urgency.EVACUATION]
-    if len(running) >= limits.fleet:
-        return False
+    others, half = len(running) - evacuations, limits.fleet // 2
     if move.urgency is Urgency.EVACUATION:
-        return evacuations < limits.evacuations
+        # An operator's migrations off a draining host can exceed that half.
+        return evacuations < min(limits.evacuations, limits.fleet - min(others, half))
     if move.urgency is Urgency.RESTORE and counts[Urgency.RESTORE]:
         # The next restore is judged by the room that this one leaves.
         return False
-    return len(running) - evacuations < limits.fleet // 2
+    return others < half and len(running) < limits.fleet

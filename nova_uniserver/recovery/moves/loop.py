@@ -1,13 +1,12 @@
 """The loop that starts every evacuation, drain and restore in the cloud."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.exception import Deposed, Refused
+from nova_uniserver.exception import Deposed
 from nova_uniserver.policy.recovery import moves
 from nova_uniserver.policy.recovery.moves import MoveLimits
 from nova_uniserver.policy.scheduling import affinity
@@ -35,16 +34,16 @@ class MoveLoop:
     retry_interval: float
 
     def __post_init__(self) -> None:
+        self._ready_since: dict[str, float] = {}
         #: One kind of move that fails does not stop the others.
         self._outages = {
             "evacuate": Outage(WHO, "evacuate", reason="evacuations"),
-            "drain": Outage(WHO, "drain", reason="drains"),
             "restore": Outage(WHO, "restore evicted servers", reason="restores"),
         }
 
-    def run(self) -> float:
-        """Observe, plan and act once. Return the seconds until the next round."""
-        drains = self._observe("drain", self.drains.observe)
+    def run(self) -> float | None:
+        """Observe, plan and act once. Return the seconds to the next round, if any."""
+        drains = self.drains.offer()
         restores = self._observe(
             "restore", lambda now: self.restores.observe(drains.waiting, now)
         )
@@ -56,10 +55,13 @@ class MoveLoop:
         offers = (evacuations, drains, restores)
         ready = {each.move.server: each for offer in offers for each in offer.ready}
         under_way = [each for offer in offers for each in offer.under_way]
+        now = clock.monotonic()
+        self._ready_since = {each: self._ready_since.get(each, now) for each in ready}
         if ready and not evacuations.incomplete:
-            for server in self._plan(list(ready.values()), under_way, evacuations):
+            for server in self._plan(list(ready.values()), under_way, evacuations, now):
                 ready[server].start()
-        return min(_QUEUED if ready else math.inf, *(each.pause for each in offers))
+        pause = min(_QUEUED if ready else math.inf, *(each.pause for each in offers))
+        return pause if pause < math.inf else None
 
     def _at_turn(
         self, ready: Sequence[Request], under_way: Sequence[Request]
@@ -85,14 +87,23 @@ class MoveLoop:
         return offer
 
     def _plan(
-        self, ready: Sequence[Request], under_way: Sequence[Request], dead: Offer
+        self,
+        ready: Sequence[Request],
+        under_way: Sequence[Request],
+        evacuations: Offer,
+        now: float,
     ) -> list[str]:
         """Read how tight room is, and return the servers whose turn it is."""
-        candidates = [each.move for each in ready]
+        candidates = [
+            dataclasses.replace(e.move, waited=now - self._ready_since[e.move.server])
+            for e in ready
+        ]
         running = [each.move for each in under_way]
         rivals = self._at_turn(ready, under_way)
         rivals += [each for each in under_way if each.move.placing]
-        priorities = {e.move.server: e.move.priority for e in (*dead.waiting, *rivals)}
+        priorities = {
+            e.move.server: e.move.priority for e in (*evacuations.waiting, *rivals)
+        }
         tight = False
         # Among equals it makes no difference whether room is tight.
         if len({each.move.priority for each in rivals}) > 1:
@@ -117,8 +128,6 @@ class MoveLoop:
     def _by_group(self, priorities: dict[str, int]) -> dict[str, int]:
         """Return the priorities, so that no member of a group gains by another's."""
         members: dict[str, list[str]] = {}
-        # Only the order depends on the groups.
-        with contextlib.suppress(Refused):
-            for member, group in self.groups.by_member(priorities).items():
-                members.setdefault(group, []).append(member)
+        for member, group in self.groups.by_member(priorities).items():
+            members.setdefault(group, []).append(member)
         return dict(affinity.queued_as(priorities, list(members.values())))

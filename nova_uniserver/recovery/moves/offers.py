@@ -1,6 +1,7 @@
 """What evacuations, drains and restores each hand to the planner in a round."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 from nova_uniserver.cloud.server import Server
@@ -20,7 +21,7 @@ class Request:
 @dataclasses.dataclass
 class Offer:
     #: The seconds after which this kind of move wants its next round.
-    pause: float
+    pause: float = math.inf
     ready: list[Request] = dataclasses.field(default_factory=list)
     under_way: list[Request] = dataclasses.field(default_factory=list)
     #: The servers that need room, whether or not their next try is due.

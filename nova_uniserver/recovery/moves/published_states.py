@@ -20,6 +20,8 @@ from nova_uniserver.status.drains import FOLLOW_TIME
 # Seconds for which a host's summary is kept, and between two searches for migrations
 # that another recovery service has left unfinished.
 _SUMMARY_TIME, _SEARCH_INTERVAL = 60.0, 300.0
+# Seconds without a poll after which another service may have been the active one.
+_GAP = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +36,20 @@ class PublishedState:
     drained_by_service: bool
     expires: float
 
+    @property
+    def real_since(self) -> float | None:
+        """When the state began, if the summary agrees with it and shows no drill."""
+        summary = self.summary
+        agrees = summary and summary.status.state is self.state
+        return summary.since if summary and agrees and not summary.drill_ends else None
+
 
 class PublishedStates:
     def __init__(
-        self, compute: ComputeApi, placement: PlacementApi, interval: float
+        self, compute: ComputeApi, placement: PlacementApi, watch_interval: float
     ) -> None:
-        #: The seconds between two polls of the traits.
-        self.interval = interval
+        #: The seconds between two polls. In a healthy cloud a poll is one small query.
+        self.interval = max(watch_interval / 4, min(watch_interval, 0.5))
         self._compute, self._placement = compute, placement
         self._known: dict[str, PublishedState] = {}
         self._polled = self._searched = -math.inf
@@ -49,7 +58,7 @@ class PublishedStates:
         self, unfinished: Collection[str], now: float
     ) -> dict[str, PublishedState]:
         """Return by name the hosts that are not Reliable, and these providers'."""
-        if not 0 <= now - self._polled < self.interval / 2:
+        if not 0 <= now - self._polled < 0.9 * self.interval:
             self._poll(unfinished, now)
         return {s.host: s for s in self._known.values() if s.drained_by_service}
 
@@ -60,20 +69,21 @@ class PublishedStates:
 
     def still_holds(self, published: PublishedState) -> bool:
         """Return whether the host publishes the same state now, and not as a drill."""
-        summary = self._summary(published.provider)[1]
-        real = summary and not summary.drill_ends
-        return bool(real and summary and summary.status.state is published.state)
+        now = dataclasses.replace(
+            published, summary=self._summary(published.provider)[1]
+        )
+        self._known[now.provider] = now
+        return now.real_since is not None and now.real_since == published.real_since
 
     def _poll(self, unfinished: Collection[str], now: float) -> None:
         # Placement refuses a query for a trait that no host has created yet.
-        traits = self._placement.traits(marks.PREFIX)
+        traits = self._placement.traits(marks.PREFIX, in_use=True)
 
         def having(trait: str) -> Collection[str]:
             return self._placement.providers(trait) if trait in traits else ()
 
         states = dict.fromkeys(unfinished, State.RELIABLE)
-        # After a gap, another recovery service may have been the active one.
-        search = now - self._polled > 5 * self.interval + 1
+        search = now - self._polled > _GAP
         if search := search or abs(now - self._searched) >= _SEARCH_INTERVAL:
             states |= dict.fromkeys(self._recent_sources(now), State.RELIABLE)
         for state in (State.UNRELIABLE, State.UNAVAILABLE):
@@ -110,12 +120,9 @@ class PublishedStates:
         try:
             host, summary = self._summary(provider)
             drained = bool(summary and summary.drained_by_service)
-            if not drained:
-                # It may be upgraded, and then stops draining itself.
+            # An old host may be upgraded, and a summary is written after the traits.
+            if not (summary and drained and summary.status.state is state):
                 keep = 5 * self.interval
-            # The summary is written a moment after the traits.
-            if summary and summary.status.state is not state:
-                keep = 0
         except (Refused, Unreachable):
             host = last.host if last else self._compute.host_of(provider)
             summary, drained = None, last.drained_by_service if last else True

@@ -14,7 +14,7 @@ from nova_uniserver import clock
 from nova_uniserver.cloud import times
 from nova_uniserver.cloud.marks.aggregate import RecoveryRecord, RecoveryStage
 from nova_uniserver.cloud.server import Server
-from nova_uniserver.exception import Refused
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import evacuation, restore
 from nova_uniserver.policy.recovery.moves import PLACING_TIME, Move, Urgency
@@ -220,12 +220,14 @@ class Restores:
                 server.id,
                 reason=why.code,
             )
-        except Refused as error:
-            self._not_before[server.id] = now + self._settings.restore_delay
+        except (Refused, Unreachable) as error:
+            self._not_before[server.id] = clock.now() + self._settings.restore_delay
             predicate = f"cannot restore {label}: {error}"
-            self._executor.report_once(
-                Kind.STRANDED, predicate, server.id, reason="nova_refused"
-            )
+            if isinstance(error, Refused):
+                kind, code = Kind.STRANDED, "nova_refused"
+            else:
+                kind, code = Kind.WAITING, "api_unreachable"
+            self._executor.report_once(kind, predicate, server.id, reason=code)
             return
         self._tried[server.id] = victim.hosts
         if started:

@@ -62,7 +62,7 @@ class SimulatedDrains:
             host.tries,
             fleet_in_trouble=cloud.scheduler.in_trouble,
             # The simulated operator confirms each Unavailable host at once.
-            confirmed=True,
+            state_confirmed=True,
         )
         ready = {}
         for step in drain.plan(seen, cloud.env.now, self._settings):

@@ -57,7 +57,7 @@ def steps(first, second, state=State.UNRELIABLE, **changes):
         DrainServer("low", "", LOW, 1, group="g", **second),
         DrainServer("bystander", "", LOW, 1),
     ]
-    source = drain.DrainingHost("a", state, servers, {}, confirmed=True)
+    source = drain.DrainingHost("a", state, servers, {}, state_confirmed=True)
     return {s.server.id: s.action for s in drain.plan(source, 0, settings)}
 
 

@@ -193,7 +193,9 @@ def test_with_every_option_on_only_the_expendable_are_deleted(
     settings = dataclasses.replace(
         DEFAULTS, cold_migration=True, delete_when_unavailable=True
     )
-    draining = host(servers, state=state, fleet_in_trouble=trouble, confirmed=confirmed)
+    draining = host(
+        servers, state=state, fleet_in_trouble=trouble, state_confirmed=confirmed
+    )
     steps = drain.plan(draining, 0, settings)
     deleted = {step.server for step in steps if step.action is DrainAction.DELETE}
     assert deleted == {

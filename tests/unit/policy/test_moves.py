@@ -69,6 +69,17 @@ def test_in_tight_room_a_lower_priority_of_any_kind_waits_for_a_higher_one():
     assert plan(ready[::2], [drain("high")], tight=True) == ["low"]
 
 
+def test_an_operators_migrations_take_no_slot_from_evacuations():
+    theirs = [drain(f"s{n}") for n in range(16)]
+    assert len(plan([evacuation(f"e{n}") for n in range(20)], theirs)) == 8
+
+
+def test_drains_hold_up_an_evacuation_for_a_limited_time():
+    overdue = evacuation("low", 0, waited=moves.PLACING_TIME)
+    assert plan([overdue], [drain("high", placing=True)], tight=True) == ["low"]
+    assert plan([overdue], [evacuation("high", placing=True)], tight=True) == []
+
+
 def test_a_server_that_waits_for_its_hosts_limit_holds_up_no_evacuation():
     ready = [drain("next"), evacuation("down", 0)]
     assert plan(ready, [drain("copying")], tight=True) == ["down"]
