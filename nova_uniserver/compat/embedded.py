@@ -1,4 +1,7 @@
-"""The fixtures of the embedded cloud, as they are in the newer releases."""
+"""The fixtures of the embedded cloud, as they are in the newer releases.
+
+The demo does not run on Ocata. The tests do, and replace the three public names.
+"""
 
 import contextlib
 import functools
@@ -14,7 +17,7 @@ from nova.virt import fake
 from oslo_config import cfg
 from oslo_db.sqlalchemy import enginefacade
 
-from nova_uniserver.compat import abilities, threads
+from nova_uniserver.compat import threads
 
 
 @functools.cache
@@ -23,7 +26,7 @@ def _paste_file() -> str:
     return next(str(f.locate()) for f in files if f.name == "api-paste.ini")
 
 
-class _ControlPlane(test.TestCase):
+class NovaFixtures(test.TestCase):
     def setUp(self) -> None:
         self.flags(api_paste_config=_paste_file(), group="wsgi")
         super().setUp()
@@ -68,21 +71,11 @@ class _ControlPlane(test.TestCase):
         return compute, deploy.loadapp(placement.conf_fixture.conf)
 
 
-class _FakeDriver(fake.FakeDriver):
+class FakeDriver(fake.FakeDriver):
     def name_node(self, name: str) -> None:
         self._set_nodes([name])
 
 
-def _unchanged(body: Mapping[str, Any]) -> Mapping[str, Any]:
+def creation(body: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a request for a server or a group as this release takes it."""
     return body
-
-
-ControlPlane: Any
-FakeDriver: Any
-if abilities.CLAIMS:
-    ControlPlane, FakeDriver, creation = _ControlPlane, _FakeDriver, _unchanged
-else:
-    from nova_uniserver.compat.ocata import fixtures as ocata
-
-    ControlPlane, FakeDriver = ocata.OcataControlPlane, ocata.FakeDriver
-    creation = ocata.creation

@@ -23,7 +23,7 @@ from nova_uniserver.compat import abilities, embedded, threads
 from nova_uniserver.demo import endpoints
 
 
-class ControlPlane(embedded.ControlPlane):
+class ControlPlane(embedded.NovaFixtures):
     """Starts the control plane. It is a test case because Nova's fixtures need one."""
 
     __test__ = False

@@ -8,7 +8,13 @@ import pytest
 import sqlalchemy
 
 import nova_uniserver.demo  # noqa: F401 (before anything else imports Nova)
-from nova_uniserver.compat import threads
+from nova_uniserver.compat import abilities, threads
+
+if not abilities.CLAIMS:
+    from tests.functional import ocata
+
+    ocata.install()
+
 from tests.functional.site import Site
 
 # Each cloud's API compiles the same routes, which are more than Python keeps.

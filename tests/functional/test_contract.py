@@ -83,8 +83,8 @@ def test_each_name_that_a_service_takes_from_nova_is_listed():
         path
         for folder in ("cloud", "compat", "compute", "scheduler")
         for path in (PACKAGE / folder).rglob("*.py")
-        # The first two run in the demo, and the third in Nova's API.
-        if not path.stem.endswith(("embedded", "fixtures", "validator"))
+        # The first runs in the demo, and the second in Nova's API.
+        if not path.stem.endswith(("embedded", "validator"))
     ]
     used = {name for path in files for name in uses(path)}
     assert len(used) > 50

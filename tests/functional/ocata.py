@@ -1,4 +1,4 @@
-"""The fixtures of the embedded cloud, for a Nova that has placement inside it."""
+"""The fixtures of the embedded cloud, for Ocata, which has placement inside it."""
 
 import types
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from nova.tests.unit.image import fake as fake_images
 from nova.virt import fake
 from oslo_config import cfg
 
-from nova_uniserver.compat import cells
+from nova_uniserver.compat import cells, embedded
 
 _HINT = "first_host"
 
@@ -33,7 +33,7 @@ def creation(body: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"server": server, "os:scheduler_hints": hints}
 
 
-class OcataControlPlane(test.TestCase):
+class NovaFixtures(test.TestCase):
     def load_apis(self, session: Any) -> tuple[Any, Any]:
         """Return compute and placement. Nova reaches placement with this session."""
         self.useFixture(policy_fixture.RealPolicyFixture())
@@ -123,3 +123,9 @@ class FakeDriver(fake.FakeDriver):
         self, context: Any, migration: Any, instance: Any, *_: Any
     ) -> None:
         self.destroy(context, instance, None)
+
+
+def install() -> None:
+    """Replace the newer releases' fixtures. Call it before the cloud is imported."""
+    embedded.NovaFixtures, embedded.FakeDriver = NovaFixtures, FakeDriver
+    embedded.creation = creation
