@@ -5,9 +5,9 @@ from typing import Any
 from nova import exception, objects
 
 from nova_uniserver.compat import records as compat
-from nova_uniserver.policy.migrations import FAILED, LIVE, Migration
-from nova_uniserver.policy.repair import live_migrations
+from nova_uniserver.policy.migrations import LIVE, Migration
 from nova_uniserver.policy.repair.late_requests import ServerRecord
+from nova_uniserver.policy.repair.live_migrations import came_to_nothing
 
 
 def migrations(context: Any, limit: int | None = None, **filters: Any) -> list[Any]:
@@ -40,15 +40,22 @@ def history(context: Any, server: str) -> list[Migration]:
     return [migration_facts(m) for m in migrations(context, instance_uuid=server)]
 
 
-def last_move(context: Any, server: str) -> Migration | None:
-    """Return the server's newest migration, apart from requests that came to nothing.
+def last_record(context: Any, server: str) -> Any:
+    """Return the server's newest record, apart from requests that came to nothing.
 
-    A request that arrives late gets a newer record than the migration under way.
+    A request that arrives late gets a newer record than the move under way.
     """
-    for move in history(context, server):
-        if not (live_migrations.is_unplaced(move) and move.status in FAILED):
-            return move
-    return None
+    newest = newest_migration(context, server)
+    if newest is None or not came_to_nothing(migration_facts(newest)):
+        return newest
+    found = migrations(context, instance_uuid=server)
+    return next((m for m in found if not came_to_nothing(migration_facts(m))), None)
+
+
+def last_move(context: Any, server: str) -> Migration | None:
+    """Return the facts of the server's last_record."""
+    record = last_record(context, server)
+    return migration_facts(record) if record else None
 
 
 def migration_facts(record: Any) -> Migration:

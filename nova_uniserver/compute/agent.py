@@ -10,6 +10,7 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ class HostAgent:
         self._save_lock = threading.Lock()
         self._memory_lock = threading.Lock()
         #: One for each reset that waits for the next poll.
-        self._resets = collections.deque[threading.Event]()
+        self._resets = collections.deque[futures.Future[None]]()
         self._stopped = self._stop_announced = False
         self._publish: Callable[[], None] | None = None
 
@@ -169,10 +170,14 @@ class HostAgent:
 
     def reset(self) -> None:
         """Make the host forget its errors after a repair, and wait for that poll."""
-        self._resets.append(done := threading.Event())
+        self._resets.append(done := futures.Future[None]())
         self.wake("poll")
-        if not done.wait(RESET_TIMEOUT):
-            raise BadInput("the reset waits for a poll that has not ended")
+        try:
+            done.result(RESET_TIMEOUT)
+        except TimeoutError:
+            # Carried out later, it would erase errors that the operator has not seen.
+            done.cancel()
+            raise BadInput("the reset waits for a poll that has not ended") from None
 
     def drill(self, state: State, seconds: float) -> None:
         """Publish this state for so many seconds. Zero ends a drill."""
@@ -263,6 +268,7 @@ class HostAgent:
 
     def _poll(self) -> float:
         resets = [self._resets.popleft() for _ in range(len(self._resets))]
+        resets = [each for each in resets if each.set_running_or_notify_cancel()]
         try:
             if resets:
                 self._reader.reset_baselines()
@@ -270,10 +276,14 @@ class HostAgent:
                 self._drill = None
             self.monitor.poll(self._clock(), self._monotonic())
             self._remember_poll()
+        except Exception as error:
+            for done in resets:
+                done.set_exception(error)
+            raise
         finally:
             self._announce()
-            for done in resets:
-                done.set()
+        for done in resets:
+            done.set_result(None)
         left = self._drill.ends - clock.now() if self._drill else 0
         return min(self._settings.poll_interval, left if left > 0 else math.inf)
 
@@ -296,6 +306,7 @@ class HostAgent:
         if summary != before:
             self.wake("publish")
             self.wake("requests")
+            self.wake("users")
         if changed:
             self.wake("margins")
 

@@ -24,7 +24,7 @@ class Collaborator:
 class ServerClaims:
     """Lets a request for a server wait for work that began before it.
 
-    Taking a claim never waits. The claimant then reads Nova's records, and so sees each
+    A claimant reads Nova's records after it has taken its claim, and so sees each
     request that did not see the claim.
     """
 
@@ -33,8 +33,10 @@ class ServerClaims:
         self._claims = collections.Counter[str]()
 
     @contextlib.contextmanager
-    def claim(self, server: str) -> Iterator[None]:
+    def claim(self, server: str, *, alone: bool = False) -> Iterator[None]:
+        """Claim the server. Work that must be alone first waits for other claims."""
         with self._changed:
+            self._changed.wait_for(lambda: not (alone and server in self._claims))
             self._claims[server] += 1
         try:
             yield

@@ -74,7 +74,8 @@ def failed(monkeypatch):
 
 
 def service_user(site):
-    """Return a client with the recovery service's user, which the hosts know."""
+    """Make host a Unreliable, and return a client with the recovery service's user."""
+    site.make_unreliable("a")
     name = {"name": marks.user_class(endpoints.SERVICE_USER)}
     site.admin.placement.call("POST", "/resource_classes", name)
     return Client(endpoints.SERVICE_USER)
@@ -206,3 +207,25 @@ def test_no_migration_begins_while_the_last_is_repaired(
     outage.clear()
     site.await_true_allocations()
     assert site.running_on(server) == ["a"]
+
+
+@releases.COLD_MIGRATION
+def test_a_late_request_does_not_block_the_confirmation_of_a_resize(
+    open_site, lose, monkeypatch
+):
+    site = open_site(2)
+    server, us = site.boot(3, host="a"), service_user(site)
+    await_loss = lose("request_lost")
+    us.act(server, "os-migrateLive", MIGRATE)
+    deliver = await_loss()
+    site.await_event(Kind.INTERRUPTED, reason="request_lost", server=server)
+    site.await_server(server, "ACTIVE")
+    site.admin.act(server, "migrate")
+    site.await_server(server, "VERIFY_RESIZE")
+    confirm = hold_once(monkeypatch, rpcapi.ComputeAPI, "confirm_resize")
+    site.admin.act(server, "confirmResize")
+    deliver_confirmation = confirm()
+    deliver()
+    wait_until(lambda: site.statuses(server)[-1] == "error", "the late request")
+    deliver_confirmation()
+    site.await_status(server, "confirmed")

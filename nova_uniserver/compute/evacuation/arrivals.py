@@ -136,7 +136,7 @@ class Arrivals(Collaborator):
         """End those that have failed. Nova records that once, perhaps in an outage."""
         for number in list(self._failed):
             if move := records.migration(self._context, number):
-                last = records.newest_migration(self._context, move.instance_uuid)
+                last = records.last_record(self._context, move.instance_uuid)
                 if last.id == move.id and move.status in (
                     ARRIVING,
                     "failed",
@@ -164,9 +164,7 @@ class Arrivals(Collaborator):
                     allocations.release_destination(manager, move)
                 case ArrivalStep.FAIL_SERVER:
                     # Read last, since the task may be a retry's by now.
-                    retried = (
-                        records.newest_migration(self._context, server).id > move.id
-                    )
+                    retried = records.last_record(self._context, server).id > move.id
                     if not retried and (instance.task_state or "").startswith(
                         "rebuild"
                     ):

@@ -10,9 +10,9 @@ from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
 from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.migration import volumes
-from nova_uniserver.policy.migrations import FAILED
+from nova_uniserver.policy.migrations import FAILED, Migration
 from nova_uniserver.policy.reasons import Reason
-from nova_uniserver.policy.repair import late_requests
+from nova_uniserver.policy.repair import late_requests, live_migrations
 from nova_uniserver.reporting.events import Kind
 
 
@@ -82,7 +82,7 @@ class IncomingRequests(Collaborator):
             yield
             return
         before = volumes.connections(self._context, server)
-        move = records.last_move(self._context, server)
+        move = self._last_placed(server)
         repeated = self._was_repeated(context, server)
         why = late_requests.preparation(move, self._host, repeated=repeated)
         self._refuse("pre_live_migration", server, why)
@@ -92,7 +92,7 @@ class IncomingRequests(Collaborator):
             yield
         finally:
             with logging_failure(f"undo the preparations for server {server}"):
-                last = records.last_move(self._context, server)
+                last = self._last_placed(server)
                 if move and last and last.id == move.id and last.status in FAILED:
                     failed = True
                     manager.source_connections.write_back(server, before)
@@ -115,6 +115,11 @@ class IncomingRequests(Collaborator):
             has_guest=has_guest,
         )
         self._refuse("post_live_migration_at_destination", instance.uuid, why)
+
+    def _last_placed(self, server: str) -> Migration | None:
+        """Return the server's newest move, whatever a late request does beside it."""
+        moves = records.history(self._context, server)
+        return next((m for m in moves if not live_migrations.is_unplaced(m)), None)
 
     def _refuse(self, request: str, server: str, why: Reason | None) -> None:
         """Drop an old request with an error, in case its sender still waits."""

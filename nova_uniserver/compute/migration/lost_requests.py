@@ -5,6 +5,7 @@ all. So only the source can make a retry safe. It first marks the request's acti
 which outlasts a kill, and then clears the task. It refuses a marked request for good.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from nova import objects
@@ -24,8 +25,9 @@ from nova_uniserver.reporting.events import Kind
 
 #: The failed event that marks an action as given up.
 MARK = "uniserver_give_up"
-# Seconds for which a host polls often once it is Reliable, and between its polls then.
-IDLE_INTERVAL = 300.0
+# Seconds for which a host goes on polling once it is Reliable and idle, and after its
+# last migration. The members of an affinity group follow that one for an hour.
+_AFTERMATH, _AFTER_MIGRATION = 300.0, 3900.0
 # Seconds between two checks of a task that a late request may clear.
 _TASK_INTERVAL = 1.0
 # How many of a server's newest requests are searched for the mark.
@@ -46,7 +48,7 @@ class LostRequests(Collaborator):
         super().__init__(manager)
         #: By server, with the seconds waited.
         self._pending: dict[str, tuple[_OpenRequest, float]] = {}
-        self._last_poll = self._last_trouble = clock.monotonic()
+        self._last_poll, self._last_trouble = clock.monotonic(), -math.inf
 
     def given_up(self, server: str, request: str = "") -> set[str]:
         """Return which of the server's newest requests, and this one, are marked."""
@@ -65,8 +67,8 @@ class LostRequests(Collaborator):
         if request := self._our_request(server):
             self._mark(server, request)
 
-    def run(self) -> float:
-        """Give up the lost requests. Return the seconds until the next poll."""
+    def run(self) -> float | None:
+        """Give up the lost requests. Return the seconds to the next poll, if any."""
         manager, interval = self._manager, self._settings.retry_interval
         if exposed := manager.outgoing.restore_tasks():
             interval = min(interval, _TASK_INTERVAL)
@@ -91,7 +93,11 @@ class LostRequests(Collaborator):
             or manager.agent.summary().status.state is not State.RELIABLE
         ):
             self._last_trouble = now
-        return interval if now - self._last_trouble < IDLE_INTERVAL else IDLE_INTERVAL
+        if now - self._last_trouble < _AFTERMATH:
+            return interval
+        moves = records.migrations(self._context, 1, source_compute=self._host)
+        ages = (clock.now() - records.migration_facts(each).updated for each in moves)
+        return _AFTERMATH if any(age < _AFTER_MIGRATION for age in ages) else None
 
     def _observe(self, instance: Any) -> _OpenRequest | None:
         """Return the server's request, if it is ours and nothing here works on it."""

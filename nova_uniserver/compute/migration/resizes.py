@@ -19,7 +19,7 @@ from nova_uniserver.compute.health import publication
 from nova_uniserver.compute.migration import allocations, connections, volumes
 from nova_uniserver.policy.migrations import EVACUATION, RESIZES, SUCCEEDED, Migration
 from nova_uniserver.policy.reasons import Reason
-from nova_uniserver.policy.repair import late_requests, resizes
+from nova_uniserver.policy.repair import late_requests, live_migrations, resizes
 from nova_uniserver.policy.repair.boot import STARTING
 from nova_uniserver.policy.repair.late_requests import REVERTING
 from nova_uniserver.reporting.events import Kind
@@ -33,7 +33,7 @@ class BrokenResizes(Collaborator):
         """Return whether Nova may take this step of a resize, and clear its way."""
         manager, server = self._manager, migration.instance_uuid
         manager.removals.await_release(server)
-        newest = next(iter(records.history(self._context, server)), None)
+        newest = records.last_move(self._context, server)
         now, revert = records.server(self._context, server), "revert" in step
         why = late_requests.resize_step(migration.id, newest, now, revert=revert)
         if manager.incoming.drops(step, server, why):
@@ -140,7 +140,7 @@ class BrokenResizes(Collaborator):
     def _take_back(self, server: str) -> None:
         """Keep a server whose guest a revert has destroyed here, for a dead source."""
         instance = records.instance(self._context, server, *_DETAILS)
-        move = records.newest_migration(self._context, server)
+        move = records.last_record(self._context, server)
         if not (instance and move and move.status == "reverted"):
             return
         if not (instance.host == self._host and self._disks_outside_folder(instance)):
@@ -238,6 +238,7 @@ class BrokenResizes(Collaborator):
         if move is None or not abilities.CLAIMS:
             return None, None
         later = [records.migration_facts(each) for each in moves if each.id > move.id]
+        later = [each for each in later if not live_migrations.came_to_nothing(each)]
         evacuations = [each for each in later if each.kind == EVACUATION]
         return move, resizes.Resize(
             move.status,

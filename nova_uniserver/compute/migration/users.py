@@ -10,8 +10,6 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.reporting import events
 
-# Seconds between two readings of all classes.
-REFRESH_INTERVAL = 60.0
 # The first microversion of placement with resource classes.
 _VERSION = "1.2"
 
@@ -36,11 +34,10 @@ class RecoveryUsers:
                 events.LOG.warning("Cannot tell whose user %s is: %s", user, error)
         return name in self._classes
 
-    def refresh(self) -> float:
-        """Learn all users in advance. Return the seconds until the next reading."""
+    def refresh(self) -> None:
+        """Learn all users in advance, at the start and at each change of state."""
         found = self._get("/resource_classes").get("resource_classes", ())
         self._classes.update(each["name"] for each in found)
-        return REFRESH_INTERVAL
 
     def _get(self, path: str) -> Any:
         """Return placement's answer, which is empty if there is no such class."""

@@ -58,13 +58,13 @@ class SourceConnections(Collaborator):
     def remember(self, server: str, migration: int) -> None:
         """Record the server's connections, before the destination is prepared."""
         self.restore(server)
-        self._restoring.await_release(server)
         if found := connections(self._context, server):
             self.saved.put(server, _SavedConnections(migration, found))
 
     def restore(self, server: str) -> None:
         """Write the connections back. Call it only if the guest has stayed here."""
-        with self._restoring.claim(server):
+        # One that stalls must not overwrite what its successor's caller attaches.
+        with self._restoring.claim(server, alone=True):
             if not (saved := self.saved.get(server)):
                 return
             replaced = any(
@@ -78,6 +78,7 @@ class SourceConnections(Collaborator):
 
     def forget(self, server: str) -> Connections:
         """Drop the server's record, and return the connections that it held."""
+        self._restoring.await_release(server)
         saved = self.saved.pop(server)
         return saved.connections if saved else {}
 

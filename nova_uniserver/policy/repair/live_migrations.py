@@ -167,6 +167,11 @@ def is_unplaced(move: Migration) -> bool:
     return move.kind == LIVE and not move.destination
 
 
+def came_to_nothing(move: Migration) -> bool:
+    """Return whether it is a live migration that failed before it had a destination."""
+    return is_unplaced(move) and move.status in FAILED
+
+
 def is_superseded(number: int, moves: Sequence[Migration]) -> bool:
     """Return whether a later move has taken the place of the migration with this id."""
     return any(move.id > number and not is_unplaced(move) for move in moves)

@@ -66,7 +66,7 @@ class MoveFacts:
         if (cell := cells.of(spec)) is None:
             return None
         with cells.as_admin(cell) as context:
-            migration = records.newest_migration(context, spec.instance_uuid)
+            migration = records.last_record(context, spec.instance_uuid)
         if migration is None or migration.status not in migrations.STARTING:
             return None
         resize = migration.migration_type == "resize"
