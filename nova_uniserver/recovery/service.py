@@ -23,12 +23,12 @@ from nova_uniserver.recovery import WHO
 from nova_uniserver.recovery.detection.databases import Databases
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.detection.nodes import Nodes
-from nova_uniserver.recovery.detection.watch import Watch
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.recovery.fencing.fence import Fence
 from nova_uniserver.recovery.fencing.release import Release
 from nova_uniserver.recovery.fencing.trust import DeviceMonitor
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
+from nova_uniserver.recovery.fencing.watch import Watch
 from nova_uniserver.recovery.leadership import Leadership
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.recovery.moves.evacuations import Evacuations

@@ -7,8 +7,9 @@ A host must pass four steps. Each uses facts that cost more to get than the last
 3. plan_after_probe: does the host show a sign of life, and is any device trusted?
 4. recheck, just before each switch and write: has anything changed meanwhile?
 
-recovery/detection/watch.py acts on step 1, and recovery/fencing/fence.py on the rest.
+In recovery/fencing/, watch.py acts on step 1, and fence.py on the rest.
 An operator's order outweighs all guards but a pause and a hypervisor that answers.
+Step 1 leaves a disabled host alone, unless died_while_disabled has held for it.
 """
 
 import enum
@@ -66,16 +67,17 @@ class FenceCase(NamedTuple):
     suspected: bool = False
     #: Seconds from the end of its last fence to the poll. Negative while one runs.
     since_try: float = math.inf
-    #: An order is stored, no fence has tried it yet, and it says that the host is off.
+    #: An order is stored, and no fence has tried it yet.
     has_order: bool = False
     new_order: bool = False
-    confirm_off: bool = False
+    #: In that order the operator vouches that the host is off.
+    vouched_off: bool = False
     #: An order is stored, but a heartbeat or an edit of the service has followed it.
     void_order: bool = False
     #: The host has our mark of a recovery, in any stage.
     marked: bool = False
     #: By that mark a fence has begun, and has not confirmed the host off.
-    unconfirmed: bool = False
+    fence_unfinished: bool = False
     #: By that mark the host has not come back, and an operator ordered its recovery.
     recovering: bool = False
     marked_ordered: bool = False
@@ -100,6 +102,11 @@ class FenceLevels(NamedTuple):
     configured: bool = False
     trusted: bool = False
     hear_crash_kernel: bool = False
+
+
+def died_while_disabled(shutdown: Shutdown, servers_ran: bool) -> bool:
+    """Before step 1: return whether a disabled host has died, and may be fenced."""
+    return shutdown is Shutdown.UNANNOUNCED and servers_ran
 
 
 def plan_fences(
@@ -127,12 +134,12 @@ def _plan(
         reason = Reason("order_void", "its service has changed since")
         yield FenceAction(FenceStep.DROP_ORDER, reason)
     if host.quiet < settings.silence:
-        if case.unconfirmed and case.seen_alive:
+        if case.fence_unfinished and case.seen_alive:
             reason = Reason("heartbeat_back", "its heartbeat is back")
             yield FenceAction(FenceStep.CANCEL, reason)
     elif host.down and not case.has_order:
         reason = Reason("forced_down_by_other", "somebody else has forced it down")
-        if case.unconfirmed:
+        if case.fence_unfinished:
             yield FenceAction(FenceStep.CANCEL, reason)
         elif not case.marked:
             reason = reason._replace(text=f"{reason}, or its mark has been deleted")
@@ -157,7 +164,7 @@ def _apply_guards(
         return _only(FenceStep.LEAVE_ALONE, _PAUSED)
     if case.ordered:
         return _only(FenceStep.BEGIN, Reason("ordered", "an operator has ordered it"))
-    # After a slow poll, hosts that stopped with this one may not look late yet.
+    # After a slow poll, hosts that stopped with this one may not be late yet.
     if host.quiet < settings.silence + snapshot.lag:
         return []
     if snapshot.fleet.trouble:
@@ -176,16 +183,11 @@ def _apply_guards(
     return _only(FenceStep.BEGIN, silent)
 
 
-def died_while_disabled(shutdown: Shutdown, servers_ran: bool) -> bool:
-    """Return whether a disabled host has died, and is then fenced like any other."""
-    return shutdown is Shutdown.UNANNOUNCED and servers_ran
-
-
 def choose_method(
     case: FenceCase, shutdown: Shutdown, grace: float, *, disabled: bool
 ) -> FenceAction | None:
     """Step 2: return how the host is shown to be off, or None to leave it alone."""
-    if case.confirm_off:
+    if case.vouched_off:
         reason = Reason("operator_confirmed", "an operator confirms that it is off")
         return FenceAction(FenceStep.FORCE_DOWN, reason)
     if shutdown is Shutdown.ANNOUNCED and not case.ordered:

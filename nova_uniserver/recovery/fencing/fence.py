@@ -198,7 +198,7 @@ class Fence:
 
         A host that was alive must also stop responding to the probe.
         """
-        if job.case.has_order or not job.case.unconfirmed:
+        if job.case.has_order or not job.case.fence_unfinished:
             self._mark(job)
         causes = []
         for level in levels:

@@ -44,13 +44,13 @@ def plan(*cases, fleet=STABLE, recent=(), lag=0):
     [
         (case(quiet=29), {}, ""),
         (case(suspected=False), {}, "SUSPECT silent, BEGIN silent"),
-        (case(quiet=0, unconfirmed=True), {}, "CANCEL heartbeat_back"),
-        (case(quiet=0, unconfirmed=True, seen_alive=False), {}, ""),
+        (case(quiet=0, fence_unfinished=True), {}, "CANCEL heartbeat_back"),
+        (case(quiet=0, fence_unfinished=True, seen_alive=False), {}, ""),
         (case(quiet=0, void_order=True), {}, "DROP_ORDER order_void"),
-        (case(quiet=0, unconfirmed=True, void_order=True, since_try=-1), {}, ""),
+        (case(quiet=0, fence_unfinished=True, void_order=True, since_try=-1), {}, ""),
         (case(down=True), {}, "LEAVE_ALONE forced_down_by_other"),
         (case(down=True, marked=True), {}, ""),
-        (case(down=True, unconfirmed=True), {}, "CANCEL forced_down_by_other"),
+        (case(down=True, fence_unfinished=True), {}, "CANCEL forced_down_by_other"),
         (case(down=True, has_order=True), {}, "BEGIN ordered"),
         (case(since_try=10), {}, ""),
         (case(since_try=10, has_order=True, new_order=True), {}, "BEGIN ordered"),
@@ -81,7 +81,7 @@ def test_fences_that_begin_together_count_against_the_limit():
         (case(quiet=900), False, "CUT_POWER silent"),
         (case(quiet=900), True, None),
         (case(has_order=True), True, "CUT_POWER silent"),
-        (case(has_order=True, confirm_off=True), True, "FORCE_DOWN operator_confirmed"),
+        (case(has_order=True, vouched_off=True), True, "FORCE_DOWN operator_confirmed"),
     ],
 )
 def test_the_method_for_a_host_that_announced_its_stop(host, disabled, expected):
@@ -104,7 +104,7 @@ def test_the_method_for_a_host_that_announced_its_stop(host, disabled, expected)
         ),
         (case(has_order=True), Sign.PROGRAM, TRUSTED, "CUT_POWER silent"),
         (case(has_order=True), Sign.HYPERVISOR, TRUSTED, "REFUSE hypervisor_answers"),
-        (case(confirm_off=True), Sign.KERNEL, TRUSTED, "REFUSE kernel_runs"),
+        (case(vouched_off=True), Sign.KERNEL, TRUSTED, "REFUSE kernel_runs"),
     ],
 )
 def test_what_follows_the_probe(host, sign, levels, expected):

@@ -26,10 +26,10 @@ from nova_uniserver.policy.recovery.guards import GuardSettings
 from nova_uniserver.policy.recovery.probes import Reply
 from nova_uniserver.recovery.detection import probe
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
-from nova_uniserver.recovery.detection.watch import Watch
 from nova_uniserver.recovery.fencing import agents, fence
 from nova_uniserver.recovery.fencing.devices import Level
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
+from nova_uniserver.recovery.fencing.watch import Watch
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor

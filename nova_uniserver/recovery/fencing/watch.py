@@ -129,10 +129,10 @@ class Watch:
             since_try=snapshot.taken - last.ended if last else math.inf,
             has_order=bool(order),
             new_order=bool(order and self._untried(host, self._orders[host, order])),
-            confirm_off=bool(order and order.confirm_off),
+            vouched_off=bool(order and order.confirm_off),
             void_order=void,
             marked=bool(record),
-            unconfirmed=bool(record and record.stage == RecoveryStage.FENCING),
+            fence_unfinished=bool(record and record.stage == RecoveryStage.FENCING),
             recovering=bool(record and record.stage != RecoveryStage.RETURNING),
             marked_ordered=bool(record and record.ordered),
         )
