@@ -8,7 +8,9 @@ whatever the hosts publish, and for a successor too.
 import collections
 import dataclasses
 import enum
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+
+from nova_uniserver.policy.scheduling import affinity
 
 #: Seconds for which a move that has no host yet holds up those of lower priority.
 PLACING_TIME = 60.0
@@ -87,6 +89,26 @@ def within_source_limits(
             busy[move.source] += 1
             found.append(move)
     return found
+
+
+def with_group_priority(
+    moves: Iterable[Move], priorities: Mapping[str, int], groups: Mapping[str, str]
+) -> list[Move]:
+    """Give each evacuation and restore the lowest priority in its affinity group.
+
+    Where room is tight, no member may gain by another's priority. Both mappings are by
+    server, and the priorities are those of all servers that compete for the room.
+    """
+    members = collections.defaultdict(list)
+    for member, group in groups.items():
+        members[group].append(member)
+    queued = affinity.queued_as(priorities, members.values())
+    return [
+        dataclasses.replace(move, priority=queued.get(move.server, move.priority))
+        if move.source is None
+        else move
+        for move in moves
+    ]
 
 
 def _order(move: Move) -> tuple[int, Urgency, float, str]:

@@ -35,6 +35,7 @@ FIRST_BATCH = 4
 # Seconds for which a request that could evict by itself waits for the room that
 # another eviction will leave over.
 _WAIT_FOR_SPARE_ROOM = 60.0
+_FLEET_PAUSED = Reason("fleet_paused", "the fleet is paused")
 
 
 class Newcomer(NamedTuple):
@@ -245,7 +246,7 @@ def why_not(situation: Situation) -> Reason | None:
     if newcomer.purpose is Purpose.DRAIN and situation.fleet_in_trouble is not False:
         text = "the trouble looks fleet-wide, or cannot be counted"
         return Reason("fleet_trouble", text)
-    return None
+    return _FLEET_PAUSED if situation.fleet_paused else None
 
 
 def best_plan(situation: Situation, hosts: HostView) -> Decision:
@@ -264,6 +265,8 @@ def confirm(
 
     Of two workers that plan at once, at least the later sees the other's hold here.
     """
+    if situation.fleet_paused:
+        return NoPlan(_FLEET_PAUSED)
     search = _Search(situation, hosts, hold)
     again = search.run()
     if isinstance(again, NoPlan):
@@ -287,8 +290,6 @@ class _Search:
 
     def run(self) -> Decision:
         """Return the best plan. A peer is evicted only to spare another project."""
-        if self._situation.fleet_paused:
-            return NoPlan(Reason("fleet_paused", "the fleet is paused"))
         newcomer, peers = self._newcomer, self._newcomer.peers.all
         if newcomer.with_group:
             return self._best(peers)

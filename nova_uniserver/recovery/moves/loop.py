@@ -9,7 +9,6 @@ from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.exception import Deposed
 from nova_uniserver.policy.recovery import moves
 from nova_uniserver.policy.recovery.moves import MoveLimits
-from nova_uniserver.policy.scheduling import affinity
 from nova_uniserver.recovery import WHO
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
@@ -110,24 +109,8 @@ class MoveLoop:
             room = Room(self.placement, self.fenced_hosts.down_hosts())
             tight = not room.hosts(*(each.server for each in rivals))
         if tight:
-            priorities = self._by_group(priorities)
-            candidates, running = (
-                [
-                    dataclasses.replace(
-                        m, priority=priorities.get(m.server, m.priority)
-                    )
-                    if m.source is None
-                    else m
-                    for m in each
-                ]
-                for each in (candidates, running)
-            )
+            groups = self.groups.by_member(priorities)
+            candidates = moves.with_group_priority(candidates, priorities, groups)
+            running = moves.with_group_priority(running, priorities, groups)
         chosen = moves.plan(candidates, running, self.limits, tight=tight)
         return [move.server for move in chosen]
-
-    def _by_group(self, priorities: dict[str, int]) -> dict[str, int]:
-        """Return the priorities, so that no member of a group gains by another's."""
-        members: dict[str, list[str]] = {}
-        for member, group in self.groups.by_member(priorities).items():
-            members.setdefault(group, []).append(member)
-        return dict(affinity.queued_as(priorities, list(members.values())))

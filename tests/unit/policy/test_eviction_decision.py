@@ -258,6 +258,18 @@ def test_why_nobody_is_evicted(purpose, facts, code):
     assert decide(purpose, **facts).reason.code == code
 
 
+def test_a_pause_of_the_fleet_stops_a_plan_that_holds_its_room():
+    cloud = Cloud([[(0, CAPACITY, None)]])
+    situation, hosts = cloud.observe(
+        Newcomer(Rank(3, True), Purpose.BOOT, Demand(ONE, 1))
+    )
+    chosen = eviction_decision.decide(situation, hosts)
+    assert eviction_decision.confirm(situation, hosts, chosen, ()) is True
+    paused = situation._replace(fleet_paused=True)
+    verdict = eviction_decision.confirm(paused, hosts, chosen, ())
+    assert verdict.reason.code == "fleet_paused"
+
+
 @pytest.mark.parametrize(
     ("failures", "conflicts", "code"),
     [(2, 19, None), (3, 0, "plans_failed"), (0, 20, "conflicts")],

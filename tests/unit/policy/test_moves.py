@@ -128,3 +128,11 @@ def test_a_planner_that_is_killed_after_any_step_keeps_the_limits_and_finishes(
         if move.placing:
             under_way.append(dataclasses.replace(move, placing=False))
     assert sorted(started) == everybody
+
+
+def test_no_member_of_a_group_gains_by_the_priority_of_another():
+    ready = [evacuation("high"), evacuation("alone"), drain("drained")]
+    priorities = {"high": 3, "alone": 3, "drained": 3, "low": 1}
+    groups = dict.fromkeys(("high", "drained", "low", "absent"), "group")
+    found = moves.with_group_priority(ready, priorities, groups)
+    assert [each.priority for each in found] == [1, 3, 3]
