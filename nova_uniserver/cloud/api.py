@@ -137,6 +137,16 @@ def reaching(what: str) -> Iterator[None]:
         raise Unreachable(f"{what}: {error}") from error
 
 
+@contextlib.contextmanager
+def suppress_refusal(*statuses: int) -> Iterator[None]:
+    """End the block quietly if an API refuses a request with one of these statuses."""
+    try:
+        yield
+    except Refused as error:
+        if error.status not in statuses:
+            raise
+
+
 def _message(response: Any) -> str:
     """Return the message in an error from Nova, from placement or from a proxy."""
     try:

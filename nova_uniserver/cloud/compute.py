@@ -1,4 +1,4 @@
-"""What we ask of the compute API.
+"""The client of the compute API.
 
 If the query of a cell's database fails, Nova leaves that cell out of its lists of
 servers, migrations and services, and still answers 200. So `servers_on` and
@@ -14,7 +14,7 @@ from typing import Any
 from urllib import parse
 
 from nova_uniserver.cloud import marks, times
-from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.api import Api, suppress_refusal
 from nova_uniserver.cloud.placement import PlacementApi, short_name
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.cloud.service import COMPUTE, Service
@@ -62,12 +62,9 @@ class ComputeApi(Api):
         return compute_api.OldCompute(send, self._placement.providers)
 
     def server(self, server: str) -> Server | None:
-        try:
+        with suppress_refusal(HTTPStatus.NOT_FOUND):
             return Server.from_view(self.call("GET", f"/servers/{server}")["server"])
-        except Refused as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
+        return None
 
     def with_root_disk(self, server: Server) -> Server:
         """Return the server, with boots_from_volume true if its root is a volume.
@@ -85,7 +82,7 @@ class ComputeApi(Api):
         return dataclasses.replace(server, boots_from_volume=on_volume)
 
     def servers(self, filters: Mapping[str, str]) -> Iterator[Server]:
-        """Of all projects."""
+        """Yield the matching servers of all projects."""
         query = {"all_tenants": "1", **filters}
         views = self.pages("/servers/detail", query, "servers", "id")
         return map(Server.from_view, views)
@@ -126,12 +123,18 @@ class ComputeApi(Api):
         return {each for each in consumers if not marks.looks_ours(each)}
 
     def actions(self, server: str) -> Iterator[dict[str, Any]]:
-        """Newest first."""
+        """Yield the server's actions, newest first."""
         path = f"/servers/{server}/os-instance-actions"
         return self.pages(path, {}, "instanceActions", "request_id", link="links")
 
+    def actions_if_any(self, server: str) -> list[dict[str, Any]]:
+        """Return the actions, or none if the server has no cell yet, or is archived."""
+        with suppress_refusal(HTTPStatus.NOT_FOUND):
+            return list(self.actions(server))
+        return []
+
     def steps(self, server: str, request: str) -> set[str]:
-        """Those steps of an action that Nova's services have begun."""
+        """Return those steps of an action that Nova's services have begun."""
         return {each["event"] for each in self.events(server, request)}
 
     def finished(self, server: str, request: str) -> bool:
@@ -195,7 +198,7 @@ class ComputeApi(Api):
         return found
 
     def migrations(self, **filters: str) -> list[dict[str, Any]]:
-        """Newest first."""
+        """Return the matching migrations, newest first."""
         found = self.pages("/os-migrations", filters, "migrations", "uuid")
         return sorted(found, key=lambda each: -each["id"])
 
@@ -211,9 +214,9 @@ class ComputeApi(Api):
         else:
             views = self.call("GET", path)["migrations"]
         found = sorted(map(migration, views), key=lambda each: -each.id)[:limit]
-        return (
-            found if self.is_newer_than_ocata() else list(map(self._with_user, found))
-        )
+        if self.is_newer_than_ocata():
+            return found
+        return list(map(self._with_user, found))
 
     def events_of(self, move: Migration) -> list[dict[str, Any]]:
         """Return the steps of the action that began a migration, and why any failed."""
@@ -247,28 +250,22 @@ class ComputeApi(Api):
         # One of the two times may have been rounded to a whole second.
         found = (
             each
-            for each in self.actions(move.server)
+            for each in self.actions_if_any(move.server)
             if each["action"] == name
             and times.seconds(each["start_time"]) <= move.created + 1
         )
-        try:
-            return min(found, key=distance, default=None)
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            return None
+        return min(found, key=distance, default=None)
 
     def services(self) -> list[Service]:
-        """A cell that is down is left out."""
-        return list(
-            map(Service.from_view, self.call("GET", "/os-services")["services"])
-        )
+        """Return Nova's services. A cell that is down is left out."""
+        views = self.call("GET", "/os-services")["services"]
+        return list(map(Service.from_view, views))
 
     def hypervisors(self) -> Iterator[dict[str, Any]]:
         return self.pages("/os-hypervisors/detail", {}, "hypervisors", "id")
 
     def server_groups(self) -> Iterator[dict[str, Any]]:
-        """Of all projects."""
+        """Yield the server groups of all projects."""
         path, seen = "/os-server-groups?all_projects=true", 0
         while page := self.call("GET", f"{path}&offset={seen}")["server_groups"]:
             yield from page
@@ -285,16 +282,14 @@ class ComputeApi(Api):
     def force_down_by_host(self, service: Service, down: bool) -> None:
         """Set the flag in the host's own cell, without asking any other."""
         body = {"host": service.host, "binary": service.binary, "forced_down": down}
-        try:
+        with suppress_refusal(HTTPStatus.NOT_FOUND):
             self.send(_BEFORE_CELLS, "PUT", "/os-services/force-down", body)
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            # The host has not been mapped to its cell yet.
-            self.force_down(service.id, down)
+            return
+        # The host has not been mapped to its cell yet.
+        self.force_down(service.id, down)
 
     def host_of(self, provider: str) -> str | None:
-        """None for a provider that is no compute node."""
+        """Return the provider's host, or None if it is no compute node."""
         try:
             found = self.call("GET", f"/os-hypervisors/{provider}")
         except (Refused, Unreachable) as error:
@@ -337,7 +332,7 @@ class ComputeApi(Api):
         self.call("DELETE", f"/servers/{server}")
 
     def force_delete(self, server: str) -> None:
-        """A plain delete may keep the server, and its room, for a time."""
+        """Delete it at once. A plain delete may keep it, and its room, for a time."""
         self._act(server, "forceDelete")
 
     def shelve(self, server: str) -> None:

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 from nova_uniserver import clock
-from nova_uniserver.cloud.api import PlainApi
+from nova_uniserver.cloud.api import PlainApi, suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.images import ImageApi
 from nova_uniserver.cloud.server import Server
@@ -73,12 +73,9 @@ class FeatureReader:
         return self._image_cache[server.image]
 
     def _from_nova(self, version: str, path: str) -> dict[str, Any]:
-        try:
+        with suppress_refusal(*_ABSENT):
             return dict(self._compute.send(version, "GET", path))
-        except Refused as error:
-            if error.status not in _ABSENT:
-                raise
-            return {}
+        return {}
 
     def _get(self, api: PlainApi, path: str) -> dict[str, Any]:
         if clock.monotonic() - self._failed.get(api, -math.inf) < _RETRY_AFTER:

@@ -6,9 +6,8 @@ from http import HTTPStatus
 from typing import Any
 from urllib import parse
 
-from nova_uniserver.cloud.api import PlainApi
+from nova_uniserver.cloud.api import PlainApi, suppress_refusal
 from nova_uniserver.conf.auth import Access
-from nova_uniserver.exception import Refused
 
 _PAGE = 1000
 # The statuses of an image that has no data, or only a part of it.
@@ -57,11 +56,8 @@ class ImageApi(PlainApi):
         return self.call("GET", f"/images/{image}")["status"] not in _INCOMPLETE
 
     def delete(self, image: str) -> None:
-        try:
+        with suppress_refusal(HTTPStatus.NOT_FOUND):
             self.call("DELETE", f"/images/{image}")
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
 
     def _images(self, filters: dict[str, str]) -> Iterator[dict[str, Any]]:
         path = "/images?" + parse.urlencode({**filters, "limit": _PAGE})

@@ -8,3 +8,9 @@ def seconds(moment: str | datetime.datetime) -> float:
     if isinstance(moment, str):
         moment = datetime.datetime.fromisoformat(moment.removesuffix("Z") + "Z")
     return moment.timestamp()
+
+
+def changes_since(moment: float) -> dict[str, str]:
+    """Return the filter for all that has changed since this Unix time."""
+    when = datetime.datetime.fromtimestamp(moment, datetime.UTC)
+    return {"changes-since": f"{when:%Y-%m-%dT%H:%M:%SZ}"}

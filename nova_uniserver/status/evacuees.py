@@ -8,6 +8,7 @@ from typing import Any, Self
 from nova_uniserver import clock
 from nova_uniserver.cloud import actions as action_list
 from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.api import suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi, migration
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.marks import host_summary
@@ -130,7 +131,7 @@ class EvacueeReader:
     def with_history(self, each: Evacuee) -> Evacuee:
         """Return the evacuee with all its actions and migrations, or raise Refused."""
         server, api = each.server, self.compute
-        records = action_records(api, server.id)
+        records = api.actions_if_any(server.id)
         moves = list(map(migration, api.migrations_of(server.id, records)))
         if server.task == "rebuilding":
             moves = self._with_destinations(server, moves)
@@ -168,13 +169,10 @@ class EvacueeReader:
 
     def _shared(self) -> set[str]:
         """Return the names of the providers whose hosts have published a store."""
-        try:
+        with suppress_refusal(HTTPStatus.BAD_REQUEST):
             return set(self.placement.providers(marks.SHARED_DISKS).values())
-        except Refused as error:
-            # No host has created the trait yet.
-            if error.status == HTTPStatus.BAD_REQUEST:
-                return set()
-            raise
+        # No host has created the trait yet.
+        return set()
 
     def _with_disks(
         self, each: Evacuee, last: Evacuee | None, shared: set[str]
@@ -281,16 +279,6 @@ class EvacueeReader:
             dataclasses.replace(m, destination=host) if m in unnamed else m
             for m in moves
         ]
-
-
-def action_records(compute: ComputeApi, server: str) -> list[dict[str, Any]]:
-    """Return a server's actions, newest first, or none if Nova does not know it."""
-    try:
-        return list(compute.actions(server))
-    except Refused as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
-        return []
 
 
 def _is_stable(each: Evacuee, record: RecoveryRecord) -> bool:

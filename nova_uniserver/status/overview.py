@@ -1,13 +1,13 @@
 """Reads the fleet's hosts, marks and options, for the commands that show them."""
 
 import collections
-import datetime
 import logging
 import socket
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from nova_uniserver import conf
+from nova_uniserver.cloud import times
 from nova_uniserver.cloud.compute import RECENT, ComputeApi, migration
 from nova_uniserver.cloud.marks import HOLD_PROJECT, published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
@@ -39,8 +39,7 @@ class _FleetLists(ComputeApi):
             self._listed[server.host].append(server)
         self._moves: list[Migration] = []
         if since is not None:
-            start = datetime.datetime.fromtimestamp(since - UNPLUG_MEMORY, datetime.UTC)
-            query = {"changes-since": f"{start:%Y-%m-%dT%H:%M:%SZ}"}
+            query = times.changes_since(since - UNPLUG_MEMORY)
             # From this microversion the list shows who has requested each.
             views = ComputeApi(api.access, "2.80").migrations(**query)
             self._moves = list(map(migration, views))

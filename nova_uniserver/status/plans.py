@@ -1,7 +1,6 @@
 """What the recovery service would do if a host died now. It only reads."""
 
 import dataclasses
-import datetime
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ from oslo_config import cfg
 
 from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks, times
-from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.api import suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.marks import charges
@@ -134,8 +133,7 @@ class HostPlanner:
         Each server that has changed and is a possible victim costs a call.
         """
         since = clock.now() - CAP_WINDOW
-        when = datetime.datetime.fromtimestamp(since, datetime.UTC)
-        changed = self._compute.servers({"changes-since": f"{when:%Y-%m-%dT%H:%M:%SZ}"})
+        changed = self._compute.servers(times.changes_since(since))
 
         def accounts(server: Server) -> Iterator[Account]:
             for started, request, _ in self._evictions(server.id):
@@ -158,17 +156,11 @@ class HostPlanner:
 
     def _evictions(self, server: str) -> list[tuple[float, str, bool]]:
         """Return the time and request ID of each eviction, and whether it succeeded."""
-        try:
-            return [
-                (times.seconds(a["start_time"]), a["request_id"], not a["message"])
-                for a in self._compute.actions(server)
-                if a["action"] == marks.EVICT_ACTION
-            ]
-        except Refused as error:
-            # It has no cell yet, or has been deleted and archived.
-            if error.status == HTTPStatus.NOT_FOUND:
-                return []
-            raise
+        return [
+            (times.seconds(a["start_time"]), a["request_id"], not a["message"])
+            for a in self._compute.actions_if_any(server)
+            if a["action"] == marks.EVICT_ACTION
+        ]
 
     def _has_obstacle(self, victim: str) -> bool:
         server = next(s for on in self.servers.values() for s in on if s.id == victim)
@@ -210,15 +202,10 @@ class HostPlanner:
         )
 
     def _zone(self, server: Server, source: HostOverview) -> str | None:
-        access = self._compute.access
-        api = Api(access, "compute", access.compute_endpoint, _PINNED_ZONE)
-        try:
-            view = api.call("GET", f"/servers/{server.id}")["server"]
-        except Refused as error:
-            if error.status not in (HTTPStatus.NOT_ACCEPTABLE, HTTPStatus.NOT_FOUND):
-                raise
-            return source.service.zone
-        return view["pinned_availability_zone"] or None
+        with suppress_refusal(HTTPStatus.NOT_ACCEPTABLE, HTTPStatus.NOT_FOUND):
+            view = self._compute.send(_PINNED_ZONE, "GET", f"/servers/{server.id}")
+            return view["server"]["pinned_availability_zone"] or None
+        return source.service.zone
 
     def _providers(self, specs: Mapping[str, str]) -> frozenset[str] | None:
         signs = {"required": "", "forbidden": "!"}

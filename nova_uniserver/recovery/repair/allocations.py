@@ -12,6 +12,7 @@ from typing import Any
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.api import suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import SHARING, Claim, PlacementApi
@@ -109,11 +110,8 @@ class AllocationRepair:
             self._repaired.get(host, {}).values()
         )
         for server in others.difference(staying, (m["instance_uuid"] for m in moves)):
-            try:
+            with suppress_refusal(HTTPStatus.NOT_FOUND):
                 moves += self.compute.migrations_of(server)
-            except Refused as error:
-                if error.status != HTTPStatus.NOT_FOUND:
-                    raise
         return [
             move
             for move in moves

@@ -11,7 +11,7 @@ from http import HTTPStatus
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import attachments
-from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.api import Api, suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused, Unreachable
@@ -125,8 +125,5 @@ class LeftoverAttachments:
                 )
 
     def _delete(self, attachment: str) -> None:
-        try:
+        with suppress_refusal(HTTPStatus.NOT_FOUND):
             self._cinder.call("DELETE", f"/attachments/{attachment}")
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise

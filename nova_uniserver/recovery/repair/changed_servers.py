@@ -1,7 +1,6 @@
 """Finds the servers that may need a repair, without listing them all."""
 
-import datetime
-
+from nova_uniserver.cloud import times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
 
@@ -10,7 +9,7 @@ _OVERLAP = 120
 # A list silently leaves out a cell whose query fails. So those in the states below are
 # listed again every few minutes, and all changes of the last day every hour.
 _RECHECK, _RESCAN = 300, 3600
-_LOOK_BACK = 86400
+_DAY = 86400
 _IN_TROUBLE = (
     {"vm_state": "shelved"},
     {"vm_state": "shelved_offloaded"},
@@ -29,10 +28,9 @@ class ChangedServers:
     def fetch(self, now: float) -> list[Server]:
         """Return the servers that are new or have changed, deleted ones included."""
         scan = now - self._scanned >= _RESCAN
-        since = now - _LOOK_BACK if scan else self._listed - _OVERLAP
+        since = now - _DAY if scan else self._listed - _OVERLAP
         check = scan or now - self._checked >= _RECHECK
-        when = f"{datetime.datetime.fromtimestamp(since, datetime.UTC):%FT%TZ}"
-        queries = [*(_IN_TROUBLE if check else ()), {"changes-since": when}]
+        queries = [*(_IN_TROUBLE if check else ()), times.changes_since(since)]
         found = {each.id: each for q in queries for each in self._api.servers(q)}
         changed = [each for each in found.values() if self._known.get(each.id) != each]
         self._known = found if scan else self._known | found

@@ -22,7 +22,6 @@ from nova_uniserver.policy.repair import snapshots
 from nova_uniserver.policy.repair.snapshots import SnapshotCase
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
-from nova_uniserver.status.evacuees import action_records
 
 # Every so many rounds all snapshots are checked, whether or not anything has changed.
 _FULL_ROUNDS = 30
@@ -106,7 +105,7 @@ class Snapshots:
         api, uuid = self.compute, snapshot.server
         server = api.server(uuid)
         deleted = not server and uuid in api.deleted_servers({"uuid": uuid})
-        records = action_records(api, uuid)
+        records = api.actions_if_any(uuid)
         return SnapshotCase(
             server.state if server else "deleted" if deleted else None,
             server.task if server else None,
