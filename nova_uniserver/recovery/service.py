@@ -37,11 +37,7 @@ from nova_uniserver.recovery.moves.loop import MoveLoop
 from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.moves.restores import Restores
 from nova_uniserver.recovery.priority_monitor import PriorityMonitor
-from nova_uniserver.recovery.repair.allocations import (
-    AllocationRepair,
-    StaleHolds,
-    UnusedClaims,
-)
+from nova_uniserver.recovery.repair.allocations import AllocationRepair, StaleHolds
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
 from nova_uniserver.recovery.repair.mark_store import RestoringMarkStore
 from nova_uniserver.recovery.repair.snapshots import Snapshots
@@ -66,7 +62,8 @@ class RecoveryService:
 
     def __init__(self, options: cfg.ConfigOpts) -> None:
         access, dry_run = conf.auth.access(options), options.uniserver.dry_run
-        self._placement, self._compute = PlacementApi(access), ComputeApi(access)
+        placement, compute = PlacementApi(access), ComputeApi(access)
+        self._placement, self._compute = placement, compute
         self._settings = conf.recovery.settings(options)
         self._fencing = conf.fencing.settings(options)
         _check_probe(self._fencing)
@@ -75,6 +72,9 @@ class RecoveryService:
         self.leadership = Leadership(url)
         self._executor = Executor(WHO, dry_run, self._verify)
         self._mark_store = RestoringMarkStore(self._compute, self._fencing.rack_key)
+        self._allocations = AllocationRepair(compute, placement, self._executor)
+        self._priorities = conf.priority.settings(options)
+        self._environment = conf.auth.environment(options)
         self._stopped = False
         self._loops: dict[str, Loop] = {}
         self._add(self._campaign, "choose the active one", reason="leadership")
@@ -119,9 +119,7 @@ class RecoveryService:
         drains = Drains(
             compute,
             PublishedStates(compute, placement, interval),
-            DrainReader(
-                compute, conf.priority.settings(options), conf.auth.environment(options)
-            ),
+            DrainReader(compute, self._priorities, self._environment),
             self.heartbeat_monitor,
             self._mark_store,
             Fleet(
@@ -130,7 +128,7 @@ class RecoveryService:
                 options.uniserver.fleet_cache_time,
                 FleetReporter(WHO),
             ),
-            fenced_hosts.allocations,
+            self._allocations,
             executor,
             conf.drain.settings(options),
             lambda: self._loops["drains"].wake(),
@@ -215,15 +213,8 @@ class RecoveryService:
 
     def _make_fenced_hosts(self, fence: Fence, options: cfg.ConfigOpts) -> FencedHosts:
         compute, placement, executor = self._compute, self._placement, self._executor
-        evacuees = EvacueeReader(
-            compute,
-            placement,
-            conf.priority.settings(options),
-            executor,
-            environment=conf.auth.environment(options),
-        )
-        allocations = AllocationRepair(compute, placement, executor)
-        settings = conf.evacuation.settings(options)
+        evacuees = EvacueeReader(compute, self._priorities, self._environment, executor)
+        allocations, settings = self._allocations, conf.evacuation.settings(options)
         shared = evacuees, fence.power_verifier, allocations, executor, settings
         return FencedHosts(
             compute,
@@ -246,15 +237,14 @@ class RecoveryService:
         )
         victims = Victims(
             compute,
-            UnusedClaims(placement, compute, executor),
+            self._allocations,
             restores,
             lambda: self._loops["moves"].wake(),
             executor,
-            conf.priority.settings(options),
+            self._priorities,
             settings,
             snapshots,
         )
-
         attachments = LeftoverAttachments(compute, executor, settings.interval)
 
         def repair_holds() -> float:

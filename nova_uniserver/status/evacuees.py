@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 from http import HTTPStatus
-from typing import Any, Self
+from typing import Any
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import actions as action_list
@@ -43,42 +43,21 @@ class Evacuee:
 @dataclasses.dataclass
 class EvacueeReader:
     compute: ComputeApi
-    placement: PlacementApi
     priorities: PrioritySettings
-    #: None for a reader that raises no alert.
-    executor: Executor | None
+    environment: Environment
+    #: Only the thread that evacuates gives one, and so raises alerts.
+    executor: Executor | None = None
     #: Ours, where that is not the one who is logged in.
     user: str | None = None
-    environment: Environment = dataclasses.field(default_factory=Environment)
     #: Whether to read shares, ports and images too. A recovery spares itself those
     #: calls, since Nova refuses such a server before it does anything to it.
     thorough: bool = False
 
     def __post_init__(self) -> None:
+        self._placement = PlacementApi(self.compute.access)
         self._reader = FeatureReader(self.compute)
         #: By host. Outside an evacuation, a history changes only with its server.
         self._known: dict[str, dict[str, Evacuee]] = {}
-
-    @classmethod
-    def read_only(
-        cls,
-        compute: ComputeApi,
-        priorities: PrioritySettings,
-        user: str | None,
-        environment: Environment | None = None,
-        *,
-        thorough: bool = False,
-    ) -> Self:
-        """Return a reader for anything but the thread that evacuates."""
-        return cls(
-            compute,
-            PlacementApi(compute.access),
-            priorities,
-            None,
-            user,
-            environment or Environment(),
-            thorough,
-        )
 
     def of_living(self, host: str) -> list[Evacuee]:
         """Return the servers of a host that is not fenced, as if it had just been."""
@@ -159,18 +138,18 @@ class EvacueeReader:
 
     def guarding_nodes(self) -> set[str]:
         """Return the nodes that run our service, and not in a dry run."""
-        known = self.placement.traits(marks.PREFIX)
+        known = self._placement.traits(marks.PREFIX)
         acting = [f"!{trait}" for trait in known & {marks.DRY_RUN}]
         return {
             name
             for state in known.intersection(marks.STATE_TRAITS.values())
-            for name in self.placement.providers(state, *acting).values()
+            for name in self._placement.providers(state, *acting).values()
         }
 
     def _shared(self) -> set[str]:
         """Return the names of the providers whose hosts have published a store."""
         with suppress_refusal(HTTPStatus.BAD_REQUEST):
-            return set(self.placement.providers(marks.SHARED_DISKS).values())
+            return set(self._placement.providers(marks.SHARED_DISKS).values())
         # No host has created the trait yet.
         return set()
 
@@ -206,7 +185,7 @@ class EvacueeReader:
 
     def _summary(self, server: Server) -> host_summary.HostSummary | None:
         """Return what the server's host has last published, if it runs our service."""
-        for provider in self.placement.find([("name", server.node or "")]):
+        for provider in self._placement.find([("name", server.node or "")]):
             view = self.compute.call("GET", f"/os-hypervisors/{provider}")
             return host_summary.read(view["hypervisor"]["cpu_info"])
         return None
@@ -270,7 +249,7 @@ class EvacueeReader:
             for m in moves
             if m.kind == EVACUATION and m.unfinished and not m.destination
         ]
-        claim = self.placement.claim(server.id) if unnamed else None
+        claim = self._placement.claim(server.id) if unnamed else None
         if not claim or len(claim.resources) == 1:
             return moves
         hosts = set(map(self.compute.host_of, claim.resources)) - {None, server.host}

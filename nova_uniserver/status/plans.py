@@ -73,12 +73,9 @@ class HostPlanner:
         """
         dry_run, now = self._options.uniserver.dry_run, clock.now()
         unfenced = _why_not_fenced(host, dry_run) if hindered else ""
-        evacuees = EvacueeReader.read_only(
-            self._compute,
-            self._priorities,
-            None,
-            conf.auth.environment(self._options),
-            thorough=True,
+        environment = conf.auth.environment(self._options)
+        evacuees = EvacueeReader(
+            self._compute, self._priorities, environment, thorough=True
         )
         found = evacuees.of_living(host.name)
         outcomes: dict[str, Outcome | None] = {}

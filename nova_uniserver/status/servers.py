@@ -89,7 +89,7 @@ class ServerStatusReader:
             host.name,
             state,
             reading.servers,
-            {each.id: self._tries(each, departures, now) for each in reading.servers},
+            {each.id: self._tries(each, departures) for each in reading.servers},
             paused=bool(host.paused_until),
             no_reliable_host=not any(
                 h.usable and (h.status.state is State.RELIABLE or h.status.dry_run)
@@ -111,7 +111,7 @@ class ServerStatusReader:
         return rows, len(arrived)
 
     def _tries(
-        self, server: drain.DrainServer, departures: Sequence[Migration], now: float
+        self, server: drain.DrainServer, departures: Sequence[Migration]
     ) -> drain.Tries:
         """Return the server's tries, as far as Nova's records show them."""
         own = [each for each in departures if each.server == server.id]
@@ -123,11 +123,11 @@ class ServerStatusReader:
 
     def on_dead(self, host: HostOverview) -> Iterator[ServerRow]:
         """Yield the servers of a dead host, as the recovery service judges them."""
-        evacuees = EvacueeReader.read_only(
+        evacuees = EvacueeReader(
             self._compute,
             self._priorities,
-            self._stored.user,
             self._environment,
+            user=self._stored.user,
             thorough=True,
         )
         dead = [each.name for each in self._hosts.values() if each.fenced]

@@ -32,6 +32,7 @@ from nova_uniserver.status.room import Room
 _IN_DOUBT = 120.0
 # Seconds between two rounds while evacuations are under way.
 POLL_INTERVAL = 3.0
+_CLIENT_ERRORS = range(HTTPStatus.BAD_REQUEST, HTTPStatus.INTERNAL_SERVER_ERROR)
 _ALERTS = {
     Progress.STRANDED: (Kind.STRANDED, "cannot bring {} back from host {}"),
     Progress.RETRYING: (Kind.EVACUATION_FAILED, "will try {} of host {} again"),
@@ -168,11 +169,7 @@ class Evacuations:
             pass
         except Refused as error:
             self._pause(each, self.settings.retry_interval)
-            if (
-                HTTPStatus.BAD_REQUEST
-                <= error.status
-                < HTTPStatus.INTERNAL_SERVER_ERROR
-            ):
+            if error.status in _CLIENT_ERRORS:
                 self.unmovable.add(server)
             why = Reason("nova_refused", f"Nova refuses: {error}")
             self._alert(each, Progress.STRANDED, why)

@@ -126,9 +126,8 @@ class FencedHosts:
         for host, remaining in servers.items():
             ids = {each.server.id for each in remaining}
             with self.executor.isolating(host):
-                if self._repaired.get(
-                    host
-                ) != ids and self.allocations.repair_evacuated(host, ids):
+                changed = self._repaired.get(host) != ids
+                if changed and self.allocations.repair_evacuated(host, ids):
                     self._repaired[host] = ids
         # A host whose cell is missing from this list of services may be in the next.
         pause = self.interval if marks.records else math.inf

@@ -55,9 +55,7 @@ class Restores:
         self._wake_victims = wake_victims
         own = fenced_hosts.evacuations.evacuees
         self._priorities = own.priorities
-        self._evacuees = EvacueeReader.read_only(
-            own.compute, own.priorities, None, own.environment
-        )
+        self._evacuees = EvacueeReader(own.compute, own.priorities, own.environment)
         self._started, self._due = clock.now(), -math.inf
         #: The victims' loop replaces these two as a whole.
         self._evicted: Sequence[Evicted] = ()

@@ -44,13 +44,13 @@ class AllocationRepair:
         moves = [each for each in broken if each.kind != EVACUATION]
         held = {m: claim for m in moves if (claim := self.placement.claim(m.uuid))}
         if held or (own and len(own.resources) > 1):
-            self.repair(server, Occasion.HOST_DIED, own, held)
+            self._repair(server, Occasion.HOST_DIED, own, held)
 
     def give_back(self, server: Server, migration: Migration) -> None:
         """Give an idle server the allocation that its failed migration still holds."""
         if held := self.placement.claim(migration.uuid):
             own = self._claim_if_unchanged(server)
-            self.repair(server, Occasion.NEVER_LEFT, own, {migration: held})
+            self._repair(server, Occasion.NEVER_LEFT, own, {migration: held})
 
     def _claim_if_unchanged(self, server: Server) -> Claim | None:
         # Read first: if Nova acts on the server after the check, the write fails.
@@ -59,7 +59,7 @@ class AllocationRepair:
             raise Conflict("the server has changed")
         return claim
 
-    def repair(
+    def _repair(
         self,
         server: Server,
         occasion: Occasion,
@@ -153,14 +153,7 @@ class AllocationRepair:
         """Forget the evacuations from a host that has been released."""
         self._repaired.pop(host, None)
 
-
-@dataclasses.dataclass(frozen=True)
-class UnusedClaims:
-    placement: PlacementApi
-    compute: ComputeApi
-    executor: Executor
-
-    def release(self, server: Server) -> None:
+    def release_unused(self, server: Server) -> None:
         """Release what the scheduler has claimed for a request that then got lost."""
         stuck = allocations.may_be_stuck(server.task)
         if not (stuck or server.state == "error" or _needs_no_host(server)):
@@ -169,8 +162,7 @@ class UnusedClaims:
         claim = self.placement.claim(server.id)
         now = self.compute.server(server.id) if claim else None
         if claim and now and (_needs_no_host(now) or self._never_sent(now, claim)):
-            repair = AllocationRepair(self.compute, self.placement, self.executor)
-            repair.repair(now, Occasion.NEVER_SENT, claim, {})
+            self._repair(now, Occasion.NEVER_SENT, claim, {})
 
     def _never_sent(self, server: Server, claim: Claim) -> bool:
         """Return whether its evacuation has failed between the scheduler and a host."""

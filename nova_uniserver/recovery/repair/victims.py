@@ -17,7 +17,7 @@ from nova_uniserver.policy.recovery import restore
 from nova_uniserver.policy.recovery.restore import ENTRY_PREFIX, VictimCase, VictimNeed
 from nova_uniserver.policy.repair.allocations import may_be_stuck
 from nova_uniserver.recovery.moves.restores import Evicted, Restores
-from nova_uniserver.recovery.repair.allocations import UnusedClaims
+from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.recovery.repair.changed_servers import ChangedServers
 from nova_uniserver.recovery.repair.snapshots import Snapshots
 from nova_uniserver.reporting import events
@@ -28,7 +28,7 @@ from nova_uniserver.reporting.executor import Executor
 @dataclasses.dataclass
 class Victims:
     compute: ComputeApi
-    unused_claims: UnusedClaims
+    allocations: AllocationRepair
     restores: Restores
     wake_moves: Callable[[], None]
     executor: Executor
@@ -88,7 +88,7 @@ class Victims:
         if server.state == "deleted":
             self.executor.clear_alerts(server.id)
             return False
-        self.unused_claims.release(server)
+        self.allocations.release_unused(server)
         shelved = server.state.startswith("shelved")
         may_be_victim = shelved or server.rank(self.priorities).marked
         records = list(self.compute.actions(server.id)) if may_be_victim else []
@@ -110,9 +110,8 @@ class Victims:
             case, now, self.settings, shelve_lost=lost
         ):
             self._act(server, step, why)
-        return restore.needs_polling(case, now, self.settings) or may_be_stuck(
-            server.task
-        )
+        stuck = may_be_stuck(server.task)
+        return restore.needs_polling(case, now, self.settings) or stuck
 
     def _act(self, server: Server, step: VictimNeed, why: Reason) -> None:
         api, label = self.compute, events.server_label(server.name, server.id)
