@@ -9,11 +9,11 @@ from keystoneauth1 import adapter
 from nova import context
 from nova.scheduler.client.report import SchedulerReportClient
 
+from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import MICROVERSION, PlacementApi
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Conflict
 from nova_uniserver.scheduler.claims import CheckingClient
-from nova_uniserver.scheduler.moves import group_holds
 from tools.labcloud import lab
 from tools.labcloud.client import Client
 
@@ -23,7 +23,7 @@ SIZE = {"VCPU": 1}
 
 def hold(api, provider):
     try:
-        group_holds.take(api, {str(uuid.uuid4()): SIZE}, provider)
+        holds.take_for_members(api, {str(uuid.uuid4()): SIZE}, provider)
     except Conflict:
         return False
     return True

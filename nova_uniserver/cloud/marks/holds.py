@@ -3,6 +3,10 @@
 A hold is a set of consumers: one with a copy of each victim's allocation, and
 others with the free room that the newcomer needs besides. Placement changes
 them all in one transaction, so no other request can take the room in between.
+
+A member of an affinity group that is yet to come has a hold of one consumer, whose UUID
+follows from the member's own. So every scheduler finds it, and the recovery service
+ends it like any hold that has expired.
 """
 
 import dataclasses
@@ -10,13 +14,14 @@ import time
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import HoldNote
 from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Conflict, Refused
-from nova_uniserver.policy.scheduling import eviction_plan
+from nova_uniserver.policy.scheduling import affinity, eviction_plan
 from nova_uniserver.policy.scheduling.eviction_decision import HoldPart, HostUsage
 from nova_uniserver.policy.scheduling.eviction_plan import Resources, excess, total
 
@@ -88,6 +93,43 @@ class Hold:
         # Free room goes first: placement gives nothing back on an overcommitted host.
         for consumer in reversed(self.consumers):
             release(self.placement, self.compute, consumer)
+
+
+def for_members(sizes: Mapping[str, Resources], provider: str) -> dict[str, Claim]:
+    """Return new holds on one host for these servers, by consumer."""
+    now = clock.now()
+    end = now + affinity.HOLD_TIME
+    return {
+        marks.hold_consumer(server): _claim(
+            {provider: size}, HoldNote(now, end, server)
+        )
+        for server, size in sizes.items()
+    }
+
+
+def take_for_members(
+    placement: PlacementApi, sizes: Mapping[str, Resources], provider: str
+) -> None:
+    """Hold room for all these servers, in place of older holds, or raise Conflict."""
+    if not sizes:
+        return
+    # A disk may come from a provider that several hosts share.
+    offered = placement.inventories(provider)
+    own = {
+        server: {name: amount for name, amount in size.items() if name in offered}
+        for server, size in sizes.items()
+    }
+    new, added = for_members(own, provider), {}
+    for each, claim in new.items():
+        if old := placement.claim(each):
+            new[each] = dataclasses.replace(claim, generation=old.generation)
+        if not old or old.resources != claim.resources:
+            added[each] = claim.resources[provider]
+    write(placement, new)
+    if added and placement.overcommitted(provider, total(added.values())):
+        granted = {each: placement.claim(each) for each in added}
+        write(placement, {k: c.emptied() for k, c in granted.items() if c})
+        raise Conflict("another request has claimed the same free room")
 
 
 def read(placement: PlacementApi, consumer: str) -> HoldNote | None:

@@ -31,7 +31,7 @@ from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.dependencies import Dependencies
 from nova_uniserver.scheduler.filter import UniServerFilter
-from nova_uniserver.scheduler.moves import facts, group_holds
+from nova_uniserver.scheduler.moves import facts
 from nova_uniserver.scheduler.moves.facts import MoveFacts, on_volumes
 from nova_uniserver.scheduler.preemption import observation
 from nova_uniserver.scheduler.preemption.observation import Followers, RoomRequest
@@ -150,7 +150,7 @@ class GroupMove:
                 raise
             provider = selections[0][0].compute_node_uuid
             try:
-                group_holds.take(self._deps.placement, sizes, provider)
+                holds.take_for_members(self._deps.placement, sizes, provider)
             except Conflict:
                 self._give_back()
                 hosts.pop(provider)
@@ -177,7 +177,9 @@ class GroupMove:
             provider = self._claimed or group_hosts[0].provider
             for server, size in sizes.items():
                 with contextlib.suppress(Conflict, Refused, Unreachable):
-                    group_holds.take(self._deps.placement, {server: size}, provider)
+                    holds.take_for_members(
+                        self._deps.placement, {server: size}, provider
+                    )
 
     def _take_held_room(self, spec: Any, followers: Followers) -> Any:
         """Turn the server's hold into its claim, or else end it and return None."""

@@ -11,7 +11,7 @@ from nova.compute import power_state
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks.holds import Hold
+from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import Claim
 from nova_uniserver.compat import cells
 from nova_uniserver.exception import Conflict, Refused, Unreachable
@@ -23,7 +23,6 @@ from nova_uniserver.policy.scheduling.victims import Resident
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler.claims import give_way, keeps_apart
-from nova_uniserver.scheduler.moves import group_holds
 from nova_uniserver.scheduler.preemption.history import ActionEntry
 from nova_uniserver.scheduler.preemption.observation import FilterRejection, HostReader
 
@@ -47,7 +46,7 @@ class Eviction:
         #: Until when the victims may take.
         self._deadline = min(clock.now() + situation.plan_time, situation.deadline)
         self.newcomer_marked = False
-        self.hold = Hold(self._deps.placement, self._deps.compute)
+        self.hold = holds.Hold(self._deps.placement, self._deps.compute)
         #: Each with Nova's state of its host.
         self._victims = [(hosts.states[host.id], each) for host, each in chosen.victims]
         self._entries: dict[str, ActionEntry] = {}
@@ -59,7 +58,7 @@ class Eviction:
             self._report(Kind.DRY_RUN, f"would {self.chosen.action}", host, victim)
 
     def take_hold(self) -> None:
-        # Ask first: without the compute API a hold could not be given back.
+        # Read first: without the compute API a hold could not be given back.
         for _, victim in self._victims:
             if not self._deps.compute.server(victim.id):
                 raise Conflict(f"server {victim.id} has been deleted")
@@ -122,7 +121,7 @@ class Eviction:
             server: Claim({each.compute_node_uuid: wanted.size}, spec.project_id, user)
             for server, each in zip(wanted.servers, selections, strict=True)
         }
-        claims |= group_holds.claims(wanted.followers, first.compute_node_uuid)
+        claims |= holds.for_members(wanted.followers, first.compute_node_uuid)
         try:
             self.hold.hand_over(claims)
         except Conflict as error:
