@@ -99,6 +99,11 @@ def actions(context: Any, server: str) -> list[Any]:
     return list(objects.InstanceActionList.get_by_instance_uuid(context, server))
 
 
+def steps(context: Any, action: Any) -> list[Any]:
+    """Return the events of one of a server's actions."""
+    return list(objects.InstanceActionEventList.get_by_action(context, action.id))
+
+
 def migration_requests(context: Any, server: str) -> list[Any]:
     """Return the server's actions that are live migrations, newest first."""
     return [each for each in actions(context, server) if each.action == LIVE]
@@ -137,6 +142,12 @@ def nodes(context: Any, host: str) -> list[Any]:
         return list(objects.ComputeNodeList.get_all_by_host(context, host))
     except exception.ComputeHostNotFound:
         return []
+
+
+def node_of(context: Any, instance: Any) -> Any:
+    """Return the compute node that the server is on."""
+    nodes = objects.ComputeNode
+    return nodes.get_by_host_and_nodename(context, instance.host, instance.node)
 
 
 def forced_down(context: Any, host: str) -> bool:

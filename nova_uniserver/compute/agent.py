@@ -302,7 +302,8 @@ class HostAgent:
                 self._drill = None
             before, self._announced = self._announced, summary
             changed, self._real = real is not self._real, real
-            state_events.report(self._host, before, summary, self.monitor.health.cause)
+            executor, cause = self._settings.executor, self.monitor.health.cause
+            state_events.report(executor, before, summary, cause)
         if summary != before:
             self.wake("publish")
             self.wake("requests")

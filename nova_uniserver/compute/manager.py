@@ -287,10 +287,12 @@ class UniServerComputeManager(ComputeManager):
 
     def _before_start(self, context: Any, instance: Any, volumes: bool = True) -> None:
         """Take back what a failed move has left elsewhere, unless the guest is up."""
-        moved = connections.failed_shelve(instance) or connections.failed_moves(
-            instance
-        )
-        if moved or self.resizes.pending(instance):
+        shelve = connections.failed_shelve(instance)
+        if (
+            shelve
+            or connections.failed_moves(instance)
+            or self.resizes.pending(instance)
+        ):
             self._reconnect(context, instance, volumes)
 
     @nova_manager.reverts_task_state

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nova import exception, objects
+from nova import exception
 
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.compat import records as compat
@@ -16,6 +16,9 @@ from nova_uniserver.policy.recovery.evacuation import POSTPONED
 from nova_uniserver.policy.repair import evacuations, late_requests
 from nova_uniserver.policy.repair.evacuations import ARRIVING, ArrivalStep
 from nova_uniserver.reporting.events import Kind
+
+# The statuses in which Nova may leave an evacuation that has failed here.
+_AFTER_FAILURE = (ARRIVING, "failed", POSTPONED)
 
 
 class Arrivals(Collaborator):
@@ -80,9 +83,7 @@ class Arrivals(Collaborator):
         Nova would make new disks, without a word.
         """
         server, driver = instance.uuid, self._manager.driver
-        source = objects.ComputeNode.get_by_host_and_nodename(
-            self._context, instance.host, instance.node
-        )
+        source = records.node_of(self._context, instance)
         if not (store := marks.status(source.stats or {}).store):
             return
         # The possible names of the root disk, and of the first ephemeral one.
@@ -137,11 +138,7 @@ class Arrivals(Collaborator):
         for number in list(self._failed):
             if move := records.migration(self._context, number):
                 last = records.last_record(self._context, move.instance_uuid)
-                if last.id == move.id and move.status in (
-                    ARRIVING,
-                    "failed",
-                    POSTPONED,
-                ):
+                if last.id == move.id and move.status in _AFTER_FAILURE:
                     self._end(move)
             self._failed.discard(number)
             self._postponed.discard(number)
@@ -165,9 +162,8 @@ class Arrivals(Collaborator):
                 case ArrivalStep.FAIL_SERVER:
                     # Read last, since the task may be a retry's by now.
                     retried = records.last_record(self._context, server).id > move.id
-                    if not retried and (instance.task_state or "").startswith(
-                        "rebuild"
-                    ):
+                    task = instance.task_state or ""
+                    if not retried and task.startswith("rebuild"):
                         instance.vm_state, instance.task_state = "error", None
                         instance.save()
                 case ArrivalStep.MARK_FAILED:

@@ -69,18 +69,17 @@ class VictimGuests(Collaborator):
 
         The recovery service then restarts the server, or finishes its offload.
         """
-        context, steps = self._context, objects.InstanceActionEventList.get_by_action
         broken = [
             (action.request_id, step.event)
             for action in self._eviction(instance)
-            for step in steps(context, action.id)
+            for step in records.steps(self._context, action)
             if step.finish_time is None
         ]
         # Otherwise the request has not been taken up, and may still be in the queue.
         if not broken:
             return
         for request, step in broken:
-            about = records.in_request(context, request)
+            about = records.in_request(self._context, request)
             records.fail_step(about, instance.uuid, step, _WHY)
         instance.task_state = None
         instance.save()

@@ -6,7 +6,6 @@ from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.health import conditions
 from nova_uniserver.policy.health.margins import RISK_PERIOD, Margins, extended_risk
-from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 
@@ -53,27 +52,22 @@ class ConditionReporter:
 
 
 def report(
-    host: str, before: HostSummary | None, now: HostSummary, cause: str = ""
+    executor: Executor, before: HostSummary | None, now: HostSummary, cause: str
 ) -> None:
     """Report a new state, with the code of its cause, and a new failing part."""
-    if not before or (before.status.state, before.since) != (
-        now.status.state,
-        now.since,
-    ):
-        _report_state(host, before, now, "drill" if now.drill_ends else cause)
+    state = now.status.state
+    if not before or (before.status.state, before.since) != (state, now.since):
+        _report_state(executor, before, now, "drill" if now.drill_ends else cause)
     if now.part and not (before and before.part == now.part):
-        events.emit(
-            Kind.FAILING_PART,
-            f"Host {host} should have {now.part!r} checked or replaced, because its "
-            f"errors keep the host {now.status.state.title()}",
-            reason="suspect_part",
-            host=host,
-            part=now.part,
+        text = (
+            f"should have {now.part!r} checked or replaced, because its errors keep "
+            f"the host {state.title()}"
         )
+        executor.report(Kind.FAILING_PART, text, reason="suspect_part", part=now.part)
 
 
 def _report_state(
-    host: str, before: HostSummary | None, now: HostSummary, cause: str
+    executor: Executor, before: HostSummary | None, now: HostSummary, cause: str
 ) -> None:
     state, margins, reason = now.status.state, now.status.margins, now.reason
     if before and before.drill_ends and now.since < before.since:
@@ -83,11 +77,10 @@ def _report_state(
             f"; its extended margins add a risk of {extended_risk():.3g} "
             f"per {RISK_PERIOD} s"
         )
-    events.emit(
+    executor.report(
         Kind.STATE,
-        f"Host {host} is {state.title()}, because {reason}",
+        f"is {state.title()}, because {reason}",
         reason=str(cause),
-        host=host,
         state=state,
         margins=margins,
         part=now.part,

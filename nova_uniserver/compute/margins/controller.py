@@ -28,7 +28,8 @@ class MarginController:
         self._host, self._settings, self._dry_run = host, settings, dry_run
         self._commands = commands
         self._known = None if commands else settings.mode
-        self._said: tuple[Kind, str] | None = None
+        #: The kind and the first words of the last report.
+        self._last: tuple[Kind, str] | None = None
         #: Whether it has left extended margins because it was not Reliable.
         self.retreated = False
 
@@ -63,11 +64,7 @@ class MarginController:
         )
         why = "its commands say so"
         if goal is not self._known and self._dry_run:
-            self._report(
-                Kind.DRY_RUN,
-                f"would switch to {goal} margins",
-                reason=state,
-            )
+            self._report(Kind.DRY_RUN, f"would switch to {goal} margins", reason=state)
             return commands.read_interval
         if goal is not self._known:
             why = f"it is {state.title()}"
@@ -83,7 +80,7 @@ class MarginController:
             return commands.retry_interval
         if state is State.RELIABLE and goal is Margins.EXTENDED:
             self.retreated = False
-        if goal is not before or (self._said and self._said[0] is Kind.MARGINS_FAILED):
+        if goal is not before or (self._last and self._last[0] is Kind.MARGINS_FAILED):
             self._report(
                 Kind.MARGINS, f"runs at {goal} margins, because {why}", reason=state
             )
@@ -116,9 +113,9 @@ class MarginController:
 
     def _report(self, kind: Kind, predicate: str, *, reason: str) -> None:
         # What a failing command prints may differ each time.
-        said = kind, predicate.partition(":")[0]
-        if said != self._said or kind is Kind.MARGINS:
-            self._said = said
+        report = kind, predicate.partition(":")[0]
+        if report != self._last or kind is Kind.MARGINS:
+            self._last = report
             sentence = f"Host {self._host} {predicate}"
             events.emit(
                 kind, sentence, reason=str(reason), host=self._host, margins=self.mode

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nova import context as nova_context
-from nova import exception, objects
+from nova import exception
 from nova.compute import power_state
 from nova.virt import block_device
 
@@ -64,7 +64,7 @@ def failed_shelve(instance: Any) -> str | None:
         step.event in _START_STEPS and step.result == "Success"
         for each in actions
         if each.id > shelve.id and each.action in _STARTS
-        for step in objects.InstanceActionEventList.get_by_action(context, each.id)
+        for step in records.steps(context, each)
     )
     return None if started else str(shelve.request_id)
 
@@ -170,9 +170,7 @@ def _provider_mappings(
     if not requests:
         return {}
     placement = manager.reportclient
-    node = objects.ComputeNode.get_by_host_and_nodename(
-        context, instance.host, instance.node
-    )
+    node = records.node_of(context, instance)
     held = placement.get_allocs_for_consumer(context, instance.uuid)["allocations"]
     offers = {
         uuid: {

@@ -17,7 +17,7 @@ from oslo_config import cfg
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import records
-from nova_uniserver.compat import abilities, libraries, neutron
+from nova_uniserver.compat import libraries, neutron
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.migration import allocations, volumes
@@ -222,9 +222,7 @@ class InterruptedMigrations(Collaborator):
         """
         context, destination = self._context, migration.dest_compute
         self._manager.network_api.migrate_instance_start(context, instance, migration)
-        if not (abilities.CLAIMS and compat.network_info(instance)):
-            return
-        for port in neutron.ports(context, instance.uuid):
+        for port in self._manager.reconciler.ports(instance):
             if destination in port.inactive:
                 neutron.activate(context, port.id, destination)
 

@@ -52,14 +52,12 @@ class LostRequests(Collaborator):
 
     def given_up(self, server: str, request: str = "") -> set[str]:
         """Return which of the server's newest requests, and this one, are marked."""
-        steps = objects.InstanceActionEventList.get_by_action
+        requests = records.migration_requests(self._context, server)
         return {
             each.request_id
-            for age, each in enumerate(
-                records.migration_requests(self._context, server)
-            )
+            for age, each in enumerate(requests)
             if each.message and (age < _RECENT or each.request_id == request)
-            if any(s.event == MARK for s in steps(self._context, each.id))
+            if any(s.event == MARK for s in records.steps(self._context, each))
         }
 
     def mark_newest(self, server: str) -> None:

@@ -155,9 +155,8 @@ class OutgoingMigrations(Collaborator):
     @contextlib.contextmanager
     def rolling_back(self, migrate_data: Any) -> Iterator[None]:
         """Guard Nova's rollback."""
-        with self._noting(
-            records.migration_in(migrate_data), Ending.BROKEN
-        ) as departure:
+        migration = records.migration_in(migrate_data)
+        with self._noting(migration, Ending.BROKEN) as departure:
             departure.closing = True
             yield
             departure.ending = Ending.ROLLBACK

@@ -26,7 +26,7 @@ from nova_uniserver.policy.repair import leftovers
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
-# How many of the host's migrations a starting service looks through.
+# How many of the host's migrations a starting service reads.
 _RECENT_MOVES = 1000
 
 
@@ -118,7 +118,7 @@ class Reconciler(Collaborator):
         """
         self._bindings.await_release(instance.uuid)
         with self._bindings.claim(instance.uuid):
-            for port in self._ports(instance):
+            for port in self.ports(instance):
                 self._delete_inactive(instance, port)
                 if port.active is not None:
                     self._notify_agents(port)
@@ -142,7 +142,7 @@ class Reconciler(Collaborator):
             # Its start connects it, once it is known to run nowhere else.
             return True
         self._sources.restore(server)
-        ports = self._ports(instance)
+        ports = self.ports(instance)
         if not all(port.only_on(instance.host) for port in ports):
             # A move that began meanwhile may have made what has just been read.
             if self._read(server)[1] != mark:
@@ -170,7 +170,8 @@ class Reconciler(Collaborator):
         off = instance.vm_state in ("stopped", "suspended")
         return state not in connections.DOWN or (off and state != power_state.NOSTATE)
 
-    def _ports(self, instance: Any) -> list[neutron.Port]:
+    def ports(self, instance: Any) -> list[neutron.Port]:
+        """Return the server's ports with their bindings."""
         if not (abilities.CLAIMS and compat.network_info(instance)):
             return []
         return neutron.ports(self._context, instance.uuid)

@@ -240,9 +240,7 @@ class GroupMove:
                 instance = records.instance(context, uuid)
                 if not (instance and instance.node):
                     continue
-                node = objects.ComputeNode.get_by_host_and_nodename(
-                    context, instance.host, instance.node
-                )
+                node = records.node_of(context, instance)
                 if _on_its_way(instance, last):
                     node = self._destination(context, uuid, node)
                     if not last.dest_compute and last.id < own.id:

@@ -13,7 +13,7 @@ from nova import context as nova_context
 from nova import objects
 from oslo_utils import timeutils
 
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.api import Api
 from nova_uniserver.cloud.marks import charges
 from nova_uniserver.compat import cells
@@ -73,7 +73,7 @@ class EvictionHistory:
         return self.read(project, with_last=False).used
 
     def read(self, project: str, *, with_last: bool = True) -> PastEvictions:
-        """Return past evictions. Only this project is told from the others."""
+        """Return past evictions. All other projects count as one."""
         since, now = _an_hour_ago(), timeutils.utcnow()
 
         # In one question, since a cell that hangs delays each for a minute.
@@ -100,7 +100,7 @@ class EvictionHistory:
 def later_arrivals(cell: Any, victim: str) -> frozenset[str]:
     """Return the servers that have taken room in a victim's cell since its eviction."""
     with cells.as_admin(cell) as context:
-        actions = objects.InstanceActionList.get_by_instance_uuid(context, victim)
+        actions = records.actions(context, victim)
         times = [a.start_time for a in actions if a.action == marks.EVICT_ACTION]
         if not times:
             return frozenset()
@@ -116,7 +116,7 @@ def only_project(project: str) -> bool:
 def unused_room(cell: Any, server: str) -> list[tuple[float, str]]:
     """Return when and where room was made for it since it last arrived anywhere."""
     with cells.as_admin(cell) as context:
-        actions = objects.InstanceActionList.get_by_instance_uuid(context, server)
+        actions = records.actions(context, server)
         made = [each for each in actions if each.action == marks.MAKE_ROOM_ACTION]
         if not made:
             return []
@@ -129,9 +129,7 @@ def unused_room(cell: Any, server: str) -> list[tuple[float, str]]:
             (action.start_time.timestamp(), compat.noted_host(event))
             for action in made
             if all(action.start_time > arrival for arrival in arrivals if arrival)
-            for event in objects.InstanceActionEventList.get_by_action(
-                context, action.id
-            )
+            for event in records.steps(context, action)
         ]
 
 

@@ -17,6 +17,7 @@ from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.scheduling.placement import HostStatus
 from nova_uniserver.reporting import events, notifications, outlets
 from nova_uniserver.reporting.events import ALERTS, Kind
+from nova_uniserver.reporting.executor import Executor
 
 ROOT = Path(__file__).parents[3]
 ODD = 'A1"} 1\nup{x="\\\x1b[2J'
@@ -34,7 +35,7 @@ def options(tmp_path, **values):
 def announce(state=State.UNRELIABLE, part="DIMM_A1"):
     reason = f"it had an uncorrected error (memory {part!r})"
     state_events.report(
-        "node7",
+        Executor("Host node7", dry_run=False, host="node7"),
         None,
         HostSummary(HostStatus(state), 0, reason, part, None, 10),
         Cause.UNCORRECTED,
