@@ -21,7 +21,7 @@ class Snapshot:
     id: str
     server: str
     complete: bool
-    #: An operator has told Glance to keep it.
+    #: An operator has protected it in Glance.
     protected: bool
 
 

@@ -48,7 +48,7 @@ class UniServerFilter(filters.BaseHostFilter):
             return []
         hosts = self._usable_for_a_rescue(hosts, spec)
         rank = request.rank(spec, self._priorities)
-        # Where even a drain may use every host, the purpose need not be looked up.
+        # Where even a drain may use every host, the purpose need not be read.
         admitted = self._admitted(hosts, rank, Purpose.DRAIN)
         if len(admitted) == len(hosts):
             return hosts

@@ -258,7 +258,7 @@ def _why_not_fenced(host: HostOverview, dry_run: bool) -> str:
         return "the recovery service is in a dry run"
     if host.paused_until:
         return "its host is paused"
-    # Only a host that announces a clean stop can be told from one that has died.
+    # Only if a host announces its clean stops can its death be recognised.
     announces = host.summary is not None and host.summary.announces_stop
     if host.service.disabled_by_operator and not announces:
         return "its host is disabled, and so is never fenced"

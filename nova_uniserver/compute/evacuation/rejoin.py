@@ -1,6 +1,6 @@
 """Holds a host that starts while it is forced down, until it is released.
 
-All of this happens before Nova takes requests or looks at a server, so nothing can
+All of this happens before Nova takes requests or reads a server, so nothing can
 start a guest meanwhile.
 """
 

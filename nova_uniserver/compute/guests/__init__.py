@@ -1,1 +1,1 @@
-"""Looks after the guests and disks on this host."""
+"""Manages the guests and disks on this host."""

@@ -93,12 +93,12 @@ class DiskStore:
         return bool(self._pool) or stores.is_rbd(self.name)
 
     def probe(self) -> None:
-        """Ask Ceph something, if the disks are there. Raise if it does not answer."""
+        """Send Ceph a request, if the disks are there. Raise if it does not answer."""
         if self._pool:
             self._pool.fsid()
 
     def start(self) -> None:
-        """Ask Ceph for its fsid. If it does not answer soon, go on in a thread."""
+        """Read Ceph's fsid. If it does not answer soon, go on in a thread."""
         pool, answered = self._unnamed, threading.Event()
         if pool is None:
             return

@@ -69,7 +69,7 @@ class EvacuationCase:
     live_request: bool = False
     features: Features = dataclasses.field(default_factory=Features)
     environment: Environment = dataclasses.field(default_factory=Environment)
-    #: Whether this Nova can be told to leave an evacuated server stopped.
+    #: Whether this Nova can, on request, leave an evacuated server stopped.
     can_arrive_stopped: bool = False
     #: Whether it is known to have no disk in its folder. Read only during a resize.
     disks_outside_folder: bool = False
@@ -109,7 +109,7 @@ class EvacuationVerdict(NamedTuple):
 
 
 class Progress(enum.Enum):
-    """What operators are told about a server that needs a new host."""
+    """How far a server that needs a new host is, as reports show it."""
 
     QUEUED = enum.auto()
     RETRYING = enum.auto()

@@ -62,7 +62,7 @@ def _has_size(allocation: Allocation, size: tuple[int, int]) -> bool:
 
 
 def needs_no_host(state: str, task: str | None, node: str | None) -> bool:
-    """Return whether a server is on no host, and Nova is not looking for one."""
+    """Return whether a server is on no host, and Nova is not scheduling it."""
     return not (node or task) and state in ("error", "shelved_offloaded")
 
 

@@ -16,7 +16,7 @@ MAX_BYTES = 2**24
 #: For one host. The fingerprints of its trusted devices must fit into one mark.
 MAX_DEVICES = 16
 _SHARED = "*"
-# We choose the action, and an agent that is told to talk prints its passwords.
+# We choose the action, and a verbose agent prints its passwords.
 _OURS = ("action", "option", "verbose", "verbose_level", "debug", "debug_file")
 # With these a stock agent succeeds and does nothing.
 _IDLE = ("help", "version")

@@ -23,7 +23,7 @@ from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.status.evacuees import Evacuee, EvacueeReader
 
-# Seconds that a release may take before an operator is told.
+# Seconds that a release may take before it raises an alert.
 _PATIENCE = 120.0
 
 

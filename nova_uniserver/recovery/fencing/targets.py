@@ -32,7 +32,7 @@ _MANNER = re.compile(
 )
 # One device serves all of these. Any other port may lead to another device.
 _USUAL_PORTS = frozenset({"22", "23", "80", "161", "443", "623"})
-# Seconds for looking up all names. DNS that is down must not stop the service.
+# Seconds for resolving all names. DNS that is down must not stop the service.
 _DNS_TIMEOUT = 3.0
 
 
@@ -64,7 +64,7 @@ def target(agent: FenceAgent, settings: Mapping[str, str]) -> Target:
     for old, new in (("ipaddr", "ip"), ("port", "plug")):
         if old in values and new not in values:
             values[new] = values.pop(old)
-    # The agents do not look at this setting's value.
+    # The agents ignore this setting's value.
     if "port_as_ip" in values and "plug" in values:
         values["ip"] = values.pop("plug")
     address, port = values.pop("ip", "").lower(), values.pop("ipport", "")
@@ -149,19 +149,19 @@ def _overlap(
 
 
 def _resolve(addresses: Iterable[str]) -> dict[str, set[str]]:
-    """Look up the names, if there are numeric addresses that they could equal."""
+    """Resolve the names, if there are numeric addresses that they could equal."""
     given = set(filter(None, addresses))
     names = {each for each in given if not _literal(each)}
     if not names or names == given:
         return {}
     pool = futures.ThreadPoolExecutor(16, "uniserver-dns")
-    lookups = {pool.submit(_look_up, name): name for name in names}
+    lookups = {pool.submit(_addresses_of, name): name for name in names}
     done = futures.wait(lookups, _DNS_TIMEOUT).done
     pool.shutdown(wait=False, cancel_futures=True)
     return {lookups[each]: each.result() for each in done}
 
 
-def _look_up(name: str) -> set[str]:
+def _addresses_of(name: str) -> set[str]:
     with contextlib.suppress(OSError, ValueError):
         return {str(each[4][0]) for each in socket.getaddrinfo(name, None)}
     return set()

@@ -1,7 +1,7 @@
 """Deletes the volume attachments that a move or an eviction has left behind.
 
 A host can call Cinder only with the token of a request. This service needs no service
-token for it: Cinder lets an admin delete an attachment once Nova has told it that the
+token for it: Cinder lets an admin delete an attachment once Nova has confirmed that the
 server's mapping names another.
 """
 

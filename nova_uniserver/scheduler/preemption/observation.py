@@ -93,7 +93,7 @@ class HostReader(decision.HostView):
 
     deps: Dependencies
     wanted: RoomRequest
-    #: The providers on which the request's own hold makes the free room look smaller.
+    #: The providers on which the request's own hold reduces the free room.
     held: Collection[str] = ()
 
     def __post_init__(self) -> None:

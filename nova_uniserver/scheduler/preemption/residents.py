@@ -1,7 +1,7 @@
 """Reads the servers on a set of hosts from their cells.
 
 It asks for a few columns, since Nova's objects take ten times as long to load. Shares,
-volumes, ports and images are looked at only for the flavors that can be evicted, and
+volumes, ports and images are read only for the flavors that can be evicted, and
 the database returns only the servers that have something to report.
 """
 
