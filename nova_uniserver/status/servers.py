@@ -156,9 +156,8 @@ class ServerStatusReader:
                 progress, why = evacuation.progress(
                     case, verdict, now, settings, is_due=due
                 )
-                yield self._row(
-                    server, _STATUSES.get(progress, ServerStatus.WAITING), why.text
-                )
+                status = _STATUSES.get(progress, ServerStatus.WAITING)
+                yield self._row(server, status, why.text)
 
     def _row(self, server: Server, status: ServerStatus, reason: str) -> ServerRow:
         return ServerRow(server, server.rank(self._priorities).priority, status, reason)

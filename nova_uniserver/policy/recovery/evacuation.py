@@ -291,9 +291,8 @@ def plan_try(
     settings: EvacuationSettings,
 ) -> dict[EvacuationStep, Reason]:
     """Return the steps of one try, in order. A successor may start over after any."""
-    if need is EvacuationNeed.CONFIRM and not _being_confirmed(
-        case, dead, now, settings
-    ):
+    confirm = need is EvacuationNeed.CONFIRM
+    if confirm and not _being_confirmed(case, dead, now, settings):
         why = Reason("resize_unconfirmed", "Nova would not evacuate it before")
         return {EvacuationStep.CONFIRM: why}
     if need is not EvacuationNeed.EVACUATE:
@@ -354,7 +353,7 @@ def under_way(
         return EvacuationNeed.STARTING
     if request.failed:
         return None
-    moves = [m for m in open_moves(case) if m.kind == EVACUATION and m.unfinished]
+    moves = _unfinished_evacuations(case)
     if any(m.status != "accepted" and m.destination not in dead for m in moves):
         # However long it takes: only that host knows whether it may still start.
         return EvacuationNeed.STARTING
@@ -381,8 +380,11 @@ def under_way(
 
 def destinations(case: EvacuationCase) -> set[str]:
     """Return the hosts that may be working on an evacuation of the server."""
-    moves = [m for m in open_moves(case) if m.kind == EVACUATION and m.unfinished]
-    return {move.destination for move in moves if move.destination}
+    return {m.destination for m in _unfinished_evacuations(case) if m.destination}
+
+
+def _unfinished_evacuations(case: EvacuationCase) -> list[Migration]:
+    return [m for m in open_moves(case) if m.kind == EVACUATION and m.unfinished]
 
 
 def last_power_action(actions: Sequence[ServerAction]) -> ServerAction | None:
@@ -564,9 +566,7 @@ def due(
 
 def holds_its_host(case: EvacuationCase, dead: Collection[str]) -> str | None:
     """Return how to end a broken evacuation that keeps a host from starting guests."""
-    for move in open_moves(case):
-        if move.kind != EVACUATION or not move.unfinished:
-            continue
+    for move in _unfinished_evacuations(case):
         if move.status != "accepted" and move.destination not in dead:
             return f"restart the compute service on {move.destination}"
         if (case.task or "").startswith("rebuild") and not spoiled(case):

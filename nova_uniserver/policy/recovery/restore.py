@@ -237,17 +237,12 @@ def plan_repair(
         again = [(VictimNeed.RESTART, _SHELVE_FAILED)] if due and now >= due else []
         return [(found, START_FAILED), *again]
     if found is VictimNeed.CHECK_SHELVE and shelve_lost:
-        return [
-            (VictimNeed.RESET, Reason("shelve_lost", "our shelve of it never began"))
-        ]
+        why = Reason("shelve_lost", "our shelve of it never began")
+        return [(VictimNeed.RESET, why)]
     began = next((a.time for a in case.actions if a.name not in NEUTRAL), now)
     if found is not VictimNeed.NOTHING and case.task and now - began >= STUCK:
-        return [
-            (
-                VictimNeed.ALERT,
-                Reason("task_stuck", f"its task {case.task} does not end"),
-            )
-        ]
+        why = Reason("task_stuck", f"its task {case.task} does not end")
+        return [(VictimNeed.ALERT, why)]
     return []
 
 

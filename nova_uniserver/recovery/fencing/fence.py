@@ -184,12 +184,8 @@ class Fence:
         alive = sign in (Sign.PROGRAM, Sign.KERNEL)
         if causes := "; ".join(self._try_levels(job, levels, alive=alive)):
             failure = f"cannot fence host {job.host}, and moves none of its servers"
-            self._report(
-                Kind.FENCE_FAILED,
-                f"{failure}: {causes}",
-                job.host,
-                reason="device_failed",
-            )
+            failure += f": {causes}"
+            self._report(Kind.FENCE_FAILED, failure, job.host, reason="device_failed")
 
     def _try_levels(
         self, job: FenceTry, levels: list[Level], *, alive: bool

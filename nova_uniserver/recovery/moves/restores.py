@@ -246,9 +246,8 @@ def _rival(victim: Server, waiting: Sequence[Request], room: Room) -> Server | N
         too_full = room.large_enough(each.server, hosts) if saves_up else frozenset()
         demands[each.server.id] = RoomDemand(ready - each.turned_down, too_full)
     fitting = (servers[server] for server, each in demands.items() if each.ready)
-    return servers.get(
-        restore.rival(demands, hosts, room.hosts(victim, *fitting)) or ""
-    )
+    rival = restore.rival(demands, hosts, room.hosts(victim, *fitting))
+    return servers[rival] if rival else None
 
 
 def _label(server: Server) -> str:

@@ -301,16 +301,13 @@ def _last_host_with_volumes(context: Any, server: str) -> str | None:
 
 def _shelved_on(context: Any, server: str) -> str | None:
     """Return the host that has last shelved the server, unless it has been removed."""
-    action, step, node = (
-        models.InstanceAction,
-        models.InstanceActionEvent,
-        models.ComputeNode,
-    )
+    action, step = models.InstanceAction, models.InstanceActionEvent
     steps = (
         db.model_query(context, step, (step.host,))
         .join(action, action.id == step.action_id)
         .filter(action.instance_uuid == server, step.event.in_(_SHELVE_STEPS))
     )
     host = steps.order_by(step.id.desc()).limit(1).scalar()
+    node = models.ComputeNode
     nodes = db.model_query(context, node, (node.id,))
     return host if host and nodes.filter(node.host == host).first() else None
