@@ -39,7 +39,6 @@ _POWER_ACTIONS = (*POWER_REQUESTS, "create", "unshelve", "unrescue", "restore")
 
 @dataclasses.dataclass(frozen=True)
 class EvacuationSettings:
-    max_concurrent: int
     max_attempts: int
     retry_interval: float
     max_retry_interval: float

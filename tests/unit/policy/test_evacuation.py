@@ -23,7 +23,7 @@ from nova_uniserver.policy.recovery.restore import Requester, ServerAction
 from nova_uniserver.policy.scheduling import refusals
 
 NOW = 10_000
-SETTINGS = EvacuationSettings(8, 3, 10, 900, 1800, False, False)
+SETTINGS = EvacuationSettings(3, 10, 900, 1800, False, False)
 
 
 def case(state="active", task=None, actions=(), moves=(), off=False):
