@@ -1,1 +1,1 @@
-"""The commands of nova-uniserver, one module each."""
+"""The commands of nova-uniserver."""

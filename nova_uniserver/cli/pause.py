@@ -1,4 +1,4 @@
-"""nova-uniserver pause"""
+"""nova-uniserver pause and resume"""
 
 import argparse
 from typing import TYPE_CHECKING, Any
@@ -28,10 +28,36 @@ class Pause(fleet.FleetCommand, output.Table):
         hosts = [each.host for each in fleet.services(api, parsed_args.hosts)]
         store, pause = MarkStore(api), Until(round(clock.now() + seconds, 1))
         store.write(*((Until, host, pause) for host in hosts or [FLEET]))
-        return table(store)
+        return _pauses(store)
 
 
-def table(store: "MarkStore") -> output.Rows:
+class Resume(fleet.FleetCommand, output.Table):
+    """End a pause early, and show those that remain."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            "hosts",
+            nargs="*",
+            metavar="HOST",
+            help="(default: the fleet's pause, but not those of single hosts)",
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
+        from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore, Until
+
+        api = self.connect(parsed_args)
+        store = MarkStore(api)
+        pauses, hosts = store.read().pauses, parsed_args.hosts
+        # A host that has been removed since may still have a pause.
+        fleet.services(api, [host for host in hosts if host not in pauses])
+        if paused := [host for host in hosts or [FLEET] if host in pauses]:
+            store.write(*((Until, host, None) for host in paused))
+        return _pauses(store)
+
+
+def _pauses(store: "MarkStore") -> output.Rows:
     """Return the rows of the pauses that are in force."""
     marks = store.read()
     return ("paused", "until"), [
