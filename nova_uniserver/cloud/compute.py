@@ -120,7 +120,7 @@ class ComputeApi(Api):
             return set()
         self._nodes[host] = node
         consumers = self._placement.consumers_on(node)
-        return {each for each in consumers if not marks.looks_ours(each)}
+        return {each for each in consumers if not marks.is_hold_id(each)}
 
     def actions(self, server: str) -> Iterator[dict[str, Any]]:
         """Yield the server's actions, newest first."""

@@ -37,7 +37,7 @@ def main() -> int:
 
 def _fault(address: str, timeout: float) -> str | None:
     try:
-        hanging = health_socket.ask(address, timeout)
+        hanging = health_socket.query(address, timeout)
     except (OSError, ValueError) as error:
         return f"does not answer: {error}"
     return f"hangs in {', '.join(hanging)}" if hanging else None

@@ -38,7 +38,7 @@ def services() -> dict[int, str]:
     return {int(pid): f"\0{name}" for name, pid in found}
 
 
-def ask(address: str, timeout: float) -> list[str]:
+def query(address: str, timeout: float) -> list[str]:
     """Return the loops that hang. Raise OSError or ValueError without an answer."""
     with socket.socket(socket.AF_UNIX) as line:
         line.settimeout(timeout)

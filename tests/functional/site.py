@@ -83,7 +83,7 @@ class Site(Cloud):
         seen, claim = [], PlacementApi.claim
 
         def counted(api, consumer):
-            seen.append(marks.looks_ours(consumer))
+            seen.append(marks.is_hold_id(consumer))
             return claim(api, consumer)
 
         with mock.patch.object(PlacementApi, "claim", counted):

@@ -77,7 +77,7 @@ def request_id() -> str:
     return f"req-{hold_consumer()}"
 
 
-def looks_ours(consumer: str) -> bool:
+def is_hold_id(consumer: str) -> bool:
     """Return whether the consumer has the ID of a hold."""
     return consumer.startswith(_UUID_START)
 

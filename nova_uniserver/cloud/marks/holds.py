@@ -134,7 +134,7 @@ def take_for_members(
 
 def read(placement: PlacementApi, consumer: str) -> HoldNote | None:
     """Return the consumer's note, or None if it is no part of a hold."""
-    claim = placement.claim(consumer) if marks.looks_ours(consumer) else None
+    claim = placement.claim(consumer) if marks.is_hold_id(consumer) else None
     return marks.hold_note(claim.project, claim.user) if claim else None
 
 
@@ -144,7 +144,7 @@ def host_usage(placement: PlacementApi, provider: str) -> HostUsage:
         consumers = placement.consumers(provider)
         notes = {each: read(placement, each) for each in consumers}
         # A hold that has ended meanwhile may have left room.
-        if all(notes[each] for each in consumers if marks.looks_ours(each)) or (
+        if all(notes[each] for each in consumers if marks.is_hold_id(each)) or (
             placement.consumers(provider) == consumers
         ):
             parts = {

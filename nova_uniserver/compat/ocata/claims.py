@@ -34,7 +34,7 @@ _TURN = 60.0
 
 
 class HoldMarks(Protocol):
-    def looks_ours(self, consumer: str) -> bool: ...
+    def is_hold_id(self, consumer: str) -> bool: ...
 
     def hold_note(self, project: str, user: str) -> Any: ...
 
@@ -77,7 +77,7 @@ class InMemoryClaims:
                     case "GET", ["resource_providers", provider, "allocations"]:
                         return {"allocations": _wrapped(self._consumers(provider))}
                     case "GET", ["allocations", consumer]:
-                        return self._claim(consumer, marks.looks_ours(consumer))
+                        return self._claim(consumer, marks.is_hold_id(consumer))
                     case "POST", ["allocations"]:
                         return self._write(body, marks)
             return placement(method, path, body)
@@ -211,9 +211,9 @@ class InMemoryClaims:
         emptied = {key for key, claim in claims.items() if not claim["allocations"]}
         taken = set()
         for consumer, claim in claims.items():
-            if marks.looks_ours(consumer) and consumer in emptied:
+            if marks.is_hold_id(consumer) and consumer in emptied:
                 self._parts.pop(consumer, None)
-            elif marks.looks_ours(consumer):
+            elif marks.is_hold_id(consumer):
                 note = marks.hold_note(claim["project_id"], claim["user_id"])
                 self._parts[consumer] = _Part(claim, emptied, note.expires)
                 taken |= claim["allocations"].keys()

@@ -72,7 +72,7 @@ def in_fence_test(manager: Any) -> bool:
     placement, context = manager.reportclient, manager.admin_context
     with logging_failure("look for a fence test, so this counts as a crash"):
         for consumer in allocations.consumers(manager) if abilities.CLAIMS else ():
-            if marks.looks_ours(consumer):
+            if marks.is_hold_id(consumer):
                 claim = placement.get_allocs_for_consumer(context, consumer)
                 note = marks.hold_note(claim["project_id"], claim["user_id"])
                 if (

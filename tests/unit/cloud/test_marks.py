@@ -18,7 +18,7 @@ NOTE = HoldNote(1800000000.5, 1800000540.5, NEWCOMER, VICTIM, {"VCPU": 2})
 def test_a_hold_of_format_1_opens_whole():
     assert marks.hold_note("uniserver-hold", FORMAT_1) == NOTE
     assert marks.hold_user(NOTE) == FORMAT_1
-    assert marks.looks_ours("756e6976-0000-4000-8000-000000000000")
+    assert marks.is_hold_id("756e6976-0000-4000-8000-000000000000")
 
 
 def test_a_later_format_may_add_fields():
