@@ -2,13 +2,12 @@
 
 import dataclasses
 import os
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from oslo_config import cfg
 
-from nova_uniserver import conf
+from nova_uniserver import clock, conf
 from nova_uniserver.compute.health import monitor, startup, state_file
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
@@ -36,7 +35,7 @@ def assess(
     rules, linux = conf.health.settings(options), reader.linux_sources(settings)
     injector = _injector(options)
     past, notes = _recall(state)
-    now, boot_id = time.time(), startup.boot_id() if past.record else ""
+    now, boot_id = clock.now(), startup.boot_id() if past.record else ""
     result = reader.Reader(
         reader.host_sources(linux, injector),
         past.record.cursors if past.record else {},

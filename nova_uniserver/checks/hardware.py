@@ -57,10 +57,12 @@ def _blindness(node: Node) -> tuple[bool, list[str]]:
     settings = conf.sources.settings(options)
     sources = reader.linux_sources(settings)
     with contextlib.suppress(BadInput):
-        told = admin_socket.call(
+        report = admin_socket.call(
             path.with_suffix(admin_socket.SUFFIX), {"command": "explain"}
         )
-        return _causes(told["blind"], told.get("unwatched", {}), told["source_faults"])
+        return _causes(
+            report["blind"], report.get("unwatched", {}), report["source_faults"]
+        )
     if not sources and conf.injector.settings(options):
         return False, []
     result = reader.Reader(sources, {}, rebooted=False, timeout=settings.timeout).read(

@@ -88,10 +88,10 @@ def check_timings(node: Node) -> Iterator[Result]:
         fencing = conf.fencing.settings(options)
         needs = {
             name: heartbeats.shortest_silence(
-                told.report_interval, fencing.watch_interval
+                summary.report_interval, fencing.watch_interval
             )
             for name, host in node.hosts.items()
-            if (told := host.summary)
+            if (summary := host.summary)
         }
         if slow := [h for h, least in needs.items() if least > fencing.guards.silence]:
             yield failure(

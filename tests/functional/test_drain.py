@@ -323,7 +323,7 @@ def test_the_host_crashes_during_a_migration(site, interrupted, got_through):
 def test_killed_during_a_migration_and_the_guest_is_found_late(site, interrupted):
     guest = site.machines["a"].guests.pop(interrupted)
     site.start(site.machines["a"])
-    assert site.events_of(Kind.STRANDED, "second copy", server=interrupted)
+    assert site.events_of(Kind.STRANDED, reason="guest_missing", server=interrupted)
     assert site.admin.server(interrupted)["status"] == "MIGRATING"
 
     there = site.migrations()[0]["dest_compute"]
@@ -393,7 +393,7 @@ def test_a_migration_that_broke_off_keeps_its_room_on_both_hosts(site, monkeypat
 
     monkeypatch.setattr(site.machines["a"], "copy_memory", lose_track)
     site.make_unreliable("a")
-    site.await_event(Kind.STRANDED, "second copy", server=server)
+    site.await_event(Kind.STRANDED, reason="guest_missing", server=server)
     assert site.admin.server(server)["status"] == "MIGRATING"
     assert len(site.used_vcpus()) == 2
 

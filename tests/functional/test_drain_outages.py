@@ -94,7 +94,7 @@ def test_a_destination_that_has_not_heard_is_told_later(
         site.start(site.machines["a"])
     reachable.set()
 
-    site.await_event(Kind.LEFTOVERS, "finished", server=server)
+    site.await_event(Kind.LEFTOVERS, reason="guest_arrived", server=server)
     site.await_server(server, "ACTIVE")
     wait_until(lambda: site.statuses(server) == ["completed"], "the migration")
     assert site.running_on(server) == ["b"]

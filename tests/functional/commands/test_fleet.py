@@ -150,7 +150,7 @@ def test_the_plan_changes_nothing_and_is_what_then_happens(open_cluster):
     cluster.die("a")
     for row in (each for each in plan if each["destination"]):
         assert cluster.await_evacuation(row["server"]) == row["destination"]
-    cluster.await_event(Kind.STRANDED, "no host has room", server=low)
+    cluster.await_event(Kind.STRANDED, reason="no_valid_host", server=low)
     assert (cluster.evicted(), cluster.evacuations(stopped)) == ({victim}, 0)
     wait_until(
         lambda: (

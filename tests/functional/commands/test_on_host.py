@@ -97,7 +97,9 @@ def test_a_drill_drains_but_deletes_nothing_and_leaves_no_trace(open_site):
     site.await_state("a", "reliable")
 
     on(site, "a", "drill", "unreliable", "--for", "1s")
-    wait_until(lambda: len(site.events_of(Kind.STATE, "drill is over")) == 2, "its end")
+    wait_until(
+        lambda: len(site.events_of(Kind.STATE, reason="drill_ended")) == 2, "its end"
+    )
     site.await_state("a", "reliable")
     assert (file.read_text(), on(site, "a", "explain").result["since"]) == (
         before,

@@ -142,7 +142,7 @@ def test_during_an_evacuation(small, kill_after):
     site.admin.act(server, "evacuate", {})
     assert killed.wait(60)
     site.start_recovery()
-    site.await_event(Kind.REPAIRED, "never sent", server=server)
+    site.await_event(Kind.REPAIRED, reason="claim_unused", server=server)
     assert_all_is_well(site, [victim])
 
 

@@ -79,7 +79,7 @@ def at_each_start(monkeypatch, look):
 def fail_to_evacuate(cluster, server):
     cluster.watch()
     cluster.die("a")
-    cluster.await_event(Kind.STRANDED, "has failed 1 times", server=server)
+    cluster.await_event(Kind.STRANDED, reason="too_many_failures", server=server)
 
 
 @releases.PORT_RESOURCES

@@ -236,7 +236,7 @@ def test_one_whose_disks_are_files_is_stranded_and_the_commands_say_so(open_resi
     resize.break_at("migrate_disk_and_power_off")
     resize.begin()
     resize.kill("a")
-    cluster.await_event(Kind.STRANDED, "a resize has begun", server=server)
+    cluster.await_event(Kind.STRANDED, reason="disks_in_transit", server=server)
     (row,) = cluster.command("server", "list")[1]
     assert row["status"] == "stranded"
     assert not cluster.evacuations(server)
@@ -249,7 +249,7 @@ def test_its_host_returns_after_it_has_found_no_other(open_resize):
     resize.begin()
     cluster.set_service("a", status="disabled")
     resize.kill("b")
-    cluster.await_event(Kind.STRANDED, "no host has room", server=server)
+    cluster.await_event(Kind.STRANDED, reason="no_valid_host", server=server)
     resize.bring_back("b")
     cluster.await_server(server, "ACTIVE")
     resize.assert_ended("ACTIVE", NEW, "confirmed")
@@ -306,7 +306,9 @@ def test_it_stays_on_an_older_destination_that_could_finish_the_resize(
     resize.break_at("finish_resize")
     resize.begin()
     resize.kill("b")
-    resize.cluster.await_event(Kind.STRANDED, "older release", server=resize.server)
+    resize.cluster.await_event(
+        Kind.STRANDED, reason="request_queued", server=resize.server
+    )
     assert not resize.cluster.evacuations(resize.server)
 
 

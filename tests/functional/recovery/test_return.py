@@ -25,7 +25,7 @@ def test_it_is_powered_on_while_its_servers_wait_for_room(open_cluster):
     cluster.machines["a"].bmc.switch_on()
     cluster.await_heartbeat_polls(5)
     cluster.delete(other)
-    cluster.await_event(Kind.FENCE_FAILED, "the power is on", host="a")
+    cluster.await_event(Kind.FENCE_FAILED, reason="host_may_be_on", host="a")
     assert cluster.host(server) == "a"
 
     recovery.stop()
@@ -66,7 +66,7 @@ def test_it_comes_back_in_mid_recovery(open_cluster, monkeypatch):
     cluster.die("a")
     assert reached.wait(60)
     cluster.power_on("a")
-    cluster.await_event(Kind.WAITING, "is being evacuated", host="a")
+    cluster.await_event(Kind.WAITING, reason="evacuation_under_way", host="a")
     go_on.set()
 
     cluster.await_rejoined("a")
@@ -102,7 +102,7 @@ def test_a_flag_that_we_did_not_set_is_not_cleared(open_cluster):
     cluster.await_evacuation(server)
 
     booting = cluster.power_on("a")
-    cluster.await_event(Kind.UNRELEASED, "somebody else", host="a")
+    cluster.await_event(Kind.UNRELEASED, reason="forced_down_by_other", host="a")
     assert cluster.service("a")["forced_down"]
     assert booting.is_alive()
     cluster.set_service("a", forced_down=False)
