@@ -146,8 +146,8 @@ def nodes(context: Any, host: str) -> list[Any]:
 
 def node_of(context: Any, instance: Any) -> Any:
     """Return the compute node that the server is on."""
-    nodes = objects.ComputeNode
-    return nodes.get_by_host_and_nodename(context, instance.host, instance.node)
+    find = objects.ComputeNode.get_by_host_and_nodename
+    return find(context, instance.host, instance.node)
 
 
 def forced_down(context: Any, host: str) -> bool:

@@ -101,7 +101,14 @@ class Site(Cloud):
         return self.admin.request(name, flavor, **more)
 
     def try_boot(self, *args, **more):
-        return self.admin.await_idle(self._request(*args, **more))
+        asked = self._request(*args, **more)
+
+        def ended():
+            # Nova writes the fault after the state.
+            found = self.admin.await_idle(asked)
+            return (found["status"] != "ERROR" or "fault" in found) and found
+
+        return wait_until(ended, "the boot's fault")
 
     def boot(self, *args, **more):
         asked = self._request(*args, **more)
@@ -164,7 +171,11 @@ class Site(Cloud):
             found = self.admin.server(server)
             return found["status"] == status and not found[TASK]
 
-        wait_until(look, f"server {server} to be {status}")
+        try:
+            wait_until(look, f"server {server} to be {status}")
+        except TimeoutError as error:
+            found = self.status(server), self.actions(server)
+            raise TimeoutError(f"{error}, but it has {found}\n{self.story()}") from None
 
     def actions(self, server):
         """Oldest first."""

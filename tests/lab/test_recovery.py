@@ -29,8 +29,8 @@ agents.switch_off(devices.Devices(path).levels("host3")[0], 90)
 PROBE = """
 import sys
 from nova_uniserver import conf
-from nova_uniserver.policy import probes
-from nova_uniserver.recovery import probe
+from nova_uniserver.policy.recovery import probes
+from nova_uniserver.recovery.detection import probe
 replies = probe.replies(sys.argv[1:], conf.fencing.settings(conf.load([])))
 sign = probes.sign_of_life(replies[0], replies[1:])
 print(sign and sign.name)

@@ -141,8 +141,8 @@ class AllocationGuard(Collaborator):
         Only the source frees it, in a migration's last step. The server may have moved
         on since, and the record then tells nothing. Return whether any was found.
         """
-        manager, found = self._manager, False
-        if self._last_old is None or not (holders := consumers(manager)):
+        manager, last_old, found = self._manager, self._last_old, False
+        if last_old is None or not (holders := consumers(manager)):
             self._last_old = None
             return False
         for each in records.migrations(
@@ -155,7 +155,7 @@ class AllocationGuard(Collaborator):
             busy = (
                 server in manager.interrupted.open.keys() | manager.interrupted.awaited
             )
-            if each.id > self._last_old or busy:
+            if each.id > last_old or busy:
                 continue
             now = records.server(self._context, server)
             if now is None or now.host != self._host:

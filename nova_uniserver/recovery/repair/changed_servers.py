@@ -9,7 +9,7 @@ _OVERLAP = 120
 # A list silently leaves out a cell whose query fails. So those in the states below are
 # listed again every few minutes, and all changes of the last day every hour.
 _RECHECK, _RESCAN = 300, 3600
-_DAY = 86400
+_DAY, _SAME_SECOND = 86400, 2
 _IN_TROUBLE = (
     {"vm_state": "shelved"},
     {"vm_state": "shelved_offloaded"},
@@ -34,6 +34,11 @@ class ChangedServers:
         found = {each.id: each for q in queries for each in self._api.servers(q)}
         changed = [each for each in found.values() if self._known.get(each.id) != each]
         self._known = found if scan else self._known | found
+        # Nova keeps whole seconds. A server that has only just changed may go through a
+        # task and look the same afterwards, so it counts as changed once more.
+        for each in changed:
+            if times.seconds(each.updated) > now - _SAME_SECOND:
+                del self._known[each.id]
         self._listed, self._scanned = now, now if scan else self._scanned
         self._checked = now if check else self._checked
         return changed

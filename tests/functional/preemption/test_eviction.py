@@ -272,6 +272,7 @@ def test_a_host_that_failed_the_pre_check_comes_last(small, monkeypatch):
     once = {
         "DEFAULT": {"migrate_max_retries": 0},
         "uniserver_drain": {"retry_interval": 3600, "max_retry_interval": 3600},
+        "uniserver_recovery": {"restore_delay": 3600},
     }
     site = small(3, once, retry_interval=0)
     (server,) = site.fill("a", 3)
@@ -292,7 +293,7 @@ def test_a_host_that_failed_the_pre_check_comes_last(small, monkeypatch):
     site.await_status(server, "error")
     recovery.stop()
     site.fill("b", 0)
-    # Its successor tries again at once. The victim stays shelved, as b is full.
+    # Its successor tries again at once. The victim stays shelved.
     site.start_drains()
     assert site.await_move(server) == "c"
     assert [each.host for each in site.events_of(Kind.EVICTING)] == ["b", "c"]
