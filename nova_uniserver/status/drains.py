@@ -37,6 +37,8 @@ _STAGES = {
 }
 # Nova's states that will pass, with what a server is then busy with.
 _PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
+#: In the place of a rule. The conductor records that after it has freed the server.
+PENDING = ""
 _GIB = 2**30
 
 
@@ -156,8 +158,11 @@ class DrainReader:
         )
 
     def refusal(self, migration: Migration) -> str | None:
-        """Return the rule by which the scheduler has refused the migration."""
-        details = (e.get("details") or "" for e in self._compute.events_of(migration))
+        """Return the rule by which the scheduler has refused it, None or PENDING."""
+        steps = self._compute.events_of(migration)
+        if not all(each["finish_time"] for each in steps):
+            return PENDING
+        details = (each.get("details") or "" for each in steps)
         return next(filter(None, map(refusals.rule_in, details)), None)
 
     def room(self, view: Server) -> frozenset[str]:

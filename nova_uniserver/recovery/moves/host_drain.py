@@ -5,6 +5,7 @@ import math
 import random
 from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import drain
@@ -13,10 +14,12 @@ from nova_uniserver.recovery.moves.published_states import PublishedState
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
-from nova_uniserver.status.drains import DrainReader, HostReading
+from nova_uniserver.status.drains import PENDING, DrainReader, HostReading
 
 # Seconds between two polls of a migration. They grow with the time that it has taken.
 _MIN_POLL, _MAX_POLL, _POLL_SHARE = 0.25, 2.0, 1 / 40
+# Seconds for which the conductor gets to record why it has failed a migration.
+_EXPLAIN_TIME = 10.0
 
 
 @dataclasses.dataclass
@@ -91,9 +94,9 @@ class HostDrain:
         """Change some fields of the server's tries."""
         self.history[server] = dataclasses.replace(self.history[server], **changes)
 
-    def back_off(self, server: str, why: Reason, now: float) -> None:
+    def back_off(self, server: str, why: Reason) -> None:
         """Record a failure, which puts the server's next try off."""
-        tries, jitter = self.history[server], random.random()
+        tries, now, jitter = self.history[server], clock.now(), random.random()
         self.history[server] = drain.failed(tries, why, now, jitter, self.settings)
 
     def _record_departure(self, server: DrainServer) -> None:
@@ -114,12 +117,15 @@ class HostDrain:
         last, tries = self.reading.last_migration(server.id), self.history[server.id]
         last = last if last and last.id > tries.after else None
         rule = self.reader.refusal(last) if last and not last.destination else None
+        if rule == PENDING and last and now - last.updated < _EXPLAIN_TIME:
+            self._poll_due = now + _MIN_POLL
+            return
         why = drain.why_it_stayed(server, last, tries, rule)
         if why.code == "no_valid_host":
             self.turned_down[server.id] = self.reader.room(
                 self.reading.views[server.id]
             )
-        self.back_off(server.id, why, now)
+        self.back_off(server.id, why)
 
 
 def topic(subject: str) -> str:
