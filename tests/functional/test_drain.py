@@ -82,10 +82,18 @@ def test_low_priority_is_drained_to_reliable_hosts_only(open_site):
     assert site.await_move(server) == "c"
 
 
-def give_passthrough_device(server):
+def give_passthrough_device(site, server):
     instance = objects.Instance.get_by_uuid(context.get_admin_context(), server)
     instance.flavor.extra_specs["pci_passthrough:alias"] = "gpu:1"
     instance.save()
+    # Ocata shows only the flavor as it is now, and the service caches that.
+    flavor = objects.Flavor.get_by_flavor_id(
+        context.get_admin_context(), instance.flavor.flavorid
+    )
+    flavor.extra_specs["pci_passthrough:alias"] = "gpu:1"
+    flavor.save()
+    site.recovery.stop()
+    site.start_drains()
 
 
 def set_task(server, task):
@@ -97,7 +105,7 @@ def set_task(server, task):
 def test_servers_that_cannot_be_live_migrated_hold_up_nobody(site):
     device, stopped, busy = (site.boot(3, host="a") for _ in range(3))
     ordinary = site.boot(2, host="a")
-    give_passthrough_device(device)
+    give_passthrough_device(site, device)
     site.admin.act(stopped, "os-stop")
     site.admin.await_idle(stopped)
     set_task(busy, "image_uploading")
@@ -113,13 +121,14 @@ def test_servers_that_cannot_be_live_migrated_hold_up_nobody(site):
     site.await_move(busy)
 
 
+@releases.CLAIMS
 def test_a_device_that_its_alias_declares_migratable_is_no_obstacle(open_site):
     site = open_site(hosts=0)
     alias = {"name": "gpu", "vendor_id": "10de", "product_id": "25b6"}
     site.add("a", {"pci": {"alias": [json.dumps(alias | {"live_migratable": "yes"})]}})
     site.add("b")
     server = site.boot(3, host="a")
-    give_passthrough_device(server)
+    give_passthrough_device(site, server)
     site.make_unreliable("a")
     site.await_event(Kind.MIGRATING, server=server)
 
