@@ -152,6 +152,17 @@ def test_a_locked_server_moves_live_unless_a_setting_forbids_it():
     assert plan(locked, migrate_locked=False) == [(DrainAction.STRAND, "a")]
 
 
+@pytest.mark.parametrize(
+    ("confirmed", "action"),
+    [(True, DrainAction.DELETE), (False, DrainAction.LIVE_MIGRATE)],
+)
+def test_a_published_state_alone_deletes_nothing(confirmed, action):
+    low = DrainServer("a", "", Rank(0, False, True), 1)
+    draining = host([low], state=State.UNAVAILABLE, state_confirmed=confirmed)
+    (step,) = steps_to_take(draining, delete_when_unavailable=True)
+    assert step.action is action
+
+
 obstacles = st.none() | st.just(Obstacle.SHARE)
 ranks = st.builds(
     lambda priority, marked, exempt: Rank(priority, priority >= 2, marked, exempt),
