@@ -17,13 +17,14 @@ from nova.compute import power_state
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import records
+from nova_uniserver.compat import records as compat
 from nova_uniserver.compute import files
-from nova_uniserver.compute.collaborator import Collaborator
+from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.evacuation.rejoin import INTERVAL
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.migration import connections
 from nova_uniserver.policy import migrations, priority
-from nova_uniserver.policy.repair import boot
+from nova_uniserver.policy.repair import boot, live_migrations
 from nova_uniserver.policy.repair.boot import STARTING, BootStep, GuestAtBoot
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -76,6 +77,9 @@ class GuestStarter(Collaborator):
         for instance in self._instances():
             if instance.uuid in evacuated:
                 continue
+            if instance.vm_state == "error":
+                with logging_failure(f"check the ERROR of server {instance.uuid}"):
+                    self._undo_our_error(instance)
             flavor, case = instance.flavor, self._case(instance)
             rank = priority.rank(
                 flavor.name,
@@ -99,6 +103,32 @@ class GuestStarter(Collaborator):
         self.pending = {each.server: each for each in found}
         if self.pending:
             files.touch(self._note)
+
+    def _undo_our_error(self, instance: Any) -> None:
+        """Make a server active again if only our request has put it into ERROR.
+
+        The conductor does that to a running server if the scheduler does not answer.
+        The recovery service resets it too, but by then its guest would stay off.
+        """
+        record = records.newest_migration(self._context, instance.uuid)
+        if (
+            record
+            and instance.power_state == power_state.RUNNING
+            and live_migrations.came_to_nothing(records.migration_facts(record))
+            # A later change means that the ERROR is somebody else's doing.
+            and instance.updated_at <= record.updated_at
+            and compat.requester(record) in self._manager.users
+        ):
+            # On a copy, so that the server stays in ERROR here if the write fails.
+            reset = instance.obj_clone()
+            reset.vm_state = "active"
+            reset.save(expected_vm_state=["error"], expected_task_state=[None])
+            instance.refresh()
+            text = (
+                f"resets server {instance.uuid}, because our request for a migration "
+                "put it into ERROR while it ran"
+            )
+            self._executor.report(Kind.RESET, text, instance.uuid, reason="error_state")
 
     def initializes(self, instance: Any) -> bool:
         """Return whether this starts the server, so that Nova must leave it alone.

@@ -2,12 +2,16 @@
 
 import threading
 
+import oslo_messaging
 import pytest
 from nova import context, objects
 from nova.compute import power_state
+from nova.scheduler import rpcapi
 
+from nova_uniserver.cloud import marks
 from nova_uniserver.compute.health import state_file
-from nova_uniserver.demo.client import TASK
+from nova_uniserver.demo import endpoints
+from nova_uniserver.demo.client import TASK, Client
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional.machine import MachineDriver
@@ -86,6 +90,26 @@ def test_a_guest_that_a_failed_migration_has_taken_away_is_not_started(
     reboot(cluster)
     assert cluster.copies(server) == ["b"]
     assert cluster.events_of(Kind.STRANDED, reason="may_run_elsewhere", server=server)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_only_an_error_from_our_own_request_keeps_no_guest_off(
+    cluster, monkeypatch, ours
+):
+    def time_out(*args, **more):
+        raise oslo_messaging.MessagingTimeout("no reply")
+
+    server = cluster.boot(3, host="a")
+    name = {"name": marks.user_class(endpoints.SERVICE_USER)}
+    cluster.admin.placement.call("POST", "/resource_classes", name)
+    monkeypatch.setattr(rpcapi.SchedulerAPI, "select_destinations", time_out)
+    user = Client(endpoints.SERVICE_USER) if ours else cluster.admin
+    user.act(server, "os-migrateLive", {"host": None, "block_migration": "auto"})
+    cluster.await_status(server, "error")
+    cluster.await_server(server, "ERROR")
+    reboot(cluster)
+    cluster.await_server(server, "ACTIVE" if ours else "ERROR")
+    assert cluster.runs(server) == ours
 
 
 def test_a_lost_state_file_leaves_no_server_down(cluster):
