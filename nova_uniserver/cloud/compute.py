@@ -21,7 +21,7 @@ from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.compat.ocata import compute_api
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Refused, Unreachable
-from nova_uniserver.policy.migrations import COLD, EVACUATION, Migration
+from nova_uniserver.policy.migrations import ACTIONS, Migration
 
 # The first at which a queued live migration can be aborted. From 2.95 an evacuation
 # would leave the server stopped.
@@ -35,9 +35,8 @@ _LISTS_OF_ALL_CELLS = ("/servers/detail", "/os-migrations", "/os-services")
 _CELL_TIMEOUT = 75.0
 # The actions for which Nova records a migration.
 _MOVES = ("evacuate", "live-migration", "migrate", "resize")
-_ACTIONS = {EVACUATION: "evacuate", COLD: "migrate"}
 # The first microversions that show who requested a migration, and why a step failed.
-_MIGRATION_USERS, _EVENT_DETAILS = "2.80", "2.84"
+MIGRATION_USERS, _EVENT_DETAILS = "2.80", "2.84"
 #: The number of migrations that `departures` returns at most.
 RECENT = 200
 
@@ -210,7 +209,7 @@ class ComputeApi(Api):
         query = {"limit": limit, **filters}
         path = f"/os-migrations?{parse.urlencode(query)}"
         if self.is_newer_than_ocata():
-            views = self.send(_MIGRATION_USERS, "GET", path)["migrations"]
+            views = self.send(MIGRATION_USERS, "GET", path)["migrations"]
         else:
             views = self.call("GET", path)["migrations"]
         found = sorted(map(migration, views), key=lambda each: -each.id)[:limit]
@@ -242,7 +241,7 @@ class ComputeApi(Api):
         return dataclasses.replace(move, user=self._requesters[move.id])
 
     def _action_of(self, move: Migration) -> dict[str, Any] | None:
-        name = _ACTIONS.get(move.kind, move.kind)
+        name = ACTIONS.get(move.kind, move.kind)
 
         def distance(action: Mapping[str, Any]) -> float:
             return abs(move.created - times.seconds(action["start_time"]))

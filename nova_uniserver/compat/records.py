@@ -7,8 +7,8 @@ from nova import objects
 from nova.compute import utils
 
 from nova_uniserver.compat import abilities
+from nova_uniserver.policy.migrations import ACTIONS
 
-_ACTIONS = {"evacuation": "evacuate", "migration": "migrate"}
 # The database may round either time to a whole second.
 _ROUNDING = datetime.timedelta(seconds=1)
 
@@ -27,7 +27,7 @@ def requester(migration: Any) -> str | None:
     if abilities.MIGRATION_USERS:
         user: str | None = migration.user_id
         return user
-    name = _ACTIONS.get(migration.migration_type, migration.migration_type)
+    name = ACTIONS.get(migration.migration_type, migration.migration_type)
     actions = objects.InstanceActionList.get_by_instance_uuid(
         migration.obj_context, migration.instance_uuid
     )

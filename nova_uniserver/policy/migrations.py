@@ -8,6 +8,8 @@ import dataclasses
 LIVE, COLD, EVACUATION = "live-migration", "migration", "evacuation"
 #: A cold migration is a resize to the same flavor.
 RESIZES = (COLD, "resize")
+#: The action that begins each kind, where its name differs from the kind's.
+ACTIONS = {EVACUATION: "evacuate", COLD: "migrate"}
 
 #: The request has not reached the host that does the work.
 ACCEPTED = "accepted"

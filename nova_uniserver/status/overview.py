@@ -8,7 +8,7 @@ from typing import Any
 
 from nova_uniserver import conf
 from nova_uniserver.cloud import times
-from nova_uniserver.cloud.compute import RECENT, ComputeApi, migration
+from nova_uniserver.cloud.compute import MIGRATION_USERS, RECENT, ComputeApi, migration
 from nova_uniserver.cloud.marks import HOLD_PROJECT, published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
 from nova_uniserver.cloud.placement import PlacementApi
@@ -40,8 +40,7 @@ class _FleetLists(ComputeApi):
         self._moves: list[Migration] = []
         if since is not None:
             query = times.changes_since(since - UNPLUG_MEMORY)
-            # From this microversion the list shows who has requested each.
-            views = ComputeApi(api.access, "2.80").migrations(**query)
+            views = ComputeApi(api.access, MIGRATION_USERS).migrations(**query)
             self._moves = list(map(migration, views))
 
     def servers_on(self, host: str, expected: Collection[str] = ()) -> list[Server]:
