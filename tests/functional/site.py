@@ -11,6 +11,7 @@ from oslo_messaging._drivers import impl_fake
 
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo.client import HOST, TASK
 from nova_uniserver.demo.cloud import Cloud, merged
 from nova_uniserver.demo.waiting import wait_until
@@ -22,6 +23,11 @@ from tests.functional.endpoints import FaultyEndpoints
 from tests.functional.machine import Machine
 
 UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
+#: Ocata's API is so slow that polls at the usual pace would starve Nova's services.
+SLOW_POLLS = {
+    "uniserver_fencing": {"watch_interval": 2},
+    "uniserver_recovery": {"interval": 2},
+}
 
 
 class Site(Cloud):
@@ -53,7 +59,8 @@ class Site(Cloud):
     def start_drains(self, options=None):
         """Start a recovery service that has no fence devices."""
         unfenced = {"uniserver_fencing": {"devices_file": None}}
-        self.recovery = self.start_recovery(merged(unfenced, options or {}))
+        pace = {} if abilities.CLAIMS else merged(SLOW_POLLS, self._options)
+        self.recovery = self.start_recovery(merged(pace, unfenced, options or {}))
         return self.recovery
 
     def await_rounds(self, rounds=4):

@@ -3,10 +3,12 @@
 A state is read from the host's traits, which are cheap to poll and need no cell.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Collection
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
@@ -22,6 +24,8 @@ from nova_uniserver.status.drains import FOLLOW_TIME
 _SUMMARY_TIME, _SEARCH_INTERVAL = 60.0, 300.0
 # Seconds without a poll after which another service may have been the active one.
 _GAP = 10.0
+# The most of the time for which the queries for traits may keep an API worker busy.
+_BUSY_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +52,20 @@ class PublishedStates:
     def __init__(
         self, compute: ComputeApi, placement: PlacementApi, watch_interval: float
     ) -> None:
-        #: The seconds between two polls. In a healthy cloud a poll is one small query.
-        self.interval = max(watch_interval / 4, min(watch_interval, 0.5))
+        self._shortest = max(watch_interval / 4, min(watch_interval, 0.5))
+        #: How long the queries of the last polls took.
+        self._durations = collections.deque([0.0], maxlen=3)
         self._compute, self._placement = compute, placement
         self._known: dict[str, PublishedState] = {}
         self._polled = self._searched = -math.inf
+
+    @property
+    def interval(self) -> float:
+        """The seconds between two polls, which grow while every poll is slow.
+
+        A poll is usually one small query, but on Ocata it lists all hypervisors.
+        """
+        return max(self._shortest, min(self._durations) / _BUSY_SHARE)
 
     def read(
         self, unfinished: Collection[str], now: float
@@ -76,19 +89,21 @@ class PublishedStates:
         return now.real_since is not None and now.real_since == published.real_since
 
     def _poll(self, unfinished: Collection[str], now: float) -> None:
+        states = dict.fromkeys(unfinished, State.RELIABLE)
+        search = now - self._polled > _GAP + self.interval
+        if search := search or abs(now - self._searched) >= _SEARCH_INTERVAL:
+            states |= dict.fromkeys(self._recent_sources(now), State.RELIABLE)
+        began = clock.monotonic()
         # Placement refuses a query for a trait that no host has created yet.
         traits = self._placement.traits(marks.PREFIX, in_use=True)
 
         def having(trait: str) -> Collection[str]:
             return self._placement.providers(trait) if trait in traits else ()
 
-        states = dict.fromkeys(unfinished, State.RELIABLE)
-        search = now - self._polled > _GAP
-        if search := search or abs(now - self._searched) >= _SEARCH_INTERVAL:
-            states |= dict.fromkeys(self._recent_sources(now), State.RELIABLE)
         for state in (State.UNRELIABLE, State.UNAVAILABLE):
             states |= dict.fromkeys(having(marks.STATE_TRAITS[state]), state)
         dry = having(marks.DRY_RUN) if states else ()
+        self._durations.append(clock.monotonic() - began)
         found = (self._host(p, state, p in dry, now) for p, state in states.items())
         self._known = {each.provider: each for each in found if each}
         self._polled, self._searched = now, now if search else self._searched
