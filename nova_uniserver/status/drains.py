@@ -74,7 +74,7 @@ class DrainReader:
         """A command names the recovery service's user. It inspects every server."""
         self._compute, self._placement = compute, PlacementApi(compute.access)
         self._priorities, self._environment, self._user = priorities, environment, user
-        self._groups = AffinityGroups(compute)
+        self._groups = AffinityGroups(compute, once=user is not None)
         self._feature_reader = FeatureReader(compute)
         #: By server, its features and the view to which they belong.
         self._inspected: dict[str, tuple[Server, Features]] = {}

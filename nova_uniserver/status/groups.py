@@ -13,8 +13,9 @@ _CACHE_TIME = 60.0
 
 
 class AffinityGroups:
-    def __init__(self, compute: ComputeApi) -> None:
-        self._compute, self._expires = compute, -math.inf
+    def __init__(self, compute: ComputeApi, *, once: bool = False) -> None:
+        """A command lists the groups only once, however many hosts it shows."""
+        self._compute, self._once, self._expires = compute, once, -math.inf
         self._outage = Outage(
             "nova-uniserver", "list the server groups", reason="groups"
         )
@@ -28,7 +29,8 @@ class AffinityGroups:
         # Ocata's scheduler claims nothing, and so moves no group.
         if not (servers and self._compute.is_newer_than_ocata()):
             return {}
-        if now >= self._expires or not self._covered.issuperset(servers):
+        complete = self._once or self._covered.issuperset(servers)
+        if now >= self._expires or not complete:
             try:
                 self._groups = {
                     member: view["id"]

@@ -160,3 +160,19 @@ def test_the_plan_changes_nothing_and_is_what_then_happens(open_cluster):
         "the list to show the same",
     )
     assert rows(cluster, "host", "list")[0]["service"] == "fenced"
+
+
+def test_the_groups_are_listed_once_however_many_hosts_drain(open_cluster):
+    cluster = open_cluster(3)
+    cluster.boot(3, host="a")
+    cluster.boot(3, host="b")
+
+    def listings():
+        del cluster.endpoints.requests[:]
+        rows(cluster, "server", "list")
+        return sum("server-groups" in each[3] for each in cluster.endpoints.requests)
+
+    cluster.make_unreliable("a")
+    few = listings()
+    cluster.make_unreliable("b")
+    assert listings() == few
