@@ -22,6 +22,7 @@ from tools.labcloud.plan import Options, Plan
 
 # Seconds between two looks for Unavailable hosts.
 _LOOK = 1.0
+_DAY = 86400
 
 
 def run(seed: int, speed: float) -> dict[str, Any]:
@@ -72,6 +73,8 @@ def _options(settings: Settings, speed: float) -> Options:
             "probation": health.probation / speed,
         },
         "uniserver_fencing": {"silence": 600, "watch_interval": 1},
+        # The report restores no victim, and a drain's victims are always shelved.
+        "uniserver_recovery": {"restore_delay": _DAY, "max_restore_delay": _DAY},
         "uniserver_injector": {
             **report.DEFAULTS["uniserver_injector"],
             "interval": settings.injection_interval / speed,

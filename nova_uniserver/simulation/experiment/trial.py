@@ -101,7 +101,8 @@ class Trial:
         self._draws, self._policy, self._switch_cures = draws, policy, switch_cures
         self.cloud = cloud = SimulatedCloud(draws.margins, policy.adapt(settings))
         self._drains, self._recovery = SimulatedDrains(cloud), SimulatedRecovery(cloud)
-        cloud.on_change, cloud.on_shelve = self._changed, self._recovery.shelved
+        cloud.on_change = self._changed
+        cloud.on_shelve = self._recovery.shelved if policy.recovers else lambda _: None
         self.servers: list[SimulatedServer] = []
         self._snapshots: list[FleetSample] = []
         self._next_switch = -math.inf

@@ -127,6 +127,14 @@ def test_a_victim_is_restored_once_the_newcomer_has_gone():
     assert figures["rejected_1"] == 1 / 8
 
 
+def test_the_report_restores_no_victim_of_a_drain():
+    requests = [BootRequest(1, 3, 2000), *lasting(2, 2, time=600)]
+    late = [Change(0, None), Change(500, State.RELIABLE)]
+    figures = play(requests, [[Change(1000, State.UNRELIABLE)], late], policies.SM_R)
+    assert figures["evictions"] == 1
+    assert seconds_down(figures) == DAY - 1000
+
+
 def test_the_report_lets_priority_3_evict_priority_2_and_we_do_not():
     requests = [*lasting(2, 2), *lasting(3, time=10)]
     assert play(requests, [[]], policies.SM_R)["unserved_2"] == pytest.approx(1 / 3)
