@@ -82,8 +82,7 @@ def test_a_name_that_matches_nothing_raises_an_alert(open_cluster):
     await_rounds(cluster, "/flavors/detail")
     # Before microversion 2.47 the API does not show a deleted flavor's name.
     assert len(alerts(cluster)) - len(alerts(cluster, "'deleted'")) == 3
-    shown = cluster.admin.servers()[0]["flavor"]["original_name"]
-    assert bool(alerts(cluster, "'deleted'")) == (shown != "deleted")
+    assert bool(alerts(cluster, "'deleted'")) != cluster.admin.is_newer_than_ocata()
 
 
 def test_commands_without_a_nova_conf_go_by_the_services_rules(open_cluster):
