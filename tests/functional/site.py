@@ -26,13 +26,14 @@ UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
 #: Ocata's API is so slow that polls at the usual pace would starve Nova's services.
 SLOW_POLLS = {
     "uniserver_fencing": {"watch_interval": 2},
-    "uniserver_recovery": {"interval": 2},
+    "uniserver_recovery": {"interval": 1.5},
 }
 
 
 class Site(Cloud):
-    def __init__(self, *args, **more):
-        super().__init__(*args, **more)
+    def __init__(self, options=None, cells=1):
+        pace = {} if abilities.CLAIMS else SLOW_POLLS
+        super().__init__(merged(pace, options or {}), cells)
         self.endpoints = FaultyEndpoints()
 
     def __enter__(self):
@@ -59,8 +60,7 @@ class Site(Cloud):
     def start_drains(self, options=None):
         """Start a recovery service that has no fence devices."""
         unfenced = {"uniserver_fencing": {"devices_file": None}}
-        pace = {} if abilities.CLAIMS else merged(SLOW_POLLS, self._options)
-        self.recovery = self.start_recovery(merged(pace, unfenced, options or {}))
+        self.recovery = self.start_recovery(merged(unfenced, options or {}))
         return self.recovery
 
     def await_rounds(self, rounds=4):

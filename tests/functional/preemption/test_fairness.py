@@ -127,7 +127,9 @@ def test_a_victim_takes_its_room_back_from_a_later_server_of_lower_priority(smal
     site.start_recovery()
     site.await_server(victim, "ACTIVE")
     assert site.evicted() == {victim, later}
-    assert site.actions(later) == ["create", "uniserver_evict", "shelve"]
+    # Its own restore may have been tried since, in vain.
+    assert site.actions(later)[:3] == ["create", "uniserver_evict", "shelve"]
+    assert site.admin.await_idle(later)["status"] == "SHELVED_OFFLOADED"
     site.await_true_allocations()
 
 
