@@ -1,5 +1,6 @@
 """Nobody is evicted for a request that then fails on its quota."""
 
+import importlib
 import threading
 
 import pytest
@@ -27,8 +28,12 @@ def unified_limits(site):
     others = ("class:MEMORY_MB", "class:DISK_GB", "server_metadata_items", "servers")
     files = ("files", "file_content_bytes", "file_path_bytes")
     plenty = [*others, *(f"server_injected_{each}" for each in files)]
-    for name, amount in {"class:VCPU": 1, **dict.fromkeys(plenty, 9999)}.items():
+    limits = {"class:VCPU": 1, **dict.fromkeys(plenty, 9999)}
+    for name, amount in limits.items():
         keystone.create_registered_limit(resource_name=name, default_limit=amount)
+    # Nova 29's fixture does not answer oslo.limit. Ocata has no such library.
+    library = importlib.import_module("oslo_limit.fixture")
+    site._nova.useFixture(library.LimitFixture(limits, {}))
     site._nova.flags(endpoint_id="compute", group="oslo_limit")
     site._nova.flags(driver="nova.quota.UnifiedLimitsDriver", group="quota")
 
