@@ -5,10 +5,11 @@ folder. The next resize would fail at that snapshot, or roll the disk back to it
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from nova import exception, objects, utils
+from nova import exception, utils
 
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
@@ -29,6 +30,16 @@ _DETAILS = ("flavor", "info_cache", "system_metadata")
 
 
 class BrokenResizes(Collaborator):
+    def __init__(self, manager: Any) -> None:
+        super().__init__(manager)
+        #: By node and server, the repair that Nova's last audit has shown it to need.
+        self._audited: dict[str, dict[str, Callable[[str], None] | None]] = {}
+        if abilities.CLAIMS:
+            tracker = manager.rt
+            tracker._update_usage_from_instances = functools.partial(
+                self._note_servers, tracker._update_usage_from_instances
+            )
+
     def admit(self, step: str, context: Any, instance: Any, migration: Any) -> bool:
         """Return whether Nova may take this step of a resize, and clear its way."""
         manager, server = self._manager, migration.instance_uuid
@@ -105,21 +116,37 @@ class BrokenResizes(Collaborator):
         self._close(instance, move, status)
 
     def sweep(self) -> None:
-        """Deal with the resizes for which no request will ever reach this host."""
-        if not abilities.CLAIMS:
+        """Deal with the resizes for which no request will ever reach this host.
+
+        It goes by Nova's last audit of resources, so that a healthy host makes no call.
+        """
+        if not self._audited:
             return
-        own = objects.InstanceList.get_by_host(self._context, self._host, ["flavor"])
-        for instance in own:
-            with logging_failure(f"end the resize of server {instance.uuid}"):
-                if instance.task_state == REVERTING:
-                    self._take_back(instance.uuid)
-                elif instance.vm_state == "stopped" and instance.new_flavor:
-                    utils.synchronized(instance.uuid)(self._end_stopped)(instance.uuid)
+        own = {
+            s: fix for node in list(self._audited.values()) for s, fix in node.items()
+        }
+        for server, repair in own.items():
+            if repair:
+                with logging_failure(f"end the resize of server {server}"):
+                    repair(server)
         here = {*self._manager.driver.list_instance_uuids(), *folders.renamed()}
-        for server in here.difference(each.uuid for each in own):
+        for server in here.difference(own):
             removal = self._manager.removals.claim(server)
             with logging_failure(f"end the resize of server {server}"), removal:
                 self._remove_leftovers(server)
+
+    def _note_servers(
+        self, count: Callable[..., Any], context: Any, instances: Any, nodename: str
+    ) -> Any:
+        """Note the servers that Nova's audit has read, and let it count their usage."""
+        self._audited[nodename] = {e.uuid: self._repair_for(e) for e in instances}
+        return count(context, instances, nodename)
+
+    def _repair_for(self, instance: Any) -> Callable[[str], None] | None:
+        if instance.task_state == REVERTING:
+            return self._take_back
+        broken = instance.vm_state == "stopped" and instance.new_flavor
+        return self._end_stopped if broken else None
 
     def _keep_new_flavor(self, instance: Any, move: Any) -> None:
         """Match the server to its allocation here, which is for the new flavor."""
@@ -132,10 +159,14 @@ class BrokenResizes(Collaborator):
         allocations.release(self._manager, move, instance)
 
     def _end_stopped(self, server: str) -> None:
-        instance = records.instance(self._context, server, *_DETAILS)
-        idle = (self._host, "stopped", None)
-        if instance and (instance.host, instance.vm_state, instance.task_state) == idle:
-            self.end_here(self._context, instance)
+        @utils.synchronized(server)
+        def end() -> None:
+            found = records.instance(self._context, server, *_DETAILS)
+            idle = (self._host, "stopped", None)
+            if found and (found.host, found.vm_state, found.task_state) == idle:
+                self.end_here(self._context, found)
+
+        end()
 
     def _take_back(self, server: str) -> None:
         """Keep a server whose guest a revert has destroyed here, for a dead source."""
@@ -143,7 +174,8 @@ class BrokenResizes(Collaborator):
         move = records.last_record(self._context, server)
         if not (instance and move and move.status == "reverted"):
             return
-        if not (instance.host == self._host and self._disks_outside_folder(instance)):
+        reverting = (instance.host, instance.task_state) == (self._host, REVERTING)
+        if not (reverting and self._disks_outside_folder(instance)):
             return
         if not self._forced_down(move.source_compute):
             return
@@ -167,7 +199,7 @@ class BrokenResizes(Collaborator):
         if ran:
             self._manager.start_instance(self._context, instance)
         else:
-            utils.synchronized(server)(self._end_stopped)(server)
+            self._end_stopped(server)
 
     def _reconnect(self, instance: Any, move: Any) -> bool:
         """Connect the server here, or leave it stopped if that is refused.

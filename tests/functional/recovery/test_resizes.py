@@ -154,6 +154,7 @@ class Resize:
     def sweep(self):
         for name in self.cluster._services:
             manager = self.cluster.machines[name].manager
+            manager.update_available_resource(context.get_admin_context())
             manager._end_broken_resizes(context.get_admin_context())
 
     def assert_ended(self, status, vcpus, record):
