@@ -37,7 +37,8 @@ def launch(nova_main: Callable[[], None], binary: str, manager: str) -> None:
 
 
 def _check_nova(role: str) -> None:
-    if breaches := contract.breaches(role):
+    libvirt = "libvirt" in (cfg.CONF.compute_driver or "")
+    if breaches := contract.breaches(role, libvirt=libvirt):
         raise BadInput(
             f"this Nova differs from those that we know: {'; '.join(breaches)}"
         )

@@ -32,10 +32,11 @@ def internals() -> Iterator[Internal]:
             yield Internal(service, releases, name, parameters if bracket else None)
 
 
-def breaches(service: str) -> list[str]:
+def breaches(service: str, *, libvirt: bool = True) -> list[str]:
     """Return how this Nova differs from what the service needs.
 
-    Nova's objects must have been registered.
+    Nova's objects must have been registered. Checking the libvirt driver imports it,
+    which takes 20 MiB that a host with another driver would never use.
     """
     from nova_uniserver.compat import abilities
 
@@ -44,6 +45,7 @@ def breaches(service: str) -> list[str]:
         breach(each)
         for each in internals()
         if each.service in (service, "both") and each.releases in (kind, "all")
+        if libvirt or not each.name.startswith("nova.virt.libvirt")
     )
     return list(filter(None, found))
 

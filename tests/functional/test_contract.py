@@ -107,8 +107,9 @@ def test_a_signature_is_kept_if_our_call_still_fits(monkeypatch, parameters, kep
     assert (contract.breach(internal) is None) == kept
 
 
-def start(tmp_path, change):
-    (tmp_path / "nova.conf").write_text("[DEFAULT]\ntransport_url = fake:/\n")
+def start(tmp_path, change, driver="fake.FakeDriver"):
+    options = f"[DEFAULT]\ntransport_url = fake:/\ncompute_driver = {driver}\n"
+    (tmp_path / "nova.conf").write_text(options)
     program = [sys.executable, "-c", START.format(change=change)]
     done = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
@@ -120,6 +121,20 @@ def test_a_missing_hook_refuses_the_start_and_names_itself(tmp_path):
         "Cannot start: this Nova differs from those that we know: "
         "nova.compute.manager:ComputeManager._init_instance is missing"
     )
+
+
+@pytest.mark.parametrize(
+    ("driver", "ending"),
+    [
+        ("libvirt.LibvirtDriver", "LibvirtDriver._cleanup_rbd is missing"),
+        ("fake.FakeDriver", "The service is being made."),
+    ],
+)
+def test_the_libvirt_driver_is_checked_only_where_it_is_used(tmp_path, driver, ending):
+    change = (
+        "from nova.virt.libvirt import driver\ndel driver.LibvirtDriver._cleanup_rbd"
+    )
+    assert start(tmp_path, change, driver)[-1].endswith(ending)
 
 
 def test_a_newer_release_starts_with_a_warning(tmp_path):
