@@ -37,7 +37,15 @@ class NovaFixtures(test.TestCase):
     def load_apis(self, session: Any) -> tuple[Any, Any]:
         """Return compute and placement. Nova reaches placement with this session."""
         self.useFixture(policy_fixture.RealPolicyFixture())
-        self.images = fake_images.stub_out_image_service(self).images
+        glance = fake_images.stub_out_image_service(self)
+        self.images, create = glance.images, glance.create
+
+        def create_as_glance(context: Any, image: Any, data: Any = None) -> Any:
+            image["min_disk"] = int(image.get("min_disk") or 0)
+            image.setdefault("properties", {}).setdefault("owner", context.project_id)
+            return create(context, image, data)
+
+        self.useFixture(fixtures.MockPatchObject(glance, "create", create_as_glance))
         self.addCleanup(fake_images.FakeImageService_reset)
         self.addCleanup(fake.restore_nodes)
         self.flags(auth_strategy="keystone", group="api")
