@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy
 
 import nova_uniserver.demo  # noqa: F401 (before anything else imports Nova)
-from nova_uniserver.compat import abilities, threads
+from nova_uniserver.compat import abilities
 
 if not abilities.CLAIMS:
     from tests.functional import ocata
@@ -71,9 +71,9 @@ def _prepare_each_schema_once():
 
 @pytest.fixture(autouse=True, scope="module")
 def _take_shortcuts():
-    """They are made for the libraries of the releases that run on threads."""
+    """Ocata lacks most of what they patch."""
     with pytest.MonkeyPatch.context() as patch:
-        if not threads.green():
+        if abilities.CLAIMS:
             from tests.functional import shortcuts
 
             for shortcut in shortcuts.ALL:
