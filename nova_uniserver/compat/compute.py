@@ -156,10 +156,23 @@ class _Old(manager.ComputeManager):
     def start_guest(self, context: Any, instance: Any) -> None:
         network = records.network_info(instance)
         disks = self._get_instance_block_device_info(context, instance)
-        self.driver.resume_state_on_host_boot(context, instance, network, disks)
+        self.driver.uniserver_start_guest(context, instance, network, disks)
 
 
 class _OldDriver(nova_driver.ComputeDriver):
+    #: Takes a server's ID, and returns whether Nova may start its guest after a boot.
+    uniserver_may_resume: Callable[[str], bool]
+
+    def resume_state_on_host_boot(
+        self, context: Any, instance: Any, *args: Any
+    ) -> None:
+        """Check Nova's own start of a guest, for which Ocata's manager has no hook."""
+        if self.uniserver_may_resume(instance.uuid):
+            self.uniserver_start_guest(context, instance, *args)
+
+    def uniserver_start_guest(self, *args: Any) -> None:
+        super().resume_state_on_host_boot(*args)
+
     def _cleanup_failed_start(
         self,
         context: Any,

@@ -119,6 +119,7 @@ class UniServerComputeManager(ComputeManager):
         self._shim = driver.extend(self.driver)
         self._shim.uniserver_engaged = self.engaged
         self._shim.uniserver_copying = self.outgoing.copying
+        self._shim.uniserver_may_resume = self.starter.leaves_to_nova
 
     def now(self) -> float:
         return clock.now()
@@ -190,7 +191,7 @@ class UniServerComputeManager(ComputeManager):
             super()._reset_live_migration(context, instance)
 
     def _resume_guests_state(self, context: Any, instance: Any, network: Any) -> None:
-        if instance.uuid not in {*self.starter.pending, *self.starter.withheld}:
+        if self.starter.leaves_to_nova(instance.uuid):
             super()._resume_guests_state(context, instance, network)
 
     def pre_start_hook(self, *service: Any) -> None:

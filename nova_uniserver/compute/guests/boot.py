@@ -137,6 +137,10 @@ class GuestStarter(Collaborator):
         """
         return instance.uuid in self.pending and instance.task_state in (None, STARTING)
 
+    def leaves_to_nova(self, server: str) -> bool:
+        """Return whether resume_guests_state_on_host_boot may start the guest."""
+        return server not in self.pending and server not in self.withheld
+
     def start_all(self) -> None:
         """Give each guest its first try. Nova's own heartbeat has not begun yet."""
 
