@@ -193,7 +193,12 @@ class RecoveryService:
             self._add(cells.compare, "watch every cell", _COMPARE_RETRY, reason="cells")
             services = cells.services
         self.heartbeat_monitor = monitor = HeartbeatMonitor(
-            services, store, settings.guards, is_host, nodes.is_disabled
+            services,
+            store,
+            settings.guards,
+            is_host,
+            nodes.is_disabled,
+            nodes.is_unchecked,
         )
         self._device_monitor = DeviceMonitor(
             devices, store, executor, monitor.beat_since, settings.agent_timeout

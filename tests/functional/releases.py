@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 from nova.compute import api
 
-from nova_uniserver.compat import abilities
+from nova_uniserver.compat import abilities, threads
 
 
 def _has(module):
@@ -34,6 +34,7 @@ SHARES = _needs(hasattr(api, "instance_has_share"), "shares")
 PORT_RESOURCES = _needs(_has("nova.network.neutron"), "ports that ask for resources")
 PLACEMENT = _needs(_has("placement"), "the package placement, which the demo needs")
 TOOZ = _needs(_has("tooz"), "libraries beside which tooz can be installed")
+THREADS = _needs(not threads.green(), "threads, on which the recovery service runs")
 
 #: The option that limits the scheduler's time.
 RPC_TIMEOUT = "long_rpc_timeout" if abilities.CLAIMS else "rpc_response_timeout"

@@ -38,6 +38,8 @@ class WatchedHost(NamedTuple):
     down: bool = False
     #: An operator has ordered its recovery within the window.
     ordered: bool = False
+    #: It is disabled, and nobody has checked yet whether it was stopped or has died.
+    unchecked: bool = False
 
     @property
     def failure_domain(self) -> str:
@@ -83,6 +85,10 @@ def find_trouble(
             return Trouble(reason, f"no {binary} has a heartbeat", True)
     # Hosts that an operator has picked still count, or the rest would follow.
     counted = [host for host in late if host.ordered or host.expected_up]
+    # Once a fence is due, so do the disabled hosts that may have died with its host.
+    if any(host.quiet >= settings.silence for host in counted):
+        unchecked = (h for h in late if h.unchecked and h.disabled and not h.ordered)
+        counted += [host for host in unchecked if not (host.down or host.paused)]
     failures = len({host.failure_domain for host in counted})
     beating = total - len(late)
     if failures > settings.max_silent:

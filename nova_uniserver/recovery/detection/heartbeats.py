@@ -56,6 +56,7 @@ class HeartbeatMonitor:
     _settings: GuardSettings
     _is_host: Callable[[str], bool]
     _is_disabled: Callable[[Service], bool]
+    _is_unchecked: Callable[[Service], bool]
 
     def __post_init__(self) -> None:
         self._known: dict[str, tuple[Service, Pulse]] = {}
@@ -159,6 +160,7 @@ class HeartbeatMonitor:
             quiet,
             str(rack.id) if rack else None,
             disabled=self._is_disabled(service),
+            unchecked=self._is_unchecked(service),
             paused=bool(marks.pauses) and marks.paused(host),
             down=service.forced_down and not needs_fence,
             ordered=bool(

@@ -74,6 +74,10 @@ class Nodes:
         """Return whether an operator has disabled the host, and it has not died."""
         return service.disabled_by_operator and service.host not in self._died
 
+    def is_unchecked(self, service: Service) -> bool:
+        """Return whether the host is disabled, and check_disabled has not judged it."""
+        return service.disabled_by_operator and service.host not in self._checked
+
     def check_disabled(self, late: Iterable[Service], executor: Executor) -> None:
         """Find out which of the late hosts have died while they were disabled."""
         hosts = {each.host for each in late if each.disabled_by_operator}

@@ -11,6 +11,8 @@ from nova import context, objects
 from nova.compute import api
 
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.exception import Unreachable
+from nova_uniserver.recovery.detection.nodes import Nodes
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.recovery.cluster import SOON_DOWN
@@ -118,8 +120,19 @@ def test_a_disabled_host_is_recovered_only_if_it_dies_with_running_servers(
     )
 
 
-def test_disabled_hosts_that_die_together_count_as_fleet_wide_trouble(open_cluster):
+@pytest.mark.parametrize("slow", [False, True], ids=["checked", "one check fails"])
+def test_disabled_hosts_that_die_together_count_as_fleet_wide_trouble(
+    open_cluster, monkeypatch, slow
+):
     cluster = open_cluster(4, fencing(max_silent=1, silence=6))
+    shutdown = Nodes.shutdown
+
+    def time_out_for_b(nodes, host):
+        if slow and host == "b":
+            raise Unreachable("the compute API does not answer")
+        return shutdown(nodes, host)
+
+    monkeypatch.setattr(Nodes, "shutdown", time_out_for_b)
     servers = [cluster.boot(3, host=name) for name in "ab"]
     cluster.watch()
     for name in "ab":
@@ -183,6 +196,8 @@ def ssh_servers():
         each.close()
 
 
+# The probe of ports needs an argument that eventlet's sockets lack.
+@releases.THREADS
 def test_a_host_is_fenced_although_no_libvirt_lets_the_probe_in(
     open_cluster, ssh_servers
 ):

@@ -15,6 +15,7 @@ SETTINGS = GuardSettings(
     30, 120, max_silent=3, max_silent_share=0.5, max_fences_per_hour=2
 )
 CONTROLLERS = dict.fromkeys(guards.CONTROLLERS, 0)
+UNCHECKED = {"disabled": True, "unchecked": True}
 
 
 def hosts(count, quiet=0, **more):
@@ -35,6 +36,9 @@ def hosts(count, quiet=0, **more):
         (hosts(9, 30, down=True) + hosts(9, 30, disabled=True), 1, None),
         (hosts(9, 30, paused=True) + hosts(1, 30), 1, None),
         (hosts(3, 30, down=True, ordered=True) + hosts(1, 30), 50, "max_silent (3)"),
+        (hosts(1, 30) + hosts(3, 20, **UNCHECKED), 50, "max_silent (3)"),
+        (hosts(1, 20) + hosts(9, 30, **UNCHECKED), 50, None),
+        (hosts(1, 30) + hosts(9, 30, paused=True, **UNCHECKED), 50, None),
     ],
 )
 def test_how_many_are_too_many(silent, sound, limit):

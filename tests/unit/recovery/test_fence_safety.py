@@ -219,7 +219,12 @@ class Cloud:
     def start_service(self):
         store, limits = MarkStore(self, "rack"), self.settings.guards
         self.monitor = monitor = HeartbeatMonitor(
-            self.services, store, limits, bool, lambda service: service.disabled
+            self.services,
+            store,
+            limits,
+            bool,
+            lambda service: service.disabled,
+            lambda _: False,
         )
         self.verifier = PowerVerifier(monitor, self, self, self.settings, list)
         parts = (self.verifier, Executor("The service", False), self.settings, list)
