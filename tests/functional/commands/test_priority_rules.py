@@ -5,6 +5,7 @@ from oslo_config import cfg
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import published_settings
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
@@ -82,7 +83,7 @@ def test_a_name_that_matches_nothing_raises_an_alert(open_cluster):
     await_rounds(cluster, "/flavors/detail")
     # Before microversion 2.47 the API does not show a deleted flavor's name.
     assert len(alerts(cluster)) - len(alerts(cluster, "'deleted'")) == 3
-    assert bool(alerts(cluster, "'deleted'")) != cluster.admin.is_newer_than_ocata()
+    assert bool(alerts(cluster, "'deleted'")) != abilities.CLAIMS
 
 
 def test_commands_without_a_nova_conf_go_by_the_services_rules(open_cluster):

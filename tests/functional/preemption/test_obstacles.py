@@ -177,7 +177,7 @@ def test_the_drain_and_the_commands_know_the_same_obstacles(open_cluster):  # no
     listed = rows(cluster, "server", "list", "--status", "stranded")
     assert {each["server"] for each in listed} == {shared, vtpm}
     for each in listed:
-        assert cluster.events_of(Kind.STRANDED, each["reason"], server=each["server"])
+        cluster.await_event(Kind.STRANDED, each["reason"], server=each["server"])
 
 
 def test_room_list_shows_which_project_keeps_how_much_and_why(open_cluster):  # noqa: F811
