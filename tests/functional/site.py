@@ -25,6 +25,8 @@ from tests.functional.machine import Machine
 UNCORRECTED = ErrorCount(Component.MEMORY, Severity.UNCORRECTED, 1)
 #: Ocata's API is so slow that polls at the usual pace would starve Nova's services.
 SLOW_POLLS = {
+    "uniserver": {"poll_interval": 0.2, "fleet_cache_time": 2},
+    "uniserver_drain": {"retry_interval": 2},
     "uniserver_fencing": {"watch_interval": 2},
     "uniserver_recovery": {"interval": 1.5},
 }
