@@ -174,6 +174,24 @@ def test_migration_that_does_not_converge_is_aborted_and_the_next_goes(open_site
     site.await_move(restless)
 
 
+def test_a_migration_that_ends_just_before_its_abort_is_reported(
+    open_site, monkeypatch
+):
+    site = open_site(options={"uniserver_drain": SHORT_DEADLINE})
+    server, abort = site.boot(3, host="a"), ComputeApi.abort_migration
+
+    def too_late(*args):
+        site.machines["a"].calm_down()
+        site.await_status(server, "completed")
+        abort(*args)
+
+    monkeypatch.setattr(ComputeApi, "abort_migration", too_late)
+    site.machines["a"].restless.add(server)
+    site.make_unreliable("a")
+    site.await_move(server)
+    site.await_event(Kind.MIGRATED, reason="drained", server=server)
+
+
 def test_migration_that_does_not_converge_is_forced_by_setting(open_site):
     drain = {"deadline": 5, "deadline_per_gib": 0, "on_deadline": "force_complete"}
     site = open_site(options={"uniserver_drain": drain})

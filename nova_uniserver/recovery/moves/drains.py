@@ -242,7 +242,9 @@ class Drains:
                 why = Reason("api_unreachable", f"its request got no answer: {error}")
                 # It may have taken effect.
                 each.read_again()
-            each.back_off(server.id, why)
+            # A migration that could not be interrupted may still succeed.
+            if not server.move:
+                each.back_off(server.id, why)
             self._take(each, DrainStep(DrainAction.WAIT, server, why))
 
     def _prepare(self, each: HostDrain, step: DrainStep) -> bool:
