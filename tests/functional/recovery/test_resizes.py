@@ -134,10 +134,10 @@ class Resize:
             {"uniserver_fencing": {"max_silent": 2, "max_silent_share": 1}}
         )
         for host in hosts:
-            # A clean stop would wait for the resize.
-            self.cluster.machines[host].manager._end_pending_dest_resize_task(
-                self.server
-            )
+            # In newer releases a clean stop would wait for the resize.
+            manager = self.cluster.machines[host].manager
+            if hasattr(manager, "_end_pending_dest_resize_task"):
+                manager._end_pending_dest_resize_task(self.server)
         self.cluster.die(*hosts)
         for send in self._late:
             send()
