@@ -86,7 +86,7 @@ def find_trouble(
     # Hosts that an operator has picked still count, or the rest would follow.
     counted = [host for host in late if host.ordered or host.expected_up]
     # Once a fence is due, so do the disabled hosts that may have died with its host.
-    if any(host.quiet >= settings.silence for host in counted):
+    if any(host.expected_up and host.quiet >= settings.silence for host in late):
         unchecked = (h for h in late if h.unchecked and h.disabled and not h.ordered)
         counted += [host for host in unchecked if not (host.down or host.paused)]
     failures = len({host.failure_domain for host in counted})

@@ -159,8 +159,9 @@ class HeartbeatMonitor:
             host,
             quiet,
             str(rack.id) if rack else None,
-            disabled=self._is_disabled(service),
+            # Read first, since another thread may find the host dead in between.
             unchecked=self._is_unchecked(service),
+            disabled=self._is_disabled(service),
             paused=bool(marks.pauses) and marks.paused(host),
             down=service.forced_down and not needs_fence,
             ordered=bool(

@@ -37,6 +37,7 @@ def hosts(count, quiet=0, **more):
         (hosts(9, 30, paused=True) + hosts(1, 30), 1, None),
         (hosts(3, 30, down=True, ordered=True) + hosts(1, 30), 50, "max_silent (3)"),
         (hosts(1, 30) + hosts(3, 20, **UNCHECKED), 50, "max_silent (3)"),
+        (hosts(1, 30, down=True, ordered=True) + hosts(9, 20, **UNCHECKED), 50, None),
         (hosts(1, 20) + hosts(9, 30, **UNCHECKED), 50, None),
         (hosts(1, 30) + hosts(9, 30, paused=True, **UNCHECKED), 50, None),
     ],
