@@ -26,6 +26,8 @@ _SUMMARY_TIME, _SEARCH_INTERVAL = 60.0, 300.0
 _GAP = 10.0
 # The most of the time for which the queries for traits may keep an API worker busy.
 _BUSY_SHARE = 0.2
+# Seconds beyond which slow polls are not spread out, so that no drain begins later.
+_LONGEST_INTERVAL = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,8 @@ class PublishedStates:
 
         A poll is usually one small query, but on Ocata it lists all hypervisors.
         """
-        return max(self._shortest, min(self._durations) / _BUSY_SHARE)
+        paced = min(min(self._durations) / _BUSY_SHARE, _LONGEST_INTERVAL)
+        return max(self._shortest, paced)
 
     def read(
         self, unfinished: Collection[str], now: float
@@ -137,7 +140,7 @@ class PublishedStates:
             drained = bool(summary and summary.drained_by_service)
             # An old host may be upgraded, and a summary is written after the traits.
             if not (summary and drained and summary.status.state is state):
-                keep = 5 * self.interval
+                keep = min(5 * self.interval, keep)
         except (Refused, Unreachable):
             host = last.host if last else self._compute.host_of(provider)
             summary, drained = None, last.drained_by_service if last else True

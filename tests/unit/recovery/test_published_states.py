@@ -14,9 +14,10 @@ from nova_uniserver.recovery.moves.published_states import PublishedStates
         ([0.01, 0.01, 0.01], 0.5),
         ([0.01, 0.01, 30], 0.5),
         ([8, 6, 7], 30),
+        ([25, 25, 25], 60),
         ([8, 6, 7, 0.01], 0.5),
     ],
-    ids=["quick", "slow once", "always slow", "quick again"],
+    ids=["quick", "slow once", "always slow", "very slow", "quick again"],
 )
 def test_the_interval_follows_the_quickest_of_the_last_polls(
     monkeypatch, durations, interval
