@@ -6,11 +6,13 @@ folder. The next resize would fail at that snapshot, or roll the disk back to it
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nova import exception, utils
+from nova import exception, objects, utils
 
+from nova_uniserver import clock
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat import records as compat
@@ -27,6 +29,8 @@ from nova_uniserver.reporting.events import Kind
 
 _SNAPSHOT = "nova-resize"
 _DETAILS = ("flavor", "info_cache", "system_metadata")
+# Seconds for which an audit's list is used. By default Nova audits every minute.
+_AUDIT_AGE = 90.0
 
 
 class BrokenResizes(Collaborator):
@@ -34,7 +38,8 @@ class BrokenResizes(Collaborator):
         super().__init__(manager)
         #: By node and server, the repair that Nova's last audit has shown it to need.
         self._audited: dict[str, dict[str, Callable[[str], None] | None]] = {}
-        if abilities.CLAIMS:
+        self._audited_at = -math.inf
+        if abilities.CLAIMS and manager.engaged:
             tracker = manager.rt
             tracker._update_usage_from_instances = functools.partial(
                 self._note_servers, tracker._update_usage_from_instances
@@ -118,13 +123,16 @@ class BrokenResizes(Collaborator):
     def sweep(self) -> None:
         """Deal with the resizes for which no request will ever reach this host.
 
-        It goes by Nova's last audit of resources, so that a healthy host makes no call.
+        It goes by a recent audit of resources, so that a healthy host makes no call.
         """
-        if not self._audited:
+        if not abilities.CLAIMS:
             return
-        own = {
-            s: fix for node in list(self._audited.values()) for s, fix in node.items()
-        }
+        own = {s: r for node in list(self._audited.values()) for s, r in node.items()}
+        if clock.monotonic() - self._audited_at > _AUDIT_AGE:
+            found = objects.InstanceList.get_by_host(
+                self._context, self._host, ["flavor"]
+            )
+            own = {each.uuid: self._repair_for(each) for each in found}
         for server, repair in own.items():
             if repair:
                 with logging_failure(f"end the resize of server {server}"):
@@ -140,6 +148,7 @@ class BrokenResizes(Collaborator):
     ) -> Any:
         """Note the servers that Nova's audit has read, and let it count their usage."""
         self._audited[nodename] = {e.uuid: self._repair_for(e) for e in instances}
+        self._audited_at = clock.monotonic()
         return count(context, instances, nodename)
 
     def _repair_for(self, instance: Any) -> Callable[[str], None] | None:

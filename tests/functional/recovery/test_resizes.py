@@ -1,6 +1,7 @@
 """A host dies in the middle of a resize."""
 
 import dataclasses
+import math
 import sys
 import threading
 import types
@@ -52,6 +53,9 @@ class RootDisk:
 
 class Resize:
     """A server that is resized from host a to host b, and from one VCPU to two."""
+
+    #: False if update_resources_interval has switched Nova's audits off.
+    audited = True
 
     def __init__(self, open_cluster, monkeypatch, folder, store="rbd:vms", hosts=3):
         connected.prepare(monkeypatch)
@@ -154,7 +158,10 @@ class Resize:
     def sweep(self):
         for name in self.cluster._services:
             manager = self.cluster.machines[name].manager
-            manager.update_available_resource(context.get_admin_context())
+            if self.audited:
+                manager.update_available_resource(context.get_admin_context())
+            else:
+                manager.resizes._audited_at = -math.inf
             manager._end_broken_resizes(context.get_admin_context())
 
     def assert_ended(self, status, vcpus, record):
@@ -257,8 +264,10 @@ def test_its_host_returns_after_it_has_found_no_other(open_resize):
     assert cluster.host(server) == "b"
 
 
-def test_the_source_dies_as_a_revert_has_destroyed_the_guest(open_resize):
+@pytest.mark.parametrize("audited", [True, False], ids=["audited", "no audit"])
+def test_the_source_dies_as_a_revert_has_destroyed_the_guest(open_resize, audited):
     resize = open_resize()
+    resize.audited = audited
     cluster, server = resize.cluster, resize.server
     resize.break_at("finish_revert_resize")
     resize.begin("revertResize")
