@@ -13,7 +13,7 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.cloud.marks.host_summary import HostSummary
-from nova_uniserver.cloud.placement import PlacementApi
+from nova_uniserver.cloud.placement import PlacementApi, short_name
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
@@ -114,8 +114,9 @@ class PublishedStates:
     def _recent_sources(self, now: float) -> set[str]:
         """Return the providers of the hosts that we have lately drained."""
         user = self._compute.user()
+        # Ocata records only the host of a live migration, whose node has its name.
         nodes = {
-            each.source_node or ""
+            short_name(each.source_node or each.source or "")
             for each in self._compute.departures()
             if each.user == user
             and each.kind != migrations.EVACUATION
@@ -124,7 +125,7 @@ class PublishedStates:
             )
         }
         providers = self._placement.providers() if nodes else {}
-        return {provider for provider, name in providers.items() if name in nodes}
+        return {p for p, name in providers.items() if short_name(name) in nodes}
 
     def _host(
         self, provider: str, state: State, dry_run: bool, now: float
