@@ -6,6 +6,7 @@ import pytest
 from nova import exception
 from nova.tests import fixtures
 
+from nova_uniserver.compat import abilities
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
@@ -29,7 +30,9 @@ def test_a_drain_stays_within_its_store(open_site):
     site.make_unreliable("a")
     wait_until(lambda: {"error", "completed"} & set(site.statuses(server)), "a try")
     assert site.host(server) == "a"
-    site.await_event(Kind.WAITING, "disk store", reason="no_valid_host", server=server)
+    # Ocata's API does not show why a request has failed.
+    rule = "disk store" if abilities.CLAIMS else ""
+    site.await_event(Kind.WAITING, rule, reason="no_valid_host", server=server)
     site.add("b", on("east"))
     assert site.await_move(server) == "b"
 
