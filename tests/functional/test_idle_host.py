@@ -17,7 +17,8 @@ def test_its_periodic_tasks_read_no_more_than_novas(open_site):
 
     def record(connection, cursor, statement, *_):
         # The node's record is saved in each round, to show that its list is current.
-        if threading.get_ident() == thread and "compute_nodes" not in statement:
+        reads = statement.startswith("SELECT") and "compute_nodes" not in statement
+        if reads and threading.get_ident() == thread:
             statements.append(" ".join(statement.split()))
 
     def one_round(host):
