@@ -43,10 +43,9 @@ class FeatureReader:
             server = self._compute.with_root_disk(server)
         path = f"/ports?device_id={server.id}&fields=binding:vnic_type"
         ports = self._get(self._network, path).get("ports", ())
-        shares = self._from_nova(_SHARES, f"/servers/{server.id}/shares").get("shares")
         return dataclasses.replace(
             server.features(self._image_properties(server)),
-            share=bool(shares),
+            share=self._has_share(server),
             ports=frozenset(each.get("binding:vnic_type", "normal") for each in ports),
             encrypted_volume=self.has_encrypted_volume(server),
         )
@@ -60,6 +59,17 @@ class FeatureReader:
             for each in attached.get("volumeAttachments", ())
         )
         return any(each.get("encrypted") for each in volumes)
+
+    def _has_share(self, server: Server) -> bool:
+        """Return whether the server is known to have a share.
+
+        Nova 31 shows shares only to the server's project. It still refuses to move a
+        server that has one.
+        """
+        with suppress_refusal(HTTPStatus.FORBIDDEN):
+            path = f"/servers/{server.id}/shares"
+            return bool(self._from_nova(_SHARES, path).get("shares"))
+        return False
 
     def _image_properties(self, server: Server) -> Mapping[str, str]:
         """Return the image's properties as Nova has kept them, or else Glance's."""

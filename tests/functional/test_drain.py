@@ -174,6 +174,19 @@ def test_migration_that_does_not_converge_is_aborted_and_the_next_goes(open_site
     site.await_move(restless)
 
 
+def test_a_server_is_drained_although_its_shares_may_not_be_listed(site, monkeypatch):
+    server, send = site.boot(3, host="a"), ComputeApi.send
+
+    def as_nova_31(api, version, method, path, body=None):
+        if path.endswith("/shares"):
+            raise Refused(403, "Policy doesn't allow it.")
+        return send(api, version, method, path, body)
+
+    monkeypatch.setattr(ComputeApi, "send", as_nova_31)
+    site.make_unreliable("a")
+    assert site.await_move(server) != "a"
+
+
 def test_a_migration_that_ends_just_before_its_abort_is_reported(
     open_site, monkeypatch
 ):
