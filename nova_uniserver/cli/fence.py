@@ -136,7 +136,8 @@ def _deferred_signals() -> Iterator[threading.Event]:
     """Turn Ctrl-C, a kill and a lost terminal into an event, so the power returns."""
     interrupted = threading.Event()
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
+        # Only the main thread may set handlers.
+        with contextlib.suppress(ValueError):
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 before = signal.signal(number, lambda *_: interrupted.set())
                 stack.callback(signal.signal, number, before)

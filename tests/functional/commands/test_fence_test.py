@@ -104,15 +104,6 @@ def test_a_level_that_leaves_the_host_running_fails_and_is_switched_on(open_clus
     assert cluster.marks().pauses == pauses
 
 
-@pytest.fixture
-def _ctrl_c_works():
-    """A shell's background job ignores the signal."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("_ctrl_c_works")
 def test_ctrl_c_and_a_host_that_stays_down_leave_the_power_on(open_cluster, in_turn):
     cluster = open_cluster(1)
     with Pdu() as pdu:
