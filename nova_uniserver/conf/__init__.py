@@ -17,6 +17,7 @@ from nova_uniserver.conf import (
     fencing,
     files,
     flipflop,
+    guests,
     health,
     injector,
     margins,
@@ -28,6 +29,7 @@ from nova_uniserver.conf import (
     service,
     simulation,
     sources,
+    storage,
     trend,
 )
 from nova_uniserver.conf import shared as shared
@@ -47,6 +49,8 @@ _MODULES = (
     sources,
     injector,
     margins,
+    guests,
+    storage,
     drain,
     preemption,
     recovery,

@@ -43,6 +43,7 @@ class Kind(enum.StrEnum):
     ROLE = "role"
     MARGINS = "margins"
     SNAPSHOT_DELETED = "snapshot_deleted"
+    RESUMED = "resumed"
 
     # The alerts. They come last, and this one is their first.
     FAILING_PART = "failing_part"
@@ -65,6 +66,8 @@ class Kind(enum.StrEnum):
     FENCING_STOPPED = "fencing_stopped"
     EVACUATION_FAILED = "evacuation_failed"
     UNRELEASED = "unreleased"
+    GUEST_DOWN = "guest_down"
+    STORAGE_LOST = "storage_lost"
     FAULT = "fault"
 
 
