@@ -41,9 +41,12 @@ class Device:
     settings: Mapping[str, str] = dataclasses.field(repr=False)
 
     @property
+    def hears_crash_kernel(self) -> bool:
+        return KDUMP in self.agent.names
+
+    @property
     def switches_power(self) -> bool:
-        """Whether it cuts power. fence_kdump only hears a crash kernel call."""
-        return KDUMP not in self.agent.names
+        return not self.hears_crash_kernel
 
     @functools.cached_property
     def target(self) -> targets.Target:
@@ -74,6 +77,10 @@ class Level:
     @property
     def switches_power(self) -> bool:
         return all(each.switches_power for each in self.devices)
+
+    @property
+    def hears_crash_kernel(self) -> bool:
+        return any(each.hears_crash_kernel for each in self.devices)
 
 
 @dataclasses.dataclass(frozen=True)
