@@ -30,10 +30,9 @@ from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.policy.scheduling.victims import low_priority
 from nova_uniserver.status.evacuees import Evacuee, EvacueeReader
 from nova_uniserver.status.hosts import HostOverview
+from nova_uniserver.status.zone_ties import PINNED_ZONE
 
 _READERS = 8
-# The first microversion that tells whether a server is bound to its zone.
-_PINNED_ZONE = "2.96"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +199,7 @@ class HostPlanner:
 
     def _zone(self, server: Server, source: HostOverview) -> str | None:
         with suppress_refusal(HTTPStatus.NOT_ACCEPTABLE, HTTPStatus.NOT_FOUND):
-            view = self._compute.send(_PINNED_ZONE, "GET", f"/servers/{server.id}")
+            view = self._compute.send(PINNED_ZONE, "GET", f"/servers/{server.id}")
             return view["server"]["pinned_availability_zone"] or None
         return source.service.zone
 
