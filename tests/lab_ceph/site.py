@@ -81,6 +81,7 @@ class CephSite(Site):
         self.use(self.source.name).inject()
 
     def kill(self, host):
+        """Cut its power. Its BMC reads off, so the fence does not wait for silence."""
         self.use(host.name).kill()
 
     def revive(self, host):

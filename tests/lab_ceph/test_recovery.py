@@ -27,11 +27,14 @@ def test_servers_outlive_their_host_and_its_locks_and_can_migrate_back(site, ser
     boots = [site.boots(each) for each in servers]
     disks = [(server, disk) for server in servers for disk in server.disks]
     kill_source(site)
-    assert all(lock_holders(site, *each) == {site.source.address} for each in disks)
+    assert all(
+        lock_holders(site, *each) == {site.source.storage_address} for each in disks
+    )
 
     site.await_sound(servers, site.destination)
     assert all(
-        lock_holders(site, *each) == {site.destination.address} for each in disks
+        lock_holders(site, *each) == {site.destination.storage_address}
+        for each in disks
     )
 
     site.revive(site.source)

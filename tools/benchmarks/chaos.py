@@ -204,12 +204,11 @@ class _Storm:
     def _healthy_hosts_fenced(self) -> int:
         return sum(
             not any(
-                each.host == host.name and each.began <= float(moment) <= each.ended
+                each.host == host.name and each.began <= moment <= each.ended
                 for each in self._faults.outages
             )
             for host in self._hosts
-            if host.bmc.log.exists()
-            for moment in host.bmc.log.read_text().split()
+            for moment in host.bmc.cuts()
         )
 
 

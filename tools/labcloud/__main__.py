@@ -7,21 +7,35 @@ import sys
 from pathlib import Path
 
 from tools.labcloud import exits, lab, node, tempest_run
+from tools.labcloud.client import HOST, Client
 from tools.labcloud.control import Control
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.plan import CONTROL, MAX_HOSTS, PROFILES, ROOT, LabError, Plan
 
 LIBVIRT_HOSTS = 3
 _PER_HOST = {
-    "kill": "pull a host's plug",
+    "kill": "cut a host's power; its BMC reads off",
+    "kill-with-bmc": "cut the power of a host and of its BMC",
+    "hang": "stop a host's kernel; its BMC reads on",
+    "resume": "end a hang",
+    "reboot": "reboot a host cleanly",
+    "reset": "reboot a host uncleanly",
     "start": "boot a host, with a new boot id",
     "stop": "shut a host down cleanly",
-    "cut": "break a host's network",
-    "heal": "restore a host's network",
+    "cut": "break all of a host's networks",
+    "cut-management": "break only its management network",
+    "cut-storage": "break only its path to Ceph or to the shared file system",
+    "heal": "restore a host's networks",
     "freeze": "stop all of a host's processes",
     "thaw": "let them go on",
     "inject": "give a host enough errors to make it Unreliable",
     "repair": "make a host forget its errors",
+}
+_PER_GUEST = {
+    "kill-guest": "kill a server's QEMU",
+    "panic-guest": "make a guest's kernel panic",
+    "hang-guest": "make a guest hang until it is reset",
+    "power-off-guest": "make a guest power itself off",
 }
 
 
@@ -41,6 +55,8 @@ def parser() -> argparse.ArgumentParser:
     add("env", help="print the variables for the openstack client")
     for name, text in _PER_HOST.items():
         add(name, help=text).add_argument("host")
+    for name, text in _PER_GUEST.items():
+        add(name, help=text).add_argument("server", help="its id")
     on = add("on", help="run a command on a host, or on the node named control")
     on.add_argument("node")
     on.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND")
@@ -109,10 +125,18 @@ def on_host(command: str, host: Host) -> None:
         host.boot()
         host.start_service()
     elif command == "stop":
-        host.stop(SERVICE)
-        host.kill()
+        host.shut_down()
+    elif command in ("reboot", "reset"):
+        if not host.reboot(cleanly=command == "reboot"):
+            raise LabError(f"{host.name} was fenced during its reboot")
     else:
-        getattr(host, command)()
+        getattr(host, command.replace("-", "_"))()
+
+
+def on_guest(command: str, server: str) -> None:
+    plan = lab.current()
+    found = Client(plan).server(server)
+    getattr(Host(plan, found[HOST]), command.replace("-", "_"))(found["id"])
 
 
 def main() -> int:
@@ -143,6 +167,8 @@ def main() -> int:
             if given.load_list:
                 more.append(f"--load-list={given.load_list.resolve()}")
             return tempest_run.run(lab.current(), more)
+        case command if command in _PER_GUEST:
+            on_guest(command, given.server)
         case command:
             on_host(command, Host(lab.current(), given.host))
     return 0

@@ -10,9 +10,10 @@ import subprocess
 import threading
 import time
 from http import HTTPStatus, server
+from pathlib import Path
 from typing import Any
 
-from tools.labcloud import node
+from tools.labcloud import node, switches
 from tools.labcloud.plan import CONTROL, HOME, Plan
 
 USER, SYSTEM = "fence", "/redfish/v1/Systems/1"
@@ -27,22 +28,47 @@ class Bmc:
         self.password = plan.secret(f"bmc {host}")
         #: While the first exists it never answers. With the second it only pretends.
         self.dead, self.lying = HOME / host / "bmc-dead", HOME / host / "bmc-lying"
-        #: A line with the time for each time that it has cut the power.
-        self.log = HOME / host / "bmc.log"
+        #: While it exists the host has power, although it runs nothing.
+        self.rebooting = HOME / host / "bmc-rebooting"
+        self._cuts, self._readings = (
+            HOME / host / "bmc.log",
+            HOME / host / "bmc-reads.log",
+        )
+        self._ports = [each.port(host) for each in switches.of(plan)]
         self._pretends = False
 
+    def cuts(self) -> list[float]:
+        """Return the times at which it was told to cut the power, and did."""
+        return _times(self._cuts)
+
+    def readings(self) -> list[float]:
+        """Return the times at which it was asked for the power."""
+        return _times(self._readings)
+
     def power(self) -> str:
+        _note_time(self._readings)
         pretends = self._pretends and self.lying.exists()
-        return "On" if node.has_power(self.host) and not pretends else "Off"
+        on = self.rebooting.exists() or node.has_power(self.host)
+        return "On" if on and not pretends else "Off"
 
     def force_off(self) -> None:
         self._pretends = self.lying.exists()
         if not self._pretends:
-            # The cable goes first, so that nothing says goodbye.
-            subprocess.run(["ip", "link", "delete", self.host], check=False)
-            with self.log.open("a") as log:
-                print(time.time(), file=log)
+            self.rebooting.unlink(missing_ok=True)
+            # The cables go first, so that nothing says goodbye.
+            for port in self._ports:
+                subprocess.run(["ip", "link", "delete", port], check=False)
+            _note_time(self._cuts)
             node.cut_power(self.host)
+
+
+def _note_time(log: Path) -> None:
+    with log.open("a") as file:
+        file.write(f"{time.time()}\n")
+
+
+def _times(log: Path) -> list[float]:
+    return [float(each) for each in log.read_text().split()] if log.exists() else []
 
 
 class _Handler(server.BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""The control node: the switch, the stores and the control plane."""
+"""The control node: the switches, the stores and the control plane."""
 
 import functools
 import json
@@ -10,22 +10,21 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import ClassVar
 
-from tools.labcloud import bmc, configs, units
+from tools.labcloud import bmc, configs, switches, units
 from tools.labcloud.ceph_profile import ceph
 from tools.labcloud.node import Command, Node
 from tools.labcloud.plan import (
     APIS,
     CONTROL,
-    CONTROL_ADDRESS,
     ETC,
     HOME,
+    STORAGE_ADDRESS,
     Options,
     Plan,
     queue,
     write_ini,
 )
 
-BRIDGE = "switch"
 VOLUME = "instances"
 #: One is active, and the other stands by.
 RECOVERY = ("recovery-1", "recovery-2")
@@ -66,9 +65,8 @@ class Control(Node):
 
     def boot(self, options: Options) -> None:
         self.power_on()
-        self.ip("link", "add", BRIDGE, "address", "02:00:00:00:00:01", "type", "bridge")
-        self.ip("address", "add", f"{CONTROL_ADDRESS}/24", "dev", BRIDGE)
-        self.ip("link", "set", BRIDGE, "up")
+        for switch in switches.of(self.plan):
+            switch.create()
         configs.write_all(self.plan, options)
         (configs.DIRECTORY / "api-paste.ini").symlink_to(ETC / "nova/api-paste.ini")
 
@@ -166,7 +164,7 @@ class Control(Node):
             "volume management\n type mgmt/glusterd\n"
             " option working-directory /var/lib/glusterd-lab\n"
             " option transport-type socket\n"
-            f" option transport.socket.bind-address {CONTROL_ADDRESS}\nend-volume\n"
+            f" option transport.socket.bind-address {STORAGE_ADDRESS}\nend-volume\n"
         )
         self.spawn("gluster", ["glusterd", "-N", "-f", volfile, "--log-file=-"])
         self.await_service("gluster", lambda: self.listens(24007))
@@ -181,7 +179,7 @@ class Control(Node):
         }
         gluster = ["gluster", "--mode=script", "volume"]
         for arguments in (
-            ["create", VOLUME, f"{CONTROL_ADDRESS}:/run/brick", "force"],
+            ["create", VOLUME, f"{STORAGE_ADDRESS}:/run/brick", "force"],
             ["set", VOLUME, *(word for pair in settings.items() for word in pair)],
             ["start", VOLUME],
         ):

@@ -1,7 +1,7 @@
 """The lab's guest: a boot sector that counts.
 
 It counts its boots on its disk. Several times a second it prints that number,
-and a counter that it keeps in memory, to its serial port.
+and a counter that it keeps in memory, to its serial port. An NMI makes it hang.
 """
 
 import re
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _CODE = (
     "31c08ed88ec0"  # ds = es = 0
+    "a30a00c7060800577c"  # the vector of the NMI points to hang
     "b9020030f6bb0080"  # the disk's second sector, and a buffer at 8000h
     "b80102cd13"  # read it
     "ff07"  # inc word [bx]
@@ -33,7 +34,11 @@ _CODE = (
     "ee"  # out dx, al
     "e2f1"  # loop digit
     "c3"  # ret
+    "f4ebfd"  # hang: hlt, for ever, since no interrupt is enabled
 )
+#: The commands of QEMU's monitor that make it fail. Two write to a port in its place:
+#: that of the panic device, and ACPI's.
+FAILURES = {"hang": "nmi", "panic": "o /b 0x505 1", "poweroff": "o /h 0x604 0x2000"}
 # Glance refuses a boot sector without a partition. This one starts at sector 1.
 _PARTITION = "80000200 83000200 01000000 01000000"
 

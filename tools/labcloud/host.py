@@ -1,18 +1,20 @@
 """A compute host of the lab."""
 
+import json
+import time
 import uuid
 from pathlib import Path
 from typing import ClassVar
 
-from tools.labcloud import configs, control, units
+from tools.labcloud import configs, control, guest, switches, units
 from tools.labcloud.bmc import Bmc
 from tools.labcloud.ceph_profile import ceph, network, ssh
 from tools.labcloud.ceph_profile import options as ceph_options
 from tools.labcloud.node import ENVIRONMENT, Node
 from tools.labcloud.plan import (
     BIN,
-    CONTROL,
-    CONTROL_ADDRESS,
+    STORAGE_ADDRESS,
+    STORAGE_NETWORK,
     LabError,
     Options,
     Plan,
@@ -28,6 +30,7 @@ BURST = 100
 #: Of Nova's fake driver.
 FAKE_VCPUS = 1000
 
+_VIRSH = ("virsh", "-c", "qemu:///system")
 _QEMU_WRAPPER = Path(__file__).with_name("linux_guest") / "qemu-system-x86_64"
 
 
@@ -41,7 +44,8 @@ class Host(Node):
             )
         super().__init__(name)
         self.plan, self.address = plan, plan.address(name)
-        self.bmc = Bmc(plan, name)
+        self.storage_address = plan.address(name, STORAGE_NETWORK)
+        self.bmc, self._switches = Bmc(plan, name), switches.of(plan)
         self.values = self.home / "injector-values"
         #: Read after the lab's own nova.conf, and kept over a reboot.
         self.overrides = self.home / "overrides.conf"
@@ -51,35 +55,108 @@ class Host(Node):
         """Start all but the compute service and Neutron's agent."""
         if self.on:
             raise LabError(f"{self.name} is on already")
+        self.bmc.dead.unlink(missing_ok=True)
+        self.bmc.rebooting.unlink(missing_ok=True)
         self.power_on()
-        switch = Node(CONTROL)
-        # A fixed hardware address, so that the others need not learn a new one.
-        mac = f"02:00:00:00:00:{int(self.address.rpartition('.')[2]):02x}"
-        peer = ["peer", "name", "eth0", "address", mac, "netns", str(self.pid)]
-        switch.ip("link", "add", self.name, "type", "veth", *peer)
-        self.heal()
-        self.ip("address", "add", f"{self.address}/24", "dev", "eth0")
-        self.ip("link", "set", "eth0", "up")
-        self._mount_disks(local=local_disks or self.plan.fake or self.plan.ceph)
-        if self.plan.ceph:
-            ceph.mount_configuration(self)
-            network.start_open_vswitch(self)
-            ssh.start(self, self.address)
-        if not self.plan.fake:
-            self.start_libvirt()
+        self._start_system(local_disks=local_disks)
 
     def kill(self) -> None:
-        """Cut the network and then the power, so that no connection is closed."""
+        """Cut the power, so that no connection is closed. The BMC then reads off."""
         if self.on:
-            # Its BMC may be doing the same.
-            Node(CONTROL).output(["ip", "link", "delete", self.name])
+            for switch in self._switches:
+                switch.unplug(self.name)
             self.power_off()
 
+    def kill_with_bmc(self) -> None:
+        """Cut the power of the BMC too, which does not answer until the next `boot`."""
+        self.bmc.dead.touch()
+        self.kill()
+
+    def hang(self) -> None:
+        """Stop the host with its kernel. Its BMC reads on, and nothing answers."""
+        self.cut()
+        self.freeze()
+
+    def resume(self) -> None:
+        """End a hang."""
+        self.thaw()
+        self.heal()
+
+    def shut_down(self) -> None:
+        """Stop the compute service and the guests cleanly, and then power off."""
+        self._stop_system()
+        self.kill()
+
+    def reboot(self, *, cleanly: bool, seconds: float = 0) -> bool:
+        """Reboot, with this many seconds in the firmware. The BMC reads on throughout.
+
+        Return whether the compute service is back, which a fence prevents.
+        """
+        self._require_power()
+        cuts = self.bmc.cuts()
+        try:
+            if cleanly:
+                self._stop_system()
+            self.bmc.rebooting.touch()
+            self.kill()
+            time.sleep(seconds)
+            if self.bmc.cuts() == cuts:
+                self.power_on()
+                self._start_system()
+                self.start_service()
+        except LabError:
+            if self.bmc.cuts() == cuts:
+                raise
+        finally:
+            self.bmc.rebooting.unlink(missing_ok=True)
+        if fenced := self.bmc.cuts() != cuts:
+            self.kill()
+        return not fenced
+
     def cut(self) -> None:
-        Node(CONTROL).ip("link", "set", self._port(), "nomaster")
+        """Disconnect the host from all networks."""
+        self._require_power()
+        for switch in self._switches:
+            switch.disconnect(self.name)
+
+    def cut_management(self) -> None:
+        """Disconnect the management network alone. The guests go on working."""
+        self._require_power()
+        switches.MANAGEMENT.disconnect(self.name)
+
+    def cut_storage(self) -> None:
+        """Disconnect Ceph or the shared file system alone. The heartbeat goes on."""
+        self._require_power()
+        switches.STORAGE.disconnect(self.name)
 
     def heal(self) -> None:
-        Node(CONTROL).ip("link", "set", self._port(), "master", control.BRIDGE, "up")
+        """Connect all networks again, after any of the three cuts."""
+        self._require_power()
+        for switch in self._switches:
+            switch.connect(self.name)
+
+    def kill_guest(self, server: str) -> None:
+        """Kill the server's QEMU, as the OOM killer would."""
+        self.run(["kill", "-KILL", str(self.qemu_pid(server))])
+
+    def panic_guest(self, server: str) -> None:
+        """Make the guest's kernel panic. The counting guest only reports a panic."""
+        self._fail_guest(server, "panic")
+
+    def hang_guest(self, server: str) -> None:
+        """Stop the guest's output, I/O, agent and watchdog daemon until it is reset."""
+        self._fail_guest(server, "hang")
+
+    def power_off_guest(self, server: str) -> None:
+        """Make the guest power itself off."""
+        self._fail_guest(server, "poweroff")
+
+    def qemu_pid(self, server: str) -> int:
+        """Return the process id that the server's QEMU has on this host."""
+        found = self.output(["pgrep", "-f", f"^[^ ]*qemu-system.* -uuid {server}"])
+        if not found:
+            raise LabError(f"no QEMU runs server {server} on {self.name}")
+        return int(found.split()[0])
 
     def configure(self, *layers: Options) -> None:
         """Set the options that the service adds to the lab's from its next start."""
@@ -115,15 +192,40 @@ class Host(Node):
 
     def guests(self) -> set[str]:
         """Return the servers that QEMU runs here."""
-        listed = self.output(["virsh", "-c", "qemu:///system", "list", "--uuid"])
+        listed = self.output([*_VIRSH, "list", "--uuid"])
         if listed is None:
             raise LabError(f"libvirt on {self.name} does not answer")
         return set(listed.split())
 
-    def _port(self) -> str:
+    def _require_power(self) -> None:
         if not self.on:
             raise LabError(f"{self.name} is off")
-        return self.name
+
+    def _fail_guest(self, server: str, how: str) -> None:
+        if self.plan.ceph:
+            program = {"path": "/bin/fail", "arg": [how]}
+            request = json.dumps({"execute": "guest-exec", "arguments": program})
+            command = ["qemu-agent-command", "--timeout=30", request]
+        else:
+            command = ["qemu-monitor-command", "--hmp", guest.FAILURES[how]]
+        self.run([*_VIRSH, command[0], server, *command[1:]])
+
+    def _start_system(self, *, local_disks: bool = False) -> None:
+        for switch in self._switches:
+            switch.plug(self.plan, self)
+        self._mount_disks(local=local_disks or self.plan.fake or self.plan.ceph)
+        if self.plan.ceph:
+            ceph.mount_configuration(self)
+            network.start_open_vswitch(self)
+            ssh.start(self)
+        if not self.plan.fake:
+            self.start_libvirt()
+
+    def _stop_system(self) -> None:
+        self.stop(SERVICE)
+        for server in self.guests() if self.service_pid("libvirtd") else ():
+            # So that the storage releases its locks. It may have ended by itself.
+            self.output([*_VIRSH, "destroy", "--graceful", server])
 
     def _mount_disks(self, *, local: bool) -> None:
         self.run(["mkdir", "-p", INSTANCES, self.home / "disks", self.home / "state"])
@@ -131,7 +233,7 @@ class Host(Node):
             self.run(["mount", "--bind", self.home / "disks", INSTANCES])
         else:
             source = [
-                f"--volfile-server={CONTROL_ADDRESS}",
+                f"--volfile-server={STORAGE_ADDRESS}",
                 f"--volfile-id={control.VOLUME}",
             ]
             uncached = ["--attribute-timeout=0", "--entry-timeout=0"]
@@ -144,7 +246,7 @@ class Host(Node):
         etc.mkdir(exist_ok=True)
         (etc / "libvirtd.conf").write_text(
             f'host_uuid = "{uuid.uuid5(uuid.NAMESPACE_DNS, self.name)}"\n'
-            f'listen_addr = "{self.address}"\n'
+            'listen_addr = "0.0.0.0"\n'
             f'listen_tls = 0\nlisten_tcp = 1\nauth_tcp = "{auth}"\n'
             'auth_unix_rw = "none"\nauth_unix_ro = "none"\n'
         )
@@ -166,7 +268,7 @@ class Host(Node):
             self.spawn("libvirtd", ["libvirtd"], {"PATH": path})
         else:
             self.spawn("libvirtd", ["libvirtd", "--listen"])
-        version = ["virsh", "-c", "qemu:///system", "version"]
+        version = [*_VIRSH, "version"]
         self.await_service("libvirtd", lambda: self.output(version))
         if self.plan.ceph:
             ceph.define_secret(self)

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 
 from tools.labcloud import node, population, release
-from tools.labcloud.ceph_profile import ceph, network, ssh
+from tools.labcloud.ceph_profile import ceph, ssh
 from tools.labcloud.control import RECOVERY, Control, in_parallel
 from tools.labcloud.host import Host
 from tools.labcloud.linux_guest import image
 from tools.labcloud.node import Node
-from tools.labcloud.plan import CONTROL, HOME, LabError, Options, Plan
+from tools.labcloud.plan import CONTROL, HOME, STORAGE_NETWORK, LabError, Options, Plan
 
 _LAB_HOME = "this folder belongs to tools/lab, which empties it"
 _CONTROLLER_GROUPS = ("uniserver_auth", "uniserver_drain")
@@ -85,7 +85,11 @@ def progress() -> Callable[[str], None]:
 
 def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None:
     say = progress()
-    names = "".join(f"{plan.address(name)} {name}\n" for name in (CONTROL, *plan.hosts))
+    names = "".join(
+        f"{plan.address(name)} {name}\n"
+        f"{plan.address(name, STORAGE_NETWORK)} {name}-storage\n"
+        for name in (CONTROL, *plan.hosts)
+    )
     (HOME / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
     control, hosts = Control(plan), [Host(plan, name) for name in plan.hosts]
 
@@ -101,7 +105,6 @@ def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None
         if plan.ceph:
             ceph.link_modules()
             ceph.Cluster().create()
-            network.create_switch(control)
             ssh.create_key(control)
         elif not plan.fake:
             control.start_storage()

@@ -21,8 +21,9 @@ BIN, ETC = Path(sys.prefix, "bin"), Path(sys.prefix, "etc")
 
 CONTROL = "control"
 # Reserved for documentation, and known only inside the lab's namespaces.
-NETWORK = "192.0.2"
-CONTROL_ADDRESS = f"{NETWORK}.1"
+NETWORK, STORAGE_NETWORK = "192.0.2", "203.0.113"
+#: The control node's addresses. Ceph or GlusterFS listens on the second.
+CONTROL_ADDRESS, STORAGE_ADDRESS = f"{NETWORK}.1", f"{STORAGE_NETWORK}.1"
 MAX_HOSTS = 200
 PROFILES = ("gluster", "ceph")
 
@@ -81,10 +82,8 @@ class Plan:
         """Return a user's password, which does not reveal the admin's."""
         return hmac.digest(self.password.encode(), user.encode(), "sha256").hex()[:32]
 
-    def address(self, host: str) -> str:
-        if host == CONTROL:
-            return CONTROL_ADDRESS
-        return f"{NETWORK}.{11 + self.hosts.index(host)}"
+    def address(self, host: str, network: str = NETWORK) -> str:
+        return f"{network}.{1 if host == CONTROL else 11 + self.hosts.index(host)}"
 
     def url(self, api: str, *, inside: bool = True) -> str:
         address = CONTROL_ADDRESS if inside else "127.0.0.1"

@@ -7,6 +7,7 @@ from tools.labcloud.ceph_profile import network
 from tools.labcloud.client import Client
 from tools.labcloud.linux_guest import image as linux_image
 from tools.labcloud.plan import APIS, Plan, login
+from tools.labcloud.switches import GUESTS
 
 IMAGES = ("counter", "counter-2")
 LINUX_IMAGES = ("linux", "linux-2")
@@ -90,9 +91,7 @@ def _add_network(admin: Client) -> None:
         "provider:physical_network": network.PHYSICAL_NETWORK,
     }
     made = create("network", name=NETWORK, shared=True, **provider)
-    create(
-        "subnet", network_id=made["id"], ip_version=4, cidr=f"{network.NETWORK}.0/24"
-    )
+    create("subnet", network_id=made["id"], ip_version=4, cidr=f"{GUESTS.network}.0/24")
 
 
 def _add_volume_types(admin: Client) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 from tools.labcloud.node import Node
 from tools.labcloud.plan import (
     CONTROL,
-    CONTROL_ADDRESS,
     HOME,
     MODULES,
+    STORAGE_ADDRESS,
     LabError,
     write_ini,
 )
@@ -34,7 +34,7 @@ _POOLS_OF_USER = {USER: POOLS, "glance": (IMAGES,)}
 _PROFILE = "profile rbd"
 _SETTINGS = {
     "fsid": FSID,
-    "mon_host": CONTROL_ADDRESS,
+    "mon_host": STORAGE_ADDRESS,
     "auth_allow_insecure_global_id_reclaim": "false",
     "log_to_file": "false",
     "mon_cluster_log_to_file": "false",
@@ -99,14 +99,14 @@ class Cluster:
                 kind: {
                     f"{kind}_data": f"{_DATA}/{kind}",
                     "keyring": f"{_DATA}/keyring",
-                    "public_addr": CONTROL_ADDRESS,
+                    "public_addr": STORAGE_ADDRESS,
                 }
                 for kind in ("mon", "osd", "mgr")
             },
         )
         self._run("mkdir", "-p", "/run/ceph", f"{_DATA}/osd", f"{_DATA}/mgr")
         self._create_keys()
-        monitor = f"[v2:{CONTROL_ADDRESS}:3300,v1:{CONTROL_ADDRESS}:6789]"
+        monitor = f"[v2:{STORAGE_ADDRESS}:3300,v1:{STORAGE_ADDRESS}:6789]"
         monmap = f"{_DATA}/monmap"
         self._run(
             "monmaptool", "--create", "--addv", "a", monitor, "--fsid", FSID, monmap

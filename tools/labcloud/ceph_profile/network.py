@@ -1,4 +1,4 @@
-"""The guests' network: a second switch, and Open vSwitch with its agent on each host.
+"""The guests' network: Open vSwitch with its agent on each host.
 
 The datapath runs in userspace, so it needs no kernel module. The control node has an
 address in this network, from which it pings the guests. Nothing is routed.
@@ -6,34 +6,14 @@ address in this network, from which it pings the guests. Nothing is routed.
 
 from tools.labcloud.node import Node
 from tools.labcloud.plan import BIN, CONTROL, Plan, queue, write_ini
+from tools.labcloud.switches import GUESTS
 
-BRIDGE = "guests"
-#: Reserved for documentation, and known only inside the lab's namespaces.
-NETWORK = "198.51.100"
 PHYSICAL_NETWORK = "lab"
 AGENT = "neutron-agent"
 _HOST_BRIDGE = "br-guests"
 
 
-def create_switch(control: Node) -> None:
-    control.ip("link", "add", BRIDGE, "address", "02:00:00:00:01:01", "type", "bridge")
-    control.ip("address", "add", f"{NETWORK}.1/24", "dev", BRIDGE)
-    control.ip("link", "set", BRIDGE, "up")
-
-
-def cable(host: str) -> str:
-    """Return the name of the host's port on the guests' switch."""
-    return f"{host}-g"
-
-
 def start_open_vswitch(host: Node) -> None:
-    switch, port = Node(CONTROL), cable(host.name)
-    # The cable of the host's last boot lasts until the kernel has freed its namespace.
-    switch.output(["ip", "link", "delete", port])
-    peer = ["peer", "name", "eth1", "netns", str(host.pid)]
-    switch.ip("link", "add", port, "type", "veth", *peer)
-    switch.ip("link", "set", port, "master", BRIDGE, "up")
-    host.ip("link", "set", "eth1", "up")
     host.run(["mkdir", "-p", "/run/openvswitch"])
     # As on a real host, the ports of the last boot are still in the database.
     database = host.home / "openvswitch.db"
@@ -55,7 +35,7 @@ def start_open_vswitch(host: Node) -> None:
         [
             *("ovs-vsctl", "--timeout=60", "--may-exist", "add-br", _HOST_BRIDGE),
             *("--", "set", "Bridge", _HOST_BRIDGE, "datapath_type=netdev"),
-            *("--", "--may-exist", "add-port", _HOST_BRIDGE, "eth1"),
+            *("--", "--may-exist", "add-port", _HOST_BRIDGE, GUESTS.interface),
         ]
     )
 
@@ -91,5 +71,5 @@ def start_agent(plan: Plan, host: Node) -> None:
 
 def answers(address: str, seconds: float = 1) -> bool:
     """Return whether a guest answers a ping."""
-    ping = ["ping", "-q", "-n", "-c1", f"-W{seconds}", "-I", BRIDGE, address]
+    ping = ["ping", "-q", "-n", "-c1", f"-W{seconds}", "-I", GUESTS.bridge, address]
     return Node(CONTROL).output(ping) is not None

@@ -11,11 +11,11 @@ def create_key(control: Node) -> None:
     control.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", _KEY])
 
 
-def start(host: Node, address: str) -> None:
+def start(host: Node) -> None:
     etc = host.home / "ssh"
     etc.mkdir(exist_ok=True)
     (etc / "sshd_config").write_text(
-        f"ListenAddress {address}\nHostKey {_KEY}\nAuthorizedKeysFile {_KEY}.pub\n"
+        f"HostKey {_KEY}\nAuthorizedKeysFile {_KEY}.pub\n"
         "AuthenticationMethods publickey\nStrictModes no\n"
         "Subsystem sftp internal-sftp\n"
     )

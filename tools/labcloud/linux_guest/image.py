@@ -9,20 +9,21 @@ import re
 import shutil
 import struct
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from tools.labcloud.linux_guest import records
-from tools.labcloud.plan import LabError
+from tools.labcloud.plan import HOME, LabError
 
 _HERE = Path(__file__).parent
-_CACHE = Path(sys.prefix, "var", "linux-guest")
+# Beside the lab's folder, which each start empties.
+_CACHE = HOME.with_name(".lab-cache")
 # In the order in which they depend on each other.
 _MODULES = (
     *("virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev"),
     *("virtio_pci", "virtio_blk", "failover", "net_failover", "virtio_net"),
-    *("virtio_console", "button", "evdev"),
+    *("virtio_console", "button", "evdev", "pvpanic", "pvpanic-mmio"),
+    *("pvpanic-pci", "watchdog", "i6300esb"),
 )
 _MEBIBYTE, _SECTOR, _PARTITION_START = 2**20, 512, 2048
 _BOOT_CODE = Path("/usr/lib/syslinux/mbr/mbr.bin")
@@ -47,7 +48,8 @@ def build() -> Path:
 
 
 def _unpack_packages(work: Path) -> Path:
-    depends = _run(work, "apt-cache", "depends", "linux-image-cloud-amd64")
+    # Debian's kernel for clouds lacks the driver of the watchdog that Nova adds.
+    depends = _run(work, "apt-cache", "depends", "linux-image-amd64")
     kernel = re.findall(r"Depends: (linux-image-\S+)", depends)
     _run(work, "apt-get", "download", *kernel, "busybox-static", "qemu-guest-agent")
     for package in work.glob("*.deb"):
@@ -65,6 +67,7 @@ def _make_initramfs(packages: Path, work: Path) -> None:
         # busybox's acpid runs this file when the power button is pressed.
         "etc/acpi/PWRF/00000080": _HERE / "power-button",
         "bin/busybox": packages / "bin/busybox",
+        "bin/fail": _HERE / "fail",
         "bin/qemu-ga": agent,
         **{library.lstrip("/"): Path(library) for library in libraries},
         **{f"lib/modules/{n:02}.ko": modules[m] for n, m in enumerate(_MODULES)},
