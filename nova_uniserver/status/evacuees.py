@@ -26,6 +26,7 @@ from nova_uniserver.policy.scheduling import stores
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.status.zone_ties import ZoneTieReader
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,7 @@ class EvacueeReader:
     def __post_init__(self) -> None:
         self._placement = PlacementApi(self.compute.access)
         self._reader = FeatureReader(self.compute)
+        self._zone_ties = ZoneTieReader(self.compute)
         #: By host. Outside an evacuation, a history changes only with its server.
         self._known: dict[str, dict[str, Evacuee]] = {}
 
@@ -67,8 +69,8 @@ class EvacueeReader:
         """Return the servers of a fenced host. An unchanged one costs no call."""
         known, found = self._known.get(host, {}), {}
         servers = self.compute.servers_on(host, expected=known)
-        new = any(s.id not in known or known[s.id].unreadable for s in servers)
-        shared = self._shared() if new else set()
+        new = (s for s in servers if s.id not in known or known[s.id].unreadable)
+        shared = self._shared({each.node for each in new if each.node})
         for server in servers:
             last = known.get(server.id)
             if last and last.server == server and _is_stable(last, record):
@@ -104,8 +106,12 @@ class EvacueeReader:
                         host,
                         reason="history_unreadable",
                     )
-        self._known[host] = found
-        return list(found.values())
+        self._known[host] = self._with_zone_ties(host, record, found)
+        return self.last(host)
+
+    def last(self, host: str) -> list[Evacuee]:
+        """Return the host's servers as they were last read, without any call."""
+        return list(self._known.get(host, {}).values())
 
     def with_history(self, each: Evacuee) -> Evacuee:
         """Return the evacuee with all its actions and migrations, or raise Refused."""
@@ -146,10 +152,23 @@ class EvacueeReader:
             for name in self._placement.providers(state, *acting).values()
         }
 
-    def _shared(self) -> set[str]:
-        """Return the names of the providers whose hosts have published a store."""
+    def _with_zone_ties(
+        self, host: str, record: RecoveryRecord, found: dict[str, Evacuee]
+    ) -> dict[str, Evacuee]:
+        servers = [(each.server, each.case.fault) for each in found.values()]
+        tied = self._zone_ties.read(host, record.zone, servers) if record.zone else {}
+        return {
+            server: dataclasses.replace(
+                each, case=dataclasses.replace(each.case, zone_tie=tied.get(server))
+            )
+            for server, each in found.items()
+        }
+
+    def _shared(self, nodes: Collection[str]) -> set[str]:
+        """Return those of these providers whose hosts have published a store."""
+        find, trait = self._placement.find, ("required", marks.SHARED_DISKS)
         with suppress_refusal(HTTPStatus.BAD_REQUEST):
-            return set(self._placement.providers(marks.SHARED_DISKS).values())
+            return {node for node in nodes if find([("name", node), trait])}
         # No host has created the trait yet.
         return set()
 

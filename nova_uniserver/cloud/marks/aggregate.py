@@ -14,6 +14,7 @@ from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import FORMAT, published_settings
 from nova_uniserver.exception import Refused
+from nova_uniserver.policy.recovery.zones import ZoneLoss
 
 #: The aggregate that holds all marks but a rack's, unless it has been renamed. It has
 #: no hosts.
@@ -38,6 +39,8 @@ class Order:
     #: The host's last heartbeat when it was given. A later one cancels the order.
     stamp: str | None
     confirm_off: bool = False
+    #: Set if the operator confirms that the host's whole zone is off.
+    zone: ZoneLoss | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,8 @@ class RecoveryRecord:
     vouched: bool = False
     #: Whether the forced-down flag is ours to clear.
     forced: bool = False
+    #: Set while the host's whole zone is lost.
+    zone: ZoneLoss | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,6 +72,8 @@ class EvacuationCase:
     can_arrive_stopped: bool = False
     #: Whether it is known to have no disk in its folder. Read only during a resize.
     disks_outside_folder: bool = False
+    #: Why it cannot leave its availability zone, while all of that is lost.
+    zone_tie: Reason | None = None
 
 
 class WantedPower(enum.Enum):
@@ -222,6 +224,8 @@ def _server_obstacle(
         may_lose_data=settings.rebuild_local_disks,
     ):
         return obstacle.reason
+    if case.zone_tie:
+        return case.zone_tie
     if (count := failures(case)) >= settings.max_attempts:
         return Reason("too_many_failures", f"its evacuation has failed {count} times")
     return None
