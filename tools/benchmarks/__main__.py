@@ -11,6 +11,7 @@ from tools.benchmarks import (
     crowded,
     drain,
     experiment,
+    network_outage,
     preemption_race,
     recovery,
     simulate,
@@ -25,12 +26,13 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "drain": drain.run,
     "watch": crowded.watch,
     "recovery": recovery.run,
+    "network-outage": network_outage.run,
     "preemption-race": preemption_race.run,
     "chaos": chaos.run,
     "experiment": experiment.run,
     "simulate": simulate.run,
 }
-_RANDOM = ("recovery", "preemption-race", "chaos", "experiment")
+_RANDOM = ("recovery", "network-outage", "preemption-race", "chaos", "experiment")
 
 
 def main() -> int:
@@ -57,7 +59,17 @@ def main() -> int:
         action="store_true",
         help="with ceph, do harm on purpose, to see that the checker notices",
     )
-    options["chaos"]("--faults", type=int, default=30, help="(default: 30)")
+    options["network-outage"]("--outages", type=int, default=20, help="(default: 20)")
+    options["chaos"](
+        "--faults", type=int, default=chaos.FAULTS, help=f"(default: {chaos.FAULTS})"
+    )
+    options["chaos"](
+        "--only",
+        nargs="+",
+        choices=sorted(set(chaos.CEPH_DECK)),
+        metavar="KIND",
+        help="draw only these kinds of fault: %(choices)s",
+    )
     options["chaos"](
         "--lying-fence",
         action="store_true",

@@ -1,36 +1,47 @@
 """Random faults hit a cloud of libvirt hosts, and a checker counts the harm."""
 
+import collections
 import contextlib
+import datetime
 import functools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
 
-from keystoneauth1.exceptions import ClientException
+from keystoneauth1.exceptions import ClientException, Conflict
 
+from tools.benchmarks import moments, recovery, restart_audit
+from tools.benchmarks.boot_watch import BootWatch
 from tools.benchmarks.chaos_guests import CountingGuests, Guests, Harm, LinuxGuests
-from tools.benchmarks.faults import Faults, mend
+from tools.benchmarks.faults import Faults, guests_on, mend
+from tools.benchmarks.guest_faults import PATIENCE, GuestFaults
 from tools.benchmarks.qemu_watch import QemuWatch
 from tools.labcloud import lab
 from tools.labcloud.client import HOST, TASK, Client
 from tools.labcloud.control import Control, in_parallel
-from tools.labcloud.host import Host
+from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.linux_guest.consoles import ConsoleWatch
 from tools.labcloud.plan import LabError, Options, Plan
 from tools.labcloud.waiting import until
 
-HOSTS = 4
+HOSTS, FAULTS = 4, 30
+GUEST_FAULTS = (
+    *("kill_guest", "panic_guest", "hang_guest"),
+    *("power_off_guest", "stop_server"),
+)
 # Each deck of faults is shuffled, so that every kind comes up.
 DECK = (
-    *("kill", "kill", "freeze", "freeze", "partition", "partition", "dead_bmc"),
+    *("kill", "kill", "hang", "freeze", "partition", "partition", "dead_bmc"),
+    *("cut_storage", "clean_reboot", "unclean_reboot", *GUEST_FAULTS),
     *("storm", "storm", "kill_compute", "kill_recovery", "kill_recovery"),
     *("kill_scheduler", "queue_outage", "database_outage"),
 )
-CEPH_FAULTS = ("cinder_outage", "neutron_outage", "ceph_outage")
+_CEPH_OUTAGES = ("cinder_outage", "neutron_outage", "ceph_outage")
+CEPH_DECK = (*DECK, *_CEPH_OUTAGES, "kill_with_bmc")
 _OF_THE_CONTROL_PLANE = (
-    *CEPH_FAULTS,
+    *_CEPH_OUTAGES,
     "kill_recovery",
     "kill_scheduler",
     "queue_outage",
@@ -45,6 +56,8 @@ _OPTIONS: Options = {
         "rpc_response_timeout": 20,
         "long_rpc_timeout": 60,
         "vif_plugging_timeout": 90,
+        # With this report a host shows that it still reaches its storage.
+        "update_resources_interval": 15,
     },
     # Or every host would soon be Unreliable for good.
     "uniserver": {"bin_width": 1, "probation": 15},
@@ -57,6 +70,8 @@ _OPTIONS: Options = {
         "agent_timeout": 6,
         "retry_interval": 3,
     },
+    "uniserver_guests": {"boot_time": 45, "watch_interval": 2, "max_restarts": 100},
+    "uniserver_storage": {"probe_interval": 3, "storage_timeout": 20},
     "uniserver_evacuation": {
         "retry_interval": 3,
         "max_retry_interval": 20,
@@ -66,16 +81,27 @@ _OPTIONS: Options = {
 
 
 def run(
-    seed: int, faults: int, lying_fence: bool, sabotage: bool, profile: str
+    seed: int,
+    faults: int,
+    only: Sequence[str] | None,
+    lying_fence: bool,
+    sabotage: bool,
+    profile: str,
 ) -> dict[str, Any]:
     """Random faults hit real guests, and a checker counts the harm."""
     began, plan = time.monotonic(), Plan.new(HOSTS, ceph=profile == "ceph")
+    deck, chance = CEPH_DECK if plan.ceph else DECK, random.Random(seed)
     if sabotage and not plan.ceph:
         raise LabError("--sabotage needs --profile ceph")
+    if unknown := sorted(set(only or ()) - set(deck)):
+        raise LabError(f"--only: {unknown[0]} needs --profile ceph")
+    kinds = draw(only or deck, faults, chance)
     with lab.running(plan, _OPTIONS), ConsoleWatch() as consoles:
         guests = LinuxGuests(plan, consoles) if plan.ceph else CountingGuests(plan)
-        storm = _Storm(plan, guests, random.Random(seed))
-        result = storm.run(faults, lying_fence, sabotage)
+        with BootWatch(guests.ids, guests.output) as boots:
+            result = _Storm(plan, guests, boots, chance).run(
+                kinds, lying_fence, sabotage
+            )
         if isinstance(guests, LinuxGuests):
             result["acknowledged_writes"] = guests.acknowledged_writes()
     return {
@@ -85,23 +111,33 @@ def run(
     }
 
 
+def draw(deck: Sequence[str], count: int, chance: random.Random) -> list[str]:
+    kinds: list[str] = []
+    while len(kinds) < count:
+        kinds += chance.sample(deck, len(deck))
+    return kinds[:count]
+
+
 class _Storm:
-    def __init__(self, plan: Plan, guests: Guests, chance: random.Random) -> None:
-        self._guests, self._chance, self._say = guests, chance, lab.progress()
+    def __init__(
+        self, plan: Plan, guests: Guests, boots: BootWatch, chance: random.Random
+    ) -> None:
+        self._guests, self._boots = guests, boots
+        self._chance, self._say = chance, lab.progress()
         self._admin, self._control = Client(plan), Control(plan)
         self._hosts = [Host(plan, name) for name in plan.hosts]
         self._faults = Faults(self._admin, self._control)
-        self._deck = (*DECK, *CEPH_FAULTS) if plan.ceph else DECK
+        self._guest_faults = GuestFaults(self._admin, boots)
         #: By host, or None for the control plane.
         self._running: dict[str | None, futures.Future[None]] = {}
 
-    def run(self, count: int, lying: bool, sabotage: bool) -> dict[str, Any]:
+    def run(self, kinds: list[str], lying: bool, sabotage: bool) -> dict[str, Any]:
         with QemuWatch(self._guests.ids) as watch, futures.ThreadPoolExecutor() as pool:
             if any(self._await_health(watch, HEALING).values()):
                 raise LabError("the guests are not well before the first fault")
+            recovery.await_trust(self._admin, [host.name for host in self._hosts])
             for host in self._hosts if lying else ():
                 host.bmc.lying.touch()
-            kinds = self._draw(count)
             for number, kind in enumerate(kinds, 1):
                 self._say(f"fault {number}: {self._begin(kind, pool)}")
                 time.sleep(self._chance.uniform(*GAP))
@@ -115,42 +151,83 @@ class _Storm:
                     raise LabError("the guests are not well before the sabotage")
                 self._guests.sabotage()
                 harm = self._await_health(watch, 0)
-        harm = _joined(harm, self._guests.lasting_harm())
+        harm = _joined(harm, self._guests.lasting_harm()) | self._wrong_restarts()
         for name, found in harm.items():
             for each in list(found)[:10]:
                 self._say(f"{name}: {each}")
+        recovered = [each.kind for each in self._faults.outages if each.recovered]
         return {
             "faults": len(kinds),
+            "kinds": collections.Counter(sorted(kinds)),
             "host_outages": len(self._faults.outages),
-            "hosts_recovered": sum(each.recovered for each in self._faults.outages),
+            "hosts_recovered": len(recovered),
+            "recovered_after": collections.Counter(sorted(recovered)),
+            "restarts": sum(len(self._boots.boots(e)[1:]) for e in self._guests.ids),
             "double_runs": len(watch.twice),
             "healthy_hosts_fenced": self._healthy_hosts_fenced(),
             **{name: len(found) for name, found in harm.items()},
         }
 
-    def _draw(self, count: int) -> list[str]:
-        kinds: list[str] = []
-        while len(kinds) < count:
-            kinds += self._chance.sample(self._deck, len(self._deck))
-        return kinds[:count]
-
     def _begin(self, kind: str, pool: futures.Executor) -> str:
-        fault: Callable[..., None] = getattr(self._faults, kind)
         seconds, pick = self._chance.uniform(*DURATION), self._chance.random()
         if kind in _OF_THE_CONTROL_PLANE:
-            until(lambda: None not in self._busy(), "the last outage", timeout=900)
-            self._running[None] = pool.submit(fault, seconds)
+            self._await_control_plane()
+            self._running[None] = pool.submit(getattr(self._faults, kind), seconds)
             return kind
         until(
             lambda: len(self._busy() - {None}) < _HOSTS_AT_ONCE, "a host", timeout=900
         )
-        free = [host for host in self._hosts if host.name not in self._busy()]
+        if kind in GUEST_FAULTS:
+            what = f"a running guest for {kind}"
+            return until(lambda: self._hit_guest(kind, pick, pool), what, HEALING, 1)
         # An empty host has nothing to lose.
-        choices = [host for host in free if _guests_on(host)] or free
+        choices = [host for host in self._free() if guests_on(host)] or self._free()
         host = choices[int(pick * len(choices))]
         mend(host)
-        self._running[host.name] = pool.submit(fault, host, seconds)
+        if kind == "clean_reboot":
+            self._announce_stop(host)
+        self._running[host.name] = pool.submit(
+            getattr(self._faults, kind), host, seconds
+        )
         return f"{kind} on {host.name}"
+
+    def _hit_guest(self, kind: str, pick: float, pool: futures.Executor) -> str | None:
+        """Hit a guest if one runs. Its host has no other fault until it is back."""
+        found = [
+            (h, s) for h in self._free() for s in self._guest_faults.targets(h)[:1]
+        ]
+        if not found:
+            self._mend_hosts(self._free())
+            return None
+        host, server = found[int(pick * len(found))]
+        if kind == "stop_server":
+            # Nova would lose the request.
+            self._await_control_plane()
+        # The guest may just have left.
+        with contextlib.suppress(LabError, Conflict):
+            outcome = getattr(self._guest_faults, kind)(host, server)
+            self._running[host.name] = pool.submit(outcome)
+            return f"{kind} {server} on {host.name}"
+        return None
+
+    def _announce_stop(self, host: Host) -> None:
+        """Stop the host's service while it can say so, or the stop is not clean."""
+
+        def is_up() -> bool:
+            mend(host)
+            return bool(self._admin.service(host.name)["state"] == "up")
+
+        self._await_control_plane()
+        until(is_up, f"{host.name} to rejoin", HEALING)
+        moments.await_heartbeat(self._admin, host.name)
+        host.stop(SERVICE)
+
+    def _await_control_plane(self) -> None:
+        until(lambda: None not in self._busy(), "the last outage", timeout=900)
+
+    def _free(self) -> list[Host]:
+        busy = self._busy()
+        return [host for host in self._hosts if host.name not in busy]
 
     def _busy(self) -> set[str | None]:
         for key, job in list(self._running.items()):
@@ -162,7 +239,7 @@ class _Storm:
         """Return the harm once there is none, or once the time is up."""
         servers, deadline = self._guests.ids, time.monotonic() + patience
         while time.monotonic() < deadline + HEALING:
-            self._mend_hosts()
+            self._mend_hosts(self._hosts)
             self._guests.note_progress()
             time.sleep(_LOOK)
             with contextlib.suppress(ClientException):
@@ -175,18 +252,18 @@ class _Storm:
                     return harm
         raise LabError("the APIs have not come back")
 
-    def _mend_hosts(self) -> None:
+    def _mend_hosts(self, hosts: Sequence[Host]) -> None:
         """Start each host that is off. A fence may land after the last fault."""
-        in_parallel(*(functools.partial(mend, host) for host in self._hosts))
+        in_parallel(*(functools.partial(mend, host) for host in hosts))
 
     def _all_released(self) -> bool:
-        self._mend_hosts()
+        self._mend_hosts(self._hosts)
         services = (self._admin.service(host.name) for host in self._hosts)
         return all(each["state"] == "up" for each in services)
 
     def _lost(self, servers: list[str], watch: QemuWatch) -> set[str]:
         """Those that are not ACTIVE, or do not run on the host that Nova names."""
-        guests = {host.name: _guests_on(host) for host in self._hosts}
+        guests = {host.name: guests_on(host) for host in self._hosts}
         return {
             each["id"]
             for each in map(self._admin.server, servers)
@@ -204,19 +281,33 @@ class _Storm:
     def _healthy_hosts_fenced(self) -> int:
         return sum(
             not any(
-                each.host == host.name and each.began <= moment <= each.ended
+                each.host == host.name and each.justifies_fence(moment)
                 for each in self._faults.outages
             )
             for host in self._hosts
             for moment in host.bmc.cuts()
         )
 
+    def _wrong_restarts(self) -> Harm:
+        causes = list(self._guest_faults.causes)
+        for host in self._hosts:
+            cuts, evacuations = host.bmc.cuts(), self._evacuations(host)
+            for outage in self._faults.outages:
+                if outage.host == host.name:
+                    causes += outage.causes(cuts, evacuations)
+        boots = {each: self._boots.boots(each) for each in self._guests.ids}
+        return {
+            "needless_restarts": restart_audit.needless_restarts(boots, causes),
+            "missed_restarts": restart_audit.missed_restarts(boots, causes, PATIENCE),
+        }
 
-def _guests_on(host: Host) -> set[str]:
-    """Return the host's guests, or none if a fence has just switched it off."""
-    with contextlib.suppress(LabError):
-        return host.guests()
-    return set()
+    def _evacuations(self, host: Host) -> list[float]:
+        """Return when each evacuation from the host was requested."""
+        path = f"/os-migrations?migration_type=evacuation&source_compute={host.name}"
+        return [
+            datetime.datetime.fromisoformat(f"{each['created_at']}Z").timestamp()
+            for each in self._admin.call("compute", "GET", path)["migrations"]
+        ]
 
 
 def _joined(first: Harm, second: Harm) -> Harm:

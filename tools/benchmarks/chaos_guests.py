@@ -1,12 +1,18 @@
 """The guests of the chaos benchmark, and the harm to their disks and networks."""
 
 import abc
+import collections
+import contextlib
 import itertools
+import re
 from collections.abc import Collection, Sequence
 from concurrent import futures
 from pathlib import Path
+from typing import Any
 
-from tools.labcloud import population
+from tools.benchmarks.boot_watch import Output
+from tools.benchmarks.guest_faults import WATCH_TIMEOUT
+from tools.labcloud import guest, population
 from tools.labcloud.ceph_profile import ceph
 from tools.labcloud.ceph_profile.servers import Kind, Server, Servers
 from tools.labcloud.client import HOST, Client
@@ -25,6 +31,10 @@ class Guests(abc.ABC):
     ids: list[str]
 
     @abc.abstractmethod
+    def output(self, server: str) -> Output:
+        """Return how far the guest's boots have got on its console."""
+
+    @abc.abstractmethod
     def note_progress(self) -> None:
         """Note what the guests have done so far. `passing_harm` expects more."""
 
@@ -41,10 +51,12 @@ class CountingGuests(Guests):
     PRIORITIES = (3, 3, 2, 2, 1, 1, 0, 0)
 
     def __init__(self, plan: Plan) -> None:
-        admin, self._control = Client(plan), Control(plan)
+        admin = Client(plan)
+        #: The shared file system, as its server has it.
+        self._brick = Path(f"/proc/{Control(plan).pid}/root/run/brick")
         image = population.image_ids(admin)[0]
         self.ids = [
-            admin.boot(f"priority-{priority}", image, host=host)
+            admin.boot(f"priority-{priority}", image, host=host, **_watched("output"))
             for priority, host in zip(self.PRIORITIES, itertools.cycle(plan.hosts))
         ]
         for server in self.ids:
@@ -52,6 +64,12 @@ class CountingGuests(Guests):
         self._disks = {server: self._disk(server) for server in self.ids}
         if None in self._disks.values():
             raise LabError("the guests' disks are not where the checker looks")
+
+    def output(self, server: str) -> Output:
+        with contextlib.suppress(FileNotFoundError):
+            log = (self._brick / server / "console.log").read_text("latin-1")
+            return {str(each.boots): each.counter for each in guest.lines(log[-100:])}
+        return {}
 
     def note_progress(self) -> None:
         """The watch on QEMU sees these guests run."""
@@ -65,7 +83,7 @@ class CountingGuests(Guests):
 
     def _disk(self, server: str) -> int | None:
         """Return the identity of the server's file on the storage server."""
-        disk = Path(f"/proc/{self._control.pid}/root/run/brick", server, "disk")
+        disk = self._brick / server / "disk"
         return disk.stat().st_ino if disk.exists() else None
 
 
@@ -76,12 +94,17 @@ class LinuxGuests(Guests):
         self._plan, self._consoles, self._checks = plan, consoles, Servers(plan)
 
         def boot(priority: int, kind: Kind, host: str) -> Server:
-            return self._checks.boot(kind, f"priority-{priority}", host=host)
+            flavor = f"priority-{priority}"
+            return self._checks.boot(kind, flavor, host=host, **_watched("agent"))
 
         kinds, hosts = itertools.cycle(Kind), itertools.cycle(plan.hosts)
         with futures.ThreadPoolExecutor() as pool:
             self._servers = list(pool.map(boot, self.PRIORITIES, kinds, hosts))
         self.ids = [each.id for each in self._servers]
+
+    def output(self, server: str) -> Output:
+        line = r"(?m)^(?:booted|record \S+ \d+) ([0-9a-f]{8})\r?$"
+        return collections.Counter(re.findall(line, self._consoles.text(server)))
 
     def note_progress(self) -> None:
         self._noted = {each: self._consoles.acknowledged(each) for each in self.ids}
@@ -133,6 +156,12 @@ class LinuxGuests(Guests):
     def _has_written(self, server: Server) -> bool:
         new = self._consoles.acknowledged(server.id) - self._noted[server.id]
         return {record.disk for record in new} == server.disks
+
+
+def _watched(mode: str) -> dict[str, Any]:
+    """Return the fields of a new server whose owner wants it reset when it hangs."""
+    timeout = str(WATCH_TIMEOUT)
+    return {"metadata": {"uniserver:watch": mode, "uniserver:watch_timeout": timeout}}
 
 
 def _other(hosts: Sequence[str], host: str) -> str:

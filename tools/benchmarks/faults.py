@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 
 from keystoneauth1.exceptions import ClientException
 
+from tools.benchmarks.restart_audit import Cause
 from tools.labcloud.client import Client
 from tools.labcloud.control import RECOVERY, Control
 from tools.labcloud.host import SERVICE, Host
@@ -15,17 +16,39 @@ from tools.labcloud.plan import LabError
 
 #: Seconds after a host is reachable again in which a fence decided before may land.
 GRACE = 8.0
+# Seconds that are added to a fault whose recovery takes long.
+_SLOW = 90.0
 
 
 @dataclasses.dataclass
 class Outage:
-    """A time in which a host was not healthy."""
+    """A time in which a host was out of service."""
 
     host: str
+    kind: str
+    #: All that were on the host during that time.
+    servers: set[str]
     began: float = dataclasses.field(default_factory=time.time)
     ended: float = math.inf
     #: It had servers, and all of them left while it was out.
     recovered: bool = False
+
+    def justifies_fence(self, moment: float) -> bool:
+        return self.kind != "clean_reboot" and self.began <= moment <= self.ended
+
+    def causes(
+        self, cuts: Collection[float], evacuations: Collection[float]
+    ) -> list[Cause]:
+        """Return the restarts that it explains, given when its host was fenced.
+
+        The arguments are the times of the host's power cuts and evacuations.
+        """
+        spans = [(cut, cut) for cut in cuts if self.justifies_fence(cut)]
+        fenced = any(self.began <= each <= self.ended for each in (*cuts, *evacuations))
+        # Guests go on after a freeze, with their disks.
+        if self.kind != "freeze" and not (self.kind == "clean_reboot" and fenced):
+            spans.append((self.began, self.ended))
+        return [Cause(server, *span) for server in self.servers for span in spans]
 
 
 @dataclasses.dataclass
@@ -35,21 +58,43 @@ class Faults:
     outages: list[Outage] = dataclasses.field(default_factory=list)
 
     def kill(self, host: Host, seconds: float) -> None:
-        self._disable(host, seconds, host.kill, lambda: None)
+        self._disable("kill", host, seconds, host.kill)
+
+    def kill_with_bmc(self, host: Host, seconds: float) -> None:
+        # The BMC must time out, and then the host's watches in Ceph.
+        self._disable("kill_with_bmc", host, seconds + _SLOW, host.kill_with_bmc)
+
+    def hang(self, host: Host, seconds: float) -> None:
+        self._disable("hang", host, seconds, host.hang, host.resume)
 
     def freeze(self, host: Host, seconds: float) -> None:
-        self._disable(host, seconds, host.freeze, host.thaw)
+        self._disable("freeze", host, seconds, host.freeze, host.thaw)
 
     def partition(self, host: Host, seconds: float) -> None:
-        self._disable(host, seconds, host.cut, host.heal)
+        self._disable("partition", host, seconds, host.cut, host.heal)
+
+    def cut_storage(self, host: Host, seconds: float) -> None:
+        self._disable("cut_storage", host, seconds + _SLOW, host.cut_storage, host.heal)
 
     def dead_bmc(self, host: Host, seconds: float) -> None:
-        """Just when it is needed."""
+        """Cut a host off while its BMC hangs. With Ceph its guests go on writing."""
         host.bmc.dead.touch()
         try:
-            self.partition(host, seconds / 2)
+            cut = host.cut_management if host.plan.ceph else host.cut
+            self._disable("dead_bmc", host, seconds / 2, cut, host.heal)
         finally:
-            host.bmc.dead.unlink()
+            host.bmc.dead.unlink(missing_ok=True)
+
+    def clean_reboot(self, host: Host, seconds: float) -> None:
+        """Stay in the firmware for longer than silence."""
+        with self._outage("clean_reboot", host):
+            host.reboot(cleanly=True, seconds=seconds / 2)
+
+    def unclean_reboot(self, host: Host, seconds: float) -> None:
+        """Come back about when the fence is due."""
+        with self._outage("unclean_reboot", host):
+            if host.reboot(cleanly=False, seconds=seconds / 10):
+                time.sleep(GRACE)
 
     def storm(self, host: Host, seconds: float) -> None:
         for _ in range(4):
@@ -93,32 +138,56 @@ class Faults:
 
     def _disable(
         self,
+        kind: str,
         host: Host,
         seconds: float,
         damage: Callable[[], None],
-        undo: Callable[[], None],
+        undo: Callable[[], None] = lambda: None,
     ) -> None:
-        outage, had = Outage(host.name), self.servers_on(host)
+        had = self.servers_on(host)
+        with self._outage(kind, host) as outage:
+            damage()
+            while time.time() < outage.began + seconds and not outage.recovered:
+                time.sleep(1)
+                now = self.servers_on(host)
+                outage.servers |= now or set()
+                outage.recovered = bool(had) and now == set()
+                had = had or now
+            # A fence may switch it off at any moment.
+            with contextlib.suppress(LabError):
+                undo()
+            if host.on:
+                time.sleep(GRACE)
+            # The block in Ceph of a host that has kept running ends only with a reboot.
+            if host.plan.ceph and host.on and self._is_forced_down(host):
+                host.kill()
+
+    @contextlib.contextmanager
+    def _outage(self, kind: str, host: Host) -> Iterator[Outage]:
+        """Record an outage, which ends when the host runs its service again."""
+        outage = Outage(host.name, kind, guests_on(host))
         self.outages.append(outage)
-        damage()
-        while time.time() < outage.began + seconds and not outage.recovered:
-            time.sleep(1)
-            now = self.servers_on(host)
-            outage.recovered = bool(had) and now == set()
-            had = had or now
-        # A fence may switch it off at any moment.
-        with contextlib.suppress(LabError):
-            undo()
-        if host.on:
-            time.sleep(GRACE)
+        yield outage
         mend(host)
         outage.ended = time.time()
+
+    def _is_forced_down(self, host: Host) -> bool:
+        with contextlib.suppress(ClientException):
+            return bool(self.admin.service(host.name)["forced_down"])
+        return False
 
     def servers_on(self, host: Host) -> set[str] | None:
         """None while the API fails."""
         with contextlib.suppress(ClientException):
             return self.admin.servers_on(host.name)
         return None
+
+
+def guests_on(host: Host) -> set[str]:
+    """Return the host's guests, or none if a fence has just switched it off."""
+    with contextlib.suppress(LabError):
+        return host.guests()
+    return set()
 
 
 def mend(host: Host) -> None:

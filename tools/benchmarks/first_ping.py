@@ -1,9 +1,11 @@
-"""How soon the Linux guests of a killed host answer again, with default options."""
+"""How soon the Linux guests answer again after a power loss, with default options."""
 
 import random
 import time
 from concurrent import futures
 
+from tools.benchmarks import moments
+from tools.benchmarks.moments import NOVA_BEAT
 from tools.labcloud import lab
 from tools.labcloud.ceph_profile import network
 from tools.labcloud.ceph_profile.servers import Kind, Server, Servers
@@ -13,7 +15,7 @@ from tools.labcloud.linux_guest.consoles import ConsoleWatch
 from tools.labcloud.plan import LabError, Options, Plan
 from tools.labcloud.waiting import until
 
-HOSTS, NOVA_BEAT = 3, 10
+HOSTS = 3
 _OPTIONS: Options = {
     "DEFAULT": {"report_interval": NOVA_BEAT},
     "uniserver_recovery": {"interval": 10, "restore_delay": 60},
@@ -22,11 +24,11 @@ _OPTIONS: Options = {
 
 def rounds(seed: int, count: int) -> list[dict[str, float]]:
     """Kill a host with one server of each kind, and return each round's seconds."""
-    chance = random.Random(seed)
+    shares = moments.draw(random.Random(seed), count)
     plan = Plan.new(HOSTS, ceph=True)
     with lab.running(plan, _OPTIONS), ConsoleWatch() as consoles:
         trial = _Trial(plan, consoles)
-        return [trial.round(number, chance) for number in range(count)]
+        return [trial.round(number, share) for number, share in enumerate(shares)]
 
 
 class _Trial:
@@ -39,15 +41,14 @@ class _Trial:
         for server in self._servers:
             self._times_until_well(server, "", time.time())
 
-    def round(self, number: int, chance: random.Random) -> dict[str, float]:
+    def round(self, number: int, share: float) -> dict[str, float]:
         source, destination, spare = (
             self._hosts[(number + each) % HOSTS] for each in range(3)
         )
         # The servers stay together, for the next round.
         self._admin.set_service(destination.name, status="enabled")
         self._admin.set_service(spare.name, status="disabled")
-        # A host dies at any point between two heartbeats.
-        time.sleep(chance.uniform(0, NOVA_BEAT))
+        moments.await_moment(self._admin, source.name, share * NOVA_BEAT)
         killed = time.time()
         source.kill()
         with futures.ThreadPoolExecutor() as pool:

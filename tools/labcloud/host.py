@@ -44,6 +44,7 @@ class Host(Node):
             )
         super().__init__(name)
         self.plan, self.address = plan, plan.address(name)
+        self.fake = plan.fake and name not in plan.real
         self.storage_address = plan.address(name, STORAGE_NETWORK)
         self.bmc, self._switches = Bmc(plan, name), switches.of(plan)
         self.values = self.home / "injector-values"
@@ -218,7 +219,7 @@ class Host(Node):
             ceph.mount_configuration(self)
             network.start_open_vswitch(self)
             ssh.start(self)
-        if not self.plan.fake:
+        if not self.fake:
             self.start_libvirt()
 
     def _stop_system(self) -> None:
@@ -276,9 +277,7 @@ class Host(Node):
     def _write_conf(self) -> Path:
         helper = {"helper_command": BIN / "privsep-helper"}
         driver = (
-            "fake.FakeDriverWithoutFakeNodes"
-            if self.plan.fake
-            else "libvirt.LibvirtDriver"
+            "fake.FakeDriverWithoutFakeNodes" if self.fake else "libvirt.LibvirtDriver"
         )
         own: Options = {
             "DEFAULT": {
@@ -303,7 +302,7 @@ class Host(Node):
             "filter_scheduler": {"track_instance_changes": False},
             # A fake host has no disks to lose.
             "uniserver": {"poll_interval": 1, "disk_store": "none"}
-            if self.plan.fake
+            if self.fake
             else {"poll_interval": 1},
             # The machine's own hardware is no part of the lab.
             "uniserver_sources": {"enabled": ""},

@@ -57,6 +57,8 @@ class Plan:
     ceph: bool = False
     #: The git commit of the release that it starts with, or none for the checkout.
     release: str = ""
+    #: The hosts of a fake lab that have libvirt and QEMU, on local disks.
+    real: list[str] = dataclasses.field(default_factory=list)
     ready: bool = False
 
     @classmethod
