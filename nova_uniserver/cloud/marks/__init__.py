@@ -10,7 +10,7 @@ from nova_uniserver.cloud import codec
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.recovery import restore
-from nova_uniserver.policy.scheduling.placement import HostStatus
+from nova_uniserver.policy.scheduling.placement import HostStatus, StoragePath
 
 #: Later formats may add stats, traits and fields, but never change what these mean.
 FORMAT = 1
@@ -22,10 +22,12 @@ BLIND = PREFIX + "BLIND"
 DRY_RUN = PREFIX + "DRY_RUN"
 SHARED_DISKS = PREFIX + "SHARED_DISKS"
 STOPPED = PREFIX + "STOPPED"
+STORAGE_LOST = PREFIX + "STORAGE_LOST"
 USER_PREFIX = PREFIX + "USER_"
 #: The traits that a host writes itself. It leaves all others alone.
 HOST_TRAITS = frozenset(
     {*STATE_TRAITS.values(), EXTENDED, BLIND, DRY_RUN, SHARED_DISKS, STOPPED}
+    | {STORAGE_LOST}
 )
 
 #: The owner of every hold in placement.
@@ -41,7 +43,15 @@ REQUEST_PREFIX = f"req-{_UUID_START}"
 # Placement's limit for a user id.
 _NOTE_LENGTH = 255
 # The stats that _status takes, in its order.
-_FIELDS = ("state", "margins", "blind", "dry_run", "store", "verifies_images")
+_FIELDS = (
+    "state",
+    "margins",
+    "blind",
+    "dry_run",
+    "store",
+    "verifies_images",
+    "storage",
+)
 _STATS = [f"uniserver_{name}" for name in _FIELDS]
 
 
@@ -110,6 +120,7 @@ def traits(status: HostStatus) -> set[str]:
         BLIND: status.blind,
         DRY_RUN: status.dry_run,
         SHARED_DISKS: bool(status.store),
+        STORAGE_LOST: status.storage is not StoragePath.OK,
     }
     return {trait for trait, applies in flags.items() if applies}
 
@@ -125,6 +136,7 @@ def stats(status: HostStatus) -> dict[str, str]:
         "uniserver_blind": str(status.blind),
         "uniserver_dry_run": str(status.dry_run),
         "uniserver_store": status.store,
+        "uniserver_storage": status.storage.value,
     }
 
 
@@ -138,7 +150,8 @@ def status(stats: Mapping[str, str] | None) -> HostStatus:
 # The scheduler reads every host for every request, and most are alike.
 @functools.lru_cache(1024)
 def _status(*values: str | None) -> HostStatus:
-    state, margins, blind, dry_run, store, verifies = values
+    state, margins, blind, dry_run, store, verifies, storage = values
+    paths = {None: StoragePath.OK} | {each.value: each for each in StoragePath}
     return HostStatus(
         {each.value: each for each in State}.get(state or "", State.UNRELIABLE),
         Margins.NOMINAL if margins == Margins.NOMINAL else Margins.EXTENDED,
@@ -146,4 +159,5 @@ def _status(*values: str | None) -> HostStatus:
         dry_run=dry_run == "True",
         store=store or "",
         verifies_images=None if verifies is None else verifies != "False",
+        storage=paths.get(storage, StoragePath.LOST),
     )

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nova_uniserver.cloud import codec, marks
+from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.scheduling.placement import HostStatus
 
 _KEY, _GUESTS_KEY = "uniserver", "uniserver_guests"
@@ -45,6 +46,7 @@ class HostSummary:
     revision: int = 0
     #: The options that other services compare or use, as conf.shared summarizes them.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    storage: StorageReport = dataclasses.field(default_factory=StorageReport)
 
     @property
     def traits(self) -> set[str]:

@@ -19,6 +19,15 @@ _LATE, _OVERDUE = 1.5, 2.5
 _BROKEN = 2
 
 
+class StoragePath(enum.StrEnum):
+    """Whether a host reaches the shared storage that it uses."""
+
+    OK = "ok"
+    #: It has lost only a Ceph cluster that holds volumes.
+    VOLUMES_LOST = "volumes lost"
+    LOST = "lost"
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class HostStatus:
     """What a host publishes. The defaults stand for one that publishes nothing."""
@@ -31,6 +40,7 @@ class HostStatus:
     store: str = ""
     #: Whether it refuses an unsigned image, such as a snapshot. None if unknown.
     verifies_images: bool | None = None
+    storage: StoragePath = StoragePath.OK
 
 
 class Purpose(enum.StrEnum):
@@ -99,7 +109,7 @@ def admits(
 ) -> bool:
     """Return whether the server may go to the host, if only as a last resort."""
     host = _binding(host)
-    if host.state is State.UNAVAILABLE:
+    if host.state is State.UNAVAILABLE or host.storage is not StoragePath.OK:
         return False
     if purpose is Purpose.DRAIN:
         return host.state is State.RELIABLE and suits(host, rank, settings)

@@ -1,0 +1,129 @@
+"""Decides whether a host has lost a store, and whether its guests are stuck.
+
+A probe that fails shows only that the compute service does not reach the store. That
+the guests cannot work needs evidence from the guests themselves.
+"""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from nova_uniserver.policy import migrations
+from nova_uniserver.policy.migrations import Migration
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.repair.late_requests import ServerRecord
+
+#: In probe intervals: how long a store may fail before it is lost, and how long a
+#: request may wait before its guest is stuck.
+LOST_AFTER, STUCK_AFTER = 3, 2
+_RUNNING_STATES = ("active", "resized", "rescued")
+
+
+class GuestVerdict(enum.StrEnum):
+    """What the loss of a store means for a host's guests."""
+
+    #: No guest shows a request that has failed or that waits.
+    UNKNOWN = "unknown"
+    #: A guest completes requests on that store, or does not boot from it.
+    WORKING = "working"
+    STUCK = "stuck"
+
+
+@dataclasses.dataclass(frozen=True)
+class LostStore:
+    name: str
+    #: By the host's clock. It tells one loss from the next.
+    since: float = 0.0
+    cause: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class StorageReport:
+    """What a host publishes of its shared storage.
+
+    The two times are no reason to publish, and travel with Nova's periodic report.
+    Others compare each of them only with its own last value.
+    """
+
+    lost: tuple[LostStore, ...] = ()
+    guests: GuestVerdict = GuestVerdict.UNKNOWN
+    #: The store that must be mounted at instances_path, also after a reboot.
+    mounted: str = ""
+    #: When the guests were last examined.
+    examined: float = dataclasses.field(default=0.0, compare=False)
+    #: For each store that is not lost, when it last answered.
+    reached: Mapping[str, float] = dataclasses.field(
+        default_factory=dict, compare=False
+    )
+
+
+class GuestSample(NamedTuple):
+    """One reading of a guest's disks on the stores that do not answer."""
+
+    #: Its root disk is one of them.
+    boots_there: bool
+    #: The reads and writes that have succeeded, or None if QEMU cannot be asked.
+    completed: int | None = None
+    #: Each queue that holds requests, with the number of those that it has finished.
+    waiting: frozenset[tuple[str, int]] = frozenset()
+    #: One of these disks has had an I/O error since its store last answered.
+    failed: bool = False
+    #: For how many seconds QEMU has owed libvirt an answer.
+    blocked: float = 0.0
+
+
+class GuestHistory(NamedTuple):
+    sample: GuestSample
+    first_seen: float
+    #: The last count that could be read, and when it last rose.
+    completed: int | None
+    progressed: float
+    #: Since when each queue has held requests without finishing one.
+    waiting: Mapping[tuple[str, int], float]
+
+
+def follow(
+    before: GuestHistory | None, sample: GuestSample, now: float
+) -> GuestHistory:
+    """Return a guest's history with one more sample."""
+    before = before or GuestHistory(sample, now, None, -math.inf, {})
+    count = before.completed if sample.completed is None else sample.completed
+    progressed = now if before.completed not in (None, count) else before.progressed
+    waiting = {queue: before.waiting.get(queue, now) for queue in sample.waiting}
+    return GuestHistory(sample, before.first_seen, count, progressed, waiting)
+
+
+def is_stuck(guest: GuestHistory, now: float, interval: float) -> bool:
+    """Return whether a request has failed or still waits, and none has succeeded."""
+    limit, sample = STUCK_AFTER * interval, guest.sample
+    waited = max([sample.blocked, *(now - since for since in guest.waiting.values())])
+    quiet = now - max(guest.first_seen, guest.progressed)
+    return quiet >= limit and (sample.failed or waited >= limit)
+
+
+def judge_guests(
+    guests: Collection[GuestHistory], now: float, interval: float
+) -> GuestVerdict:
+    """Return the verdict on all of a host's guests. One that works outweighs the rest.
+
+    An idle guest counts for neither side. It will be stuck at its next request.
+    """
+    for each in guests:
+        if not each.sample.boots_there or now - each.progressed < LOST_AFTER * interval:
+            return GuestVerdict.WORKING
+    stuck = any(is_stuck(each, now, interval) for each in guests)
+    return GuestVerdict.STUCK if stuck else GuestVerdict.UNKNOWN
+
+
+def resume_obstacle(
+    host: str, server: ServerRecord | None, move: Migration | None, *, forced_down: bool
+) -> Reason | None:
+    """Return why a guest that QEMU has paused must stay so, given its last move."""
+    away = move and move.destination != host and move.status not in migrations.UNDONE
+    if not server or server.host != host or forced_down or away:
+        return Reason("may_run_elsewhere", "it may run on another host")
+    if server.state not in _RUNNING_STATES or server.task:
+        return Reason("not_meant_to_run", "its server is not active, or has a task")
+    return None
