@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.compat import abilities
 from nova_uniserver.compute.admin_socket import SUFFIX, AdminSocket, Message
 from nova_uniserver.compute.driver import UniServerDriver
 from nova_uniserver.compute.health import startup, state_events, state_file
@@ -153,6 +154,7 @@ class HostAgent:
             drained_by_service=True,
             migratable_aliases=settings.migratable_aliases,
             drops_late_requests=not status.dry_run,
+            reports_no_guests=abilities.CLAIMS and not status.dry_run,
             boot_id=self._record.boot_id,
             revision=self._record.revision,
             settings=settings.published,

@@ -40,6 +40,8 @@ class HostSummary:
     migratable_aliases: tuple[str, ...] = ()
     #: Whether it drops each request for a server that has left while it was down.
     drops_late_requests: bool = False
+    #: Whether it tells, while it is held after a fence, that no guest runs on it.
+    reports_no_guests: bool = False
     #: The kernel's boot id, when this summary was published.
     boot_id: str = ""
     #: The state file's revision. A file with a lower one has missed a change.
