@@ -1,8 +1,10 @@
 """Options for finding and fencing dead hosts."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from oslo_config import cfg
 
@@ -15,6 +17,8 @@ from nova_uniserver.policy.recovery.guards import GuardSettings
 _REPORT_INTERVAL = cfg.IntOpt("report_interval", default=10)
 
 DEFAULT_PROBE = "virsh --readonly --connect qemu+tcp://{host}/system list --uuid"
+#: A host picks its own name, which must not become an option or part of a URL.
+PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 GROUP = "uniserver_fencing"
 OPTS = [
@@ -39,7 +43,8 @@ OPTS = [
         30,
         (1, DAY),
         "Seconds without a heartbeat after which a host is suspected. At least twice "
-        "the sum of report_interval and watch_interval.",
+        "the sum of report_interval and watch_interval. A host that is certainly dead "
+        "is fenced sooner.",
     ),
     number(
         "settle_time",
@@ -89,6 +94,18 @@ OPTS = [
         "host that answers on one, or refuses the connection, is not fenced without an "
         "order.",
     ),
+    cfg.StrOpt(
+        "second_address",
+        help="The name of each host on another network, such as "
+        "{short}.storage.example.org. {host} stands for the host's name, and {short} "
+        "for that name up to its first dot. probe_ports are probed there too, and a "
+        "host that responds is not fenced without an order.",
+    ),
+    cfg.IPOpt(
+        "kdump_listen",
+        help="The address at which the active service listens for crash kernels, if "
+        "devices_file has a fence_kdump device. By default it listens at all of them.",
+    ),
     number(
         "probe_timeout", 5, (0.1, 600), "Seconds that a hypervisor has for its answer."
     ),
@@ -124,9 +141,12 @@ class FencingSettings:
     guards: GuardSettings
     devices_file: Path | None
     watch_interval: float
+    report_interval: float
     databases: Sequence[str]
     probe_command: Sequence[str]
     probe_ports: Sequence[int]
+    second_address: str | None
+    kdump_listen: str | None
     probe_timeout: float
     shutdown_grace: float
     agent_timeout: float
@@ -138,11 +158,13 @@ class FencingSettings:
 def settings(conf: cfg.ConfigOpts) -> FencingSettings:
     group = conf[GROUP]
     _check_silence(conf)
+    _check_second_address(group)
     return from_group(
         FencingSettings,
         group,
         guards=from_group(GuardSettings, group),
         devices_file=Path(group.devices_file) if group.devices_file else None,
+        report_interval=conf.report_interval,
         databases=[url for url in group.heartbeat_database if url],
         probe_command=_probe_command(conf),
     )
@@ -160,6 +182,17 @@ def _check_silence(conf: cfg.ConfigOpts) -> None:
             f"[{GROUP}] silence: must be at least {least:g}, with a report_interval of "
             f"{beat} and a watch_interval of {group.watch_interval:g}"
         )
+
+
+def _check_second_address(group: Any) -> None:
+    if not (pattern := group.second_address):
+        return
+    place = f"[{GROUP}] second_address"
+    name = pattern.replace("{host}", "a").replace("{short}", "a")
+    if name == pattern or not PLAIN_NAME.fullmatch(name):
+        raise BadInput(f"{place}: must be one name with {{host}} or {{short}} in it")
+    if not (group.probe_ports and group.probe_command):
+        raise BadInput(f"{place}: needs probe_ports and probe_command")
 
 
 def _probe_command(conf: cfg.ConfigOpts) -> list[str]:

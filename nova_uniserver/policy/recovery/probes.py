@@ -7,6 +7,8 @@ from nova_uniserver.policy.reasons import Reason
 
 #: The channel of probe_command. The others are named for their TCP ports.
 COMMAND = "probe_command"
+#: Comes before the port in the name of a channel to the host's second address.
+SECOND = "second:"
 
 
 class Reply(enum.Enum):
@@ -34,12 +36,20 @@ class Sign(enum.Enum):
     PROGRAM = Reason(
         "host_answers", "it still answers on the network, so its guests may be running"
     )
+    SECOND_ADDRESS = Reason(
+        "second_address_answers",
+        "it responds at its second address, so only its management network is cut",
+    )
     KERNEL = Reason(
         "kernel_runs",
         "it refuses connections, so its kernel runs and its guests may be running",
     )
     UNRESOLVED = Reason(
         "name_unresolved", "its name does not resolve, so it cannot be probed"
+    )
+    SECOND_UNREACHABLE = Reason(
+        "second_address_failed",
+        "its second_address does not resolve, or sound hosts do not respond at theirs",
     )
     CUT_OFF = Reason(
         "probe_cut_off",
@@ -61,8 +71,9 @@ def sign_of_life(host: Replies, witnesses: Sequence[Replies]) -> Sign | None:
     """
     if host.get(COMMAND) is Reply.ANSWER:
         return Sign.HYPERVISOR
-    if Reply.ANSWER in host.values():
-        return Sign.PROGRAM
+    if answering := [each for each in host if host[each] is Reply.ANSWER]:
+        only_second = all(each.startswith(SECOND) for each in answering)
+        return Sign.SECOND_ADDRESS if only_second else Sign.PROGRAM
     usual = {
         reply
         for channel, reply in host.items()
@@ -71,10 +82,22 @@ def sign_of_life(host: Replies, witnesses: Sequence[Replies]) -> Sign | None:
     hangs = Reply.HANG in usual and Reply.REFUSAL not in usual
     if Reply.REFUSAL in host.values() and not hangs:
         return Sign.KERNEL
-    if witnesses and not any(map(responds, witnesses)):
+    first, *first_of_others = (_at(each, second=False) for each in (host, *witnesses))
+    if witnesses and not any(map(responds, first_of_others)):
         return Sign.CUT_OFF
     # If no host's name resolves, probe_command has its own way to them.
-    unresolved = [Reply.UNRESOLVED in each.values() for each in (host, *witnesses)]
+    unresolved = [Reply.UNRESOLVED in e.values() for e in (first, *first_of_others)]
     if unresolved[0] and not all(unresolved):
         return Sign.UNRESOLVED
+    # The second address protects the host only if it would have been reached.
+    second, *second_of_others = (_at(each, second=True) for each in (host, *witnesses))
+    if Reply.UNRESOLVED in second.values():
+        return Sign.SECOND_UNREACHABLE
+    if second and witnesses and not any(map(responds, second_of_others)):
+        return Sign.SECOND_UNREACHABLE
     return None
+
+
+def _at(replies: Replies, *, second: bool) -> Replies:
+    """Return the replies from the host's first address, or from its second."""
+    return {k: v for k, v in replies.items() if k.startswith(SECOND) is second}

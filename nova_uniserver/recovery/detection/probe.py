@@ -6,7 +6,6 @@ libvirt and SSH both answer before they ask for a login.
 
 import errno
 import os
-import re
 import socket
 import struct
 import subprocess
@@ -14,13 +13,12 @@ from collections.abc import Sequence
 from concurrent import futures
 
 from nova_uniserver import programs
-from nova_uniserver.conf.fencing import FencingSettings
+from nova_uniserver.conf.fencing import PLAIN_NAME, FencingSettings
 from nova_uniserver.policy.recovery import probes
-from nova_uniserver.policy.recovery.probes import COMMAND, Replies, Reply
+from nova_uniserver.policy.recovery.probes import COMMAND, SECOND, Replies, Reply
 
-# A host picks its own name, which must not become an option or part of a URL.
-_PLAIN = re.compile(r"\w[\w.-]*")
 _SSH = 22
+_AT_ONCE = 128
 # libvirt's call that lists the ways to log in: the length, the program and its version,
 # the procedure, "call", a serial number and "OK".
 _AUTH_LIST = struct.pack(">7I", 28, 0x20008086, 1, 66, 0, 0, 0)
@@ -37,9 +35,21 @@ def responds(host: str, settings: FencingSettings) -> bool:
     return probes.responds(replies([host], settings)[0])
 
 
+def responsive(hosts: Sequence[str], settings: FencingSettings) -> list[str]:
+    """Return those of many hosts that respond, each probed on one channel only."""
+    channel = next(map(str, settings.probe_ports), COMMAND)
+    with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
+        found = pool.map(lambda host: {channel: _reply(host, channel, settings)}, hosts)
+    return [
+        host for host, each in zip(hosts, found, strict=True) if probes.responds(each)
+    ]
+
+
 def replies(hosts: Sequence[str], settings: FencingSettings) -> list[Replies]:
     """Probe these hosts at once, each on all channels."""
     channels = [COMMAND, *map(str, settings.probe_ports)]
+    if settings.second_address:
+        channels += [f"{SECOND}{port}" for port in settings.probe_ports]
     with futures.ThreadPoolExecutor(len(hosts) * len(channels)) as pool:
         pending = [
             {each: pool.submit(_reply, host, each, settings) for each in channels}
@@ -49,14 +59,17 @@ def replies(hosts: Sequence[str], settings: FencingSettings) -> list[Replies]:
 
 
 def _can_probe(host: str, settings: FencingSettings) -> bool:
-    return bool(settings.probe_command and _PLAIN.fullmatch(host))
+    return bool(settings.probe_command and PLAIN_NAME.fullmatch(host))
 
 
 def _reply(host: str, channel: str, settings: FencingSettings) -> Reply:
     if not _can_probe(host, settings):
         return Reply.UNRESOLVED
+    if channel.startswith(SECOND) and settings.second_address:
+        short = host.partition(".")[0]
+        host = settings.second_address.replace("{host}", host).replace("{short}", short)
     if channel != COMMAND:
-        return _connect(host, int(channel), settings.probe_timeout)
+        return _connect(host, int(channel.removeprefix(SECOND)), settings.probe_timeout)
     done = _run_command(host, settings)
     if done is None:
         return Reply.HANG

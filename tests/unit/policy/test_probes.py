@@ -51,3 +51,25 @@ def test_a_sign_of_life(sound, silent, sign):
 def test_without_witnesses_any_refusal_counts():
     assert probes.sign_of_life(replies("hhr"), []) is Sign.KERNEL
     assert probes.sign_of_life(replies("h--"), []) is None
+
+
+def with_second(letters):
+    first, second = letters.split()
+    return replies(first) | {f"{probes.SECOND}22": LETTERS[second]}
+
+
+@pytest.mark.parametrize(
+    ("sound", "silent", "sign"),
+    [
+        ("rra a", "h-- a", Sign.SECOND_ADDRESS),
+        ("rra a", "h-- r", Sign.KERNEL),
+        ("rra a", "rra a", Sign.PROGRAM),
+        ("rra a", "h-- -", None),
+        ("rra a", "rrh h", None),
+        ("rra a", "h-- u", Sign.SECOND_UNREACHABLE),
+        ("rra -", "h-- -", Sign.SECOND_UNREACHABLE),
+        ("h-- a", "h-- -", Sign.CUT_OFF),
+    ],
+)
+def test_a_sign_of_life_with_a_second_address(sound, silent, sign):
+    assert probes.sign_of_life(with_second(silent), [with_second(sound)]) is sign
