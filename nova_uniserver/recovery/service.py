@@ -20,9 +20,11 @@ from nova_uniserver.conf.fencing import DEFAULT_PROBE, FencingSettings
 from nova_uniserver.exception import BadInput, Deposed
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.recovery import WHO
+from nova_uniserver.recovery.detection.crash_kernels import CrashKernelListener
 from nova_uniserver.recovery.detection.databases import Databases
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.detection.nodes import Nodes
+from nova_uniserver.recovery.detection.storage import StorageMonitor
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.recovery.fencing.fence import Fence
 from nova_uniserver.recovery.fencing.release import Release
@@ -53,6 +55,8 @@ from nova_uniserver.status.groups import AffinityGroups
 # Seconds that a stopping service waits for all its loops to finish their rounds.
 STOP_TIMEOUT = 5.0
 _COMPARE_RETRY, _NODES_RETRY = 60.0, 10.0
+# Seconds for which one round listens for crash kernels.
+_LISTEN = 0.5
 #: One round of a loop. It returns the seconds to the next, or None to await a wake-up.
 _Job = Callable[[], float | None]
 
@@ -100,6 +104,7 @@ class RecoveryService:
         deadline = clock.monotonic() + STOP_TIMEOUT
         for loop in self._loops.values():
             loop.join(max(0.0, deadline - clock.monotonic()))
+        self._crash_kernels.close()
         self.leadership.resign()
 
     def watch(self) -> float:
@@ -113,7 +118,7 @@ class RecoveryService:
 
     def _add_move_loop(self, options: cfg.ConfigOpts) -> Restores:
         compute, placement, executor = self._compute, self._placement, self._executor
-        fence = self._add_fencing_loops()
+        fence = self._add_fencing_loops(options)
         self._fenced_hosts = fenced_hosts = self._make_fenced_hosts(fence, options)
         interval = self._fencing.watch_interval
         drains = Drains(
@@ -164,7 +169,7 @@ class RecoveryService:
         self._add(self._if_active(drains.run), "drain", reason="drains")
         return restores
 
-    def _add_fencing_loops(self) -> Fence:
+    def _add_fencing_loops(self, options: cfg.ConfigOpts) -> Fence:
         compute, store, executor = self._compute, self._mark_store, self._executor
         settings, interval = self._fencing, self._fencing.watch_interval
         devices, nodes = Devices(settings.devices_file), Nodes(compute, self._placement)
@@ -196,6 +201,7 @@ class RecoveryService:
             services,
             store,
             settings.guards,
+            settings.report_interval,
             is_host,
             nodes.is_disabled,
             nodes.is_unchecked,
@@ -205,16 +211,45 @@ class RecoveryService:
         )
         verifier = PowerVerifier(monitor, devices, nodes, settings, wake)
         offer = functools.partial(self.leadership.offer, 3 * interval)
-        fence = Fence(
-            compute, store, monitor, devices, nodes, verifier, executor, settings, offer
+        storage = StorageMonitor(
+            compute, self._placement, monitor, executor, conf.storage.settings(options)
         )
-        self._watch = Watch(fence, wake)
+        evidence = verifier, self._add_crash_kernel_loop(devices), storage
+        fence = Fence(
+            compute,
+            store,
+            monitor,
+            devices,
+            nodes,
+            *evidence,
+            executor,
+            settings,
+            offer,
+        )
+        self._watch = Watch(fence, lambda: self._loops["watch"].wake(), wake)
+        self._add(self._if_active(storage.run), "watch the storage", reason="storage")
         self._add(self.watch, "watch the heartbeats", reason="watch")
         self._add(list_nodes, "list the compute nodes", _NODES_RETRY, reason="nodes")
         self._add(check_disabled, "check disabled hosts", reason="disabled")
         read_devices = self._if_active(self._device_monitor.run)
         self._add(read_devices, "read fence devices", reason="devices")
         return fence
+
+    def _add_crash_kernel_loop(self, devices: Devices) -> CrashKernelListener:
+        listener = CrashKernelListener(devices, self._fencing.kdump_listen)
+
+        def listen() -> float:
+            if self.leadership.active:
+                listener.listen(_LISTEN)
+                return 0
+            listener.close()
+            return _LISTEN
+
+        # A dry run must not keep the port from a service that would act.
+        if listener.needed and not self._executor.dry_run:
+            self._add(listen, "listen for crash kernels", reason="kdump")
+        self._crash_kernels = listener
+        return listener
 
     def _make_fenced_hosts(self, fence: Fence, options: cfg.ConfigOpts) -> FencedHosts:
         compute, placement, executor = self._compute, self._placement, self._executor

@@ -1,4 +1,4 @@
-"""Decides whether a silent host is fenced, that is, switched off and forced down.
+"""Decides whether a failed host is fenced, that is, switched off and forced down.
 
 A host must pass four steps. Each uses facts that cost more to get than the last's.
 
@@ -6,6 +6,10 @@ A host must pass four steps. Each uses facts that cost more to get than the last
 2. choose_method: is the power cut, or only read because the host announced its stop?
 3. plan_after_probe: does the host show a sign of life, and is any device trusted?
 4. recheck, just before each switch and write: has anything changed meanwhile?
+
+A host fails in three ways: it stays silent, evidence.py finds it certainly dead before
+that, or storage.py finds that its guests are stuck. The last two bring their own
+evidence, and skip steps 2 and 3.
 
 In recovery/fencing/, watch.py acts on step 1, and fence.py on the rest.
 An operator's order outweighs all guards but a pause and a hypervisor that answers.
@@ -81,6 +85,10 @@ class FenceCase(NamedTuple):
     #: By that mark the host has not come back, and an operator ordered its recovery.
     recovering: bool = False
     marked_ordered: bool = False
+    #: Why it is certainly dead, though it is not silent yet.
+    dead: Reason | None = None
+    #: Why it is recovered as dead, though it has a heartbeat.
+    storage_lost: Reason | None = None
 
     @property
     def ordered(self) -> bool:
@@ -134,7 +142,12 @@ def _plan(
         reason = Reason("order_void", "its service has changed since")
         yield FenceAction(FenceStep.DROP_ORDER, reason)
     if host.quiet < settings.silence:
-        if case.fence_unfinished and case.seen_alive:
+        if failure := case.dead or case.storage_lost:
+            if not host.down and case.since_try > retry:
+                # A disabled host whose guests are stuck was not stopped on purpose.
+                case = case._replace(host=host._replace(disabled=False))
+                yield from _apply_guards(case, snapshot, settings, failure)
+        elif case.fence_unfinished and case.seen_alive and not host.overdue:
             reason = Reason("heartbeat_back", "its heartbeat is back")
             yield FenceAction(FenceStep.CANCEL, reason)
     elif host.down and not case.has_order:
@@ -153,7 +166,7 @@ def _plan(
 
 
 def _apply_guards(
-    case: FenceCase, snapshot: FenceSnapshot, settings: GuardSettings, silent: Reason
+    case: FenceCase, snapshot: FenceSnapshot, settings: GuardSettings, failure: Reason
 ) -> list[FenceAction]:
     """Return BEGIN, or what the first guard that applies has to report."""
     host, limit = case.host, settings.max_fences_per_hour
@@ -165,7 +178,7 @@ def _apply_guards(
     if case.ordered:
         return _only(FenceStep.BEGIN, Reason("ordered", "an operator has ordered it"))
     # After a slow poll, hosts that stopped with this one may not be late yet.
-    if host.quiet < settings.silence + snapshot.lag:
+    if settings.silence <= host.quiet < settings.silence + snapshot.lag:
         return []
     if snapshot.fleet.trouble:
         # One alert is raised for the whole fleet.
@@ -180,7 +193,7 @@ def _apply_guards(
     if not case.recovering and guards.over_limit(host, snapshot.recent, limit):
         text = f"max_fences_per_hour ({limit}) is reached"
         return _only(FenceStep.REFUSE, Reason("fence_limit", text))
-    return _only(FenceStep.BEGIN, silent)
+    return _only(FenceStep.BEGIN, failure)
 
 
 def choose_method(
@@ -215,8 +228,18 @@ def plan_after_probe(
         if sign is Sign.KERNEL and levels.hear_crash_kernel:
             actions += _only(FenceStep.AWAIT_CRASH_KERNEL, sign.value)
         return actions
-    if levels.trusted:
-        return [method]
+    return [method] if levels.trusted else _lacks_device(case, levels)
+
+
+def plan_without_probe(case: FenceCase, levels: FenceLevels) -> list[FenceAction]:
+    """Return the actions for a host that is certainly dead, or has lost its storage."""
+    failure = case.dead or case.storage_lost
+    if failure and levels.trusted:
+        return _only(FenceStep.CUT_POWER, failure)
+    return _lacks_device(case, levels)
+
+
+def _lacks_device(case: FenceCase, levels: FenceLevels) -> list[FenceAction]:
     lack = Reason("no_fence_device", "it has no fence device")
     if levels.configured:
         lack = Reason("device_not_trusted", f"{lack} that has been seen to work")
@@ -230,8 +253,8 @@ def recheck(
 ) -> Reason | None:
     """Step 4: return why the fence is called off, since probes and devices take long.
 
-    Changed tells whether the service has had a heartbeat or an edit since step 1. The
-    fleet is None if the heartbeats cannot be read.
+    Changed tells whether the service has had a heartbeat or an edit since step 1, or
+    whether lost storage is back. The fleet is None if the heartbeats cannot be read.
     """
     if changed:
         return Reason("service_changed", "its service has changed")

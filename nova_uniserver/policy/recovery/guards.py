@@ -40,6 +40,9 @@ class WatchedHost(NamedTuple):
     ordered: bool = False
     #: It is disabled, and nobody has checked yet whether it was stopped or has died.
     unchecked: bool = False
+    #: Its next heartbeat should have come, and was due this many seconds ago.
+    overdue: bool = False
+    missed: float = 0.0
 
     @property
     def failure_domain(self) -> str:

@@ -8,6 +8,8 @@ import math
 
 # Any edit of a service moves its timestamp too, so one change proves nothing.
 _BEATS = 2
+# Seconds by which a sound host's heartbeat may be delayed on its way.
+_SLACK = 1.0
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -22,6 +24,16 @@ class Pulse:
 
     def quiet(self, now: float) -> float:
         return now - self.seen
+
+    def missed(self, now: float, report_interval: float, silence: float) -> float:
+        """Return the seconds since the next heartbeat was due, at this host's pace."""
+        pace = self.seen - self.after if self.changes >= _BEATS else 0.0
+        return self.quiet(now) - min(max(report_interval, pace), silence / 2)
+
+    def overdue(self, now: float, report_interval: float, silence: float) -> bool:
+        """Return whether a heartbeat is missing. A late host is always overdue."""
+        missed = self.missed(now, report_interval, silence)
+        return missed >= _SLACK or late(self.quiet(now), silence)
 
     def beating(self, now: float, silence: float) -> bool:
         return self.changes >= _BEATS and not late(self.quiet(now), silence)
@@ -50,7 +62,7 @@ def observe(
 
 
 def late(quiet: float, silence: float) -> bool:
-    """Return whether a heartbeat is overdue.
+    """Return whether a host has been quiet for so long that the guards count it.
 
     Of hosts that stop together, all are late by the time that one is silent.
     """

@@ -1,7 +1,4 @@
-"""Reads the heartbeats from the cells' databases, where Nova's API is too slow.
-
-A fence still checks with the API first, so a database that lags cannot cause one.
-"""
+"""Reads the heartbeats from the cells' databases, where Nova's API is too slow."""
 
 from collections.abc import Sequence
 from typing import Any

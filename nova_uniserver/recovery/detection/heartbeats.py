@@ -5,6 +5,7 @@ A standby does so too, and therefore knows at once who is silent when it takes o
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -22,6 +23,8 @@ from nova_uniserver.policy.recovery.heartbeats import Pulse
 
 # Seconds for which the marks are not read again while nothing is going on.
 _IDLE = 30.0
+# Sound hosts that are probed too, to learn whether an unanswered probe means anything.
+_WITNESSES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,8 @@ class FleetSnapshot:
     fleet: FleetCondition
     #: The seconds that the poll took, if it was slow.
     lag: float
+    #: The shortest silence of each of Nova's other binaries.
+    controllers: Mapping[str, float]
 
     @property
     def trouble(self) -> Trouble | None:
@@ -54,6 +59,7 @@ class HeartbeatMonitor:
     _services: Callable[[], list[Service]]
     _mark_store: MarkStore
     _settings: GuardSettings
+    _report_interval: float
     _is_host: Callable[[str], bool]
     _is_disabled: Callable[[Service], bool]
     _is_unchecked: Callable[[Service], bool]
@@ -62,6 +68,9 @@ class HeartbeatMonitor:
         self._known: dict[str, tuple[Service, Pulse]] = {}
         self._marks_read = self._ended = -math.inf
         self._last: FleetSnapshot | None = None
+        #: When our own fence last confirmed each host off, and then forced it down.
+        self._confirmed_off: dict[str, float] = {}
+        self._forced_down: dict[str, float] = {}
         #: The silent hosts whose last probe has shown a sign of life.
         self.responsive: set[str] = set()
 
@@ -85,12 +94,21 @@ class HeartbeatMonitor:
             elif self._is_host(service.host):
                 services[service.host], pulses[service.host] = service, pulse
         late = [h for h, p in pulses.items() if heartbeats.late(p.quiet(now), silence)]
-        if last and not (late or last.marks.records) and now - self._marks_read < _IDLE:
+        beat = self._report_interval
+        overdue = any(each.overdue(now, beat, silence) for each in pulses.values())
+        idle = now - self._marks_read < _IDLE and not overdue
+        if last and idle and not last.marks.records:
             marks = last.marks
         else:
             marks, self._marks_read = self._mark_store.read(), now
+        # Heartbeats from before a fence must not pass for the host's return.
+        for host in pulses.keys() & _fenced(marks) - _fenced(
+            last.marks if last else marks
+        ):
+            pulses[host] = dataclasses.replace(pulses[host], changes=0)
+            self._known[services[host].id] = services[host], pulses[host]
         hosts = {
-            name: self._watched(service, pulses[name].quiet(now), marks, time)
+            name: self._watched(service, pulses[name], marks, now, time)
             for name, service in services.items()
         }
         ended, late_hosts = clock.monotonic(), [hosts[name] for name in late]
@@ -104,7 +122,9 @@ class HeartbeatMonitor:
         fleet = guards.assess_fleet(
             before, late_hosts, trouble, ended, settings, gap=gap or vanished
         )
-        snapshot = FleetSnapshot(now, time, services, pulses, hosts, marks, fleet, lag)
+        snapshot = FleetSnapshot(
+            now, time, services, pulses, hosts, marks, fleet, lag, controllers
+        )
         self._last, self._ended = snapshot, ended
         return snapshot
 
@@ -116,7 +136,36 @@ class HeartbeatMonitor:
         """Return whether the host is seen to send heartbeats."""
         last, silence = self.snapshot, self._settings.silence
         pulse = last.pulses.get(host) if last else None
-        return bool(last and pulse and pulse.beating(last.taken, silence))
+        if not (last and pulse and pulse.beating(last.taken, silence)):
+            return False
+        return (
+            host not in self._confirmed_off or pulse.after > self._confirmed_off[host]
+        )
+
+    def witnesses(self) -> list[str]:
+        """Return a few sound hosts, which show how a sound host replies to a probe."""
+        hosts = last.hosts.values() if (last := self.snapshot) else ()
+        sound = (h.name for h in hosts if not (h.down or h.overdue))
+        return list(itertools.islice(filter(self.beating, sound), _WITNESSES))
+
+    def record_power_off(self, host: str) -> None:
+        """Record that the fence has just confirmed the host off."""
+        self._confirmed_off[host] = clock.monotonic()
+
+    def record_forced_down(self, host: str) -> None:
+        """Record that the fence has just forced the host down."""
+        self._forced_down[host] = clock.monotonic()
+
+    def service(self, host: str, snapshot: FleetSnapshot) -> Service:
+        """Return the host's service, with what our fence has done since that poll."""
+        service = snapshot.services[host]
+        if self._forced_down.get(host, -math.inf) >= snapshot.taken:
+            return dataclasses.replace(service, forced_down=True)
+        return service
+
+    def read_service(self, known: Service) -> Service | None:
+        """Return a service as it is at this moment, or None if it is gone."""
+        return next((each for each in self._services() if each.id == known.id), None)
 
     def beat_since(self, host: str, moment: float) -> bool:
         """Return whether the host has sent a heartbeat after this monotonic time."""
@@ -128,6 +177,10 @@ class HeartbeatMonitor:
         return heartbeats.late(self._quiet(host), self._settings.silence)
 
     def silent(self, host: str) -> bool:
+        """Return whether the host is silent, or has been quiet since our fence."""
+        pulse = last.pulses.get(host) if (last := self.snapshot) else None
+        if pulse and pulse.seen <= self._confirmed_off.get(host, -math.inf):
+            return True
         return self._quiet(host) >= self._settings.silence
 
     def _quiet(self, host: str) -> float:
@@ -146,9 +199,12 @@ class HeartbeatMonitor:
         return bool(vanished)
 
     def _watched(
-        self, service: Service, quiet: float, marks: Marks, time: float
+        self, service: Service, pulse: Pulse, marks: Marks, now: float, time: float
     ) -> WatchedHost:
-        host = service.host
+        host, timing = (
+            service.host,
+            (now, self._report_interval, self._settings.silence),
+        )
         record, rack = marks.records.get(host), marks.racks.get(host)
         # A host that came back may die again, and a second fence may be unfinished.
         needs_fence = record and (
@@ -157,7 +213,7 @@ class HeartbeatMonitor:
         )
         return WatchedHost(
             host,
-            quiet,
+            pulse.quiet(now),
             str(rack.id) if rack else None,
             # Read first, since another thread may find the host dead in between.
             unchecked=self._is_unchecked(service),
@@ -167,7 +223,13 @@ class HeartbeatMonitor:
             ordered=bool(
                 record and record.ordered and time - record.since < guards.WINDOW
             ),
+            overdue=pulse.overdue(*timing),
+            missed=pulse.missed(*timing),
         )
+
+
+def _fenced(marks: Marks) -> set[str]:
+    return {h for h, each in marks.records.items() if each.stage == RecoveryStage.OFF}
 
 
 def _flags(service: Service) -> object:

@@ -34,8 +34,10 @@ from nova_uniserver.policy.recovery.fencing import (
 from nova_uniserver.policy.recovery.probes import Sign
 from nova_uniserver.recovery import WHO
 from nova_uniserver.recovery.detection import probe
+from nova_uniserver.recovery.detection.crash_kernels import CrashKernelListener
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.detection.nodes import Nodes
+from nova_uniserver.recovery.detection.storage import StorageMonitor
 from nova_uniserver.recovery.fencing import agents, trust
 from nova_uniserver.recovery.fencing.devices import Devices, Level
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
@@ -58,6 +60,8 @@ class FenceTry:
     ) -> None:
         self.case, self.service, self.witnesses = case, service, witnesses
         self.host = host = service.host
+        #: The level that has shown the host to be dead, if it is fenced early.
+        self.level: Level | None = None
         #: It is no retry.
         self.first = not last or case.has_order
         new = Outage(WHO, f"fence host {host}", host=host, reason="fence")
@@ -85,6 +89,8 @@ class Fence:
     devices: Devices
     nodes: Nodes
     power_verifier: PowerVerifier
+    crash_kernels: CrashKernelListener
+    storage: StorageMonitor
     executor: Executor
     settings: FencingSettings
     #: Called when the probe reaches no sound host either.
@@ -96,7 +102,10 @@ class Fence:
         def run() -> None:
             try:
                 with contextlib.suppress(_CalledOff):
-                    self._run(job)
+                    if job.case.dead or job.case.storage_lost:
+                        self._run_on_evidence(job)
+                    else:
+                        self._run(job)
                 job.outage.worked()
             except Deposed:
                 pass
@@ -109,6 +118,35 @@ class Fence:
         name = f"uniserver-fence-{job.host}"
         threading.Thread(target=run, name=name, daemon=True).start()
 
+    def trusted_levels(self, host: str, marks: Marks) -> list[Level]:
+        """Return the host's levels whose word counts."""
+        levels = self.devices.levels(host)
+        # A dry run stores no trust. It reports each device that would not earn it.
+        if self.executor.dry_run:
+            return levels
+        return [each for each in levels if trust.trusted(each, host, marks)]
+
+    def _run_on_evidence(self, job: FenceTry) -> None:
+        host, levels = job.host, self._trusted_levels(job.host)
+        if job.level:
+            levels = [each for each in levels if each == job.level]
+        else:
+            # A host that runs must lose its power, or its guests keep their addresses.
+            levels = [each for each in levels if each.switches_power]
+        found = FenceLevels(bool(self.devices.switches(host)), bool(levels))
+        alive = bool(job.case.storage_lost)
+        for step, reason in fencing.plan_without_probe(job.case, found):
+            if step is FenceStep.REFUSE:
+                self._refuse(job, reason)
+                continue
+            self._report(
+                Kind.SILENT,
+                f"suspects host {host}, because {reason}",
+                host,
+                reason.code,
+            )
+            self._act(lambda: self._cut_power(job, levels, alive=alive), host, reason)
+
     def _run(self, job: FenceTry) -> None:
         host, case, grace = job.host, job.case, self.settings.shutdown_grace
         shutdown = Shutdown.UNKNOWN if case.ordered else self.nodes.shutdown(host)
@@ -120,42 +158,50 @@ class Fence:
         if method.step is FenceStep.READ_POWER:
             waits = f"gives host {host} {grace:g} s to return, because {method.reason}"
             self._report(Kind.WAITING, waits, host, method.reason.code)
-            trusted, timeout = self._trusted_levels(host), self.settings.agent_timeout
+            switches = (e for e in self._trusted_levels(host) if e.switches_power)
             try:
-                reads_off = agents.level_that_is_off(trusted, timeout)
+                reads_off = agents.level_that_is_off(
+                    switches, self.settings.agent_timeout
+                )
             except agents.AgentFailed:
                 return
 
         sign = self._probe(job)
         cuts = method.step is FenceStep.CUT_POWER
         levels = self._trusted_levels(host) if cuts else []
-        kdump = [each for each in levels if not each.switches_power]
+        kdump = [each for each in levels if each.hears_crash_kernel]
         found = FenceLevels(bool(self.devices.levels(host)), bool(levels), bool(kdump))
+        alive = sign in (Sign.PROGRAM, Sign.SECOND_ADDRESS, Sign.KERNEL)
         for step, reason in fencing.plan_after_probe(case, method, sign, found):
             if step is FenceStep.REFUSE:
-                refusal = f"does not fence host {host}, because {reason}"
-                self._report(Kind.UNFENCED, refusal, host, reason.code)
-                self._drop_order(job)
+                self._refuse(job, reason)
             elif step is FenceStep.AWAIT_CRASH_KERNEL:
                 self.executor.write(lambda: self._try_levels(job, kdump, alive=False))
-            elif not self.executor.write(
-                lambda: (
-                    self._cut_power(job, levels, sign)
-                    if cuts
-                    else self._accept_as_off(job, reads_off, method.reason)
+            elif cuts:
+                self._act(
+                    lambda: self._cut_power(job, levels, alive=alive), host, reason
                 )
-            ):
-                would = f"would fence host {host}, and then evacuate it"
-                self._report(Kind.DRY_RUN, would, host, reason.code)
+            else:
+                self._act(
+                    lambda: self._accept_as_off(job, reads_off, method.reason),
+                    host,
+                    reason,
+                )
+
+    def _refuse(self, job: FenceTry, reason: Reason) -> None:
+        refusal = f"does not fence host {job.host}, because {reason}"
+        self._report(Kind.UNFENCED, refusal, job.host, reason.code)
+        self._drop_order(job)
+
+    def _act(self, fence: Callable[[], None], host: str, reason: Reason) -> None:
+        if not self.executor.write(fence):
+            would = f"would fence host {host}, and then evacuate it"
+            self._report(Kind.DRY_RUN, would, host, reason.code)
 
     def _trusted_levels(self, host: str) -> list[Level]:
         if not (snapshot := self.heartbeat_monitor.snapshot):
             raise _CalledOff
-        levels = self.devices.levels(host)
-        # A dry run stores no trust. It reports each device that would not earn it.
-        if self.executor.dry_run:
-            return levels
-        return [each for each in levels if trust.trusted(each, host, snapshot.marks)]
+        return self.trusted_levels(host, snapshot.marks)
 
     def _probe(self, job: FenceTry) -> Sign | None:
         if not self.settings.probe_command:
@@ -180,8 +226,7 @@ class Fence:
             self._force_down(job, service, marks.racks.get(job.host), why, vouched=True)
         self._drop_order(job)
 
-    def _cut_power(self, job: FenceTry, levels: list[Level], sign: Sign | None) -> None:
-        alive = sign in (Sign.PROGRAM, Sign.KERNEL)
+    def _cut_power(self, job: FenceTry, levels: list[Level], *, alive: bool) -> None:
         if causes := "; ".join(self._try_levels(job, levels, alive=alive)):
             failure = f"cannot fence host {job.host}, and moves none of its servers"
             failure += f": {causes}"
@@ -200,7 +245,7 @@ class Fence:
         for level in levels:
             service, marks = self._recheck(job)
             try:
-                agents.switch_off(level, self.settings.agent_timeout)
+                self._switch_off(job, level)
             except agents.AgentFailed as cause:
                 causes.append(f"{level.label}: {cause}")
                 continue
@@ -209,10 +254,20 @@ class Fence:
                     f"{level.label}: it reads off, but the host still responds"
                 )
                 continue
-            rack, vouched = marks.racks.get(job.host), not level.switches_power
+            rack, vouched = marks.racks.get(job.host), level.hears_crash_kernel
             self._force_down(job, service, rack, _confirmed(level), vouched=vouched)
             return []
         return causes
+
+    def _switch_off(self, job: FenceTry, level: Level) -> None:
+        if not level.hears_crash_kernel:
+            agents.switch_off(level, self.settings.agent_timeout)
+            return
+        last_heartbeat = job.began - job.case.host.quiet
+        if not self.crash_kernels.has_called(
+            level.devices[0], last_heartbeat, wait=True
+        ):
+            raise agents.AgentFailed("no crash kernel has called")
 
     def _mark(self, job: FenceTry) -> None:
         """Record that the fence has begun, count it, and use up its order."""
@@ -226,19 +281,24 @@ class Fence:
     def _recheck(self, job: FenceTry) -> tuple[Service, Marks]:
         """Return the service and the marks as they are, or call the fence off."""
         marks = self.mark_store.read()
-        found = {each.id: each for each in self.compute.services()}
-        service, snapshot = found.get(job.service.id), self.heartbeat_monitor.snapshot
+        if not (service := self.heartbeat_monitor.read_service(job.service)):
+            raise _CalledOff
+        if job.case.storage_lost:
+            changed = service.forced_down or not self.storage.still_lost(job.host)
+        else:
+            # Any edit or heartbeat moves the stamp.
+            changed = service.stamp != job.service.stamp
+        snapshot = self.heartbeat_monitor.snapshot
         if reason := fencing.recheck(
             job.case,
             snapshot.fleet if snapshot else None,
-            # Any edit or heartbeat moves the stamp.
-            changed=not service or service.stamp != job.service.stamp,
+            changed=changed,
             paused=marks.paused(job.host),
         ):
             events.LOG.debug("The fence of %s is called off: %s.", job.host, reason)
             raise _CalledOff
         self.executor.verify()
-        return found[job.service.id], marks
+        return service, marks
 
     def _force_down(
         self,
@@ -251,7 +311,9 @@ class Fence:
     ) -> None:
         host, forced = job.host, job.record.forced or not service.forced_down
         self.power_verifier.record_power_off(host)
-        predicate = f"forces host {host} down, because it is silent and {proof}"
+        self.heartbeat_monitor.record_power_off(host)
+        failure = "it has lost its storage" if job.case.storage_lost else "it is silent"
+        predicate = f"forces host {host} down, because {failure} and {proof}"
         self._report(Kind.FENCED, predicate, host, proof.code)
         if rack and self.settings.quarantine_time:
             self._quarantine(rack, host)
@@ -261,6 +323,7 @@ class Fence:
         self._write((RecoveryRecord, host, record))
         if not service.forced_down:
             self.executor.write(lambda: self.compute.force_down_by_host(service, True))
+        self.heartbeat_monitor.record_forced_down(host)
 
     def _quarantine(self, rack: Rack, host: str) -> None:
         """Quarantine the rack. A refusal must not hold up the evacuations."""
@@ -291,7 +354,7 @@ class Fence:
 
 
 def _confirmed(level: Level) -> Reason:
-    if not level.switches_power:
+    if level.hears_crash_kernel:
         return Reason("crash_kernel_called", "it is writing a crash dump")
     return Reason("power_off", f"{level.label} confirms that it is off")
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -22,23 +21,29 @@ from nova_uniserver.policy.recovery.fencing import (
     FenceStep,
 )
 from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot
+from nova_uniserver.recovery.fencing.early import CertainDeath, EarlyChecks
 from nova_uniserver.recovery.fencing.fence import Fence, FenceTry, count_name
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
-# Sound hosts that are probed too, to learn whether an unanswered probe means anything.
-_WITNESSES = 3
-
 
 class Watch:
-    def __init__(self, fence: Fence, wake_evacuations: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        fence: Fence,
+        wake_watch: Callable[[], None],
+        wake_evacuations: Callable[[], None],
+    ) -> None:
+        self._early_checks = EarlyChecks(fence, wake_watch)
+        #: When the last host that was fenced early should have sent its heartbeat.
+        self._early_death = -math.inf
         self._fence, self._wake_evacuations = fence, wake_evacuations
         self._executor, self._mark_store = fence.executor, fence.mark_store
         self._monitor, self._settings = fence.heartbeat_monitor, fence.settings
         self._suspected: set[str] = set()
         self._stopped_by_trouble = False
         self._expired: Marks | None = None
-        self._records: Mapping[str, RecoveryRecord] = {}
+        self._recoveries: tuple[Mapping[str, RecoveryRecord], set[str]] = {}, set()
         #: For hosts that are left alone, whether any server ran there.
         self._servers_ran: dict[str, bool] = {}
         #: When each order was first seen, by its host and itself.
@@ -51,7 +56,8 @@ class Watch:
         settings, marks, now = self._settings, snapshot.marks, clock.monotonic()
         self._orders = {key: self._orders.get(key, now) for key in marks.orders.items()}
         self._report_trouble(snapshot)
-        observed = self._observe(snapshot)
+        deaths = self._early_checks.certain_deaths(snapshot)
+        observed = self._observe(snapshot, deaths)
         plan = fencing.plan_fences(observed, settings.guards, settings.retry_interval)
         begun = {}
         for case in observed.cases:
@@ -59,20 +65,27 @@ class Watch:
             with self._executor.isolating(host):
                 for action in plan[host]:
                     if action.step is FenceStep.BEGIN:
-                        begun[host] = self._new_try(case, snapshot)
+                        begun[host] = self._new_try(case, snapshot, deaths.get(host))
                     else:
                         self._carry_out(action, host, marks)
-                if case.suspected and self._monitor.beating(host):
+                failing = case.host.overdue or case.storage_lost
+                if case.suspected and not failing and self._monitor.beating(host):
                     self._clear_suspicion(host)
         # In this order, more_expected() never misses a host.
         self._tries = {**self._tries, **begun}
         for each in begun.values():
             self._fence.start(each, self._wake_evacuations)
         quiet = {case.host.name: case.host.quiet for case in observed.cases}
+        self._suspected.update(begun)
         self._suspected.update(h for h in quiet if quiet[h] >= settings.guards.silence)
-        records = marks.records
-        if records != self._records or any(map(self._monitor.beating, records)):
-            self._records = records
+        records, services = marks.records, snapshot.services
+        # The evacuations go by this poll's flags, whoever has set them.
+        down = {
+            host for host in records if host in services and services[host].forced_down
+        }
+        changed = (records, down) != self._recoveries
+        if changed or any(map(self._monitor.beating, records)):
+            self._recoveries = records, down
             self._wake_evacuations()
         if marks is not self._expired:
             self._expired = marks
@@ -91,19 +104,27 @@ class Watch:
             return True
         if any(t.running and t.first and t.began > since for t in self._tries.values()):
             return True
-        return any(
+        return snapshot is not None and any(
             heartbeats.late(host.quiet, silence)
-            and host.expected_up
-            and host.name not in self._suspected
-            for host in (snapshot.hosts.values() if snapshot else ())
+            # It may have died with a host that has been fenced early.
+            or snapshot.taken - host.quiet <= self._early_death
+            for host in snapshot.hosts.values()
+            if host.overdue and host.expected_up and host.name not in self._suspected
         )
 
-    def _observe(self, snapshot: FleetSnapshot) -> FenceSnapshot:
+    def _observe(
+        self, snapshot: FleetSnapshot, deaths: Mapping[str, CertainDeath]
+    ) -> FenceSnapshot:
         """Add our own fences to the snapshot, and leave out the ordinary hosts."""
         marks, silence = snapshot.marks, self._settings.guards.silence
-        notable = self._suspected.union(marks.orders, marks.records)
+        stuck = self._fence.storage.lost_hosts()
+        notable = self._suspected.union(marks.orders, marks.records, deaths, stuck)
         cases = [
-            self._case(name, snapshot)
+            self._case(name, snapshot)._replace(
+                dead=deaths[name].reason if name in deaths else None,
+                # Once its heartbeat has stopped, it is judged as any other host.
+                storage_lost=None if host.overdue else stuck.get(name),
+            )
             for name, host in snapshot.hosts.items()
             if host.quiet >= silence or name in notable
         ]
@@ -142,12 +163,18 @@ class Watch:
         last = self._tries.get(host)
         return not (last and last.case.has_order and last.began >= seen)
 
-    def _new_try(self, case: FenceCase, snapshot: FleetSnapshot) -> FenceTry:
-        host, hosts = case.host.name, snapshot.hosts
-        sound = (h for h in hosts if self._monitor.beating(h) and not hosts[h].down)
-        witnesses = [] if case.ordered else list(itertools.islice(sound, _WITNESSES))
+    def _new_try(
+        self, case: FenceCase, snapshot: FleetSnapshot, death: CertainDeath | None
+    ) -> FenceTry:
+        host = case.host.name
+        witnesses = [] if case.ordered else self._monitor.witnesses()
         service, record = snapshot.services[host], _record(host, snapshot)
-        return FenceTry(case, service, record, witnesses, self._tries.get(host))
+        job = FenceTry(case, service, record, witnesses, self._tries.get(host))
+        if death:
+            job.level = death.level
+            due = snapshot.taken - case.host.missed + self._settings.watch_interval
+            self._early_death = max(self._early_death, due)
+        return job
 
     def _carry_out(self, action: FenceAction, host: str, marks: Marks) -> None:
         step, reason = action

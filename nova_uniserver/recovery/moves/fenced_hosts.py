@@ -9,14 +9,18 @@ from collections.abc import Callable, Mapping
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks.aggregate import MarkStore
-from nova_uniserver.cloud.service import COMPUTE, Service
+from nova_uniserver.cloud.marks.aggregate import (
+    MarkStore,
+    RecoveryRecord,
+    RecoveryStage,
+)
+from nova_uniserver.cloud.service import Service
 from nova_uniserver.policy.recovery.evacuation import (
     HostNeed,
     host_obstacle,
     judge_host,
 )
-from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
+from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot, HeartbeatMonitor
 from nova_uniserver.recovery.fencing.release import Release
 from nova_uniserver.recovery.moves.evacuations import POLL_INTERVAL, Evacuations
 from nova_uniserver.recovery.moves.offers import Offer
@@ -54,8 +58,13 @@ class FencedHosts:
 
     def down_hosts(self) -> list[str]:
         """Return the hosts that can take no server, or are late with a heartbeat."""
-        snapshot = self.heartbeat_monitor.snapshot
-        return self._down(snapshot.services if snapshot else {})
+        if not (snapshot := self.heartbeat_monitor.snapshot):
+            return []
+        return [
+            host
+            for host, each in snapshot.services.items()
+            if each.forced_down or not each.up or self.heartbeat_monitor.late(host)
+        ]
 
     def observe(self, now: float, *, at_once: bool) -> Offer:
         """Return the evacuations, if a reading is due or other moves want to start."""
@@ -71,27 +80,15 @@ class FencedHosts:
         self._due = min(self._due, now if offer.ready else clock.now() + offer.pause)
         return offer
 
-    def _down(self, services: Mapping[str, Service]) -> list[str]:
-        return [
-            host
-            for host, each in services.items()
-            if each.forced_down or not each.up or self.heartbeat_monitor.late(host)
-        ]
-
     def _observe(self) -> Offer:
         # Read first: a fence that ends later is not in the marks below.
         expected = self.more_expected()
-        marks = self.mark_store.read()
-        found = self.compute.services() if marks.records else []
-        services = {each.host: each for each in found if each.binary == COMPUTE}
-        records, beating = marks.records, self.heartbeat_monitor.beating
-        needs = {
-            host: judge_host(
-                record.stage, forced_down=each.forced_down, beating=beating(host)
-            )
-            for host, record in records.items()
-            if (each := services.get(host)) and each.id == record.service
-        }
+        marks, monitor = self.mark_store.read(), self.heartbeat_monitor
+        # Nova's own list of services takes the longer, the more hosts there are.
+        if not (snapshot := monitor.snapshot) and marks.records:
+            return Offer(min(self.interval, POLL_INTERVAL))
+        records = marks.records
+        services, needs = self._judge(records, snapshot) if snapshot else ({}, {})
         dead = {h: records[h] for h, need in needs.items() if need is HostNeed.EVACUATE}
         for host in (h for h, need in needs.items() if need is HostNeed.RELEASE):
             self._repaired.pop(host, None)
@@ -112,14 +109,13 @@ class FencedHosts:
             else:
                 with self.executor.isolating(host):
                     servers[host] = self.evacuees.of(host, record)
-        silent = [
-            h for h in services if h not in dead and self.heartbeat_monitor.silent(h)
-        ]
+        down = sorted({*self.down_hosts(), *dead}) if marks.records else []
+        silent = [host for host in down if host not in dead and monitor.silent(host)]
         # The lists above can take long enough for the last poll to expire.
         if dead and self._outage():
             return Offer(min(self.interval, POLL_INTERVAL))
         evacuees = [each for found in servers.values() for each in found]
-        offer = self.evacuations.offer(evacuees, dead, self._down(services), silent)
+        offer = self.evacuations.offer(evacuees, dead, down, silent)
         if offer.ready or offer.under_way:
             self._repaired.clear()
             return dataclasses.replace(offer, pause=min(self.interval, offer.pause))
@@ -132,6 +128,25 @@ class FencedHosts:
         # A host whose cell is missing from this list of services may be in the next.
         pause = self.interval if marks.records else math.inf
         return dataclasses.replace(offer, pause=pause)
+
+    def _judge(
+        self, records: Mapping[str, RecoveryRecord], snapshot: FleetSnapshot
+    ) -> tuple[dict[str, Service], dict[str, HostNeed]]:
+        """Return the service of each host that has a record, and what it needs."""
+        monitor, services, needs = self.heartbeat_monitor, {}, {}
+        for host in filter(snapshot.services.__contains__, records):
+            service, record = monitor.service(host, snapshot), records[host]
+            if service.id == record.service:
+                polled = snapshot.marks.records.get(host)
+                # Until a poll has seen the fence, the heartbeats may predate it.
+                seen = polled is not None and polled.stage != RecoveryStage.FENCING
+                services[host] = service
+                needs[host] = judge_host(
+                    record.stage,
+                    forced_down=service.forced_down,
+                    beating=seen and monitor.beating(host),
+                )
+        return services, needs
 
     def _outage(self) -> bool:
         """Return whether an evacuation could get lost in an outage."""

@@ -3,6 +3,7 @@
 The service's own watch, fence and mark store run on a model of Nova and the machines.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import types
@@ -20,13 +21,14 @@ from nova_uniserver.cloud.marks.aggregate import (
     Until,
 )
 from nova_uniserver.cloud.service import COMPUTE, Service
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import guards, probes
 from nova_uniserver.policy.recovery.fencing import Shutdown
 from nova_uniserver.policy.recovery.guards import GuardSettings
 from nova_uniserver.policy.recovery.probes import Reply
 from nova_uniserver.recovery.detection import probe
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
-from nova_uniserver.recovery.fencing import agents, fence
+from nova_uniserver.recovery.fencing import agents, early, fence
 from nova_uniserver.recovery.fencing.devices import Level
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.recovery.fencing.watch import Watch
@@ -45,6 +47,7 @@ REPLIES = {
     "loses_libvirt": Reply.REFUSAL,
     "loses_compute_service": Reply.ANSWER,
 }
+STUCK = Reason("storage_lost", "its guests are stuck")
 
 
 class Killed(BaseException):
@@ -171,9 +174,23 @@ class Cloud:
 
     def levels(self, host):
         device = types.SimpleNamespace(
-            label=host, fingerprint=host, switches_power=True
+            label=host, fingerprint=host, switches_power=True, hears_crash_kernel=False
         )
         return [Level((device,))]
+
+    def switches(self, host):
+        return self.levels(host)[0].devices
+
+    def lost_hosts(self):
+        found = self.machines.items()
+        return {h: STUCK for h, m in found if m.fault == "loses_storage" and m.on}
+
+    def still_lost(self, host):
+        return host in self.lost_hosts()
+
+    def responsive(self, hosts, _):
+        found = ((host, self.machines[host]) for host in hosts)
+        return [h for h, m in found if m.on and REPLIES.get(m.fault) is not Reply.NONE]
 
     def is_on(self, device, _):
         machine = self.machines[device.label]
@@ -184,9 +201,12 @@ class Cloud:
     def switch(self, device, action, timeout):
         machine = self.machines[device.label]
         assert action == "off", "rule 8: no host is switched on"
-        assert not (machine.beats or machine.paused), "rule 8"
+        assert not machine.paused, "rule 8"
+        if machine.fault == "loses_storage":
+            machine.on = machine.beats = False
+        assert not machine.beats, "rule 8"
         assert machine.fault != "loses_compute_service", "rule 8: its guests work"
-        if not machine.ordered:
+        if not (machine.ordered or machine.fault == "loses_storage"):
             assert machine.fault == "hangs" or not machine.on, "rule 8"
             assert not machine.disabled, "rule 8"
         if self.is_on(device, timeout):
@@ -196,7 +216,7 @@ class Cloud:
     def replies(self, hosts, _):
         found = [self.machines[host] for host in hosts]
         replies = [
-            Reply.NONE if not m.on else REPLIES[m.fault] if m.fault else Reply.ANSWER
+            Reply.NONE if not m.on else REPLIES.get(m.fault, Reply.ANSWER)
             for m in found
         ]
         suspect, event = found[0], found[0].meanwhile
@@ -222,13 +242,16 @@ class Cloud:
             self.services,
             store,
             limits,
+            self.settings.report_interval,
             bool,
             lambda service: service.disabled,
             lambda _: False,
         )
         self.verifier = PowerVerifier(monitor, self, self, self.settings, list)
-        parts = (self.verifier, Executor("The service", False), self.settings, list)
-        self.watch = Watch(fence.Fence(self, store, monitor, self, self, *parts), list)
+        evidence = self.verifier, types.SimpleNamespace(latest=0), self
+        parts = (*evidence, Executor("The service", False), self.settings, list)
+        own = fence.Fence(self, store, monitor, self, self, *parts)
+        self.watch = Watch(own, list, list)
         self.threads = []
 
     def run(self, seconds):
@@ -237,12 +260,15 @@ class Cloud:
             self.conductor_stamp += self.conductor_beats
             for machine in self.machines.values():
                 machine.stamp += machine.beats
-            try:
-                self.watch.act(self.monitor.poll())
-                while self.threads:
-                    self.threads.pop(0)()
-            except Killed:
-                self.start_service()
+            self.poll()
+
+    def poll(self):
+        try:
+            self.watch.act(self.monitor.poll())
+            while self.threads:
+                self.threads.pop(0)()
+        except Killed:
+            self.start_service()
 
     def strike(self):
         self.conductor_beats = not self.conductor_dies
@@ -253,9 +279,10 @@ class Cloud:
                 self.mark(Order, host, Order(str(machine.stamp), machine.vouched))
 
 
-def play(faulty, limits, conductor_dies, kill_after=None):
-    """Return the cloud once its faults have been dealt with."""
-    cloud, told = Cloud(faulty, limits, conductor_dies), []
+@contextlib.contextmanager
+def modelled(cloud):
+    """Start the service on the model, and yield the list of its events."""
+    told, threads = [], types.SimpleNamespace(Thread=cloud.thread)
     with pytest.MonkeyPatch.context() as patch, events.listening(told.append):
         for owner, name, model in (
             (clock, "monotonic", cloud.tick),
@@ -263,17 +290,26 @@ def play(faulty, limits, conductor_dies, kill_after=None):
             (agents, "is_on", cloud.is_on),
             (agents, "_switch", cloud.switch),
             (probe, "replies", cloud.replies),
-            (fence, "threading", types.SimpleNamespace(Thread=cloud.thread)),
+            (probe, "responsive", cloud.responsive),
+            (fence, "threading", threads),
+            (early, "threading", threads),
         ):
             patch.setattr(owner, name, model)
         cloud.start_service()
+        yield told
+    # The service reports a failed assertion in its threads as a fault.
+    assert not [each.sentence for each in told if each.kind is Kind.FAULT]
+
+
+def play(faulty, limits, conductor_dies, kill_after=None):
+    """Return the cloud once its faults have been dealt with."""
+    cloud = Cloud(faulty, limits, conductor_dies)
+    with modelled(cloud):
         cloud.run(2 * SETTLE_TIME)
         cloud.strike()
         cloud.kill_after = kill_after
         cloud.run(6 * SILENCE)
         check_each_evacuation_needs_a_new_reading(cloud)
-    # The service reports a failed assertion in its threads as a fault.
-    assert not [each.sentence for each in told if each.kind is Kind.FAULT]
     check_fleet_wide_trouble_stops_fences(cloud, faulty, limits)
     return cloud
 
