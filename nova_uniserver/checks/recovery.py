@@ -88,7 +88,8 @@ def check_fence_agents(node: Node) -> Iterator[Result]:
             f"No device can switch off {some(bare)}",
             f"Add a section for each to {settings.devices_file}",
         )
-    found = readings.read(devices, (h.name for h in hosts), settings.agent_timeout)
+    names = (each.name for each in hosts)
+    found = readings.read(devices.switches, names, settings.agent_timeout)
     faults = (_fault(host, each) for host in hosts for each in found[host.name])
     living = [each.name for each in hosts if each.alive and settings.probe_command]
     with futures.ThreadPoolExecutor(_AT_ONCE) as pool:

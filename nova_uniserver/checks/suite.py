@@ -7,6 +7,7 @@ from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
 from nova_uniserver.checks import (
+    blocklist_devices,
     ceph_users,
     credentials,
     hardware,
@@ -31,8 +32,9 @@ def _name_controller_checks(node: Node) -> Iterator[Result]:
     if not node.controls:
         yield success(
             "Not checked here; run nova-uniserver check on a controller for "
-            "credentials, drains, filter, masakari, fence agents, priorities and room, "
-            "and for the launchers, sources and storage of all hosts"
+            "credentials, drains, filter, masakari, fence agents, blocklist, "
+            "priorities and room, and for the launchers, sources and storage of all "
+            "hosts"
         )
 
 
@@ -52,6 +54,7 @@ _CHECKS: dict[str, Check] = {
     "ceph users": ceph_users.check,
     "masakari": masakari.check,
     "fence agents": recovery.check_fence_agents,
+    "blocklist": blocklist_devices.check,
     "timings": options.check_timings,
     "priorities": options.check_priorities,
     "room": recovery.check_room,

@@ -35,17 +35,13 @@ class FenceStatus(output.Table):
 
         options, devices = _load(parsed_args, parsed_args.hosts)
         hosts = parsed_args.hosts or devices.hosts
-        found = readings.read(devices, hosts, options.uniserver_fencing.agent_timeout)
+        timeout = options.uniserver_fencing.agent_timeout
+        found = readings.read(devices.readable, hosts, timeout)
         return ("host", "power", "devices"), [
             (
                 host,
                 readings.power(devices.levels(host), taken).value,
-                {
-                    each.device.label: f"{each.power} ({each.cause})"
-                    if each.cause
-                    else each.power.value
-                    for each in taken
-                },
+                {each.device.label: str(each) for each in taken},
             )
             for host, taken in found.items()
         ]

@@ -74,6 +74,19 @@ class RecoveryRecord:
     forced: bool = False
     #: Set while the host's whole zone is lost.
     zone: ZoneLoss | None = None
+    #: It is not known to be off, but is blocklisted in Ceph.
+    blocked: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Our entry for a host in Ceph's blocklist, from before it is added."""
+
+    service: str
+    address: str
+    since: float
+    #: Servers may have been evacuated because of it.
+    relied_on: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +129,7 @@ _KINDS = {
     FenceCount: "fence",
     Login: "login",
     Trust: "trust",
+    Block: "block",
 }
 _STARTS = (*(f"{_PREFIX}{name}:" for name in _KINDS.values()), _SETTINGS)
 
@@ -138,6 +152,7 @@ class Marks:
     #: The keys and values that published_settings reads.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     confirmations: Mapping[str, Confirmation] = dataclasses.field(default_factory=dict)
+    blocks: Mapping[str, Block] = dataclasses.field(default_factory=dict)
     #: When they were read. Whether a mark has expired is judged by this time.
     read_at: float = dataclasses.field(default_factory=clock.now, compare=False)
 
@@ -185,6 +200,7 @@ class MarkStore:
             racks=racks,
             trust=_all(Trust, metadata, bad),
             confirmations=_all(Confirmation, metadata, bad),
+            blocks=_all(Block, metadata, bad),
             unreadable=tuple(bad),
             user=login.user if login else None,
             aggregates=names,

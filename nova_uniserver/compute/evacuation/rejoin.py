@@ -9,10 +9,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from nova import objects
+
 from nova_uniserver import clock
 from nova_uniserver.cloud import records
+from nova_uniserver.cloud.marks import no_guests
+from nova_uniserver.compat import abilities
 from nova_uniserver.compute import files
 from nova_uniserver.compute.collaborator import Collaborator
+from nova_uniserver.compute.evacuation import outages
+from nova_uniserver.compute.migration import connections
 from nova_uniserver.policy.migrations import COPYING, EVACUATION, QUEUED, STARTING
 from nova_uniserver.policy.repair import evacuations
 from nova_uniserver.policy.repair.evacuations import RejoinStep
@@ -92,7 +98,7 @@ class RejoinGate(Collaborator):
                 # Read first: an evacuation can begin until the flag is cleared.
                 released = not self._beat().forced_down
                 if idle := self._close_lost_moves():
-                    evacuated |= self._clean_up()
+                    evacuated |= self._remove_old_guests(released=released)
             except Exception as error:
                 outage.failed(error)
             else:
@@ -104,6 +110,35 @@ class RejoinGate(Collaborator):
         text = "starts its guests, as it is no longer forced down"
         self._executor.report(Kind.RELEASED, text, reason="not_forced_down")
         return evacuated
+
+    def _remove_old_guests(self, *, released: bool) -> dict[str, Any]:
+        """Run Nova's clean-up, and then have this host's block in Ceph lifted, if any.
+
+        For a server that has been deleted, Nova ends the guest and then calls Ceph.
+        """
+        try:
+            evacuated = self._clean_up()
+        except Exception as error:
+            if outages.explains(error, ()):
+                self._report_no_guests()
+            raise
+        if not released:
+            self._report_no_guests()
+        return evacuated
+
+    def _report_no_guests(self) -> None:
+        """Tell the recovery service that no guest runs here, if that is so."""
+        if not abilities.CLAIMS:
+            return
+        manager = self._manager
+        for server in manager.driver.list_instance_uuids():
+            # Nova's record of the server may have been archived.
+            state = manager._get_power_state(objects.Instance(uuid=server))
+            if state not in connections.DOWN:
+                return
+        for node in records.nodes(self._context, self._host):
+            node.cpu_info = no_guests.attach(node.cpu_info)
+            node.save()
 
     def _beat(self) -> Any:
         """Send a heartbeat, and return the service's record, which saving rereads."""

@@ -2,7 +2,8 @@
 
 An outlet that does not exist reads "off". So a device is trusted only once it has
 read "on" and a heartbeat of its host has followed. It loses that trust if it keeps
-reading "off" while its host sends heartbeats.
+reading "off" while its host sends heartbeats. For a device that blocklists, "on" means
+that the host's guests watch their RBD images from its address, and "off" from another.
 """
 
 import math
@@ -38,10 +39,12 @@ class DeviceHistory(NamedTuple):
     retry: float = _FIRST_RETRY
 
 
-def distrust(history: DeviceHistory) -> Reason | None:
+def distrust(history: DeviceHistory, *, blocklists: bool = False) -> Reason | None:
     """Return why the device loses its trust. A reading that fails is no reason."""
     if history.off_readings < _OFF_READINGS:
         return None
+    if blocklists:
+        return Reason("wrong_address", "the host's guests use another address")
     return Reason("device_reads_off", "it reads off while the host has a heartbeat")
 
 
@@ -65,6 +68,14 @@ def after_reading(
         retry = min(2 * before.retry, _LAST_RETRY)
         return after._replace(due=now + before.retry, retry=retry)
     return after
+
+
+def after_no_evidence(
+    before: DeviceHistory, longest: float, now: float
+) -> DeviceHistory:
+    """Return the history after a reading of Ceph that has found no guest's watch."""
+    pause = min(before.retry, longest, INTERVAL)
+    return DeviceHistory(before.interval, due=now + pause, retry=2 * pause)
 
 
 def after_heartbeat(before: DeviceHistory, now: float) -> DeviceHistory:

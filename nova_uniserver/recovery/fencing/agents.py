@@ -24,7 +24,7 @@ def switch_off(level: Level, timeout: float) -> None:
 
     They are read after the last has been switched, since one may have come back on.
     """
-    if not level.switches_power:
+    if level.hears_crash_kernel:
         with _KDUMP_PORT:
             done = _call(level.devices[0], "off", timeout)
         if done.returncode:

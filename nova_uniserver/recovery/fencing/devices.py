@@ -4,13 +4,14 @@ import collections
 import configparser
 import dataclasses
 import functools
+import ipaddress
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from nova_uniserver.exception import BadInput
 from nova_uniserver.recovery.fencing import metadata, targets
-from nova_uniserver.recovery.fencing.metadata import KDUMP, FenceAgent
+from nova_uniserver.recovery.fencing.metadata import BLOCKLIST, KDUMP, FenceAgent
 
 MAX_BYTES = 2**24
 #: For one host. The fingerprints of its trusted devices must fit into one mark.
@@ -29,11 +30,13 @@ _FALSE = ("0", "no", "off", "false")
 _SELECTING = ("plug", "port", "ip", "ipaddr", "ipport", "systems_uri", "nodename")
 # "Outlet #7" is a name, and "7 #left" is not.
 _COMMENT = re.compile(r"\s;|\s#(?!\d)|^[\d.]+\s*[;#]")
+_BLOCKLIST_SETTINGS = ("ip", "user", "conf", "keyring")
+_CEPH_CONF = "/etc/ceph/ceph.conf"
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """One BMC or one outlet."""
+    """One BMC, one outlet, or a host's address in Ceph."""
 
     #: Its section's label, and the plug if the section has several.
     label: str
@@ -45,8 +48,12 @@ class Device:
         return KDUMP in self.agent.names
 
     @property
+    def blocklists(self) -> bool:
+        return self.agent.program == BLOCKLIST
+
+    @property
     def switches_power(self) -> bool:
-        return not self.hears_crash_kernel
+        return not (self.hears_crash_kernel or self.blocklists)
 
     @functools.cached_property
     def target(self) -> targets.Target:
@@ -82,6 +89,10 @@ class Level:
     def hears_crash_kernel(self) -> bool:
         return any(each.hears_crash_kernel for each in self.devices)
 
+    @property
+    def blocklists(self) -> bool:
+        return any(each.blocklists for each in self.devices)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Section:
@@ -111,6 +122,15 @@ class Devices:
     def switches(self, host: str) -> list[Device]:
         """Return those of a host's devices that switch its power."""
         levels = (each for each in self.levels(host) if each.switches_power)
+        return [device for level in levels for device in level.devices]
+
+    def blocklist(self, host: str) -> Device | None:
+        """Return the device that blocklists a host in Ceph, if it has one."""
+        return next((e.devices[0] for e in self.levels(host) if e.blocklists), None)
+
+    def readable(self, host: str) -> list[Device]:
+        """Return those of a host's devices that can be read, and must earn trust."""
+        levels = (each for each in self.levels(host) if not each.hears_crash_kernel)
         return [device for level in levels for device in level.devices]
 
     def _collect(self, sections: Mapping[tuple[str, str], dict[str, str]]) -> None:
@@ -174,6 +194,8 @@ def _section(
     level = settings.pop("level", None)
     if level is not None and not re.fullmatch("[0-9]{1,9}", level):
         raise BadInput("level must be a whole number, with no comment after it")
+    if agent.program == BLOCKLIST:
+        settings = _blocklist_settings(settings)
     _check(agent, settings)
     # An agent takes these for set even if their value is "false".
     settings = {k: v for k, v in settings.items() if k not in _MISLEADING}
@@ -203,6 +225,24 @@ def _check(agent: FenceAgent, settings: Mapping[str, str]) -> None:
         raise BadInput(
             "systems_uri is not set, so the agent might switch another system"
         )
+
+
+def _blocklist_settings(given: Mapping[str, str]) -> dict[str, str]:
+    """Return a ceph_blocklist's settings, with their defaults and in one spelling."""
+    settings = {"conf": _CEPH_CONF} | {k: targets.unquoted(v) for k, v in given.items()}
+    if unknown := settings.keys() - _BLOCKLIST_SETTINGS:
+        known = ", ".join(_BLOCKLIST_SETTINGS)
+        raise BadInput(f"{min(unknown)} is no setting of {BLOCKLIST}; it has {known}")
+    if missing := [name for name in ("ip", "user", "conf") if not settings.get(name)]:
+        raise BadInput(f"{missing[0]} is not set")
+    try:
+        address = ipaddress.ip_address(settings["ip"].strip("[]"))
+    except ValueError:
+        address = None
+    if not address or address.is_unspecified or "%" in str(address):
+        raise BadInput("ip must be the one IP address from which the host reaches Ceph")
+    user = settings["user"].removeprefix("client.")
+    return settings | {"ip": str(address), "user": user}
 
 
 def _one_for_each_plug(device: Device) -> list[Device]:
@@ -245,12 +285,16 @@ def _levels(host: str, sections: Sequence[_Section]) -> list[Level]:
     levels = [Level(tuple(grouped[number])) for number in sorted(grouped)]
     for level in levels:
         _check_level(host, level)
+    # A later level would not be tried, though it could bring more servers back.
+    if early := [each for each in levels[:-1] if each.blocklists]:
+        raise BadInput(f"[{host} {early[0].label}]: {BLOCKLIST} must be the last level")
     return levels
 
 
 def _check_level(host: str, level: Level) -> None:
     if not level.switches_power and len(level.devices) > 1:
-        raise BadInput(f"{host}: {KDUMP} needs a level of its own")
+        agent = BLOCKLIST if level.blocklists else KDUMP
+        raise BadInput(f"{host}: {agent} needs a level of its own")
     # A section that was copied and not edited leaves the second supply on.
     if twice := targets.shared([(each.label, each.target) for each in level.devices]):
         first, second = (level.devices[position].label for position in twice)

@@ -12,6 +12,8 @@ from nova_uniserver import programs
 from nova_uniserver.exception import BadInput
 
 KDUMP = "fence_kdump"
+#: The one agent that is no program, but a part of the recovery service.
+BLOCKLIST = "ceph_blocklist"
 _TIMEOUT = 30.0
 _MAX_BYTES = 2**22
 # A script that has never heard of the action "metadata" might take it for "off". So
@@ -70,6 +72,8 @@ def plain(name: str) -> str:
 
 def load(name: str) -> FenceAgent:
     """Find an agent and read its metadata. Raise BadInput if it cannot fence."""
+    if name == BLOCKLIST:
+        return FenceAgent(name, frozenset({name}))
     _refuse_known(Path(name).name)
     program = _find(name)
     names = {Path(program).name, Path(program).resolve().name}

@@ -20,8 +20,10 @@ from nova_uniserver.cloud.marks.aggregate import MarkStore, Until
 from nova_uniserver.cloud.placement import Claim, PlacementApi
 from nova_uniserver.conf.fencing import FencingSettings
 from nova_uniserver.exception import BadInput, Conflict, Refused, Unreachable
+from nova_uniserver.policy.recovery.blocklist import Entry
 from nova_uniserver.recovery.detection import probe
-from nova_uniserver.recovery.fencing import agents
+from nova_uniserver.recovery.fencing import agents, trust
+from nova_uniserver.recovery.fencing.blocklist import ceph
 from nova_uniserver.recovery.fencing.devices import Level
 from nova_uniserver.status import hosts
 
@@ -38,7 +40,7 @@ _LEASE = 120.0
 class LevelResult(enum.StrEnum):
     PASSED = "passed"
     FAILED = "failed"
-    #: Only a crash could test fence_kdump.
+    #: Only a crash could test fence_kdump, and only a guest an address in Ceph.
     SKIPPED = "skipped"
     #: An earlier level has left the host down, or the test was interrupted.
     NOT_TESTED = "not tested"
@@ -93,12 +95,14 @@ class PowerTest:
             return [self._outcome(level, held) for level in levels]
 
     def _outcome(self, level: Level, held: Collection[str]) -> LevelOutcome:
-        if not level.switches_power:
+        if level.hears_crash_kernel:
             return LevelOutcome(level, LevelResult.SKIPPED, "it switches no power")
         if self.interrupted.is_set():
             return LevelOutcome(
                 level, LevelResult.NOT_TESTED, "the test was interrupted"
             )
+        if level.blocklists:
+            return LevelOutcome(level, *self._check_blocklist(level))
         if self._may_be_down or self._left_off:
             return LevelOutcome(
                 level, LevelResult.NOT_TESTED, "an earlier level is not restored"
@@ -110,6 +114,21 @@ class PowerTest:
         return LevelOutcome(
             level, LevelResult.PASSED, "the host went silent, and is back"
         )
+
+    def _check_blocklist(self, level: Level) -> tuple[LevelResult, str]:
+        """Check the level without a block, which a wrong address would make harmful."""
+        (device,), timeout = level.devices, self.settings.agent_timeout
+        try:
+            ceph.check_rights(device, timeout)
+            entry = ceph.view(device, (), timeout).entry
+            stored = MarkStore(self.compute).read()
+        except (agents.AgentFailed, Refused, Unreachable) as cause:
+            return LevelResult.FAILED, str(cause)
+        if entry is not Entry.NONE:
+            return LevelResult.FAILED, f"{device.target.address} is {entry}"
+        if trust.trusted(level, self._name, stored):
+            return LevelResult.PASSED, "its guests have used this address in Ceph"
+        return LevelResult.SKIPPED, "Ceph answers, but no guest has proven the address"
 
     def _test(self, level: Level, held: Collection[str]) -> None:
         timeout = self.settings.agent_timeout

@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 
+from nova_uniserver.policy.recovery.blocklist import Entry
 from nova_uniserver.recovery.fencing import agents
-from nova_uniserver.recovery.fencing.devices import Device, Devices, Level
+from nova_uniserver.recovery.fencing.blocklist import ceph
+from nova_uniserver.recovery.fencing.devices import Device, Level
 
 _AT_ONCE = 16
 
@@ -24,13 +26,22 @@ class PowerReading:
     power: Power = Power.UNKNOWN
     #: Why the power is unknown.
     cause: str | None = None
+    #: What a device that blocklists has read. It tells nothing of the power.
+    entry: Entry | None = None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.power} ({self.cause})"
+            if self.cause
+            else str(self.entry or self.power)
+        )
 
 
 def read(
-    devices: Devices, hosts: Iterable[str], timeout: float
+    devices: Callable[[str], Iterable[Device]], hosts: Iterable[str], timeout: float
 ) -> dict[str, list[PowerReading]]:
-    """Return, by host, a reading of each device that switches power."""
-    found = {host: list(map(PowerReading, devices.switches(host))) for host in hosts}
+    """Return, by host, a reading of each of its devices."""
+    found = {host: list(map(PowerReading, devices(host))) for host in hosts}
     queues: dict[object, list[PowerReading]] = collections.defaultdict(list)
     for readings in found.values():
         for each in readings:
@@ -39,11 +50,13 @@ def read(
     def fill_in(queue: Sequence[PowerReading]) -> None:
         for each in queue:
             try:
-                on = agents.is_on(each.device, timeout)
+                if each.device.blocklists:
+                    each.entry = ceph.view(each.device, (), timeout).entry
+                else:
+                    on = agents.is_on(each.device, timeout)
+                    each.power = Power.ON if on else Power.OFF
             except agents.AgentFailed as cause:
                 each.cause = str(cause)
-            else:
-                each.power = Power.ON if on else Power.OFF
 
     with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
         list(pool.map(fill_in, queues.values()))

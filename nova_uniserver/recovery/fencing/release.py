@@ -14,7 +14,7 @@ from nova_uniserver.cloud.marks.aggregate import (
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.exception import Conflict, Refused, Unreachable
 from nova_uniserver.policy.reasons import Reason
-from nova_uniserver.policy.recovery import evacuation, release
+from nova_uniserver.policy.recovery import blocklist, evacuation, release
 from nova_uniserver.policy.recovery.evacuation import EvacuationSettings
 from nova_uniserver.policy.recovery.release import ReleaseStep
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
@@ -53,7 +53,11 @@ class Release:
             self.executor.write(lambda: store.write((RecoveryRecord, host, record)))
         began = self._began.setdefault(host, clock.monotonic())
         try:
-            if not (obstacle := self._prepare_servers(host, record, dead)):
+            obstacle = self._prepare_servers(host, record, dead)
+            if not obstacle and host in store.read().blocks:
+                # Its guests could not open their disks.
+                obstacle = blocklist.STILL_BLOCKED
+            if not obstacle:
                 self._clear_forced_down(service, record)
         except (Conflict, Refused, Unreachable) as cause:
             obstacle = Reason("release_refused", str(cause))

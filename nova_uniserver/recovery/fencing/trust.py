@@ -21,12 +21,14 @@ from nova_uniserver.reporting.executor import Executor
 _AT_ONCE, _SLOW, _MAX_AGENTS = 8, 3.0, 64
 # Seconds between two rounds, and between two comparisons with the marks in Nova.
 _BUSY, _IDLE, _COMPARE = 0.1, 1.0, 60.0
+# Seconds between two looks for an empty host's first guest. A large fleet takes longer.
+_FIRST_GUEST = 60.0
 
 
 def trusted(level: Level, host: str, marks: Marks) -> bool:
     """Return whether a level's "off" can be believed. A crash kernel's call can."""
     known = _fingerprints(marks.trust, host)
-    return not level.switches_power or all(
+    return level.hears_crash_kernel or all(
         device.fingerprint in known for device in level.devices
     )
 
@@ -42,7 +44,7 @@ class _WatchedDevice:
     device: Device
     history: DeviceHistory
     #: The reading that is under way, and when it began.
-    reading: futures.Future[bool] | None = None
+    reading: futures.Future[bool | None] | None = None
     begun: float = 0.0
 
     @property
@@ -58,13 +60,15 @@ class DeviceMonitor:
     #: Tells whether a host has sent a heartbeat after a monotonic time.
     _beat_since: Callable[[str, float], bool]
     _timeout: float
+    #: Reads a host's device that blocklists. It returns None if no guest uses Ceph.
+    _proves_address: Callable[[str, Device], bool | None] = lambda *_: None
 
     def __post_init__(self) -> None:
         # The first interval is random, which spreads the later readings over the hour.
         self._watched = [
             _WatchedDevice(host, device, DeviceHistory(random.uniform(FRESH, INTERVAL)))
             for host in self._devices.hosts
-            for device in self._devices.switches(host)
+            for device in self._devices.readable(host)
         ]
         #: By host and fingerprint, whether to trust a device, until that is stored.
         self._verdicts: dict[str, dict[str, bool]] = collections.defaultdict(dict)
@@ -100,9 +104,16 @@ class DeviceMonitor:
         """Begin no more readings. Those under way switch nothing, and are dropped."""
         self._closed = True
 
-    def _take_reading(self, each: _WatchedDevice, done: futures.Future[bool]) -> None:
+    def _take_reading(
+        self, each: _WatchedDevice, done: futures.Future[bool | None]
+    ) -> None:
         error, now, each.reading = done.exception(), clock.monotonic(), None
         on = None if error else done.result()
+        if on is None and not error:
+            untrusted = max(_FIRST_GUEST, len(self._watched))
+            longest = INTERVAL if self._is_stored(each) else untrusted
+            each.history = trust.after_no_evidence(each.history, longest, now)
+            return
         each.history = trust.after_reading(each.history, on, each.begun, now)
         if error:
             # Another kind of error might quote a setting.
@@ -113,10 +124,11 @@ class DeviceMonitor:
             self._alert(each, words, reason="device_unreadable")
         elif on:
             self._executor.clear_alerts(each.name)
-        elif why := trust.distrust(each.history):
+        elif why := trust.distrust(each.history, blocklists=each.device.blocklists):
             self._verdicts[each.host][each.device.fingerprint] = False
             words = f"does not trust {each.name}, because {why}"
-            self._alert(each, f"{words}; check its address and plug", why.code)
+            settings = "ip" if each.device.blocklists else "address and plug"
+            self._alert(each, f"{words}; check its {settings}", why.code)
 
     def _alert(self, each: _WatchedDevice, predicate: str, reason: str) -> None:
         self._executor.report_once(
@@ -136,11 +148,14 @@ class DeviceMonitor:
                 self._begin(each, now)
 
     def _begin(self, each: _WatchedDevice, now: float) -> None:
-        reading = futures.Future[bool]()
+        reading = futures.Future[bool | None]()
 
         def read() -> None:
             try:
-                reading.set_result(agents.is_on(each.device, self._timeout))
+                if each.device.blocklists:
+                    reading.set_result(self._proves_address(each.host, each.device))
+                else:
+                    reading.set_result(agents.is_on(each.device, self._timeout))
             except Exception as error:
                 reading.set_exception(error)
 
@@ -170,7 +185,7 @@ class DeviceMonitor:
         }
         for host, verdicts in self._verdicts.items():
             before = _fingerprints(self._stored, host)
-            present = {each.fingerprint for each in self._devices.switches(host)}
+            present = {each.fingerprint for each in self._devices.readable(host)}
             after = {each for each in present if verdicts.get(each, each in before)}
             if after != before:
                 changes[host] = Trust(tuple(sorted(after))) if after else None

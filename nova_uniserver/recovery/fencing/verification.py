@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import RecoveryRecord
 from nova_uniserver.conf.fencing import FencingSettings
+from nova_uniserver.exception import Deposed, Refused, Unreachable
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import evacuation, verification
 from nova_uniserver.policy.recovery.evacuation import EvacuationCase
@@ -17,18 +18,26 @@ from nova_uniserver.recovery.detection import probe
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.detection.nodes import Nodes
 from nova_uniserver.recovery.fencing import agents, trust
+from nova_uniserver.recovery.fencing.blocklist.blocks import Blocklist
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.reporting import events
 
 # Seconds for which a reading holds. No machine boots that fast.
 FRESH = 5.0
 PENDING = "a reading of its power is under way"
+#: The code of a reason that concerns a whole host.
+MAY_BE_ON = "host_may_be_on"
 
 
 class _Reading(NamedTuple):
     #: Why the host may be on, or None if it is off.
     doubt: str | None
     taken: float
+    #: In a reading of a block: by server, why the block does not count for it, if so.
+    obstacles: Mapping[str, Reason | None] = {}
+
+
+_Readings = dict[str, futures.Future[_Reading]]
 
 
 @dataclasses.dataclass
@@ -39,10 +48,12 @@ class PowerVerifier:
     settings: FencingSettings
     #: Called when a reading ends, so that a slow one is used while it is fresh.
     on_reading: Callable[[], None]
+    blocklist: Blocklist | None = None
 
     def __post_init__(self) -> None:
         self._pool = futures.ThreadPoolExecutor(64, "uniserver-power")
-        self._readings: dict[str, futures.Future[_Reading]] = {}
+        self._readings: _Readings = {}
+        self._blocks: _Readings = {}
 
     def record_power_off(self, host: str) -> None:
         """Record that the fence has just confirmed the host off."""
@@ -54,19 +65,35 @@ class PowerVerifier:
         self, hosts: Iterable[str], dead: Mapping[str, RecoveryRecord]
     ) -> dict[str, str]:
         """Return those of these fenced hosts that may be on, each with the cause."""
-        readings, begun = {}, []
-        for host in set(hosts):
-            if self._stale(host):
-                self._readings[host] = self._pool.submit(self._read, host, dead[host])
-                begun.append(self._readings[host])
-            readings[host] = self._readings[host]
-        # A BMC that hangs holds up the other hosts only once, and briefly.
-        for slow in futures.wait(begun, FRESH / 2).not_done:
-            slow.add_done_callback(lambda _: self.on_reading())
-        found = {
-            h: r.result().doubt if r.done() else PENDING for h, r in readings.items()
-        }
-        return {host: doubt for host, doubt in found.items() if doubt}
+        found = self._current(self._readings, hosts, lambda h: self._read(h, dead[h]))
+        return {host: each.doubt for host, each in found.items() if each.doubt}
+
+    def unconfirmed_servers(
+        self, servers: Mapping[str, str], dead: Mapping[str, RecoveryRecord]
+    ) -> dict[str, Reason]:
+        """Return those servers that may still write to a disk, each with the cause.
+
+        They are given with their fenced hosts. A blocklisted host's power is read only
+        for the servers for which its block does not count.
+        """
+        blocked = (host for host in servers.values() if dead[host].blocked)
+        blocks = self._current(self._blocks, blocked, self._read_block)
+        found: dict[str, Reason] = {}
+        need_power: dict[str, Reason | None] = {}
+        for server, host in servers.items():
+            if not (block := blocks.get(host)):
+                need_power[server] = None
+            elif block.doubt and block.doubt != PENDING:
+                need_power[server] = Reason(MAY_BE_ON, block.doubt)
+            elif server not in block.obstacles:
+                found[server] = Reason(MAY_BE_ON, PENDING)
+            elif obstacle := block.obstacles[server]:
+                need_power[server] = obstacle
+        doubts = self.unconfirmed_hosts((servers[each] for each in need_power), dead)
+        for server, cause in need_power.items():
+            if doubt := doubts.get(servers[server]):
+                found[server] = cause or Reason(MAY_BE_ON, doubt)
+        return found
 
     def copy_finder(
         self, dead: Mapping[str, RecoveryRecord]
@@ -100,8 +127,23 @@ class PowerVerifier:
 
         return find_copy
 
-    def _stale(self, host: str) -> bool:
-        reading = self._readings.get(host)
+    def _current(
+        self, kept: _Readings, hosts: Iterable[str], read: Callable[[str], _Reading]
+    ) -> dict[str, _Reading]:
+        """Return a current reading for each host, or one whose doubt is PENDING."""
+        readings, begun = {}, []
+        for host in set(hosts):
+            if self._stale(kept.get(host)):
+                kept[host] = self._pool.submit(read, host)
+                begun.append(kept[host])
+            readings[host] = kept[host]
+        # A BMC that hangs holds up the other hosts only once, and briefly.
+        for slow in futures.wait(begun, FRESH / 2).not_done:
+            slow.add_done_callback(lambda _: self.on_reading())
+        pending = _Reading(PENDING, clock.monotonic())
+        return {h: r.result() if r.done() else pending for h, r in readings.items()}
+
+    def _stale(self, reading: futures.Future[_Reading] | None) -> bool:
         if reading is None or not reading.done():
             return reading is None
         result = reading.result()
@@ -120,6 +162,17 @@ class PowerVerifier:
             events.LOG.exception("Cannot tell whether host %s is off.", host)
             doubt = f"reading its power fails with {type(error).__name__}"
         return _Reading(doubt, clock.monotonic())
+
+    def _read_block(self, host: str) -> _Reading:
+        try:
+            obstacles = self.blocklist.verify(host) if self.blocklist else {}
+        except (agents.AgentFailed, Deposed, Refused, Unreachable) as cause:
+            return _Reading(str(cause), clock.monotonic())
+        except Exception as error:
+            events.LOG.exception("Cannot tell whether host %s is blocklisted.", host)
+            doubt = f"reading its block fails with {type(error).__name__}"
+            return _Reading(doubt, clock.monotonic())
+        return _Reading(None, clock.monotonic(), obstacles)
 
     def _probe(self, host: str) -> str | None:
         (replies,) = probe.replies([host], self.settings)

@@ -19,7 +19,11 @@ from nova_uniserver.policy.recovery.evacuation import (
     Progress,
 )
 from nova_uniserver.policy.recovery.moves import Move, Urgency
-from nova_uniserver.recovery.fencing.verification import PENDING, PowerVerifier
+from nova_uniserver.recovery.fencing.verification import (
+    MAY_BE_ON,
+    PENDING,
+    PowerVerifier,
+)
 from nova_uniserver.recovery.moves.offers import Offer, Request
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.reporting import events
@@ -103,7 +107,7 @@ class Evacuations:
                 placing = need is EvacuationNeed.SCHEDULING
                 offer.under_way.append(self.request(each, placing=placing))
         find_copy = self.power_verifier.copy_finder(dead)
-        for each in self._on_hosts_that_are_off(ready, dead):
+        for each in self._that_cannot_write(ready, dead):
             start = functools.partial(self._start, each, dead, room, find_copy)
             offer.ready.append(dataclasses.replace(self.request(each), start=start))
         return offer
@@ -140,21 +144,26 @@ class Evacuations:
             each.case, bool(hosts), hosts != tried, now, self.settings
         )
 
-    def _on_hosts_that_are_off(
-        self, servers: list[Evacuee], dead: _Dead
-    ) -> list[Evacuee]:
-        doubts = self.power_verifier.unconfirmed_hosts(
-            (each.case.host for each in servers), dead
-        )
-        for host, doubt in doubts.items():
-            if doubt != PENDING:
-                text = (
-                    f"moves no more servers off host {host}, which may be on: {doubt}"
-                )
+    def _that_cannot_write(self, servers: list[Evacuee], dead: _Dead) -> list[Evacuee]:
+        """Return the servers whose host is off, or cut off from all of their disks."""
+        hosts = {each.server.id: each.case.host for each in servers}
+        doubts = self.power_verifier.unconfirmed_servers(hosts, dead)
+        for each in servers:
+            host, why = each.case.host, doubts.get(each.server.id)
+            if why and why.code != MAY_BE_ON:
+                remedy = f"nova-uniserver host recover {host} --confirm-off"
+                text = f"{why}; once you know that the host is off, run: {remedy}"
+                self._alert(each, Progress.STRANDED, why._replace(text=text))
+            elif why and why.text != PENDING:
+                text = f"moves no more servers off host {host}, which may be on: {why}"
                 self.executor.report_once(
                     Kind.FENCE_FAILED, text, host=host, reason="host_may_be_on"
                 )
-        return [each for each in servers if each.case.host not in doubts]
+        return [each for each in servers if each.server.id not in doubts]
+
+    def _may_write(self, each: Evacuee, dead: _Dead) -> bool:
+        host = {each.server.id: each.case.host}
+        return bool(self.power_verifier.unconfirmed_servers(host, dead))
 
     def _start(
         self, each: Evacuee, dead: _Dead, room: Room, find_copy: _FindCopy
@@ -199,17 +208,13 @@ class Evacuations:
             self._pause(each, self.settings.retry_interval)
             self._alert(each, Progress.STRANDED, copy)
         # Once its allocation is repaired, nothing shows where its last try went.
-        if (
-            copy
-            or not steps
-            or self.power_verifier.unconfirmed_hosts([case.host], dead)
-        ):
+        if copy or not steps or self._may_write(each, dead):
             return
         if steps.pop(EvacuationStep.REPAIR_ALLOCATION, None):
             self.allocations.repair_after_moves(server, evacuation.broken_moves(case))
         # An evacuation may have ended between the list and the history.
         changed = self.compute.server(server.id) != server
-        if changed or self.power_verifier.unconfirmed_hosts([case.host], dead):
+        if changed or self._may_write(each, dead):
             return
         self._tried[server.id] = room.openings(server)
         for step, why in steps.items():

@@ -1,0 +1,1 @@
+"""Cuts a dead host off from Ceph, where no device can cut its power."""
