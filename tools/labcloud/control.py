@@ -128,7 +128,10 @@ class Control(Node):
         where = ["-keyout", str(bmc.CERTIFICATE), "-out", str(bmc.CERTIFICATE)]
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"]
         self.run(["openssl", "req", "-x509", "-subj", "/CN=bmc", *key, *where], "bmc")
-        configs.DEVICES.write_text(bmc.devices(self.plan))
+        # The released commit does not know that device.
+        blocklists = self.plan.ceph and not self.plan.release
+        last_level = ceph.fence_devices(self.plan) if blocklists else ""
+        configs.DEVICES.write_text(bmc.devices(self.plan) + last_level)
         own_lab = {"UNISERVER_LAB_DIR": str(HOME)}
         self.spawn("bmc", ["python", "-m", "tools.labcloud.bmc"], own_lab)
         self.spawn("redis", ["redis-server", "--bind", "127.0.0.1", "--save", ""])

@@ -14,7 +14,9 @@ from tools.labcloud.plan import (
     HOME,
     MODULES,
     STORAGE_ADDRESS,
+    STORAGE_NETWORK,
     LabError,
+    Plan,
     write_ini,
 )
 from tools.labcloud.waiting import until
@@ -32,6 +34,14 @@ _DATA = "/run/ceph-data"
 _NAMES = {"ceph-mon": "a", "ceph-osd": "0", "ceph-mgr": "a"}
 _POOLS_OF_USER = {USER: POOLS, "glance": (IMAGES,)}
 _PROFILE = "profile rbd"
+_FENCE_USER = "fence"
+_FENCE_READS = (
+    *("rbd_header", "rbd_id", "rbd_info", "rbd_directory", "rbd_trash", "uniserver"),
+)
+_FENCE_CAPS = {
+    "mon": 'allow r, allow command "osd blocklist"',
+    "osd": ", ".join(f"allow rx object_prefix {each}" for each in _FENCE_READS),
+}
 _SETTINGS = {
     "fsid": FSID,
     "mon_host": STORAGE_ADDRESS,
@@ -65,6 +75,14 @@ def link_modules() -> None:
     for name in ("rados", "rbd"):
         (module,) = Path("/usr/lib/python3/dist-packages").glob(f"{name}.*.so")
         (MODULES / module.name).symlink_to(module)
+
+
+def fence_devices(plan: Plan) -> str:
+    """Return the end of the devices_file: the device that blocklists a host."""
+    return f"[* ceph]\nagent = ceph_blocklist\nuser = {_FENCE_USER}\n" + "".join(
+        f"[{host} ceph]\nip = {plan.address(host, STORAGE_NETWORK)}\n"
+        for host in plan.hosts
+    )
 
 
 def mount_configuration(node: Node) -> None:
@@ -178,6 +196,7 @@ class Cluster:
             "osd.0": {**everything, "mon": "profile osd", "mgr": "profile osd"},
             "mgr.a": {**everything, "mon": "profile mgr"},
             "client.admin": everything,
+            f"client.{_FENCE_USER}": _FENCE_CAPS,
             **{
                 f"client.{user}": {
                     "mon": _PROFILE,
