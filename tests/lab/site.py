@@ -1,11 +1,12 @@
 """The running lab, with the shorthand that its tests share."""
 
 import contextlib
+import time
 import uuid
 
 from keystoneauth1.exceptions import NotFound
 
-from tools.labcloud import guest, population
+from tools.labcloud import configs, guest, population
 from tools.labcloud.client import HOST, Client
 from tools.labcloud.control import RECOVERY, Control, in_parallel
 from tools.labcloud.host import SERVICE, Host
@@ -55,6 +56,11 @@ class Site:
         self.control.stop_recovery()
         self.control.configure_recovery(options)
         self.control.start_recovery()
+
+    def await_settled(self):
+        """Wait until no restart or outage before this call holds a fence back."""
+        settled = time.monotonic() + configs.SETTLE_TIME
+        until(lambda: time.monotonic() > settled, "settle_time to pass")
 
     def compute(self, method, path, body=None):
         return self.admin.call("compute", method, path, body)

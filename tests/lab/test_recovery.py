@@ -4,7 +4,6 @@ import dataclasses
 import json
 import subprocess
 import sys
-from concurrent import futures
 
 import pytest
 
@@ -12,19 +11,12 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.recovery.detection.databases import Databases
+from tools.labcloud import configs
 from tools.labcloud.client import HOST
 from tools.labcloud.control import RECOVERY
 from tools.labcloud.host import SERVICE
 from tools.labcloud.plan import BIN, CONTROL_ADDRESS
 from tools.labcloud.waiting import until
-
-HEAR_KDUMP = """
-import sys
-from nova_uniserver.recovery.fencing import agents, devices
-path = devices.Path("/run/kdump.ini")
-path.write_text("[host3 dump]\\nagent = fence_kdump\\ntimeout = %s\\n" % sys.argv[1])
-agents.switch_off(devices.Devices(path).levels("host3")[0], 90)
-"""
 
 PROBE = """
 import sys
@@ -123,16 +115,47 @@ def test_a_host_whose_services_are_killed_is_not_fenced_and_needs_no_open_libvir
     assert host.on
 
 
-def test_a_crash_kernel_is_heard_and_its_silence_is_no_fence(site):
-    def listen(seconds):
-        return site.control.output([sys.executable, "-c", HEAR_KDUMP, str(seconds)])
+def test_a_host_that_loses_its_power_is_fenced_on_that_evidence(site):
+    (server,) = site.boot(3, host="host2")
+    before, host = site.console(server)[-1], site.use("host2")
+    site.await_settled()
+    host.kill()
+    await_recovery(site, server, host, before)
+    assert "[reads_off]" in site.recovery_told("silent")[0]
 
-    assert listen(1) is None
-    send = ["/usr/libexec/fence-agents/fence_kdump_send", "--count=1", CONTROL_ADDRESS]
-    with futures.ThreadPoolExecutor() as pool:
-        heard = pool.submit(listen, 60)
-        until(lambda: site.hosts["host3"].run(send) or heard.done(), "the agent")
-    assert heard.result() is not None
+
+def test_a_host_that_answers_on_the_storage_network_is_not_fenced_until_it_hangs(site):
+    site.restart_recovery({"uniserver_fencing": {"second_address": "{host}-storage"}})
+    (server,) = site.boot(3, host="host1")
+    before, host = site.console(server)[-1], site.use("host1")
+    host.cut_management()
+    until(lambda: site.recovery_told("unfenced") or not host.on, "the alert")
+    assert site.running_on(server) == ["host1"]
+    assert "[second_address_answers]" in site.recovery_told("unfenced")[0]
+
+    host.hang()
+    await_recovery(site, server, host, before)
+
+
+def test_a_host_whose_crash_kernel_calls_is_evacuated_and_keeps_its_power(site):
+    devices = site.control.home / "kdump-devices.ini"
+    first = "[* dump]\nagent = fence_kdump\n[host3 dump]\n"
+    devices.write_text(first + configs.DEVICES.read_text())
+    site.restart_recovery({"uniserver_fencing": {"devices_file": devices}})
+    (server,) = site.boot(3, host="host3")
+    host = site.use("host3", reboot=True)
+    cuts = host.bmc.cuts()
+    site.await_settled()
+
+    for service in (SERVICE, "libvirtd", "virtlogd"):
+        host.stop(service, cleanly=False)
+    host.kill_guest(server)
+    host.spawn("kdump", ["/usr/libexec/fence-agents/fence_kdump_send", CONTROL_ADDRESS])
+
+    until(lambda: site.server(server)[HOST] != host.name, "its evacuation")
+    assert site.await_idle(server)["status"] == "ACTIVE"
+    assert "[crashed]" in site.recovery_told("silent")[0]
+    assert host.bmc.cuts() == cuts
 
 
 def test_the_databases_give_the_heartbeats_as_the_api_does(site):
