@@ -5,8 +5,9 @@ server, and the drain would wait seconds for it.
 """
 
 import contextlib
+import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from nova import exception, objects
@@ -18,6 +19,8 @@ from nova_uniserver.compat import abilities, compute
 from nova_uniserver.compute.collaborator import logging_failure
 from nova_uniserver.compute.migration import allocations
 from nova_uniserver.exception import Unreachable
+from nova_uniserver.policy.health.storage import StorageReport
+from nova_uniserver.policy.scheduling.placement import StoragePath
 
 # Each allocation on the host changes its provider's generation. Nova tries as often.
 _ATTEMPTS = 4
@@ -49,7 +52,10 @@ def _publish(
         _mark(tracked, summary)
         try:
             if compute.TRAITS:
-                _set_traits(tracker.reportclient, context, tracked, summary)
+                placement = tracker.reportclient
+                _set_traits(
+                    placement, context, tracked, summary.traits, marks.HOST_TRAITS
+                )
         finally:
             # After a report that broke off, the tracker's copy shows an empty host.
             stored = objects.ComputeNode.get_by_id(context, tracked.id)
@@ -57,6 +63,23 @@ def _publish(
             stored.save()
 
     write()
+
+
+def publish_storage(manager: Any, path: StoragePath, report: StorageReport) -> None:
+    """Change only the storage in what the host has published, without any lock.
+
+    Nova's periodic report may hang on the lost store while it holds the tracker's lock.
+    """
+    context, trait = manager.admin_context, {marks.STORAGE_LOST}
+    for node in records.nodes(context, manager.host):
+        if not (summary := host_summary.read(json.loads(node.cpu_info or "{}"))):
+            continue
+        status = dataclasses.replace(summary.status, storage=path)
+        _mark(node, dataclasses.replace(summary, status=status, storage=report))
+        node.save()
+        if compute.TRAITS:
+            wanted = marks.traits(status) & trait
+            _set_traits(manager.reportclient, context, node, wanted, trait)
 
 
 def last(context: Any, host: str) -> host_summary.HostSummary | None:
@@ -90,23 +113,24 @@ def _mark(record: Any, summary: host_summary.HostSummary) -> None:
 
 
 def _set_traits(
-    placement: Any, context: Any, record: Any, summary: host_summary.HostSummary
+    placement: Any, context: Any, record: Any, ours: Set[str], among: Set[str]
 ) -> None:
-    ours, provider = summary.traits, record.uuid
+    """Give the node our traits, and take the others among these off."""
+    provider = record.uuid
     for _ in range(_ATTEMPTS):
         # The client sets traits only for a provider that it has cached.
         placement.get_provider_tree_and_ensure_root(
             context, provider, name=record.hypervisor_hostname
         )
         found = placement.get_provider_traits(context, provider)
-        wanted = (found.traits - marks.HOST_TRAITS) | ours
+        wanted = (found.traits - among) | ours
         with contextlib.suppress(exception.ResourceProviderUpdateConflict):
             placement.set_traits_for_provider(
                 context, provider, wanted, generation=found.generation
             )
         # It hides a broken connection, and sends nothing that its cache has already.
         written = placement.get_provider_traits(context, provider)
-        if written.traits & marks.HOST_TRAITS == ours:
+        if written.traits & among == ours:
             return
         placement.invalidate_resource_provider(provider)
     raise Unreachable(f"placement has not taken its traits in {_ATTEMPTS} tries")

@@ -59,6 +59,27 @@ class StorageReport:
     )
 
 
+class Disk(NamedTuple):
+    """A guest's disk, as libvirt describes it."""
+
+    #: Its name in the guest, such as vda, and libvirt's name for its device.
+    target: str
+    alias: str = ""
+    #: The alias of the virtio device that queues its requests, if it has one.
+    virtio: str = ""
+    file: str = ""
+    #: For an RBD image: its pool, and its cluster's monitors as host:port.
+    pool: str = ""
+    monitors: frozenset[str] = frozenset()
+
+
+class Guest(NamedTuple):
+    #: The root disk comes first.
+    disks: tuple[Disk, ...]
+    #: QEMU has paused it because of an I/O error.
+    paused_by_error: bool = False
+
+
 class GuestSample(NamedTuple):
     """One reading of a guest's disks on the stores that do not answer."""
 
@@ -110,9 +131,8 @@ def judge_guests(
 
     An idle guest counts for neither side. It will be stuck at its next request.
     """
-    for each in guests:
-        if not each.sample.boots_there or now - each.progressed < LOST_AFTER * interval:
-            return GuestVerdict.WORKING
+    if any(not g.sample.boots_there or _works(g, now, interval) for g in guests):
+        return GuestVerdict.WORKING
     stuck = any(is_stuck(each, now, interval) for each in guests)
     return GuestVerdict.STUCK if stuck else GuestVerdict.UNKNOWN
 
@@ -127,3 +147,25 @@ def resume_obstacle(
     if server.state not in _RUNNING_STATES or server.task:
         return Reason("not_meant_to_run", "its server is not active, or has a task")
     return None
+
+
+def is_to_pause(server: ServerRecord) -> bool:
+    """Return whether the server's owner has paused it, or has asked for that."""
+    return server.task == "pausing" or (server.state == "paused" and not server.task)
+
+
+def volumes_lost(
+    was_lost: bool, guests: Collection[GuestHistory], now: float, interval: float
+) -> bool:
+    """Return whether a cluster is lost whose monitors have long failed to answer.
+
+    A guest keeps the addresses with which it was started, and works on after all of
+    these monitors have been replaced. So the guests on that cluster decide.
+    """
+    if any(is_stuck(each, now, interval) for each in guests):
+        return True
+    return was_lost and not any(_works(each, now, interval) for each in guests)
+
+
+def _works(guest: GuestHistory, now: float, interval: float) -> bool:
+    return now - guest.progressed < LOST_AFTER * interval

@@ -1,0 +1,1 @@
+"""Watches a host's shared storage, its guests on that storage, and its local disks."""
