@@ -22,6 +22,8 @@ from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.dependencies import WHO, Identity
 from nova_uniserver.scheduler.moves import facts
 
+_STORAGE = "each host with room has lost its storage (storage rule)"
+
 
 class UniServerFilter(filters.BaseHostFilter):
     # A rebuild stays on its host, whatever state that is in.
@@ -57,19 +59,27 @@ class UniServerFilter(filters.BaseHostFilter):
         relaxed = self._admitted(hosts, rank, purpose, trouble=True)
         if len(relaxed) > len(admitted) and self.fleet.in_trouble(fresh=not admitted):
             admitted = relaxed
+        if not admitted and purpose is Purpose.BOOT:
+            admitted = self._despite_lost_volumes(hosts, spec, rank)
+        code, why = (
+            "state_rule",
+            f"their state or margins forbid priority {rank.priority}",
+        )
+        rule = refusals.DRAIN_STATE if purpose is Purpose.DRAIN else refusals.STATE
+        statuses = (marks.status(h.stats) for h in hosts)
+        if not admitted and all(map(placement.has_lost_storage, statuses)):
+            code, why, rule = "storage_rule", "they have lost a store", _STORAGE
         if not admitted:
-            drain = purpose is Purpose.DRAIN
-            refusal.note_rule(refusals.DRAIN_STATE if drain else refusals.STATE)
+            refusal.note_rule(rule)
         dry_run, refused = self.executor.dry_run, len(hosts) - len(admitted)
         if refused and (dry_run or not admitted):
             self.executor.report(
                 Kind.DRY_RUN if dry_run else Kind.REFUSED,
                 f"{'would refuse' if dry_run else 'refused'} {refused} of the "
                 f"{len(hosts)} hosts with room for the {purpose} of server "
-                f"{spec.instance_uuid}, because their state or margins forbid priority "
-                f"{rank.priority}",
+                f"{spec.instance_uuid}, because {why}",
                 spec.instance_uuid,
-                reason="state_rule",
+                reason=code,
             )
         return hosts if dry_run else admitted
 
@@ -155,6 +165,20 @@ class UniServerFilter(filters.BaseHostFilter):
         admits, status, rule = placement.admits, marks.status, self._rule
         return [
             h for h in hosts if admits(status(h.stats), rank, purpose, trouble, rule)
+        ]
+
+    def _despite_lost_volumes(
+        self, hosts: list[Any], spec: Any, rank: Rank
+    ) -> list[Any]:
+        if "is_bfv" in spec and spec.is_bfv:
+            return []
+        statuses = placement.despite_lost_volumes(
+            [marks.status(h.stats) for h in hosts]
+        )
+        return [
+            host
+            for host, status in zip(hosts, statuses, strict=True)
+            if placement.admits(status, rank, Purpose.BOOT, False, self._rule)
         ]
 
     def _purpose(self, spec: Any) -> Purpose:

@@ -7,8 +7,9 @@ from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.cloud.marks.aggregate import Marks, RecoveryRecord, RecoveryStage
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.cloud.service import COMPUTE, Service
+from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.policy.scheduling.placement import HostStatus
+from nova_uniserver.policy.scheduling.placement import HostStatus, StoragePath
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,19 @@ class HostOverview:
     @property
     def usable(self) -> bool:
         return self.alive and not self.service.disabled
+
+    @property
+    def storage_lost(self) -> bool:
+        return self.status.storage is not StoragePath.OK
+
+    @property
+    def storage(self) -> str | None:
+        """The stores that it has lost and how its guests fare, or else "ok"."""
+        report = self.summary.storage if self.summary else StorageReport()
+        if not report.lost:
+            return StoragePath.OK.value if report.reached else None
+        stores = ", ".join(each.name for each in report.lost)
+        return f"lost {stores}; guests {report.guests}"
 
     @property
     def fenced(self) -> bool:

@@ -121,6 +121,25 @@ def admits(
     )
 
 
+def has_lost_storage(host: HostStatus) -> bool:
+    return _binding(host).storage is not StoragePath.OK
+
+
+def despite_lost_volumes(hosts: Sequence[HostStatus]) -> list[HostStatus]:
+    """Return the hosts as they are for a boot from an image, if no other host takes it.
+
+    Where several hosts have lost only their volumes' cluster, that cluster is at fault.
+    Its outage must not stop the servers that do not need it.
+    """
+    many = sum(each.storage is StoragePath.VOLUMES_LOST for each in hosts) > 1
+    return [
+        dataclasses.replace(each, storage=StoragePath.OK)
+        if many and each.storage is StoragePath.VOLUMES_LOST
+        else each
+        for each in hosts
+    ]
+
+
 def weight(
     host: HostStatus, rank: Rank, settings: PlacementSettings, quarantined: bool = False
 ) -> float:
