@@ -135,7 +135,8 @@ class _Storm:
         with QemuWatch(self._guests.ids) as watch, futures.ThreadPoolExecutor() as pool:
             if any(self._await_health(watch, HEALING).values()):
                 raise LabError("the guests are not well before the first fault")
-            recovery.await_trust(self._admin, [host.name for host in self._hosts])
+            plan = self._control.plan
+            recovery.await_trust(self._admin, plan.hosts, 2 if plan.ceph else 1)
             for host in self._hosts if lying else ():
                 host.bmc.lying.touch()
             for number, kind in enumerate(kinds, 1):

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import json
 import random
 import re
 import statistics
@@ -58,15 +59,16 @@ def run(seed: int, rounds: int, profile: str) -> dict[str, Any]:
         return {"seed": seed, "rounds": rounds, **_Trial(plan).run(shares)}
 
 
-def await_trust(admin: Client, hosts: Collection[str]) -> None:
-    """Wait until the recovery service trusts the BMC of each of these hosts."""
+def await_trust(admin: Client, hosts: Collection[str], devices: int = 1) -> None:
+    """Wait until the recovery service trusts this many fence devices of each host."""
 
     def trusts_all() -> bool:
         found = admin.call("compute", "GET", "/os-aggregates")["aggregates"]
-        marks = {key for each in found for key in each["metadata"]}
-        return marks >= {f"uniserver:trust:{host}" for host in hosts}
+        marks = {k: v for each in found for k, v in each["metadata"].items()}
+        trust = (json.loads(marks.get(f"uniserver:trust:{h}", "{}")) for h in hosts)
+        return all(len(each.get("devices", ())) >= devices for each in trust)
 
-    until(trusts_all, "the BMCs to be trusted")
+    until(trusts_all, "the fence devices to be trusted")
 
 
 class _Trial:
