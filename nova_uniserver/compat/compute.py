@@ -27,6 +27,23 @@ def manages_other_machines(driver: Any) -> bool:
     return bool(getattr(driver, "rebalances_nodes", "Ironic" in type(driver).__name__))
 
 
+def runs_qemu(driver: type[Any]) -> bool:
+    """Return whether this is libvirt's driver, and its guests are QEMU's."""
+    libvirt = hasattr(driver, "_get_guest_xml")
+    return libvirt and cfg.CONF.libvirt.virt_type in ("kvm", "qemu")
+
+
+def follow_audits(tracker: Any, listener: Callable[[Any], None]) -> None:
+    """Give the listener the host's servers each time that the tracker has read them."""
+    count = tracker._update_usage_from_instances
+
+    def count_and_tell(context: Any, instances: Any, *args: Any) -> Any:
+        listener(instances)
+        return count(context, instances, *args)
+
+    tracker._update_usage_from_instances = count_and_tell
+
+
 class _RaisingManager:
     """A manager that raises the error for which Nova would put a server into ERROR."""
 

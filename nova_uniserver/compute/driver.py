@@ -13,8 +13,8 @@ from oslo_config import cfg
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.marks import host_summary
-from nova_uniserver.compat import compute, libvirt_events
-from nova_uniserver.compute.guests import folders, partial_disks
+from nova_uniserver.compat import abilities, compute, libvirt_events
+from nova_uniserver.compute.guests import folders, panic_device, partial_disks
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.scheduling.placement import ZONED_VOLUMES
 from nova_uniserver.sources.reader import PollResult, Reader
@@ -29,6 +29,12 @@ class UniServerDriver(compute.ComputeDriver):
     uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[Any]]
     #: False in a dry run.
     uniserver_engaged = True
+    #: None where the host cannot tell why a guest has stopped.
+    uniserver_domains: Any = None
+    #: The manager's CrashedMigrations, if it restarts crashed guests.
+    uniserver_crashes: Any = None
+    #: Takes a server, and returns whether its guest gets a panic device.
+    uniserver_reports_panics: Callable[[Any], bool]
 
     def getErrorsUniserver(self, now: float) -> PollResult:
         """Return the errors that are new since the last call, from all sources."""
@@ -63,9 +69,36 @@ class UniServerDriver(compute.ComputeDriver):
         block_migration: bool = False,
         migrate_data: Any = None,
     ) -> None:
-        rest = (post_method, recover_method, block_migration, migrate_data)
+        migrate = super().live_migration
+
+        def copy(hand_over: Callable[..., None]) -> None:
+            rest = (hand_over, recover_method, block_migration, migrate_data)
+            migrate(context, instance, dest, *rest)
+
+        def roll_back() -> None:
+            recover_method(context, instance, dest, migrate_data)
+
         with self.uniserver_copying(migrate_data):
-            super().live_migration(context, instance, dest, *rest)
+            if crashes := self.uniserver_crashes:
+                crashes.migrate(instance, dest, copy, post_method, roll_back)
+            else:
+                copy(post_method)
+
+    def _live_migration_operation(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            if crashes := self.uniserver_crashes:
+                stack.enter_context(crashes.transfers.claim(instance.uuid))
+            super()._live_migration_operation(context, instance, *args, **more)
+
+    def _get_guest_xml(
+        self, context: Any, instance: Any, *args: Any, **more: Any
+    ) -> str:
+        xml: str = super()._get_guest_xml(context, instance, *args, **more)
+        if not self.uniserver_reports_panics(instance):
+            return xml
+        return panic_device.add(xml, self._host.get_capabilities().host.cpu.arch)
 
     def pre_live_migration(
         self,
@@ -138,5 +171,10 @@ def extend(driver: Any) -> UniServerDriver:
         stock = type(driver)
         driver.__class__ = type(stock.__name__, (UniServerDriver, stock), {})
         libvirt_events.prevent_deadlock(driver)
+        if abilities.CLAIMS and compute.runs_qemu(stock):
+            # It imports libvirt, which is absent beside other drivers.
+            from nova_uniserver.compat import libvirt_domains
+
+            driver.uniserver_domains = libvirt_domains.Domains(driver._host)
     assert isinstance(driver, UniServerDriver)
     return driver

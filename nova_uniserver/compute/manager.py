@@ -5,7 +5,7 @@ Each override hands its work to a collaborator in migration/, evacuation/ or gue
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nova import context as nova_context
@@ -17,7 +17,7 @@ from oslo_service import periodic_task  # type: ignore[import-untyped]
 from nova_uniserver import clock
 from nova_uniserver.cloud import records
 from nova_uniserver.compat import abilities
-from nova_uniserver.compat.compute import ComputeManager
+from nova_uniserver.compat.compute import ComputeManager, follow_audits
 from nova_uniserver.compute import driver, settings
 from nova_uniserver.compute.admin_commands import AdminCommands
 from nova_uniserver.compute.agent import HostAgent, LoopJob
@@ -25,6 +25,9 @@ from nova_uniserver.compute.collaborator import ServerClaims, logging_failure
 from nova_uniserver.compute.evacuation.arrivals import Arrivals
 from nova_uniserver.compute.evacuation.rejoin import RejoinGate
 from nova_uniserver.compute.guests.boot import GuestStarter
+from nova_uniserver.compute.guests.hangs import HangWatch
+from nova_uniserver.compute.guests.migrations import CrashedMigrations
+from nova_uniserver.compute.guests.restarts import GuestRestarts
 from nova_uniserver.compute.guests.victims import VictimGuests
 from nova_uniserver.compute.health import publication, startup
 from nova_uniserver.compute.migration import connections, volumes
@@ -120,6 +123,19 @@ class UniServerComputeManager(ComputeManager):
         self._shim.uniserver_engaged = self.engaged
         self._shim.uniserver_copying = self.outgoing.copying
         self._shim.uniserver_may_resume = self.starter.leaves_to_nova
+        self._shim.uniserver_reports_panics = self._reports_panics
+        self._domains = domains = self._shim.uniserver_domains
+        self.restarts = GuestRestarts(self, domains)
+        self.hangs = HangWatch(self, domains)
+        rules = self.settings.guests
+        self._restarts_crashed = bool(
+            domains and self.engaged and rules.restart_crashed
+        )
+        self._watches_hangs = bool(domains and rules.reset_hung)
+        if self._restarts_crashed:
+            self._shim.uniserver_crashes = CrashedMigrations(self, domains)
+        if self._watches_hangs:
+            follow_audits(self.rt, self.hangs.audit)
 
     def now(self) -> float:
         return clock.now()
@@ -173,6 +189,8 @@ class UniServerComputeManager(ComputeManager):
             self.victims.fail_interrupted_shelve(instance)
         except exception.InstanceNotFound:
             return
+        self.starter.inherit(instance)
+        self._note_action(instance)
         if not self.interrupted.inherit(instance):
             self.initialize_server(instance)
 
@@ -223,8 +241,15 @@ class UniServerComputeManager(ComputeManager):
         self.agent.start(
             lambda: publication.publish(self, self._shim.uniserver_summary),
             AdminCommands(self.host, self.agent, self.settings).answer,
-            repairs if self.engaged else [],
+            [*(repairs if self.engaged else []), *self._guest_jobs()],
         )
+
+    def _guest_jobs(self) -> Iterator[LoopJob]:
+        if self._domains:
+            yield LoopJob("guests", "look for crashed guests", self.restarts.run)
+        if self._watches_hangs:
+            yield LoopJob("hangs", "look for hung guests", self.hangs.run)
+            yield LoopJob("metadata", "read its watches", self.hangs.read_metadata)
 
     def _repair(self) -> float | None:
         """Repair what moves have left. Return the seconds until the next round."""
@@ -250,6 +275,8 @@ class UniServerComputeManager(ComputeManager):
 
     def _stop_threads(self) -> None:
         self.rejoin.abandoned.set()
+        if self._domains:
+            self._domains.interrupt()
         if self.agent:
             self.agent.stop()
         self.settings.disks.stop()
@@ -304,11 +331,28 @@ class UniServerComputeManager(ComputeManager):
             connections.connect_here(self, context, instance, volumes)
 
     def _sync_instance_power_state(
-        self, context: Any, instance: Any, *args: Any, **kw: Any
+        self, context: Any, instance: Any, power: int, *args: Any, **kw: Any
     ) -> None:
         """Skip a guest that waits for its start. Nova would stop its server."""
-        if instance.uuid not in self.starter.pending:
-            super()._sync_instance_power_state(context, instance, *args, **kw)
+        server = instance.uuid
+        crashed = self._restarts_crashed and self.restarts.keeps_active(server, power)
+        if not (crashed or server in self.starter.pending):
+            super()._sync_instance_power_state(context, instance, power, *args, **kw)
+
+    def _reports_panics(self, instance: Any) -> bool:
+        return self._restarts_crashed and not self.settings.rank(instance).exempt
+
+    def _notify_about_instance_usage(
+        self, context: Any, instance: Any, *args: Any, **kw: Any
+    ) -> None:
+        """Nova calls this at the start and the end of each action on a server."""
+        super()._notify_about_instance_usage(context, instance, *args, **kw)
+        self._note_action(instance)
+
+    def _note_action(self, instance: Any) -> None:
+        if self._watches_hangs:
+            with logging_failure(f"read the watch of server {instance.uuid}"):
+                self.hangs.note_action(instance)
 
     # Live migrations from this host.
 

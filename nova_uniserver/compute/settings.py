@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from oslo_config import cfg
 from oslo_utils import strutils
@@ -12,8 +13,9 @@ from nova_uniserver import conf
 from nova_uniserver.compute.guests import store
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.margins.controller import MarginController
+from nova_uniserver.policy.health.guests import GuestSettings
 from nova_uniserver.policy.health.judgement import HealthSettings
-from nova_uniserver.policy.priority import PrioritySettings
+from nova_uniserver.policy.priority import PrioritySettings, Rank, rank
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.base import Source
@@ -34,6 +36,7 @@ class HostSettings:
     disks: store.DiskStore
     #: Nova's option, which starts guests after a mere restart of the service too.
     resume_guests: bool
+    guests: GuestSettings
     predictor: str
     health: HealthSettings
     #: Empty unless it is on.
@@ -48,6 +51,11 @@ class HostSettings:
     migratable_aliases: tuple[str, ...]
     #: The options that the host publishes, so that others can compare them.
     published: Mapping[str, str]
+
+    def rank(self, instance: Any) -> Rank:
+        """Return a server's priority and exemption."""
+        flavor, project = instance.flavor, instance.project_id
+        return rank(flavor.name, flavor.extra_specs, project, self.priorities)
 
 
 def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
@@ -70,6 +78,7 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         margin_controller=margin_controller,
         disks=store.DiskStore(options, host, retry_interval),
         resume_guests=options.resume_guests_state_on_host_boot,
+        guests=conf.guests.settings(options),
         predictor=options.uniserver.predictor,
         health=conf.health.settings(options),
         injector=[InjectorSource(injector, lambda: margin_controller.mode)]

@@ -2,7 +2,8 @@
 
 Each gets its first try before the service takes requests, and a loop goes on with those
 that must wait. From its first try a server has a task in Nova's database, which keeps
-other actions and the drain away from it.
+other actions and the drain away from it. A guest whose QEMU has died is started in the
+same way.
 """
 
 import concurrent.futures
@@ -23,7 +24,8 @@ from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.evacuation.rejoin import INTERVAL
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.migration import connections
-from nova_uniserver.policy import migrations, priority
+from nova_uniserver.policy import migrations
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.repair import boot, live_migrations
 from nova_uniserver.policy.repair.boot import STARTING, BootStep, GuestAtBoot
 from nova_uniserver.reporting import events
@@ -32,6 +34,9 @@ from nova_uniserver.reporting.events import Kind
 # Seconds for which one start holds up the next, or waits without an alert.
 START_TIMEOUT = 60.0
 _DETAILS = ("flavor", "info_cache", "metadata", "numa_topology", "system_metadata")
+_RUNNING = ("active", "resized")
+_BOOTED = Reason("host_booted", "the host has booted")
+_INTERRUPTED = Reason("service_restarted", "its service was restarted during the start")
 
 
 @dataclasses.dataclass
@@ -39,6 +44,9 @@ class _PendingStart:
     server: str
     label: str
     priority: int
+    why: Reason
+    #: To be called once the server has the task of its start.
+    announce: Callable[[], None] | None = None
     since: float = dataclasses.field(default_factory=clock.monotonic)
     failures: int = 0
     not_before: float = 0.0
@@ -80,15 +88,7 @@ class GuestStarter(Collaborator):
             if instance.vm_state == "error":
                 with logging_failure(f"check the ERROR of server {instance.uuid}"):
                     self._undo_our_error(instance)
-            flavor, case = instance.flavor, self._case(instance)
-            rank = priority.rank(
-                flavor.name,
-                flavor.extra_specs,
-                instance.project_id,
-                self._settings.priorities,
-            )
-            label = events.server_label(instance.display_name, instance.uuid)
-            start = _PendingStart(instance.uuid, label, rank.priority)
+            start, case = self._start_of(instance, _BOOTED), self._case(instance)
             ran = instance.power_state == power_state.RUNNING
             if boot.next_step(case) is not BootStep.NOTHING:
                 found.append(start)
@@ -103,6 +103,31 @@ class GuestStarter(Collaborator):
         self.pending = {each.server: each for each in found}
         if self.pending:
             files.touch(self._note)
+
+    def inherit(self, instance: Any) -> None:
+        """Go on with the restart of a crashed guest that a predecessor has begun."""
+        if instance.task_state == STARTING and instance.vm_state in _RUNNING:
+            start = self._start_of(instance, _INTERRUPTED)
+            self.pending.setdefault(instance.uuid, start)
+
+    def restart(self, instance: Any, why: Reason, announce: Callable[[], None]) -> None:
+        """Give a crashed guest its first try in this thread. The loop does the rest."""
+        start = self._start_of(instance, why)
+        start.announce, start.busy = announce, True
+        self._executor.clear_alerts(f"start of {start.server}")
+        self.pending[start.server] = start
+        try:
+            utils.synchronized(start.server)(self._advance)(start)
+        except Exception as error:
+            self._alert_waiting(start, error)
+        finally:
+            start.busy = False
+            self._manager.wake("starts")
+
+    def _start_of(self, instance: Any, why: Reason) -> _PendingStart:
+        label = events.server_label(instance.display_name, instance.uuid)
+        rank = self._settings.rank(instance)
+        return _PendingStart(instance.uuid, label, rank.priority, why)
 
     def _undo_our_error(self, instance: Any) -> None:
         """Make a server active again if only our request has put it into ERROR.
@@ -214,7 +239,11 @@ class GuestStarter(Collaborator):
         instance = records.instance(self._context, start.server, *_DETAILS)
         step = BootStep.NOTHING
         if instance and instance.host == self._host:
-            step = boot.next_step(self._case(instance, bool(moves), start.failures))
+            case = self._case(instance, bool(moves), start.failures)
+            if start.why is not _BOOTED:
+                # A task that ran during the crash may have recorded it as off.
+                case = dataclasses.replace(case, recorded_off=False)
+            step = boot.next_step(case)
         if step is BootStep.WAIT:
             if clock.monotonic() - start.since > START_TIMEOUT:
                 text = "still waits to start {}, because its task does not end"
@@ -236,6 +265,9 @@ class GuestStarter(Collaborator):
                 instance.save(expected_vm_state=[state], expected_task_state=[None])
             except exception.InstanceUpdateConflict:
                 return False
+        if start.announce:
+            start.announce()
+            start.announce = None
         try:
             self._manager.resizes.end_here(self._context, instance)
             connections.connect_here(self._manager, self._context, instance)
@@ -280,9 +312,12 @@ class GuestStarter(Collaborator):
                     Kind.REFUSED, text, start.server, reason="evacuating"
                 )
         else:
-            text = f"has started {start.label} of priority {start.priority} again"
+            text = (
+                f"has started {start.label} of priority {start.priority} again, "
+                f"because {start.why}"
+            )
             self._executor.report(
-                Kind.RESTARTED, text, start.server, reason="host_booted"
+                Kind.RESTARTED, text, start.server, reason=start.why.code
             )
 
     def _give_up(self, start: _PendingStart, instance: Any) -> None:
