@@ -20,6 +20,9 @@ from nova_uniserver.conf import (
 #: Values as JSON can hold them, by names such as "[uniserver] default_priority".
 Values = Mapping[str, Any]
 
+#: Nova's own option, which a host publishes beside ours.
+CROSS_AZ_ATTACH = "[cinder] cross_az_attach"
+
 _LONGEST_SHOWN, _DIGEST = 24, "digest "
 
 
@@ -63,7 +66,7 @@ def summary(published: Values) -> dict[str, str]:
 
 def of_host(conf: cfg.ConfigOpts) -> dict[str, str]:
     """Return what a compute host puts into its summary."""
-    return summary(values(conf, HOST))
+    return summary(values(conf, HOST) | {CROSS_AZ_ATTACH: conf.cinder.cross_az_attach})
 
 
 def adopt(conf: cfg.ConfigOpts, published: Values, *, keep_own: bool) -> None:
