@@ -49,6 +49,11 @@ class AdminCommands:
             "margins": summary.status.margins,
             "dry_run": summary.status.dry_run,
             "blind": summary.status.blind,
+            "storage": summary.status.storage,
+            "lost_stores": [f"{s.name}: {s.cause}" for s in summary.storage.lost],
+            "guests_on_lost_stores": summary.storage.guests
+            if summary.storage.lost
+            else None,
             "unwatched": dict(result.unwatched) if result else {},
             "source_faults": list(result.faults) if result else [],
             "conditions": explanation.conditions(result.conditions if result else ()),

@@ -128,6 +128,8 @@ class DrainingHost:
     #: By server.
     history: Mapping[str, Tries]
     paused: bool = False
+    #: A migration would hang on the store that it has lost.
+    storage_lost: bool = False
     #: No conductor or no scheduler has a heartbeat, so a request could get lost.
     control_plane_down: bool = False
     no_reliable_host: bool = False
@@ -340,6 +342,9 @@ def _held_back(
         why = group_obstacle
     elif step.action in DEPARTURES and host.paused:
         action, why = DrainAction.WAIT, Reason("host_paused", "the host is paused")
+    elif step.action in DEPARTURES and host.storage_lost:
+        text = "the host has lost its storage"
+        action, why = DrainAction.WAIT, Reason("host_storage_lost", text)
     elif step.action in DEPARTURES and host.control_plane_down:
         text = "no conductor or no scheduler is known to have a heartbeat"
         action, why = DrainAction.WAIT, Reason("control_plane_down", text)

@@ -188,6 +188,7 @@ class Drains:
         return dataclasses.replace(
             host,
             paused=marks.paused(host.name),
+            storage_lost=each.published.provider in self.states.without_storage,
             control_plane_down=not snapshot
             or bool(snapshot.trouble and snapshot.trouble.stops_evacuations),
             fleet_in_trouble=self.fleet.in_trouble() is not False,

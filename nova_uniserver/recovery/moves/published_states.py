@@ -60,6 +60,8 @@ class PublishedStates:
         self._compute, self._placement = compute, placement
         self._known: dict[str, PublishedState] = {}
         self._polled = self._searched = -math.inf
+        #: The providers that have lost a store. It is read only while a host drains.
+        self.without_storage = frozenset[str]()
 
     @property
     def interval(self) -> float:
@@ -81,7 +83,8 @@ class PublishedStates:
     def not_reliable(self) -> frozenset[str]:
         """Return the providers to which no drain goes."""
         known = self._known.values()
-        return frozenset(s.provider for s in known if s.state is not State.RELIABLE)
+        unfit = (s.provider for s in known if s.state is not State.RELIABLE)
+        return self.without_storage.union(unfit)
 
     def still_holds(self, published: PublishedState) -> bool:
         """Return whether the host publishes the same state now, and not as a drill."""
@@ -106,6 +109,7 @@ class PublishedStates:
         for state in (State.UNRELIABLE, State.UNAVAILABLE):
             states |= dict.fromkeys(having(marks.STATE_TRAITS[state]), state)
         dry = having(marks.DRY_RUN) if states else ()
+        self.without_storage = frozenset(having(marks.STORAGE_LOST) if states else ())
         self._durations.append(clock.monotonic() - began)
         found = (self._host(p, state, p in dry, now) for p, state in states.items())
         self._known = {each.provider: each for each in found if each}
