@@ -9,19 +9,20 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.marks.host_summary import HostSummary
-from nova_uniserver.compat import abilities
+from nova_uniserver.compat import abilities, threads
 from nova_uniserver.compute.admin_socket import SUFFIX, AdminSocket, Message
 from nova_uniserver.compute.driver import UniServerDriver
 from nova_uniserver.compute.health import startup, state_events, state_file
 from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
+from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.health.time_gaps import is_ageing
 from nova_uniserver.policy.lifecycle import State
@@ -77,6 +78,7 @@ class HostAgent:
         tested: Callable[[], bool],
         monotonic: Callable[[], float],
         published: HostSummary | None,
+        storage: StorageWatch,
     ) -> None:
         """Work out the host's health, so that Nova's first report is true.
 
@@ -85,6 +87,7 @@ class HostAgent:
         self._host, self._settings = host, settings
         self._clock, self._monotonic = wall_clock, monotonic
         self._margin_controller = settings.margin_controller
+        self._storage = storage
         self._drill: _ActiveDrill | None = None
         #: What has last been announced, and the real state then.
         self._announced: HostSummary | None = None
@@ -121,7 +124,7 @@ class HostAgent:
             settings.executor,
             record.health,
             settings.health,
-            driver.getErrorsUniserver,
+            lambda now: self._with_slow_disks(driver.getErrorsUniserver(now)),
             record.watched_until,
             began,
         )
@@ -134,6 +137,7 @@ class HostAgent:
     def summary(self) -> HostSummary:
         """Return what the host publishes, which is a drill's state during a drill."""
         settings, health, drill = self._settings, self.monitor.health, self._drill
+        path, storage = self._storage.status()
         status = HostStatus(
             health.state,
             self._margin_controller.mode,
@@ -141,6 +145,7 @@ class HostAgent:
             settings.executor.dry_run,
             settings.disks.name,
             settings.verifies_images,
+            path,
         )
         summary = HostSummary(
             status,
@@ -158,6 +163,7 @@ class HostAgent:
             boot_id=self._record.boot_id,
             revision=self._record.revision,
             settings=settings.published,
+            storage=storage,
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
             return summary
@@ -214,11 +220,23 @@ class HostAgent:
             LoopJob("publish", "publish its state", publish),
             LoopJob("margins", "set its margins", self._set_margins),
             LoopJob("commands", "take commands", self._socket.serve),
+            *self._storage_jobs(),
             *repairs,
         ):
             self._loops[job.name] = self._loop(job, self._settings.retry_interval)
         for loop in self._loops.values():
             loop.start()
+
+    def _storage_jobs(self) -> Iterator[LoopJob]:
+        yield LoopJob("latency", "watch its disks' latency", self._storage.latency.run)
+        if self._storage.libvirt:
+            yield LoopJob(
+                "guest_disks", "examine its guests' disks", self._storage.examine
+            )
+
+    def _with_slow_disks(self, result: reader.PollResult) -> reader.PollResult:
+        slow = self._storage.latency.conditions
+        return dataclasses.replace(result, conditions=(*result.conditions, *slow))
 
     def _loop(self, job: LoopJob, retry_interval: float) -> Loop:
         who, host = self._settings.executor.who, self._host
@@ -228,6 +246,7 @@ class HostAgent:
     def halt(self) -> None:
         """End the loops, and leave the state file as it is."""
         self._stopped = True
+        self._storage.stop()
         for loop in self._loops.values():
             loop.stop()
         if self._socket:
@@ -275,6 +294,7 @@ class HostAgent:
             if resets:
                 self._reader.reset_baselines()
                 self.monitor.reset()
+                self._storage.reset()
                 self._drill = None
             self.monitor.poll(self._clock(), self._monotonic())
             self._remember_poll()
@@ -343,7 +363,9 @@ class HostAgent:
 
     def _save(self) -> None:
         with self._save_lock:
-            state_file.save(self._settings.state_file, self._record)
+            path, record = self._settings.state_file, self._record
+            # The file may be on a store that hangs.
+            threads.in_a_real_thread(lambda: state_file.save(path, record))
 
     def wake(self, name: str) -> None:
         if name in self._loops:

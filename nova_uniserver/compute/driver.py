@@ -25,6 +25,7 @@ _NO_SUPPORT = 3
 
 class UniServerDriver(compute.ComputeDriver):
     uniserver_reader: Reader
+    uniserver_require_storage: Callable[[], None]
     uniserver_summary: Callable[[], host_summary.HostSummary]
     uniserver_copying: Callable[[Any], contextlib.AbstractContextManager[Any]]
     #: False in a dry run.
@@ -139,6 +140,7 @@ class UniServerDriver(compute.ComputeDriver):
             super()._cleanup_rbd(instance)
 
     def get_available_resource(self, nodename: str) -> Any:
+        self.uniserver_require_storage()
         resources = super().get_available_resource(nodename)
         summary = self.uniserver_summary()
         guests = host_summary.GuestList(clock.now(), tuple(self.list_instance_uuids()))

@@ -39,6 +39,7 @@ from nova_uniserver.compute.migration.outgoing import OutgoingMigrations
 from nova_uniserver.compute.migration.reconciler import Reconciler
 from nova_uniserver.compute.migration.resizes import BrokenResizes
 from nova_uniserver.compute.migration.users import RecoveryUsers
+from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.reporting import outlets
 
 Method = Callable[..., Any]
@@ -104,6 +105,7 @@ class UniServerComputeManager(ComputeManager):
         self.executor = self.settings.executor
         #: Whether the collaborators take part in Nova's work.
         self.engaged = not self.executor.dry_run
+        self.storage = StorageWatch(self)
         self.users = RecoveryUsers(self.placement_reader)
         #: The servers whose old guest is being removed. Their arrival waits for that.
         self.removals = ServerClaims()
@@ -121,6 +123,7 @@ class UniServerComputeManager(ComputeManager):
         self.victims = VictimGuests(self)
         self._shim = driver.extend(self.driver)
         self._shim.uniserver_engaged = self.engaged
+        self._shim.uniserver_require_storage = self.storage.require_file_system
         self._shim.uniserver_copying = self.outgoing.copying
         self._shim.uniserver_may_resume = self.starter.leaves_to_nova
         self._shim.uniserver_reports_panics = self._reports_panics
@@ -159,6 +162,7 @@ class UniServerComputeManager(ComputeManager):
     def init_host(self, *service: Any) -> None:
         self._outlets = outlets.connect(cfg.CONF, "compute", self.host)
         self.settings.disks.start()
+        self.storage.start()
         if self.engaged:
             self.interrupted.collect()
             self.allocation_guard.note_start()
@@ -224,6 +228,7 @@ class UniServerComputeManager(ComputeManager):
             tested=lambda: publication.in_fence_test(self),
             monotonic=self.monotonic,
             published=publication.last(admin, self.host),
+            storage=self.storage,
         )
         self.rejoin.end()
         super().pre_start_hook(*service)
@@ -280,6 +285,7 @@ class UniServerComputeManager(ComputeManager):
         if self.agent:
             self.agent.stop()
         self.settings.disks.stop()
+        self.storage.stop()
 
     # Actions on a server.
 

@@ -24,6 +24,7 @@ from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.evacuation.rejoin import INTERVAL
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.migration import connections
+from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.repair import boot, live_migrations
@@ -248,6 +249,10 @@ class GuestStarter(Collaborator):
             if clock.monotonic() - start.since > START_TIMEOUT:
                 text = "still waits to start {}, because its task does not end"
                 self._alert(start, text, instance.task_state, reason="task_stuck")
+            return
+        if step is BootStep.START and self._manager.storage.lost:
+            # Without the mount, Nova would make new disks under its mount point.
+            self._alert_waiting(start, Unreachable("the host has lost its storage"))
             return
         if step is BootStep.START and not self._try(start, instance):
             return

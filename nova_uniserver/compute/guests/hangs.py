@@ -31,6 +31,8 @@ from nova_uniserver.reporting.events import Kind
 MAX_PROBES = 4
 # Seconds for which a guest's probes may fail or hang without an alert.
 PROBE_TIMEOUT = 120.0
+# Seconds within which the host's stores must answer, or they explain a hang.
+STORAGE_TIMEOUT = 3.0
 # Nova's times have whole seconds, so a second change can hide behind a recent one.
 _ROUNDING = 2.0
 _MANY = "many hung guests"
@@ -55,6 +57,8 @@ class HangWatch(Collaborator):
         #: By server, when its probe became due, and since when its probes have failed.
         self._probing: dict[str, float] = {}
         self._failing: dict[str, tuple[float, Exception]] = {}
+        #: By server, since when it has counted as hung. Only the loop uses this.
+        self._suspected: dict[str, float] = {}
         self._queue = collections.deque[str]()
         self._probers = 0
         self._began, self._troubled = clock.monotonic(), -math.inf
@@ -167,16 +171,23 @@ class HangWatch(Collaborator):
         with self._lock:
             watched = dict(self._watched)
         self._apply_guard(watched)
+        now, hung = clock.monotonic(), filter(self.is_hung, watched)
+        self._suspected = {each: self._suspected.get(each, now) for each in hung}
+        for server, since in self._suspected.items():
+            if self._manager.storage.answered_since(since):
+                self._manager.restarts.notice(server, watched[server].watch.failure)
+            elif now - since > STORAGE_TIMEOUT:
+                self._troubled = now
         for server, guest in watched.items():
-            if self.is_hung(server):
-                self._manager.restarts.notice(server, guest.watch.failure)
-            elif why := guests_watch.missing_agent(guest, self._rules):
+            if why := guests_watch.missing_agent(guest, self._rules):
                 self._ignore(server, why)
             self._check_probes(server)
         self._begin_probes(watched)
         return self._rules.watch_interval if watched else None
 
     def _apply_guard(self, watched: dict[str, WatchedGuest]) -> None:
+        if self._manager.storage.lost:
+            self._troubled = clock.monotonic()
         if not (why := guests_watch.many_hung(watched, self._rules)):
             self._executor.clear_alerts(_MANY)
             return

@@ -205,6 +205,7 @@ class GuestRestarts(Collaborator):
             restarts=guests.recent_restarts(actions, clock.now()),
             in_repair=in_repair,
             forced_down=records.forced_down(self._context, self._host),
+            storage_lost=self._manager.storage.lost,
             needs_owner=guests.needs_owner(specs, stored),
             watchdog_off=self._ended_by_watchdog.get(server, powers_off),
             guest=self._domains.state(server),

@@ -5,6 +5,7 @@ import threading
 import pytest
 from nova import context, objects
 
+from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.health.guests import GuestEvent
 from nova_uniserver.reporting.events import Kind
@@ -267,3 +268,19 @@ def test_without_restarts_a_crash_is_novas_alone(open_host, options, reported):
 
     host.sync_power(server)
     await_stop(host, server)
+
+
+@pytest.mark.parametrize("cause", ["crash", "boot"])
+def test_no_guest_is_started_while_the_host_lacks_its_storage(host, cause, monkeypatch):
+    server = host.boot()
+    monkeypatch.setattr(StorageWatch, "lost", True)
+    if cause == "crash":
+        host.machine.kill_qemu(server)
+    else:
+        host.machine.lose_guests()
+        host.site.restart("a", reboot=True)
+    host.await_looks()
+    assert not host.machine.starts
+
+    monkeypatch.setattr(StorageWatch, "lost", False)
+    await_restarts(host, server)
