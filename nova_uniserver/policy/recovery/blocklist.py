@@ -54,7 +54,8 @@ class Disk(NamedTuple):
     label: str
     #: The names that its RBD image may have, as POOL/NAME. Other storage has none.
     images: tuple[str, ...] = ()
-    #: Nova tells a disk's cluster by its fsid, and Cinder by its monitors.
+    #: Nova tells a disk's cluster by its fsid, and Cinder by its monitors. A store
+    #: that an operator has named tells none.
     cluster: frozenset[str] = frozenset()
     multiattach: bool = False
 
@@ -72,9 +73,11 @@ def image_names(guests: Iterable[Guest]) -> list[str]:
 
 def _image(disk: Disk, view: CephView) -> Image | None:
     """Return the disk's image. A mirror in this cluster of another's does not count."""
-    if disk.cluster.isdisjoint((view.fsid, *view.monitors)):
-        return None
-    return next((view.images[n] for n in disk.images if n in view.images), None)
+    image = next((view.images[n] for n in disk.images if n in view.images), None)
+    if disk.cluster:
+        return image if disk.cluster & {view.fsid, *view.monitors} else None
+    used = image and view.address in (*image.watchers, *image.lockers)
+    return image if used else None
 
 
 def proves_address(guests: Iterable[Guest], view: CephView) -> bool | None:

@@ -30,6 +30,8 @@ def view(image, entry=Entry.NONE):
         ([ROOT], Image(lockers=(STRANGER,)), "disk_in_use"),
         ([ROOT], Image(error="no right"), "disks_unknown"),
         ([ROOT, Disk("local")], Image(), "disk_not_blocklisted"),
+        ([ROOT._replace(cluster=frozenset())], Image(lockers=(OWN,)), None),
+        ([ROOT._replace(cluster=frozenset())], Image(), "disk_not_blocklisted"),
         ([ROOT._replace(images=("vms/x",))], Image(), "disk_not_blocklisted"),
         ([ROOT._replace(cluster=frozenset("x"))], Image(), "disk_not_blocklisted"),
     ],

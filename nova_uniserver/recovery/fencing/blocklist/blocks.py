@@ -120,8 +120,9 @@ class Blocklist:
         if snapshot := self.heartbeat_monitor.snapshot:
             for host, block in snapshot.marks.blocks.items():
                 if self.heartbeat_monitor.beating(host):
+                    service = self.heartbeat_monitor.service(host, snapshot)
                     with self.executor.isolating(host):
-                        self._try_to_lift(snapshot.services[host], block)
+                        self._try_to_lift(service, block)
         return self.settings.watch_interval
 
     def _try_to_lift(self, service: Service, block: Block) -> None:

@@ -68,7 +68,7 @@ class DiskReader:
         view = self._compute.call("GET", f"/servers/{server.id}")["server"]
         on_volume = self._compute.with_root_disk(server).boots_from_volume
         flavor = server.flavor
-        pool, _, fsid = self._store.partition(":")[2].rpartition("@")
+        pool, _, fsid = self._store.partition(":")[2].partition("@")
         for label, present, *names in (
             ("its root disk", not on_volume, "disk"),
             ("its ephemeral disk", flavor["ephemeral"], "disk.eph0", "disk.local"),
@@ -77,7 +77,7 @@ class DiskReader:
         ):
             if present and pool and stores.is_rbd(self._store):
                 images = tuple(f"{pool}/{server.id}_{name}" for name in names)
-                yield Disk(label, images, frozenset({fsid.lower()}))
+                yield Disk(label, images, frozenset(filter(None, [fsid.lower()])))
             elif present:
                 yield Disk(label)
 
