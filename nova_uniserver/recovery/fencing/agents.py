@@ -3,7 +3,6 @@
 import contextlib
 import re
 import subprocess
-import threading
 from collections.abc import Iterable, Iterator
 
 from nova_uniserver import programs
@@ -11,8 +10,6 @@ from nova_uniserver.recovery.fencing.devices import Device, Level
 from nova_uniserver.recovery.fencing.targets import SECRET
 
 _OFF = 2
-# Each call would listen on the same port.
-_KDUMP_PORT = threading.Lock()
 
 
 class AgentFailed(Exception):
@@ -24,12 +21,6 @@ def switch_off(level: Level, timeout: float) -> None:
 
     They are read after the last has been switched, since one may have come back on.
     """
-    if level.hears_crash_kernel:
-        with _KDUMP_PORT:
-            done = _call(level.devices[0], "off", timeout)
-        if done.returncode:
-            raise AgentFailed("no crash kernel has called")
-        return
     for device in level.devices:
         with _naming(device, level):
             _switch(device, "off", timeout)
