@@ -10,7 +10,7 @@ from nova_uniserver.policy.lifecycle import State
 # The columns of two tables.
 _LIST = (
     *("host", "service", "state", "since", "reason", "margins", "blind", "dry_run"),
-    *("paused", "quarantined", "servers", "drain"),
+    *("storage", "paused", "quarantined", "servers", "drain"),
 )
 _PLAN = ("server", "name", "priority", "host", "outcome", "destination", "reason")
 

@@ -70,7 +70,13 @@ class FleetOverview:
         drains = (h.summary.since for h in found if h.summary and h.draining)
         api = _FleetLists(self.api, min(drains, default=None))
         order = sorted(
-            found, key=lambda h: (h.alive, not h.draining, not h.status.blind)
+            found,
+            key=lambda h: (
+                h.alive,
+                not h.storage_lost,
+                not h.draining,
+                not h.status.blind,
+            ),
         )
         reader = ServerStatusReader(api, self.marks, self.hosts, self.options)
         return [self._fields(host, api, reader) for host in order]
@@ -97,6 +103,7 @@ class FleetOverview:
             "blind": summary and status.blind,
             "dry_run": summary and status.dry_run,
             "store": status.store or None,
+            "storage": host.storage,
             "paused": host.paused_until,
             "rack": host.rack,
             "quarantined": host.quarantined_until,

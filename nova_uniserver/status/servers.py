@@ -91,6 +91,7 @@ class ServerStatusReader:
             reading.servers,
             {each.id: self._tries(each, departures) for each in reading.servers},
             paused=bool(host.paused_until),
+            storage_lost=host.storage_lost,
             no_reliable_host=not any(
                 h.usable and (h.status.state is State.RELIABLE or h.status.dry_run)
                 for h in self._hosts.values()
