@@ -10,6 +10,8 @@ from nova_uniserver.reporting.outage import Outage
 
 # Seconds for which the list of groups is kept, unless a server is new.
 _CACHE_TIME = 60.0
+# The first microversion that shows a server's group.
+_SERVER_GROUPS = "2.71"
 
 
 class AffinityGroups:
@@ -22,6 +24,14 @@ class AffinityGroups:
         self._groups: dict[str, str] = {}
         #: The servers that are known to be older than the list.
         self._covered: set[str] = set()
+
+    def is_in_none(self, server: str) -> bool:
+        """Return whether the server is known to be in no group, without any list."""
+        try:
+            view = self._compute.send(_SERVER_GROUPS, "GET", f"/servers/{server}")
+        except (Refused, Unreachable):
+            return False
+        return bool(view["server"].get("server_groups") == [])
 
     def by_member(self, servers: Collection[str]) -> Mapping[str, str]:
         """Return the group of each member in the cloud, complete for these servers."""
