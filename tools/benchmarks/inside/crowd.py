@@ -31,17 +31,18 @@ _TABLES = {
 }
 #: One host in so many is Unreliable.
 UNRELIABLE = 20
+# The hosts in one rack.
+_RACK = 40
 
 
 class Crowd:
-    def __init__(self, *, servers: bool = True) -> None:
+    def __init__(self) -> None:
         self._engine = sqlalchemy.create_engine(configs.database("cell1"))
-        self._tables = [t for t in _TABLES if servers or t == "cell1.services"]
         self._copies = 1
 
     def grow_to(self, hosts: int) -> None:
         copies = hosts // len(MIXES)
-        for table in self._tables:
+        for table in _TABLES:
             self._copy(table, f"seq_{self._copies}_to_{copies - 1}")
         self._copies = copies
         self._run(
@@ -53,7 +54,7 @@ class Crowd:
             "CREATE TABLE our_traits SELECT r.* FROM placement.resource_provider_traits"
             " r JOIN placement.traits t ON t.id = r.trait_id "
             f"WHERE INSTR(t.name, '{marks.PREFIX}')",
-            f"ANALYZE TABLE {', '.join(self._tables)}",
+            f"ANALYZE TABLE {', '.join(_TABLES)}",
         )
 
     def mark(self, *, ours: bool) -> None:
@@ -73,9 +74,31 @@ class Crowd:
             change,
         )
 
-    def beat(self) -> None:
+    def fill_racks(self) -> None:
+        """Put every host into the aggregate of a rack."""
+        rack = f"{_STRIDE} + id DIV {_STRIDE * _RACK // len(MIXES)}"
+        hosts, racks = "services WHERE topic = 'compute'", f"id >= {_STRIDE}"
+        self._run(
+            "INSERT IGNORE INTO nova_api.aggregates (id, uuid, name) "
+            f"SELECT {rack}, UUID(), CONCAT('rack-', {rack}) FROM {hosts}",
+            "INSERT IGNORE INTO nova_api.aggregate_hosts (aggregate_id, host) "
+            f"SELECT {rack}, host FROM {hosts}",
+            "INSERT IGNORE INTO nova_api.aggregate_metadata "
+            "(aggregate_id, `key`, value) "
+            f"SELECT id, 'rack', name FROM nova_api.aggregates WHERE {racks}",
+        )
+
+    def hosts(self) -> list[str]:
+        rows = self._run("SELECT host FROM services WHERE topic = 'compute'")
+        return [host for (host,) in rows]
+
+    def beat(self, silent: str = "") -> None:
+        """Give a heartbeat to all services but those of the silent host."""
         for table in ("services", "cell0.services"):
-            self._run(f"UPDATE {table} SET updated_at = updated_at + INTERVAL 1 SECOND")
+            self._run(
+                f"UPDATE {table} SET updated_at = updated_at + INTERVAL 1 SECOND "
+                f"WHERE host != '{silent}'"
+            )
 
     def _copy(self, table: str, numbers: str) -> None:
         changes = _TABLES[table]
