@@ -45,7 +45,7 @@ def preempt() -> Any:
 
 
 def watch() -> Any:
-    """One pass of the recovery service over 10,000 hosts."""
+    """A poll of 10,000 heartbeats, and the time from a fence to an evacuation."""
     return _measure("watch")
 
 
