@@ -7,6 +7,7 @@ time, so a probe that hangs holds up neither Nova nor the news of a crash.
 import contextlib
 import enum
 import functools
+import time
 from _queue import Empty, SimpleQueue  # eventlet replaces those in queue.
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from xml.etree import ElementTree
 import libvirt
 import libvirt_qemu  # type: ignore[import-untyped]
 
+from nova_uniserver import clock
 from nova_uniserver.compat import threads
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.health.guests import GuestEvent, GuestState
@@ -24,6 +26,8 @@ from nova_uniserver.policy.health.guests_watch import Probe
 T = TypeVar("T")
 # Seconds for which a guest's agent can keep a probe waiting.
 AGENT_TIMEOUT = 2
+# Seconds within which libvirt resets a guest whose panic it has seen.
+_RESET_TIME = 2.0
 _PING = '{"execute": "guest-ping"}'
 _CHANNEL = "devices/channel/target[@name='org.qemu.guest_agent.0'][@state='connected']"
 # Not received packets: others send those to a hung guest too.
@@ -76,16 +80,23 @@ class Domains:
             stopped = (
                 libvirt.VIR_CONNECT_LIST_DOMAINS_SHUTOFF
                 | libvirt.VIR_CONNECT_LIST_DOMAINS_PAUSED
+                | libvirt.VIR_CONNECT_LIST_DOMAINS_OTHER
             )
             domains = connection.listAllDomains(stopped)
-            states = {each.UUIDString(): _state(each) for each in domains}
-            bad = (GuestState.DEAD, GuestState.PANICKED)
-            return {server: each for server, each in states.items() if each in bad}
+            return {each.UUIDString(): _state(each) for each in domains}
 
-        return self._call(_Use.EVENTS, read)
+        bad = (GuestState.DEAD, GuestState.PANICKED)
+        found = self._call(_Use.EVENTS, read)
+        return {s: st for s, st in found.items() if st in bad and st is self.state(s)}
 
     def state(self, server: str) -> GuestState:
-        return self._on(_Use.EVENTS, server, _state) or GuestState.OFF
+        """Return the guest's state, once libvirt has had its time to end a panic."""
+        deadline = clock.monotonic() + _RESET_TIME
+        while True:
+            state = self._on(_Use.EVENTS, server, _state) or GuestState.OFF
+            if state is not GuestState.PANICKED or clock.monotonic() > deadline:
+                return state
+            time.sleep(_RESET_TIME / 50)
 
     def probe_agent(self, server: str) -> Probe | None:
         """Ping the guest's agent. Return None unless the guest runs."""
@@ -189,7 +200,8 @@ def _state(domain: Any) -> GuestState:
                 return GuestState.OFF
             case libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PAUSED_CRASHED:
                 return GuestState.PANICKED
-        # Also VIR_DOMAIN_CRASHED, which lasts only until libvirt has reset the guest.
+            case libvirt.VIR_DOMAIN_CRASHED, _:
+                return GuestState.PANICKED
         return GuestState.PAUSED
     return GuestState.OFF
 
