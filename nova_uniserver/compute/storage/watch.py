@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from oslo_config import cfg
 
 from nova_uniserver import clock, conf
-from nova_uniserver.compat import ceph, threads
+from nova_uniserver.compat import ceph, compute, threads
 from nova_uniserver.compute.collaborator import Collaborator
 from nova_uniserver.compute.guests import store as disk_store
 from nova_uniserver.compute.health import publication
@@ -281,7 +281,7 @@ class StorageWatch(Collaborator):
 
 def open_libvirt(driver: Any) -> "LibvirtDisks | None":
     """Return the reader of the guests' disks, if the driver is libvirt's."""
-    if not hasattr(driver, "_get_guest_xml"):
+    if not compute.runs_qemu(driver):
         return None
     # It imports libvirt, which is absent beside other drivers.
     from nova_uniserver.compat.libvirt_disks import LibvirtDisks

@@ -214,7 +214,7 @@ class StorageMonitor:
         except Refused:
             # Its cell may be down. Other hosts can be witnesses.
             return {}
-        if report.lost or self._heartbeat_monitor.late(host):
+        if report.lost or not report.reached or self._heartbeat_monitor.late(host):
             return {}
         return {
             store: storage.follow_proof(before.get(store), value, began)
