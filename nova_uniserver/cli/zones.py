@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import TYPE_CHECKING, Any
 
-from nova_uniserver.cli import arguments, fleet, output
+from nova_uniserver.cli import fleet, output
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.names import some
 
@@ -31,8 +31,11 @@ class _ZoneCommand(fleet.OverviewCommand, output.Table):
 
         members = zones.members(overview.api)
         known = {each.service.zone or "" for each in overview.hosts.values()}
-        complaint = "no host is in the availability zone"
-        arguments.check_known(name, known.union(members.values()), complaint)
+        known.update(members.values())
+        if name not in known:
+            # No guess is offered, since the wrong zone must never be confirmed.
+            names = some([repr(each) for each in sorted(known)]) or "none"
+            raise BadInput(f"no host is in the zone {name!r}; the zones are {names}")
         zone = zones.Zone(overview, name)
         unseen = sorted(
             h for h in members.keys() - overview.hosts.keys() if members[h] == name
