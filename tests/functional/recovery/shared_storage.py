@@ -1,9 +1,9 @@
 """A shared file system whose paths a test can cut, and the guests' disks on it."""
 
 import collections
+import ctypes
 import itertools
 import math
-import threading
 
 from nova import context
 from nova.compute import power_state
@@ -18,7 +18,6 @@ class SharedStorage:
     """A host that is cut off hangs in each request, as on a hard NFS mount."""
 
     def __init__(self, monkeypatch):
-        self._changed = threading.Condition()
         self.cut_off, self.unmounted = set(), set()
         #: The servers that make no requests, and those that an error has paused.
         self.idle, self.paused = set(), set()
@@ -37,16 +36,15 @@ class SharedStorage:
         return {"DEFAULT": {"instances_path": f"{MOUNTS}/{host}"}}
 
     def request(self, host):
-        with self._changed:
-            self._changed.wait_for(lambda: host not in self.cut_off)
+        """Hang as in the kernel, so that eventlet cannot switch to another thread."""
+        while host in self.cut_off:
+            ctypes.CDLL(None).usleep(20_000)
 
     def cut(self, *hosts):
         self.cut_off.update(hosts)
 
     def restore(self):
-        with self._changed:
-            self.cut_off.clear()
-            self._changed.notify_all()
+        self.cut_off.clear()
 
 
 class Disks:

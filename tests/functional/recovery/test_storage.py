@@ -9,8 +9,9 @@ import pytest
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.placement import PlacementApi
-from nova_uniserver.compat import compute
+from nova_uniserver.compat import compute, threads
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.health.storage import Disk
 from nova_uniserver.reporting.events import Kind
 from tests.functional.recovery.shared_storage import SharedStorage, report
@@ -84,7 +85,7 @@ def test_a_loss_is_published_while_novas_report_holds_the_lock(start, storage):
     @compute.with_the_trackers_lock
     def hang():
         holding.set()
-        storage.request("a")
+        wait_until(lambda: not storage.cut_off, "the store")
 
     threading.Thread(target=hang).start()
     assert holding.wait(30)
@@ -96,6 +97,16 @@ def test_a_loss_is_published_while_novas_report_holds_the_lock(start, storage):
     await_path(cluster, "a", "ok")
     wait_until(lambda: not with_trait(cluster), "the trait to go")
     cluster.await_event(Kind.RECOVERED, host="a", reason="store_lost")
+
+
+@pytest.mark.skipif(not threads.green(), reason="a native thread hangs alone")
+def test_under_eventlet_novas_report_keeps_off_a_store_that_hangs(start, storage):
+    cluster = start("a")
+    driver = cluster.machines["a"].manager.driver
+    assert driver.get_available_resource("a")
+    storage.cut("a")
+    with pytest.raises(Unreachable):
+        driver.get_available_resource("a")
 
 
 def test_a_host_without_its_store_gets_no_servers(start, storage):

@@ -35,7 +35,7 @@ class Host:
     busy: bool = False
 
     def cpu_info(self, now):
-        now = self.frozen or now
+        now = min(self.frozen or now, now)
         report = StorageReport(reached={self.store: now // 60})
         if self.lost:
             loss = LostStore(self.store, self.lost)
@@ -224,6 +224,13 @@ def test_lost_hosts_must_not_outnumber_the_witnesses(cloud):
     cloud.lose("ab")
     assert not cloud.run(900)
     assert cloud.alerts == ["many_lost_store"]
+
+
+def test_each_lost_host_needs_a_witness_of_its_own(cloud):
+    cloud.hosts = {"c": Host(), "d": Host(frozen=1)}
+    cloud.lose("ab")
+    assert not cloud.run(300)
+    assert "store_not_proven" in cloud.alerts
 
 
 def test_a_rack_counts_as_one_failure(cloud):
