@@ -25,6 +25,7 @@ from nova_uniserver.recovery.detection.databases import Databases
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.detection.nodes import Nodes
 from nova_uniserver.recovery.detection.storage import StorageMonitor
+from nova_uniserver.recovery.fencing.blocklist.blocks import Blocklist
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.recovery.fencing.fence import Fence
 from nova_uniserver.recovery.fencing.release import Release
@@ -206,10 +207,13 @@ class RecoveryService:
             nodes.is_disabled,
             nodes.is_unchecked,
         )
-        self._device_monitor = DeviceMonitor(
-            devices, store, executor, monitor.beat_since, settings.agent_timeout
+        blocks = Blocklist(
+            compute, store, monitor, devices, nodes.cpu_info, executor, settings
         )
-        verifier = PowerVerifier(monitor, devices, nodes, settings, wake)
+        self._add(self._if_active(blocks.run), "lift blocks in Ceph", reason="blocks")
+        readers = monitor.beat_since, settings.agent_timeout, blocks.proves_address
+        self._device_monitor = DeviceMonitor(devices, store, executor, *readers)
+        verifier = PowerVerifier(monitor, devices, nodes, settings, wake, blocks)
         offer = functools.partial(self.leadership.offer, 3 * interval)
         storage = StorageMonitor(
             compute, self._placement, monitor, executor, conf.storage.settings(options)

@@ -61,7 +61,7 @@ class Nodes:
 
     def shutdown(self, host: str) -> Shutdown:
         """Return whether a silent host announced its stop."""
-        cpu_info = self._cpu_info(host)
+        cpu_info = self.cpu_info(host)
         if cpu_info is None:
             return Shutdown.ANNOUNCED if self._has_trait(host) else Shutdown.UNKNOWN
         summary = host_summary.read(cpu_info)
@@ -96,14 +96,14 @@ class Nodes:
 
         Call it only once the server's own host is off, and its last move cannot go on.
         """
-        if not (guests := host_summary.read_guests(self._cpu_info(host))):
+        if not (guests := host_summary.read_guests(self.cpu_info(host))):
             return None
         seen = self._lists.setdefault((host, move), set())
         if len(seen) < _LISTS_TO_AWAIT:
             seen.add(guests.listed)
         return GuestReport(server in guests.servers, len(seen) == _LISTS_TO_AWAIT)
 
-    def _cpu_info(self, host: str) -> Mapping[str, Any] | None:
+    def cpu_info(self, host: str) -> Mapping[str, Any] | None:
         """Return the node's cpu_info, or None if Nova cannot show it."""
         if not (node := self._nodes.get(host)):
             return None

@@ -245,7 +245,7 @@ class Fence:
         for level in levels:
             service, marks = self._recheck(job)
             try:
-                self._switch_off(job, level)
+                self._switch_off(job, level, alive=alive)
             except agents.AgentFailed as cause:
                 causes.append(f"{level.label}: {cause}")
                 continue
@@ -255,11 +255,20 @@ class Fence:
                 )
                 continue
             rack, vouched = marks.racks.get(job.host), level.hears_crash_kernel
-            self._force_down(job, service, rack, _confirmed(level), vouched=vouched)
+            proof, blocked = _confirmed(level), level.blocklists
+            self._force_down(
+                job, service, rack, proof, vouched=vouched, blocked=blocked
+            )
             return []
         return causes
 
-    def _switch_off(self, job: FenceTry, level: Level) -> None:
+    def _switch_off(self, job: FenceTry, level: Level, *, alive: bool) -> None:
+        if level.blocklists:
+            if alive:
+                raise agents.AgentFailed("a host that responds is not blocklisted")
+            blocklist = self.power_verifier.blocklist
+            blocklist.add(job.service, level.devices[0], lambda: self._recheck(job))
+            return
         if not level.hears_crash_kernel:
             agents.switch_off(level, self.settings.agent_timeout)
             return
@@ -308,9 +317,11 @@ class Fence:
         proof: Reason,
         *,
         vouched: bool,
+        blocked: bool = False,
     ) -> None:
         host, forced = job.host, job.record.forced or not service.forced_down
-        self.power_verifier.record_power_off(host)
+        if not blocked:
+            self.power_verifier.record_power_off(host)
         self.heartbeat_monitor.record_power_off(host)
         failure = "it has lost its storage" if job.case.storage_lost else "it is silent"
         predicate = f"forces host {host} down, because {failure} and {proof}"
@@ -318,7 +329,11 @@ class Fence:
         if rack and self.settings.quarantine_time:
             self._quarantine(rack, host)
         record = dataclasses.replace(
-            job.record, stage=RecoveryStage.OFF, vouched=vouched, forced=forced
+            job.record,
+            stage=RecoveryStage.OFF,
+            vouched=vouched,
+            forced=forced,
+            blocked=blocked,
         )
         self._write((RecoveryRecord, host, record))
         if not service.forced_down:
@@ -356,6 +371,8 @@ class Fence:
 def _confirmed(level: Level) -> Reason:
     if level.hears_crash_kernel:
         return Reason("crash_kernel_called", "it is writing a crash dump")
+    if level.blocklists:
+        return Reason("blocklisted", f"{level.label} has blocklisted it in Ceph")
     return Reason("power_off", f"{level.label} confirms that it is off")
 
 

@@ -174,7 +174,11 @@ class Cloud:
 
     def levels(self, host):
         device = types.SimpleNamespace(
-            label=host, fingerprint=host, switches_power=True, hears_crash_kernel=False
+            label=host,
+            fingerprint=host,
+            switches_power=True,
+            hears_crash_kernel=False,
+            blocklists=False,
         )
         return [Level((device,))]
 
@@ -247,7 +251,7 @@ class Cloud:
             lambda service: service.disabled,
             lambda _: False,
         )
-        self.verifier = PowerVerifier(monitor, self, self, self.settings, list)
+        self.verifier = PowerVerifier(monitor, self, self, self.settings, list, None)
         evidence = self.verifier, types.SimpleNamespace(latest=0), self
         parts = (*evidence, Executor("The service", False), self.settings, list)
         own = fence.Fence(self, store, monitor, self, self, *parts)
