@@ -22,8 +22,6 @@ from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.dependencies import WHO, Identity
 from nova_uniserver.scheduler.moves import facts
 
-_STORAGE = "each host with room has lost its storage (storage rule)"
-
 
 class UniServerFilter(filters.BaseHostFilter):
     # A rebuild stays on its host, whatever state that is in.
@@ -68,7 +66,7 @@ class UniServerFilter(filters.BaseHostFilter):
         rule = refusals.DRAIN_STATE if purpose is Purpose.DRAIN else refusals.STATE
         statuses = (marks.status(h.stats) for h in hosts)
         if not admitted and all(map(placement.has_lost_storage, statuses)):
-            code, why, rule = "storage_rule", "they have lost a store", _STORAGE
+            code, why, rule = "storage_rule", "they have lost a store", refusals.STORAGE
         if not admitted:
             refusal.note_rule(rule)
         dry_run, refused = self.executor.dry_run, len(hosts) - len(admitted)

@@ -7,6 +7,7 @@ _BECAUSE = "Refused because "
 NO_ROOM = "no host has room"
 
 STORE = f"{NO_ROOM} among those that share its disk store (store rule)"
+STORAGE = "each host with room has lost its storage (storage rule)"
 HEARTBEAT = "the heartbeat of each host with room is overdue (heartbeat rule)"
 STATE = "the state or margins of each host with room forbid its priority (state rule)"
 DRAIN_STATE = "no Reliable host has room for it and suits its priority (state rule)"
