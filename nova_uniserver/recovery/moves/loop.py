@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.exception import Deposed
 from nova_uniserver.policy.recovery import moves
-from nova_uniserver.policy.recovery.moves import MoveLimits
+from nova_uniserver.policy.recovery.moves import Move, MoveLimits, Urgency
 from nova_uniserver.recovery import WHO
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
@@ -91,8 +91,11 @@ class MoveLoop:
         under_way: Sequence[Request],
         evacuations: Offer,
         now: float,
-    ) -> list[str]:
-        """Read how tight room is, and return the servers whose turn it is."""
+    ) -> Iterator[str]:
+        """Yield the servers whose turn it is, each as soon as that is certain.
+
+        Reading how tight room is takes the longer, the more hosts there are.
+        """
         candidates = [
             dataclasses.replace(e.move, waited=now - self._ready_since[e.move.server])
             for e in ready
@@ -103,14 +106,24 @@ class MoveLoop:
         priorities = {
             e.move.server: e.move.priority for e in (*evacuations.waiting, *rivals)
         }
-        tight = False
+        chosen = moves.plan(candidates, running, self.limits, tight=False)
+        started: list[Move] = []
         # Among equals it makes no difference whether room is tight.
         if len({each.move.priority for each in rivals}) > 1:
-            room = Room(self.placement, self.fenced_hosts.down_hosts())
-            tight = not room.hosts(*(each.server for each in rivals))
-        if tight:
-            groups = self.groups.by_member(priorities)
-            candidates = moves.with_group_priority(candidates, priorities, groups)
-            running = moves.with_group_priority(running, priorities, groups)
-        chosen = moves.plan(candidates, running, self.limits, tight=tight)
-        return [move.server for move in chosen]
+            if_tight = moves.plan(candidates, running, self.limits, tight=True)
+            for move, other in zip(chosen, if_tight, strict=False):
+                certain = move is other and move.urgency is Urgency.EVACUATION
+                if not (certain and self.groups.is_in_none(move.server)):
+                    break
+                started.append(move)
+                yield move.server
+            if started != chosen and self._is_tight(rivals):
+                groups = self.groups.by_member(priorities)
+                candidates = moves.with_group_priority(candidates, priorities, groups)
+                running = moves.with_group_priority(running, priorities, groups)
+                chosen = moves.plan(candidates, running, self.limits, tight=True)
+        yield from (move.server for move in chosen if move not in started)
+
+    def _is_tight(self, rivals: Sequence[Request]) -> bool:
+        room = Room(self.placement, self.fenced_hosts.down_hosts())
+        return not room.hosts(*(each.server for each in rivals))
