@@ -67,11 +67,13 @@ def explaining(select: Select, request: Any) -> Select:
 
 
 def _rule(spec: Any) -> str:
+    zone = bool("availability_zone" in spec and spec.availability_zone)
     if _TRACE.filter:
-        return _TRACE.rule or refusals.by_filter(type(_TRACE.filter).__name__)
+        name = type(_TRACE.filter).__name__
+        return _TRACE.rule or refusals.by_filter(name, zone=zone)
     specs = spec.flavor.extra_specs if "extra_specs" in spec.flavor else {}
     return refusals.by_placement(
-        zone=bool("availability_zone" in spec and spec.availability_zone),
+        zone=zone,
         traits=any(key.startswith("trait") for key in specs),
         checked="ignore_hosts" in spec and len(spec.ignore_hosts or ()) > 1,
     )

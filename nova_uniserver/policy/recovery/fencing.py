@@ -22,7 +22,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from nova_uniserver.policy.reasons import Reason
-from nova_uniserver.policy.recovery import guards
+from nova_uniserver.policy.recovery import guards, zones
 from nova_uniserver.policy.recovery.guards import (
     FleetCondition,
     GuardSettings,
@@ -76,6 +76,8 @@ class FenceCase(NamedTuple):
     new_order: bool = False
     #: In that order the operator vouches that the host is off.
     vouched_off: bool = False
+    #: Set if the operator vouches for its whole zone.
+    zone: zones.ZoneLoss | None = None
     #: An order is stored, but a heartbeat or an edit of the service has followed it.
     void_order: bool = False
     #: The host has our mark of a recovery, in any stage.
@@ -121,11 +123,18 @@ def plan_fences(
     snapshot: FenceSnapshot, settings: GuardSettings, retry_interval: float
 ) -> dict[str, list[FenceAction]]:
     """Step 1: return each host's actions. Only BEGIN leads on to a fence."""
-    plan = {}
+    plan, running = {}, sum(case.since_try <= 0 for case in snapshot.cases)
     for case in snapshot.cases:
         host = case.host
         actions = plan[host.name] = [*_plan(case, snapshot, settings, retry_interval)]
-        if actions and actions[-1].step is FenceStep.BEGIN and not case.marked:
+        if not actions or actions[-1].step is not FenceStep.BEGIN:
+            continue
+        if case.zone:
+            # Hundreds at once would stall the API. They count against no limit.
+            running += 1
+            if running > zones.AT_ONCE:
+                actions.pop()
+        elif not case.marked:
             recent = [*snapshot.recent, host.failure_domain]
             snapshot = snapshot._replace(recent=recent)
     return plan

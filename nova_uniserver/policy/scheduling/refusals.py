@@ -21,9 +21,10 @@ GROUP_HOST = "the host of its affinity group cannot take it (group rule)"
 GROUP_BUSY = "other members of its affinity group are moving (group rule)"
 
 
-def by_filter(name: str) -> str:
+def by_filter(name: str, *, zone: bool = False) -> str:
     if name == "ComputeFilter":
-        return f"{NO_ROOM} for it and is up and enabled ({name})"
+        start = by_placement(zone=zone, traits=False, checked=False)
+        return f"{start} and is up and enabled ({name})"
     return f"{name} rejects each remaining host with room"
 
 

@@ -69,7 +69,11 @@ class FenceTry:
         self.began, self.ended = clock.monotonic(), math.inf
         record = record or RecoveryRecord(service.id, round(clock.now(), 1))
         self.record = dataclasses.replace(
-            record, stage=RecoveryStage.FENCING, ordered=case.ordered
+            record,
+            stage=RecoveryStage.FENCING,
+            # The guards go on counting an ordered host, but not a whole zone.
+            ordered=case.ordered and not case.zone,
+            zone=case.zone,
         )
 
     @property
@@ -223,7 +227,9 @@ class Fence:
             # A planned shutdown is no fence, and says nothing about its rack.
             self._force_down(job, service, None, _confirmed(level), vouched=False)
         else:
-            self._force_down(job, service, marks.racks.get(job.host), why, vouched=True)
+            # Nor does the loss of a whole zone.
+            rack = None if job.case.zone else marks.racks.get(job.host)
+            self._force_down(job, service, rack, why, vouched=True)
         self._drop_order(job)
 
     def _cut_power(self, job: FenceTry, levels: list[Level], *, alive: bool) -> None:
@@ -289,8 +295,15 @@ class Fence:
 
     def _recheck(self, job: FenceTry) -> tuple[Service, Marks]:
         """Return the service and the marks as they are, or call the fence off."""
-        marks = self.mark_store.read()
-        if not (service := self.heartbeat_monitor.read_service(job.service)):
+        marks, monitor = self.mark_store.read(), self.heartbeat_monitor
+        if job.case.zone:
+            # Nothing is switched, and each host's own list of services takes too long.
+            service = (
+                last.services.get(job.host) if (last := monitor.snapshot) else None
+            )
+        else:
+            service = monitor.read_service(job.service)
+        if not service:
             raise _CalledOff
         if job.case.storage_lost:
             changed = service.forced_down or not self.storage.still_lost(job.host)

@@ -99,8 +99,12 @@ class Watch:
         snapshot, silence = self._monitor.snapshot, self._settings.guards.silence
         since = clock.monotonic() - silence
         # An order has to wait for the end of a try that is under way.
-        orders = self._orders.items()
-        if any(seen > since and self._untried(h, seen) for (h, _), seen in orders):
+        # The orders for a zone take turns, which can take long.
+        in_turns = any(t.case.zone and t.began > since for t in self._tries.values())
+        if any(
+            (seen > since or (order.zone and in_turns)) and self._untried(host, seen)
+            for (host, order), seen in self._orders.items()
+        ):
             return True
         if any(t.running and t.first and t.began > since for t in self._tries.values()):
             return True
@@ -151,6 +155,7 @@ class Watch:
             has_order=bool(order),
             new_order=bool(order and self._untried(host, self._orders[host, order])),
             vouched_off=bool(order and order.confirm_off),
+            zone=order.zone if order else None,
             void_order=void,
             marked=bool(record),
             fence_unfinished=bool(record and record.stage == RecoveryStage.FENCING),

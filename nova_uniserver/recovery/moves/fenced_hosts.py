@@ -23,6 +23,7 @@ from nova_uniserver.policy.recovery.evacuation import (
 from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot, HeartbeatMonitor
 from nova_uniserver.recovery.fencing.release import Release
 from nova_uniserver.recovery.moves.evacuations import POLL_INTERVAL, Evacuations
+from nova_uniserver.recovery.moves.lost_zones import LostZones
 from nova_uniserver.recovery.moves.offers import Offer
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.reporting.events import Kind
@@ -51,6 +52,9 @@ class FencedHosts:
         #: By host, the servers that were on it at its last repair of allocations.
         self._repaired: dict[str, set[str]] = {}
         self._due = -math.inf
+        self._zones = LostZones(
+            self.evacuees, self.mark_store, self.heartbeat_monitor, self.executor
+        )
 
     def wake(self) -> None:
         """Have the next round read the fenced hosts."""
@@ -100,15 +104,20 @@ class FencedHosts:
         if dead and expected:
             return Offer(min(self.interval, _EXPECTING), incomplete=True)
         servers = {}
+        unpaused = {host: dead[host] for host in dead if not marks.paused(host)}
+        unchanged = self._zones.unchanged(unpaused)
         for host, record in dead.items():
             if why := host_obstacle(fenced=True, paused=bool(marks.paused(host))):
                 text = f"waits to evacuate each server of host {host}, because {why}"
                 self.executor.report_once(
                     Kind.WAITING, text, host=host, reason=why.code
                 )
+            elif host in unchanged:
+                servers[host] = self.evacuees.last(host)
             else:
                 with self.executor.isolating(host):
-                    servers[host] = self.evacuees.of(host, record)
+                    servers[host] = self._zones.read(host, record)
+        self._zones.end_losses(dead)
         down = sorted({*self.down_hosts(), *dead}) if marks.records else []
         silent = [host for host in down if host not in dead and monitor.silent(host)]
         # The lists above can take long enough for the last poll to expire.
