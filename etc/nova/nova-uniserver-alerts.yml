@@ -37,8 +37,8 @@ groups:
       # The second half catches an alert that came before a process's first scrape.
       - alert: UniServerServersAtRisk
         expr: |
-          increase(uniserver_events_total{kind=~"stranded|unfenced|fence_failed|fencing_stopped|evacuation_failed|unreleased|eviction_cap"}[30m]) > 0
-          or (uniserver_events_total{kind=~"stranded|unfenced|fence_failed|fencing_stopped|evacuation_failed|unreleased|eviction_cap"} > 0
+          increase(uniserver_events_total{kind=~"stranded|unfenced|fence_failed|fencing_stopped|evacuation_failed|unreleased|eviction_cap|storage_lost"}[30m]) > 0
+          or (uniserver_events_total{kind=~"stranded|unfenced|fence_failed|fencing_stopped|evacuation_failed|unreleased|eviction_cap|storage_lost"} > 0
               unless uniserver_events_total offset 30m)
         labels: {severity: critical}
         annotations:
@@ -46,8 +46,8 @@ groups:
 
       - alert: UniServerNeedsAttention
         expr: |
-          increase(uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|eviction_failed|leftovers|margins_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"}[30m]) > 0
-          or (uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|eviction_failed|leftovers|margins_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"} > 0
+          increase(uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|guest_down|eviction_failed|leftovers|margins_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"}[30m]) > 0
+          or (uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|guest_down|eviction_failed|leftovers|margins_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"} > 0
               unless uniserver_events_total offset 30m)
         labels: {severity: warning}
         annotations:

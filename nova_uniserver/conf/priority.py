@@ -33,15 +33,15 @@ OPTS = [
         "exempt_flavors",
         type=name_lists.FlavorNames(),
         default=[],
-        help="Names of flavors whose servers are never moved, evicted or evacuated. "
-        "Put quotes around a name that contains spaces.",
+        help="Names of flavors whose servers are never moved, evicted, evacuated or "
+        "restarted after a crash. Put quotes around a name that contains spaces.",
     ),
     cfg.Opt(
         "exempt_projects",
         type=name_lists.ProjectIds(),
         default=[],
-        help="IDs (not names) of projects whose servers are never moved, evicted or "
-        "evacuated.",
+        help="IDs (not names) of projects whose servers are never moved, evicted, "
+        "evacuated or restarted after a crash.",
     ),
 ]
 
