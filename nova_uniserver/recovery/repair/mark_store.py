@@ -23,6 +23,8 @@ from nova_uniserver.reporting.executor import Executor
 # No command removes this mark, so it goes missing only together with all the others.
 _LOGIN = key_of(Login, FLEET)
 _RENAMED = "renamed aggregate"
+# The marks in one request. Nova refuses a request of more than 112 KiB.
+_BATCH = 150
 
 
 class RestoringMarkStore(MarkStore):
@@ -103,7 +105,10 @@ class RestoringMarkStore(MarkStore):
             merged = {**self._remembered, **metadata} if restoring else metadata
             self._writes += 1
         try:
-            super()._store(merged)
+            # The marks count as lost until the login is back, so it goes last.
+            keys = sorted(merged, key=lambda key: key == _LOGIN)
+            for start in range(0, len(keys), _BATCH):
+                super()._store({k: merged[k] for k in keys[start : start + _BATCH]})
             with self._lock:
                 merged = {**self._remembered, **metadata}
                 self._remembered = {key: text for key, text in merged.items() if text}

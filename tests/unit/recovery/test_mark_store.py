@@ -1,6 +1,7 @@
 """Threads share the mark store while its aggregate is deleted and written back."""
 
 import copy
+import json
 from concurrent import futures
 
 import pytest
@@ -22,6 +23,8 @@ class Aggregates:
         job, self.meanwhile = self.meanwhile, None
         if job:
             futures.ThreadPoolExecutor(1).submit(job).result(timeout=10)
+        if len(json.dumps(body)) > 112 * 1024:
+            raise Refused(413, "request is too large")
         if body and "aggregate" in body:
             self.found.append(
                 {"id": 1, "hosts": [], "metadata": {}} | body["aggregate"]
@@ -75,3 +78,10 @@ def test_a_write_is_refused_while_old_marks_could_overwrite_it(nova, store):
     store.repair(marks, Executor("The service", dry_run=False))
     store.write((Until, "a", Until(3)))
     assert restored_pauses(nova, store) == {"a": Until(3)}
+
+
+def test_more_marks_than_fit_into_one_request_are_written_back(nova, store):
+    hosts = [f"{number}.{'x' * 100}" for number in range(2000)]
+    store.write(*((Until, host, Until(1)) for host in hosts))
+    nova.found.clear()
+    assert set(restored_pauses(nova, store)) == {"a", *hosts}
