@@ -533,6 +533,11 @@ def waits_for_free_room(case: EvacuationCase) -> bool:
     return not (_our_tries(case) or ran(case))
 
 
+def depends_on_room(case: EvacuationCase) -> bool:
+    """Return whether the room that placement shows decides when a try is due."""
+    return turned_away(case) or waits_for_free_room(case)
+
+
 def refused(case: EvacuationCase) -> bool:
     """Return whether the scheduler has found no host for our last try."""
     return turned_away(case) and open_moves(case)[0].status == "error"

@@ -24,6 +24,7 @@ from nova_uniserver.recovery.fencing.verification import (
     PENDING,
     PowerVerifier,
 )
+from nova_uniserver.recovery.moves.lost_zones import ZoneProbes
 from nova_uniserver.recovery.moves.offers import Offer, Request
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.reporting import events
@@ -66,6 +67,7 @@ class Evacuations:
         self.unmovable: set[str] = set()
         #: The silent hosts that will drop a request once it has been repeated.
         self._dropping: Collection[str] = ()
+        self._zone_probes = ZoneProbes(self.power_verifier)
 
     def offer(
         self,
@@ -106,6 +108,7 @@ class Evacuations:
             elif progress is Progress.MOVING:
                 placing = need is EvacuationNeed.SCHEDULING
                 offer.under_way.append(self.request(each, placing=placing))
+        ready = self._zone_probes.next_in_line(ready, dead)
         find_copy = self.power_verifier.copy_finder(dead)
         for each in self._that_cannot_write(ready, dead):
             start = functools.partial(self._start, each, dead, room, find_copy)
@@ -135,6 +138,9 @@ class Evacuations:
         return evacuation.judge(each.case, dead, now, self.settings, self._dropping)
 
     def _due(self, each: Evacuee, room: Room, now: float) -> bool:
+        if not evacuation.depends_on_room(each.case):
+            # Placement's answer takes the longer, the more hosts there are.
+            return evacuation.due(each.case, False, False, now, self.settings)
         # Its first try is due whatever is held for it.
         find = room.openings if evacuation.turned_away(each.case) else room.hosts
         server, hosts = each.server.id, find(each.server)
@@ -216,7 +222,8 @@ class Evacuations:
         changed = self.compute.server(server.id) != server
         if changed or self._may_write(each, dead):
             return
-        self._tried[server.id] = room.openings(server)
+        if evacuation.depends_on_room(case):
+            self._tried[server.id] = room.openings(server)
         for step, why in steps.items():
             if step is EvacuationStep.RESET:
                 rest = f"{each.label}, because {why}"
