@@ -59,7 +59,8 @@ class Fences:
         with self._options() as devices:
             (device,) = devices.switches(self._host)
             trust, known = Trust((device.fingerprint,)), self._store.read().trust
-            new = [(Trust, h, trust) for h in self._crowd.hosts() if h not in known]
+            hosts = self._crowd.hosts()
+            new = [(Trust, each, trust) for each in hosts if known.get(each) != trust]
             for start in range(0, len(new), _BATCH):
                 self._store.write(*new[start : start + _BATCH])
             return [self._round() for _ in range(rounds + 1)][1:]
