@@ -61,7 +61,7 @@ class DeviceMonitor:
     _beat_since: Callable[[str, float], bool]
     _timeout: float
     #: Reads a host's device that blocklists. It returns None if no guest uses Ceph.
-    _proves_address: Callable[[str, Device], bool | None] = lambda *_: None
+    _proves_address: Callable[[str, Device], bool | None]
 
     def __post_init__(self) -> None:
         # The first interval is random, which spreads the later readings over the hour.

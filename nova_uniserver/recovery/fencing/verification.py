@@ -48,7 +48,7 @@ class PowerVerifier:
     settings: FencingSettings
     #: Called when a reading ends, so that a slow one is used while it is fresh.
     on_reading: Callable[[], None]
-    blocklist: Blocklist | None = None
+    blocklist: Blocklist
 
     def __post_init__(self) -> None:
         self._pool = futures.ThreadPoolExecutor(64, "uniserver-power")
@@ -165,7 +165,7 @@ class PowerVerifier:
 
     def _read_block(self, host: str) -> _Reading:
         try:
-            obstacles = self.blocklist.verify(host) if self.blocklist else {}
+            obstacles = self.blocklist.verify(host)
         except (agents.AgentFailed, Deposed, Refused, Unreachable) as cause:
             return _Reading(str(cause), clock.monotonic())
         except Exception as error:

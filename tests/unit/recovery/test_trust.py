@@ -46,7 +46,10 @@ class FakeFleet:
 
     def start(self, hosts="a", dry_run=False, **more):
         sections = (section(f"{h} pdu", "true", **{"plug": h, **more}) for h in hosts)
-        self.path.write_text("".join(sections))
+        self.load("".join(sections), dry_run)
+
+    def load(self, text, dry_run=False):
+        self.path.write_text(text)
         self.devices = Devices(self.path)
         self.monitor = trust.DeviceMonitor(
             self.devices,
@@ -54,10 +57,11 @@ class FakeFleet:
             Executor("The recovery service", dry_run),
             lambda host, since: self.beats.get(host, -math.inf) > since,
             60,
+            lambda host, device: self.is_on(device, 60),
         )
 
     def is_on(self, device, _):
-        self.readings.append((self.now, plug := device.settings["plug"]))
+        self.readings.append((self.now, plug := device.settings.get("plug", "ceph")))
         found = self.power.get(plug, True)
         if isinstance(found, Exception):
             raise found
@@ -193,6 +197,23 @@ def test_a_failed_write_and_a_lost_mark_are_made_good(fleet):
     fleet.store.trust = {"a": Trust(("other",))}
     fleet.run(90)
     assert fleet.trusted() == "a"
+
+
+def test_an_address_in_ceph_is_trusted_from_its_first_guest_on(fleet):
+    fleet.power = {"ceph": None}
+    fleet.load(section("a ceph", "ceph_blocklist", ip="192.0.2.7", user="fence"))
+    fleet.run(1200)
+    assert (fleet.trusted(), fleet.alerts) == ("", [])
+    assert len(fleet.readings) < 25
+    fleet.power = {}
+    fleet.run(75)
+    assert fleet.trusted() == "a"
+    fleet.power = {"ceph": None}
+    fleet.run(2 * INTERVAL, step=5)
+    assert (fleet.trusted(), fleet.alerts) == ("a", [])
+    fleet.power = {"ceph": False}
+    fleet.run(INTERVAL + 120, step=5)
+    assert (fleet.trusted(), fleet.alerts) == ("", ["a"])
 
 
 def test_a_dry_run_alerts_and_stores_nothing(fleet):
