@@ -123,6 +123,12 @@ class Host:
             assert not writes or guest.can_write(name)
         return guest
 
+    def python(self, source):
+        """Run a program on this host, and return its last line."""
+        command = [*self._enter, sys.executable, "-c", source]
+        process = self._cluster.spawn(command, stdout=subprocess.PIPE)
+        return process.communicate()[0].splitlines()[-1]
+
     def cut(self):
         self._cluster.ip(f"link set {self._link} nomaster")
 
@@ -136,6 +142,7 @@ class CephCluster(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._folder, self._numbers = folder, itertools.count(11)
+        self._modules = f"{folder}:{Path(__file__).parents[1]}"
         self.conf, self.fsid = str(folder / "ceph.conf"), str(uuid.uuid4())
 
     def __enter__(self):
@@ -183,7 +190,7 @@ class CephCluster(contextlib.ExitStack):
         self.command("osd blocklist", blocklistop=verb, addr=address)
 
     def spawn(self, command, **more):
-        environment = {"PATH": "/usr/bin:/usr/sbin", "PYTHONPATH": str(self._folder)}
+        environment = {"PATH": "/usr/bin:/usr/sbin", "PYTHONPATH": self._modules}
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, text=True, env=environment, **more
         )
@@ -229,9 +236,9 @@ class CephCluster(contextlib.ExitStack):
         self.command("osd pool create", pool=POOL, pg_num=6)
         self.image()
 
-        python, root = folder / "python", Path(__file__).parents[1]
+        python = folder / "python"
         start = shlex.join([*self.enter, sys.executable])
-        python.write_text(f'#!/bin/sh\nPYTHONPATH={folder}:{root} exec {start} "$@"\n')
+        python.write_text(f'#!/bin/sh\nPYTHONPATH={self._modules} exec {start} "$@"\n')
         python.chmod(0o755)
         interpreter = types.SimpleNamespace(executable=str(python))
         self.enter_context(mock.patch.object(ceph, "sys", interpreter))

@@ -16,6 +16,8 @@ from nova_uniserver.demo import endpoints, fake_bmc
 from nova_uniserver.demo.cloud import WATCHFUL, merged
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Deposed
+from nova_uniserver.policy.recovery.probes import Reply
+from nova_uniserver.recovery.detection import probe
 from nova_uniserver.recovery.fencing.blocklist import blocks, ceph
 from nova_uniserver.reporting.events import Kind
 from tests import command
@@ -101,10 +103,10 @@ class Site:
             "password": "none",
             "project_id": "service",
         }
-        probe = {"probe_command": fake_bmc.probe_command(self.cluster.directory)}
+        query = {"probe_command": fake_bmc.probe_command(self.cluster.directory)}
         own = {
             "uniserver_auth": login,
-            "uniserver_fencing": probe | {"probe_ports": ""},
+            "uniserver_fencing": query | {"probe_ports": ""},
         }
         path = self.cluster.directory / "controller.conf"
         return write_ini(path, merged(WATCHFUL, own, self.options))
@@ -219,6 +221,18 @@ def test_a_host_that_renews_its_watches_is_not_blocklisted(site):
     assert not site.blocked
     site.kill_clients()
     cluster.await_evacuation(server)
+
+
+def test_an_order_blocklists_no_host_whose_kernel_replies(site, monkeypatch):
+    cluster, server = site.cluster, site.boot()
+    site.watch()
+    refusal = {"22": Reply.REFUSAL}
+    monkeypatch.setattr(probe, "replies", lambda hosts, _: [refusal for _ in hosts])
+    site.lose_power()
+    cluster.order("a")
+    cluster.await_event(Kind.FENCE_FAILED, reason="device_failed", host="a")
+    cluster.assert_untouched(server)
+    assert not site.blocked
 
 
 def test_a_guest_that_uses_another_address_stays(site):

@@ -138,6 +138,24 @@ def test_the_least_rights_cover_a_clone_but_no_data(cluster, device):
         )
 
 
+def test_nova_on_a_blocklisted_host_reads_the_fsid_and_fails_as_in_an_outage(
+    cluster, device
+):
+    pytest.importorskip("nova.storage.rbd_utils")
+    host = cluster.host()
+    ceph.add(device(host.address))
+    program = f"""
+from nova.storage import rbd_utils
+from nova_uniserver.compute.evacuation import outages
+driver = rbd_utils.RBDDriver({POOL!r}, "nova", {cluster.conf!r})
+try:
+    driver.cleanup_volumes(lambda name: False)
+except Exception as error:
+    print(driver.get_fsid(), outages.explains(error, ()))
+"""
+    assert host.python(program) == f"{cluster.fsid} True"
+
+
 def test_missing_rights_are_found_without_a_change(cluster, device):
     address, image = "198.51.100.9", cluster.image()
     before = cluster.command("osd dump")["blocklist"]
