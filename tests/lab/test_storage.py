@@ -8,6 +8,8 @@ from tools.labcloud.waiting import until
 
 VIRSH = ["virsh", "-c", "qemu:///system"]
 TRAIT = PREFIX + "STORAGE_LOST"
+TIMEOUT = 60
+QUICK = {"uniserver_storage": {"storage_timeout": TIMEOUT}}
 
 
 def is_lost(site, host):
@@ -33,6 +35,7 @@ def pause_on_errors(host, server):
 
 
 def test_a_host_whose_guests_are_stuck_is_recovered(site):
+    site.restart_recovery(QUICK)
     host = site.use("host1", reboot=True)
     (server,) = site.boot(3, host=host.name)
     before, began = site.console(server)[-1], time.monotonic()
@@ -43,7 +46,7 @@ def test_a_host_whose_guests_are_stuck_is_recovered(site):
     assert site.server(other)[HOST] != host.name
 
     until(lambda: not host.on, "the fence", timeout=300)
-    assert time.monotonic() - noticed > 175
+    assert time.monotonic() - noticed > TIMEOUT - 5
     until(lambda: site.server(server)[HOST] != host.name, "its evacuation")
     assert site.await_idle(server)["status"] == "ACTIVE"
     until(lambda: before.boots + 1 in {e.boots for e in site.console(server)}, "a boot")

@@ -2,12 +2,13 @@
 
 import time
 
-from tests.lab.test_storage import is_lost
+from tests.lab.test_storage import QUICK, TIMEOUT, is_lost
 from tools.labcloud.ceph_profile.servers import Kind
 from tools.labcloud.waiting import until
 
 
 def test_a_host_whose_guests_are_stuck_is_recovered(site, servers):
+    site.restart_recovery(QUICK)
     host = site.use(site.source.name)
     site.disable(site.spare)
     began = time.monotonic()
@@ -18,7 +19,7 @@ def test_a_host_whose_guests_are_stuck_is_recovered(site, servers):
     print(
         f"noticed in {noticed - began:.0f} s, off in {time.monotonic() - began:.0f} s"
     )
-    assert time.monotonic() - noticed > 175
+    assert time.monotonic() - noticed > TIMEOUT - 5
     site.await_sound(servers, site.destination)
 
 
