@@ -4,6 +4,7 @@ It has a connection of its own, since libvirtd serves only five calls of a conne
 at a time. While no guest changes, it makes no call.
 """
 
+import contextlib
 import itertools
 import json
 import math
@@ -36,6 +37,7 @@ class LibvirtDisks:
         """Take the libvirt driver's Host, which runs libvirt's event loop."""
         self._host = host
         self._connection: Any = None
+        self._closing = contextlib.ExitStack()
         self._guests: dict[str, Guest] = {}
         #: The servers whose guests must be read again.
         self._changed: set[str] = set()
@@ -122,12 +124,18 @@ class LibvirtDisks:
             raise Unreachable(f"libvirt: {error}") from None
 
     def _connect(self) -> None:
+        self._connection = None
+        with contextlib.suppress(libvirt.libvirtError):
+            self._closing.close()
+        callbacks: dict[int, Any] = dict.fromkeys(_CHANGES, self._on_change)
+        callbacks[libvirt.VIR_DOMAIN_EVENT_ID_IO_ERROR] = self._on_error
         try:
             connection = self._host._connect(self._host._uri, False)
-            for event in _CHANGES:
-                connection.domainEventRegisterAny(None, event, self._on_change, None)
-            errors = libvirt.VIR_DOMAIN_EVENT_ID_IO_ERROR
-            connection.domainEventRegisterAny(None, errors, self._on_error, None)
+            self._closing.callback(connection.close)
+            for event, callback in callbacks.items():
+                # A callback keeps its connection from being freed.
+                number = connection.domainEventRegisterAny(None, event, callback, None)
+                self._closing.callback(connection.domainEventDeregisterAny, number)
             domains = connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
         except libvirt.libvirtError as error:
             raise Unreachable(f"libvirt: {error}") from None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from concurrent import futures
@@ -54,7 +55,10 @@ class GuestExaminer:
         if not disks:
             return GuestSample(boots_there=False)
         last_error = functools.partial(self._libvirt.last_error, server)
-        failed = any(last_error(disk) > store.answered for disk, store in disks.items())
+        before = self._histories.get(server)
+        # Progress is dated by the sample that has shown it.
+        worked = before.progressed - self._interval if before else -math.inf
+        failed = any(last_error(d) > max(s.answered, worked) for d, s in disks.items())
         sample = GuestSample(
             guest.disks[0] in disks,
             failed=failed or guest.paused_by_error,
@@ -106,7 +110,8 @@ class GuestResumer(Collaborator):
     def run(self, guests: Mapping[str, Guest], stores: Sequence[WatchedStore]) -> None:
         """Resume each guest that an I/O error has paused, once its stores answer.
 
-        If its disk is still full, QEMU pauses it again, and the tries become rarer.
+        If its disk is still full, QEMU pauses it again, and the tries become rarer. So
+        they do after a failure, which therefore cannot hold up the other guests.
         """
         now = clock.monotonic()
         for server, pause in list(self._pauses.items()):
@@ -119,12 +124,13 @@ class GuestResumer(Collaborator):
                 continue
             pause = self._pauses.setdefault(server, _Pause(now))
             used = [s for s in stores if any(map(s.probe.holds, guest.disks))]
-            if used and all(each.answered > pause.not_before for each in used):
-                self._resume(server)
+            answers = (s.answered > pause.not_before for s in used if s.informative)
+            if used and all(answers) and now >= pause.not_before:
                 pause.tries += 1
                 pause.not_before = (
                     now + min(2**pause.tries, _MAX_BACKOFF) * self._interval
                 )
+                self._resume(server)
 
     def _resume(self, server: str) -> None:
         executor, topic = self._executor, _topic(server)

@@ -25,6 +25,8 @@ class WatchedStore:
         self.cause = ""
         #: The last probe could not be made, and so shows nothing.
         self.faulty = False
+        #: Its guests work although these monitors do not answer.
+        self.outdated = False
         #: When a guest last had a disk on it.
         self.used = clock.monotonic()
         self.loss: LostStore | None = None
@@ -34,6 +36,12 @@ class WatchedStore:
         job = f"probe store {probe.name}"
         outage = Outage(f"Host {host}", job, reason="storage_probe", host=host)
         self.loop = Loop("uniserver-storage-probe", self._check, outage, interval)
+
+    @property
+    def informative(self) -> bool:
+        """False for monitors that may have been replaced, and so may stay silent."""
+        known = self.answered_at and not self.outdated
+        return bool(known or self.loss or not self.for_volumes)
 
     def failing_for(self, now: float) -> float:
         return max(0.0, now - self._failing_since)
@@ -55,7 +63,7 @@ class WatchedStore:
             self._failing_since, self.faulty = math.inf, True
             raise
         else:
-            self.answered, self.answered_at = began, wall
+            self.answered, self.answered_at, self.outdated = began, wall, False
             self._failing_since, self.cause, self.faulty = math.inf, "", False
         finally:
             self._probed.set()

@@ -75,18 +75,19 @@ class StorageWatch(Collaborator):
 
     @property
     def lost(self) -> bool:
-        return any(each.loss for each in self._stores)
+        """Whether the host has lost its own store. Volumes concern only some guests."""
+        return any(each.loss and not each.for_volumes for each in self._stores)
 
     def answered_since(self, moment: float) -> bool:
         """Return whether each store has answered a probe begun after this moment.
 
-        If not, a probe begins at once. A probe that has never worked is no obstacle.
+        If not, a probe begins at once. A probe that can show nothing is no obstacle.
         """
         waiting = [
             each
             for each in self._stores
             if each.loss
-            or (_counts(each) and not each.faulty and each.answered <= moment)
+            or (each.informative and not each.faulty and each.answered <= moment)
         ]
         for each in waiting:
             each.loop.wake()
@@ -156,7 +157,7 @@ class StorageWatch(Collaborator):
         failing = [
             each
             for each in stores
-            if _counts(each) and each.failing_for(now) >= self._interval / 2
+            if each.informative and each.failing_for(now) >= self._interval / 2
         ]
         histories = self._examiner.examine(guests, failing)
         self._examination = _Examination(
@@ -218,6 +219,8 @@ class StorageWatch(Collaborator):
                     bool(each.loss), users, seen.ended, interval
                 )
                 (self._lose if lost else self._regain)(each)
+                began = now - each.failing_for(now)
+                each.outdated |= storage.monitors_replaced(users, began, interval)
             elif failing:
                 self._lose(each)
         self._verdict = storage.judge_guests(histories.values(), seen.ended, interval)
@@ -291,8 +294,3 @@ def open_libvirt(driver: Any) -> "LibvirtDisks | None":
 
 def _uses(guest: Guest, store: WatchedStore) -> bool:
     return any(map(store.probe.holds, guest.disks))
-
-
-def _counts(store: WatchedStore) -> bool:
-    """Return False for monitors that have never answered, and may be long gone."""
-    return bool(not store.for_volumes or store.answered_at or store.loss)

@@ -89,7 +89,7 @@ class GuestSample(NamedTuple):
     completed: int | None = None
     #: Each queue that holds requests, with the number of those that it has finished.
     waiting: frozenset[tuple[str, int]] = frozenset()
-    #: One of these disks has had an I/O error since its store last answered.
+    #: One of these disks has had an I/O error since its store last worked.
     failed: bool = False
     #: For how many seconds QEMU has owed libvirt an answer.
     blocked: float = 0.0
@@ -141,12 +141,18 @@ def resume_obstacle(
     host: str, server: ServerRecord | None, move: Migration | None, *, forced_down: bool
 ) -> Reason | None:
     """Return why a guest that QEMU has paused must stay so, given its last move."""
-    away = move and move.destination != host and move.status not in migrations.UNDONE
-    if not server or server.host != host or forced_down or away:
+    if not server or server.host != host or forced_down or _away(server, move):
         return Reason("may_run_elsewhere", "it may run on another host")
     if server.state not in _RUNNING_STATES or server.task:
         return Reason("not_meant_to_run", "its server is not active, or has a task")
     return None
+
+
+def _away(server: ServerRecord, move: Migration | None) -> bool:
+    """Return whether the move takes the server elsewhere. An unshelve outdates it."""
+    if not move or move.destination == server.host or move.status in migrations.UNDONE:
+        return False
+    return move.unfinished or move.created >= (server.launched or 0)
 
 
 def is_to_pause(server: ServerRecord) -> bool:
@@ -162,9 +168,18 @@ def volumes_lost(
     A guest keeps the addresses with which it was started, and works on after all of
     these monitors have been replaced. So the guests on that cluster decide.
     """
-    if any(is_stuck(each, now, interval) for each in guests):
-        return True
-    return was_lost and not any(_works(each, now, interval) for each in guests)
+    if any(_works(each, now, interval) for each in guests):
+        return False
+    return was_lost or any(is_stuck(each, now, interval) for each in guests)
+
+
+def monitors_replaced(
+    guests: Collection[GuestHistory], silent_since: float, interval: float
+) -> bool:
+    """Return whether guests have worked on for longer than their caches explain."""
+    late = silent_since + 2 * LOST_AFTER * interval
+    waits = any(each.sample.waiting or each.sample.failed for each in guests)
+    return not waits and any(each.progressed > late for each in guests)
 
 
 def _works(guest: GuestHistory, now: float, interval: float) -> bool:

@@ -239,6 +239,21 @@ def test_the_commands_show_a_lost_store(start, storage):
     wait_until(lambda: shown() == wanted, "the list")
 
 
+def test_replaced_monitors_are_no_loss_and_hold_nothing_up(start, storage, monitor):
+    up, volume = monitor
+    storage.unmounted.add("a")
+    cluster = start("a")
+    storage.disks[server := cluster.boot(3)] = (volume,)
+    watch = cluster.machines["a"].manager.storage
+    wait_until(lambda: watch.status()[1].reached, "a probe")
+    up.clear()
+    since = clock.monotonic()
+    wait_until(lambda: watch.answered_since(since), "the monitors to be given up")
+    storage.paused.add(server)
+    cluster.await_event(Kind.RESUMED, server=server)
+    assert not cluster.events_of(Kind.STORAGE_LOST)
+
+
 def test_a_host_remembers_the_lost_cluster_of_its_volumes(start, storage, monitor):
     (up, volume), cluster = monitor, start("")
     storage.unmounted.update("ab")
@@ -248,17 +263,15 @@ def test_a_host_remembers_the_lost_cluster_of_its_volumes(start, storage, monito
         watch = cluster.machines[name].manager.storage
         wait_until(lambda watch=watch: watch.status()[1].reached, "a probe")
     up.clear()
-    storage.cut("b")
+    storage.cut("a", "b")
     await_path(cluster, "b", "volumes lost")
-    # The guest on the other host works on, as after the monitors have been replaced.
-    assert cluster.stats("a")["uniserver_storage"] == "ok"
+    assert not cluster.machines["b"].manager.storage.lost
     assert cluster.refuses(0, host="b")
 
     cluster.delete(server)
     cluster.restart("b", storage.options("b"), reboot=True)
     assert cluster.stats("b")["uniserver_storage"] == "volumes lost"
 
-    storage.cut("a")
     await_path(cluster, "a", "volumes lost")
     cluster.boot(0)
     up.set()

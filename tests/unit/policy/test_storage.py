@@ -57,6 +57,7 @@ def test_guests_are_stuck_only_on_evidence_and_if_none_works(guests, verdict):
     [
         (False, [[IDLE] * 9], False),
         (False, [[WAITING] * 3], True),
+        (False, [[IDLE._replace(failed=True)] * 3, BUSY], False),
         (True, [], True),
         (True, [BUSY], False),
     ],
@@ -64,6 +65,14 @@ def test_guests_are_stuck_only_on_evidence_and_if_none_works(guests, verdict):
 def test_guests_decide_whether_silent_monitors_are_a_loss(was_lost, guests, lost):
     histories = list(map(history, guests))
     assert storage.volumes_lost(was_lost, histories, 0, INTERVAL) is lost
+
+
+def test_monitors_count_as_replaced_only_after_long_and_undisturbed_work():
+    busy, waiting = history(BUSY), history([WAITING])
+    assert storage.monitors_replaced([busy], -70, INTERVAL)
+    assert not storage.monitors_replaced([busy], -50, INTERVAL)
+    assert not storage.monitors_replaced([busy, waiting], -70, INTERVAL)
+    assert not storage.monitors_replaced([history([IDLE] * 9)], -70, INTERVAL)
 
 
 def move(kind, status, source="a", destination="b"):
@@ -76,6 +85,14 @@ def move(kind, status, source="a", destination="b"):
         (ServerRecord("a"), None, False, None),
         (ServerRecord("a"), move(LIVE, "completed", "b", "a"), False, None),
         (ServerRecord("a"), move(LIVE, "cancelled"), False, None),
+        # It has been shelved since, and unshelved here.
+        (ServerRecord("a", launched=9), move(LIVE, "completed"), False, None),
+        (
+            ServerRecord("a", launched=9),
+            move(LIVE, "running"),
+            False,
+            "may_run_elsewhere",
+        ),
         (ServerRecord("a"), None, True, "may_run_elsewhere"),
         (ServerRecord("b"), None, False, "may_run_elsewhere"),
         (None, None, False, "may_run_elsewhere"),
