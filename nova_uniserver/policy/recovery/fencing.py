@@ -226,6 +226,8 @@ def plan_after_probe(
     case: FenceCase, method: FenceAction, sign: Sign | None, levels: FenceLevels
 ) -> list[FenceAction]:
     """Step 3: return the actions, given the probe's sign of life, if it found one."""
+    if sign is Sign.SECOND_UNREACHABLE and case.ordered:
+        sign = None
     if method.step is not FenceStep.CUT_POWER:
         # Nothing is switched, so any sign of life refutes the word or the reading.
         if sign:

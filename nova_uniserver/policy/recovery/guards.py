@@ -43,6 +43,8 @@ class WatchedHost(NamedTuple):
     #: Its next heartbeat should have come, and was due this many seconds ago.
     overdue: bool = False
     missed: float = 0.0
+    #: Its last heartbeat was sent at most this many seconds ago.
+    sent_within: float = math.inf
 
     @property
     def failure_domain(self) -> str:

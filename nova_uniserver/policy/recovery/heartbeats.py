@@ -21,6 +21,8 @@ class Pulse:
     changes: int = 0
     #: When we first saw the value before it. The last heartbeat was sent after that.
     after: float = -math.inf
+    #: When the last poll began that still showed the value before it.
+    absent: float = -math.inf
 
     def quiet(self, now: float) -> float:
         return now - self.seen
@@ -46,6 +48,7 @@ def observe(
     now: float,
     silence: float,
     took: float = 0.0,
+    last_poll: float = -math.inf,
 ) -> Pulse:
     """Return the pulse after a poll, which ended now and took this many seconds.
 
@@ -58,7 +61,9 @@ def observe(
     if edited:
         return dataclasses.replace(pulse, stamp=stamp)
     unbroken = pulse.quiet(now - took) < silence
-    return Pulse(stamp, now, pulse.changes + 1 if unbroken else 1, pulse.seen)
+    return Pulse(
+        stamp, now, pulse.changes + 1 if unbroken else 1, pulse.seen, last_poll
+    )
 
 
 def late(quiet: float, silence: float) -> bool:

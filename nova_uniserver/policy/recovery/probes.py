@@ -74,15 +74,21 @@ def sign_of_life(host: Replies, witnesses: Sequence[Replies]) -> Sign | None:
     if answering := [each for each in host if host[each] is Reply.ANSWER]:
         only_second = all(each.startswith(SECOND) for each in answering)
         return Sign.SECOND_ADDRESS if only_second else Sign.PROGRAM
+    first, *first_of_others = (_at(each, second=False) for each in (host, *witnesses))
+    second, *second_of_others = (_at(each, second=True) for each in (host, *witnesses))
     usual = {
         reply
-        for channel, reply in host.items()
+        for channel, reply in first.items()
         if any(each[channel] is Reply.ANSWER for each in witnesses)
     }
     hangs = Reply.HANG in usual and Reply.REFUSAL not in usual
-    if Reply.REFUSAL in host.values() and not hangs:
+    if Reply.REFUSAL in first.values() and not hangs:
         return Sign.KERNEL
-    first, *first_of_others = (_at(each, second=False) for each in (host, *witnesses))
+    # probe_command also hangs on a network that is cut, so only the ports show a hang.
+    ports = {reply for channel, reply in first.items() if channel != COMMAND}
+    cut = not ports & {Reply.HANG, Reply.REFUSAL}
+    if cut and responds(second) and Reply.HANG not in second.values():
+        return Sign.KERNEL
     if witnesses and not any(map(responds, first_of_others)):
         return Sign.CUT_OFF
     # If no host's name resolves, probe_command has its own way to them.
@@ -90,7 +96,6 @@ def sign_of_life(host: Replies, witnesses: Sequence[Replies]) -> Sign | None:
     if unresolved[0] and not all(unresolved):
         return Sign.UNRESOLVED
     # The second address protects the host only if it would have been reached.
-    second, *second_of_others = (_at(each, second=True) for each in (host, *witnesses))
     if Reply.UNRESOLVED in second.values():
         return Sign.SECOND_UNREACHABLE
     if second and witnesses and not any(map(responds, second_of_others)):

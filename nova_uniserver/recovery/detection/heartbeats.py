@@ -7,7 +7,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
@@ -41,8 +42,8 @@ class FleetSnapshot:
     fleet: FleetCondition
     #: The seconds that the poll took, if it was slow.
     lag: float
-    #: The shortest silence of each of Nova's other binaries.
-    controllers: Mapping[str, float]
+    #: The nodes that run each of Nova's other binaries.
+    controllers: Mapping[str, Sequence[WatchedHost]]
 
     @property
     def trouble(self) -> Trouble | None:
@@ -68,6 +69,7 @@ class HeartbeatMonitor:
         self._known: dict[str, tuple[Service, Pulse]] = {}
         self._marks_read = self._ended = -math.inf
         self._last: FleetSnapshot | None = None
+        self._polled = threading.Condition()
         #: When our own fence last confirmed each host off, and then forced it down.
         self._confirmed_off: dict[str, float] = {}
         self._forced_down: dict[str, float] = {}
@@ -86,11 +88,11 @@ class HeartbeatMonitor:
         # Silence is counted from after one answer until before the next request.
         now, time = clock.monotonic(), clock.now()
         vanished = self._update_pulses(self._services(), now)
-        services, pulses, controllers = {}, {}, dict[str, float]()
+        services, pulses, controllers = {}, {}, dict[str, list[WatchedHost]]()
         for service, pulse in self._known.values():
             if service.binary != COMPUTE:
-                least = controllers.get(service.binary, math.inf)
-                controllers[service.binary] = min(least, pulse.quiet(now))
+                node = self._timed(service.host, pulse, now)
+                controllers.setdefault(service.binary, []).append(node)
             elif self._is_host(service.host):
                 services[service.host], pulses[service.host] = service, pulse
         late = [h for h, p in pulses.items() if heartbeats.late(p.quiet(now), silence)]
@@ -117,7 +119,8 @@ class HeartbeatMonitor:
         gap = not last or heartbeats.late(
             now - self._ended if lag and last.lag else ended - last.taken, silence
         )
-        trouble = guards.find_trouble(late_hosts, len(hosts), controllers, settings)
+        quiet = {b: min(n.quiet for n in nodes) for b, nodes in controllers.items()}
+        trouble = guards.find_trouble(late_hosts, len(hosts), quiet, settings)
         before = last.fleet if last else FleetCondition()
         fleet = guards.assess_fleet(
             before, late_hosts, trouble, ended, settings, gap=gap or vanished
@@ -125,7 +128,9 @@ class HeartbeatMonitor:
         snapshot = FleetSnapshot(
             now, time, services, pulses, hosts, marks, fleet, lag, controllers
         )
-        self._last, self._ended = snapshot, ended
+        with self._polled:
+            self._last, self._ended = snapshot, ended
+            self._polled.notify_all()
         return snapshot
 
     def compute_services(self) -> list[str]:
@@ -173,6 +178,13 @@ class HeartbeatMonitor:
             return False
         return last.pulses[name].after > moment and self.beating(name)
 
+    def await_late(self, host: str) -> bool:
+        """Wait for a host's heartbeats to stop, and return whether they have."""
+        with self._polled:
+            return self._polled.wait_for(
+                lambda: self.late(host), self._settings.silence
+            )
+
     def late(self, host: str) -> bool:
         return heartbeats.late(self._quiet(host), self._settings.silence)
 
@@ -190,31 +202,39 @@ class HeartbeatMonitor:
     def _update_pulses(self, services: list[Service], requested: float) -> bool:
         """Return whether any service has vanished, as all do whose cell is down."""
         now, silence, known = clock.monotonic(), self._settings.silence, {}
+        last_poll = self._last.taken if self._last else -math.inf
         for each in services:
             before, pulse = self._known.get(each.id, (each, None))
             edited, took = _flags(before) != _flags(each), now - requested
-            pulse = heartbeats.observe(pulse, each.stamp, edited, now, silence, took)
+            pulse = heartbeats.observe(
+                pulse, each.stamp, edited, now, silence, took, last_poll
+            )
             known[each.id] = each, pulse
         vanished, self._known = self._known.keys() - known.keys(), known
         return bool(vanished)
 
+    def _timed(self, host: str, pulse: Pulse, now: float) -> WatchedHost:
+        timing = now, self._report_interval, self._settings.silence
+        return WatchedHost(
+            host,
+            pulse.quiet(now),
+            overdue=pulse.overdue(*timing),
+            missed=pulse.missed(*timing),
+            sent_within=now - pulse.absent,
+        )
+
     def _watched(
         self, service: Service, pulse: Pulse, marks: Marks, now: float, time: float
     ) -> WatchedHost:
-        host, timing = (
-            service.host,
-            (now, self._report_interval, self._settings.silence),
-        )
+        host = service.host
         record, rack = marks.records.get(host), marks.racks.get(host)
         # A host that came back may die again, and a second fence may be unfinished.
         needs_fence = record and (
             record.stage == RecoveryStage.RETURNING
             or (record.stage != RecoveryStage.OFF and (record.forced or record.ordered))
         )
-        return WatchedHost(
-            host,
-            pulse.quiet(now),
-            str(rack.id) if rack else None,
+        return self._timed(host, pulse, now)._replace(
+            rack=str(rack.id) if rack else None,
             # Read first, since another thread may find the host dead in between.
             unchecked=self._is_unchecked(service),
             disabled=self._is_disabled(service),
@@ -223,8 +243,6 @@ class HeartbeatMonitor:
             ordered=bool(
                 record and record.ordered and time - record.since < guards.WINDOW
             ),
-            overdue=pulse.overdue(*timing),
-            missed=pulse.missed(*timing),
         )
 
 

@@ -61,14 +61,11 @@ class EarlyChecks:
         if snapshot.fleet.unstable or snapshot.lag:
             return {}
         overdue, deaths = [each for each in hosts if each.overdue], {}
-        for host in evidence.hosts_to_check(
-            overdue, len(hosts), snapshot.controllers, self._settings.guards
-        ):
+        for host in evidence.hosts_to_check(overdue, len(hosts), self._settings.guards):
             check, stamp = self._checks.get(host.name), services[host.name].stamp
             if check and check.found and check.stamp == stamp:
                 found, level = check.found
-                delay = self._settings.watch_interval
-                if evidence.is_conclusive(host, found, hosts, delay):
+                if evidence.is_conclusive(host, found, hosts, snapshot.controllers):
                     deaths[host.name] = CertainDeath(found.reason, level)
             elif self._is_due(check):
                 self._begin(host.name, snapshot)
@@ -115,9 +112,8 @@ class EarlyChecks:
         if evidence.refutes(probes.sign_of_life(own, usual), death.reason):
             return None
         hosts = snapshot.hosts
-        others = evidence.unaccounted(
-            hosts[host], hosts.values(), settings.watch_interval
-        )
+        nodes = [node for each in snapshot.controllers.values() for node in each]
+        others = [*{*evidence.unaccounted(hosts[host], [*hosts.values(), *nodes])}]
         responsive = (
             probe.responsive(others, settings) if len(others) <= _MAX_OTHERS else ()
         )

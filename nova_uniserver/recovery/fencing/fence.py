@@ -260,6 +260,11 @@ class Fence:
                     f"{level.label}: it reads off, but the host still responds"
                 )
                 continue
+            if job.case.storage_lost and not self.heartbeat_monitor.await_late(
+                job.host
+            ):
+                causes.append(f"{level.label}: it reads off, but heartbeats go on")
+                continue
             rack, vouched = marks.racks.get(job.host), level.hears_crash_kernel
             proof, blocked = _confirmed(level), level.blocklists
             self._force_down(

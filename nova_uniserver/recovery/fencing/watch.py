@@ -68,8 +68,7 @@ class Watch:
                         begun[host] = self._new_try(case, snapshot, deaths.get(host))
                     else:
                         self._carry_out(action, host, marks)
-                failing = case.host.overdue or case.storage_lost
-                if case.suspected and not failing and self._monitor.beating(host):
+                if case.suspected and self._is_back(case):
                     self._clear_suspicion(host)
         # In this order, more_expected() never misses a host.
         self._tries = {**self._tries, **begun}
@@ -216,6 +215,14 @@ class Watch:
             change = RecoveryRecord, host, kept if record.forced else None
             uncount = FenceCount, count_name(host, record), None
             write("cancel", "the recovery of", change, uncount)
+
+    def _is_back(self, case: FenceCase) -> bool:
+        last = self._tries.get(case.host.name)
+        # A host without storage has had a heartbeat all along.
+        stuck = case.storage_lost or (last and last.running and last.case.storage_lost)
+        return not (stuck or case.host.overdue) and self._monitor.beating(
+            case.host.name
+        )
 
     def _clear_suspicion(self, host: str) -> None:
         self._suspected.remove(host)

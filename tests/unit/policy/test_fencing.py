@@ -104,6 +104,13 @@ def test_the_method_for_a_host_that_announced_its_stop(host, disabled, expected)
         ),
         (case(has_order=True), Sign.PROGRAM, TRUSTED, "CUT_POWER silent"),
         (case(has_order=True), Sign.HYPERVISOR, TRUSTED, "REFUSE hypervisor_answers"),
+        (case(), Sign.SECOND_UNREACHABLE, TRUSTED, "REFUSE second_address_failed"),
+        (
+            case(has_order=True, vouched_off=True),
+            Sign.SECOND_UNREACHABLE,
+            FenceLevels(),
+            "FORCE_DOWN operator_confirmed",
+        ),
         (case(vouched_off=True), Sign.KERNEL, TRUSTED, "REFUSE kernel_runs"),
     ],
 )

@@ -63,6 +63,8 @@ def with_second(letters):
     [
         ("rra a", "h-- a", Sign.SECOND_ADDRESS),
         ("rra a", "h-- r", Sign.KERNEL),
+        ("aar r", "h-- r", Sign.KERNEL),
+        ("aar r", "hhr r", None),
         ("rra a", "rra a", Sign.PROGRAM),
         ("rra a", "h-- -", None),
         ("rra a", "rrh h", None),

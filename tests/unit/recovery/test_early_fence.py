@@ -38,10 +38,19 @@ class PhasedCloud(Cloud):
         self.readings += 1
         return super().is_on(device, timeout)
 
+    def start_service(self):
+        super().start_service()
+
+        def await_late(host):
+            self.run(SILENCE // 2 + 2 * POLL)
+            return self.monitor.late(host)
+
+        self.monitor.await_late = await_late
+
     def run(self, seconds):
         for _ in range(seconds):
             self.now, self.second = self.now + 1, self.second + 1
-            self.conductor_stamp += self.second % BEAT == 0
+            self.conductor_stamp += self.second % BEAT == 0 and self.conductor_beats
             for host, machine in self.machines.items():
                 due = self.second % self.paces.get(host, BEAT) == self.phases[host]
                 machine.stamp += due and machine.beats and self.queue_works
@@ -114,14 +123,19 @@ def test_no_host_is_fenced_when_too_many_die_with_it(phases, others):
     assert not forced_down(PhasedCloud(machines, phases), 2 * SILENCE)
 
 
-def test_no_host_is_fenced_when_the_queue_dies_with_it():
-    cloud = PhasedCloud([Machine("loses_power")], [1, *[0] * 11])
-    with modelled(cloud):
+@settings(max_examples=25)
+@given(
+    PHASES, st.integers(0, BEAT), st.sampled_from(["queue_works", "conductor_beats"])
+)
+@example([2, *[1] * 11], 1, "queue_works")
+def test_no_fence_is_early_when_the_control_plane_dies_with_it(phases, moment, part):
+    cloud = PhasedCloud([Machine("loses_power")], phases)
+    with modelled(cloud) as told:
+        cloud.run(moment)
         cloud.fail()
-        cloud.queue_works = False
+        setattr(cloud, part, False)
         cloud.run(2 * SILENCE)
-    assert cloud.readings
-    assert not cloud.hosts("force down")
+    assert "reads_off" not in [each.reason for each in told]
 
 
 def test_the_hourly_limit_holds():
@@ -177,6 +191,17 @@ def test_a_host_without_storage_is_fenced_and_not_taken_for_returned(disabled):
             assert not cloud.monitor.beating("h0")
             cloud.run(1)
     assert [each.kind for each in told] == [Kind.SILENT, Kind.FENCED]
+
+
+def test_a_host_without_storage_is_not_evacuated_while_its_heartbeats_go_on():
+    cloud = PhasedCloud([Machine("loses_storage", device="miswired")])
+    cloud.mark(Trust, "h0", Trust(("h0",)))
+    cloud.replies = lambda hosts, _: [{} for _ in hosts]
+    with modelled(cloud) as told:
+        cloud.fail()
+        cloud.run(POLL)
+    assert not cloud.hosts("force down")
+    assert told[-1].kind is Kind.FENCE_FAILED
 
 
 def test_a_host_without_storage_is_left_alone_while_it_is_paused():

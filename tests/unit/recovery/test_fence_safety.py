@@ -193,7 +193,8 @@ class Cloud:
         return host in self.lost_hosts()
 
     def responsive(self, hosts, _):
-        found = ((host, self.machines[host]) for host in hosts)
+        controller = Machine(on=self.conductor_beats)
+        found = ((host, self.machines.get(host, controller)) for host in hosts)
         return [h for h, m in found if m.on and REPLIES.get(m.fault) is not Reply.NONE]
 
     def is_on(self, device, _):
@@ -207,8 +208,9 @@ class Cloud:
         assert action == "off", "rule 8: no host is switched on"
         assert not machine.paused, "rule 8"
         if machine.fault == "loses_storage":
-            machine.on = machine.beats = False
-        assert not machine.beats, "rule 8"
+            machine.on = machine.beats = machine.device == "miswired"
+        else:
+            assert not machine.beats, "rule 8"
         assert machine.fault != "loses_compute_service", "rule 8: its guests work"
         if not (machine.ordered or machine.fault == "loses_storage"):
             assert machine.fault == "hangs" or not machine.on, "rule 8"
