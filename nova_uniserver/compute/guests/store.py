@@ -20,6 +20,8 @@ from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import Outage
 
 LOCAL = "local"
+#: In instances_path, it holds the name of a shared file system.
+IDENTITY_FILE = ".uniserver-store"
 # Seconds for which a starting service waits for Ceph, which itself waits for minutes.
 START_TIMEOUT = 10.0
 _SHARED = frozenset(
@@ -30,18 +32,23 @@ _SHARED = frozenset(
 )
 
 
+def is_network_mount(folder: Path) -> bool:
+    """Return whether the folder is on a network or cluster file system."""
+    return _file_system(folder.resolve()) in _SHARED
+
+
 def shared(options: cfg.ConfigOpts) -> bool:
     """Return whether other hosts see the disks of this host's servers."""
     if given := options.uniserver.disk_store:
         return bool(given.lower() != LOCAL)
     if options.libvirt.images_type in ("rbd", "lvm"):
         return bool(options.libvirt.images_type == "rbd")
-    return _file_system(Path(options.instances_path).resolve()) in _SHARED
+    return is_network_mount(Path(options.instances_path))
 
 
 def shares_folders(options: cfg.ConfigOpts) -> bool:
     """Return whether other hosts may use the servers' folders that this host sees."""
-    if _file_system(Path(options.instances_path).resolve()) in _SHARED:
+    if is_network_mount(Path(options.instances_path)):
         return True
     named = options.uniserver.disk_store or ""
     in_rbd = options.libvirt.images_type == "rbd" or stores.is_rbd(named)
@@ -84,7 +91,7 @@ class DiskStore:
             self.name = f"rbd:{self._pool.name}@{self._last_fsid(self._pool)}"
         else:
             try:
-                self.name = _identity(Path(options.instances_path, ".uniserver-store"))
+                self.name = _identity(Path(options.instances_path, IDENTITY_FILE))
             except OSError as error:
                 raise BadInput(f"[DEFAULT] instances_path: {error}") from None
 

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from nova_uniserver.compat import ceph, threads
-from nova_uniserver.compute.guests import store
+from nova_uniserver.compute.guests.store import IDENTITY_FILE
+from nova_uniserver.compute.guests.store import is_network_mount as is_network_mount
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.health.storage import Disk
 
@@ -71,7 +72,7 @@ class FileSystemProbe:
             self._device = device
         # Another server may hold the data. The file, or O_DIRECT, may be missing.
         try:
-            file = os.open(self._folder / ".uniserver-store", os.O_RDONLY | os.O_DIRECT)
+            file = os.open(self._folder / IDENTITY_FILE, os.O_RDONLY | os.O_DIRECT)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.EINVAL, *_DENIED):
                 return
@@ -198,10 +199,6 @@ class MonitorProbe:
 
     def holds(self, disk: Disk) -> bool:
         return disk.monitors == self._monitors
-
-
-def is_network_mount(folder: Path) -> bool:
-    return store._file_system(folder.resolve()) in store._SHARED
 
 
 def _addresses(monitor_map: Any) -> frozenset[str]:
