@@ -74,7 +74,16 @@ class Faults:
         self._disable("partition", host, seconds, host.cut, host.heal)
 
     def cut_storage(self, host: Host, seconds: float) -> None:
-        self._disable("cut_storage", host, seconds + _SLOW, host.cut_storage, host.heal)
+        def cut() -> None:
+            # A guest is stuck only once it uses its disk. Linux does so by itself.
+            idle = set() if host.plan.ceph else guests_on(host)
+            host.cut_storage()
+            for server in sorted(idle)[:1]:
+                # It may just have left.
+                with contextlib.suppress(LabError):
+                    host.make_guest_write(server)
+
+        self._disable("cut_storage", host, seconds + _SLOW, cut, host.heal)
 
     def dead_bmc(self, host: Host, seconds: float) -> None:
         """Cut a host off while its BMC hangs. With Ceph its guests go on writing."""

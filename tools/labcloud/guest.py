@@ -1,7 +1,8 @@
 """The lab's guest: a boot sector that counts.
 
 It counts its boots on its disk. Several times a second it prints that number,
-and a counter that it keeps in memory, to its serial port. An NMI makes it hang.
+and a counter that it keeps in memory, to its serial port. A key makes it write to
+its disk, and an NMI makes it hang.
 """
 
 import re
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 _CODE = (
     "31c08ed88ec0"  # ds = es = 0
-    "a30a00c7060800577c"  # the vector of the NMI points to hang
+    "a30a00c70608006f7c"  # the vector of the NMI points to hang
     "b9020030f6bb0080"  # the disk's second sector, and a buffer at 8000h
     "b80102cd13"  # read it
     "ff07"  # inc word [bx]
@@ -20,13 +21,17 @@ _CODE = (
     "b90400"  # mov cx, 4
     "f4"  # tick: hlt, until the timer's next interrupt
     "e2fd"  # loop tick
-    "47"  # inc di
+    "b401cd167412"  # unless a key has been pressed, go to count
+    "30e4cd16"  # take the key
+    "b90200ba8000bb0080"  # the second sector and its buffer again
+    "b80103cd13"  # write it
+    "47"  # count: inc di
     "baf803"  # mov dx, COM1
     "89f3e80d00"  # print si
     "b020ee"  # a space
     "89fbe80500"  # print di
     "b00aee"  # a newline
-    "ebe3"  # jmp next
+    "ebcb"  # jmp next
     "b90400"  # print: mov cx, 4
     "c1c304"  # digit: rol bx, 4
     "88d8240f"  # al = the low four bits

@@ -152,6 +152,10 @@ class Host(Node):
         """Make the guest power itself off."""
         self._fail_guest(server, "poweroff")
 
+    def make_guest_write(self, server: str) -> None:
+        """Make the counting guest write to its disk, as it does only at its boot."""
+        self.run([*_VIRSH, "send-key", server, "KEY_SPACE"])
+
     def qemu_pid(self, server: str) -> int:
         """Return the process id that the server's QEMU has on this host."""
         found = self.output(["pgrep", "-f", f"^[^ ]*qemu-system.* -uuid {server}"])
