@@ -230,7 +230,7 @@ class CephCluster(contextlib.ExitStack):
         self.command("osd create", uuid=osd)
         daemon = ("ceph-osd", "-c", self.conf, "-i", "0")
         self._run(*daemon, "--mkfs", "--osd-uuid", osd)
-        self.osd = self.spawn([*self.enter, *daemon, "-f"], stderr=subprocess.DEVNULL)
+        self.spawn([*self.enter, *daemon, "-f"], stderr=subprocess.DEVNULL)
         wait_until(lambda: self.command("osd stat")["num_up_osds"], "the OSD")
         # No power of two, for which Ceph folds the hashes.
         self.command("osd pool create", pool=POOL, pg_num=6)

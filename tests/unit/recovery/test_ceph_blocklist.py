@@ -1,7 +1,6 @@
 """The calls of a device that blocklists, against a real cluster."""
 
 import datetime
-import signal
 
 import pytest
 
@@ -108,16 +107,21 @@ def test_each_placement_group_gets_a_request(cluster, groups):
     assert len(places) == len(names) == groups
 
 
-def test_a_block_has_not_spread_while_an_osd_hangs(cluster, device):
-    blocker, image = device("198.51.100.8"), cluster.image()
-    cluster.osd.send_signal(signal.SIGSTOP)
-    try:
-        ceph.add(blocker)
-        with pytest.raises(AgentFailed):
-            ceph.spread(blocker, [image], 3)
-    finally:
-        cluster.osd.send_signal(signal.SIGCONT)
-    ceph.spread(blocker, [image], TIMEOUT)
+def test_a_block_has_not_spread_while_a_placement_group_is_down(cluster, device):
+    cluster.command("osd pool create", pool="data", pg_num=2)
+    pool = f"client.open_ioctx({POOL!r})"
+    cluster.admin.run(
+        f"rbd.RBD().create({pool}, 'apart', 2**22, old_format=False, data_pool='data')"
+    )
+    blocker, images = device("198.51.100.8"), [f"{POOL}/apart"]
+    # The image's header stays readable.
+    for name in ("size", "min_size"):
+        cluster.command("osd pool set", pool="data", var=name, val="2")
+    ceph.add(blocker)
+    with pytest.raises(AgentFailed, match="placement group"):
+        ceph.spread(blocker, images, 12)
+    cluster.command("osd pool set", pool="data", var="min_size", val="1")
+    ceph.spread(blocker, images, TIMEOUT)
 
 
 def test_the_least_rights_cover_a_clone_but_no_data(cluster, device):
