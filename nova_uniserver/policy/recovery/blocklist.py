@@ -14,9 +14,11 @@ from nova_uniserver.policy.reasons import Reason
 #: Why a host that is back is not released.
 STILL_BLOCKED = Reason(
     "still_blocklisted",
-    "it stays blocklisted in Ceph until none of its old guests runs; if it has not "
-    "rebooted, reboot it while it is forced down",
+    "it stays blocklisted in Ceph until none of its old guests runs, and its servers "
+    "have no disks; if it has not rebooted, reboot it while it is forced down",
 )
+#: Why a block is lifted while the guests that it has cut off may run.
+CALLED_OFF = Reason("heartbeat_back", "its heartbeat is back, and no server has left")
 
 
 class Entry(enum.StrEnum):
@@ -154,6 +156,4 @@ def reason_to_lift(
         return Reason("old_guests_gone", "none of its old guests runs")
     if replaced:
         return Reason("host_replaced", "its compute service is a new one")
-    if not (relied_on or forced_down):
-        return Reason("heartbeat_back", "its heartbeat is back, and no server has left")
-    return None
+    return None if relied_on or forced_down else CALLED_OFF

@@ -53,9 +53,10 @@ class Release:
             self.executor.write(lambda: store.write((RecoveryRecord, host, record)))
         began = self._began.setdefault(host, clock.monotonic())
         try:
-            obstacle = self._prepare_servers(host, record, dead)
-            if not obstacle and host in store.read().blocks:
-                # Its guests could not open their disks.
+            # A guest that starts while its host is blocklisted cannot open its disks.
+            blocked = host in store.read().blocks
+            obstacle = self._prepare_servers(host, record, dead, may_start=not blocked)
+            if blocked and not obstacle:
                 obstacle = blocklist.STILL_BLOCKED
             if not obstacle:
                 self._clear_forced_down(service, record)
@@ -75,7 +76,12 @@ class Release:
         self.allocations.forget(host)
 
     def _prepare_servers(
-        self, host: str, record: RecoveryRecord, dead: Mapping[str, RecoveryRecord]
+        self,
+        host: str,
+        record: RecoveryRecord,
+        dead: Mapping[str, RecoveryRecord],
+        *,
+        may_start: bool,
     ) -> Reason | None:
         """Repair the host's servers, and return why it cannot be released yet."""
         find_copy = self.power_verifier.copy_finder(dead)
@@ -91,7 +97,8 @@ class Release:
                 for step, reason in release.plan_repair(case, copy, running=running):
                     if step is ReleaseStep.WAIT:
                         return Reason(reason.code, f"{label} may run elsewhere: {copy}")
-                    self._repair(each, step, reason)
+                    if may_start or step is not ReleaseStep.RESTART:
+                        self._repair(each, step, reason)
         return None
 
     def _repair(self, each: Evacuee, step: ReleaseStep, reason: Reason) -> None:

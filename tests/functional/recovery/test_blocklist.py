@@ -382,6 +382,7 @@ def test_a_successor_takes_over_a_block(site, monkeypatch, host):
     cluster.start_recovery(site.options)
     if host == "returns":
         site.await_no_block()
+        cluster.await_event(Kind.GUEST_DOWN, reason="was_blocklisted", host="a")
         cluster.assert_untouched(server)
     else:
         cluster.await_evacuation(server)

@@ -162,9 +162,19 @@ class Blocklist:
             return self._view(device, {}).entry is not Entry.OURS
 
         def remove() -> None:
-            if ceph.remove(device):
-                words = f"lifts the block of host {host} in Ceph, because {why}"
-                self.executor.report(Kind.RELEASED, words, host=host, reason=why.code)
+            if not ceph.remove(device):
+                return
+            words, report = (
+                f"lifts the block of host {host} in Ceph",
+                self.executor.report,
+            )
+            report(Kind.RELEASED, f"{words}, because {why}", host=host, reason=why.code)
+            if why is blocklist.CALLED_OFF:
+                words = (
+                    f"has blocklisted host {host} for a time, so its guests may have "
+                    "lost their disks; hard-reboot each server that has disk errors"
+                )
+                report(Kind.GUEST_DOWN, words, host=host, reason="was_blocklisted")
 
         return self.executor.write(remove)
 
