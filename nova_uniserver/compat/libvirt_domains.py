@@ -6,7 +6,10 @@ time, so a probe that hangs holds up neither Nova nor the news of a crash.
 
 import contextlib
 import enum
+import errno
 import functools
+import os
+import threading
 import time
 from _queue import Empty, SimpleQueue  # eventlet replaces those in queue.
 from collections.abc import Callable, Iterator
@@ -54,6 +57,9 @@ class Domains:
         """Take the libvirt driver's Host, which runs libvirt's event loop."""
         self._host = host
         self._connections: dict[_Use, Any] = {}
+        #: Guards the connections, and is never held during a call.
+        self._lock = threading.Lock()
+        self._subscriptions: list[int] = []
         self._events = SimpleQueue[tuple[str, GuestEvent] | None]()
 
     def events(self, timeout: float) -> list[tuple[str, GuestEvent]]:
@@ -108,6 +114,9 @@ class Domains:
         def probe(domain: Any) -> Probe | None:
             if _state(domain) is not GuestState.RUNNING:
                 return None
+            # On a full disk the log cannot grow.
+            if not os.statvfs(log).f_bavail:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(log))
             # virtlogd rotates it, so its size alone can stay the same.
             found = log.stat()
             return Probe((found.st_ino, found.st_size, found.st_mtime_ns))
@@ -138,22 +147,41 @@ class Domains:
         try:
             connection = self._connections.get(use)
             if not (connection and connection.isAlive()):
-                connection = self._connections[use] = self._connect(use)
+                connection = self._replace(use, connection)
             return threads.in_a_real_thread(functools.partial(job, connection))
         except libvirt.libvirtError as error:
             raise Unreachable(f"libvirt: {error}") from None
 
-    def _connect(self, use: _Use) -> Any:
-        connection = self._host._connect(self._host._uri, False)
+    def _replace(self, use: _Use, old: Any) -> Any:
+        """Connect anew. Of threads that race, only one subscribes to the events."""
+        new = self._host._connect(self._host._uri, False)
+        # Without eventlet's proxy, since each job runs in a real thread as a whole.
+        new = getattr(new, "_obj", new)
+        with self._lock:
+            if self._connections.get(use) is not old:
+                return new
+            self._connections[use] = new
         if use is _Use.EVENTS:
+            try:
+                threads.in_a_real_thread(functools.partial(self._subscribe, old, new))
+            except libvirt.libvirtError:
+                self._connections.pop(use, None)
+                raise
+        return new
+
+    def _subscribe(self, old: Any, new: Any) -> None:
+        # A subscription keeps its connection from being freed.
+        for each in self._subscriptions if old else ():
+            with contextlib.suppress(libvirt.libvirtError):
+                old.domainEventDeregisterAny(each)
+        self._subscriptions = [
+            new.domainEventRegisterAny(None, event, callback, None)
             for event, callback in (
                 (libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE, self._on_lifecycle),
                 (libvirt.VIR_DOMAIN_EVENT_ID_REBOOT, self._on_reboot),
                 (libvirt.VIR_DOMAIN_EVENT_ID_WATCHDOG, self._on_watchdog),
-            ):
-                connection.domainEventRegisterAny(None, event, callback, None)
-        # Without eventlet's proxy, since each job runs in a real thread as a whole.
-        return getattr(connection, "_obj", connection)
+            )
+        ]
 
     # These run in libvirt's event loop, and must neither block nor log.
 

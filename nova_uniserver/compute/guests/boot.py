@@ -34,6 +34,8 @@ from nova_uniserver.reporting.events import Kind
 
 # Seconds for which one start holds up the next, or waits without an alert.
 START_TIMEOUT = 60.0
+# Seconds for which one try waits for a probe of the stores.
+_PROBE_TIMEOUT = 2.0
 _DETAILS = ("flavor", "info_cache", "metadata", "numa_topology", "system_metadata")
 _RUNNING = ("active", "resized")
 _BOOTED = Reason("host_booted", "the host has booted")
@@ -250,9 +252,7 @@ class GuestStarter(Collaborator):
                 text = "still waits to start {}, because its task does not end"
                 self._alert(start, text, instance.task_state, reason="task_stuck")
             return
-        if step is BootStep.START and self._manager.storage.lost:
-            # Without the mount, Nova would make new disks under its mount point.
-            self._alert_waiting(start, Unreachable("the host has lost its storage"))
+        if step is BootStep.START and not self._storage_answers(start):
             return
         if step is BootStep.START and not self._try(start, instance):
             return
@@ -261,6 +261,22 @@ class GuestStarter(Collaborator):
         elif step is BootStep.GIVE_UP:
             self._give_up(start, instance)
         del self.pending[start.server]
+
+    def _storage_answers(self, start: _PendingStart) -> bool:
+        """Wait briefly for a new probe of the stores, whose loss can kill a QEMU.
+
+        Without the mount, Nova would make new disks under its mount point.
+        """
+        storage, began = self._manager.storage, clock.monotonic()
+        since = max(start.since, start.not_before)
+        while storage.lost or not storage.answered_since(since):
+            if storage.lost or began - since > START_TIMEOUT:
+                self._alert_waiting(start, Unreachable("its storage does not answer"))
+                return False
+            late = clock.monotonic() - began > _PROBE_TIMEOUT
+            if late or self._rejoin.abandoned.wait(_PROBE_TIMEOUT / 100):
+                return False
+        return True
 
     def _try(self, start: _PendingStart, instance: Any) -> bool:
         """Start the guest, and return whether nothing is left to do for it."""

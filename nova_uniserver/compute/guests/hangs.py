@@ -1,8 +1,10 @@
 """Probes the guests whose owners have asked for a watch, and finds those that hang.
 
-Nova does not tell a host that a server's metadata has changed. But each change moves
-the server's time of update, which Nova's audit of resources reads once a minute. So the
+Nova does not tell a host that a server's metadata has changed. But each write moves the
+server's time of update, which Nova's audit of resources reads once a minute. So the
 host reads metadata only after a server has changed, and an idle host adds no call.
+Deleting a key moves nothing, so the host also reads a watch again while it is ignored
+or its guest looks hung.
 """
 
 import collections
@@ -61,7 +63,7 @@ class HangWatch(Collaborator):
         self._suspected: dict[str, float] = {}
         self._queue = collections.deque[str]()
         self._probers = 0
-        self._began, self._troubled = clock.monotonic(), -math.inf
+        self._began = clock.monotonic()
 
     # Which guests are watched.
 
@@ -97,7 +99,8 @@ class HangWatch(Collaborator):
             instance.metadata, has_agent=strutils.bool_from_string(agent)
         )
         with self._lock:
-            if clock.now() - _updated(instance) > _ROUNDING:
+            settled = clock.now() - _updated(instance) > _ROUNDING
+            if settled and not isinstance(watch, Reason):
                 self._read[server] = _updated(instance)
             else:
                 self._read[server] = -math.inf
@@ -164,7 +167,7 @@ class HangWatch(Collaborator):
 
     def is_hung(self, server: str) -> bool:
         guest = self._watched.get(server)
-        return bool(guest and guests_watch.is_hung(guest, self._troubled, self._rules))
+        return bool(guest and guests_watch.is_hung(guest, self._rules))
 
     def run(self) -> float | None:
         """Judge the last probes, and begin the next. It waits for none of them."""
@@ -177,7 +180,7 @@ class HangWatch(Collaborator):
             if self._manager.storage.answered_since(since):
                 self._manager.restarts.notice(server, watched[server].watch.failure)
             elif now - since > STORAGE_TIMEOUT:
-                self._troubled = now
+                self._change(server, shielded=now)
         for server, guest in watched.items():
             if why := guests_watch.missing_agent(guest, self._rules):
                 self._ignore(server, why)
@@ -186,19 +189,29 @@ class HangWatch(Collaborator):
         return self._rules.watch_interval if watched else None
 
     def _apply_guard(self, watched: dict[str, WatchedGuest]) -> None:
-        if self._manager.storage.lost:
-            self._troubled = clock.monotonic()
-        if not (why := guests_watch.many_hung(watched, self._rules)):
+        now, rules, many = clock.monotonic(), self._rules, False
+        for server, guest in watched.items():
+            if not guests_watch.looks_hung(guest, rules):
+                continue
+            with self._lock:
+                self._read[server] = -math.inf
+            why = guests_watch.many_hung(guest, watched.values(), rules)
+            if why or self._manager.storage.lost:
+                self._change(server, shielded=now)
+            if why:
+                many = True
+                self._report_many(guest, why)
+        if not many:
             self._executor.clear_alerts(_MANY)
-            return
-        self._troubled = clock.monotonic()
+
+    def _report_many(self, guest: WatchedGuest, why: Reason) -> None:
+        if self._executor.is_new(_MANY, "suspected"):
+            # Their owner may have ended these watches.
+            self._manager.wake("metadata")
         # One missed ping of each guest is no cause for an alert.
-        due = any(
-            guests_watch.is_hung(each, -math.inf, self._rules)
-            for each in watched.values()
-        )
+        due = guests_watch.silence(guest, self._rules) >= guest.watch.timeout
         if due and self._executor.is_new(_MANY):
-            text = f"resets no guest, because {why}"
+            text = f"holds back its resets, because {why}"
             self._executor.report(Kind.GUEST_DOWN, text, reason=why.code)
 
     def _check_probes(self, server: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nova_uniserver.compute.collaborator import Collaborator, ServerClaims
+from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.health.guests import GuestState
 
 Ending = Callable[..., None]
@@ -53,4 +54,8 @@ class CrashedMigrations(Collaborator):
                 raise
 
     def _is_dead(self, server: str) -> bool:
-        return self._domains.state(server) is GuestState.DEAD
+        try:
+            return self._domains.state(server) is GuestState.DEAD
+        except Unreachable:
+            # A fault of our own connection must not break a migration.
+            return False

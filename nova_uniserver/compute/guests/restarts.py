@@ -17,6 +17,7 @@ from nova.compute import power_state
 from nova_uniserver import clock
 from nova_uniserver.cloud import records, times
 from nova_uniserver.compute.collaborator import Collaborator
+from nova_uniserver.compute.guests.boot import START_TIMEOUT
 from nova_uniserver.policy.health import guests
 from nova_uniserver.policy.health.guests import (
     FailedGuest,
@@ -29,7 +30,7 @@ from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 
-# The most seconds between two checks of a server that must wait.
+# The most seconds between two checks of a server that has begun to wait.
 _RECHECK = 2.0
 # Seconds for which a guest's resets are ignored after one that was not listed. A guest
 # can cause them as often as it likes.
@@ -60,6 +61,8 @@ class GuestRestarts(Collaborator):
         self._left: set[str] = set()
         #: By server, whether its watchdog has ended its QEMU, if the end was seen.
         self._ended_by_watchdog: dict[str, bool] = {}
+        #: The servers whose reset is listed, and has not succeeded yet.
+        self._announced: set[str] = set()
         self._muted_until: dict[str, float] = {}
 
     def run(self) -> float:
@@ -134,9 +137,13 @@ class GuestRestarts(Collaborator):
             self._working.add(server)
 
     def _work(self, server: str) -> None:
+        since = clock.monotonic()
         while failure := self._next_failure(server):
+            overdue = clock.monotonic() - since > START_TIMEOUT
             try:
-                if self._handle(server, failure):
+                if self._handle(server, failure, overdue=overdue):
+                    self._announced.discard(server)
+                    since = clock.monotonic()
                     continue
             except Exception as error:
                 if self._executor.is_new(_topic(server), type(error).__name__):
@@ -147,7 +154,8 @@ class GuestRestarts(Collaborator):
                     self._executor.report(Kind.FAULT, text, server, reason="restart")
             with self._lock:
                 self._failures.setdefault(server, failure)
-            self._stopping.wait(min(self._settings.retry_interval, _RECHECK))
+            pause = self._settings.retry_interval
+            self._stopping.wait(pause if overdue else min(pause, _RECHECK))
 
     def _next_failure(self, server: str) -> Failure | None:
         with self._lock:
@@ -157,7 +165,7 @@ class GuestRestarts(Collaborator):
                 return None
             return failure
 
-    def _handle(self, server: str, failure: Failure) -> bool:
+    def _handle(self, server: str, failure: Failure, *, overdue: bool) -> bool:
         """Observe, decide and act. Return False if the server must wait."""
         hangs = self._manager.hangs
         # Read first: a start or a repair that ends meanwhile changes the server.
@@ -174,19 +182,37 @@ class GuestRestarts(Collaborator):
             hangs.learn(instance)
             if not hangs.is_hung(server):
                 return True
-            hangs.excuse(server)
         step, why = guests.decide(case, self._rules)
         if step is Step.WAIT:
+            # The starter and the repairs raise their own alerts.
+            if overdue and not in_repair:
+                self._alert_waiting(server, case)
             return False
         if self._stopping.is_set():
             return True
+        restarted = False
         if step in (Step.START, Step.RESET, Step.RECORD):
-            if self._restart(instance, failure, step):
-                return True
+            restarted = self._restart(instance, failure, step)
         elif step is not Step.NOTHING:
             self._give_up(instance, step, why)
-        self._leave(instance, case, stopped=step is Step.STOP)
+        if not restarted:
+            self._leave(instance, case, stopped=step is Step.STOP)
+        if failure.is_hang:
+            hangs.excuse(server)
+            with self._lock:
+                # The watch has gone on reporting this hang.
+                if self._failures.get(server) is failure:
+                    del self._failures[server]
         return True
+
+    def _alert_waiting(self, server: str, case: FailedGuest) -> None:
+        cause = "the host is forced down or lacks its storage"
+        if case.task:
+            cause = f"it has the task {case.task}"
+        text = f"cannot yet restart server {server}, because {cause}"
+        self._executor.report_once(
+            Kind.STRANDED, text, server, topic=_topic(server), reason="start_postponed"
+        )
 
     def _observe(self, instance: Any, failure: Failure, in_repair: bool) -> FailedGuest:
         server, specs = instance.uuid, instance.flavor.extra_specs
@@ -202,7 +228,8 @@ class GuestRestarts(Collaborator):
             task=instance.task_state,
             here=instance.host == self._host,
             exempt=self._settings.rank(instance).exempt,
-            restarts=guests.recent_restarts(actions, clock.now()),
+            restarts=guests.recent_restarts(actions, clock.now())
+            - (server in self._announced),
             in_repair=in_repair,
             forced_down=records.forced_down(self._context, self._host),
             storage_lost=self._manager.storage.lost,
@@ -222,7 +249,9 @@ class GuestRestarts(Collaborator):
                 self._manager.starter.restart(instance, why, announce)
                 return
             # First, so that no reset escapes the limit.
-            announce()
+            if server not in self._announced:
+                announce()
+                self._announced.add(server)
             if step is Step.RESET:
                 self._domains.reset(server)
             text = f"has reset {label}, because {why}"

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from nova_uniserver.policy.health.guests import Failure, GuestSettings
@@ -13,6 +13,8 @@ from nova_uniserver.policy.recovery.restore import ENTRY_PREFIX
 #: The keys in a server's metadata.
 WATCH, TIMEOUT = "uniserver:watch", "uniserver:watch_timeout"
 DEFAULT_TIMEOUT, MIN_TIMEOUT, MAX_TIMEOUT = 120, 10, 7 * 86400
+# Guests that fell silent more seconds than this before another have another cause.
+_AT_ONCE = 300.0
 _MODES = {"agent": Failure.HANG_AGENT, "output": Failure.HANG_OUTPUT}
 
 
@@ -69,6 +71,9 @@ class WatchedGuest:
     #: When the last probe that has ended began.
     probed: float = -math.inf
     answered: float = -math.inf
+    #: When the host itself was last the likely cause of its silence.
+    shielded: float = -math.inf
+    running: bool = False
     marker: object = None
     #: Whether it has ever had an agent. One that never ran has not stopped.
     had_agent: bool = False
@@ -79,12 +84,15 @@ def observe(
 ) -> WatchedGuest:
     """Add a probe, which is None if the guest does not run or cannot be read."""
     if probe is None:
-        return dataclasses.replace(guest, active=ended, probed=began, marker=None)
+        return dataclasses.replace(
+            guest, active=ended, probed=began, running=False, marker=None
+        )
     alive = probe.answered or probe.marker != guest.marker
     return dataclasses.replace(
         guest,
         active=ended if alive else guest.active,
         probed=began,
+        running=True,
         answered=began if probe.answered else guest.answered,
         marker=probe.marker,
         had_agent=guest.had_agent or probe.answered or probe.connected,
@@ -108,37 +116,38 @@ def missing_agent(guest: WatchedGuest, settings: GuestSettings) -> Reason | None
     """Return a reason if the guest has had its time to start an agent, and has not."""
     due = guest.booted + settings.boot_time + guest.watch.timeout
     wanted = guest.watch.failure is Failure.HANG_AGENT
-    if wanted and not guest.had_agent and guest.marker and guest.probed > due:
+    if wanted and not guest.had_agent and guest.running and guest.probed > due:
         return Reason("no_agent", "its guest has never run qemu-guest-agent")
     return None
 
 
+def looks_hung(guest: WatchedGuest, settings: GuestSettings) -> bool:
+    """Return whether the guest is suspect, which it is well before its timeout."""
+    # An agent should answer each probe. Only its owner knows a log's pace.
+    agent = guest.watch.failure is Failure.HANG_AGENT
+    return silence(guest, settings) > (0.0 if agent else guest.watch.timeout / 2)
+
+
 def many_hung(
-    guests: Mapping[str, WatchedGuest], settings: GuestSettings
+    guest: WatchedGuest, guests: Iterable[WatchedGuest], settings: GuestSettings
 ) -> Reason | None:
-    """Return a reason if so many guests look hung that the host is the likely cause.
+    """Return a reason if so many guests hang with this one that the host is suspect.
 
-    A guest counts well before its own timeout, or the one with the shortest timeout
-    would be reset before the others are noticed.
+    Those that have long been silent do not count. Otherwise one tenant's dead guests
+    would end all resets on the host.
     """
-
-    def looks_hung(guest: WatchedGuest) -> bool:
-        # An agent should answer each probe. Only its owner knows a log's pace.
-        agent = guest.watch.failure is Failure.HANG_AGENT
-        limit = 0.0 if agent else guest.watch.timeout / 2
-        return silence(guest, settings) > limit
-
-    count = sum(map(looks_hung, guests.values()))
-    if count >= settings.many_hung and 2 * count > len(guests):
-        text = f"{count} of its {len(guests)} watched guests look hung at once"
+    peers = [g for g in guests if g.running and g.active >= guest.active - _AT_ONCE]
+    count = sum(looks_hung(each, settings) for each in peers)
+    if count >= settings.many_hung and 2 * count > len(peers):
+        text = f"{count} of its {len(peers)} watched guests look hung at once"
         return Reason("many_hung", text)
     return None
 
 
-def is_hung(guest: WatchedGuest, troubled: float, settings: GuestSettings) -> bool:
+def is_hung(guest: WatchedGuest, settings: GuestSettings) -> bool:
     """Return whether the guest has been silent for its timeout, on a sound host.
 
-    `troubled` is when the host last had many hung guests, or lacked its storage.
-    Guests recover from that one by one, so each gets its whole timeout again.
+    Guests recover from a host's trouble one by one, so each gets its timeout again.
     """
-    return min(silence(guest, settings), guest.probed - troubled) >= guest.watch.timeout
+    unshielded = guest.probed - guest.shielded
+    return min(silence(guest, settings), unshielded) >= guest.watch.timeout

@@ -5,6 +5,7 @@ import threading
 import pytest
 from nova import context, objects
 
+from nova_uniserver.compute.guests import restarts
 from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.health.guests import GuestEvent
@@ -105,11 +106,12 @@ def test_a_server_that_nova_places_elsewhere_is_not_started(host):
     assert not host.machine.starts
 
 
-def test_a_crash_waits_for_the_end_of_a_task(host):
+def test_a_crash_waits_for_the_end_of_a_task_and_alerts(host, monkeypatch):
+    monkeypatch.setattr(restarts, "START_TIMEOUT", 1)
     server = host.boot()
     host.set_task(server, "image_uploading")
     host.machine.kill_qemu(server)
-    host.await_looks()
+    host.site.await_event(Kind.STRANDED, server=server, reason="start_postponed")
     assert not host.machine.starts
 
     host.set_task(server, None)
@@ -283,4 +285,16 @@ def test_no_guest_is_started_while_the_host_lacks_its_storage(host, cause, monke
     assert not host.machine.starts
 
     monkeypatch.setattr(StorageWatch, "lost", False)
+    await_restarts(host, server)
+
+
+def test_a_restart_needs_a_new_answer_of_the_storage(host, monkeypatch):
+    server, answers = host.boot(), threading.Event()
+    storage = host.machine.manager.storage
+    monkeypatch.setattr(storage, "answered_since", lambda _: answers.is_set())
+    host.machine.kill_qemu(server)
+    host.await_looks(12)
+    assert not host.machine.starts
+
+    answers.set()
     await_restarts(host, server)

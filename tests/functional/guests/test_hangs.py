@@ -21,6 +21,16 @@ def set_metadata(host, server, metadata):
     host.site.admin.call("PUT", f"/servers/{server}/metadata", {"metadata": metadata})
 
 
+def unset(host, server, key):
+    """Unlike a write, this leaves the server's time of update as it is."""
+    host.site.admin.call("DELETE", f"/servers/{server}/metadata/{key}")
+
+
+def await_settled(host):
+    watch = host.machine.manager.hangs
+    wait_until(lambda: host.audit() or not watch._changed(), "the servers to be read")
+
+
 @pytest.mark.core
 def test_only_a_watched_guest_that_hangs_is_reset_and_at_most_three_times(host):
     server, sound, unwatched = (host.boot(metadata=m) for m in (WATCH, WATCH, {}))
@@ -49,8 +59,8 @@ def test_a_watch_is_learnt_from_the_audit_and_by_a_new_service(host):
 
 
 def test_metadata_is_read_only_after_a_server_has_changed(host, monkeypatch):
-    server, watch = host.boot(), host.machine.manager.hangs
-    wait_until(lambda: host.audit() or not watch._changed(), "the server to be read")
+    server = host.boot()
+    await_settled(host)
     reads, read = [], objects.InstanceList.get_by_filters
 
     def counted(*args, **more):
@@ -70,7 +80,7 @@ def test_metadata_is_read_only_after_a_server_has_changed(host, monkeypatch):
 
 def test_a_watch_that_is_withdrawn_ends_before_the_next_audit(host):
     server, other = host.boot(metadata=WATCH), host.boot(metadata=WATCH)
-    set_metadata(host, server, {})
+    unset(host, server, "uniserver:watch")
     host.machine.hung.add(server)
     host.await_probes(other)
     assert not host.machine.resets
@@ -163,3 +173,37 @@ def test_no_guest_is_reset_until_the_hosts_storage_answers(host, monkeypatch):
 
     answers.set()
     await_resets(host, server)
+
+
+def test_watches_that_were_ended_do_not_count_as_many_hung(host):
+    *ended, hung = servers = [host.boot(metadata=WATCH) for _ in range(3)]
+    await_settled(host)
+    for server in ended:
+        unset(host, server, "uniserver:watch")
+    host.machine.hung.update(servers)
+    await_resets(host, hung)
+    assert host.machine.resets == {hung: 1}
+
+
+def test_a_watch_begins_once_its_bad_timeout_is_deleted(host, monkeypatch):
+    monkeypatch.setattr(hangs, "_ROUNDING", -1)
+    server = host.boot(metadata=WATCH | {"uniserver:watch_timeout": "1h"})
+    host.audit()
+    host.site.await_event(Kind.REFUSED, server=server)
+    unset(host, server, "uniserver:watch_timeout")
+    wait_until(lambda: host.audit() or host.machine.probes[server], "a probe")
+
+
+def test_a_reset_that_fails_is_retried_and_listed_once(host, monkeypatch):
+    server, failures = host.boot(metadata=WATCH), [OSError()] * 3
+    reset = host.machine.reset
+
+    def unsteady(server):
+        if failures:
+            raise failures.pop()
+        reset(server)
+
+    monkeypatch.setattr(host.machine, "reset", unsteady)
+    host.machine.hung.add(server)
+    await_resets(host, server)
+    assert host.entries(server) == ["restart_hang_output"]

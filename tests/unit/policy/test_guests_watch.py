@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -26,7 +27,7 @@ def probed(watch, probes, booted=-1000):
 
 
 def hung(guest, troubled=-math.inf):
-    return guests_watch.is_hung(guest, troubled, SETTINGS)
+    return guests_watch.is_hung(dataclasses.replace(guest, shielded=troubled), SETTINGS)
 
 
 @pytest.mark.parametrize(
@@ -114,10 +115,18 @@ def test_many_are_three_and_more_than_half(silent, sound, many):
     # Long before their own timeout.
     quiet = probed(Watch(Failure.HANG_AGENT, 600), {1: ANSWER, 5: IDLE, 10: IDLE})
     found = [quiet] * silent + [probed(AGENT, {10: ANSWER})] * sound
-    assert bool(guests_watch.many_hung(dict(enumerate(found)), SETTINGS)) is many
+    stopped = [probed(AGENT, {10: None})] * 20
+    assert bool(guests_watch.many_hung(quiet, found + stopped, SETTINGS)) is many
+
+
+def test_guests_that_have_long_been_silent_shield_only_each_other():
+    old = probed(OUTPUT, {5: IDLE, 1000: IDLE})
+    new = probed(OUTPUT, {900: IDLE, 1000: IDLE})
+    assert guests_watch.many_hung(old, [old, old, old, new], SETTINGS)
+    assert not guests_watch.many_hung(new, [old, old, old, new], SETTINGS)
 
 
 @pytest.mark.parametrize(("at", "many"), [(20, False), (21, True)])
 def test_a_log_looks_hung_after_half_its_timeout(at, many):
-    found = dict.fromkeys("abc", probed(OUTPUT, {5: IDLE, at: IDLE}))
-    assert bool(guests_watch.many_hung(found, SETTINGS)) is many
+    guest = probed(OUTPUT, {5: IDLE, at: IDLE})
+    assert bool(guests_watch.many_hung(guest, [guest] * 3, SETTINGS)) is many
