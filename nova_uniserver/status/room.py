@@ -76,7 +76,7 @@ class Room:
     @functools.cached_property
     def _forbidden(self) -> list[str]:
         known = self._placement.traits(marks.PREFIX)
-        closed = {marks.STATE_TRAITS[State.UNAVAILABLE]} & known
+        closed = {marks.STATE_TRAITS[State.UNAVAILABLE], marks.STORAGE_LOST} & known
         return [f"!{trait}" for trait in (DISABLED, *closed)]
 
     def _find(

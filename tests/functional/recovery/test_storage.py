@@ -183,6 +183,18 @@ def test_nobody_is_fenced_if_most_hosts_lose_the_store(start, storage):
     cluster.assert_untouched(*servers)
 
 
+def test_an_evacuation_goes_on_as_soon_as_a_host_regains_the_store(start, storage):
+    cluster, slow = start(), {"retry_interval": 900, "max_retry_interval": 900}
+    server = cluster.boot(3, host="a")
+    cluster.watch({"uniserver_evacuation": slow})
+    storage.cut("b", "c")
+    wait_until(lambda: with_trait(cluster) == {"b", "c"}, "the traits")
+    cluster.die("a")
+    cluster.await_event(Kind.STRANDED, server=server, reason="no_valid_host")
+    storage.restore()
+    cluster.await_evacuation(server)
+
+
 def test_only_a_guest_that_qemu_alone_has_paused_is_resumed(start, storage):
     cluster = start("a")
     plain, owners, moved = cluster.fill("a", 3, 3, 3)
