@@ -144,6 +144,11 @@ class FleetOverview:
                 f"hosts are being recovered ({some(dead, _NAMED)}): power them on, or "
                 "delete their services"
             )
+        if blocked := list(self.marks.blocks.keys() & self.hosts.keys()):
+            yield (
+                f"hosts are blocklisted in Ceph ({some(blocked, _NAMED)}): boot them "
+                "while the recovery service runs"
+            )
         if ours := [h.name for h in self.hosts.values() if h.summary and h.alive]:
             yield (
                 "hosts still run nova-uniserver-compute and would mark themselves "

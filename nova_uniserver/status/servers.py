@@ -158,7 +158,12 @@ class ServerStatusReader:
                     case, verdict, now, settings, is_due=due
                 )
                 status = _STATUSES.get(progress, ServerStatus.WAITING)
-                yield self._row(server, status, why.text)
+                text, blocked = why.text, host.recovery and host.recovery.blocked
+                if blocked and progress is evacuation.Progress.QUEUED:
+                    # Only the recovery service can read Ceph.
+                    text = "its host is only blocklisted, so it moves if all its disks"
+                    text += " are in that Ceph cluster; an alert says if they are not"
+                yield self._row(server, status, text)
 
     def _row(self, server: Server, status: ServerStatus, reason: str) -> ServerRow:
         return ServerRow(server, server.rank(self._priorities).priority, status, reason)
