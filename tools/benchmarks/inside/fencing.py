@@ -87,11 +87,14 @@ class Fences:
             yield Devices(devices)
 
     def _round(self) -> float:
-        fenced, requested, silent = list[float](), list[float](), list[str]()
+        fenced, requested = list[float](), list[float]()
+        silent, faults = list[str](), list[str]()
 
         def note(event: events.Event) -> None:
             if event.kind is events.Kind.FENCED:
                 fenced.append(time.perf_counter())
+            elif event.kind is events.Kind.FAULT:
+                faults.append(event.sentence)
 
         def withhold(*_: Any) -> None:
             requested.append(time.perf_counter())
@@ -106,7 +109,9 @@ class Fences:
             beating = service.heartbeat_monitor.beating
             until(lambda: beating(self._host), "the heartbeats")
             silent.append(self._host)
-            until(lambda: requested, "a request to evacuate")
+            until(lambda: requested or faults, "a request to evacuate")
+        if not requested:
+            raise LabError(faults[0])
         if len(fenced) != 1:
             raise LabError(f"{len(fenced)} hosts were fenced, and not one")
         self._revive()
