@@ -278,7 +278,6 @@ class Fence:
             if alive:
                 raise agents.AgentFailed("a host that responds is not blocklisted")
             blocklist = self.power_verifier.blocklist
-            assert blocklist
             blocklist.add(job.service, level.devices[0], lambda: self._recheck(job))
             return
         if not level.hears_crash_kernel:
