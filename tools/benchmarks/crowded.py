@@ -31,7 +31,8 @@ _OPTIONS: Options = {
     "quota": {"instances": -1, "cores": -1, "ram": -1},
     "uniserver_reporting": {"notifications": False, "metrics": False},
 }
-_IDLE = ("scheduler", "conductor", "cell-conductor", "glance", "neutron")
+# Neutron stays, since Nova lists no servers without it.
+_IDLE = ("scheduler", "conductor", "cell-conductor", "glance")
 
 
 def scheduler() -> Any:
