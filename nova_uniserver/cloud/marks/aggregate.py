@@ -19,6 +19,9 @@ from nova_uniserver.policy.recovery.zones import ZoneLoss
 #: The aggregate that holds all marks but a rack's, unless it has been renamed. It has
 #: no hosts.
 NAME = "uniserver"
+#: Holds a large fleet's trust marks. Nova loads all of an aggregate for each write, so
+#: beside the other marks they would slow each fence.
+TRUST_NAME, _MOST_TRUST = "uniserver-trust", 100
 _PREFIX = "uniserver:"
 _QUARANTINE, _SETTINGS = f"{_PREFIX}quarantine", published_settings.PREFIX
 #: Stands for the whole fleet, in the place of a host's name.
@@ -184,7 +187,7 @@ class MarkStore:
                 rack = Rack(each["id"], each["name"], _quarantine(each["metadata"]))
                 racks |= dict.fromkeys(each["hosts"], rack)
         items = (item for each in self._own for item in each["metadata"].items())
-        names = tuple(each["name"] for each in self._own)
+        names = tuple(each["name"] for each in self._general())
         metadata = self._completed({k: v for k, v in items if k.startswith(_STARTS)})
         bad: list[str] = []
         pauses = _all(Until, metadata, bad)
@@ -241,30 +244,58 @@ class MarkStore:
         own = (
             each
             for each in aggregates
-            if each["name"] == NAME
+            if each["name"] in (NAME, TRUST_NAME)
             or any(key.startswith(_STARTS) for key in each["metadata"])
         )
         self._own = sorted(own, key=lambda each: each["name"] == NAME)
         return aggregates
 
+    def _general(self) -> list[Any]:
+        return [each for each in self._own if each["name"] != TRUST_NAME]
+
+    def _named(self, name: str) -> Any:
+        return next((each for each in self._own if each["name"] == name), None)
+
     def _store(self, metadata: Mapping[str, str | None]) -> None:
-        if not self._own:
+        if not self._general():
             self._list()
-        if not self._own:
-            self._create()
-        *others, last = self._own
+        if not self._general():
+            self._create(NAME)
+        metadata = self._store_trust_apart(metadata)
+        if not metadata:
+            return
+        *others, last = self._general()
         for each in others:
             if held := {k: v for k, v in metadata.items() if k in each["metadata"]}:
                 self._set(each["id"], held)
         self._set(last["id"], metadata)
 
-    def _create(self) -> None:
+    def _store_trust_apart(
+        self, metadata: Mapping[str, str | None]
+    ) -> Mapping[str, str | None]:
+        """Store the trust marks apart once there are many. Return the other changes."""
+        start = key_of(Trust, "")
+        trust = {k: v for k, v in metadata.items() if k.startswith(start)}
+        held = {
+            k for e in self._general() for k in e["metadata"] if k.startswith(start)
+        }
+        if not (
+            trust and (self._named(TRUST_NAME) or len({*held, *trust}) > _MOST_TRUST)
+        ):
+            return metadata
+        if not self._named(TRUST_NAME):
+            self._create(TRUST_NAME)
+        self._set(self._named(TRUST_NAME)["id"], trust)
+        rest = {k: v for k, v in metadata.items() if k not in trust}
+        return rest | dict.fromkeys(held & trust.keys())
+
+    def _create(self, name: str) -> None:
         try:
-            self._api.call("POST", "/os-aggregates", {"aggregate": {"name": NAME}})
+            self._api.call("POST", "/os-aggregates", {"aggregate": {"name": name}})
         except Refused:
             # Somebody else may have made it meanwhile. Nova then answers 409 or 500.
             self._list()
-            if not self._own:
+            if not self._named(name):
                 raise
         else:
             self._list()
