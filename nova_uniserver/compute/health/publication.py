@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable, Set
 from typing import Any
 
-from nova import exception, objects
+from nova import exception, objects, utils
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks, records
@@ -24,6 +24,8 @@ from nova_uniserver.policy.scheduling.placement import StoragePath
 
 # Each allocation on the host changes its provider's generation. Nova tries as often.
 _ATTEMPTS = 4
+# Both publishers read a record and write it back. Neither touches a store meanwhile.
+_one_at_a_time = utils.synchronized("uniserver-publication")
 
 
 def publish(manager: Any, latest: Callable[[], host_summary.HostSummary]) -> None:
@@ -45,6 +47,7 @@ def _publish(
         return
 
     @compute.with_the_trackers_lock
+    @_one_at_a_time
     def write() -> None:
         tracked, summary = tracker.compute_nodes[node], latest()
         # Or Nova's next claim would bring the old state back.
@@ -65,10 +68,12 @@ def _publish(
     write()
 
 
+@_one_at_a_time
 def publish_storage(manager: Any, path: StoragePath, report: StorageReport) -> None:
-    """Change only the storage in what the host has published, without any lock.
+    """Change only the storage in what the host has published.
 
-    Nova's periodic report may hang on the lost store while it holds the tracker's lock.
+    Nova's periodic report may hang on the lost store while it holds the tracker's lock,
+    so this does not take that lock.
     """
     context, trait = manager.admin_context, {marks.STORAGE_LOST}
     for node in records.nodes(context, manager.host):
