@@ -3,18 +3,17 @@
 While no host has, a round is one small query to placement.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import operator
 import threading
 from collections.abc import Collection, Mapping
-from http import HTTPStatus
 from typing import NamedTuple
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks
-from nova_uniserver.cloud.api import suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.cloud.placement import PlacementApi
@@ -134,8 +133,10 @@ class StorageMonitor:
 
         up = sorted(each for each in providers if not is_down(each))
         lost: dict[str, LostHost] = {}
+        unread = 0
         for provider in up[:_MAX_LOST]:
             host, report = self._read(provider)
+            unread += provider not in self._hosts
             if report.lost and host in fleet.hosts and not is_down(provider):
                 counters = self._counters.get(host)
                 lost[host] = storage.follow_host(
@@ -152,7 +153,8 @@ class StorageMonitor:
         elif search:
             self._tried.clear()
         failing = storage.failing_stores(snapshot, settings)
-        failing |= {ANY_STORE} if len(up) > _MAX_LOST else set()
+        if len(up) > _MAX_LOST or unread > settings.max_lost:
+            failing.add(ANY_STORE)
         failed_at = {**before.failed_at, **dict.fromkeys(failing, now)}
         return snapshot._replace(failed_at=failed_at if lost or failing else {})
 
@@ -209,11 +211,7 @@ class StorageMonitor:
         self, provider: str, before: Mapping[str, Proof], stores: Collection[str]
     ) -> Mapping[str, Proof]:
         began = clock.monotonic()
-        try:
-            host, report = self._read(provider)
-        except Refused:
-            # Its cell may be down. Other hosts can be witnesses.
-            return {}
+        host, report = self._read(provider)
         if report.lost or not report.reached or self._heartbeat_monitor.late(host):
             return {}
         return {
@@ -223,7 +221,8 @@ class StorageMonitor:
         }
 
     def _read(self, provider: str) -> _Reading:
-        with suppress_refusal(HTTPStatus.NOT_FOUND):
+        # It may be no host, or its cell may be down. That must not stop the others.
+        with contextlib.suppress(Refused):
             view = self._compute.call("GET", f"/os-hypervisors/{provider}")[
                 "hypervisor"
             ]

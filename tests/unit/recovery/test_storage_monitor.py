@@ -9,7 +9,7 @@ import pytest
 from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.marks import host_summary
-from nova_uniserver.exception import Unreachable
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.health.storage import GuestVerdict, LostStore, StorageReport
 from nova_uniserver.policy.recovery.guards import WatchedHost
 from nova_uniserver.policy.scheduling.placement import HostStatus
@@ -29,6 +29,7 @@ class Host:
     stock: bool = False
     dry_run: bool = False
     late: bool = False
+    cell_down: bool = False
     forced_down: bool = False
     rack: str | None = None
     #: Nova's diagnostics show that its guests complete requests.
@@ -80,6 +81,8 @@ class Cloud:
     def call(self, method, path):
         self.calls += 1
         host = self.hosts[name := path.split("/")[2]]
+        if host.cell_down:
+            raise Refused(500, "its cell is down")
         if path.endswith("diagnostics"):
             return {"disk_details": [{"write_requests": self.now * host.busy}]}
         view = {"service": {"host": name}, "cpu_info": host.cpu_info(self.now)}
@@ -236,6 +239,13 @@ def test_each_lost_host_needs_a_witness_of_its_own(cloud):
 def test_a_rack_counts_as_one_failure(cloud):
     cloud.lose("abcd", rack="1")
     assert cloud.run(200) == set("abcd")
+
+
+@pytest.mark.parametrize(("unread", "recovered"), [("a", {"d"}), ("abc", set())])
+def test_lost_hosts_that_cannot_be_read_matter_only_if_many(cloud, unread, recovered):
+    cloud.lose(unread, cell_down=True)
+    cloud.lose("d")
+    assert cloud.run(200) == recovered
 
 
 def test_fenced_hosts_do_not_count(cloud):
