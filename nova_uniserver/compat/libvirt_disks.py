@@ -8,7 +8,9 @@ import contextlib
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
@@ -30,6 +32,7 @@ _CHANGES = (
     libvirt.VIR_DOMAIN_EVENT_ID_BLOCK_JOB,
 )
 _MONITOR_PORT = "6789"
+_RUN = Path("/run/libvirt/qemu")
 
 
 class LibvirtDisks:
@@ -93,6 +96,11 @@ class LibvirtDisks:
         devices = {each.virtio for each in disks if each.virtio}
 
         def read(domain: Any) -> frozenset[tuple[str, int]]:
+            in_files = all(each.file for each in disks)
+            # The first query to QEMU makes libvirt wait for virtlogd, which may hang
+            # on a console log in the same file system.
+            if in_files and (process := _process(domain)):
+                return frozenset(blocked_threads(process))
             return frozenset(q for device in devices for q in _waiting(domain, device))
 
         return self._on(server, read) or frozenset()
@@ -191,6 +199,25 @@ def _disk(element: ElementTree.Element) -> Disk:
 def _attribute(element: ElementTree.Element, child: str, name: str) -> str:
     found = element.find(child)
     return "" if found is None else found.get(name, "")
+
+
+def _process(domain: Any) -> Path | None:
+    """Return QEMU's folder in /proc, or None if a container hides it."""
+    with contextlib.suppress(OSError, ValueError):
+        process = Path("/proc", str(int((_RUN / f"{domain.name()}.pid").read_text())))
+        if domain.UUIDString().encode() in (process / "cmdline").read_bytes():
+            return process
+    return None
+
+
+def blocked_threads(process: Path) -> Iterator[tuple[str, int]]:
+    """Yield each thread that waits for I/O in the kernel, with how often it has run."""
+    for status in process.glob("task/*/status"):
+        with contextlib.suppress(OSError):
+            text = status.read_text()
+            if "\nState:\tD" in text:
+                switches = re.findall(r"ctxt_switches:\s+(\d+)", text)
+                yield f"thread/{status.parent.name}", sum(map(int, switches))
 
 
 def _waiting(domain: Any, device: str) -> Iterator[tuple[str, int]]:

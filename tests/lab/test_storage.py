@@ -21,7 +21,9 @@ def cut(site, hosts, servers):
     for host in hosts:
         host.cut_storage()
     for server in servers:
-        site.hosts[site.server(server)[HOST]].run([*VIRSH, "reset", server])
+        # A reset hangs until the file system gives up.
+        host = site.hosts[site.server(server)[HOST]]
+        host.spawn(f"reset-{server}", [*VIRSH, "reset", server])
 
 
 def pause_on_errors(host, server):

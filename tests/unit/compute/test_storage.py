@@ -1,8 +1,12 @@
 """The probes of a host's stores, and its reading of its disks."""
 
+import os
 import socket
+import subprocess
+import sys
 import threading
 import types
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +16,7 @@ from nova_uniserver.compute.storage import latency, probes
 from nova_uniserver.compute.storage.guests import GuestExaminer
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.health.storage import Disk, Guest
+from tools.labcloud.waiting import until
 
 XML = """
 <domain><devices>
@@ -37,6 +42,27 @@ def test_the_root_disk_comes_first():
         Disk("vdb", "virtio-disk1", "virtio-disk1", "/i/swap"),
         Disk("hda", file="/i/config"),
     )
+
+
+def test_a_thread_that_waits_in_the_kernel_is_found(tmp_path):
+    # posix_spawn() waits as for a disk, until its child has opened the pipe.
+    os.mkfifo(pipe := tmp_path / "pipe")
+    action = (os.POSIX_SPAWN_OPEN, 0, str(pipe), os.O_RDONLY, 0)
+    spawn = f"posix_spawn('/bin/true', ['true'], {{}}, file_actions=[{action}])"
+    program = f"import os; os.{spawn}"
+    with subprocess.Popen([sys.executable, "-c", program]) as child:
+        process, seen = Path(f"/proc/{child.pid}"), [[]]
+
+        def stays_blocked():
+            seen.append(list(libvirt_disks.blocked_threads(process)))
+            return seen[-1] and seen[-1] == seen[-2]
+
+        try:
+            until(stays_blocked, "a blocked thread", timeout=30)
+        finally:
+            pipe.write_text("")
+    assert [name for name, _ in seen[-1]] == [f"thread/{child.pid}"]
+    assert not list(libvirt_disks.blocked_threads(process))
 
 
 def test_a_folder_that_is_no_network_mount_does_not_pass_for_the_store(tmp_path):
