@@ -1,5 +1,9 @@
 """A guest's QEMU is killed, with real libvirt and QEMU."""
 
+import contextlib
+
+from keystoneauth1.exceptions import NotFound
+
 from tools.labcloud.client import HOST, TASK
 from tools.labcloud.host import SERVICE
 from tools.labcloud.waiting import until
@@ -12,7 +16,12 @@ def entries(site, server):
 
 
 def await_boot(site, server, boots, host):
-    until(lambda: boots in {each.boots for each in site.console(server)}, "its boot")
+    def booted():
+        # As in any hard reboot, the domain is undefined for a moment.
+        with contextlib.suppress(NotFound):
+            return boots in {each.boots for each in site.console(server)}
+
+    until(booted, "its boot")
     found = site.await_idle(server)
     assert (found["status"], found[HOST]) == ("ACTIVE", host.name)
     assert site.running_on(server) == [host.name]
