@@ -13,6 +13,7 @@ from nova_uniserver.compat import compute, threads
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.health.storage import Disk
+from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.reporting.events import Kind
 from tests.functional.recovery.shared_storage import SharedStorage, report
 
@@ -143,8 +144,16 @@ def test_a_host_that_boots_without_the_mount_gets_no_servers(start, storage):
     cluster.boot(0)
 
 
-def test_stuck_guests_are_recovered_once_others_reach_the_store(start, storage):
-    cluster = start()
+def test_stuck_guests_are_recovered_once_others_reach_the_store(
+    start, storage, monkeypatch
+):
+    def lose_power(*args):
+        # A pretend machine's service would outlive its power.
+        cluster.silence("a")
+        switch_off(*args)
+
+    cluster, switch_off = start(), agents.switch_off
+    monkeypatch.setattr(agents, "switch_off", lose_power)
     server = cluster.boot(3, host="a")
     cluster.watch()
     storage.cut("a")
