@@ -105,8 +105,11 @@ class Cluster:
         return all("unable to parse address" in message for _, _, message in answers)
 
     def _touch(self, context: Any, names: Iterable[str]) -> None:
-        for each in [context.aio_stat(name, lambda *_: None) for name in names]:
+        requests = [context.aio_stat(name, lambda *_: None) for name in names]
+        # No callback may be left to run while Python exits.
+        for each in requests:
             each.wait_for_complete_and_cb()
+        for each in requests:
             if (status := -each.get_return_value()) not in (0, errno.ENOENT):
                 cause = errno.errorcode.get(status, status)
                 raise CephFailed(f"a placement group does not answer: {cause}")
