@@ -88,6 +88,15 @@ def test_a_summary_of_format_1_opens_whole():
         "boot_id": "",
         "revision": 0,
         "settings": {},
+        "status": STATUS | {"uniserver_storage": "ok"},
+        "storage": {
+            "lost": [],
+            "guests": "unknown",
+            "mounted": "",
+            "examined": 0,
+            "reached": {},
+        },
+        "reports_no_guests": False,
     }
 
 
