@@ -23,14 +23,15 @@ class Pulse:
     after: float = -math.inf
     #: When the last poll began that still showed the value before it.
     absent: float = -math.inf
+    #: The shorter of its last two intervals, so that one lost heartbeat is no pace.
+    pace: float = 0.0
 
     def quiet(self, now: float) -> float:
         return now - self.seen
 
     def missed(self, now: float, report_interval: float, silence: float) -> float:
         """Return the seconds since the next heartbeat was due, at this host's pace."""
-        pace = self.seen - self.after if self.changes >= _BEATS else 0.0
-        return self.quiet(now) - min(max(report_interval, pace), silence / 2)
+        return self.quiet(now) - min(max(report_interval, self.pace), silence / 2)
 
     def overdue(self, now: float, report_interval: float, silence: float) -> bool:
         """Return whether a heartbeat is missing. A late host is always overdue."""
@@ -61,9 +62,9 @@ def observe(
     if edited:
         return dataclasses.replace(pulse, stamp=stamp)
     unbroken = pulse.quiet(now - took) < silence
-    return Pulse(
-        stamp, now, pulse.changes + 1 if unbroken else 1, pulse.seen, last_poll
-    )
+    changes = pulse.changes + 1 if unbroken else 1
+    pace = min(now - pulse.seen, pulse.seen - pulse.after)
+    return Pulse(stamp, now, changes, pulse.seen, last_poll, pace)
 
 
 def late(quiet: float, silence: float) -> bool:

@@ -131,7 +131,8 @@ class Fence:
         return [each for each in levels if trust.trusted(each, host, marks)]
 
     def _run_on_evidence(self, job: FenceTry) -> None:
-        host, levels = job.host, self._trusted_levels(job.host)
+        # While all hosts have a heartbeat, the poll's marks can be half a minute old.
+        host, levels = job.host, self.trusted_levels(job.host, self.mark_store.read())
         if job.level:
             levels = [each for each in levels if each == job.level]
         else:

@@ -138,6 +138,18 @@ def test_no_fence_is_early_when_the_control_plane_dies_with_it(phases, moment, p
     assert "reads_off" not in [each.reason for each in told]
 
 
+def test_one_lost_heartbeat_does_not_delay_the_next_fence():
+    cloud = PhasedCloud([Machine()], [0, *SPREAD])
+    machine = cloud.machines["h0"]
+    with modelled(cloud):
+        cloud.run(60)
+        for machine.beats in (False, True):
+            cloud.run(BEAT)
+        machine.fault, machine.beats, machine.on = "loses_power", False, False
+        cloud.run(BEAT + 3 * POLL)
+    assert cloud.hosts("force down") == ["h0"]
+
+
 def test_the_hourly_limit_holds():
     limits = dataclasses.replace(ROOMY, max_fences_per_hour=1)
     cloud = PhasedCloud([Machine("loses_power")] * 2, limits=limits)
