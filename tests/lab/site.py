@@ -190,5 +190,11 @@ class Site:
         host.stop(SERVICE, cleanly=False)
         host.forget()
         host.configure({})
+        fenced = self.admin.service(name)["forced_down"]
         host.start_service()
+        if fenced:
+            # It rejoins as Unreliable, whatever it has forgotten.
+            until(lambda: not self.admin.service(name)["forced_down"], "its release")
+            self.await_state(name, "Unreliable")
+            host.repair()
         self.await_state(name, "Reliable")
