@@ -66,6 +66,8 @@ class StorageMonitor:
         self._hosts: dict[str, str] = {}
         #: When each provider was last tried as a witness.
         self._tried: dict[str, float] = {}
+        #: For fenced hosts, when they last examined their guests before the fence.
+        self._before_fence: dict[str, float] = {}
         self._counters: dict[str, _DiskCounters] = {}
         self._alerted_hosts, self._alerted_stores = set[str](), set[str]()
 
@@ -132,12 +134,17 @@ class StorageMonitor:
             return bool(service and service.forced_down)
 
         up = sorted(each for each in providers if not is_down(each))
+        for host, each in before.lost.items():
+            if host in fleet.services and fleet.services[host].forced_down:
+                self._before_fence[host] = each.report.examined
         lost: dict[str, LostHost] = {}
         unread = 0
         for provider in up[:_MAX_LOST]:
             host, report = self._read(provider)
             unread += provider not in self._hosts
-            if report.lost and host in fleet.hosts and not is_down(provider):
+            # A host is released a moment before it replaces its last report.
+            old = self._before_fence.get(host) == report.examined
+            if report.lost and host in fleet.hosts and not (old or is_down(provider)):
                 counters = self._counters.get(host)
                 lost[host] = storage.follow_host(
                     before.lost.get(host),

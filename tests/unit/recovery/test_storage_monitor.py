@@ -254,6 +254,16 @@ def test_fenced_hosts_do_not_count(cloud):
     assert cloud.run(200) == {"d"}
 
 
+def test_the_report_from_before_a_fence_raises_no_alert_after_the_release(cloud):
+    cloud.lose("a", frozen=cloud.now)
+    for cloud.hosts["a"].forced_down in (False, True, False):
+        cloud.run(30)
+    assert cloud.alerts == ["store_lost"]
+    cloud.hosts["a"].frozen = None
+    cloud.run(30)
+    assert cloud.alerts == ["store_lost"] * 2
+
+
 def test_a_large_outage_costs_few_calls_and_fences_nobody(cloud):
     for n in range(300):
         cloud.lose([f"lost{n}"], rack="1")
