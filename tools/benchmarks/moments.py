@@ -2,10 +2,8 @@
 
 import random
 import time
-from collections.abc import Sequence
 
 from tools.labcloud.client import Client
-from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.waiting import until
 
 #: Nova's default report_interval.
@@ -19,20 +17,6 @@ def draw(chance: random.Random, count: int) -> list[float]:
     """
     shares = [(part + chance.random()) / count for part in range(count)]
     return chance.sample(shares, count)
-
-
-def scatter_heartbeats(hosts: Sequence[Host], chance: random.Random) -> None:
-    """Give each host's heartbeat a random phase, as hosts that started apart have.
-
-    Nova sends an overdue heartbeat when its service resumes, and counts on from there.
-    """
-    for host in hosts:
-        host.signal(SERVICE, "STOP")
-    start = time.monotonic() + NOVA_BEAT
-    phases = {host: chance.uniform(0, NOVA_BEAT) for host in hosts}
-    for host in sorted(hosts, key=phases.__getitem__):
-        time.sleep(max(0, start + phases[host] - time.monotonic()))
-        host.signal(SERVICE, "CONT")
 
 
 def await_heartbeat(admin: Client, host: str) -> float:

@@ -55,8 +55,8 @@ def run(seed: int, rounds: int, profile: str) -> dict[str, Any]:
     plan.real = plan.hosts[-2:]
     small = {name: _SMALL for name in plan.hosts if name not in plan.real}
     with lab.running(plan, DEFAULTS, small):
-        times = _Trial(plan).run(random.Random(seed), rounds)
-        return {"seed": seed, "rounds": rounds, **times}
+        shares = moments.draw(random.Random(seed), rounds)
+        return {"seed": seed, "rounds": rounds, **_Trial(plan).run(shares)}
 
 
 def await_trust(admin: Client, hosts: Collection[str], devices: int = 1) -> None:
@@ -79,17 +79,13 @@ class _Trial:
         self._hosts = [Host(plan, name) for name in plan.hosts if name not in plan.real]
         self._doomed = self._hosts[DESTINATIONS:]
 
-    def run(self, chance: random.Random, rounds: int) -> dict[str, Any]:
-        """Run each case in each round, at that round's moment between heartbeats."""
-        shares = moments.draw(chance, rounds)
+    def run(self, shares: Sequence[float]) -> dict[str, Any]:
+        """Run each case once at each of these moments between two heartbeats."""
         # So that the probe costs what it does in a real cloud.
         in_parallel(*(host.start_libvirt for host in self._hosts))
         for host in self._doomed:
             self._admin.set_service(host.name, status="disabled")
-        moments.scatter_heartbeats(self._hosts, chance)
-        settled = time.monotonic() + configs.SETTLE_TIME + NOVA_BEAT
         crash = self._guest_crash()
-        until(lambda: time.monotonic() > settled, "the recovery service to settle")
         await_trust(self._admin, [host.name for host in self._hosts])
         floor, lost, hung = [], [], []
         for delay in (share * NOVA_BEAT for share in shares):

@@ -28,6 +28,8 @@ class Evidence(NamedTuple):
     reason: Reason
     #: The other hosts that have responded to a probe since.
     responsive: frozenset[str] = frozenset()
+    #: Another host has answered a call through the queue since.
+    queue_works: bool = False
 
 
 def hosts_to_check(
@@ -72,9 +74,10 @@ def is_conclusive(
         responds = node.name in evidence.responsive and not node.overdue
         return responds or _outlived(node, dead)
 
+    # Only a compute host's heartbeat passes through the queue.
+    beat = any(_outlived(host, dead) and not host.down for host in hosts)
     return (
-        # Only a compute host's heartbeat passes through the queue.
-        any(_outlived(host, dead) and not host.down for host in hosts)
+        (evidence.queue_works or beat)
         and all(any(map(is_alive, controllers.get(each, ()))) for each in CONTROLLERS)
         and evidence.responsive.issuperset(unaccounted(dead, hosts))
     )

@@ -11,7 +11,7 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.cloud.placement import PlacementApi, short_name
 from nova_uniserver.cloud.service import Service
-from nova_uniserver.exception import Refused
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.recovery import fencing
 from nova_uniserver.policy.recovery.fencing import Shutdown
 from nova_uniserver.policy.recovery.verification import GuestReport
@@ -69,6 +69,22 @@ class Nodes:
             return Shutdown.ANNOUNCED
         ours = summary and summary.announces_stop and not summary.status.dry_run
         return Shutdown.UNANNOUNCED if ours else Shutdown.UNKNOWN
+
+    def answers_through_queue(self, host: str) -> bool:
+        """Return whether the host's service answers a call. It may take a minute."""
+        if (
+            not (node := self._nodes.get(host))
+            or not self._compute.is_newer_than_ocata()
+        ):
+            return False
+        try:
+            self._compute.call("GET", f"/os-hypervisors/{node[0]}/uptime")
+        except Refused as error:
+            # That refusal comes from the host's driver.
+            return error.status == HTTPStatus.NOT_IMPLEMENTED
+        except Unreachable:
+            return False
+        return True
 
     def is_disabled(self, service: Service) -> bool:
         """Return whether an operator has disabled the host, and it has not died."""

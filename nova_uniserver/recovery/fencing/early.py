@@ -91,10 +91,18 @@ class EarlyChecks:
                 check.ended = clock.monotonic()
             if check.found:
                 self._on_evidence()
+                self._test_queue(check, *check.found)
 
         threading.Thread(
             target=run, name=f"uniserver-check-{host}", daemon=True
         ).start()
+
+    def _test_queue(self, check: _Check, found: Evidence, level: Level) -> None:
+        """Call a sound host, since the next heartbeat may be a whole interval away."""
+        for host in self._fence.heartbeat_monitor.witnesses()[:1]:
+            if self._fence.nodes.answers_through_queue(host):
+                check.found = found._replace(queue_works=True), level
+                self._on_evidence()
 
     def _gather(
         self, host: str, snapshot: FleetSnapshot

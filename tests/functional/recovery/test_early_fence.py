@@ -3,7 +3,9 @@
 import socket
 import struct
 
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo import fake_bmc
+from nova_uniserver.recovery.detection.nodes import Nodes
 from nova_uniserver.reporting.events import Kind
 
 PATIENT = {"uniserver_fencing": {"silence": 3600}}
@@ -22,6 +24,15 @@ def test_a_host_whose_power_reads_off_is_evacuated_and_rejoins(open_cluster):
     cluster.power_on("a")
     cluster.await_rejoined("a")
     assert cluster.evacuations(server) == 1
+
+
+def test_only_a_running_service_answers_through_the_queue(cluster):
+    api = ComputeApi(cluster.admin.access)
+    nodes = Nodes(api, cluster.admin.placement)
+    nodes.refresh(cluster.machines)
+    api.force_down(cluster.service("a")["id"], True)
+    assert not nodes.answers_through_queue("a")
+    assert nodes.answers_through_queue("b") is api.is_newer_than_ocata()
 
 
 def test_a_host_whose_crash_kernel_calls_is_evacuated_with_its_power_on(

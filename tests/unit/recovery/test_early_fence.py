@@ -32,7 +32,7 @@ class PhasedCloud(Cloud):
         sound = [dataclasses.replace(each, fault=None) for each in machines]
         super().__init__([*sound, Machine(), Machine()], limits, conductor_dies=False)
         self.phases, self.paces = dict(zip(self.machines, phases, strict=False)), {}
-        self.second, self.readings, self.queue_works = 0, 0, True
+        self.second = self.readings = 0
 
     def is_on(self, device, timeout):
         self.readings += 1
@@ -136,6 +136,11 @@ def test_no_fence_is_early_when_the_control_plane_dies_with_it(phases, moment, p
         setattr(cloud, part, False)
         cloud.run(2 * SILENCE)
     assert "reads_off" not in [each.reason for each in told]
+
+
+def test_hosts_that_all_beat_at_one_moment_do_not_delay_the_fence():
+    cloud = PhasedCloud([Machine("loses_power")], [0] * 12)
+    assert forced_down(cloud, BEAT + 2 * POLL) == ["h0"]
 
 
 def test_one_lost_heartbeat_does_not_delay_the_next_fence():

@@ -105,7 +105,7 @@ class Cloud:
         }
         self.settings = dataclasses.replace(DEFAULTS, guards=limits)
         self.conductor_dies, self.conductor_beats = conductor_dies, True
-        self.conductor_stamp = 0
+        self.conductor_stamp, self.queue_works = 0, True
         self.now, self.steps, self.kill_after = 0.0, [], None
         self.threads, self.watch = [], None
         self.aggregates = [
@@ -181,6 +181,9 @@ class Cloud:
             blocklists=False,
         )
         return [Level((device,))]
+
+    def answers_through_queue(self, host):
+        return self.queue_works and self.machines[host].beats
 
     def switches(self, host):
         return self.levels(host)[0].devices
