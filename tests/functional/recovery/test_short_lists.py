@@ -104,14 +104,17 @@ def test_evacuations_go_on_after_one_list_of_services_has_lacked_the_host(open_c
     services, listing = ComputeApi.services, threading.Event()
 
     def lose_the_cell_once(api):
-        if threading.current_thread().name != "uniserver-moves" or listing.is_set():
+        if threading.current_thread().name != "uniserver-watch" or listing.is_set():
             return services(api)
         listing.set()
-        return []
+        return [each for each in services(api) if each.host != "a"]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ComputeApi, "services", lose_the_cell_once)
         assert listing.wait(60)
+        # The evacuations take their round while that poll is the last one.
+        cluster.recovery._fenced_hosts.wake()
+        cluster.recovery._loops["moves"].wake()
     cluster.delete(other)
     cluster.await_server(server, "ACTIVE")
 
