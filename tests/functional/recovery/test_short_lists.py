@@ -101,20 +101,16 @@ def test_evacuations_go_on_after_one_list_of_services_has_lacked_the_host(open_c
     cluster.watch()
     cluster.die("a")
     cluster.await_server(server, "ERROR")
-    services, listing = ComputeApi.services, threading.Event()
-
-    def lose_the_cell_once(api):
-        if threading.current_thread().name != "uniserver-watch" or listing.is_set():
-            return services(api)
-        listing.set()
-        return [each for each in services(api) if each.host != "a"]
+    monitor = cluster.recovery.heartbeat_monitor
+    services = monitor._services
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ComputeApi, "services", lose_the_cell_once)
-        assert listing.wait(60)
-        # The evacuations take their round while that poll is the last one.
-        cluster.recovery._fenced_hosts.wake()
-        cluster.recovery._loops["moves"].wake()
+        patch.setattr(
+            monitor, "_services", lambda: [s for s in services() if s.host != "a"]
+        )
+        wait_until(lambda: (now := monitor.snapshot) and "a" not in now.hosts, "a poll")
+        # That is longer than the pause between two rounds of evacuations.
+        cluster.await_heartbeat_polls(3)
     cluster.delete(other)
     cluster.await_server(server, "ACTIVE")
 
