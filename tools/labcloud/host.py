@@ -150,7 +150,11 @@ class Host(Node):
 
     def power_off_guest(self, server: str) -> None:
         """Make the guest power itself off."""
-        self._fail_guest(server, "poweroff")
+        try:
+            self._fail_guest(server, "poweroff")
+        except LabError:
+            # QEMU can end before it has answered.
+            until(lambda: server not in self.guests(), "the guest to power off", 10)
 
     def make_guest_write(self, server: str) -> None:
         """Make the counting guest write to its disk, as it does only at its boot."""
