@@ -21,6 +21,7 @@ from tools.labcloud.plan import (
     queue,
     write_ini,
 )
+from tools.labcloud.waiting import until
 
 SERVICE = "compute"
 # The same on every host, as a migration needs it.
