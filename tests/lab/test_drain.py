@@ -4,6 +4,7 @@ from tests.lab.site import PREFIX
 from tools.labcloud.client import HOST
 from tools.labcloud.control import in_parallel
 from tools.labcloud.host import INSTANCES, SERVICE
+from tools.labcloud.plan import BIN
 from tools.labcloud.waiting import until
 
 
@@ -30,6 +31,13 @@ def test_block_migration_takes_the_disk_along(site):
     source.forget()
     source.boot(local_disks=True)
     source.start_service()
+    # The mount is gone on purpose.
+    source.run(
+        [BIN / "nova-uniserver", "reset", f"--config-file={source.home}/nova.conf"]
+    )
+    until(
+        lambda: PREFIX + "STORAGE_LOST" not in site.admin.traits("host1"), "the reset"
+    )
     (server,) = site.boot(3, host="host1")
     assert not has_disk(site.hosts["host2"], server)
     before = site.console(server)[-1]

@@ -90,7 +90,8 @@ def test_the_conductor_is_down(cluster):
     server = cluster.boot(3, host="a")
     cluster.watch()
     cluster._nova.conductor.tg.stop()
-    cluster.await_heartbeat_polls(1)
+    # The host's last heartbeat can be a whole interval old when it dies.
+    cluster.await_heartbeat_polls(2)
     cluster.die("a")
     cluster.await_event(
         Kind.FENCING_STOPPED, "nova-conductor", reason="control_plane_down"
