@@ -58,6 +58,9 @@ _OPTIONS: Options = {
         "vif_plugging_timeout": 90,
         # With this report a host shows that it still reaches its storage.
         "update_resources_interval": 15,
+        # Nova misses a guest's shutdown in an outage, and by default finds it only
+        # after ten minutes. Until then the owner cannot start the server.
+        "sync_power_state_interval": 60,
     },
     # Or every host would soon be Unreliable for good.
     "uniserver": {"bin_width": 1, "probation": 15},
