@@ -1,10 +1,9 @@
 """Notes when each boot of each guest prints to its console."""
 
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Self
 
+from tools.benchmarks.polling_watch import PollingWatch
 from tools.benchmarks.restart_audit import Boot
 
 _INTERVAL = 0.5
@@ -15,23 +14,12 @@ _PRINTING = 4.0
 Output = Mapping[str, int]
 
 
-class BootWatch:
+class BootWatch(PollingWatch):
     def __init__(self, servers: Collection[str], read: Callable[[str], Output]) -> None:
-        self._read, self._done = read, threading.Event()
+        super().__init__(_INTERVAL)
+        self._read = read
         self._boots: dict[str, dict[str, Boot]] = {each: {} for each in servers}
         self._seen: dict[tuple[str, str], int] = {}
-        self._thread = threading.Thread(target=self._run)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        alive = self._thread.is_alive()
-        self._done.set()
-        self._thread.join()
-        if not alive:
-            raise RuntimeError("the watch on the consoles has ended early")
 
     def boots(self, server: str) -> list[Boot]:
         return list(self._boots[server].values())
@@ -43,10 +31,9 @@ class BootWatch:
             for each in self.boots(server)[-1:]
         )
 
-    def _run(self) -> None:
-        while not self._done.wait(_INTERVAL):
-            for server, boots in self._boots.items():
-                for boot, progress in self._read(server).items():
-                    if self._seen.get((server, boot)) != progress:
-                        self._seen[server, boot], now = progress, time.time()
-                        boots[boot] = Boot(boots.get(boot, Boot(now, now)).first, now)
+    def _poll(self) -> None:
+        for server, boots in self._boots.items():
+            for boot, progress in self._read(server).items():
+                if self._seen.get((server, boot)) != progress:
+                    self._seen[server, boot], now = progress, time.time()
+                    boots[boot] = Boot(boots.get(boot, Boot(now, now)).first, now)

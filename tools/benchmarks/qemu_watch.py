@@ -4,10 +4,10 @@ import collections
 import contextlib
 import dataclasses
 import re
-import threading
 from collections.abc import Collection
 from pathlib import Path
-from typing import Self
+
+from tools.benchmarks.polling_watch import PollingWatch
 
 _INTERVAL = 0.25
 # A guest wakes its CPU at least 10 times a second. A paused one is woken rarely.
@@ -23,45 +23,30 @@ class _Process:
     runs: bool = False
 
 
-class QemuWatch:
+class QemuWatch(PollingWatch):
     def __init__(self, servers: Collection[str]) -> None:
+        super().__init__(_INTERVAL)
         self._servers = servers
         self._processes: dict[Path, _Process] = {}
         self._overlaps = collections.Counter[str]()
-        self._done = threading.Event()
-        self._thread = threading.Thread(target=self._run)
         #: The servers that have run twice.
         self.twice: set[str] = set()
         #: How many processes ran each server at the last look.
         self.copies = collections.Counter[str]()
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        alive = self._thread.is_alive()
-        self._done.set()
-        self._thread.join()
-        if not alive:
-            raise RuntimeError("the watch on QEMU has ended early")
-
-    def _run(self) -> None:
-        while not self._done.wait(_INTERVAL):
-            found = {}
-            for path in Path("/proc").glob("[0-9]*"):
-                with contextlib.suppress(OSError):
-                    if process := self._look(path):
-                        found[path] = process
-            self._processes = found
-            self.copies = collections.Counter(
-                p.server for p in found.values() if p.runs
-            )
-            for server in self._servers:
-                doubled = self.copies[server] > 1
-                self._overlaps[server] = self._overlaps[server] + 1 if doubled else 0
-                if self._overlaps[server] >= _OVERLAP:
-                    self.twice.add(server)
+    def _poll(self) -> None:
+        found = {}
+        for path in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if process := self._look(path):
+                    found[path] = process
+        self._processes = found
+        self.copies = collections.Counter(p.server for p in found.values() if p.runs)
+        for server in self._servers:
+            doubled = self.copies[server] > 1
+            self._overlaps[server] = self._overlaps[server] + 1 if doubled else 0
+            if self._overlaps[server] >= _OVERLAP:
+                self.twice.add(server)
 
     def _look(self, path: Path) -> _Process | None:
         if not (path / "comm").read_bytes().startswith(b"qemu-system"):
