@@ -65,6 +65,13 @@ class LibvirtDisks:
                 self._errors.pop(server, None)
         return dict(self._guests)
 
+    def defined(self, server: str) -> Guest | None:
+        """Return a guest even if it has no QEMU, or None if libvirt cannot show it."""
+        with contextlib.suppress(Unreachable):
+            if self._connection:
+                return self._on(server, lambda d: Guest(disks(d.XMLDesc())))
+        return None
+
     def last_error(self, server: str, disk: Disk) -> float:
         """Return when the disk last had an I/O error, on the monotonic clock."""
         return self._errors.get(server, {}).get(disk.alias, -math.inf)
@@ -104,6 +111,11 @@ class LibvirtDisks:
             return frozenset(q for device in devices for q in _waiting(domain, device))
 
         return self._on(server, read) or frozenset()
+
+    def waiting_threads(self, server: str) -> frozenset[tuple[str, int]]:
+        """Return QEMU's threads that wait for I/O. QEMU itself is not asked."""
+        process = self._on(server, _process)
+        return frozenset(blocked_threads(process) if process else ())
 
     def resume(self, server: str) -> bool:
         """Resume the guest if an I/O error still keeps it paused. Return whether so."""

@@ -43,7 +43,7 @@ OPTS = [
         3,
         (2, 10000),
         "No guest is reset while this many, and more than half of the host's watched "
-        "guests, look hung.",
+        "guests, look hung. For a guest, those of another project count as one.",
     ),
 ]
 

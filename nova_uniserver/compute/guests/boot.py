@@ -269,7 +269,7 @@ class GuestStarter(Collaborator):
         """
         storage, began = self._manager.storage, clock.monotonic()
         since = max(start.since, start.not_before)
-        while storage.lost or not storage.answered_since(since):
+        while storage.lost or not storage.answered_since(start.server, since):
             if storage.lost or began - since > START_TIMEOUT:
                 self._alert_waiting(start, Unreachable("its storage does not answer"))
                 return False

@@ -109,7 +109,9 @@ class HangWatch(Collaborator):
                 self._watched.pop(server, None)
             elif not known or known.watch != watch:
                 booted = self._boots.get(server, self._began)
-                self._watched[server] = WatchedGuest(watch, booted, active=now)
+                self._watched[server] = WatchedGuest(
+                    watch, booted, active=now, project=instance.project_id
+                )
                 self._manager.wake("hangs")
             if isinstance(watch, Reason):
                 self._ignore(server, watch)
@@ -165,6 +167,10 @@ class HangWatch(Collaborator):
         """Give the guest its whole timeout again."""
         self._change(server, active=clock.monotonic())
 
+    def postpone(self, server: str) -> None:
+        """Judge the guest again after its timeout. Its silence goes on."""
+        self._change(server, shielded=clock.monotonic())
+
     def is_hung(self, server: str) -> bool:
         guest = self._watched.get(server)
         return bool(guest and guests_watch.is_hung(guest, self._rules))
@@ -177,10 +183,10 @@ class HangWatch(Collaborator):
         now, hung = clock.monotonic(), filter(self.is_hung, watched)
         self._suspected = {each: self._suspected.get(each, now) for each in hung}
         for server, since in self._suspected.items():
-            if self._manager.storage.answered_since(since):
+            if self._manager.storage.answered_since(server, since):
                 self._manager.restarts.notice(server, watched[server].watch.failure)
             elif now - since > STORAGE_TIMEOUT:
-                self._change(server, shielded=now)
+                self.postpone(server)
         for server, guest in watched.items():
             if why := guests_watch.missing_agent(guest, self._rules):
                 self._ignore(server, why)
@@ -189,15 +195,15 @@ class HangWatch(Collaborator):
         return self._rules.watch_interval if watched else None
 
     def _apply_guard(self, watched: dict[str, WatchedGuest]) -> None:
-        now, rules, many = clock.monotonic(), self._rules, False
+        rules, many = self._rules, False
         for server, guest in watched.items():
             if not guests_watch.looks_hung(guest, rules):
                 continue
             with self._lock:
                 self._read[server] = -math.inf
             why = guests_watch.many_hung(guest, watched.values(), rules)
-            if why or self._manager.storage.lost:
-                self._change(server, shielded=now)
+            if why or self._manager.storage.fails_for(server):
+                self.postpone(server)
             if why:
                 many = True
                 self._report_many(guest, why)

@@ -198,7 +198,7 @@ class GuestRestarts(Collaborator):
         if not restarted:
             self._leave(instance, case, stopped=step is Step.STOP)
         if failure.is_hang:
-            hangs.excuse(server)
+            (hangs.excuse if restarted else hangs.postpone)(server)
             with self._lock:
                 # The watch has gone on reporting this hang.
                 if self._failures.get(server) is failure:

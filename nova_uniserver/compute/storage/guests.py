@@ -64,9 +64,11 @@ class GuestExaminer:
             failed=failed or guest.paused_by_error,
             blocked=self._libvirt.blocked(server),
         )
-        hangs = sample.blocked > self._interval / 2 or server in self._hung
-        if hangs or len(self._hung) >= _MAX_HUNG:
+        if sample.blocked > self._interval / 2 or server in self._hung:
             return sample
+        if len(self._hung) >= _MAX_HUNG:
+            waiting = self._libvirt.waiting_threads(server)
+            return sample._replace(unread=True, waiting=waiting)
         call = futures.Future[GuestSample]()
 
         def read() -> None:

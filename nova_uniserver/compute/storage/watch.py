@@ -78,14 +78,22 @@ class StorageWatch(Collaborator):
         """Whether the host has lost its own store. Volumes concern only some guests."""
         return any(each.loss and not each.for_volumes for each in self._stores)
 
-    def answered_since(self, moment: float) -> bool:
-        """Return whether each store has answered a probe begun after this moment.
+    def fails_for(self, server: str) -> bool:
+        """Return whether one of the server's stores is lost, or has missed a probe."""
+        now = clock.monotonic()
+        return any(
+            each.loss or (each.informative and each.failing_for(now) >= self._interval)
+            for each in self._stores_of(server)
+        )
+
+    def answered_since(self, server: str, moment: float) -> bool:
+        """Return whether the server's stores have answered a probe begun since then.
 
         If not, a probe begins at once. A probe that can show nothing is no obstacle.
         """
         waiting = [
             each
-            for each in self._stores
+            for each in self._stores_of(server)
             if each.loss
             or (each.informative and not each.faulty and each.answered <= moment)
         ]
@@ -165,6 +173,14 @@ class StorageWatch(Collaborator):
         )
         self._resumer.run(guests, stores)
         return self._interval / 2
+
+    def _stores_of(self, server: str) -> list[WatchedStore]:
+        """Return the host's own stores, and the clusters that may hold its volumes."""
+        stores = self._stores
+        if not (self.libvirt and any(each.for_volumes for each in stores)):
+            return stores
+        guest = self._examination.guests.get(server) or self.libvirt.defined(server)
+        return [s for s in stores if not (guest and s.for_volumes) or _uses(guest, s)]
 
     def _own_probes(
         self, options: cfg.ConfigOpts, last: StorageReport

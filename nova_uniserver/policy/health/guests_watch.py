@@ -68,10 +68,11 @@ class WatchedGuest:
     booted: float
     #: When it last showed a sign of life, or had a reason to show none.
     active: float
+    project: str = ""
     #: When the last probe that has ended began.
     probed: float = -math.inf
     answered: float = -math.inf
-    #: When the host itself was last the likely cause of its silence.
+    #: When its reset was last put off, as when the host was the likely cause.
     shielded: float = -math.inf
     running: bool = False
     marker: object = None
@@ -133,13 +134,14 @@ def many_hung(
 ) -> Reason | None:
     """Return a reason if so many guests hang with this one that the host is suspect.
 
-    Those that have long been silent do not count. Otherwise one tenant's dead guests
-    would end all resets on the host.
+    Those that have long been silent do not count, and each other project counts once.
+    Otherwise one tenant's dead guests would end all resets on the host.
     """
     peers = [g for g in guests if g.running and g.active >= guest.active - _AT_ONCE]
-    count = sum(looks_hung(each, settings) for each in peers)
-    if count >= settings.many_hung and 2 * count > len(peers):
-        text = f"{count} of its {len(peers)} watched guests look hung at once"
+    hung = [each.project for each in peers if looks_hung(each, settings)]
+    count = hung.count(guest.project) + len(set(hung) - {guest.project})
+    if count >= settings.many_hung and count > len(peers) - len(hung):
+        text = f"{len(hung)} of its {len(peers)} watched guests look hung at once"
         return Reason("many_hung", text)
     return None
 

@@ -93,6 +93,8 @@ class GuestSample(NamedTuple):
     failed: bool = False
     #: For how many seconds QEMU has owed libvirt an answer.
     blocked: float = 0.0
+    #: QEMU was not asked, because too many calls to other guests hang.
+    unread: bool = False
 
 
 class GuestHistory(NamedTuple):
@@ -129,10 +131,13 @@ def judge_guests(
 ) -> GuestVerdict:
     """Return the verdict on all of a host's guests. One that works outweighs the rest.
 
-    An idle guest counts for neither side. It will be stuck at its next request.
+    An idle guest counts for neither side. It will be stuck at its next request. But a
+    guest that could not be read may be working.
     """
     if any(not g.sample.boots_there or _works(g, now, interval) for g in guests):
         return GuestVerdict.WORKING
+    if any(g.sample.unread and not is_stuck(g, now, interval) for g in guests):
+        return GuestVerdict.UNKNOWN
     stuck = any(is_stuck(each, now, interval) for each in guests)
     return GuestVerdict.STUCK if stuck else GuestVerdict.UNKNOWN
 

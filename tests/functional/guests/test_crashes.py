@@ -291,7 +291,7 @@ def test_no_guest_is_started_while_the_host_lacks_its_storage(host, cause, monke
 def test_a_restart_needs_a_new_answer_of_the_storage(host, monkeypatch):
     server, answers = host.boot(), threading.Event()
     storage = host.machine.manager.storage
-    monkeypatch.setattr(storage, "answered_since", lambda _: answers.is_set())
+    monkeypatch.setattr(storage, "answered_since", lambda *_: answers.is_set())
     host.machine.kill_qemu(server)
     host.await_looks(12)
     assert not host.machine.starts

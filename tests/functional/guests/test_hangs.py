@@ -166,7 +166,7 @@ def test_a_dry_run_only_reports_a_hang(open_host):
 def test_no_guest_is_reset_until_the_hosts_storage_answers(host, monkeypatch):
     server, answers = host.boot(metadata=WATCH), threading.Event()
     storage = host.machine.manager.storage
-    monkeypatch.setattr(storage, "answered_since", lambda _: answers.is_set())
+    monkeypatch.setattr(storage, "answered_since", lambda *_: answers.is_set())
     host.machine.hung.add(server)
     host.await_probes(server)
     assert not host.machine.resets

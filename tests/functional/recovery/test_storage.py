@@ -269,10 +269,29 @@ def test_replaced_monitors_are_no_loss_and_hold_nothing_up(start, storage, monit
     wait_until(lambda: watch.status()[1].reached, "a probe")
     up.clear()
     since = clock.monotonic()
-    wait_until(lambda: watch.answered_since(since), "the monitors to be given up")
+    wait_until(lambda: watch.answered_since(server, since), "the monitors' end")
     storage.paused.add(server)
     cluster.await_event(Kind.RESUMED, server=server)
     assert not cluster.events_of(Kind.STORAGE_LOST)
+
+
+def test_a_lost_cluster_holds_up_only_the_servers_that_use_it(start, storage, monitor):
+    up, volume = monitor
+    storage.unmounted.add("a")
+    cluster = start("a")
+    storage.disks[user := cluster.boot(3)] = (volume,)
+    storage.disks[other := cluster.boot(3)] = (Disk("vda", file="/local/disk"),)
+    watch = cluster.machines["a"].manager.storage
+    wait_until(lambda: watch.status()[1].reached, "a probe")
+    up.clear()
+    storage.cut("a")
+    await_path(cluster, "a", "volumes lost")
+
+    now = clock.monotonic()
+    assert watch.fails_for(user)
+    assert not watch.answered_since(user, now)
+    assert not watch.fails_for(other)
+    assert watch.answered_since(other, now)
 
 
 def test_a_host_remembers_the_lost_cluster_of_its_volumes(start, storage, monitor):

@@ -104,6 +104,7 @@ def test_guests_whose_qemu_hangs_take_at_most_two_calls_to_libvirt():
     libvirt = types.SimpleNamespace(
         last_error=lambda *_: 0,
         blocked=lambda server: 0,
+        waiting_threads=lambda server: frozenset(),
         completed=lambda server, disks: calls.append(server) or answer.wait(),
     )
     store = types.SimpleNamespace(probe=types.SimpleNamespace(holds=bool), answered=1)
@@ -113,7 +114,9 @@ def test_guests_whose_qemu_hangs_take_at_most_two_calls_to_libvirt():
     )
     try:
         for _ in range(3):
-            assert examiner.examine(guests, [store]).keys() == guests.keys()
+            found = examiner.examine(guests, [store])
+            assert found.keys() == guests.keys()
+            assert [s for s, each in found.items() if each.sample.unread] == ["c", "d"]
         assert len(calls) == 2
     finally:
         answer.set()

@@ -126,6 +126,15 @@ def test_guests_that_have_long_been_silent_shield_only_each_other():
     assert not guests_watch.many_hung(new, [old, old, old, new], SETTINGS)
 
 
+@pytest.mark.parametrize(
+    ("others", "many"), [("b" * 20, False), ("bc", True), ("aa", True), ("ab", True)]
+)
+def test_another_projects_hung_guests_count_once(others, many):
+    silent = probed(OUTPUT, {5: IDLE, 100: IDLE})
+    guests = [dataclasses.replace(silent, project=each) for each in "a" + others]
+    assert bool(guests_watch.many_hung(guests[0], guests, SETTINGS)) is many
+
+
 @pytest.mark.parametrize(("at", "many"), [(20, False), (21, True)])
 def test_a_log_looks_hung_after_half_its_timeout(at, many):
     guest = probed(OUTPUT, {5: IDLE, at: IDLE})

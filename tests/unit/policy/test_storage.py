@@ -45,6 +45,8 @@ def history(samples):
         ([[WAITING] * 5, BUSY], "working"),
         ([[WAITING] * 5, [GuestSample(boots_there=False)]], "working"),
         ([BUSY + [WAITING] * 4], "stuck"),
+        ([[WAITING] * 5, [GuestSample(True, unread=True)] * 5], "unknown"),
+        ([[WAITING] * 5, [WAITING._replace(completed=None, unread=True)] * 5], "stuck"),
     ],
 )
 def test_guests_are_stuck_only_on_evidence_and_if_none_works(guests, verdict):
