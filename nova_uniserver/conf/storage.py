@@ -32,7 +32,7 @@ OPTS = [
         "max_lost",
         2,
         (1, 20),
-        "If more racks or single hosts than this have lost one store, the store is "
+        "If more hosts than this have lost one store, the store is "
         "taken to be at fault, and none of them is fenced.",
     ),
     number(

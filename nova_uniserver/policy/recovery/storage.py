@@ -10,7 +10,7 @@ is only compared with its own last value.
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from nova_uniserver.policy.health.storage import GuestVerdict, LostStore, StorageReport
@@ -40,7 +40,6 @@ class StorageSettings:
 
 
 class LostHost(NamedTuple):
-    failure_domain: str
     report: StorageReport
     #: Since when each loss has been seen in every poll.
     seen: Mapping[LostStore, float]
@@ -83,7 +82,6 @@ class Verdict(NamedTuple):
 
 def follow_host(
     before: LostHost | None,
-    domain: str,
     report: StorageReport,
     progressed: float,
     now: float,
@@ -93,10 +91,9 @@ def follow_host(
     Progressed is when Nova last showed that a root disk there completes requests.
     """
     stuck = report.guests is GuestVerdict.STUCK
-    before = before or LostHost(domain, report, {}, math.inf, -math.inf)
+    before = before or LostHost(report, {}, math.inf, -math.inf)
     known = {(loss.name, loss.since): when for loss, when in before.seen.items()}
     return LostHost(
-        domain,
         report,
         {loss: known.get((loss.name, loss.since), now) for loss in report.lost},
         max(min(before.stuck_since, now), progressed) if stuck else math.inf,
@@ -117,9 +114,8 @@ def failing_stores(snapshot: StorageSnapshot, settings: StorageSettings) -> set[
     """Return the stores that many hosts have lost, or more than still reach them."""
     return {
         store
-        for store, domains in _domains(snapshot).items()
-        if len(domains)
-        > min(settings.max_lost, max(1, len(proofs_of(snapshot, store))))
+        for store, hosts in _losses(snapshot).items()
+        if hosts > min(settings.max_lost, max(1, len(proofs_of(snapshot, store))))
     }
 
 
@@ -148,7 +144,7 @@ def decide(snapshot: StorageSnapshot, settings: StorageSettings) -> dict[str, Ve
 def _obstacle(
     host: LostHost, since: float, snapshot: StorageSnapshot, settings: StorageSettings
 ) -> Reason | None:
-    now, domains = snapshot.taken, _domains(snapshot)
+    now, losses = snapshot.taken, _losses(snapshot)
     if not settings.recover_hosts:
         return Reason("storage_recovery_off", "recover_hosts is false")
     if now - host.renewed > settings.report_lifetime:
@@ -163,7 +159,7 @@ def _obstacle(
             and now - proof.first_read <= settings.proof_lifetime
             for proof in proofs_of(snapshot, store)
         )
-        if witnesses < len(domains[store]):
+        if witnesses < losses[store]:
             text = f"too few other hosts are shown to reach {store}"
             return Reason("store_not_proven", text)
     return None
@@ -173,10 +169,10 @@ def _stores(host: LostHost) -> list[str]:
     return [loss.name for loss in host.report.lost]
 
 
-def _domains(snapshot: StorageSnapshot) -> Mapping[str, Collection[str]]:
-    """Return by store the racks and single hosts that have lost it."""
-    found = collections.defaultdict(set)
-    for host in snapshot.lost.values():
-        for store in _stores(host):
-            found[store].add(host.failure_domain)
-    return found
+def _losses(snapshot: StorageSnapshot) -> Mapping[str, int]:
+    """Return how many hosts have lost each store.
+
+    Each host of a rack counts. They are alive, and work on when their switch returns.
+    """
+    hosts = snapshot.lost.values()
+    return collections.Counter(store for host in hosts for store in {*_stores(host)})

@@ -9,6 +9,7 @@ import os
 import socket
 import struct
 import subprocess
+import threading
 from collections.abc import Sequence
 from concurrent import futures
 
@@ -19,6 +20,10 @@ from nova_uniserver.policy.recovery.probes import COMMAND, SECOND, Replies, Repl
 
 _SSH = 22
 _AT_ONCE = 128
+# Shared by all probes of many hosts, so that they leave file descriptors for the fence.
+_SOCKETS = threading.BoundedSemaphore(2 * _AT_ONCE)
+# This machine has sent nothing, so these errors say nothing about the host.
+_OWN_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 # libvirt's call that lists the ways to log in: the length, the program and its version,
 # the procedure, "call", a serial number and "OK".
 _AUTH_LIST = struct.pack(">7I", 28, 0x20008086, 1, 66, 0, 0, 0)
@@ -35,11 +40,20 @@ def responds(host: str, settings: FencingSettings) -> bool:
     return probes.responds(replies([host], settings)[0])
 
 
-def responsive(hosts: Sequence[str], settings: FencingSettings) -> list[str]:
-    """Return those of many hosts that respond, each probed on one channel only."""
-    channel = next(map(str, settings.probe_ports), COMMAND)
+def responsive(
+    hosts: Sequence[str], witnesses: Sequence[Replies], settings: FencingSettings
+) -> list[str]:
+    """Return those of many hosts that respond, on a port on which a witness does."""
+    ports = list(map(str, settings.probe_ports))
+    usual = [p for p in ports if any(probes.responds({p: w[p]}) for w in witnesses)]
+    channel = [*usual, *ports, COMMAND][0]
+
+    def reply(host: str) -> Replies:
+        with _SOCKETS:
+            return {channel: _reply(host, channel, settings)}
+
     with futures.ThreadPoolExecutor(_AT_ONCE) as pool:
-        found = pool.map(lambda host: {channel: _reply(host, channel, settings)}, hosts)
+        found = pool.map(reply, hosts)
     return [
         host for host, each in zip(hosts, found, strict=True) if probes.responds(each)
     ]
@@ -95,9 +109,13 @@ def _connect(host: str, port: int, timeout: float) -> Reply:
     try:
         connection = socket.create_connection((host, port), timeout, all_errors=True)
     except ExceptionGroup as errors:
+        if errors.subgroup(_is_own_error):
+            raise
         refused = errors.subgroup(ConnectionRefusedError)
         return Reply.REFUSAL if refused else Reply.NONE
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
+        if _is_own_error(error):
+            raise
         return Reply.UNRESOLVED
     with connection:
         try:
@@ -111,3 +129,7 @@ def _connect(host: str, port: int, timeout: float) -> Reply:
         except OSError:
             return Reply.HANG
     return Reply.ANSWER
+
+
+def _is_own_error(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in _OWN_ERRORS

@@ -148,7 +148,6 @@ class StorageMonitor:
                 counters = self._counters.get(host)
                 lost[host] = storage.follow_host(
                     before.lost.get(host),
-                    fleet.hosts[host].failure_domain,
                     report,
                     counters.moved if counters else -math.inf,
                     now,

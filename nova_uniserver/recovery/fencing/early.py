@@ -122,9 +122,8 @@ class EarlyChecks:
         hosts = snapshot.hosts
         nodes = [node for each in snapshot.controllers.values() for node in each]
         others = [*{*evidence.unaccounted(hosts[host], [*hosts.values(), *nodes])}]
-        responsive = (
-            probe.responsive(others, settings) if len(others) <= _MAX_OTHERS else ()
-        )
+        few = len(others) <= _MAX_OTHERS
+        responsive = probe.responsive(others, usual, settings) if few else ()
         return Evidence(death.reason, frozenset(responsive)), death.level
 
     def _read_devices(self, host: str, snapshot: FleetSnapshot) -> CertainDeath | None:

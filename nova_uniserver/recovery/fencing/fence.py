@@ -163,10 +163,9 @@ class Fence:
         if method.step is FenceStep.READ_POWER:
             waits = f"gives host {host} {grace:g} s to return, because {method.reason}"
             self._report(Kind.WAITING, waits, host, method.reason.code)
-            switches = (e for e in self._trusted_levels(host) if e.switches_power)
             try:
                 reads_off = agents.level_that_is_off(
-                    switches, self.settings.agent_timeout
+                    self._trusted_levels(host), self.settings.agent_timeout
                 )
             except agents.AgentFailed:
                 return
@@ -339,7 +338,8 @@ class Fence:
         blocked: bool = False,
     ) -> None:
         host, forced = job.host, job.record.forced or not service.forced_down
-        if not blocked:
+        # A host without storage was read off before the wait for its last heartbeat.
+        if not (blocked or job.case.storage_lost):
             self.power_verifier.record_power_off(host)
         self.heartbeat_monitor.record_power_off(host)
         failure = "it has lost its storage" if job.case.storage_lost else "it is silent"

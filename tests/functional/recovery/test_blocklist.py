@@ -388,6 +388,29 @@ def test_a_successor_takes_over_a_block(site, monkeypatch, host):
         cluster.await_evacuation(server)
 
 
+def test_a_block_is_spread_to_disks_that_were_unreadable_when_it_was_added(
+    site, monkeypatch
+):
+    server, spread, seen = site.boot(), ceph.spread, []
+    site.watch()
+    add = blocks.Blocklist.add
+
+    def add_and_forget(self, *arguments):
+        add(self, *arguments)
+        self._guests.clear()
+        seen.clear()
+
+    def record(device, images, timeout):
+        seen.extend(images := list(images))
+        spread(device, images, timeout)
+
+    monkeypatch.setattr(blocks.Blocklist, "add", add_and_forget)
+    monkeypatch.setattr(ceph, "spread", record)
+    site.lose_power()
+    site.cluster.await_evacuation(server)
+    assert any(server in image for image in seen)
+
+
 def test_a_block_that_arrives_after_the_heartbeat_is_lifted(site, monkeypatch):
     cluster, server = site.cluster, site.boot()
     add = ceph.add

@@ -195,7 +195,7 @@ class Cloud:
     def still_lost(self, host):
         return host in self.lost_hosts()
 
-    def responsive(self, hosts, _):
+    def responsive(self, hosts, *_):
         controller = Machine(on=self.conductor_beats)
         found = ((host, self.machines.get(host, controller)) for host in hosts)
         return [h for h, m in found if m.on and REPLIES.get(m.fault) is not Reply.NONE]

@@ -236,9 +236,10 @@ def test_each_lost_host_needs_a_witness_of_its_own(cloud):
     assert "store_not_proven" in cloud.alerts
 
 
-def test_a_rack_counts_as_one_failure(cloud):
-    cloud.lose("abcd", rack="1")
-    assert cloud.run(200) == set("abcd")
+def test_a_rack_that_loses_its_store_is_not_fenced(cloud):
+    cloud.lose("abc", rack="1")
+    assert not cloud.run(900)
+    assert "many_lost_store" in cloud.alerts
 
 
 @pytest.mark.parametrize(("unread", "recovered"), [("a", {"d"}), ("abc", set())])

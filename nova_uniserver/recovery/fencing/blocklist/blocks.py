@@ -109,10 +109,15 @@ class Blocklist:
             self._write(host, dataclasses.replace(block, relied_on=True))
         known = self._guests.setdefault((host, block.since), {})
         guests = self._read_guests(host, known)
-        known |= {server: each for server, each in guests.items() if not each.error}
         view, others = self._view(device, guests), self._others(device)
         if view.entry is not Entry.OURS:
             raise AgentFailed(f"{device.label}: {view.address} is {view.entry}")
+        new = {s: g for s, g in guests.items() if not g.error and s not in known}
+        # Their pools were not known when the block was added.
+        if names := blocklist.image_names(new.values()):
+            readable = (name for name in names if not view.images[name].error)
+            ceph.spread(device, readable, self.settings.agent_timeout)
+        known |= new
         return {s: blocklist.obstacle(each, view, others) for s, each in guests.items()}
 
     def run(self) -> float:
