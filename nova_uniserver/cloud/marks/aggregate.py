@@ -6,6 +6,7 @@ Nova changes such metadata key by key, so writers of different keys do not colli
 import contextlib
 import dataclasses
 import enum
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -24,6 +25,8 @@ NAME = "uniserver"
 TRUST_NAME, _MOST_TRUST = "uniserver-trust", 100
 _PREFIX = "uniserver:"
 _QUARANTINE, _SETTINGS = f"{_PREFIX}quarantine", published_settings.PREFIX
+#: Changes with each write to that aggregate, so that a reader need not read it again.
+TRUST_REVISION = f"{_PREFIX}trust_revision"
 #: Stands for the whole fleet, in the place of a host's name.
 FLEET = ""
 
@@ -238,9 +241,11 @@ class MarkStore:
         """Return the marks to go by, given those that Nova has."""
         return metadata
 
+    def _fetch(self) -> list[Any]:
+        return list(self._api.call("GET", "/os-aggregates")["aggregates"])
+
     def _list(self) -> list[Any]:
-        found = self._api.call("GET", "/os-aggregates")["aggregates"]
-        aggregates = sorted(found, key=lambda each: each["id"])
+        aggregates = sorted(self._fetch(), key=lambda each: each["id"])
         own = (
             each
             for each in aggregates
@@ -287,7 +292,8 @@ class MarkStore:
             self._create(TRUST_NAME)
         self._set(self._named(TRUST_NAME)["id"], trust)
         rest = {k: v for k, v in metadata.items() if k not in trust}
-        return rest | dict.fromkeys(held & trust.keys())
+        revision = {TRUST_REVISION: uuid.uuid4().hex}
+        return rest | dict.fromkeys(held & trust.keys()) | revision
 
     def _create(self, name: str) -> None:
         try:
@@ -300,9 +306,9 @@ class MarkStore:
         else:
             self._list()
 
-    def _set(self, aggregate: int, metadata: Mapping[str, str | None]) -> None:
+    def _set(self, aggregate: int, metadata: Mapping[str, str | None]) -> Any:
         body = {"set_metadata": {"metadata": metadata}}
-        self._api.call("POST", f"/os-aggregates/{aggregate}/action", body)
+        return self._api.call("POST", f"/os-aggregates/{aggregate}/action", body)
 
 
 def quarantined(metadata: Mapping[str, str]) -> bool:

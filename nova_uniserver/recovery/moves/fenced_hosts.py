@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import (
+    MarkStore,
     RecoveryRecord,
     RecoveryStage,
 )
@@ -25,7 +26,6 @@ from nova_uniserver.recovery.moves.evacuations import POLL_INTERVAL, Evacuations
 from nova_uniserver.recovery.moves.lost_zones import LostZones
 from nova_uniserver.recovery.moves.offers import Offer
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
-from nova_uniserver.recovery.repair.mark_store import RestoringMarkStore
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.status.evacuees import EvacueeReader
@@ -38,7 +38,7 @@ _OUTAGE = "an outage that stops evacuations"
 @dataclasses.dataclass
 class FencedHosts:
     compute: ComputeApi
-    mark_store: RestoringMarkStore
+    mark_store: MarkStore
     heartbeat_monitor: HeartbeatMonitor
     evacuees: EvacueeReader
     evacuations: Evacuations
@@ -87,7 +87,7 @@ class FencedHosts:
     def _observe(self) -> Offer:
         # Read first: a fence that ends later is not in the marks below.
         expected = self.more_expected()
-        marks, monitor = self.mark_store.read_recoveries(), self.heartbeat_monitor
+        marks, monitor = self.mark_store.read(), self.heartbeat_monitor
         # Nova's own list of services takes the longer, the more hosts there are.
         if not (snapshot := monitor.snapshot) and marks.records:
             return Offer(min(self.interval, POLL_INTERVAL))

@@ -1,22 +1,19 @@
 """Keeps the marks in force when their aggregate is deleted or renamed."""
 
-import math
 import threading
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
-from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import (
     FLEET,
     NAME,
     Login,
     Marks,
-    MarkStore,
-    Trust,
     key_of,
 )
+from nova_uniserver.cloud.marks.cached import CachingMarkStore
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.recovery import WHO
 from nova_uniserver.reporting import events
@@ -28,23 +25,9 @@ _LOGIN = key_of(Login, FLEET)
 _RENAMED = "renamed aggregate"
 # The marks in one request. Nova refuses a request of more than 112 KiB.
 _BATCH = 150
-# The most seconds since a write, and since a read, at which the memory replaces a read.
-_JUST_WRITTEN, _JUST_READ = 1.0, 5.0
-_TRUST = key_of(Trust, "")
 
 
-class _Memory(MarkStore):
-    """Reads these marks in place of Nova's."""
-
-    def __init__(self, api: ComputeApi, metadata: dict[str, str]) -> None:
-        super().__init__(api)
-        self._own = [{"name": NAME, "metadata": metadata}]
-
-    def _list(self) -> list[Any]:
-        return []
-
-
-class RestoringMarkStore(MarkStore):
+class RestoringMarkStore(CachingMarkStore):
     """Goes by the marks that it last saw while Nova has lost them.
 
     Many threads use it at once. Its lock guards only its memory, and no request.
@@ -59,8 +42,6 @@ class RestoringMarkStore(MarkStore):
         #: How often the memory has been updated, and the writes that are under way.
         self._version = self._writes = 0
         self._unreadable: tuple[str, ...] = ()
-        #: When the memory was last updated in each way.
-        self._read_at = self._written_at = -math.inf
 
     @property
     def _own(self) -> list[Any]:
@@ -74,20 +55,6 @@ class RestoringMarkStore(MarkStore):
     def read(self) -> Marks:
         self._thread.version = self._version
         return super().read()
-
-    def read_recoveries(self) -> Marks:
-        """Return the records and pauses. Racks and trust may be left out.
-
-        Those make a read the slower, the more hosts there are. So the evacuations that
-        follow a fence go by the last read, and by what has been written since.
-        """
-        with self._lock:
-            now, remembered = clock.monotonic(), self._remembered
-            written, read = now - self._written_at, now - self._read_at
-        if written > _JUST_WRITTEN or read > _JUST_READ:
-            return self.read()
-        metadata = {k: v for k, v in remembered.items() if not k.startswith(_TRUST)}
-        return _Memory(self._api, metadata).read()
 
     def repair(self, marks: Marks, executor: Executor) -> None:
         """Write lost marks back, and report a renamed aggregate or a mangled mark."""
@@ -117,7 +84,6 @@ class RestoringMarkStore(MarkStore):
             # What another thread has read or written meanwhile may be newer.
             if self._thread.version == self._version:
                 self._remembered, self._lost = marks, lost
-                self._read_at = clock.monotonic()
                 self._version += 1
             return marks
 
@@ -147,7 +113,6 @@ class RestoringMarkStore(MarkStore):
                 merged = {**self._remembered, **metadata}
                 self._remembered = {key: text for key, text in merged.items() if text}
                 self._lost &= not restoring
-                self._written_at = clock.monotonic()
                 self._version += 1
         finally:
             with self._lock:

@@ -6,7 +6,6 @@ from concurrent import futures
 
 import pytest
 
-from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import FLEET, Login, Until
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.recovery.repair.mark_store import RestoringMarkStore
@@ -86,19 +85,3 @@ def test_more_marks_than_fit_into_one_request_are_written_back(nova, store):
     store.write(*((Until, host, Until(1)) for host in hosts))
     nova.found.clear()
     assert set(restored_pauses(nova, store)) == {"a", *hosts}
-
-
-@pytest.mark.parametrize(
-    ("since_read", "since_write", "pauses"),
-    [(3, 0, "ab"), (3, 2, "abc"), (9, 0, "abc")],
-)
-def test_only_a_recent_read_and_write_spare_a_request(
-    nova, store, monkeypatch, since_read, since_write, pauses
-):
-    start = clock.monotonic()
-    store.read()
-    RestoringMarkStore(nova, "rack").write((Until, "c", Until(1)))
-    monkeypatch.setattr(clock, "monotonic", lambda: start + since_read - since_write)
-    store.write((Until, "b", Until(1)))
-    monkeypatch.setattr(clock, "monotonic", lambda: start + since_read)
-    assert set(store.read_recoveries().pauses) == set(pauses)

@@ -20,10 +20,10 @@ from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import (
     FenceCount,
-    MarkStore,
     RecoveryRecord,
     Trust,
 )
+from nova_uniserver.cloud.marks.cached import CachingMarkStore
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.exception import Conflict
 from nova_uniserver.recovery.fencing.devices import Devices
@@ -47,7 +47,7 @@ class Fences:
     def __init__(self, crowd: Crowd) -> None:
         self._crowd, access = crowd, conf.auth.access(cfg.CONF)
         self._compute = ComputeApi(access)
-        self._store = MarkStore(self._compute, cfg.CONF.uniserver_fencing.rack_key)
+        self._store = CachingMarkStore(self._compute)
         self._service = next(
             s for s in self._compute.services() if "compute" in s.binary
         )
