@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nova import objects
+from nova.compute import power_state
 from oslo_config import cfg
 
 from nova_uniserver import clock
@@ -15,6 +16,7 @@ from nova_uniserver.compute import files
 from nova_uniserver.compute.collaborator import Collaborator
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.migrations import ACCEPTED, LIVE, UNDONE
+from nova_uniserver.policy.repair import evacuations
 from nova_uniserver.reporting.events import Kind
 
 
@@ -106,7 +108,8 @@ class AllocationGuard(Collaborator):
 
         If the old host dies while the conductor still schedules that migration, the
         conductor goes on. It adds each host that it tries to the server's allocation,
-        and removes each that it gives up, even the one where the server runs.
+        and removes each that it gives up, even the one where the server runs. If it
+        then fails, it puts the server into ERROR.
         """
         client, timeout = self._manager.reportclient, libraries.rpc_timeout(cfg.CONF)
         moves, now = records.history(self._context, server), clock.now()
@@ -131,6 +134,7 @@ class AllocationGuard(Collaborator):
         """Repair the allocations, and return whether to check them again."""
         for server, guard in self._guards.items():
             self._restore(server, guard)
+            self._reset_state(server, guard)
             if clock.now() > guard.until:
                 self._guards.pop(server, only=guard)
         return self._release_abandoned() or bool(self._guards.items())
@@ -195,3 +199,28 @@ class AllocationGuard(Collaborator):
                 "evacuation overtook a live migration"
             )
             self._executor.report(Kind.REPAIRED, text, server, reason="move_overtaken")
+
+    def _reset_state(self, server: str, guard: _RightfulAllocation) -> None:
+        """Take back the ERROR that the overtaken migration's conductor has set."""
+        context, driver = self._context, self._manager.driver
+        instance = records.instance(context, server)
+        if not instance or instance.host != self._host or instance.vm_state != "error":
+            return
+        fault = objects.InstanceFault.get_latest_for_instance(context, server)
+        last = records.last_move(context, server)
+        if instance.task_state or not (fault and driver.instance_exists(instance)):
+            return
+        actions = [each.action for each in records.actions(context, server)]
+        if not evacuations.failed_by_conductor(
+            last, guard.migration, fault.created_at.timestamp(), actions
+        ):
+            return
+        states = {power_state.RUNNING: "active", power_state.SHUTDOWN: "stopped"}
+        if state := states.get(driver.get_info(instance).state):
+            instance.vm_state = state
+            instance.save(expected_vm_state=["error"], expected_task_state=[None])
+            text = (
+                f"resets server {server} to {state}, because only a live migration "
+                "that its evacuation overtook has failed"
+            )
+            self._executor.report(Kind.RESET, text, server, reason="move_overtaken")

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 
 from nova_uniserver.policy.migrations import ARRIVED, EVACUATION, FAILED, Migration
+from nova_uniserver.policy.recovery.restore import ENTRY_PREFIX
 from nova_uniserver.policy.repair.late_requests import ServerRecord
 
 #: The status of an evacuation that its destination works on.
@@ -78,3 +79,16 @@ def status_after_return(move: Migration, moves: Sequence[Migration]) -> str | No
     if not any(each.id >= move.id and each.status in ARRIVED for each in moves):
         return None
     return "completed" if move.status == "done" else "error"
+
+
+def failed_by_conductor(
+    last: Migration | None, newest: int, fault: float, actions: Sequence[str]
+) -> bool:
+    """Return whether an evacuated server's fault is that of an overtaken migration.
+
+    Newest is its newest migration when the evacuation began. Actions are newest first.
+    """
+    if not (last and last.kind == EVACUATION and last.status in ARRIVED):
+        return False
+    novas = [each for each in actions if not each.startswith(ENTRY_PREFIX)]
+    return last.id <= newest and last.created <= fault and novas[:1] == ["evacuate"]

@@ -9,19 +9,20 @@ from nova import exception
 from nova.compute import rpcapi
 
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
 from tests.functional.machine import MachineDriver
 
 
 @contextlib.contextmanager
-def migration_being_scheduled(cluster, monkeypatch, server):
+def migration_being_scheduled(cluster, monkeypatch, server, error=None):
     """At the end the conductor gives up, and takes the allocation on b away."""
     asked, go_on = threading.Event(), threading.Event()
 
     def time_out(*args, **more):
         asked.set()
         go_on.wait(150)
-        raise oslo_messaging.MessagingTimeout("the source does not answer")
+        raise error or oslo_messaging.MessagingTimeout("the source does not answer")
 
     def ended():
         path = f"/servers/{server}/os-instance-actions"
@@ -61,4 +62,17 @@ def test_the_server_keeps_its_allocation(open_cluster, monkeypatch, mishap):
         cluster.recovery.stop()
         if mishap == "restart":
             cluster.restart("b", cleanly=False)
+    cluster.await_true_allocations()
+
+
+@releases.BUSY_EVACUATION
+def test_the_conductors_failure_leaves_no_error(open_cluster, monkeypatch):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
+    cluster.watch()
+    with migration_being_scheduled(cluster, monkeypatch, server, OSError("no queue")):
+        cluster.die("a")
+        assert cluster.await_evacuation(server) == "b"
+    cluster.await_event(Kind.RESET, server=server, reason="move_overtaken")
+    assert cluster.admin.server(server)["status"] == "ACTIVE"
     cluster.await_true_allocations()
