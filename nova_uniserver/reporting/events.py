@@ -44,6 +44,8 @@ class Kind(enum.StrEnum):
     MARGINS = "margins"
     SNAPSHOT_DELETED = "snapshot_deleted"
     RESUMED = "resumed"
+    MAINTENANCE = "maintenance"
+    NOTICE = "notice"
 
     # The alerts. They come last, and this one is their first.
     FAILING_PART = "failing_part"
@@ -68,6 +70,7 @@ class Kind(enum.StrEnum):
     UNRELEASED = "unreleased"
     GUEST_DOWN = "guest_down"
     STORAGE_LOST = "storage_lost"
+    CAPACITY = "capacity"
     FAULT = "fault"
 
 
