@@ -300,6 +300,13 @@ class ComputeApi(Api):
             return _namesake(name, hosts)
         return str(found["hypervisor"]["service"]["host"])
 
+    def provider_of(self, host: str) -> str | None:
+        """Return the UUID of the host's provider, or None if it has none."""
+        node = self._nodes.get(host) or self._node_of(host)
+        return (
+            next(iter(self._placement.find([("name", node)])), None) if node else None
+        )
+
     def evacuate(self, server: str) -> None:
         self._act(server, "evacuate", {})
 
@@ -308,8 +315,9 @@ class ComputeApi(Api):
         path = f"/servers/{server}/action"
         self.send(_EVACUATE_STOPPED, "POST", path, {"evacuate": {}})
 
-    def live_migrate(self, server: str) -> None:
-        self._act(server, "os-migrateLive", {"host": None, "block_migration": "auto"})
+    def live_migrate(self, server: str, host: str | None = None) -> None:
+        """Request a live migration. The scheduler checks a host that is named, too."""
+        self._act(server, "os-migrateLive", {"host": host, "block_migration": "auto"})
 
     def abort_migration(self, server: str, migration: int) -> None:
         self.call("DELETE", f"/servers/{server}/migrations/{migration}")
@@ -318,8 +326,8 @@ class ComputeApi(Api):
         path = f"/servers/{server}/migrations/{migration}/action"
         self.call("POST", path, {"force_complete": None})
 
-    def cold_migrate(self, server: str) -> None:
-        self._act(server, "migrate")
+    def cold_migrate(self, server: str, host: str | None = None) -> None:
+        self._act(server, "migrate", {"host": host} if host else None)
 
     def confirm_migration(self, server: str) -> None:
         self._act(server, "confirmResize")

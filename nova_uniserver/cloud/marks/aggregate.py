@@ -119,6 +119,32 @@ class Trust:
 
 
 @dataclasses.dataclass(frozen=True)
+class Maintenance:
+    """An operator's request to empty a host, and to keep it empty."""
+
+    #: 0 stands for a mark that cannot be read.
+    since: float
+    reason: str = ""
+    author: str = ""
+    #: Other servers may be evicted for those that have to leave.
+    evict: bool = False
+    #: When the request was last made. Earlier failures to move a server do not count.
+    renewed: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class MaintenanceEnd:
+    """A maintenance that is over, until the recovery service has finished its moves.
+
+    It has a key of its own, so that its removal cannot remove a new maintenance.
+    """
+
+    since: float
+    ended: float
+    bring_back: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Rack:
     id: int
     name: str
@@ -136,6 +162,8 @@ _KINDS = {
     Login: "login",
     Trust: "trust",
     Block: "block",
+    Maintenance: "maintenance",
+    MaintenanceEnd: "maintenance_end",
 }
 _STARTS = (*(f"{_PREFIX}{name}:" for name in _KINDS.values()), _SETTINGS)
 
@@ -159,6 +187,10 @@ class Marks:
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict)
     confirmations: Mapping[str, Confirmation] = dataclasses.field(default_factory=dict)
     blocks: Mapping[str, Block] = dataclasses.field(default_factory=dict)
+    maintenance: Mapping[str, Maintenance] = dataclasses.field(default_factory=dict)
+    maintenance_ends: Mapping[str, MaintenanceEnd] = dataclasses.field(
+        default_factory=dict
+    )
     #: When they were read. Whether a mark has expired is judged by this time.
     read_at: float = dataclasses.field(default_factory=clock.now, compare=False)
 
@@ -195,7 +227,8 @@ class MarkStore:
         bad: list[str] = []
         pauses = _all(Until, metadata, bad)
         records = _all(RecoveryRecord, metadata, bad)
-        # If a host's pause or record is unreadable, it is safe to leave the host alone.
+        maintenance = maintenance_in(metadata, bad)
+        # If one of these marks is unreadable, it is safe to leave its host alone.
         pauses |= {key.split(":", 2)[2]: _FOR_GOOD for key in bad}
         login = _all(Login, metadata, bad).get(FLEET)
         return Marks(
@@ -207,6 +240,8 @@ class MarkStore:
             trust=_all(Trust, metadata, bad),
             confirmations=_all(Confirmation, metadata, bad),
             blocks=_all(Block, metadata, bad),
+            maintenance=maintenance,
+            maintenance_ends=_all(MaintenanceEnd, metadata, bad),
             unreadable=tuple(bad),
             user=login.user if login else None,
             aggregates=names,
@@ -322,6 +357,18 @@ def _quarantine(metadata: Mapping[str, str]) -> Until | None:
     with contextlib.suppress(KeyError, codec.Unreadable):
         return codec.decode(Until, codec.parse(metadata[_QUARANTINE]))
     return None
+
+
+def maintenance_in(
+    metadata: Mapping[str, str], bad: list[str]
+) -> dict[str, Maintenance]:
+    """Return the hosts in maintenance, and add the unreadable keys to bad.
+
+    Somebody may be working on a host whose mark is unreadable, so it counts too.
+    """
+    start = key_of(Maintenance, "")
+    hosts = (key.removeprefix(start) for key in metadata if key.startswith(start))
+    return dict.fromkeys(hosts, Maintenance(0)) | _all(Maintenance, metadata, bad)
 
 
 def key_of(kind: type[Any], name: str) -> str:
