@@ -36,6 +36,9 @@ class Until:
     """A pause or a quarantine."""
 
     until: float
+    #: Why and by whom a pause was requested, if that is known.
+    reason: str = ""
+    author: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
