@@ -2,7 +2,7 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf.types import whole
+from nova_uniserver.conf.types import HOUR, number, whole
 
 GROUP = "uniserver_reporting"
 OPTS = [
@@ -25,6 +25,13 @@ OPTS = [
         help="Serve Prometheus metrics over HTTP, to anybody who can reach the port.",
     ),
     cfg.IPOpt("metrics_address", default="127.0.0.1", help="Where they are served."),
+    number(
+        "gauge_interval",
+        60,
+        (0.01, HOUR),
+        "Seconds between two counts of the hosts and servers that are in trouble. Only "
+        "the active recovery service counts them, and only with metrics.",
+    ),
     whole("compute_metrics_port", 9741, (1, 65535), "A compute host's port."),
     whole(
         "recovery_metrics_port",
