@@ -12,6 +12,7 @@ from oslo_config import cfg
 from nova_uniserver.conf import (
     auth,
     bucket,
+    capacity,
     drain,
     evacuation,
     fencing,
@@ -56,6 +57,7 @@ _MODULES = (
     recovery,
     fencing,
     evacuation,
+    capacity,
     reporting,
     auth,
 )

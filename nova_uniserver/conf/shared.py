@@ -9,6 +9,7 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_uniserver.conf import (
+    capacity,
     drain,
     evacuation,
     fencing,
@@ -48,7 +49,9 @@ RECOVERY = (
     | _options(evacuation)
     | _options(drain)
     | _options(preemption, "timeout")
-    | _options(fencing, "rack_key")
+    | _options(fencing, "rack_key", "max_fences_per_hour")
+    | _options(fencing, "max_silent", "max_silent_share")
+    | _options(capacity, "host_failures", "rack_failure")
 )
 _ALL = HOST | SCHEDULER | RECOVERY
 

@@ -24,6 +24,8 @@ class Loop:
         self.name = name
         #: When the current round began or the next will, on the monotonic clock.
         self.due = math.inf
+        #: Whether its last round has raised an exception.
+        self.failing = False
         self._woken = threading.Event()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
@@ -48,9 +50,11 @@ class Loop:
             try:
                 pause = self._job()
             except Exception as error:
+                self.failing = True
                 self._outage.failed(error)
                 pause = self._retry_interval
             else:
+                self.failing = False
                 self._outage.worked()
             self.due = math.inf if pause is None else clock.monotonic() + pause
             if self._woken.wait(pause):

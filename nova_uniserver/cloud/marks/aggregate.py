@@ -114,6 +114,20 @@ class Login:
 
 
 @dataclasses.dataclass(frozen=True)
+class RecoveryReport:
+    """The active recovery service's evidence that it works. It renews this mark."""
+
+    time: float
+    host: str = ""
+    #: Why it fences no host at present.
+    trouble: str = ""
+    #: Some of its loops that fail or hang.
+    stalled: tuple[str, ...] = ()
+    #: How many evicted servers await their restore, if it knows.
+    evicted: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Trust:
     """The fence devices that have read "on" while their host had a heartbeat."""
 
@@ -163,6 +177,7 @@ _KINDS = {
     RecoveryRecord: "recovery",
     FenceCount: "fence",
     Login: "login",
+    RecoveryReport: "report",
     Trust: "trust",
     Block: "block",
     Maintenance: "maintenance",
@@ -194,6 +209,7 @@ class Marks:
     maintenance_ends: Mapping[str, MaintenanceEnd] = dataclasses.field(
         default_factory=dict
     )
+    report: RecoveryReport | None = dataclasses.field(default=None, compare=False)
     #: When they were read. Whether a mark has expired is judged by this time.
     read_at: float = dataclasses.field(default_factory=clock.now, compare=False)
 
@@ -245,6 +261,7 @@ class MarkStore:
             blocks=_all(Block, metadata, bad),
             maintenance=maintenance,
             maintenance_ends=_all(MaintenanceEnd, metadata, bad),
+            report=_all(RecoveryReport, metadata, []).get(FLEET),
             unreadable=tuple(bad),
             user=login.user if login else None,
             aggregates=names,
