@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nova_uniserver.cloud import codec, marks
+from nova_uniserver.policy.health.parts import PartReport
 from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.scheduling.placement import HostStatus
 
@@ -49,6 +50,8 @@ class HostSummary:
     #: The options that other services compare or use, as conf.shared summarizes them.
     settings: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
     storage: StorageReport = dataclasses.field(default_factory=StorageReport)
+    #: The parts that have errors or conditions.
+    parts: tuple[PartReport, ...] = ()
 
     @property
     def traits(self) -> set[str]:
