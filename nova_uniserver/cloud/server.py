@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from nova_uniserver.policy import capabilities, priority
+from nova_uniserver.policy import capabilities, notices, priority
 from nova_uniserver.policy.capabilities import Environment, Features
 from nova_uniserver.policy.scheduling import victims
 from nova_uniserver.policy.scheduling.victims import Resident
@@ -41,9 +41,13 @@ class Server:
     #: The ID of the image that it was booted or last rebuilt from, or "".
     image: str = ""
     trusted_certificates: bool = False
+    #: From its metadata, where its owner can write anything.
+    notice: str = dataclasses.field(default="", compare=False)
+    owner_wants_notices: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def from_view(cls, view: Mapping[str, Any]) -> Self:
+        metadata = view.get("metadata") or {}
         return cls(
             id=view["id"],
             name=view["name"],
@@ -64,6 +68,8 @@ class Server:
             launched=view.get("OS-SRV-USG:launched_at") or "",
             image=view["image"]["id"] if view["image"] else "",
             trusted_certificates=bool(view.get("trusted_image_certificates")),
+            notice=metadata.get(notices.KEY, ""),
+            owner_wants_notices=notices.is_true(metadata.get(notices.OPT_IN, "")),
         )
 
     @property
@@ -95,6 +101,10 @@ class Server:
     @property
     def extra_specs(self) -> Mapping[str, str]:
         return dict(self.flavor.get("extra_specs", {}))
+
+    @property
+    def wants_notices(self) -> bool:
+        return notices.wanted(self.extra_specs, by_owner=self.owner_wants_notices)
 
     def rank(self, settings: priority.PrioritySettings) -> priority.Rank:
         name = self.flavor["original_name"]

@@ -6,6 +6,7 @@ import enum
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from oslo_log import log
 
@@ -95,7 +96,20 @@ class Event:
         return self.kind in ALERTS
 
 
+class ServerFacts(NamedTuple):
+    """What a notification adds about its server."""
+
+    project: str
+    priority: int
+    #: Where it is at present.
+    host: str | None
+
+
+#: Takes a server's ID, and returns None if Nova has no record of it.
+Describer = Callable[[str], ServerFacts | None]
+
 _listeners: list[Callable[[Event], None]] = []
+_describers: list[Describer] = []
 
 
 def emit(
@@ -134,6 +148,20 @@ def listening(listener: Callable[[Event], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+@contextlib.contextmanager
+def describing(describe: Describer) -> Iterator[None]:
+    """Let this function look up the servers of this process's notifications."""
+    _describers.append(describe)
+    try:
+        yield
+    finally:
+        _describers.remove(describe)
+
+
+def describer() -> Describer | None:
+    return next(reversed(_describers), None)
 
 
 def server_label(name: str, server: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from nova.api.validation.extra_specs import base
 
-from nova_uniserver.policy import priority
+from nova_uniserver.policy import notices, priority
 
 
 def register() -> list[Any]:
@@ -18,5 +18,15 @@ def register() -> list[Any]:
                 "min": priority.LOWEST,
                 "max": priority.HIGHEST,
             },
-        )
+        ),
+        base.ExtraSpecValidator(
+            name=notices.OPT_IN,
+            description="Whether servers of this flavor get notices in their metadata.",
+            value={"type": bool, "description": "Whether they get notices."},
+        ),
+        base.ExtraSpecValidator(
+            name=notices.SECONDS,
+            description="The time between a notice and a migration or an eviction.",
+            value={"type": int, "description": "Seconds.", "min": 0},
+        ),
     ]
