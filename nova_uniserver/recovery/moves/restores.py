@@ -60,6 +60,8 @@ class Restores:
         #: The victims' loop replaces these two as a whole.
         self._evicted: Sequence[Evicted] = ()
         self._placed: Mapping[str, Server] = {}
+        #: How many servers await their restore. None until they have been listed.
+        self.waiting: int | None = None
         #: By server, the hosts that have shown room ever since its last try.
         self._tried: dict[str, frozenset[str]] = {}
         #: By server, when its last request ended. A case that was read before is stale.
@@ -78,6 +80,7 @@ class Restores:
             if on_host and each.rank(self._priorities).marked:
                 placed[each.id] = each
         self._placed, self._evicted, self._due = placed, evicted, -math.inf
+        self.waiting = len(evicted)
 
     def observe(self, draining: Sequence[Request], now: float) -> Offer:
         """Return the restore that is under way, or else the next one, if it is due."""
