@@ -1,4 +1,4 @@
-"""Writes notices into servers' metadata, and reads what notifications say of a server."""
+"""Writes notices into servers' metadata, and finds the server of a notification."""
 
 import secrets
 from http import HTTPStatus
@@ -28,4 +28,6 @@ def remove(api: ComputeApi, server: str) -> None:
 
 def server_even_if_deleted(api: ComputeApi, server: str) -> Server | None:
     query = {"uuid": server, "deleted": "true"}
-    return api.server(server) or next((s for s in api.servers(query) if s.id == server), None)
+    return api.server(server) or next(
+        (s for s in api.servers(query) if s.id == server), None
+    )

@@ -114,7 +114,7 @@ def wanted(extra_specs: Mapping[str, str], *, by_owner: bool) -> bool:
 
 
 def promise(extra_specs: Mapping[str, str], limit: float, *, runs: bool) -> float:
-    """Return the seconds that a server gets. A guest that is off has nothing to save."""
+    """Return the seconds that a server gets. A guest that is off gets none."""
     return min(_seconds(extra_specs), limit) if runs else 0
 
 
@@ -182,9 +182,9 @@ class PastAction(NamedTuple):
 def afterwards(
     actions: Sequence[PastAction], now: float, *, runs: bool
 ) -> Notice | None:
-    """Return the notice of a recent evacuation or restart. The actions are newest first.
+    """Return the notice of a recent evacuation or restart, if there was one.
 
-    It follows from the actions alone, so a successor writes the same notice.
+    It follows from the actions alone, newest first, so a successor writes the same.
     """
     for each in actions:
         ours = each.by is Requester.US and not each.failed

@@ -96,7 +96,9 @@ class ServerLookup:
         try:
             found = describe(server)
         except Exception as error:
-            LOG.warning("Cannot look up server %s for a notification: %s", server, error)
+            LOG.warning(
+                "Cannot look up server %s for a notification: %s", server, error
+            )
             self._not_before = clock.monotonic() + _LOOKUP_PAUSE
             return None
         if found:
