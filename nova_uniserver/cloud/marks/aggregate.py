@@ -15,6 +15,7 @@ from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import FORMAT, published_settings
 from nova_uniserver.exception import Refused
+from nova_uniserver.policy.notices import Notice
 from nova_uniserver.policy.recovery.zones import ZoneLoss
 
 #: The aggregate that holds all marks but a rack's, unless it has been renamed. It has
@@ -180,6 +181,7 @@ _KINDS = {
     RecoveryReport: "report",
     Trust: "trust",
     Block: "block",
+    Notice: "notice",
     Maintenance: "maintenance",
     MaintenanceEnd: "maintenance_end",
 }
@@ -210,6 +212,8 @@ class Marks:
         default_factory=dict
     )
     report: RecoveryReport | None = dataclasses.field(default=None, compare=False)
+    #: By server, the notices of drains.
+    notices: Mapping[str, Notice] = dataclasses.field(default_factory=dict)
     #: When they were read. Whether a mark has expired is judged by this time.
     read_at: float = dataclasses.field(default_factory=clock.now, compare=False)
 
@@ -259,6 +263,7 @@ class MarkStore:
             trust=_all(Trust, metadata, bad),
             confirmations=_all(Confirmation, metadata, bad),
             blocks=_all(Block, metadata, bad),
+            notices=_all(Notice, metadata, bad),
             maintenance=maintenance,
             maintenance_ends=_all(MaintenanceEnd, metadata, bad),
             report=_all(RecoveryReport, metadata, []).get(FLEET),
