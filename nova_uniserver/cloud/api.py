@@ -42,6 +42,13 @@ class Api:
                 self._user = self.access.session.get_user_id()
         return self._user or ""
 
+    def user_name(self) -> str:
+        """Return the name of the user, or the ID if the login does not tell it."""
+        user, session = self.user(), self.access.session
+        with contextlib.suppress(AttributeError, KeyError):
+            return session.auth.get_access(session).username or user
+        return user
+
     def project(self) -> str:
         self.user()
         return self.access.session.get_project_id() or ""
@@ -73,9 +80,20 @@ class Api:
                 return answer
         return self._translator(method, path, body)
 
-    def send(self, version: str, method: str, path: str, body: Any = None) -> Any:
+    def send(
+        self,
+        version: str,
+        method: str,
+        path: str,
+        body: Any = None,
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
         """Send one request at this microversion, without any translation."""
         access, headers = self.access, {"Accept": "application/json"}
+        if request_id:
+            headers["X-OpenStack-Request-ID"] = request_id
         if version:
             headers["OpenStack-API-Version"] = f"{self._service} {version}"
         with reaching(f"the {self._service} API or Keystone"):
@@ -87,7 +105,7 @@ class Api:
                 endpoint_override=self._endpoint,
                 endpoint_filter=endpoint_filter(access, self._service),
                 raise_exc=False,
-                timeout=self.timeout(method, path),
+                timeout=timeout or self.timeout(method, path),
             )
         status = response.status_code
         if status < HTTPStatus.BAD_REQUEST:

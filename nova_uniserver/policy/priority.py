@@ -1,4 +1,4 @@
-"""A server's priority and exemption, which only its flavor and project decide."""
+"""A server's priority and exemption, which its flavor, its project or an admin sets."""
 
 import dataclasses
 import re
@@ -6,6 +6,10 @@ from collections.abc import Mapping
 
 EXTRA_SPEC = "uniserver:priority"
 LOWEST, HIGHEST = 0, 3
+#: What an admin has set for one server. These are in its own copy of its flavor.
+OWN_PRIORITY, OWN_EXEMPT = "uniserver:server_priority", "uniserver:server_exempt"
+#: In the stats of a host that keeps those when a server is resized.
+KEEPS_OVERRIDES = "uniserver_keeps_overrides"
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 
@@ -36,7 +40,9 @@ def rank(
     project: str,
     settings: PrioritySettings,
 ) -> Rank:
-    mark = parse(extra_specs.get(EXTRA_SPEC, ""))
+    mark = parse(extra_specs.get(OWN_PRIORITY, ""))
+    if mark is None:
+        mark = parse(extra_specs.get(EXTRA_SPEC, ""))
     if mark is None:
         mark = settings.by_flavor.get(flavor)
     priority = settings.default if mark is None else mark
@@ -45,9 +51,24 @@ def rank(
         priority,
         high=priority >= settings.high_threshold,
         marked=mark is not None,
-        exempt=flavor in settings.exempt_flavors
+        exempt=extra_specs.get(OWN_EXEMPT) == "true"
+        or flavor in settings.exempt_flavors
         or (bool(projects) and project_id(project or "") in projects),
     )
+
+
+def overrides(extra_specs: Mapping[str, str]) -> dict[str, str]:
+    """Return the extra specs that an admin has set for this one server."""
+    return {k: extra_specs[k] for k in (OWN_PRIORITY, OWN_EXEMPT) if k in extra_specs}
+
+
+def with_overrides(
+    extra_specs: Mapping[str, str], wanted: Mapping[str, str | None]
+) -> dict[str, str]:
+    """Return the extra specs with no other overrides than these. None is unset."""
+    own = overrides(extra_specs)
+    flavors = {k: v for k, v in extra_specs.items() if k not in own}
+    return flavors | {k: v for k, v in wanted.items() if v is not None}
 
 
 def project_id(text: str) -> str:
