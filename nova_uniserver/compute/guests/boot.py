@@ -22,6 +22,7 @@ from nova_uniserver.compat import records as compat
 from nova_uniserver.compute import files
 from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.evacuation.rejoin import INTERVAL
+from nova_uniserver.compute.guests import owners
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.compute.migration import connections
 from nova_uniserver.exception import Unreachable
@@ -286,6 +287,8 @@ class GuestStarter(Collaborator):
                 instance.save(expected_vm_state=[state], expected_task_state=[None])
             except exception.InstanceUpdateConflict:
                 return False
+            if start.why is _BOOTED:
+                owners.record_start_after_boot(instance)
         if start.announce:
             start.announce()
             start.announce = None

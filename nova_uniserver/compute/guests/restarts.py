@@ -17,6 +17,7 @@ from nova.compute import power_state
 from nova_uniserver import clock
 from nova_uniserver.cloud import records, times
 from nova_uniserver.compute.collaborator import Collaborator
+from nova_uniserver.compute.guests import owners
 from nova_uniserver.compute.guests.boot import START_TIMEOUT
 from nova_uniserver.policy.health import guests
 from nova_uniserver.policy.health.guests import (
@@ -254,6 +255,7 @@ class GuestRestarts(Collaborator):
                 self._announced.add(server)
             if step is Step.RESET:
                 self._domains.reset(server)
+            owners.mark_changed(instance)
             text = f"has reset {label}, because {why}"
             executor.report(Kind.RESTARTED, text, server, reason=why.code)
             executor.clear_alerts(_topic(server))

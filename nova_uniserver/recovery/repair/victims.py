@@ -17,6 +17,7 @@ from nova_uniserver.policy.recovery import restore
 from nova_uniserver.policy.recovery.restore import ENTRY_PREFIX, VictimCase, VictimNeed
 from nova_uniserver.policy.repair.allocations import may_be_stuck
 from nova_uniserver.recovery.moves.restores import Evicted, Restores
+from nova_uniserver.recovery.notices import NoticeUpkeep
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.recovery.repair.changed_servers import ChangedServers
 from nova_uniserver.recovery.repair.snapshots import Snapshots
@@ -35,6 +36,7 @@ class Victims:
     priorities: PrioritySettings
     settings: restore.RecoverySettings
     snapshots: Snapshots
+    notices: NoticeUpkeep | None = None
 
     def __post_init__(self) -> None:
         self._changes = ChangedServers(self.compute)
@@ -76,6 +78,8 @@ class Victims:
         self.restores.notice(changed.values(), list(self._evicted.values()))
         if self._evicted:
             self.wake_moves()
+        if self.notices:
+            self.notices.run(changed.values())
         if outages:
             raise outages[0]
         return self.settings.interval
