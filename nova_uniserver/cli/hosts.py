@@ -7,12 +7,10 @@ from nova_uniserver.cli import arguments, fleet, output
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.lifecycle import State
 
-# The columns of two tables.
 _LIST = (
     *("host", "service", "state", "since", "reason", "margins", "blind", "dry_run"),
     *("storage", "paused", "quarantined", "servers", "drain"),
 )
-_PLAN = ("server", "name", "priority", "host", "outcome", "destination", "reason")
 
 
 class HostList(fleet.OverviewCommand, output.Table):
@@ -46,27 +44,12 @@ class HostPlan(fleet.OverviewCommand, output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.status.plans import HostPlanner
+        from nova_uniserver.status.plans import HostPlanner, PlanRow
 
         overview = self.overview(parsed_args)
         host = fleet.host(overview.hosts, parsed_args.host)
         planner = HostPlanner(overview.api, overview.hosts, overview.options)
-        rows: list[tuple[Any, ...]] = []
-        for each in planner.of(host):
-            server, outcome = each.server, each.outcome
-            who = (server.id, server.name, each.priority, host.name)
-            if outcome is None:
-                rows.append((*who, "left", None, "it is not meant to run"))
-            elif outcome.destination is None:
-                rows.append((*who, "stranded", None, outcome.reason))
-            else:
-                rows.append((*who, "evacuated", outcome.destination, None))
-                evicted = ("evicted", None, f"it makes room for {server.id}")
-                rows += [
-                    (v.id, v.name, v.rank.priority, outcome.destination, *evicted)
-                    for v in outcome.victims
-                ]
-        return _PLAN, rows
+        return PlanRow._fields, planner.rows(host)
 
 
 class HostConfirm(fleet.FleetCommand, output.Table):

@@ -2,37 +2,43 @@
 
 import dataclasses
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from concurrent import futures
 from http import HTTPStatus
+from typing import NamedTuple
 
 from oslo_config import cfg
 
 from nova_uniserver import clock, conf
-from nova_uniserver.cloud import marks, times
 from nova_uniserver.cloud.api import suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.features import FeatureReader
-from nova_uniserver.cloud.marks import charges
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused
+from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import evacuation, what_if
 from nova_uniserver.policy.recovery.evacuation import EvacuationNeed
-from nova_uniserver.policy.recovery.what_if import MovingServer, Outcome, ServerGroup
+from nova_uniserver.policy.recovery.what_if import (
+    Destination,
+    MovingServer,
+    Outcome,
+    ServerGroup,
+)
 from nova_uniserver.policy.scheduling import eviction_decision as decision
 from nova_uniserver.policy.scheduling import eviction_plan, stores
-from nova_uniserver.policy.scheduling.budget import Account
 from nova_uniserver.policy.scheduling.eviction_decision import HostSnapshot, HostUsage
-from nova_uniserver.policy.scheduling.preemption import CAP_WINDOW, SpecialNeeds
+from nova_uniserver.policy.scheduling.eviction_plan import Resources
+from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
 from nova_uniserver.policy.scheduling.stores import Match
-from nova_uniserver.policy.scheduling.victims import low_priority
+from nova_uniserver.status import evictions
 from nova_uniserver.status.evacuees import Evacuee, EvacueeReader
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.zone_ties import PINNED_ZONE
 
-_READERS = 8
+#: The calls that a command makes at once.
+READERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +47,17 @@ class PlannedServer:
     priority: int
     #: None for a server that stays as it is, which is no loss.
     outcome: Outcome | None
+
+
+class PlanRow(NamedTuple):
+    server: str
+    name: str
+    priority: int
+    host: str
+    #: One of "evacuated", "stranded", "left" and "evicted".
+    outcome: str
+    destination: str | None
+    reason: str | None
 
 
 class HostPlanner:
@@ -56,6 +73,9 @@ class HostPlanner:
         self._preemption = conf.preemption.settings(options)
         self._options, self._features = options, FeatureReader(compute)
         self._with_traits = functools.cache(self._read_providers)
+        self._suitable = functools.cache(self._find_suitable)
+        self._rule = conf.placement.settings(options)
+        self._paused = {name for name, host in hosts.items() if host.paused_until}
 
     @functools.cached_property
     def servers(self) -> Mapping[str | None, list[Server]]:
@@ -71,7 +91,7 @@ class HostPlanner:
         With hindered false, whatever would prevent the host's fencing is ignored.
         """
         dry_run, now = self._options.uniserver.dry_run, clock.now()
-        unfenced = _why_not_fenced(host, dry_run) if hindered else ""
+        unfenced = str(why_not_fenced(host, dry_run) or "") if hindered else ""
         environment = conf.auth.environment(self._options)
         evacuees = EvacueeReader(
             self._compute, self._priorities, environment, thorough=True
@@ -89,7 +109,7 @@ class HostPlanner:
             elif why := unfenced or str(verdict.obstacle or ""):
                 outcomes[each.server.id] = Outcome(None, reason=why)
             else:
-                moving.append(self._moving_server(each, host))
+                moving.append(self._inspect(each, host))
         if moving:
             outcomes |= self._predict(moving, self._destinations(host))
         planned = (
@@ -98,65 +118,107 @@ class HostPlanner:
         )
         return sorted(planned, key=lambda each: (-each.priority, each.server.id))
 
+    def rows(self, host: HostOverview) -> list[PlanRow]:
+        """Return the plan with a row for each of its servers, and for each victim."""
+        rows = []
+        for each in self.of(host):
+            server, outcome = each.server, each.outcome
+            who = (server.id, server.name, each.priority, host.name)
+            if outcome is None:
+                rows.append(PlanRow(*who, "left", None, "it is not meant to run"))
+            elif (destination := outcome.destination) is None:
+                rows.append(PlanRow(*who, "stranded", None, outcome.reason))
+            else:
+                rows.append(PlanRow(*who, "evacuated", destination, None))
+                evicted = ("evicted", None, f"it makes room for {server.id}")
+                rows += [
+                    PlanRow(v.id, v.name, v.rank.priority, destination, *evicted)
+                    for v in outcome.victims
+                ]
+        return rows
+
+    def situation(
+        self, newcomer: decision.Newcomer, past: decision.PastEvictions | None = None
+    ) -> decision.Situation:
+        """Return all that the scheduler's decision rests on, apart from the hosts."""
+        return decision.Situation(
+            newcomer,
+            self._rule,
+            self._preemption,
+            past=past or decision.PastEvictions(),
+            paused_hosts=self._paused,
+        )
+
+    def snapshot(self, host: HostOverview) -> HostSnapshot:
+        """Return a host's room and servers. That takes two calls to placement."""
+        api, provider = self._placement, host.provider
+        environment = conf.auth.environment(self._options, host.status.verifies_images)
+        servers = self.servers.get(host.name, ())
+        return HostSnapshot(
+            host.name,
+            host.status,
+            HostUsage(api.inventories(provider), api.consumers(provider)),
+            [each.resident(self._priorities, environment) for each in servers],
+            quarantined=bool(host.quarantined_until),
+        )
+
+    def snapshots(
+        self, hosts: Iterable[HostOverview], readers: int = READERS
+    ) -> list[HostSnapshot]:
+        """Return the snapshots of these hosts, and read this many at once."""
+        if readers == 1:
+            return list(map(self.snapshot, hosts))
+        # The threads must not each list the servers.
+        _ = self.servers
+        with futures.ThreadPoolExecutor(readers) as pool:
+            return list(pool.map(self.snapshot, hosts))
+
+    def moving_server(
+        self,
+        each: Evacuee,
+        source: HostOverview,
+        held: Mapping[str, Resources],
+        zone: str | None,
+    ) -> MovingServer:
+        """Return what a server needs, given its allocation by provider and its zone."""
+        server, specs = each.server, each.server.extra_specs
+        store = "" if server.on_volumes else source.status.store
+        hosts, unproven = self._suitable(store, zone, self._providers(specs))
+        return MovingServer(
+            server.id,
+            each.case.rank,
+            # In a migration, the allocation is on the other host already.
+            held.get(source.provider) or eviction_plan.total(held.values()),
+            hosts,
+            self.groups.get(server.id),
+            SpecialNeeds.of_flavor(specs),
+            # The scheduler cannot make room on several providers for one server.
+            free_room_only=len(held) != 1 or evacuation.waits_for_free_room(each.case),
+            unproven=unproven,
+            project=server.project,
+        )
+
     def _predict(
-        self, moving: list[MovingServer], hosts: list[HostSnapshot]
+        self, moving: list[MovingServer], hosts: list[Destination]
     ) -> Mapping[str, Outcome]:
         """Plan until each victim's past and obstacles have been read, which is slow."""
-        past, options = decision.PastEvictions(), self._options
-        settings = conf.placement.settings(options), self._preemption
-        paused = {name for name, host in self._hosts.items() if host.paused_until}
-
-        def situation(newcomer: decision.Newcomer) -> decision.Situation:
-            return decision.Situation(
-                newcomer, *settings, past=past, paused_hosts=paused
-            )
-
+        past, api, options = decision.PastEvictions(), self._compute, self._options
         while True:
+            situation = functools.partial(self.situation, past=past)
             weight = options.uniserver.weight_multiplier
             outcomes = what_if.predict(moving, hosts, situation, weight)
             chosen = {each.id for found in outcomes.values() for each in found.victims}
             if not (unread := chosen - past.last_evicted.keys()):
                 return outcomes
+            used = past.used
+            if not past.last_evicted:
+                used = evictions.of_last_hour(api, options, READERS)
+            last = {server: evictions.last_time(api, server) for server in unread}
             past = decision.PastEvictions(
-                past.used if past.last_evicted else self._last_hour(),
-                {**past.last_evicted, **{s: self._last_evicted(s) for s in unread}},
+                used,
+                {**past.last_evicted, **last},
                 past.spared.union(filter(self._has_obstacle, unread)),
             )
-
-    def _last_hour(self) -> Mapping[Account, int]:
-        """Return the evictions that count against the cap, with all projects as one.
-
-        Each server that has changed and is a possible victim costs a call.
-        """
-        since = clock.now() - CAP_WINDOW
-        changed = self._compute.servers(times.changes_since(since))
-
-        def accounts(server: Server) -> Iterator[Account]:
-            for started, request, _ in self._evictions(server.id):
-                if started > since:
-                    events = self._compute.events(server.id, request)
-                    note = next((each.get("traceback") for each in events), None)
-                    yield charges.decode(note, request)
-
-        settings, priorities = self._preemption, self._priorities
-        low = [
-            each for each in changed if low_priority(each.rank(priorities), settings)
-        ]
-        with futures.ThreadPoolExecutor(_READERS) as pool:
-            return sum(pool.map(Counter, map(accounts, low)), Counter[Account]())
-
-    def _last_evicted(self, server: str) -> float:
-        return max(
-            (when for when, _, went in self._evictions(server) if went), default=0
-        )
-
-    def _evictions(self, server: str) -> list[tuple[float, str, bool]]:
-        """Return the time and request ID of each eviction, and whether it succeeded."""
-        return [
-            (times.seconds(a["start_time"]), a["request_id"], not a["message"])
-            for a in self._compute.actions_if_any(server)
-            if a["action"] == marks.EVICT_ACTION
-        ]
 
     def _has_obstacle(self, victim: str) -> bool:
         server = next(s for on in self.servers.values() for s in on if s.id == victim)
@@ -165,37 +227,29 @@ class HostPlanner:
         features = self._features.read(server)
         return bool(server.resident(self._priorities, environment, features).obstacle)
 
-    def _moving_server(self, each: Evacuee, source: HostOverview) -> MovingServer:
-        server, specs = each.server, each.server.extra_specs
-        claim = self._placement.claim(server.id)
+    def _inspect(self, each: Evacuee, source: HostOverview) -> MovingServer:
+        claim = self._placement.claim(each.server.id)
         held = claim.resources if claim else {}
-        store = "" if server.on_volumes else source.status.store
-        zone, providers = self._zone(server, source), self._providers(specs)
+        return self.moving_server(each, source, held, self._zone(each.server, source))
+
+    def _find_suitable(
+        self, store: str, zone: str | None, providers: frozenset[str] | None
+    ) -> tuple[frozenset[str], frozenset[str]]:
+        """Return the hosts that have all three, and those whose store is assumed."""
         published = {host.status.store for host in self._hosts.values()}
         matches = {
-            name: stores.match(store, host.status.store, published)
-            for name, host in self._hosts.items()
-            if store
+            each: stores.match(store, each, published) if store else Match.PROVEN
+            for each in published
         }
-        return MovingServer(
-            server.id,
-            each.case.rank,
-            # In a migration, the allocation is on the other host already.
-            held.get(source.provider) or eviction_plan.total(held.values()),
-            {
-                host.name
-                for host in self._hosts.values()
-                if matches.get(host.name) is not Match.NONE
-                and zone in (None, host.service.zone)
-                and (providers is None or host.provider in providers)
-            },
-            self._groups.get(server.id),
-            SpecialNeeds.of_flavor(specs),
-            # The scheduler cannot make room on several providers for one server.
-            free_room_only=len(held) != 1 or evacuation.waits_for_free_room(each.case),
-            unproven={name for name in matches if matches[name] is Match.ASSUMED},
-            project=server.project,
-        )
+        found = {
+            name: matches[host.status.store]
+            for name, host in self._hosts.items()
+            if matches[host.status.store] is not Match.NONE
+            and zone in (None, host.service.zone)
+            and (providers is None or host.provider in providers)
+        }
+        assumed = (name for name, match in found.items() if match is Match.ASSUMED)
+        return frozenset(found), frozenset(assumed)
 
     def _zone(self, server: Server, source: HostOverview) -> str | None:
         with suppress_refusal(HTTPStatus.NOT_ACCEPTABLE, HTTPStatus.NOT_FOUND):
@@ -220,7 +274,7 @@ class HostPlanner:
             return frozenset()
 
     @functools.cached_property
-    def _groups(self) -> dict[str, ServerGroup]:
+    def groups(self) -> dict[str, ServerGroup]:
         """The server groups by member, except the soft ones, which forbid nothing."""
         placed = {s.id: s for host in self._hosts for s in self.servers.get(host, ())}
         found: dict[str, ServerGroup] = {}
@@ -228,37 +282,29 @@ class HostPlanner:
             if view["policy"] in ("affinity", "anti-affinity"):
                 most = int(view["rules"].get("max_server_per_host", 1))
                 apart = view["policy"] == "anti-affinity"
-                members = frozenset(placed.keys() & view["members"])
+                members = frozenset(m for m in view["members"] if m in placed)
                 stopped = frozenset(m for m in members if placed[m].state == "stopped")
                 group = ServerGroup(members, most if apart else None, stopped)
                 found |= dict.fromkeys(members, group)
         return found
 
-    def _destinations(self, source: HostOverview) -> list[HostSnapshot]:
+    def _destinations(self, source: HostOverview) -> list[Destination]:
         others = [h for h in self._hosts.values() if h.usable and h is not source]
-        servers, api, priorities = self.servers, self._placement, self._priorities
-
-        def read(host: HostOverview) -> HostSnapshot:
-            return HostSnapshot(
-                host.name,
-                host.status,
-                HostUsage(api.inventories(host.provider), api.consumers(host.provider)),
-                [each.resident(priorities) for each in servers.get(host.name, ())],
-                quarantined=bool(host.quarantined_until)
-                or (host.rack is not None and host.rack == source.rack),
-            )
-
-        with futures.ThreadPoolExecutor(_READERS) as pool:
-            return list(pool.map(read, others))
+        mates = {h.name for h in others if source.rack and h.rack == source.rack}
+        return [
+            Destination(each._replace(quarantined=True) if each.name in mates else each)
+            for each in self.snapshots(others)
+        ]
 
 
-def _why_not_fenced(host: HostOverview, dry_run: bool) -> str:
+def why_not_fenced(host: HostOverview, dry_run: bool) -> Reason | None:
+    """Return why the host would not be fenced, even with a fence device that works."""
     if dry_run:
-        return "the recovery service is in a dry run"
+        return Reason("recovery_dry_run", "the recovery service is in a dry run")
     if host.paused_until:
-        return "its host is paused"
+        return Reason("host_paused", "its host is paused")
     # Only if a host announces its clean stops can its death be recognised.
     announces = host.summary is not None and host.summary.announces_stop
     if host.service.disabled_by_operator and not announces:
-        return "its host is disabled, and so is never fenced"
-    return ""
+        return Reason("host_disabled", "its host is disabled, and so is never fenced")
+    return None

@@ -48,7 +48,7 @@ def outcomes(priorities, hosts, settings=SETTINGS, past=None, paused=(), **more)
         facts = {"past": past or PastEvictions(), "paused_hosts": paused}
         return Situation(newcomer, RULE, settings, **facts)
 
-    found = what_if.predict(movers, hosts, situation, 100)
+    found = what_if.predict(movers, map(what_if.Destination, hosts), situation, 100)
     return [
         (found[m.id].destination, *(v.id for v in found[m.id].victims)) for m in movers
     ]
