@@ -76,19 +76,7 @@ class EvacueeReader:
             if last and last.server == server and _is_stable(last, record):
                 found[server.id] = last
                 continue
-            case = EvacuationCase(
-                host,
-                record.since,
-                server.rank(self.priorities),
-                server.state,
-                server.task,
-                off=server.off,
-                local_disk=False,
-                environment=self.environment,
-                # Of the releases that we support, the same ones can do both.
-                can_arrive_stopped=self.compute.is_newer_than_ocata(),
-            )
-            each = Evacuee(server, case)
+            each = Evacuee(server, self._case(host, record.since, server))
             plain = server.state == "active" and server.running and not server.task
             try:
                 each = self._with_request(self._with_disks(each, last, shared))
@@ -108,6 +96,18 @@ class EvacueeReader:
                     )
         self._known[host] = self._with_zone_ties(host, record, found)
         return self.last(host)
+
+    def as_listed(self, server: Server, *, shared: bool) -> Evacuee:
+        """Return a server as far as Nova's list shows it, without any call.
+
+        Shared tells whether its host has published a store.
+        """
+        case = dataclasses.replace(
+            self._case(server.host or "", clock.now(), server),
+            local_disk=not (server.on_volumes or shared),
+            features=server.features(),
+        )
+        return Evacuee(server, case)
 
     def last(self, host: str) -> list[Evacuee]:
         """Return the host's servers as they were last read, without any call."""
@@ -151,6 +151,20 @@ class EvacueeReader:
             for state in known.intersection(marks.STATE_TRAITS.values())
             for name in self._placement.providers(state, *acting).values()
         }
+
+    def _case(self, host: str, since: float, server: Server) -> EvacuationCase:
+        return EvacuationCase(
+            host,
+            since,
+            server.rank(self.priorities),
+            server.state,
+            server.task,
+            off=server.off,
+            local_disk=False,
+            environment=self.environment,
+            # Of the releases that we support, the same ones can do both.
+            can_arrive_stopped=self.compute.is_newer_than_ocata(),
+        )
 
     def _with_zone_ties(
         self, host: str, record: RecoveryRecord, found: dict[str, Evacuee]

@@ -6,6 +6,8 @@ import socket
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from oslo_config import cfg
+
 from nova_uniserver import conf
 from nova_uniserver.cloud import times
 from nova_uniserver.cloud.compute import MIGRATION_USERS, RECENT, ComputeApi, migration
@@ -56,13 +58,24 @@ class _FleetLists(ComputeApi):
 class FleetOverview:
     """The fleet, judged by the services' published options, or else by nova.conf."""
 
-    def __init__(self, api: ComputeApi, config_files: Sequence[str]) -> None:
-        self.api, self.options = api, conf.load(nova.files(config_files))
+    def __init__(
+        self,
+        api: ComputeApi,
+        config_files: Sequence[str] = (),
+        *,
+        options: cfg.ConfigOpts | None = None,
+    ) -> None:
+        """Given options, it reads no file. It overrides them with the published."""
+        self.api = api
+        self.options = (
+            conf.load(nova.files(config_files)) if options is None else options
+        )
         self.marks = self._adopt_published_options()
         self.hosts = hosts.hosts(api, self.marks)
         self._servers = ServerStatusReader(api, self.marks, self.hosts, self.options)
         self._priorities = conf.priority.settings(self.options)
-        self._warn_of_other_rules()
+        if options is None:
+            self._warn_of_other_rules()
 
     def describe_all(self) -> list[dict[str, Any]]:
         """Return the fields of all hosts, worst first, without a call for each host."""

@@ -1,0 +1,211 @@
+"""The state of the whole fleet in a few lines. It makes no call for a single server."""
+
+import dataclasses
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from nova_uniserver import conf
+from nova_uniserver.cloud.marks import published_settings
+from nova_uniserver.cloud.marks.aggregate import Marks, RecoveryStage
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.reasons import Reason
+from nova_uniserver.policy.recovery import drain
+from nova_uniserver.status import settings_in_force
+from nova_uniserver.status.capacity import TIME_LIMIT, CapacityReader
+from nova_uniserver.status.hosts import HostOverview
+from nova_uniserver.status.overview import FleetOverview
+
+#: Seconds after which the recovery service renews its report.
+REPORT_INTERVAL = 15.0
+# A report that is older than this, or as far in the future, proves nothing.
+_REPORT_LIFETIME = 3 * REPORT_INTERVAL
+# Without these loops no dead host is recovered.
+_VITAL = {"watch", "moves"}
+# Up to this many hosts in trouble, the servers of each are listed by themselves.
+_FEW_HOSTS = 20
+
+
+class RecoveryState(enum.StrEnum):
+    ACTIVE = "active"
+    PAUSED = "paused"
+    #: It reports, but does not do all of its work.
+    IMPAIRED = "impaired"
+    SILENT = "silent"
+    #: It is of a release that does not report.
+    UNKNOWN = "unknown"
+
+
+class RecoveryStatus(NamedTuple):
+    state: RecoveryState
+    text: str
+    #: Where and when the last report was written.
+    host: str | None = None
+    reported: float | None = None
+    #: Whether it is known that no dead host would be recovered.
+    stopped: bool = False
+
+
+class HostTrouble(enum.StrEnum):
+    """The worst comes first. A host counts only under the first that applies."""
+
+    #: It is down with servers that are meant to run, and is not known to be off.
+    UNFENCED = "unfenced"
+    FENCED = "fenced"
+    RETURNING = "returning"
+    STORAGE_LOST = "storage_lost"
+    UNAVAILABLE = "unavailable"
+    UNRELIABLE = "unreliable"
+    DRILL = "drill"
+    #: It is down without such servers, and is neither disabled nor in maintenance.
+    DOWN = "down"
+    BLIND = "blind"
+
+
+class Pause(NamedTuple):
+    #: Empty for the whole fleet.
+    host: str
+    until: float
+    reason: str
+    author: str
+
+
+@dataclasses.dataclass(frozen=True)
+class FleetSummary:
+    recovery: RecoveryStatus
+    hosts: int
+    trouble: Mapping[HostTrouble, Sequence[str]]
+    #: They are meant to run, and are still on a host that is down.
+    servers_down: int
+    #: They still have to leave a failing host.
+    servers_to_drain: int
+    #: None unless the recovery service reports it.
+    servers_evicted: int | None
+    pauses: Sequence[Pause]
+    #: By host, the reason for its maintenance.
+    maintenance: Mapping[str, str]
+    #: By host, why servers would stay down if it died now. None if not checked.
+    unrecoverable: Mapping[str, Reason] | None = None
+    #: What that check has left out, or assumes.
+    unchecked: Sequence[str] = ()
+
+
+def read(
+    overview: FleetOverview, *, plans: bool = True, time_limit: float = TIME_LIMIT
+) -> FleetSummary:
+    """Return the summary. Without plans, it reads only the hosts in trouble."""
+    marks, hosts = overview.marks, overview.hosts
+    capacity, recovery = CapacityReader(overview, time_limit), recovery_status(marks)
+    troubled = [h for h in hosts.values() if h.draining or not h.alive]
+
+    def servers_on(host: str) -> Sequence[Server]:
+        if plans or len(troubled) > _FEW_HOSTS:
+            return capacity.planner.servers.get(host, ())
+        # Nova takes the filter for a pattern.
+        return [s for s in overview.api.servers({"host": host}) if s.host == host]
+
+    priorities, down, to_drain = conf.priority.settings(overview.options), {}, 0
+    for host in troubled:
+        if not host.alive:
+            down[host.name] = sum(map(capacity.must_run, servers_on(host.name)))
+        elif (state := host.status.state) is not State.RELIABLE:
+            ranks = (each.rank(priorities) for each in servers_on(host.name))
+            to_drain += sum(drain.must_leave(r, state) and not r.exempt for r in ranks)
+    report = marks.report if _is_fresh(marks) else None
+    found = FleetSummary(
+        recovery,
+        len(hosts),
+        _troubles(overview, {name for name, count in down.items() if count}),
+        sum(down.values()),
+        to_drain,
+        report.evicted if report else None,
+        pauses(marks),
+        {host: each.reason for host, each in sorted(marks.maintenance.items())},
+    )
+    if not plans:
+        return found
+    stopped = Reason("recovery_stopped", "the recovery service would not act")
+    hopeless, notes = capacity.unrecoverable(stopped if recovery.stopped else None)
+    return dataclasses.replace(found, unrecoverable=hopeless, unchecked=notes)
+
+
+def recovery_status(marks: Marks) -> RecoveryStatus:
+    """Return what the recovery service's last report proves."""
+    report = marks.report
+    if not (report and _is_fresh(marks)):
+        return _without_fresh_report(marks)
+    age = max(0.0, marks.read_at - report.time)
+    state, text = RecoveryState.ACTIVE, f"reported from {report.host} {age:.0f} s ago"
+    faults = [f"it fences no host, as {report.trouble}"] if report.trouble else []
+    if report.stalled:
+        faults.append(f"these loops fail or hang: {', '.join(report.stalled)}")
+    if faults:
+        state, text = RecoveryState.IMPAIRED, "; ".join([*faults, text])
+    elif marks.paused():
+        state = RecoveryState.PAUSED
+    stopped = bool(report.trouble or _VITAL.intersection(report.stalled))
+    return RecoveryStatus(state, text, report.host, report.time, stopped)
+
+
+def _troubles(
+    overview: FleetOverview, occupied: Collection[str]
+) -> dict[HostTrouble, list[str]]:
+    """Return the hosts by their trouble, given those that are down with servers."""
+    found: dict[HostTrouble, list[str]] = {each: [] for each in HostTrouble}
+    for name, host in overview.hosts.items():
+        planned = name in overview.marks.maintenance
+        if trouble := _trouble(host, occupied=name in occupied, planned=planned):
+            found[trouble].append(name)
+    return {trouble: names for trouble, names in found.items() if names}
+
+
+def pauses(marks: Marks) -> list[Pause]:
+    """Return the pauses that are in force, the fleet's first."""
+    return [
+        Pause(host, each.until, each.reason, each.author)
+        for host, each in sorted(marks.pauses.items())
+        if marks.latest_end(each)
+    ]
+
+
+def _trouble(
+    host: HostOverview, *, occupied: bool, planned: bool
+) -> HostTrouble | None:
+    if host.fenced:
+        return HostTrouble.FENCED
+    returning = host.recovery and host.recovery.stage == RecoveryStage.RETURNING
+    # Nova shows a host that is forced down as down. Any other may have died again.
+    if returning and (host.service.up or host.service.forced_down):
+        return HostTrouble.RETURNING
+    if not host.alive:
+        if occupied:
+            return HostTrouble.UNFENCED
+        expected = planned or host.service.disabled_by_operator
+        return None if expected else HostTrouble.DOWN
+    if host.storage_lost:
+        return HostTrouble.STORAGE_LOST
+    if host.summary and host.status.state is not State.RELIABLE:
+        drill = host.summary.drill_ends
+        return HostTrouble.DRILL if drill else HostTrouble(host.status.state.value)
+    return HostTrouble.BLIND if host.status.blind else None
+
+
+def _is_fresh(marks: Marks) -> bool:
+    report = marks.report
+    return report is not None and abs(marks.read_at - report.time) < _REPORT_LIFETIME
+
+
+def _without_fresh_report(marks: Marks) -> RecoveryStatus:
+    report = marks.report
+    for each in settings_in_force.running(marks, published_settings.RECOVERY):
+        if not report or each.time > report.time + _REPORT_LIFETIME:
+            text = f"one on {each.host} has published its options, but does not report"
+            return RecoveryStatus(RecoveryState.UNKNOWN, text, each.host)
+    if not report:
+        text = "none has ever reported; one in a dry run does not"
+        return RecoveryStatus(RecoveryState.SILENT, text, stopped=True)
+    age = marks.read_at - report.time
+    when = f"{age:.0f} s ago" if age > 0 else "in the future; check the clocks"
+    text = f"its last report, from {report.host}, was {when}"
+    return RecoveryStatus(RecoveryState.SILENT, text, report.host, report.time, True)
