@@ -14,7 +14,9 @@ GROUP = "uniserver_preemption"
 OPTS = [
     cfg.ListOpt(
         "preempt_on",
-        item_type=types.String(choices=[each.value for each in Purpose]),
+        item_type=types.String(
+            choices=[p.value for p in Purpose if p is not Purpose.MAINTENANCE]
+        ),
         default=[Purpose.DRAIN.value, Purpose.EVACUATION.value, Purpose.BOOT.value],
         help="What a high-priority server may evict for: drain (ours), evacuation, "
         "boot (also a resize or its owner's unshelve) and move (an operator's "

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from nova_uniserver.cloud import times
-from nova_uniserver.cloud.compute import RECENT, ComputeApi
+from nova_uniserver.cloud.compute import MIGRATION_USERS, RECENT, ComputeApi
+from nova_uniserver.cloud.compute import migration as as_migration
 from nova_uniserver.cloud.features import FeatureReader
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.cloud.placement import PlacementApi
@@ -14,6 +15,7 @@ from nova_uniserver.policy.capabilities import Environment, Features
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.priority import PrioritySettings
+from nova_uniserver.policy.recovery import maintenance
 from nova_uniserver.policy.recovery.drain import (
     GONE,
     MOVING_TASKS,
@@ -70,8 +72,14 @@ class DrainReader:
         priorities: PrioritySettings,
         environment: Environment,
         user: str | None = None,
+        *,
+        brief: bool = False,
     ) -> None:
-        """A command names the recovery service's user. It inspects every server."""
+        """A command names the recovery service's user.
+
+        Its reader inspects every server, or none by itself if it is brief.
+        """
+        self._brief = brief
         self._compute, self._placement = compute, PlacementApi(compute.access)
         self._priorities, self._environment, self._user = priorities, environment, user
         self._groups = AffinityGroups(compute, once=user is not None)
@@ -107,7 +115,7 @@ class DrainReader:
         groups = self._groups.by_member(views)
         here = {groups[server] for server in views if server in groups}
         begun = {
-            group
+            (group, each.id)
             for member, group in (groups.items() if here else ())
             if group in here and member not in views
             for each in self._departures_of(member, host, departures)
@@ -118,12 +126,12 @@ class DrainReader:
         servers = []
         for view in views.values():
             group = groups.get(view.id)
-            if group or self._user is not None:
+            if (group or self._user is not None) and not self._brief:
                 self.inspect(view)
             server = self._server(view, reading, summary, now)
-            servers.append(
-                dataclasses.replace(server, group=group, follows=group in begun)
-            )
+            left = max((number for each, number in begun if each == group), default=0)
+            follows = bool(left) and not self._arrived_after(left, view)
+            servers.append(dataclasses.replace(server, group=group, follows=follows))
         cold = [m for m in departures if m.kind == migrations.COLD and self.is_ours(m)]
         unconfirmed = [each.server for each in cold if each.status == "finished"]
         busy = any(each.move or each.task in MOVING_TASKS for each in servers) or any(
@@ -136,12 +144,15 @@ class DrainReader:
 
         That takes several calls, so a drain does it only when the server's turn comes.
         """
-        if self._inspected.get(view.id, (None,))[0] == view:
+        if self.has_inspected(view):
             return False
         has, environment = self._feature_reader.read(view), self._environment
         self._inspected[view.id] = view, has
         known = _obstacles(view, view.features(), environment)
         return has.direct_ports or _obstacles(view, has, environment) != known
+
+    def has_inspected(self, view: Server) -> bool:
+        return self._inspected.get(view.id, (None,))[0] == view
 
     def is_ours(self, migration: Migration) -> bool:
         """Return whether the recovery service has requested this drain."""
@@ -203,6 +214,15 @@ class DrainReader:
         if len(departures) < RECENT:
             return [each for each in departures if each.server == server]
         return self._compute.departures(source_compute=host, instance_uuid=server)
+
+    def _arrived_after(self, departure: int, view: Server) -> bool:
+        """Return whether it came after that migration, as in its group's return."""
+        return any(
+            each["id"] > departure
+            and each["dest_compute"] == view.host != each["source_compute"]
+            and each["status"] not in migrations.UNDONE
+            for each in self._compute.migrations(instance_uuid=view.id)
+        )
 
     def _features(self, view: Server) -> Features:
         known = self._inspected.get(view.id)
@@ -298,6 +318,33 @@ class DrainReader:
             and self.is_ours(each)
             for step in self._compute.events_of(each)
         )
+
+
+def visitors(compute: ComputeApi, host: str) -> list[Server]:
+    """Return the servers with an allocation on a host that are on it, or may soon be.
+
+    Each costs a call. An allocation that a server has left behind does not count.
+    """
+    found = filter(None, map(compute.server, sorted(compute.consumers_on(host))))
+    return [
+        each
+        for each in found
+        if each.state not in GONE or each.task in ("unshelving", "spawning")
+        if each.host == host or each.task or each.state == "building"
+    ]
+
+
+def whereabouts(
+    compute: ComputeApi, host: str, since: float, user: str
+) -> maintenance.Whereabouts:
+    """Return where the servers are that this user has migrated off a host since."""
+    if compute.is_newer_than_ocata():
+        api = ComputeApi(compute.access, MIGRATION_USERS)
+        views = api.migrations(**times.changes_since(since - 1))
+        records = list(map(as_migration, views))
+    else:
+        records = compute.departures()
+    return maintenance.whereabouts(host, since, records, user)
 
 
 def _obstacles(

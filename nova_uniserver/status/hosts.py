@@ -4,7 +4,12 @@ import dataclasses
 
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
-from nova_uniserver.cloud.marks.aggregate import Marks, RecoveryRecord, RecoveryStage
+from nova_uniserver.cloud.marks.aggregate import (
+    Maintenance,
+    Marks,
+    RecoveryRecord,
+    RecoveryStage,
+)
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.policy.health.storage import StorageReport
@@ -23,6 +28,7 @@ class HostOverview:
     rack: str | None
     quarantined_until: float | None
     recovery: RecoveryRecord | None
+    maintenance: Maintenance | None = None
 
     @property
     def name(self) -> str:
@@ -38,7 +44,8 @@ class HostOverview:
 
     @property
     def usable(self) -> bool:
-        return self.alive and not self.service.disabled
+        """Whether it takes new servers."""
+        return self.alive and not (self.service.disabled or self.maintenance)
 
     @property
     def storage_lost(self) -> bool:
@@ -58,8 +65,21 @@ class HostOverview:
         return self.recovery is not None and self.recovery.stage == RecoveryStage.OFF
 
     @property
+    def state(self) -> State:
+        """The state by which it is drained. In maintenance, a dry run's is void."""
+        void = self.maintenance and self.status.dry_run
+        return State.RELIABLE if void else self.status.state
+
+    @property
     def draining(self) -> bool:
-        return self.alive and self.status.state is not State.RELIABLE
+        return self.alive and self.draining_since is not None
+
+    @property
+    def draining_since(self) -> float | None:
+        """When it stopped being Reliable or its maintenance began, if earlier."""
+        failing = self.summary if self.status.state is not State.RELIABLE else None
+        causes = (failing, self.maintenance)
+        return min((each.since for each in causes if each), default=None)
 
 
 def hosts(api: ComputeApi, marks: Marks) -> dict[str, HostOverview]:
@@ -78,5 +98,6 @@ def hosts(api: ComputeApi, marks: Marks) -> dict[str, HostOverview]:
                 rack.name if rack else None,
                 marks.latest_end(rack.quarantine) if rack else None,
                 marks.records.get(name),
+                marks.maintenance.get(name),
             )
     return dict(sorted(found.items()))

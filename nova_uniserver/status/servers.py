@@ -3,13 +3,13 @@
 import dataclasses
 import enum
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from oslo_config import cfg
 
 from nova_uniserver import clock, conf
-from nova_uniserver.cloud import marks
+from nova_uniserver.cloud import marks, times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import Marks
 from nova_uniserver.cloud.placement import PlacementApi
@@ -80,47 +80,48 @@ class ServerStatusReader:
 
     def on_draining(self, host: HostOverview) -> tuple[list[ServerRow], int]:
         """Return the servers that must leave the host, and how many have left it."""
-        now, state = clock.now(), host.status.state
-        reading = self._reader.read(host.name, state, host.summary, now)
+        reading = self._reader.read(host.name, host.state, host.summary, clock.now())
+        return self.leaving(host, reading, self._reader.refusal)
+
+    def leaving(
+        self,
+        host: HostOverview,
+        reading: HostReading,
+        refusal: Callable[[Migration], str | None],
+    ) -> tuple[list[ServerRow], int]:
+        """Return the same from a reading. Refusal names the scheduler's rule."""
         # Nova keeps whole seconds.
-        since = (host.summary.since if host.summary else 0) - 1
+        since = (host.draining_since or 0) - 1
         departures = [each for each in reading.departures if each.created >= since]
+        history = {
+            each.id: _tries(each, host, reading, departures, refusal)
+            for each in reading.servers
+        }
         draining = drain.DrainingHost(
             host.name,
-            state,
+            host.state,
             reading.servers,
-            {each.id: self._tries(each, departures) for each in reading.servers},
+            history,
             paused=bool(host.paused_until),
             storage_lost=host.storage_lost,
             no_reliable_host=not any(
                 h.usable and (h.status.state is State.RELIABLE or h.status.dry_run)
                 for h in self._hosts.values()
             ),
+            in_maintenance=bool(host.maintenance),
         )
-        steps = {
-            each.server.id: each for each in drain.plan(draining, now, self._drain)
-        }
+        planned = drain.plan(draining, clock.now(), self._drain)
+        steps = {each.server.id: each for each in planned}
         rows = [
             self._row(
                 reading.views[server.id],
                 *_drain_status(host, server, steps.get(server.id), reading),
             )
             for server in reading.servers
-            if server.id in steps or drain.must_leave(server.rank, state)
+            if server.id in steps or draining.must_lose(server)
         ]
         arrived = {e.server for e in departures if e.status in migrations.ARRIVED}
         return rows, len(arrived)
-
-    def _tries(
-        self, server: drain.DrainServer, departures: Sequence[Migration]
-    ) -> drain.Tries:
-        """Return the server's tries, as far as Nova's records show them."""
-        own = [each for each in departures if each.server == server.id]
-        if not (failed := [each for each in own if each.status in migrations.FAILED]):
-            return drain.Tries()
-        rule = None if failed[0].destination else self._reader.refusal(failed[0])
-        why = drain.why_it_stayed(server, failed[0], drain.Tries(), rule)
-        return drain.Tries(failures=len(failed), not_before=math.inf, last_failure=why)
 
     def on_dead(self, host: HostOverview) -> Iterator[ServerRow]:
         """Yield the servers of a dead host, as the recovery service judges them."""
@@ -169,13 +170,36 @@ class ServerStatusReader:
         return ServerRow(server, server.rank(self._priorities).priority, status, reason)
 
 
+def _tries(
+    server: drain.DrainServer,
+    host: HostOverview,
+    reading: HostReading,
+    departures: Sequence[Migration],
+    refusal: Callable[[Migration], str | None],
+) -> drain.Tries:
+    """Return the server's tries, as far as Nova's records show them."""
+    tries, since = drain.Tries(), 0.0
+    if host.maintenance:
+        since = math.floor(host.maintenance.renewed)
+        changed = times.seconds(reading.views[server.id].updated)
+        tries = drain.Tries(busy_since=max(since, changed))
+    own = [m for m in departures if m.server == server.id and m.created >= since]
+    if not (failed := [each for each in own if each.status in migrations.FAILED]):
+        return tries
+    rule = None if failed[0].destination else refusal(failed[0])
+    why = drain.why_it_stayed(server, failed[0], tries, rule)
+    return dataclasses.replace(
+        tries, failures=len(failed), not_before=math.inf, last_failure=why
+    )
+
+
 def _drain_status(
     host: HostOverview,
     server: drain.DrainServer,
     step: drain.DrainStep | None,
     reading: HostReading,
 ) -> tuple[ServerStatus, str]:
-    if host.status.dry_run:
+    if host.status.dry_run and not host.maintenance:
         return ServerStatus.WAITING, "its host is in a dry run"
     if step and step.action is drain.DrainAction.STRAND:
         return ServerStatus.STRANDED, step.reason.text

@@ -1,4 +1,7 @@
-"""Decides what is done about each server of a host that is not Reliable.
+"""Decides what is done about each server of a host that is drained.
+
+That is a host that is not Reliable, is in maintenance, or has servers that return to
+their own host after its maintenance.
 
 The plan compares what is on the host with what should be. It needs no memory to be
 safe: a service that restarts only loses its back-off. The plan names every migration
@@ -95,6 +98,8 @@ class DrainServer:
     follows: bool = False
     #: Our failed migrations that may have unplugged its SR-IOV ports.
     unplugged: int = 0
+    #: An operator has asked for its move, so it moves even if it is stopped.
+    planned: bool = False
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -136,6 +141,17 @@ class DrainingHost:
     fleet_in_trouble: bool = False
     #: An operator has confirmed that the host is Unavailable, and it is no drill.
     state_confirmed: bool = False
+    in_maintenance: bool = False
+    #: By server, the host to which it returns after that host's maintenance.
+    homes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def must_lose(self, server: DrainServer) -> bool:
+        return self.in_maintenance or must_leave(server.rank, self.state)
+
+    def is_planned(self, server: DrainServer) -> bool:
+        """Return whether an operator's request is the only reason to move it."""
+        requested = self.in_maintenance or server.id in self.homes
+        return requested and not must_leave(server.rank, self.state)
 
     def tries(self, server: DrainServer) -> Tries:
         return self.history.get(server.id, Tries())
@@ -161,6 +177,8 @@ class DrainStep:
     action: DrainAction
     server: DrainServer
     reason: Reason
+    #: The host that a migration has to reach. None leaves the choice to the scheduler.
+    destination: str | None = None
 
 
 def must_leave(rank: Rank, state: State) -> bool:
@@ -171,11 +189,17 @@ def must_leave(rank: Rank, state: State) -> bool:
 def plan(host: DrainingHost, now: float, settings: DrainSettings) -> list[DrainStep]:
     """Return the step that each server needs now, if it needs any."""
     servers = [_sparing_its_ports(each, host.state) for each in host.servers]
-    groups = _leaving_groups(servers, host.state, settings)
+    if host.in_maintenance or host.homes:
+        servers = [
+            dataclasses.replace(s, planned=host.in_maintenance or s.id in host.homes)
+            for s in servers
+        ]
+    groups = _leaving_groups(servers, host, settings)
     steps = []
     for server in servers:
         tries = host.tries(server)
-        leaves = must_leave(server.rank, host.state) or server.group in groups
+        leaves = host.must_lose(server) or server.group in groups
+        returns = server.id in host.homes and not host.must_lose(server)
         if server.move:
             steps += _supervise(server, server.move, tries, now, settings)
         elif server.needs_reset:
@@ -183,7 +207,13 @@ def plan(host: DrainingHost, now: float, settings: DrainSettings) -> list[DrainS
             steps.append(
                 DrainStep(DrainAction.RESET, server, Reason("error_state", why))
             )
-        elif leaves and not _just_requested(tries, now):
+        elif _just_requested(tries, now):
+            continue
+        elif returns and (server.follows or not leaves):
+            step = _hindrance(server, tries, now, settings)
+            step = step or _way_home(server, servers, host, settings)
+            steps.append(_held_back(step, host, None) or step)
+        elif leaves:
             step = _hindrance(server, tries, now, settings)
             step = step or _way_out(server, host, settings)
             steps.append(_held_back(step, host, groups.get(server.group)) or step)
@@ -192,11 +222,15 @@ def plan(host: DrainingHost, now: float, settings: DrainSettings) -> list[DrainS
 
 def as_move(server: DrainServer, host: DrainingHost, placing: bool = False) -> Move:
     """Return the server's migration as the fleet's planner sees it."""
-    urgent = host.state is State.UNAVAILABLE
+    urgency = Urgency.UNRELIABLE_HOST
+    if host.state is State.UNAVAILABLE:
+        urgency = Urgency.UNAVAILABLE_HOST
+    elif host.is_planned(server):
+        urgency = Urgency.MAINTENANCE if host.in_maintenance else Urgency.RETURN
     return Move(
         server.id,
         server.rank.priority,
-        Urgency.UNAVAILABLE_HOST if urgent else Urgency.UNRELIABLE_HOST,
+        urgency,
         host.name,
         server.gib,
         host.tries(server).setbacks,
@@ -287,6 +321,13 @@ def failed(
     )
 
 
+def renewed(tries: Tries) -> Tries:
+    """Return the tries without their failures, since an operator has asked again."""
+    return dataclasses.replace(
+        tries, failures=0, setbacks=0, not_before=0.0, last_failure=None
+    )
+
+
 def _hindrance(
     server: DrainServer, tries: Tries, now: float, settings: DrainSettings
 ) -> DrainStep | None:
@@ -321,7 +362,9 @@ def _way_out(
     # A published state alone deletes nothing.
     deleting = settings.delete_when_unavailable and host.state_confirmed
     expendable = rank.marked and not rank.high and not server.locked
-    if not must_leave(rank, state):
+    if host.in_maintenance and not must_leave(rank, state):
+        why = Reason("maintenance", "the host is in maintenance")
+    elif not must_leave(rank, state):
         why = Reason("group_leaves", "its affinity group leaves the host")
     elif deleting and expendable and not host.fleet_in_trouble:
         return DrainStep(DrainAction.DELETE, server, why)
@@ -331,6 +374,30 @@ def _way_out(
         return DrainStep(DrainAction.LIVE_MIGRATE, server, why)
     why = Reason(why.code, f"{why}, but {server.live_obstacle.text}")
     return DrainStep(DrainAction.COLD_MIGRATE, server, why)
+
+
+def _way_home(
+    server: DrainServer,
+    servers: Sequence[DrainServer],
+    host: DrainingHost,
+    settings: DrainSettings,
+) -> DrainStep:
+    """Return how the server returns to its own host, or why it cannot."""
+    home = host.homes[server.id]
+    # A return is not worth a restart of a guest.
+    settings = dataclasses.replace(settings, cold_migration=False)
+    if _obstacle(server, settings) and server.live_obstacle:
+        return DrainStep(DrainAction.STRAND, server, server.live_obstacle.reason)
+    for other in servers if server.group and not server.follows else ():
+        stays = host.homes.get(other.id) != home or _immovable(other, settings)
+        if other.group == server.group and other.runs and stays:
+            text = f"server {other.id} of its affinity group does not return"
+            why = Reason("group_member_stays", text)
+            return DrainStep(DrainAction.STRAND, server, why)
+    cold = server.live_obstacle is not None
+    action = DrainAction.COLD_MIGRATE if cold else DrainAction.LIVE_MIGRATE
+    why = Reason("maintenance_return", f"the maintenance of its host {home} is over")
+    return DrainStep(action, server, why, home)
 
 
 def _held_back(
@@ -390,7 +457,7 @@ def _supervise(
 
 
 def _leaving_groups(
-    servers: Sequence[DrainServer], state: State, settings: DrainSettings
+    servers: Sequence[DrainServer], host: DrainingHost, settings: DrainSettings
 ) -> dict[str | None, Reason | None]:
     """Return the affinity groups that must leave, each with why it cannot.
 
@@ -399,7 +466,7 @@ def _leaving_groups(
     groups: dict[str | None, Reason | None] = {}
     members = [(each, _immovable(each, settings)) for each in servers if each.group]
     for server, why in members:
-        if server.follows or (must_leave(server.rank, state) and not why):
+        if server.follows or (host.must_lose(server) and not why):
             groups[server.group] = None
     for server, why in members:
         if why and server.runs and server.group in groups and not server.follows:
@@ -434,6 +501,8 @@ def _forbidden(server: DrainServer, settings: DrainSettings) -> Reason | None:
 def _obstacle(server: DrainServer, settings: DrainSettings) -> Reason | None:
     """Return why the server can be migrated neither live nor cold."""
     live, cold = server.live_obstacle, server.cold_obstacle
+    if server.planned and live is Obstacle.STOPPED:
+        return Reason(live.value, f"{live.text}, and {cold.text}") if cold else None
     if not live or (settings.cold_migration and not (cold or server.locked)):
         return None
     cold = cold or (Obstacle.LOCKED if server.locked else None)

@@ -14,6 +14,7 @@ evidence, and skip steps 2 and 3.
 In recovery/fencing/, watch.py acts on step 1, and fence.py on the rest.
 An operator's order outweighs all guards but a pause and a hypervisor that answers.
 Step 1 leaves a disabled host alone, unless died_while_disabled has held for it.
+It leaves a host in maintenance alone, unless that is known to have servers.
 """
 
 import enum
@@ -36,6 +37,7 @@ _UNSTABLE = Reason("fleet_unstable", "the list of heartbeats does not become sta
 
 class FenceStep(enum.Enum):
     SUSPECT = "report that the host is silent"
+    EXPECT = "report that the host is silent in its maintenance"
     WAIT = "report that the fence must wait"
     REFUSE = "alert that the host is not fenced; a fence drops its order too"
     LEAVE_ALONE = "alert that the host is not fenced, if servers ran there"
@@ -166,6 +168,10 @@ def _plan(
         elif not case.marked:
             reason = reason._replace(text=f"{reason}, or its mark has been deleted")
             yield FenceAction(FenceStep.LEAVE_ALONE, reason)
+    elif host.emptied and not (case.ordered or case.recovering):
+        if not host.unchecked:
+            reason = Reason("host_empty", "it is in maintenance, and is empty")
+            yield FenceAction(FenceStep.EXPECT, reason)
     else:
         silent = Reason("silent", f"it has sent no heartbeat for {host.quiet:.0f} s")
         if not case.suspected:
@@ -260,7 +266,12 @@ def _lacks_device(case: FenceCase, levels: FenceLevels) -> list[FenceAction]:
 
 
 def recheck(
-    case: FenceCase, fleet: FleetCondition | None, *, changed: bool, paused: bool
+    case: FenceCase,
+    fleet: FleetCondition | None,
+    *,
+    changed: bool,
+    paused: bool,
+    in_maintenance: bool = False,
 ) -> Reason | None:
     """Step 4: return why the fence is called off, since probes and devices take long.
 
@@ -271,6 +282,8 @@ def recheck(
         return Reason("service_changed", "its service has changed")
     if paused:
         return _PAUSED
+    if in_maintenance and not (case.host.in_maintenance or case.ordered):
+        return Reason("maintenance", "its maintenance has begun, and it may be empty")
     return None if case.ordered or (fleet and not fleet.unstable) else _UNSTABLE
 
 

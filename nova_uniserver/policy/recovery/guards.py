@@ -38,13 +38,16 @@ class WatchedHost(NamedTuple):
     down: bool = False
     #: An operator has ordered its recovery within the window.
     ordered: bool = False
-    #: It is disabled, and nobody has checked yet whether it was stopped or has died.
+    #: It is disabled or in maintenance, and nobody has checked yet whether it has died.
     unchecked: bool = False
     #: Its next heartbeat should have come, and was due this many seconds ago.
     overdue: bool = False
     missed: float = 0.0
     #: Its last heartbeat was sent at most this many seconds ago.
     sent_within: float = math.inf
+    in_maintenance: bool = False
+    #: It is in maintenance, and is not known to have servers.
+    emptied: bool = False
 
     @property
     def failure_domain(self) -> str:
@@ -53,7 +56,7 @@ class WatchedHost(NamedTuple):
 
     @property
     def expected_up(self) -> bool:
-        return not (self.down or self.disabled or self.paused)
+        return not (self.down or self.disabled or self.paused or self.emptied)
 
 
 class Trouble(NamedTuple):
@@ -90,9 +93,10 @@ def find_trouble(
             return Trouble(reason, f"no {binary} has a heartbeat", True)
     # Hosts that an operator has picked still count, or the rest would follow.
     counted = [host for host in late if host.ordered or host.expected_up]
-    # Once a fence is due, so do the disabled hosts that may have died with its host.
+    # Once a fence is due, so do the unchecked hosts, which may have died with its host.
     if any(host.expected_up and host.quiet >= settings.silence for host in late):
-        unchecked = (h for h in late if h.unchecked and h.disabled and not h.ordered)
+        spared = (h for h in late if (h.disabled or h.emptied) and not h.ordered)
+        unchecked = (host for host in spared if host.unchecked)
         counted += [host for host in unchecked if not (host.down or host.paused)]
     failures = len({host.failure_domain for host in counted})
     beating = total - len(late)

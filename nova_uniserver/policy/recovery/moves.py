@@ -22,7 +22,10 @@ class Urgency(enum.IntEnum):
     EVACUATION = enum.auto()
     UNAVAILABLE_HOST = enum.auto()
     UNRELIABLE_HOST = enum.auto()
+    MAINTENANCE = enum.auto()
     RESTORE = enum.auto()
+    #: Back to its host after a maintenance.
+    RETURN = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +119,10 @@ def _order(move: Move) -> tuple[int, Urgency, float, str]:
 
 
 def _goes_before(placing: Move, move: Move) -> bool:
-    overdue = move.urgency is Urgency.EVACUATION and move.waited >= PLACING_TIME
+    # A move that an operator has planned can wait, and keeps no evacuee down.
+    planned = placing.urgency in (Urgency.MAINTENANCE, Urgency.RETURN)
+    patience = 0 if planned else PLACING_TIME
+    overdue = move.urgency is Urgency.EVACUATION and move.waited >= patience
     excused = overdue and placing.urgency is not Urgency.EVACUATION
     return placing.priority > move.priority and not excused
 

@@ -52,6 +52,13 @@ class Purpose(enum.StrEnum):
     EVACUATION = "evacuation"
     #: An operator's own migration.
     MOVE = "move"
+    #: Our migration for a maintenance, or back after one. It never evicts.
+    MAINTENANCE = "maintenance"
+
+    @property
+    def drains(self) -> bool:
+        """Whether it is one of our migrations, which go only to Reliable hosts."""
+        return self in (Purpose.DRAIN, Purpose.MAINTENANCE)
 
 
 class HighPriorityHosts(enum.StrEnum):
@@ -111,7 +118,7 @@ def admits(
     host = _binding(host)
     if host.state is State.UNAVAILABLE or host.storage is not StoragePath.OK:
         return False
-    if purpose is Purpose.DRAIN:
+    if purpose.drains:
         return host.state is State.RELIABLE and suits(host, rank, settings)
     return (
         suits(host, rank, settings)

@@ -9,6 +9,7 @@ import itertools
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
@@ -26,6 +27,15 @@ from nova_uniserver.policy.recovery.heartbeats import Pulse
 _IDLE = 30.0
 # Sound hosts that are probed too, to learn whether an unanswered probe means anything.
 _WITNESSES = 3
+
+
+class Occupancy(NamedTuple):
+    """Whether a host in maintenance had servers when its heartbeat stopped."""
+
+    #: That heartbeat. A later one voids this.
+    stamp: str | None
+    has_servers: bool
+    read: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +85,8 @@ class HeartbeatMonitor:
         self._forced_down: dict[str, float] = {}
         #: The silent hosts whose last probe has shown a sign of life.
         self.responsive: set[str] = set()
+        #: By host, what the loop that checks the hosts in maintenance has found.
+        self.occupancy: dict[str, Occupancy] = {}
 
     @property
     def snapshot(self) -> FleetSnapshot | None:
@@ -233,10 +245,16 @@ class HeartbeatMonitor:
             record.stage == RecoveryStage.RETURNING
             or (record.stage != RecoveryStage.OFF and (record.forced or record.ordered))
         )
+        # It may still be booting when its maintenance ends.
+        in_maintenance = host in marks.maintenance or host in marks.maintenance_ends
+        found = self.occupancy.get(host)
+        found = found if found and found.stamp == service.stamp else None
         return self._timed(host, pulse, now)._replace(
+            in_maintenance=in_maintenance,
+            emptied=in_maintenance and not (found and found.has_servers),
             rack=str(rack.id) if rack else None,
             # Read first, since another thread may find the host dead in between.
-            unchecked=self._is_unchecked(service),
+            unchecked=self._is_unchecked(service) or (in_maintenance and not found),
             disabled=self._is_disabled(service),
             paused=bool(marks.pauses) and marks.paused(host),
             down=service.forced_down and not needs_fence,

@@ -321,6 +321,7 @@ class Fence:
             snapshot.fleet if snapshot else None,
             changed=changed,
             paused=marks.paused(job.host),
+            in_maintenance=job.host in marks.maintenance,
         ):
             events.LOG.debug("The fence of %s is called off: %s.", job.host, reason)
             raise _CalledOff

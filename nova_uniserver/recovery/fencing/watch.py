@@ -196,6 +196,8 @@ class Watch:
 
         if step is FenceStep.SUSPECT:
             report(Kind.SILENT, f"suspects host {host}")
+        elif step is FenceStep.EXPECT:
+            report(Kind.MAINTENANCE, f"leaves the silent host {host} alone")
         elif step is FenceStep.WAIT:
             report(Kind.WAITING, f"waits with host {host}")
         elif step is FenceStep.REFUSE:

@@ -1,4 +1,4 @@
-"""Drains the hosts that have published that they are not Reliable.
+"""Drains the hosts that are not Reliable, or are in maintenance.
 
 Each round reads the hosts that are due, and policy/recovery/drain.py plans for each.
 The steps that need no slot are taken, and the migrations are offered to the planner.
@@ -8,6 +8,7 @@ This runs in a thread of its own, so that no number of draining hosts, and no AP
 hangs, delays an evacuation.
 """
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -27,8 +28,10 @@ from nova_uniserver.policy.recovery.drain import (
     DrainSettings,
     DrainStep,
 )
+from nova_uniserver.policy.recovery.moves import Urgency
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.moves.host_drain import HostDrain, topic
+from nova_uniserver.recovery.moves.maintenance import Maintenances
 from nova_uniserver.recovery.moves.offers import Offer, Request
 from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
@@ -37,6 +40,8 @@ from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.status.drains import DrainReader
 
+# The marks are read at every so many polls of the states.
+_POLLS_PER_MARKS = 4
 _KINDS = {
     DrainAction.LIVE_MIGRATE: Kind.MIGRATING,
     DrainAction.COLD_MIGRATE: Kind.MIGRATING,
@@ -64,6 +69,11 @@ class Drains:
     def __post_init__(self) -> None:
         self._drains: dict[str, HostDrain] = {}
         self._last_marks: Marks | None = None
+        self._maintenances = Maintenances(
+            self.compute, self.mark_store, self.executor, self.settings.retry_interval
+        )
+        #: The providers of the hosts in maintenance.
+        self._closed = frozenset[str]()
         #: For the hosts that are themselves in a dry run.
         self._dry_executor = dataclasses.replace(self.executor, dry_run=True)
         #: Guards the two below, which the planner's thread uses too.
@@ -84,7 +94,7 @@ class Drains:
         granted, offer = set(self._granted), Offer()
         try:
             self._follow_states(clock.now())
-            alive = list(filter(self._is_alive, self._drains.values()))
+            alive = self._alive().values()
             for each in alive:
                 with self.executor.isolating(each.published.host):
                     each.observe(clock.now())
@@ -113,7 +123,7 @@ class Drains:
     def _follow_states(self, now: float) -> None:
         drains = self._drains
         unfinished = [d.published.provider for d in drains.values() if d.unfinished]
-        states = self.states.read(unfinished, now)
+        states = self.states.read(unfinished, now, self._follow_marks(now))
         for host in drains.keys() - states.keys():
             for subject in (host, *drains.pop(host).history):
                 self.executor.clear_alerts(topic(subject))
@@ -123,6 +133,27 @@ class Drains:
             if each.published.state is not published.state:
                 each.read_again()
             each.published = published
+        if marks := self._last_marks:
+            alive, requests = self._alive(), self._maintenances
+            for host, each in drains.items():
+                homes = requests.homes(host, alive, marks)
+                each.follow(requests.in_force.get(host), homes)
+
+    def _follow_marks(self, now: float) -> set[str]:
+        """Return the providers that a maintenance or a return concerns."""
+        requests = self._maintenances
+        # Migrations under way still need their deadlines. The watch reports the outage.
+        with contextlib.suppress(Refused, Unreachable):
+            marks = self._marks(_POLLS_PER_MARKS * self.states.interval)
+            requests.observe(marks, self._alive(), now)
+        providers = requests.providers(now)
+        self._closed = frozenset(
+            providers[host] for host in requests.in_force if host in providers
+        )
+        return set(providers.values())
+
+    def _alive(self) -> dict[str, HostDrain]:
+        return {h: each for h, each in self._drains.items() if self._is_alive(each)}
 
     def _is_alive(self, each: HostDrain) -> bool:
         """Return False for a host that cannot send a server, and may be evacuated."""
@@ -146,17 +177,19 @@ class Drains:
         if leaving or settings.delete_when_unavailable:
             host = self._with_fleet(host, each, now)
             steps = drain.plan(host, now, settings)
-        not_reliable = self.states.not_reliable()
+        each.steps, unfit = steps, self.states.not_reliable() | self._closed
         for step in steps:
             view, migrates = (
                 each.reading.views[step.server.id],
                 step.action in drain.MIGRATIONS,
             )
-            closed = not_reliable.union(each.turned_down.get(view.id, ()))
+            closed = unfit.union(each.turned_down.get(view.id, ()))
             request = Request(
                 drain.as_move(step.server, host), view, turned_down=closed
             )
-            if migrates or step.reason.code == "no_valid_host":
+            needs_room = migrates or step.reason.code == "no_valid_host"
+            # No restore waits for a return.
+            if needs_room and request.move.urgency is not Urgency.RETURN:
                 offer.waiting.append(request)
             if not migrates or view.id in granted or self._executor(each).dry_run:
                 self._take(each, step)
@@ -211,6 +244,9 @@ class Drains:
         elif step.action is not DrainAction.STRAND:
             self._act(each, step, because)
             return
+        elif _as_seen(each).is_planned(server):
+            # The server is in no danger, so this is no alert.
+            kind, predicate = Kind.MAINTENANCE, f"cannot move {because}"
         elif executor.dry_run:
             kind, predicate = Kind.DRY_RUN, f"could not rescue {because}"
         else:
@@ -253,7 +289,7 @@ class Drains:
         view = each.reading.views[step.server.id]
         if step.action in drain.MIGRATIONS and self.reader.inspect(view):
             return False
-        if step.action in drain.DEPARTURES and self._marks(0).paused(view.host or ""):
+        if step.action in drain.DEPARTURES and not self._still_wanted(each, step):
             return False
         if self.compute.server(view.id) != view:
             return False
@@ -265,6 +301,16 @@ class Drains:
             self.allocations.give_back(view, last)
         return True
 
+    def _still_wanted(self, each: HostDrain, step: DrainStep) -> bool:
+        """Return whether the marks, as they are now, allow this departure."""
+        marks, host = self._marks(0), each.published.host
+        if marks.paused(host):
+            return False
+        if home := step.destination:
+            end = marks.maintenance_ends.get(home)
+            return bool(end and end.bring_back and home not in marks.maintenance)
+        return host in marks.maintenance or not each.maintenance
+
     def _request(self, each: HostDrain, step: DrainStep) -> None:
         server, api = step.server, self.compute
         if server.move:
@@ -274,7 +320,9 @@ class Drains:
             each.note(server.id, interrupted=server.move.id)
         elif step.action in drain.MIGRATIONS:
             live = step.action is DrainAction.LIVE_MIGRATE
-            (api.live_migrate if live else api.cold_migrate)(server.id)
+            (api.live_migrate if live else api.cold_migrate)(
+                server.id, step.destination
+            )
             each.record_request(server.id, clock.now())
         else:
             reset = step.action is DrainAction.RESET
@@ -302,7 +350,14 @@ class Drains:
 
 def _as_seen(each: HostDrain) -> DrainingHost:
     host = each.published
-    return DrainingHost(host.host, host.state, each.reading.servers, each.history)
+    return DrainingHost(
+        host.host,
+        host.state,
+        each.reading.servers,
+        each.history,
+        in_maintenance=each.maintenance is not None,
+        homes=each.homes,
+    )
 
 
 def _moves(offer: Offer) -> object:

@@ -3,13 +3,20 @@
 import dataclasses
 import math
 import random
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nova_uniserver import clock
+from nova_uniserver.cloud.marks.aggregate import Maintenance
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import drain
-from nova_uniserver.policy.recovery.drain import DrainServer, DrainSettings, Tries
+from nova_uniserver.policy.recovery.drain import (
+    DrainServer,
+    DrainSettings,
+    DrainStep,
+    Tries,
+)
 from nova_uniserver.recovery.moves.published_states import PublishedState
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -39,6 +46,11 @@ class HostDrain:
         self.history: dict[str, Tries] = {}
         #: By server, the providers that showed room when the scheduler last refused it.
         self.turned_down: dict[str, frozenset[str]] = {}
+        self.maintenance: Maintenance | None = None
+        #: By server, the host to which it returns.
+        self.homes: Mapping[str, str] = {}
+        #: The last plan.
+        self.steps: Sequence[DrainStep] = ()
         #: When all servers are read again, and when only the migrations are.
         self._read_due, self._poll_due = -math.inf, math.inf
         self._changed = 0.0
@@ -56,6 +68,15 @@ class HostDrain:
 
     def read_again(self) -> None:
         self._read_due = -math.inf
+
+    def follow(self, maintenance: Maintenance | None, homes: Mapping[str, str]) -> None:
+        """Take over what operators have requested. A new request ends each back-off."""
+        if maintenance and maintenance != self.maintenance:
+            self.history = {s: drain.renewed(t) for s, t in self.history.items()}
+            self.read_again()
+        if homes.keys() - self.homes.keys():
+            self.read_again()
+        self.maintenance, self.homes = maintenance, homes
 
     def observe(self, now: float) -> None:
         """Read the host if that is due, and record how our requests have ended."""

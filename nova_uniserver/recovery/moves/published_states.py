@@ -73,12 +73,25 @@ class PublishedStates:
         return max(self._shortest, paced)
 
     def read(
-        self, unfinished: Collection[str], now: float
+        self, unfinished: Collection[str], now: float, requested: Collection[str] = ()
     ) -> dict[str, PublishedState]:
-        """Return by name the hosts that are not Reliable, and these providers'."""
+        """Return by name the hosts that are not Reliable, and these providers'.
+
+        An operator has requested moves off the last ones. That holds for any host, but
+        its state counts only if it leaves its drain to us and is in no dry run.
+        """
         if not 0 <= now - self._polled < 0.9 * self.interval:
-            self._poll(unfinished, now)
-        return {s.host: s for s in self._known.values() if s.drained_by_service}
+            self._poll([*unfinished, *requested], now)
+        found = {}
+        for each in self._known.values():
+            passive = each.dry_run or not each.drained_by_service
+            if passive and each.provider in requested:
+                found[each.host] = dataclasses.replace(
+                    each, state=State.RELIABLE, dry_run=False
+                )
+            elif each.drained_by_service:
+                found[each.host] = each
+        return found
 
     def not_reliable(self) -> frozenset[str]:
         """Return the providers to which no drain goes."""

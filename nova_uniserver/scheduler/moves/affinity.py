@@ -76,8 +76,9 @@ class GroupMove:
             deps.rule,
             evacuation.evacuate_stopped,
             evacuation.rebuild_local_disks,
-            conf.drain.settings(cfg.CONF).cold_migration,
+            conf.drain.settings(cfg.CONF).cold_migration or move.planned,
         )
+        self._closed = move.marks.in_force
         #: The provider on which the server has a claim that Nova has not heard of.
         self._claimed: str | None = None
 
@@ -112,7 +113,8 @@ class GroupMove:
         """Choose the host for the whole group, and hold room there for the others."""
         move, followers = self._move, group.plan.followers
         split = set(self._spec.instance_group.hosts) != {move.migration.source_compute}
-        if split and not move.evacuation and move.source.state is State.RELIABLE:
+        must_leave = move.evacuation or move.migration.source_compute in self._closed
+        if split and not must_leave and move.source.state is State.RELIABLE:
             # It only meant to follow members whose host now fails too.
             raise refusal.because(refusals.GROUP_HOST)
         for member in self._spec.instance_group.members:
@@ -248,12 +250,18 @@ class GroupMove:
                 spec = specs[uuid] = self._spec_of(uuid)
                 request.adopt_flavor(spec, instance)
                 down = records.forced_down(context, node.host)
+                status = marks.status(node.stats)
+                if node.host in self._closed:
+                    # Nobody can join it there.
+                    status = dataclasses.replace(
+                        status, state=State.UNAVAILABLE, dry_run=False
+                    )
                 members.append(
                     Member(
                         uuid,
                         request.rank(spec, self._deps.priorities),
                         instance.vm_state,
-                        GroupHost(node.host, node.uuid, marks.status(node.stats), down),
+                        GroupHost(node.host, node.uuid, status, down),
                         last.source_compute if last else None,
                         on_volumes(spec),
                     )

@@ -20,10 +20,12 @@ from nova_uniserver.compat import records as compat
 from nova_uniserver.compat.cells import db, models
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.recovery import maintenance as maintenance_policy
 from nova_uniserver.policy.scheduling import placement, stores
 from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose, Timeliness
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.scheduler.dependencies import Identity
+from nova_uniserver.scheduler.moves import maintenance
 
 _ACTIONS = ("evacuate", "live-migration", "migrate")
 _SHELVE_STEPS = ("compute_shelve_instance", "compute_shelve_offload_instance")
@@ -81,8 +83,10 @@ class MoveFacts:
     def purpose(self) -> Purpose:
         if self.evacuation:
             return Purpose.EVACUATION
+        if self.ours:
+            return self._own_purpose
         # If no user of ours is known, a move off a failing host may be our drain.
-        if self.ours or (not self._users and self.source.state is not State.RELIABLE):
+        if not self._users and self.source.state is not State.RELIABLE:
             return Purpose.DRAIN
         return Purpose.MOVE
 
@@ -99,7 +103,18 @@ class MoveFacts:
     def takes_its_group(self) -> bool:
         """Whether the other members of an affinity group will be sent after it."""
         summary = _summary(self._source_node)
-        return self.evacuation or bool(summary and summary.drains_groups)
+        return (
+            self.evacuation or bool(summary and summary.drains_groups) or self.planned
+        )
+
+    @property
+    def planned(self) -> bool:
+        """Whether it is our migration for a maintenance, or back after one."""
+        return self.ours and not self.evacuation and (self._homeward or self._marked)
+
+    @_ReadOnce
+    def marks(self) -> maintenance.MaintenanceMarks:
+        return maintenance.read()
 
     def match(self, host: Any, spec: Any, store: str) -> Match:
         """Return how surely the host sees the disks that a server has in this store."""
@@ -134,6 +149,28 @@ class MoveFacts:
         failed = (host for host, status in moves if host and status == "failed")
         faults = collections.Counter(failed) | collections.Counter(steps)
         return FailedMoves(ended | faults, faults)
+
+    @property
+    def _own_purpose(self) -> Purpose:
+        if not self.planned:
+            return Purpose.DRAIN
+        mark = self.marks.in_force.get(self.migration.source_compute)
+        evict = bool(mark and mark.evict)
+        return maintenance_policy.purpose(
+            self.source, evict=evict, homeward=self._homeward
+        )
+
+    @property
+    def _marked(self) -> bool:
+        source = self.migration.source_compute
+        return source in self.marks.in_force or source in self.marks.ended
+
+    @property
+    def _homeward(self) -> bool:
+        """Whether it names its destination. Of our requests, only a return does."""
+        spec = self._spec
+        wanted = "requested_destination" in spec and spec.requested_destination
+        return bool(wanted and "host" in wanted and wanted.host)
 
     def _published_stores(self) -> Iterator[str]:
         """Yield the stores of the cell's hosts. They are read when first needed."""

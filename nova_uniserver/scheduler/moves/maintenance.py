@@ -1,0 +1,28 @@
+"""Reads for the scheduler which hosts are in maintenance.
+
+Nova sends each change of an aggregate to the schedulers, but that message can be late
+or get lost. So the marks are read from the database, for each request.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from nova_uniserver.cloud.marks import aggregate
+from nova_uniserver.cloud.marks.aggregate import Maintenance, MaintenanceEnd
+from nova_uniserver.compat import aggregates
+
+_ENDED = aggregate.key_of(MaintenanceEnd, "")
+#: The keys of both kinds of mark begin with this.
+_BOTH = aggregate.key_of(Maintenance, "").removesuffix(":")
+
+
+class MaintenanceMarks(NamedTuple):
+    in_force: Mapping[str, Maintenance]
+    #: The hosts whose maintenance has just ended.
+    ended: Collection[str]
+
+
+def read() -> MaintenanceMarks:
+    metadata = aggregates.metadata(_BOTH)
+    ended = {key.removeprefix(_ENDED) for key in metadata if key.startswith(_ENDED)}
+    return MaintenanceMarks(aggregate.maintenance_in(metadata, []), ended)
