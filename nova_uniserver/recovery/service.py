@@ -23,6 +23,7 @@ from nova_uniserver.recovery import WHO
 from nova_uniserver.recovery.detection.crash_kernels import CrashKernelListener
 from nova_uniserver.recovery.detection.databases import Databases
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
+from nova_uniserver.recovery.detection.maintenance import OccupancyCheck
 from nova_uniserver.recovery.detection.nodes import Nodes
 from nova_uniserver.recovery.detection.storage import StorageMonitor
 from nova_uniserver.recovery.fencing.blocklist.blocks import Blocklist
@@ -235,6 +236,8 @@ class RecoveryService:
         self._add(self.watch, "watch the heartbeats", reason="watch")
         self._add(list_nodes, "list the compute nodes", _NODES_RETRY, reason="nodes")
         self._add(check_disabled, "check disabled hosts", reason="disabled")
+        occupancy = OccupancyCheck(compute, monitor, executor, interval)
+        self._add(occupancy.run, "check hosts in maintenance", reason="occupancy")
         read_devices = self._if_active(self._device_monitor.run)
         self._add(read_devices, "read fence devices", reason="devices")
         return fence

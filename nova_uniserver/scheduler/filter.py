@@ -20,7 +20,7 @@ from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.outage import FleetReporter, Outage
 from nova_uniserver.scheduler import refusal, request
 from nova_uniserver.scheduler.dependencies import WHO, Identity
-from nova_uniserver.scheduler.moves import facts
+from nova_uniserver.scheduler.moves import facts, maintenance
 
 
 class UniServerFilter(filters.BaseHostFilter):
@@ -39,12 +39,14 @@ class UniServerFilter(filters.BaseHostFilter):
         self.fleet = Fleet(self._api, self._rule, cache_time, FleetReporter(WHO))
         self._outage = Outage(WHO, "tell why a server moves", reason="move_purpose")
         self._zones = Outage(WHO, "read the zone of a server's volumes", reason="zone")
+        self._marks = Outage(WHO, "read the maintenance marks", reason="maintenance")
+        self._in_maintenance = set[str]()
 
     def filter_all(self, hosts: Iterable[Any], spec: Any) -> list[Any]:
         hosts = list(hosts)
         if request.is_rebuild(spec):
             return hosts
-        if not (hosts := self._in_the_volumes_zone(hosts, spec)):
+        if not (hosts := self._in_service(self._in_the_volumes_zone(hosts, spec))):
             return []
         hosts = self._usable_for_a_rescue(hosts, spec)
         rank = request.rank(spec, self._priorities)
@@ -63,7 +65,7 @@ class UniServerFilter(filters.BaseHostFilter):
             "state_rule",
             f"their state or margins forbid priority {rank.priority}",
         )
-        rule = refusals.DRAIN_STATE if purpose is Purpose.DRAIN else refusals.STATE
+        rule = refusals.DRAIN_STATE if purpose.drains else refusals.STATE
         statuses = (marks.status(h.stats) for h in hosts)
         if not admitted and all(map(placement.has_lost_storage, statuses)):
             code, why, rule = "storage_rule", "they have lost a store", refusals.STORAGE
@@ -117,6 +119,21 @@ class UniServerFilter(filters.BaseHostFilter):
                 move.heartbeat(host),
             ),
         )
+
+    def _in_service(self, hosts: list[Any]) -> list[Any]:
+        """Return the hosts that are not in maintenance, by the last marks read."""
+        if self.executor.dry_run or not hosts:
+            return hosts
+        try:
+            closed = self._in_maintenance = set(maintenance.read().in_force)
+        except Exception as error:
+            self._marks.failed(error)
+            closed = self._in_maintenance
+        else:
+            self._marks.worked()
+        if not (hosts := [each for each in hosts if each.host not in closed]):
+            refusal.note_rule(refusals.MAINTENANCE)
+        return hosts
 
     def _in_the_volumes_zone(self, hosts: list[Any], spec: Any) -> list[Any]:
         if self.executor.dry_run or not hosts:
@@ -186,6 +203,6 @@ class UniServerFilter(filters.BaseHostFilter):
             self._outage.failed(error)
             # The strictest: raising would put a running server into ERROR.
             return Purpose.DRAIN
-        if purpose in (Purpose.DRAIN, Purpose.MOVE):
+        if purpose.drains or purpose is Purpose.MOVE:
             self._outage.worked()
         return purpose
