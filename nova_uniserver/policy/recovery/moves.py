@@ -119,10 +119,7 @@ def _order(move: Move) -> tuple[int, Urgency, float, str]:
 
 
 def _goes_before(placing: Move, move: Move) -> bool:
-    # A move that an operator has planned can wait, and keeps no evacuee down.
-    planned = placing.urgency in (Urgency.MAINTENANCE, Urgency.RETURN)
-    patience = 0 if planned else PLACING_TIME
-    overdue = move.urgency is Urgency.EVACUATION and move.waited >= patience
+    overdue = move.urgency is Urgency.EVACUATION and move.waited >= PLACING_TIME
     excused = overdue and placing.urgency is not Urgency.EVACUATION
     return placing.priority > move.priority and not excused
 
