@@ -34,6 +34,7 @@ from nova_uniserver.recovery.moves.host_drain import HostDrain, topic
 from nova_uniserver.recovery.moves.maintenance import Maintenances
 from nova_uniserver.recovery.moves.offers import Offer, Request
 from nova_uniserver.recovery.moves.published_states import PublishedStates
+from nova_uniserver.recovery.notices import DrainNotices
 from nova_uniserver.recovery.repair.allocations import AllocationRepair
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -65,6 +66,7 @@ class Drains:
     settings: DrainSettings
     wake_drains: Callable[[], None]
     wake_planner: Callable[[], None]
+    notices: DrainNotices | None = None
 
     def __post_init__(self) -> None:
         self._drains: dict[str, HostDrain] = {}
@@ -94,6 +96,8 @@ class Drains:
         granted, offer = set(self._granted), Offer()
         try:
             self._follow_states(clock.now())
+            if self.notices:
+                self.notices.begin_round(self._drains, self._last_marks)
             alive = self._alive().values()
             for each in alive:
                 with self.executor.isolating(each.published.host):
@@ -177,6 +181,8 @@ class Drains:
         if leaving or settings.delete_when_unavailable:
             host = self._with_fleet(host, each, now)
             steps = drain.plan(host, now, settings)
+        if self.notices and not self._executor(each).dry_run:
+            steps = self.notices.hold_back(host, steps, each.reading.views)
         each.steps, unfit = steps, self.states.not_reliable() | self._closed
         for step in steps:
             view, migrates = (
