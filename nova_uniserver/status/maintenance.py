@@ -6,6 +6,7 @@ Each function raises BadInput, Refused or Unreachable if it cannot do its work.
 import dataclasses
 import enum
 import json
+import time
 from collections.abc import Collection, Sequence
 
 from nova_uniserver import clock, conf
@@ -127,15 +128,21 @@ class Progress:
         self._priorities = conf.priority.settings(self._options)
         self._readers: dict[str, DrainReader] = {}
         self._rules: dict[str, str | None] = {}
-        self._allowance = 0
+        self._examined = self._allowance = 0
 
     def read(
-        self, hosts: Collection[str] | None = None, *, refresh: bool = True
+        self,
+        hosts: Collection[str] | None = None,
+        *,
+        refresh: bool = True,
+        examine: bool = True,
     ) -> list[HostMaintenance]:
         """Return the maintenances and returns of these hosts, or of all.
 
-        Without refresh, the marks and the hosts' services are those last read.
+        Without refresh, the marks and the hosts' services are those last read. Without
+        examine, no server costs a call.
         """
+        self._examined = _EXAMINED if examine else 0
         if refresh:
             self.marks = MarkStore(self._api).read()
             self._hosts = fleet.hosts(self._api, self.marks)
@@ -182,12 +189,23 @@ class Progress:
         if not reading.busy:
             # An obstacle that no list shows may be why nothing moves.
             unknown = [s for s in reading.views.values() if not reader.has_inspected(s)]
-            if sum(map(reader.inspect, unknown[:_EXAMINED])):
+            if sum(map(reader.inspect, unknown[: self._examined])):
                 reading = reader.read(host.name, host.state, host.summary, clock.now())
-        self._allowance = _EXAMINED
+        self._allowance = self._examined
         status = ServerStatusReader(self._api, self.marks, self._hosts, self._options)
         rows, moved = status.leaving(host, reading, self._refusal)
+        rows = [self._with_notice(each) for each in rows]
         return [*rows, *self._revertible(reading)], moved, reading.busy
+
+    def _with_notice(self, row: ServerRow) -> ServerRow:
+        notice = self.marks.notices.get(row.server.id)
+        if not notice or row.status is not ServerStatus.WAITING:
+            return row
+        if notice.is_over(row.server.notice, clock.now()):
+            return row
+        until = time.strftime("%H:%M:%SZ", time.gmtime(notice.not_before))
+        why = f"its notice has promised it time until {until}"
+        return dataclasses.replace(row, reason=why)
 
     def _revertible(self, reading: HostReading) -> list[ServerRow]:
         """Return the servers that others have resized away, and may yet send back."""
