@@ -131,7 +131,12 @@ class HostDrain:
             label = events.server_label(server.name, server.id)
             moved = f"has moved {label} from {host} to {last.destination}"
             self.executor.report(
-                Kind.MIGRATED, moved, server.id, host, reason="drained"
+                Kind.MIGRATED,
+                moved,
+                server.id,
+                host,
+                reason="drained",
+                destination=last.destination,
             )
 
     def _record_failure(self, server: DrainServer, now: float) -> None:
