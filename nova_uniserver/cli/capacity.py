@@ -60,8 +60,7 @@ class Capacity(fleet.OverviewCommand, output.Table):
 
 def _row(coverage: "Coverage", form: str) -> tuple[Any, ...]:
     survey = coverage.survey
-    down = survey.damages[survey.worst].down if survey.worst else {}
-    causes = dict.fromkeys(f"down: {each}" for each in down.values())
+    causes = dict.fromkeys(f"down: {each}" for each in survey.down.values())
     notes = [*causes, *coverage.notes]
     if form == "table":
         wrap = textwrap.TextWrapper(_NOTE_WIDTH, subsequent_indent="  ").wrap
@@ -74,7 +73,7 @@ def _row(coverage: "Coverage", form: str) -> tuple[Any, ...]:
         survey.checked,
         len(survey.failing),
         survey.worst,
-        len(down),
+        len(survey.down),
         {f"priority {each}": count for each, count in survey.evicted.items()},
         survey.missing,
         notes,

@@ -32,6 +32,12 @@ class Table(lister.Lister):
 
 
 class Card(show.ShowOne):
+    #: What the program exits with, once the fields are printed.
+    status = 0
+
+    def run(self, parsed_args: argparse.Namespace) -> int:
+        return super().run(parsed_args) or self.status
+
     def produce_output(
         self,
         parsed_args: argparse.Namespace,

@@ -13,12 +13,15 @@ from nova_uniserver.reporting.text import printable
 if TYPE_CHECKING:
     from nova_uniserver.status.summary import FleetSummary, Pause
 
-# With its frame, the table then has at most 100 columns and 30 lines.
-_WIDTH, _LINES, _NAMED = 80, 4, 3
+# With its frame, the table then has at most 100 columns and 24 lines.
+_WIDTH, _KINDS, _NAMED = 80, 4, 3
 
 
 class Status(fleet.OverviewCommand, output.Card):
-    """Show on one screen whether recovery works, and what needs attention."""
+    """Show on one screen whether recovery works, and what needs attention.
+
+    Exits 1 unless the recovery service reports that it works. A pause is no fault.
+    """
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
@@ -33,50 +36,58 @@ class Status(fleet.OverviewCommand, output.Card):
         from nova_uniserver.status import summary
 
         found = summary.read(self.overview(parsed_args), plans=not parsed_args.quick)
+        self.status = int(not found.recovery.works)
         table = parsed_args.formatter == "table"
         return output.fields(screen(found) if table else _in_full(found))
 
 
 def screen(found: "FleetSummary") -> dict[str, Any]:
     """Return the fields as a few short lines each, for a fleet of any size."""
-    trouble = [_count(kind, names) for kind, names in found.trouble.items()]
     evicted = "unknown" if found.servers_evicted is None else found.servers_evicted
     recovery = printable(f"{found.recovery.state}: {found.recovery.text}")
-    hopeless = collections.defaultdict(list)
-    for host, why in (found.unrecoverable or {}).items():
-        hopeless[why.text].append(host)
-    causes = sorted(hopeless.items(), key=lambda each: -len(each[1]))
-    lines = [
-        line
-        for why, names in causes
-        for line in (_count("hosts" if names[1:] else "host", names), f"  {why}")
-    ]
-    reasons = {each for each in found.maintenance.values() if each}
+    maintenance = [f"{h}: {why}" if why else h for h, why in found.maintenance.items()]
+    if maintenance[2:]:
+        maintenance = [_count("hosts", list(found.maintenance))]
     fields = {
-        "recovery": textwrap.wrap(recovery, _WIDTH, max_lines=3),
+        "recovery": textwrap.wrap(recovery, _WIDTH, max_lines=2),
         "hosts": found.hosts,
-        "in_trouble": _few(trouble),
+        "in_trouble": _cut(_trouble(found)),
         "servers": f"{found.servers_down} down, {found.servers_to_drain} to drain, "
         f"{evicted} evicted",
-        "paused": _few(list(map(_pause, found.pauses))),
-        "maintenance": _few(
-            [_count("hosts", list(found.maintenance)), *sorted(reasons)[:1]]
-            if len(found.maintenance) > _LINES
-            else [f"{h}: {why}" if why else h for h, why in found.maintenance.items()]
-        ),
-        "unrecoverable": "not checked",
+        "paused": _cut(_few(list(map(_pause, found.pauses)), 3)),
+        "maintenance": _cut(maintenance),
+        "unrecoverable": _cut(_unrecoverable(found)),
     }
-    if found.unrecoverable is not None:
-        rest = sum(len(names) for _, names in causes[2:])
-        more = [f"and {rest} more, for other reasons"] if rest else []
-        fields["unrecoverable"] = _cut([*lines[:4], *more]) or "none"
     if found.unchecked:
-        fields["unchecked"] = _few(found.unchecked)
+        fields["unchecked"] = _cut(_few(found.unchecked, 2))
     return fields
 
 
+def _trouble(found: "FleetSummary") -> list[str]:
+    """Return the hosts with the worst kinds of trouble, and count the others."""
+    kinds = list(found.trouble.items())
+    named = kinds if len(kinds) <= _KINDS else kinds[: _KINDS - 1]
+    rest = ", ".join(f"{len(names)} {kind}" for kind, names in kinds[len(named) :])
+    return [_count(kind, names) for kind, names in named] + [rest] * bool(rest)
+
+
+def _unrecoverable(found: "FleetSummary") -> list[str]:
+    """Return the hosts under their two most frequent causes."""
+    if found.unrecoverable is None:
+        return ["not checked"]
+    by_cause = collections.defaultdict(list)
+    for host, why in found.unrecoverable.items():
+        by_cause[why.text].append(host)
+    causes, lines = sorted(by_cause.items(), key=lambda each: -len(each[1])), []
+    for text, names in causes[:2]:
+        lines += [_count("hosts" if names[1:] else "host", names), f"  {text}"]
+    if rest := sum(len(names) for _, names in causes[2:]):
+        lines.append(f"and {rest} more, for other reasons")
+    return lines
+
+
 def _in_full(found: "FleetSummary") -> dict[str, Any]:
-    recovery, hopeless = found.recovery, found.unrecoverable
+    recovery, hosts = found.recovery, found.unrecoverable
     return {
         "recovery": {
             "state": recovery.state.value,
@@ -97,8 +108,8 @@ def _in_full(found: "FleetSummary") -> dict[str, Any]:
             for each in found.pauses
         ],
         "maintenance": dict(found.maintenance),
-        "unrecoverable": hopeless
-        and {h: {"code": why.code, "reason": why.text} for h, why in hopeless.items()},
+        "unrecoverable": hosts
+        and {h: {"code": why.code, "reason": why.text} for h, why in hosts.items()},
         "unchecked": list(found.unchecked),
     }
 
@@ -113,12 +124,12 @@ def _pause(pause: "Pause") -> str:
     return f"{line}: {pause.reason}" if pause.reason else line
 
 
-def _few(lines: Sequence[str]) -> list[str] | str:
-    if len(lines) > _LINES:
-        lines = [*lines[: _LINES - 1], f"and {len(lines) - _LINES + 1} more lines"]
-    return _cut(lines) or "none"
+def _few(lines: Sequence[str], most: int) -> Sequence[str]:
+    if len(lines) <= most:
+        return lines
+    return [*lines[: most - 1], f"and {len(lines) - most + 1} more"]
 
 
 def _cut(lines: Iterable[str]) -> list[str]:
-    escaped = map(printable, lines)
+    escaped = list(map(printable, lines)) or ["none"]
     return [e if len(e) <= _WIDTH else f"{e[: _WIDTH - 3]}..." for e in escaped]

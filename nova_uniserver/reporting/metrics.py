@@ -1,17 +1,33 @@
-"""Keeps Prometheus metrics up to date from the events."""
+"""Serves Prometheus metrics: those that follow the events, and stored gauges."""
 
 import errno
 import threading
+from collections.abc import Iterator
 
 import prometheus_client
+from prometheus_client.core import GaugeMetricFamily
 
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.events import ALERTS, Event, Kind
+from nova_uniserver.reporting.gauges import GaugeStore
+from nova_uniserver.reporting.text import printable
+
+
+class _StoredGauges:
+    def __init__(self, store: GaugeStore) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, text, labels, values in self._store.read():
+            family = GaugeMetricFamily(f"uniserver_{name}", text, labels=labels)
+            for names, value in values.items():
+                family.add_metric(list(map(printable, names)), value)
+            yield family
 
 
 class Metrics:
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, gauges: GaugeStore | None = None) -> None:
         self.registry = registry = prometheus_client.CollectorRegistry()
         self._service, self._lock = service, threading.Lock()
 
@@ -41,6 +57,8 @@ class Metrics:
         self._active = gauge(
             "recovery_active", "1 for the active recovery service.", "service"
         )
+        if gauges:
+            registry.register(_StoredGauges(gauges))
         # Prometheus sees no increase in a series that begins above zero.
         for kind in Kind:
             self._count(kind, 0)

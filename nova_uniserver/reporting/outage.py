@@ -28,6 +28,10 @@ class Outage:
         self._reason = reason
         self._failure: type[Exception] | None = None
 
+    @property
+    def ongoing(self) -> bool:
+        return self._failure is not None
+
     def failed(self, error: Exception) -> None:
         if type(error) is self._failure:
             return

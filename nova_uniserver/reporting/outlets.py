@@ -10,6 +10,7 @@ from nova_uniserver.conf.reporting import GROUP
 from nova_uniserver.exception import BadInput
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.reporting.gauges import GaugeStore
 
 # The most processes of each service on one machine. Each takes the next free port.
 _PORTS = {"compute": 1, "recovery": 8, "scheduler": 256}
@@ -21,7 +22,9 @@ def check(options: cfg.ConfigOpts) -> None:
         raise BadInput(f"[{GROUP}] metrics: needs the package prometheus-client")
 
 
-def connect(options: cfg.ConfigOpts, service: str, host: str) -> contextlib.ExitStack:
+def connect(
+    options: cfg.ConfigOpts, service: str, host: str, gauges: GaugeStore | None = None
+) -> contextlib.ExitStack:
     """Open the outlets of one worker. One that fails leaves the service running."""
 
     @contextlib.contextmanager
@@ -46,7 +49,8 @@ def connect(options: cfg.ConfigOpts, service: str, host: str) -> contextlib.Exit
         with report_failure("serve metrics", reason="metrics"):
             from nova_uniserver.reporting.metrics import Metrics
 
-            metrics, first = Metrics(service), group[f"{service}_metrics_port"]
+            metrics = Metrics(service, gauges)
+            first = group[f"{service}_metrics_port"]
             metrics.serve(group.metrics_address, range(first, first + _PORTS[service]))
             stack.callback(metrics.close)
             stack.enter_context(events.listening(metrics))

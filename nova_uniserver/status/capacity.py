@@ -7,12 +7,15 @@ than plans.py does: no shares, ports, image properties or encrypted volumes.
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
+from http import HTTPStatus
 from typing import NamedTuple
 
 from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.api import suppress_refusal
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
@@ -21,6 +24,7 @@ from nova_uniserver.policy.names import some
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import evacuation, guards
 from nova_uniserver.policy.recovery.capacity import (
+    Damage,
     HostLoad,
     LossPlanner,
     Survey,
@@ -79,6 +83,8 @@ class CapacityReader:
         self._options = options = overview.options
         self._time_limit, self._readers = time_limit, readers
         self.planner = HostPlanner(self._api, self._hosts, options)
+        self._placement = PlacementApi(self._api.access)
+        self._any_hosts = functools.cache(lambda count: self._losses().any_hosts(count))
         self._evacuation = conf.evacuation.settings(options)
         self._guards = from_group(GuardSettings, options.uniserver_fencing)
         self._evacuees = EvacueeReader(
@@ -90,7 +96,7 @@ class CapacityReader:
         wanted = self._options.uniserver_capacity
         found = []
         for count in sorted({1, hosts or 1, wanted.host_failures or 1}):
-            survey = self._losses().any_hosts(count)
+            survey = self._any_hosts(count)
             loss = f"{count} host{'s' * (count > 1)}"
             required = count <= wanted.host_failures
             found.append(self._coverage(loss, required, survey, count))
@@ -104,24 +110,25 @@ class CapacityReader:
         return found
 
     def unrecoverable(self, obstacle: Reason | None = None) -> Unrecoverable:
-        """Return the hosts that would not be fenced, or lose a high-priority server.
+        """Return the hosts whose death would leave servers down.
 
-        An obstacle applies to each host that has no reason of its own.
+        Lack of room counts only for servers of high priority, since the others are
+        meant to give way. An obstacle applies to each host without a cause of its own.
         """
-        survey, found = self._losses().any_hosts(1), {}
+        survey, found = self._any_hosts(1), {}
         for name in self._occupied:
-            damage = survey.damages.get(name)
-            why = next(iter(damage.down.values()), None) if damage else None
-            if why:
-                why = why._replace(text=f"a high-priority server stays down: {why}")
-            if why := why or obstacle or self._fence_obstacle(self._hosts[name]):
+            host, damage = self._hosts[name], survey.damages.get(name, Damage())
+            verdicts = (verdict for _, verdict in self._evacuees_of(host))
+            stuck = (each.obstacle for each in verdicts if each.obstacle)
+            if why := next(itertools.chain(damage.down.values(), stuck), None):
+                why = why._replace(text=f"a server stays down: {why}")
+            if why := why or obstacle or self._fence_obstacle(host):
                 found[name] = why
-        notes = [*self._doubts, *_about(survey)]
-        return Unrecoverable(found, notes)
+        return Unrecoverable(found, [*self._doubts, *_about(survey)])
 
     def must_run(self, server: Server) -> bool:
         """Return whether the death of its host calls for the server's evacuation."""
-        return self._judge(server, shared=True)[1].need is not EvacuationNeed.NOTHING
+        return self._judge(server)[1].need is not EvacuationNeed.NOTHING
 
     def _coverage(
         self,
@@ -133,8 +140,12 @@ class CapacityReader:
     ) -> Coverage:
         doubts = [*doubts, *self._doubts]
         notes = [*doubts, *_about(survey)]
+        if survey.missing:
+            notes.append("missing is an upper bound")
+        if survey.shortlisted:
+            notes.append("planned on the best hosts only; host plan may choose others")
         if trouble := self._trouble(failures):
-            notes.append(f"needs host recover, because {trouble.details}")
+            notes.append(f"not fenced without an order, because {trouble.reason}")
         hosts = (self._hosts[name] for name in self._occupied)
         if unfenced := [each.name for each in hosts if self._fence_obstacle(each)]:
             notes.append(f"would not be fenced now: {some(unfenced, _NAMED)}")
@@ -164,28 +175,33 @@ class CapacityReader:
     def _load(self, host: HostOverview) -> HostLoad:
         moving: list[MovingServer] = []
         stuck = {}
-        for listed in self.planner.servers.get(host.name, ()):
-            held = self._allocations.get(listed.id, {})
-            each, verdict = self._judge(
-                _with_root_disk(listed, held), shared=bool(host.status.store)
-            )
-            group, high = self.planner.groups.get(listed.id), each.case.rank.high
+        for each, verdict in self._evacuees_of(host):
+            server, high = each.server.id, each.case.rank.high
+            group = self.planner.groups.get(server)
             if verdict.obstacle:
-                # An operator has chosen that an exempt server is left alone.
-                if high and not each.case.rank.exempt:
-                    stuck[listed.id] = verdict.obstacle
-            elif verdict.need is not EvacuationNeed.NOTHING and (
-                high or (group and group.most is None)
-            ):
-                zone = self._zones.get(listed.id, host.service.zone)
+                if high:
+                    stuck[server] = verdict.obstacle
+            elif high or (group and group.most is None):
+                held = self._allocations.get(server, {})
+                zone = self._zones.get(server, host.service.zone)
                 moving.append(self.planner.moving_server(each, host, held, zone))
         needed = {each.group for each in moving if each.rank.high}
         return HostLoad([s for s in moving if s.rank.high or s.group in needed], stuck)
 
-    def _judge(
-        self, server: Server, *, shared: bool
-    ) -> tuple[Evacuee, EvacuationVerdict]:
-        each = self._evacuees.as_listed(server, shared=shared)
+    def _evacuees_of(
+        self, host: HostOverview
+    ) -> Iterator[tuple[Evacuee, EvacuationVerdict]]:
+        """Yield the servers that are meant to run, unless they are exempt."""
+        for listed in self.planner.servers.get(host.name, ()):
+            held = self._allocations.get(listed.id, {})
+            each, verdict = self._judge(_with_root_disk(listed, held))
+            if verdict.need is not EvacuationNeed.NOTHING and not each.case.rank.exempt:
+                yield each, verdict
+
+    def _judge(self, server: Server) -> tuple[Evacuee, EvacuationVerdict]:
+        host = self._hosts[server.host or ""]
+        shared = bool(host.status.store)
+        each = self._evacuees.as_listed(server, shared=shared, dead=not host.alive)
         case = each.case
         return each, evacuation.judge(case, [case.host], case.since, self._evacuation)
 
@@ -207,13 +223,13 @@ class CapacityReader:
     @functools.cached_property
     def _allocations(self) -> Mapping[str, Mapping[str, Resources]]:
         """By consumer, its allocation by provider, with shared disks and devices."""
-        api = PlacementApi(self._api.access)
+        api = self._placement
         consumers = {
             self._hosts[name].provider: each.usage.consumers
             for name, each in self._snapshots.items()
         }
         # A bare-metal node holds no server of our hosts.
-        nodes = {*consumers, *api.providers("COMPUTE_NODE")}
+        nodes = {*consumers, *self._nodes}
         others = list(api.providers().keys() - nodes)
         with futures.ThreadPoolExecutor(self._readers) as pool:
             consumers.update(zip(others, pool.map(api.consumers, others), strict=True))
@@ -224,6 +240,18 @@ class CapacityReader:
         return found
 
     @functools.cached_property
+    def _nodes(self) -> Mapping[str, str]:
+        """The names of the compute nodes in placement, by UUID."""
+        return self._placement.providers("COMPUTE_NODE")
+
+    def _unlisted_nodes(self) -> list[str]:
+        """Return the nodes in use that Nova leaves out, as it does with a lost cell."""
+        others = self._nodes.keys() - {each.provider for each in self._hosts.values()}
+        if others:
+            others -= {view["id"] for view in self._api.hypervisors()}
+        return sorted(self._nodes[e] for e in others if self._placement.consumers(e))
+
+    @functools.cached_property
     def _zones(self) -> Mapping[str, str | None]:
         """By server, the zone to which it is pinned. One that is missing may be."""
         zones = {each.service.zone for each in self._hosts.values()}
@@ -231,7 +259,9 @@ class CapacityReader:
             return {}
         api, key = ComputeApi(self._api.access, PINNED_ZONE), "pinned_availability_zone"
         views = api.pages("/servers/detail", {"all_tenants": "1"}, "servers", "id")
-        return {each["id"]: each[key] or None for each in views if key in each}
+        with suppress_refusal(HTTPStatus.NOT_ACCEPTABLE):
+            return {each["id"]: each[key] or None for each in views if key in each}
+        return {}
 
     @functools.cached_property
     def _doubts(self) -> list[str]:
@@ -248,6 +278,7 @@ class CapacityReader:
                 c in listed or marks.is_hold_id(c) for c in each.usage.consumers
             )
         ]
+        unlisted += self._unlisted_nodes()
         special = sum(
             bool(each.needs.obstacle) or len(self._allocations.get(each.id, ())) > 1
             for each in moving
@@ -255,7 +286,7 @@ class CapacityReader:
         sizeless = sum(not each.resources for each in moving)
         doubts = {
             "no host is up": not loads,
-            f"allocations, but no listed server: {some(unlisted, _NAMED)}": unlisted,
+            f"Nova lists none of the servers of {some(unlisted, _NAMED)}": unlisted,
             f"servers that also need NUMA cells, devices or a disk pool: {special}": (
                 special
             ),

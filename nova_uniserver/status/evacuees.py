@@ -97,15 +97,17 @@ class EvacueeReader:
         self._known[host] = self._with_zone_ties(host, record, found)
         return self.last(host)
 
-    def as_listed(self, server: Server, *, shared: bool) -> Evacuee:
+    def as_listed(self, server: Server, *, shared: bool, dead: bool) -> Evacuee:
         """Return a server as far as Nova's list shows it, without any call.
 
-        Shared tells whether its host has published a store.
+        Shared tells whether its host has published a store, and dead whether it is
+        down. There a failed evacuation may have erased the evidence that a server ran.
         """
         case = dataclasses.replace(
             self._case(server.host or "", clock.now(), server),
             local_disk=not (server.on_volumes or shared),
             features=server.features(),
+            off=server.off and not (dead and server.state == "error"),
         )
         return Evacuee(server, case)
 

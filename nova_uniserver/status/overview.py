@@ -133,13 +133,18 @@ class FleetOverview:
         rows: list[ServerRow] = []
         if status in (None, ServerStatus.EVICTED):
             rows += self._servers.evicted()
-        for host in self.hosts.values() if status != ServerStatus.EVICTED else ():
-            if host.draining:
-                rows += self._servers.on_draining(host)[0]
-            elif not host.alive:
-                rows += self._servers.on_dead(host)
+        if status != ServerStatus.EVICTED:
+            rows += self.servers_to_move()
         rows.sort(key=lambda row: (list(ServerStatus).index(row.status), -row.priority))
         return [row for row in rows if status in (None, row.status)]
+
+    def servers_to_move(self) -> Iterator[ServerRow]:
+        """Yield the servers that have to leave a host that is drained or dead."""
+        for host in self.hosts.values():
+            if host.draining:
+                yield from self._servers.on_draining(host)[0]
+            elif not host.alive:
+                yield from self._servers.on_dead(host)
 
     def obstacles_to_uninstall(self) -> Iterator[str]:
         """Yield each reason to keep our marks, with what the operator can do."""

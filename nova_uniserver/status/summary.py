@@ -9,6 +9,7 @@ from nova_uniserver import conf
 from nova_uniserver.cloud.marks import published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, RecoveryStage
 from nova_uniserver.cloud.server import Server
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import drain
@@ -19,10 +20,10 @@ from nova_uniserver.status.overview import FleetOverview
 
 #: Seconds after which the recovery service renews its report.
 REPORT_INTERVAL = 15.0
-# A report that is older than this, or as far in the future, proves nothing.
-_REPORT_LIFETIME = 3 * REPORT_INTERVAL
-# Without these loops no dead host is recovered.
-_VITAL = {"watch", "moves"}
+#: A report that is older than this, or as far in the future, proves nothing.
+REPORT_LIFETIME = 3 * REPORT_INTERVAL
+#: Without these loops no dead host is recovered.
+VITAL_LOOPS = {"watch", "moves", "evacuate"}
 # Up to this many hosts in trouble, the servers of each are listed by themselves.
 _FEW_HOSTS = 20
 
@@ -45,6 +46,10 @@ class RecoveryStatus(NamedTuple):
     reported: float | None = None
     #: Whether it is known that no dead host would be recovered.
     stopped: bool = False
+
+    @property
+    def works(self) -> bool:
+        return self.state in (RecoveryState.ACTIVE, RecoveryState.PAUSED)
 
 
 class HostTrouble(enum.StrEnum):
@@ -126,8 +131,14 @@ def read(
     if not plans:
         return found
     stopped = Reason("recovery_stopped", "the recovery service would not act")
-    hopeless, notes = capacity.unrecoverable(stopped if recovery.stopped else None)
-    return dataclasses.replace(found, unrecoverable=hopeless, unchecked=notes)
+    try:
+        hosts_lost, notes = capacity.unrecoverable(
+            stopped if recovery.stopped else None
+        )
+    except (Refused, Unreachable) as error:
+        # The rest is most needed when placement is down.
+        return dataclasses.replace(found, unchecked=[str(error)])
+    return dataclasses.replace(found, unrecoverable=hosts_lost, unchecked=notes)
 
 
 def recovery_status(marks: Marks) -> RecoveryStatus:
@@ -143,8 +154,11 @@ def recovery_status(marks: Marks) -> RecoveryStatus:
     if faults:
         state, text = RecoveryState.IMPAIRED, "; ".join([*faults, text])
     elif marks.paused():
-        state = RecoveryState.PAUSED
-    stopped = bool(report.trouble or _VITAL.intersection(report.stalled))
+        state, text = (
+            RecoveryState.PAUSED,
+            f"it starts no fence, evacuation or drain; {text}",
+        )
+    stopped = bool(report.trouble or VITAL_LOOPS.intersection(report.stalled))
     return RecoveryStatus(state, text, report.host, report.time, stopped)
 
 
@@ -193,13 +207,13 @@ def _trouble(
 
 def _is_fresh(marks: Marks) -> bool:
     report = marks.report
-    return report is not None and abs(marks.read_at - report.time) < _REPORT_LIFETIME
+    return report is not None and abs(marks.read_at - report.time) < REPORT_LIFETIME
 
 
 def _without_fresh_report(marks: Marks) -> RecoveryStatus:
     report = marks.report
     for each in settings_in_force.running(marks, published_settings.RECOVERY):
-        if not report or each.time > report.time + _REPORT_LIFETIME:
+        if not report or each.time > report.time + REPORT_LIFETIME:
             text = f"one on {each.host} has published its options, but does not report"
             return RecoveryStatus(RecoveryState.UNKNOWN, text, each.host)
     if not report:

@@ -21,7 +21,6 @@ from nova_uniserver.policy.recovery import what_if
 from nova_uniserver.policy.recovery.what_if import Destination, MovingServer
 from nova_uniserver.policy.scheduling import eviction_plan
 from nova_uniserver.policy.scheduling.eviction_decision import Newcomer, Situation
-from nova_uniserver.policy.scheduling.eviction_plan import Resources
 from nova_uniserver.policy.scheduling.victims import Peers, Resident
 
 #: The most sets of several hosts that are planned. 1,000 hosts have 499,500 pairs.
@@ -66,6 +65,8 @@ class Survey:
     checked: int
     #: By name, the losses that cost anything.
     damages: Mapping[str, Damage]
+    #: Whether any plan was made on only some of the hosts.
+    shortlisted: bool = False
 
     @property
     def failing(self) -> list[str]:
@@ -78,6 +79,11 @@ class Survey:
         """The loss that leaves most servers down, or else evicts most."""
         costs = {n: (len(d.down), len(d.victims)) for n, d in self.damages.items()}
         return max(costs, key=lambda name: costs[name], default=None)
+
+    @property
+    def down(self) -> Mapping[str, Reason]:
+        """By server, why it stays down after the worst loss."""
+        return self.damages[worst].down if (worst := self.worst) else {}
 
     @property
     def evicted(self) -> dict[int, int]:
@@ -133,6 +139,7 @@ class LossPlanner:
 
     def __post_init__(self) -> None:
         self._pools: dict[object, _Pool] = {}
+        self._shortlisted = False
         self._places = {
             server: name
             for name, host in self.destinations.items()
@@ -179,13 +186,13 @@ class LossPlanner:
     def _survey(
         self, losses: Iterable[tuple[str, Collection[str]]], cases: int
     ) -> Survey:
-        checked, damages = 0, {}
+        checked, damages, self._shortlisted = 0, {}, False
         for name, hosts in losses:
             if (damage := self.lose(hosts)) is not None:
                 checked += 1
                 if damage.down or damage.victims:
                     damages[name] = damage
-        return Survey(cases, checked, damages)
+        return Survey(cases, checked, damages, self._shortlisted)
 
     def _weight(self, hosts: Iterable[str]) -> tuple[int, int]:
         """Return a key by which the losses that are likeliest to fail are largest."""
@@ -233,6 +240,7 @@ class LossPlanner:
             )
             # With more hosts than it can spoil, each server has had an untouched one.
             if small or not (no_room or evicts) or size >= min(longest, demand.spoils):
+                self._shortlisted |= not small
                 return found
             size *= _SHORTLIST
         return None

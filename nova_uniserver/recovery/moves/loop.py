@@ -40,6 +40,10 @@ class MoveLoop:
             "restore": Outage(WHO, "restore evicted servers", reason="restores"),
         }
 
+    def failing(self) -> dict[str, bool]:
+        """Return for each kind of move whether it fails, although the loop goes on."""
+        return {job: outage.ongoing for job, outage in self._outages.items()}
+
     def run(self) -> float | None:
         """Observe, plan and act once. Return the seconds to the next round, if any."""
         drains = self.drains.offer()
