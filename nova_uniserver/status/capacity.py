@@ -10,13 +10,10 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
-from http import HTTPStatus
 from typing import NamedTuple
 
 from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
-from nova_uniserver.cloud.api import suppress_refusal
-from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.conf.types import from_group
@@ -40,7 +37,6 @@ from nova_uniserver.status.evacuees import Evacuee, EvacueeReader
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.overview import FleetOverview
 from nova_uniserver.status.plans import READERS, HostPlanner, why_not_fenced
-from nova_uniserver.status.zone_ties import PINNED_ZONE
 
 #: Seconds of planning for each kind of loss. What is left is reported as unchecked.
 TIME_LIMIT = 10.0
@@ -183,7 +179,7 @@ class CapacityReader:
                     stuck[server] = verdict.obstacle
             elif high or (group and group.most is None):
                 held = self._allocations.get(server, {})
-                zone = self._zones.get(server, host.service.zone)
+                zone = self.planner.zones.get(server, host.service.zone)
                 moving.append(self.planner.moving_server(each, host, held, zone))
         needed = {each.group for each in moving if each.rank.high}
         return HostLoad([s for s in moving if s.rank.high or s.group in needed], stuck)
@@ -250,18 +246,6 @@ class CapacityReader:
         if others:
             others -= {view["id"] for view in self._api.hypervisors()}
         return sorted(self._nodes[e] for e in others if self._placement.consumers(e))
-
-    @functools.cached_property
-    def _zones(self) -> Mapping[str, str | None]:
-        """By server, the zone to which it is pinned. One that is missing may be."""
-        zones = {each.service.zone for each in self._hosts.values()}
-        if len(zones) <= 1 or not self._api.is_newer_than_ocata():
-            return {}
-        api, key = ComputeApi(self._api.access, PINNED_ZONE), "pinned_availability_zone"
-        views = api.pages("/servers/detail", {"all_tenants": "1"}, "servers", "id")
-        with suppress_refusal(HTTPStatus.NOT_ACCEPTABLE):
-            return {each["id"]: each[key] or None for each in views if key in each}
-        return {}
 
     @functools.cached_property
     def _doubts(self) -> list[str]:

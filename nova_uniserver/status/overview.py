@@ -80,7 +80,7 @@ class FleetOverview:
     def describe_all(self) -> list[dict[str, Any]]:
         """Return the fields of all hosts, worst first, without a call for each host."""
         found = self.hosts.values()
-        drains = (h.summary.since for h in found if h.summary and h.draining)
+        drains = (h.draining_since or 0 for h in found if h.draining)
         api = _FleetLists(self.api, min(drains, default=None))
         order = sorted(
             found,
@@ -118,6 +118,7 @@ class FleetOverview:
             "store": status.store or None,
             "storage": host.storage,
             "paused": host.paused_until,
+            "maintenance": host.maintenance and host.maintenance.since,
             "rack": host.rack,
             "quarantined": host.quarantined_until,
             "servers": {

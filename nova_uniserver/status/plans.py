@@ -85,6 +85,19 @@ class HostPlanner:
             found[server.host].append(server)
         return found
 
+    @functools.cached_property
+    def zones(self) -> Mapping[str, str | None]:
+        """By server, the zone to which it is pinned. One that is missing may be."""
+        zones = {each.service.zone for each in self._hosts.values()}
+        if len(zones) <= 1 or not self._compute.is_newer_than_ocata():
+            return {}
+        api = ComputeApi(self._compute.access, PINNED_ZONE)
+        key = "pinned_availability_zone"
+        views = api.pages("/servers/detail", {"all_tenants": "1"}, "servers", "id")
+        with suppress_refusal(HTTPStatus.NOT_ACCEPTABLE):
+            return {each["id"]: each[key] or None for each in views if key in each}
+        return {}
+
     def of(self, host: HostOverview, *, hindered: bool = True) -> list[PlannedServer]:
         """Return what would become of the host's servers, highest priority first.
 
@@ -111,7 +124,7 @@ class HostPlanner:
             else:
                 moving.append(self._inspect(each, host))
         if moving:
-            outcomes |= self._predict(moving, self._destinations(host))
+            outcomes |= self.predict(moving, self._destinations(host))
         planned = (
             PlannedServer(c.server, c.case.rank.priority, outcomes[c.server.id])
             for c in found
@@ -180,25 +193,38 @@ class HostPlanner:
         held: Mapping[str, Resources],
         zone: str | None,
     ) -> MovingServer:
+        """Return what an evacuee needs. The arguments are those of needs()."""
+        found = self.needs(each.server, source, held, zone)
+        if evacuation.waits_for_free_room(each.case):
+            return dataclasses.replace(found, free_room_only=True)
+        return found
+
+    def needs(
+        self,
+        server: Server,
+        source: HostOverview,
+        held: Mapping[str, Resources],
+        zone: str | None,
+    ) -> MovingServer:
         """Return what a server needs, given its allocation by provider and its zone."""
-        server, specs = each.server, each.server.extra_specs
+        specs = server.extra_specs
         store = "" if server.on_volumes else source.status.store
         hosts, unproven = self._suitable(store, zone, self._providers(specs))
         return MovingServer(
             server.id,
-            each.case.rank,
+            server.rank(self._priorities),
             # In a migration, the allocation is on the other host already.
             held.get(source.provider) or eviction_plan.total(held.values()),
             hosts,
             self.groups.get(server.id),
             SpecialNeeds.of_flavor(specs),
             # The scheduler cannot make room on several providers for one server.
-            free_room_only=len(held) != 1 or evacuation.waits_for_free_room(each.case),
+            free_room_only=len(held) != 1,
             unproven=unproven,
             project=server.project,
         )
 
-    def _predict(
+    def predict(
         self, moving: list[MovingServer], hosts: list[Destination]
     ) -> Mapping[str, Outcome]:
         """Plan until each victim's past and obstacles have been read, which is slow."""

@@ -43,6 +43,7 @@ class MovingServer:
     #: Those of the hosts that are only assumed to have its storage.
     unproven: Collection[str] = ()
     project: str = ""
+    purpose: Purpose = Purpose.EVACUATION
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,7 +158,7 @@ def newcomer_of(together: Sequence[MovingServer]) -> Newcomer:
     first, group = together[0], together[0].group
     return Newcomer(
         affinity.lowest(each.rank for each in together),
-        Purpose.EVACUATION,
+        first.purpose,
         eviction_plan.Demand(eviction_plan.total(s.resources for s in together)),
         first.project,
         Peers(group.members, group.most or math.inf) if group else Peers(),
