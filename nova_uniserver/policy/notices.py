@@ -27,7 +27,11 @@ OPT_IN = "uniserver:notices"
 SECONDS = "uniserver:notice_seconds"
 #: A victim's task_state while it waits. Nova then refuses the actions by which its
 #: owner could keep it from being shelved, and still lets the owner write metadata.
-TASK = "uniserver_notice"
+#: Nova's notifications fail on a task that Nova does not know. It gives these two to
+#: no active server, and a compute service that starts leaves them alone.
+TASK = "restoring"
+#: Replaces that task to end the wait, when a dead host's server needs the room.
+TASK_DUE = "unrescuing"
 #: A host's entry in a server's actions, when it starts the guest after its own boot.
 BOOT_ENTRY = restore.ENTRY_PREFIX + "start_after_boot"
 #: Seconds for which a notice of an evacuation or a restart stays.
@@ -36,6 +40,8 @@ KEPT = 3600.0
 WRITABLE = ("active", "paused", "suspended", "stopped")
 # Seconds within which a victim's shelve or its wait follows the scheduler's entry.
 _EVICTION_BEGINS = 60.0
+# After these actions an earlier evacuation or restart is no longer news.
+_LATER_MOVES = ("shelve", "live-migration", "migrate")
 _TRUE = ("1", "t", "true", "on", "y", "yes")
 
 
@@ -102,6 +108,11 @@ class Notice:
     def is_over(self, value: str, now: float) -> bool:
         """Return whether the wait is over, given the value in the server's metadata."""
         return now >= self.not_before or self.is_acknowledged(value)
+
+
+def has_our_task(state: str, task: str | None) -> bool:
+    """Return whether a server's task is a scheduler's, for a wait after a notice."""
+    return state == "active" and task in (TASK, TASK_DUE)
 
 
 def is_true(value: str) -> bool:
@@ -188,12 +199,18 @@ def afterwards(
     """
     for each in actions:
         ours = each.by is Requester.US and not each.failed
-        if now >= each.time + KEPT or each.name in ("shelve", "live-migration"):
+        if now >= each.time + KEPT or each.name in _LATER_MOVES:
             break
         if ours and each.name == "evacuate":
             what, why = What.EVACUATED, "host_failed"
         elif runs and ours and each.name == "reboot":
-            what, why = What.RESTARTED, "eviction_failed"
+            # We also restart the servers that are still on a fenced host at its return.
+            evicted = any(
+                (a.name, a.by, a.failed) == ("shelve", Requester.US, True)
+                for a in actions
+                if 0 <= each.time - a.time < KEPT
+            )
+            what, why = What.RESTARTED, "eviction_failed" if evicted else "host_failed"
         elif runs and each.name == BOOT_ENTRY:
             what, why = What.RESTARTED, "host_rebooted"
         elif runs and each.name.startswith(RESTART_PREFIX):

@@ -59,7 +59,9 @@ class NoticeUpkeep:
             [
                 each.id
                 for each in changed
-                if each.notice or each.wants_notices or each.task == notices.TASK
+                if each.notice
+                or each.wants_notices
+                or notices.has_our_task(each.state, each.task)
             ]
         )
         for server in [s for s, due in self._due.copy().items() if due <= now]:
@@ -76,7 +78,7 @@ class NoticeUpkeep:
     def _check(self, server_id: str, now: float) -> float | None:
         """Make the server's notice true. Return when to check it again, if ever."""
         server = self.compute.server(server_id)
-        if server and server.task == notices.TASK:
+        if server and notices.has_our_task(server.state, server.task):
             self._end_abandoned_wait(server)
             return now
         # The end of a task or of a state is a change.
@@ -114,7 +116,7 @@ class NoticeUpkeep:
 
         A victim has an allocation only once the hold of its eviction has ended.
         """
-        if server.state != "active" or not self.placement.claim(server.id):
+        if not self.placement.claim(server.id):
             return
         if self.compute.server(server.id) == server:
             label = events.server_label(server.name, server.id)
@@ -172,17 +174,33 @@ class DrainNotices:
         views: Mapping[str, Server],
     ) -> list[DrainStep]:
         """Give notice of the departures, and return the steps that may be taken now."""
+        departures = [
+            step
+            for step in steps
+            if step.action in drain.DEPARTURES and views[step.server.id].wants_notices
+        ]
         leaving = notices.leaving(host, steps)
-        self._withdraw(lambda s, mark: mark.host == host.name and s not in leaving)
+        try:
+            self._withdraw(lambda s, mark: mark.host == host.name and s not in leaving)
+            waiting = self._give(host.name, departures, views)
+        except (Refused, Unreachable) as error:
+            # Only a server that was promised time depends on its notice.
+            events.LOG.warning("Cannot give the notices of %s: %s", host.name, error)
+            servers = (views[step.server.id] for step in departures)
+            waiting = {each.id for each in servers if self._promise(each)}
+        return notices.hold_back(steps, waiting)
+
+    def _give(
+        self, host: str, departures: Sequence[DrainStep], views: Mapping[str, Server]
+    ) -> set[str]:
+        """Write the notices that are new, and return the servers that still wait."""
         now, due = clock.now(), {}
-        for step in steps:
+        for step in departures:
             view = views[step.server.id]
-            if step.action in drain.DEPARTURES and view.wants_notices:
-                limit, given = self.settings.max_seconds, self._read().get(view.id)
-                end = now + notices.promise(view.extra_specs, limit, runs=view.running)
-                due[view.id] = notices.for_departure(
-                    step, host.name, given, metadata.new_id(), end
-                )
+            given, end = self._read().get(view.id), now + self._promise(view)
+            due[view.id] = notices.for_departure(
+                step, host, given, metadata.new_id(), end
+            )
         # The deadline is stored first, so that no successor starts the wait anew.
         self._save(due)
         for server, notice in due.items():
@@ -193,10 +211,11 @@ class DrainNotices:
                 due[server] = dataclasses.replace(notice, not_before=now)
             self._written[server] = notice.id
         self._save(due)
-        waiting = {
-            s for s, each in due.items() if not each.is_over(views[s].notice, now)
-        }
-        return notices.hold_back(steps, waiting)
+        return {s for s, each in due.items() if not each.is_over(views[s].notice, now)}
+
+    def _promise(self, server: Server) -> float:
+        limit = self.settings.max_seconds
+        return notices.promise(server.extra_specs, limit, runs=server.running)
 
     def _withdraw(self, is_obsolete: Callable[[str, Notice], bool]) -> None:
         polled = self._polled

@@ -11,7 +11,7 @@ from oslo_service import periodic_task  # type: ignore[import-untyped]
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat.scheduler import SchedulerManager, Select, group_policy
 from nova_uniserver.policy.scheduling import placement
-from nova_uniserver.reporting import outlets
+from nova_uniserver.reporting import events, outlets
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import claims, refusal, request
 from nova_uniserver.scheduler.dependencies import WHO, Dependencies
@@ -22,6 +22,7 @@ from nova_uniserver.scheduler.preemption.preemptor import Preemptor
 from nova_uniserver.scheduler.publisher import INTERVAL, SettingsPublisher
 from nova_uniserver.scheduler.refusal import REFUSALS
 from nova_uniserver.scheduler.weigher import UniServerWeigher
+from nova_uniserver.status import notices
 
 # With Python's 700, a search of a large cloud walks the whole heap many times over.
 _OBJECTS_PER_COLLECTION = 50_000
@@ -47,6 +48,8 @@ class UniServerSchedulerManager(SchedulerManager):
     def init_host(self, *service: Any) -> None:
         # Only this runs in the worker's own process.
         self._outlets = outlets.connect(cfg.CONF, "scheduler", self.host)
+        describe = notices.describer(self._deps.compute, self._deps.priorities)
+        self._outlets.enter_context(events.describing(describe))
         super().init_host(*service)
         self._publisher.publish()
 

@@ -17,8 +17,8 @@ from nova_uniserver.reporting import events
 
 def record_start_after_boot(instance: Any) -> None:
     """List the start in the actions of a server that gets notices."""
-    if _wants_notices(instance):
-        with logging_failure(f"record the start of server {instance.uuid}"):
+    with logging_failure(f"record the start of server {instance.uuid}"):
+        if _wants_notices(instance):
             # A new context gives the entry its own request.
             objects.InstanceAction.action_start(
                 nova_context.get_admin_context(), instance.uuid, notices.BOOT_ENTRY
@@ -27,8 +27,8 @@ def record_start_after_boot(instance: Any) -> None:
 
 def mark_changed(instance: Any) -> None:
     """Let a server that gets notices count as changed, which a reset does not do."""
-    if _wants_notices(instance):
-        with logging_failure(f"mark server {instance.uuid} as changed"):
+    with logging_failure(f"mark server {instance.uuid} as changed"):
+        if _wants_notices(instance):
             instance.progress = instance.progress
             instance.save()
 

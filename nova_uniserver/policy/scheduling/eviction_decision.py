@@ -208,6 +208,8 @@ class Wait(NamedTuple):
 
     consumers: Collection[str]
     until: float
+    #: The hosts whose victims must stop waiting after their notices.
+    hurried: Sequence[str] = ()
 
 
 Decision = Evict | Wait | NoPlan
@@ -240,13 +242,20 @@ def why_not(situation: Situation) -> Reason | None:
         return Reason("room_unused", text)
     if reason := newcomer.needs.obstacle or situation.unsafe_holds:
         return reason
-    # The last plan has a little less time, since planning takes some too.
-    if situation.now + situation.plan_time / 2 > situation.deadline:
-        return Reason("out_of_time", "the caller would not wait for another eviction")
+    if reason := out_of_time(situation):
+        return reason
     if newcomer.purpose is Purpose.DRAIN and situation.fleet_in_trouble is not False:
         text = "the trouble looks fleet-wide, or cannot be counted"
         return Reason("fleet_trouble", text)
     return _FLEET_PAUSED if situation.fleet_paused else None
+
+
+def out_of_time(situation: Situation, notice: float = 0) -> Reason | None:
+    """Return a reason if the caller would not wait for a notice and an eviction."""
+    # The last plan has a little less time, since planning takes some too.
+    if situation.now + notice + situation.plan_time / 2 > situation.deadline:
+        return Reason("out_of_time", "the caller would not wait for another eviction")
+    return None
 
 
 def best_plan(situation: Situation, hosts: HostView) -> Decision:
@@ -273,6 +282,15 @@ def confirm(
         return again
     better = isinstance(again, Wait) or again.plan.disruption < chosen.plan.disruption
     return not better and search.allows(chosen.plan)
+
+
+def paused(situation: Situation, chosen: Evict) -> Reason | None:
+    """Return the pause that stops a plan, if there is one."""
+    if situation.fleet_paused:
+        return _FLEET_PAUSED
+    if any(host.name in situation.paused_hosts for host, _ in chosen.victims):
+        return Reason("host_paused", "the host of its victims is paused")
+    return None
 
 
 class _Search:
@@ -362,11 +380,14 @@ class _Search:
     def _wait_for(self, hosts: list[Candidate], plan: Plan | NoPlan) -> Wait | None:
         """Return the other evictions whose end would allow a better plan."""
         most = math.inf if isinstance(plan, NoPlan) else _WAIT_FOR_SPARE_ROOM
+        # An evacuee never waits for a notice. With a plan it ignores such a hold.
+        noticed = self._holds_with_notice(hosts)
+        ignored = {*self._own, *(() if isinstance(plan, NoPlan) else noticed)}
         ends = {
             consumer: end
             for each in hosts
             for consumer, part in self._usage(each).holds.items()
-            if consumer not in self._own
+            if consumer not in ignored
             and (end := min(part.expires, part.taken + most)) > self._situation.now
         }
         if not ends:
@@ -375,8 +396,23 @@ class _Search:
         if isinstance(plan, NoPlan) and isinstance(later, NoPlan):
             # A hold whose victims have not been touched yet may still be given up.
             later = self._plan(hosts, {*self._own, *ends})
-        better = later.disruption < plan.disruption
-        return Wait(list(ends), min(ends.values())) if better else None
+        if isinstance(later, NoPlan) or later.disruption >= plan.disruption:
+            return None
+        needed = {part.host for part in later.parts}
+        hurried = needed & {noticed[each] for each in ends.keys() & noticed.keys()}
+        return Wait(list(ends), min(ends.values()), sorted(hurried))
+
+    def _holds_with_notice(self, hosts: list[Candidate]) -> dict[str, str]:
+        """Return for an evacuee the host of each hold that lasts longer for a notice."""
+        if self._newcomer.purpose is not Purpose.EVACUATION:
+            return {}
+        usual = preemption.hold_time(self._situation.plan_time) + 1
+        return {
+            consumer: each.id
+            for each in hosts
+            for consumer, part in self._usage(each).holds.items()
+            if part.expires - part.taken > usual
+        }
 
     def _usage(self, host: Candidate) -> HostUsage:
         if host.id not in self._usages:

@@ -15,6 +15,10 @@ from nova_uniserver.policy.scheduling.placement import Purpose
 CAP_WINDOW = 3600.0
 # How many plans one request may try when victims stay, and how many races it may lose.
 _PLANS, _CONFLICTS = 3, 20
+# Seconds that a hold outlasts its victims' time at most, for the hand-over.
+_GRACE = 60.0
+# Our share of the caller's timeout. Its clock started before ours.
+_SHARE = 0.8
 
 
 class EvictionAction(enum.StrEnum):
@@ -99,9 +103,24 @@ def time_limits(
     rpc_timeout: float, settings: PreemptionSettings
 ) -> tuple[float, float]:
     """Return the seconds for one plan's victims to go, and for the whole request."""
-    # The caller's clock started before ours, and must still get our answer.
-    whole = 0.8 * rpc_timeout
+    whole = _SHARE * rpc_timeout
     return min(settings.timeout, whole / _PLANS), whole
+
+
+def notice_limit(purpose: Purpose, max_seconds: float, rpc_timeout: float) -> float:
+    """Return the most seconds for which a victim waits after its notice.
+
+    A dead host's server never waits. Any other request has time for one wait and two
+    plans, or for all three plans without a wait.
+    """
+    if purpose is Purpose.EVACUATION:
+        return 0
+    return min(max_seconds, _SHARE * rpc_timeout / _PLANS)
+
+
+def hold_time(seconds: float) -> float:
+    """Return how long a hold lasts whose victims may take these seconds."""
+    return seconds + min(_GRACE, seconds)
 
 
 def give_up(failed_plans: int, conflicts: int, last_error: str) -> Reason | None:

@@ -1,22 +1,26 @@
-"""Carries one plan out: hold, shelve or delete, wait, hand over."""
+"""Carries one plan out: hold, give notice, shelve or delete, wait, hand over."""
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import Any
 
 from nova.compute import power_state
+from oslo_config import cfg
 
-from nova_uniserver import clock
+from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.placement import Claim
-from nova_uniserver.compat import cells
+from nova_uniserver.cloud.server import Server
+from nova_uniserver.compat import abilities, cells, libraries
 from nova_uniserver.exception import Conflict, Refused, Unreachable
+from nova_uniserver.policy import notices
 from nova_uniserver.policy.reasons import Reason
-from nova_uniserver.policy.scheduling import victims
+from nova_uniserver.policy.scheduling import eviction_decision, preemption, victims
 from nova_uniserver.policy.scheduling.eviction_decision import Evict, Situation
 from nova_uniserver.policy.scheduling.preemption import EvictionAction
 from nova_uniserver.policy.scheduling.victims import Resident
@@ -24,13 +28,16 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler.claims import give_way, keeps_apart
 from nova_uniserver.scheduler.preemption.history import ActionEntry
+from nova_uniserver.scheduler.preemption.limits import Declined
+from nova_uniserver.scheduler.preemption.notice import VictimNotice
 from nova_uniserver.scheduler.preemption.observation import FilterRejection, HostReader
 
 # Seconds between two polls of a victim, at first and at most.
 _FIRST_PAUSE, _LAST_PAUSE = 0.1, 2.0
-# Seconds that a hold outlasts its wait at most, for the hand-over.
-_GRACE = 60.0
+# How often the eviction of a victim that has had notice is requested at most.
+_TRIES = 10
 _GUEST_OFF = (power_state.SHUTDOWN, power_state.CRASHED)
+_Check = Callable[[], None]
 
 
 class EvictionFailed(Exception):
@@ -45,13 +52,16 @@ class Eviction:
         self.chosen, self.newcomer = chosen, hosts.wanted.newcomer
         #: Until when the victims may take.
         self._deadline = min(clock.now() + situation.plan_time, situation.deadline)
-        self.newcomer_marked = False
+        self._situation, self.newcomer_marked = situation, False
         self.hold = holds.Hold(self._deps.placement, self._deps.compute)
         #: Each with Nova's state of its host.
         self._victims = [(hosts.states[host.id], each) for host, each in chosen.victims]
         self._entries: dict[str, ActionEntry] = {}
         #: The second entry of each victim that must come back stopped.
         self._stopped: dict[str, ActionEntry] = {}
+        #: Of the victims that have opted in, until each is sent away.
+        self._notices: dict[str, VictimNotice] = {}
+        self._sent: list[tuple[Removal, str, Resident, ActionEntry]] = []
 
     def report_dry_run(self) -> None:
         for host, victim in self._victims:
@@ -59,11 +69,17 @@ class Eviction:
 
     def take_hold(self) -> None:
         # Read first: without the compute API a hold could not be given back.
-        for _, victim in self._victims:
-            if not self._deps.compute.server(victim.id):
+        for host, victim in self._victims:
+            if not (server := self._deps.compute.server(victim.id)):
                 raise Conflict(f"server {victim.id} has been deleted")
+            if server.wants_notices:
+                self._notices[victim.id] = self._notice(host, server)
+        if wait := max((each.seconds for each in self._notices.values()), default=0):
+            if reason := eviction_decision.out_of_time(self._situation, wait):
+                raise Declined(reason)
+            self._deadline = min(self._deadline + wait, self._situation.deadline)
         now = clock.now()
-        expires = self._deadline + min(_GRACE, self._deadline - now)
+        expires = now + preemption.hold_time(self._deadline - now)
         note = marks.HoldNote(now, expires, self._wanted.servers[0])
         self.hold.take(self.chosen.plan, self.newcomer.request.resources, note)
 
@@ -83,17 +99,20 @@ class Eviction:
                 action = marks.KEEP_STOPPED_ACTION
                 self._stopped[server] = ActionEntry(api, cell, server, action)
 
-    def evict(self) -> None:
-        """Send the victims away and wait until they have gone, or raise."""
-        action, sent = self.chosen.action, []
+    def evict(self, check_awaited: _Check, check_wanted: _Check) -> None:
+        """Send the victims away and wait until they have gone, or raise.
+
+        The checks raise to call the eviction off: the first while victims wait after
+        their notices, and the second before any of these is sent away.
+        """
+        sent, waiting = self._sent, []
         for host, victim in self._victims:
-            self._report(Kind.EVICTING, f"{action}s", host, victim)
-            removal = Removal(self._deps.compute, victim.id, host.nodename, action)
-            sent.append((removal, host.host, victim, self._entries.pop(victim.id)))
-            self._stopped.pop(victim.id, None)
-            removal.begin()
-            if removal.failure:
+            if (notice := self._notices.get(victim.id)) and notice.give():
+                waiting.append((host, victim))
+            elif not self._send(host, victim):
                 break
+        else:
+            self._send_when_due(waiting, check_awaited, check_wanted)
         # Even if one stays, the next plan can use the room that the others leave.
         await_removals([removal for removal, *_ in sent], self._deadline)
         for removal, host, victim, entry in sent:
@@ -106,6 +125,49 @@ class Eviction:
                 )
         if not all(removal.gone for removal, *_ in sent):
             raise EvictionFailed("a victim did not go")
+
+    def _notice(self, host: Any, server: Server) -> VictimNotice:
+        # Only where holds are in placement can a broken-off wait be recognised.
+        most = conf.notices.settings(cfg.CONF).max_seconds if abilities.CLAIMS else 0
+        timeout = libraries.rpc_timeout(cfg.CONF)
+        limit = preemption.notice_limit(self.newcomer.purpose, most, timeout)
+        seconds = notices.promise(server.extra_specs, limit, runs=server.running)
+        cell, what = self._deps.cells[host.cell_uuid], notices.What(self.chosen.action)
+        return VictimNotice(self._deps, cell, server, what, seconds)
+
+    def _send_when_due(
+        self, waiting: list[tuple[Any, Resident]], awaited: _Check, wanted: _Check
+    ) -> None:
+        """Send each victim away at the end of its wait, until Nova refuses one."""
+        pause = _FIRST_PAUSE
+        while waiting:
+            time.sleep(pause)
+            pause = min(pause * 1.3, _LAST_PAUSE)
+            awaited()
+            due = [each for each in waiting if self._notices[each[1].id].is_over()]
+            if due:
+                wanted()
+                if self._hosts.rejection(self.chosen.plan):
+                    raise EvictionFailed("the host no longer passes Nova's checks")
+            for each in due:
+                waiting.remove(each)
+                if not self._send(*each):
+                    return
+
+    def _send(self, host: Any, victim: Resident) -> bool:
+        """Request a victim's removal, and return False if Nova refuses it."""
+        action, notice = self.chosen.action, self._notices.get(victim.id)
+        self._report(Kind.EVICTING, f"{action}s", host, victim)
+        removal = Removal(self._deps.compute, victim.id, host.nodename, action)
+        if notice and notice.seconds:
+            removal.tries_left = _TRIES
+        untouched = not notice or notice.end_wait()
+        self._sent.append((removal, host.host, victim, self._entries.pop(victim.id)))
+        self._stopped.pop(victim.id, None)
+        self._notices.pop(victim.id, None)
+        if untouched:
+            removal.begin()
+        return not removal.failure
 
     def hand_over(self) -> list[Any]:
         """Give the held room to the newcomer, and return each server's Selection."""
@@ -150,12 +212,14 @@ class Eviction:
         self.newcomer_marked = True
 
     def undo(self) -> None:
-        """End the hold, and withdraw the entries of victims that were not touched."""
-        try:
-            self.hold.release()
-        finally:
+        """End the hold, and withdraw the notices and entries of untouched victims."""
+        with contextlib.ExitStack() as steps:
+            # They run last to first, each even if another has failed.
             for entry in (*self._stopped.values(), *self._entries.values()):
-                entry.withdraw()
+                steps.callback(entry.withdraw)
+            steps.callback(self.hold.release)
+            for notice in self._notices.values():
+                steps.callback(notice.withdraw)
 
     @property
     def _label(self) -> str:
@@ -185,15 +249,21 @@ class Removal:
     gone: bool = False
     #: Why it stays.
     failure: Reason | None = None
+    #: An owner who has had notice knows when to get in the way, so it is tried again.
+    tries_left: int = 1
+    _requested: bool = False
     _offloading: bool = False
 
     def begin(self) -> None:
         shelve = self.action is EvictionAction.SHELVE
+        self._requested, self.tries_left = True, self.tries_left - 1
         try:
             (self.api.shelve if shelve else self.api.force_delete)(self.server)
         except Refused as error:
             self.gone = error.status == HTTPStatus.NOT_FOUND
-            if not self.gone:
+            if error.status == HTTPStatus.CONFLICT and self.tries_left > 0:
+                self._requested = False
+            elif not self.gone:
                 self._refused(self.action, error)
         except Unreachable:
             # Perhaps only the answer was lost.
@@ -201,7 +271,9 @@ class Removal:
 
     def poll(self) -> None:
         found = self.api.server(self.server)
-        if found is None or found.node != self.node:
+        if found and not self._requested:
+            self._clear_the_way(found)
+        elif found is None or found.node != self.node:
             self.gone = True
         elif found.task or found.state == "shelved_offloaded":
             return
@@ -209,6 +281,20 @@ class Removal:
             self._offload()
         else:
             self.failure = Reason("nova_failed", f"Nova failed to {self.action} it")
+
+    def _clear_the_way(self, found: Server) -> None:
+        """End what keeps Nova from taking the request, and then repeat the request."""
+        if found.task:
+            return
+        if found.state == "resized":
+            # A revert would bring it back into the newcomer's room.
+            self.api.confirm_migration(self.server)
+        elif found.node != self.node:
+            self.gone = True
+        elif found.state == "rescued":
+            self.api.call("POST", f"/servers/{self.server}/action", {"unrescue": None})
+        else:
+            self.begin()
 
     def _offload(self) -> None:
         """Offload it, since with shelved_offload_time Nova would keep its room."""

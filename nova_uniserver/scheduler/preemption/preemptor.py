@@ -4,6 +4,7 @@ The decision is in policy/scheduling/eviction_decision.py.
 """
 
 import contextlib
+import functools
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.outage import Outage
 from nova_uniserver.scheduler import request
 from nova_uniserver.scheduler.dependencies import WHO, Dependencies
-from nova_uniserver.scheduler.preemption import history, limits, observation
+from nova_uniserver.scheduler.preemption import history, limits, notice, observation
 from nova_uniserver.scheduler.preemption.eviction import Eviction, EvictionFailed
 from nova_uniserver.scheduler.preemption.limits import Declined
 from nova_uniserver.scheduler.preemption.observation import HostReader, RoomRequest
@@ -178,6 +179,11 @@ class Preemptor:
         while clock.now() < min(decision.until, situation.deadline) and all(
             map(self.deps.placement.claim, decision.consumers)
         ):
+            for host in decision.hurried:
+                cut_short = functools.partial(
+                    notice.cut_short, self.deps, hosts.states[host]
+                )
+                self._executor.write(cut_short)
             time.sleep(_PAUSE)
         return None
 
@@ -228,9 +234,18 @@ class Preemptor:
             raise Conflict("other evictions may have reached the cap")
         self._quota.check(job.wanted.spec)
         job.begun.append(eviction)
-        eviction.evict()
+        eviction.evict(
+            lambda: self._check_awaited(job), lambda: self._check_wanted(job, eviction)
+        )
         self._check_awaited(job)
         return eviction.hand_over()
+
+    def _check_wanted(self, job: _Preemption, eviction: Eviction) -> None:
+        """Raise if a victim whose wait is over is not to go after all."""
+        situation = self._with_pauses(job.situation)
+        if reason := eviction_decision.paused(situation, eviction.chosen):
+            raise Declined(reason)
+        self._quota.check(job.wanted.spec)
 
     def _check_awaited(self, job: _Preemption) -> None:
         if request.state(job.wanted.spec, job.wanted.servers) != job.request_state:
