@@ -76,13 +76,14 @@ class Executor:
         topic: str | None = None,
         *,
         reason: str,
+        **facts: str,
     ) -> None:
         """Emit an event, unless it was emitted since its subject's last clear_alerts.
 
         The subject is the topic, or else the host, or else the server.
         """
         if self.is_new(topic or host or server, predicate):
-            self.report(kind, predicate, server, host, reason=reason)
+            self.report(kind, predicate, server, host, reason=reason, **facts)
 
     def is_new(self, subject: str | None, finding: str = "") -> bool:
         """Remember a finding about a subject, and return whether it is new."""

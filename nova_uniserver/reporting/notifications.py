@@ -36,7 +36,7 @@ class EventPayload(base.VersionedObject):
     OBJ_SERIAL_NAMESPACE = "nova_object"
     OBJ_PROJECT_NAMESPACE = "nova_uniserver"
     # A minor version adds fields, kinds or facts. Only a major one changes any.
-    # 1.1 adds reason.
+    # 1.1 adds reason, and the facts about a server.
     VERSION = "1.1"
 
     fields = {  # noqa: RUF012

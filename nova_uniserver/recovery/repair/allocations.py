@@ -146,7 +146,12 @@ class AllocationRepair:
             self.repair_after_moves(server)
             predicate = f"has evacuated {_label(server)} from {host} to {destination}"
             self.executor.report_once(
-                Kind.EVACUATED, predicate, server_id, host, reason="host_off"
+                Kind.EVACUATED,
+                predicate,
+                server_id,
+                host,
+                reason="host_off",
+                destination=destination,
             )
 
     def forget(self, host: str) -> None:
