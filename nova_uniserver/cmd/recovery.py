@@ -29,7 +29,7 @@ def main() -> None:
         sys.exit(f"Cannot start: {' '.join(str(error).split())}")
     # Before any thread starts, so that all inherit it.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)
-    with outlets.connect(cfg.CONF, "recovery", socket.gethostname()):
+    with outlets.connect(cfg.CONF, "recovery", socket.gethostname(), service.gauges):
         service.start()
         try:
             health_socket.serve(service.watchdog.hanging)

@@ -33,6 +33,7 @@ from nova_uniserver.recovery.fencing.release import Release
 from nova_uniserver.recovery.fencing.trust import DeviceMonitor
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.recovery.fencing.watch import Watch
+from nova_uniserver.recovery.gauges import GaugeLoops
 from nova_uniserver.recovery.leadership import Leadership
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.recovery.moves.evacuations import Evacuations
@@ -46,10 +47,13 @@ from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
 from nova_uniserver.recovery.repair.mark_store import RestoringMarkStore
 from nova_uniserver.recovery.repair.snapshots import Snapshots
 from nova_uniserver.recovery.repair.victims import Victims
+from nova_uniserver.recovery.report import Reporter
 from nova_uniserver.recovery.watchdog import Watchdog
 from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.reporting.gauges import GaugeStore
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import FleetReporter, Outage
+from nova_uniserver.status import gauges
 from nova_uniserver.status.drains import DrainReader
 from nova_uniserver.status.evacuees import EvacueeReader
 from nova_uniserver.status.groups import AffinityGroups
@@ -88,11 +92,17 @@ class RecoveryService:
         if url:
             self._add(self._reach_placement, "reach placement", reason="placement")
         self._add(self._if_active(self._record_user), "record its user", reason="login")
-        self._add_victim_loops(options, self._add_move_loop(options))
+        restores = self._add_move_loop(options)
+        self._add_victim_loops(options, restores)
+        self.gauges = GaugeStore()
+        self._add_report_loop(restores)
         self._add_priority_loops(options)
         hang_timeout = options.uniserver_recovery.hang_timeout
         self.watchdog = Watchdog(self._loops.values(), hang_timeout)
         self.watchdog.follow_requests(access.session)
+        # A slow gauge is no reason for a restart, so the watchdog does not know these.
+        if options.uniserver_reporting.metrics:
+            self._add_gauge_loops(options)
 
     def start(self) -> None:
         for loop in self._loops.values():
@@ -147,7 +157,7 @@ class RecoveryService:
             conf.preemption.settings(options),
             lambda: self._loops["victims"].wake(),
         )
-        loop = MoveLoop(
+        self._move_loop = loop = MoveLoop(
             placement,
             AffinityGroups(compute),
             fenced_hosts,
@@ -317,6 +327,39 @@ class RecoveryService:
         add(monitor.publish, "publish its options", reason="settings")
         add(monitor.check_flavors, "check the flavors", reason="flavors")
         add(monitor.check_projects, "check exempt_projects", reason="projects")
+
+    def _add_report_loop(self, restores: Restores) -> None:
+        def stalled() -> dict[str, bool]:
+            hanging = self.watchdog.hanging()
+            loops = self._loops.items()
+            found = {name: e.failing or e.name in hanging for name, e in loops}
+            return found | self._move_loop.failing()
+
+        reporter = Reporter(
+            self._mark_store,
+            self.heartbeat_monitor,
+            self._executor,
+            self.gauges,
+            lambda: self.leadership.active,
+            stalled,
+            lambda: restores.waiting,
+            has_devices=bool(self._fencing.devices_file),
+            interval=self._fencing.watch_interval,
+        )
+        self._add(reporter.run, "report that it works", reason="report")
+
+    def _add_gauge_loops(self, options: cfg.ConfigOpts) -> None:
+        loops = GaugeLoops(
+            self._compute, options, self.gauges, lambda: self.leadership.active
+        )
+        often = options.uniserver_reporting.gauge_interval
+        seldom = options.uniserver_capacity.interval
+        job = loops.job("fleet", gauges.fleet, often)
+        self._add(job, "count the hosts", often, reason="fleet_gauges")
+        job = loops.job("servers", gauges.servers, often)
+        self._add(job, "count the servers", often, reason="server_gauges")
+        job = loops.job("capacity", gauges.capacity, seldom)
+        self._add(job, "check the capacity", seldom, reason="capacity_gauges")
 
     def _add(self, job: _Job, words: str, retry: float = 0, *, reason: str) -> None:
         """Add a loop. The reason code of its outages is also its name."""

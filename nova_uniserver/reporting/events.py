@@ -71,7 +71,6 @@ class Kind(enum.StrEnum):
     UNRELEASED = "unreleased"
     GUEST_DOWN = "guest_down"
     STORAGE_LOST = "storage_lost"
-    CAPACITY = "capacity"
     FAULT = "fault"
 
 
