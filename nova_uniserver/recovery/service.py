@@ -41,6 +41,7 @@ from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
 from nova_uniserver.recovery.moves.loop import MoveLoop
 from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.moves.restores import Restores
+from nova_uniserver.recovery.notices import DrainNotices, NoticeUpkeep
 from nova_uniserver.recovery.priority_monitor import PriorityMonitor
 from nova_uniserver.recovery.repair.allocations import AllocationRepair, StaleHolds
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
@@ -49,11 +50,12 @@ from nova_uniserver.recovery.repair.snapshots import Snapshots
 from nova_uniserver.recovery.repair.victims import Victims
 from nova_uniserver.recovery.report import Reporter
 from nova_uniserver.recovery.watchdog import Watchdog
+from nova_uniserver.reporting import events
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.gauges import GaugeStore
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import FleetReporter, Outage
-from nova_uniserver.status import gauges
+from nova_uniserver.status import gauges, notices
 from nova_uniserver.status.drains import DrainReader
 from nova_uniserver.status.evacuees import EvacueeReader
 from nova_uniserver.status.groups import AffinityGroups
@@ -85,6 +87,10 @@ class RecoveryService:
         self._allocations = AllocationRepair(compute, placement, self._executor)
         self._priorities = conf.priority.settings(options)
         self._environment = conf.auth.environment(options)
+        self._notices = NoticeUpkeep(
+            compute, placement, self._mark_store, self._executor
+        )
+        self._describing = contextlib.ExitStack()
         self._stopped = False
         self._loops: dict[str, Loop] = {}
         self._add(self._campaign, "choose the active one", reason="leadership")
@@ -105,6 +111,8 @@ class RecoveryService:
             self._add_gauge_loops(options)
 
     def start(self) -> None:
+        describe = notices.describer(self._compute, self._priorities)
+        self._describing.enter_context(events.describing(describe))
         for loop in self._loops.values():
             loop.start()
 
@@ -118,6 +126,7 @@ class RecoveryService:
             loop.join(max(0.0, deadline - clock.monotonic()))
         self._crash_kernels.close()
         self.leadership.resign()
+        self._describing.close()
 
     def watch(self) -> float:
         """Poll the heartbeats and act on them. Return the seconds to the next poll."""
@@ -150,6 +159,7 @@ class RecoveryService:
             conf.drain.settings(options),
             lambda: self._loops["drains"].wake(),
             lambda: self._loops["moves"].wake(),
+            DrainNotices(self._notices, conf.notices.settings(options)),
         )
         restores = Restores(
             fenced_hosts,
@@ -301,6 +311,7 @@ class RecoveryService:
             self._priorities,
             settings,
             snapshots,
+            self._notices,
         )
         attachments = LeftoverAttachments(compute, executor, settings.interval)
 
