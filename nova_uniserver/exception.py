@@ -1,5 +1,10 @@
 """Errors that are shown to people."""
 
+import difflib
+from collections.abc import Collection
+
+NO_SUCH_HOST = "no compute service has the host"
+
 
 class BadInput(Exception):
     """An option, argument or file cannot be used.
@@ -27,3 +32,11 @@ class Refused(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{message} (HTTP {status})")
         self.status = status
+
+
+def check_known(name: str, known: Collection[str], complaint: str) -> None:
+    """Raise BadInput, with the closest known name, if this name is unknown."""
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise BadInput(f"{complaint} {name!r}{hint}")

@@ -2,10 +2,8 @@
 
 import argparse
 import dataclasses
-import difflib
 import importlib.util
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,13 +53,6 @@ def seconds(text: str) -> float:
     if not 1 <= duration <= _LONGEST:
         raise BadInput(f"--for: {text!r} is not between 1s and 30d")
     return duration
-
-
-def check_known(name: str, known: Collection[str], complaint: str) -> None:
-    if name not in known:
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise BadInput(f"{complaint} {name!r}{hint}")
 
 
 def add_sources(parser: Any) -> Any:

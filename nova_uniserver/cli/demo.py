@@ -6,8 +6,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from nova_uniserver.cli import arguments, output
-from nova_uniserver.exception import BadInput
+from nova_uniserver.cli import output
+from nova_uniserver.exception import BadInput, check_known
 
 _NEEDED = ("nova", "placement", "wsgi_intercept")
 
@@ -37,7 +37,7 @@ class Demo(output.Table):
             from nova_uniserver.simulation.replay import errorlog
 
             log = errorlog.read(path)
-            arguments.check_known(host, log, f"--host: {path} has no rows for")
+            check_known(host, log, f"--host: {path} has no rows for")
         if not all(map(importlib.util.find_spec, _NEEDED)):
             raise BadInput("the demo needs Nova: pip install 'nova-uniserver[demo]'")
         if not self.app.options.debug:

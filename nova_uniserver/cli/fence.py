@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from nova_uniserver.cli import arguments, fleet, output
-from nova_uniserver.exception import BadInput
+from nova_uniserver.exception import NO_SUCH_HOST, BadInput, check_known
 
 if TYPE_CHECKING:
     from oslo_config import cfg
@@ -76,7 +76,7 @@ class FenceTest(fleet.FleetCommand, output.Table):
             raise BadInput(f"{name} has no device that switches its power")
         api = self._api(parsed_args, options)
         hosts = overview.hosts(api, MarkStore(api).read())
-        arguments.check_known(name, hosts, fleet.NO_SUCH_HOST)
+        check_known(name, hosts, NO_SUCH_HOST)
         settings = conf.fencing.settings(options)
         with _deferred_signals() as interrupted:
             test = PowerTest(api, hosts[name], settings, boot_timeout, interrupted)
@@ -123,7 +123,7 @@ def _load(
         )
     devices = Devices(path)
     for host in hosts:
-        arguments.check_known(host.lower(), devices.hosts, f"{path} has no device for")
+        check_known(host.lower(), devices.hosts, f"{path} has no device for")
     return options, devices
 
 

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cliff import command
 
 from nova_uniserver.cli import arguments, output
-from nova_uniserver.exception import BadInput
+from nova_uniserver.exception import NO_SUCH_HOST, BadInput, check_known
 
 if TYPE_CHECKING:
     from nova_uniserver.cloud.compute import ComputeApi
     from nova_uniserver.cloud.service import Service
     from nova_uniserver.status.overview import FleetOverview
 
-NO_SUCH_HOST = "no compute service has the host"
 Host = TypeVar("Host")
 _TIMES = ("since", "drill_ends", "paused", "quarantined")
 
@@ -33,7 +32,7 @@ class FleetCommand(command.Command):
             parser.add_argument(
                 "--os-cloud",
                 metavar="NAME",
-                help="an admin's entry in clouds.yaml (default: the OS_* variables)",
+                help="your entry in clouds.yaml (default: the OS_* variables)",
             )
         return parser
 
@@ -80,16 +79,15 @@ class OverviewCommand(FleetCommand):
 
 def host(known: Mapping[str, Host], name: str) -> Host:
     """Return the host of this name, or raise BadInput with the closest name."""
-    arguments.check_known(name, known, NO_SUCH_HOST)
+    check_known(name, known, NO_SUCH_HOST)
     return known[name]
 
 
 def services(api: "ComputeApi", hosts: list[str]) -> list["Service"]:
     """Return the compute services of these hosts, or raise BadInput."""
-    from nova_uniserver.cloud.service import COMPUTE
+    from nova_uniserver.status import controls
 
-    known = {each.host: each for each in api.services() if each.binary == COMPUTE}
-    return [host(known, name) for name in dict.fromkeys(hosts)]
+    return controls.services(api, hosts)
 
 
 def readable(fields: Mapping[str, Any]) -> dict[str, Any]:

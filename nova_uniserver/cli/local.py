@@ -1,33 +1,44 @@
-"""The commands that talk to the compute service on this host."""
+"""The commands that talk to the compute service of this host, or of a named one."""
 
 import argparse
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nova_uniserver.cli import arguments, output
+from nova_uniserver.cli import arguments, fleet, output
 from nova_uniserver.compute import admin_socket
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.lifecycle import State
 
 _TIMES = ("since", "drill_ends", "probation_ends", "first_uncorrected")
 _END = "end"
 
 
-class LocalCommand(output.Card):
+class LocalCommand(fleet.FleetCommand, output.Card):
+    """A command that a host's own service carries out."""
+
     def get_parser(self, prog_name: str) -> Any:
-        return arguments.add_config_files(
-            super().get_parser(prog_name), "those that nova-compute finds"
+        parser = super().get_parser(prog_name)
+        if hasattr(self.app, "client_manager"):
+            parser.add_argument("host", metavar="HOST")
+            parser.set_defaults(config_file=[])
+            return parser
+        parser.add_argument(
+            "host", nargs="?", metavar="HOST", help="(default: this host, as root)"
         )
+        return arguments.add_config_files(parser, "those that nova-compute finds")
+
+    def remote(self, parsed_args: argparse.Namespace) -> Mapping[str, Any]:
+        """Send the command to the named host, and return its answer."""
+        raise NotImplementedError
 
     def request(self, given: argparse.Namespace, **message: Any) -> dict[str, Any]:
         """Send a request to the service, and return its answer as flat fields."""
-        from nova_uniserver import conf
-        from nova_uniserver.compute.health import state_file
-        from nova_uniserver.conf import nova
-
-        files = nova.files(given.config_file, "nova-compute")
-        # An edit that the service has yet to read must not lock its operator out.
-        options = nova.register(conf.load(files, strict=False))
-        path = state_file.location(options.state_path, options.host)
-        answer = dict(admin_socket.call(path.with_suffix(admin_socket.SUFFIX), message))
+        if given.host is None:
+            if given.os_cloud:
+                raise BadInput("--os-cloud needs the name of a host")
+            answer = dict(_call_this_host(given.config_file, message))
+        else:
+            answer = dict(self.remote(given))
         components = answer.pop("components")
         holding = answer.get("conditions", ())
         answer["conditions"] = conditions(holding, given.formatter)
@@ -36,6 +47,20 @@ class LocalCommand(output.Card):
             for component, facts in components.items()
             for name, value in _readable(facts).items()
         }
+
+
+def _call_this_host(
+    config_files: list[str], message: admin_socket.Message
+) -> admin_socket.Message:
+    from nova_uniserver import conf
+    from nova_uniserver.compute.health import state_file
+    from nova_uniserver.conf import nova
+
+    files = nova.files(config_files, "nova-compute")
+    # An edit that the service has yet to read must not lock its operator out.
+    options = nova.register(conf.load(files, strict=False))
+    path = state_file.location(options.state_path, options.host)
+    return admin_socket.call(path.with_suffix(admin_socket.SUFFIX), message)
 
 
 def conditions(holding: Iterable[Mapping[str, Any]], form: str) -> list[Any]:
@@ -64,7 +89,7 @@ def _readable(facts: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Drill(LocalCommand):
-    """On a host: rehearse a state for a time. Unless in a dry run, it really drains."""
+    """Have a host rehearse a state for a time. Unless in a dry run, it is drained."""
 
     def get_parser(self, prog_name: str) -> Any:
         parser = arguments.add_duration(super().get_parser(prog_name), "10m")
@@ -82,16 +107,34 @@ class Drill(LocalCommand):
         drill = {"command": command, "state": state, "seconds": seconds}
         return brief(self.request(parsed_args, **drill))
 
+    def remote(self, parsed_args: argparse.Namespace) -> Mapping[str, Any]:
+        from nova_uniserver.status import controls
+
+        word, seconds = parsed_args.state, arguments.seconds(parsed_args.duration)
+        state = State.RELIABLE if word == _END else State(word)
+        api = self.connect(parsed_args)
+        return controls.drill(api, parsed_args.host, state, seconds)
+
 
 class Explain(LocalCommand):
-    """On a host: show the errors, risk and thresholds behind its state."""
+    """Show the errors, risk and thresholds behind a host's state."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
         return output.fields(self.request(parsed_args, command="explain"))
 
+    def remote(self, parsed_args: argparse.Namespace) -> Mapping[str, Any]:
+        from nova_uniserver.status import controls
+
+        return controls.explain(self.connect(parsed_args), parsed_args.host)
+
 
 class Reset(LocalCommand):
-    """On a host, after its repair: forget its errors and make it Reliable."""
+    """Have a repaired host forget its errors, and make it Reliable."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
         return brief(self.request(parsed_args, command="reset"))
+
+    def remote(self, parsed_args: argparse.Namespace) -> Mapping[str, Any]:
+        from nova_uniserver.status import controls
+
+        return controls.reset(self.connect(parsed_args), parsed_args.host)

@@ -3,11 +3,10 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from nova_uniserver import clock
 from nova_uniserver.cli import arguments, fleet, output
 
 if TYPE_CHECKING:
-    from nova_uniserver.cloud.marks.aggregate import MarkStore
+    from nova_uniserver.cloud.compute import ComputeApi
 
 
 class Pause(fleet.FleetCommand, output.Table):
@@ -18,17 +17,18 @@ class Pause(fleet.FleetCommand, output.Table):
         parser.add_argument(
             "hosts", nargs="*", metavar="HOST", help="(default: the fleet)"
         )
+        parser.add_argument(
+            "--reason", default="", metavar="TEXT", help="why, for other operators"
+        )
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore, Until
+        from nova_uniserver.status import controls
 
         seconds = arguments.seconds(parsed_args.duration)
         api = self.connect(parsed_args)
-        hosts = [each.host for each in fleet.services(api, parsed_args.hosts)]
-        store, pause = MarkStore(api), Until(round(clock.now() + seconds, 1))
-        store.write(*((Until, host, pause) for host in hosts or [FLEET]))
-        return _pauses(store)
+        controls.pause(api, parsed_args.hosts, seconds, parsed_args.reason)
+        return _pauses(api)
 
 
 class Resume(fleet.FleetCommand, output.Table):
@@ -45,23 +45,18 @@ class Resume(fleet.FleetCommand, output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore, Until
+        from nova_uniserver.status import controls
 
         api = self.connect(parsed_args)
-        store = MarkStore(api)
-        pauses, hosts = store.read().pauses, parsed_args.hosts
-        # A host that has been removed since may still have a pause.
-        fleet.services(api, [host for host in hosts if host not in pauses])
-        if paused := [host for host in hosts or [FLEET] if host in pauses]:
-            store.write(*((Until, host, None) for host in paused))
-        return _pauses(store)
+        controls.resume(api, parsed_args.hosts)
+        return _pauses(api)
 
 
-def _pauses(store: "MarkStore") -> output.Rows:
+def _pauses(api: "ComputeApi") -> output.Rows:
     """Return the rows of the pauses that are in force."""
-    marks = store.read()
-    return ("paused", "until"), [
-        (host or "the fleet", output.moment(pause.until))
-        for host, pause in sorted(marks.pauses.items())
-        if pause.until > marks.read_at
+    from nova_uniserver.status import controls
+
+    return ("paused", "until", "author", "reason"), [
+        (host or "the fleet", output.moment(p.until), p.author, p.reason)
+        for host, p in controls.pauses(api).items()
     ]

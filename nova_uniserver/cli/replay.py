@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nova_uniserver.cli import arguments, output, pictures
-from nova_uniserver.exception import BadInput
+from nova_uniserver.exception import BadInput, check_known
 
 if TYPE_CHECKING:
     from nova_uniserver.simulation.replay.scoring import Score
@@ -66,9 +66,7 @@ class Replay(output.Table):
         log = errorlog.read(parsed_args.log)
         if host is not None:
             host = next((h for h in log if h.casefold() == host.casefold()), host)
-            arguments.check_known(
-                host, log, f"--host: {parsed_args.log} has no rows for"
-            )
+            check_known(host, log, f"--host: {parsed_args.log} has no rows for")
         scores = {
             name: scoring.score(
                 log,

@@ -1,10 +1,12 @@
-"""nova-uniserver server list, server history and room list"""
+"""nova-uniserver server list, history, set and unset, and room list"""
 
 import argparse
 import collections
 from typing import Any
 
 from nova_uniserver.cli import fleet, output
+from nova_uniserver.exception import BadInput
+from nova_uniserver.policy import priority
 
 LIST_COLUMNS = ("server", "name", "project", "priority", "host", "status", "reason")
 _STATUSES = ("stranded", "waiting", "moving", "evicted")
@@ -44,6 +46,85 @@ class ServerHistory(fleet.FleetCommand, output.Table):
 
         rows = history.read(self.connect(parsed_args), parsed_args.server)
         return history.HistoryRow._fields, list(rows)
+
+
+class OverrideCommand(fleet.OverviewCommand, output.Card):
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument("server", metavar="SERVER", help="its ID or its name")
+        return parser
+
+    def change(
+        self, given: argparse.Namespace, changes: dict[str, str | None]
+    ) -> output.Fields:
+        """Make the changes, and return the priority and exemption that then hold."""
+        from nova_uniserver import conf
+        from nova_uniserver.status import controls, history
+
+        overview = self.overview(given)
+        api, rules = overview.api, conf.priority.settings(overview.options)
+        server = controls.override(api, history.server_id(api, given.server), changes)
+        rank, own = server.rank(rules), priority.overrides(server.extra_specs)
+        names = {priority.OWN_PRIORITY: "priority", priority.OWN_EXEMPT: "exempt"}
+        return output.fields(
+            {
+                "server": server.id,
+                "name": server.name,
+                "priority": rank.priority,
+                "exempt": rank.exempt,
+                "set_by_admin": [names[key] for key in own],
+            }
+        )
+
+
+class ServerSet(OverrideCommand):
+    """Change one server's priority, or exempt it, without a resize."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        parser.add_argument(
+            "--priority",
+            type=int,
+            choices=range(priority.LOWEST, priority.HIGHEST + 1),
+            help="in the place of its flavor's",
+        )
+        parser.add_argument(
+            "--exempt", action="store_true", help="never migrate, evict or evacuate it"
+        )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
+        changes: dict[str, str | None] = {}
+        if parsed_args.priority is not None:
+            changes[priority.OWN_PRIORITY] = str(parsed_args.priority)
+        if parsed_args.exempt:
+            changes[priority.OWN_EXEMPT] = "true"
+        if not changes:
+            raise BadInput("give --priority, --exempt or both")
+        return self.change(parsed_args, changes)
+
+
+class ServerUnset(OverrideCommand):
+    """Undo `server set`, so that the server's flavor and project decide again."""
+
+    def get_parser(self, prog_name: str) -> Any:
+        parser = super().get_parser(prog_name)
+        for flag, key in (
+            ("--priority", priority.OWN_PRIORITY),
+            ("--exempt", priority.OWN_EXEMPT),
+        ):
+            parser.add_argument(
+                flag,
+                dest="keys",
+                action="append_const",
+                const=key,
+                help="only this (default: both)",
+            )
+        return parser
+
+    def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
+        keys = parsed_args.keys or (priority.OWN_PRIORITY, priority.OWN_EXEMPT)
+        return self.change(parsed_args, dict.fromkeys(keys))
 
 
 class RoomList(fleet.OverviewCommand, output.Table):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nova_uniserver.cli import arguments, output, pictures
-from nova_uniserver.exception import BadInput
+from nova_uniserver.exception import BadInput, check_known
 
 if TYPE_CHECKING:
     from nova_uniserver.simulation.experiment.results import Estimate, Result
@@ -79,7 +79,7 @@ class Simulate(output.Table):
         seeds = _count("--seeds", parsed_args.seeds, scenario.seeds, MAX_SEEDS)
         known = {each.name: each for each in scenario.policies}
         for each in parsed_args.policy or ():
-            arguments.check_known(each, known, f"--policy: {name} has no")
+            check_known(each, known, f"--policy: {name} has no")
         wanted = [known[each] for each in known if each in (parsed_args.policy or ())]
         policies = wanted or (sweep or scenario).policies
         settings = scenario.settings(conf.load(parsed_args.config_file))

@@ -15,10 +15,10 @@ from oslo_config import cfg
 from oslo_service import periodic_task  # type: ignore[import-untyped]
 
 from nova_uniserver import clock
-from nova_uniserver.cloud import records
+from nova_uniserver.cloud import host_commands, records
 from nova_uniserver.compat import abilities
 from nova_uniserver.compat.compute import ComputeManager, follow_audits
-from nova_uniserver.compute import driver, settings
+from nova_uniserver.compute import driver, overrides, settings
 from nova_uniserver.compute.admin_commands import AdminCommands
 from nova_uniserver.compute.agent import HostAgent, LoopJob
 from nova_uniserver.compute.collaborator import ServerClaims, logging_failure
@@ -39,6 +39,7 @@ from nova_uniserver.compute.migration.outgoing import OutgoingMigrations
 from nova_uniserver.compute.migration.reconciler import Reconciler
 from nova_uniserver.compute.migration.resizes import BrokenResizes
 from nova_uniserver.compute.migration.users import RecoveryUsers
+from nova_uniserver.compute.remote_commands import RemoteCommands
 from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.reporting import outlets
 
@@ -70,6 +71,8 @@ def _only_here(name: str, task: str | None = None, *, starts: bool = False) -> M
     def handle(self: Any, context: Any, instance: Any, *args: Any, **more: Any) -> Any:
         if self.incoming.drops_action(name, instance, task):
             return None
+        # The API may have read the server just before an admin changed it.
+        self.overrides.restore(instance)
         if starts:
             self._before_start(context, instance)
         return self._novas(name)(context, instance, *args, **more)
@@ -85,6 +88,8 @@ def _resize_step(name: str) -> Method:
         migration = _among(objects.Migration, *args, *more.values())
         if migration and not self.resizes.admit(name, context, instance, migration):
             return None
+        if name == "resize_instance":
+            self.overrides.restore(instance)
         return self._novas(name)(context, *args, **more)
 
     return _hook(handle, name)
@@ -121,6 +126,8 @@ class UniServerComputeManager(ComputeManager):
         self.rejoin = RejoinGate(self)
         self.starter = GuestStarter(self)
         self.victims = VictimGuests(self)
+        self.overrides = overrides.ServerOverrides(self)
+        self.remote_commands = RemoteCommands(self.overrides)
         self._shim = driver.extend(self.driver)
         self._shim.uniserver_engaged = self.engaged
         self._shim.uniserver_require_storage = self.storage.require_file_system
@@ -243,11 +250,14 @@ class UniServerComputeManager(ComputeManager):
             LoopJob("reconcile", "check its moved servers", self.reconciler.run),
             LoopJob("starts", "start its guests", self.starter.retry),
         ]
+        check = LoopJob("overrides", "check its changed servers", self.overrides.check)
+        commands = AdminCommands(self.host, self.agent, self.settings)
         self.agent.start(
             lambda: publication.publish(self, self._shim.uniserver_summary),
-            AdminCommands(self.host, self.agent, self.settings).answer,
-            [*(repairs if self.engaged else []), *self._guest_jobs()],
+            commands.answer,
+            [*(repairs if self.engaged else []), check, *self._guest_jobs()],
         )
+        self.remote_commands.local = commands.answer
 
     def _guest_jobs(self) -> Iterator[LoopJob]:
         if self._domains:
@@ -286,6 +296,22 @@ class UniServerComputeManager(ComputeManager):
             self.agent.stop()
         self.settings.disks.stop()
         self.storage.stop()
+
+    # An admin's commands from a controller. These work in a dry run too.
+
+    @functools.wraps(ComputeManager.get_host_uptime)
+    def get_host_uptime(self, context: Any) -> Any:
+        return self.remote_commands.answer(context) or super().get_host_uptime(context)
+
+    @functools.wraps(ComputeManager.get_diagnostics)
+    def get_diagnostics(self, context: Any, instance: Any) -> Any:
+        if answer := self.remote_commands.answer(context, instance.uuid):
+            return {host_commands.ANSWER: answer}
+        return super().get_diagnostics(context, instance=instance)
+
+    def _set_instance_info(self, instance: Any, flavor: Any) -> None:
+        """Nova changes a server's flavor only here, in a resize and in its revert."""
+        super()._set_instance_info(instance, overrides.carried_over(instance, flavor))
 
     # Actions on a server.
 

@@ -8,8 +8,8 @@ EXTRA_SPEC = "uniserver:priority"
 LOWEST, HIGHEST = 0, 3
 #: What an admin has set for one server. These are in its own copy of its flavor.
 OWN_PRIORITY, OWN_EXEMPT = "uniserver:server_priority", "uniserver:server_exempt"
-#: In the stats of a host that keeps those when a server is resized.
-KEEPS_OVERRIDES = "uniserver_keeps_overrides"
+#: Records each change of those among the server's actions.
+OVERRIDE_ACTION = "uniserver_override"
 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){4}[0-9a-f]{8}", re.IGNORECASE)
 

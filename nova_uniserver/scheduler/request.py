@@ -15,7 +15,10 @@ from nova_uniserver.policy import migrations, priority
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.policy.scheduling.victims import Peers
 from nova_uniserver.scheduler.dependencies import Identity
-from nova_uniserver.scheduler.moves.facts import MoveFacts
+from nova_uniserver.scheduler.moves.facts import MoveFacts, runs_our_service
+
+# In the scheduler's own copy of a new flavor, if the server has overrides.
+_CARRIES_OVERRIDES = "uniserver:carries_overrides"
 
 
 def rank(spec: Any, settings: priority.PrioritySettings) -> priority.Rank:
@@ -36,6 +39,22 @@ def correct_flavor(spec: Any) -> None:
         instance = records.instance(context, spec.instance_uuid, "flavor")
         if instance and instance.task_state != "resize_prep":
             adopt_flavor(spec, instance)
+        elif instance:
+            _adopt_overrides(spec.flavor, instance.flavor)
+
+
+def _adopt_overrides(new: Any, present: Any) -> None:
+    """Give the flavor of a resize what an admin has set for the server."""
+    if own := priority.overrides(present.extra_specs):
+        resized = {_CARRIES_OVERRIDES: "true"} if new.id != present.id else {}
+        new.extra_specs = priority.with_overrides(new.extra_specs, own) | resized
+
+
+def keeping_overrides(hosts: list[Any], spec: Any) -> list[Any]:
+    """Return the hosts on which this request cannot erase the server's overrides."""
+    if "extra_specs" in spec.flavor and _CARRIES_OVERRIDES in spec.flavor.extra_specs:
+        return [h for h in hosts if runs_our_service(h)]
+    return hosts
 
 
 def adopt_flavor(spec: Any, instance: Any) -> None:

@@ -3,11 +3,8 @@
 Each function raises BadInput, Refused or Unreachable if it cannot do its work.
 """
 
-import difflib
 import json
 import math
-import re
-import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,7 +16,7 @@ from nova_uniserver.cloud.marks import FORMAT
 from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore, Order, Until
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.cloud.service import COMPUTE, Service
-from nova_uniserver.exception import BadInput
+from nova_uniserver.exception import NO_SUCH_HOST, BadInput, check_known
 from nova_uniserver.policy.lifecycle import State
 
 #: The most seconds for a pause or a drill.
@@ -37,28 +34,8 @@ def services(api: ComputeApi, hosts: Iterable[str]) -> list[Service]:
     known = {each.host: each for each in api.services() if each.binary == COMPUTE}
     hosts = list(dict.fromkeys(hosts))
     for name in hosts:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, n=1, cutoff=0)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise BadInput(f"no compute service has the host {name!r}{hint}")
+        check_known(name, known, NO_SUCH_HOST)
     return [known[name] for name in hosts]
-
-
-def server_id(api: ComputeApi, word: str) -> str:
-    """Return the ID for a name or an ID. A deleted server is found only by its ID."""
-    try:
-        return str(uuid.UUID(word))
-    except ValueError:
-        # Nova takes the filter for a pattern, in its database's dialect.
-        pattern = re.sub(r"[^A-Za-z0-9]+", ".*", word)
-    found = [s.id for s in api.servers({"name": pattern}) if s.name == word]
-    if len(found) == 1:
-        return found[0]
-    if not found:
-        raise BadInput(f"no server has the name or the ID {word!r}")
-    raise BadInput(
-        f"{len(found)} servers are named {word!r}, such as {found[0]}; give an ID"
-    )
 
 
 def pauses(api: ComputeApi) -> dict[str, Until]:

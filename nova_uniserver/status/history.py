@@ -9,6 +9,7 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.migrations import COLD, EVACUATION, LIVE
+from nova_uniserver.policy.priority import OVERRIDE_ACTION
 from nova_uniserver.status.servers import our_users
 
 # The kind of migration that each action begins.
@@ -32,6 +33,7 @@ _MEANINGS = {
     "resetState": "a request of ours had left it in ERROR or in a task",
     "delete": "it was given up",
 }
+_ADMINS = {OVERRIDE_ACTION: "an admin changed its priority or its exemption"}
 
 
 class HistoryRow(NamedTuple):
@@ -46,7 +48,7 @@ class HistoryRow(NamedTuple):
 
 def read(api: ComputeApi, name_or_id: str) -> Iterator[HistoryRow]:
     """Yield the server's actions, oldest first."""
-    server = _server_id(api, name_or_id)
+    server = server_id(api, name_or_id)
     actions = list(api.actions(server))[::-1]
     moves = api.migrations_of(server)[::-1]
     ours = our_users(MarkStore(api).read(), actions)
@@ -60,7 +62,7 @@ def read(api: ComputeApi, name_or_id: str) -> Iterator[HistoryRow]:
             move.get("source_compute"),
             move.get("dest_compute"),
             move.get("status") or ("error" if action["message"] else None),
-            _MEANINGS.get(name) if user in ours else None,
+            (_MEANINGS if user in ours else _ADMINS).get(name),
         )
 
 
@@ -78,7 +80,7 @@ def _take_migration(
     return {}
 
 
-def _server_id(api: ComputeApi, word: str) -> str:
+def server_id(api: ComputeApi, word: str) -> str:
     """Return the ID for a name or an ID. A deleted server is found only by its ID."""
     try:
         return str(uuid.UUID(word))

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from nova_uniserver.policy.migrations import RESIZING, UNCONFIRMED
+from nova_uniserver.policy.priority import OVERRIDE_ACTION
 from nova_uniserver.policy.recovery.restore import NEUTRAL
 
 
@@ -60,7 +61,7 @@ def may_be_half_rolled_back(resize: Resize, actions: Iterable[str]) -> bool:
     That disk is then damaged until the rollback is repeated. But a rollback loses all
     that a guest has written since, so the actions, newest first, must show no start.
     """
-    harmless = {*NEUTRAL, "resetState", "evacuate", "stop"}
+    harmless = {*NEUTRAL, OVERRIDE_ACTION, "resetState", "evacuate", "stop"}
     last = next((name for name in actions if name not in harmless), None)
     reverted = resize.status == "reverted" and resize.at_source
     return reverted and broken_off(resize) and last == "revertResize"
