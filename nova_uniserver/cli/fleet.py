@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nova_uniserver.status.overview import FleetOverview
 
 Host = TypeVar("Host")
-_TIMES = ("since", "drill_ends", "paused", "quarantined")
+_TIMES = ("since", "drill_ends", "paused", "maintenance", "quarantined")
 
 
 class FleetCommand(command.Command):
