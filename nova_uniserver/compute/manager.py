@@ -24,6 +24,7 @@ from nova_uniserver.compute.agent import HostAgent, LoopJob
 from nova_uniserver.compute.collaborator import ServerClaims, logging_failure
 from nova_uniserver.compute.evacuation.arrivals import Arrivals
 from nova_uniserver.compute.evacuation.rejoin import RejoinGate
+from nova_uniserver.compute.guests import owners
 from nova_uniserver.compute.guests.boot import GuestStarter
 from nova_uniserver.compute.guests.hangs import HangWatch
 from nova_uniserver.compute.guests.migrations import CrashedMigrations
@@ -41,7 +42,7 @@ from nova_uniserver.compute.migration.resizes import BrokenResizes
 from nova_uniserver.compute.migration.users import RecoveryUsers
 from nova_uniserver.compute.remote_commands import RemoteCommands
 from nova_uniserver.compute.storage.watch import StorageWatch
-from nova_uniserver.reporting import outlets
+from nova_uniserver.reporting import events, outlets
 
 Method = Callable[..., Any]
 _DETAILS = ("info_cache", "metadata", "numa_topology")
@@ -168,6 +169,7 @@ class UniServerComputeManager(ComputeManager):
 
     def init_host(self, *service: Any) -> None:
         self._outlets = outlets.connect(cfg.CONF, "compute", self.host)
+        self._outlets.enter_context(events.describing(owners.describer(self.settings)))
         self.settings.disks.start()
         self.storage.start()
         if self.engaged:
