@@ -46,6 +46,9 @@ class UniServerFilter(filters.BaseHostFilter):
         hosts = list(hosts)
         if request.is_rebuild(spec):
             return hosts
+        if hosts and not (hosts := request.keeping_overrides(hosts, spec)):
+            refusal.note_rule(refusals.OVERRIDE)
+            return []
         if not (hosts := self._in_service(self._in_the_volumes_zone(hosts, spec))):
             return []
         hosts = self._usable_for_a_rescue(hosts, spec)
