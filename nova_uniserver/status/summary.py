@@ -169,7 +169,7 @@ def _troubles(
     found: dict[HostTrouble, list[str]] = {each: [] for each in HostTrouble}
     for name, host in overview.hosts.items():
         planned = name in overview.marks.maintenance
-        if trouble := _trouble(host, occupied=name in occupied, planned=planned):
+        if trouble := trouble_of(host, occupied=name in occupied, planned=planned):
             found[trouble].append(name)
     return {trouble: names for trouble, names in found.items() if names}
 
@@ -183,9 +183,10 @@ def pauses(marks: Marks) -> list[Pause]:
     ]
 
 
-def _trouble(
+def trouble_of(
     host: HostOverview, *, occupied: bool, planned: bool
 ) -> HostTrouble | None:
+    """Return a host's trouble, given whether it has servers and is in maintenance."""
     if host.fenced:
         return HostTrouble.FENCED
     returning = host.recovery and host.recovery.stage == RecoveryStage.RETURNING
