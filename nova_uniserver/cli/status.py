@@ -66,9 +66,10 @@ def screen(found: "FleetSummary") -> dict[str, Any]:
 def _trouble(found: "FleetSummary") -> list[str]:
     """Return the hosts with the worst kinds of trouble, and count the others."""
     kinds = list(found.trouble.items())
-    named = kinds if len(kinds) <= _KINDS else kinds[: _KINDS - 1]
-    rest = ", ".join(f"{len(names)} {kind}" for kind, names in kinds[len(named) :])
-    return [_count(kind, names) for kind, names in named] + [rest] * bool(rest)
+    named = kinds if len(kinds) <= _KINDS else kinds[:2]
+    rest = [f"{len(names)} {kind}" for kind, names in kinds[len(named) :]]
+    counted = (", ".join(rest[n : n + _KINDS]) for n in range(0, len(rest), _KINDS))
+    return [*(_count(kind, names) for kind, names in named), *counted]
 
 
 def _unrecoverable(found: "FleetSummary") -> list[str]:

@@ -74,3 +74,47 @@ tests:
             exp_annotations:
               summary: The log of the compute service on a has the alert state_lost.
       - {eval_time: 35m, alertname: UniServerNeedsAttention}
+
+  - name: a server that is down alerts until it is back, also across a change of service
+    interval: 1m
+    input_series:
+      - {series: 'uniserver_servers_down{instance="a"}', values: 2x59 stale}
+      - {series: 'uniserver_servers_down{instance="b"}', values: _x62 2x117 0x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: UniServerServersDown}
+      - &down
+        eval_time: 61m
+        alertname: UniServerServersDown
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: 2 servers are still on hosts that are down. Run nova-uniserver server list.
+      - {<<: *down, eval_time: 179m}
+      - {eval_time: 181m, alertname: UniServerServersDown}
+
+  - name: each gauge alerts for as long as its condition holds
+    interval: 5m
+    input_series:
+      - {series: 'uniserver_servers_to_move{status="stranded"}', values: 1x160 0x10}
+      - {series: 'uniserver_servers_evicted', values: 1x160 0x10}
+      - {series: 'uniserver_hosts_in_trouble{trouble="unfenced"}', values: 1x160 0x10}
+      - {series: 'uniserver_hosts_in_trouble{trouble="fenced"}', values: 1x160 0x10}
+      - {series: 'uniserver_fleet_paused', values: 1x160 0x10}
+      - {series: 'uniserver_hosts_paused', values: 1x160 0x10}
+      - {series: 'uniserver_fencing_stopped', values: 1x160 0x10}
+      - {series: 'uniserver_capacity_survives{loss="1 host", required="true", answer="no"}', values: 1x160 0x10}
+      - {series: 'uniserver_capacity_survives{loss="2 hosts", required="true", answer="unproven"}', values: 1x160 0x10}
+      - {series: 'uniserver_hosts_unrecoverable', values: 1x160 0x10}
+      - {series: 'uniserver_recovery_loop_stalled{loop="moves"}', values: 1x160 0x10}
+      - {series: 'uniserver_gauges_stale{group="fleet"}', values: 1x160 0x10}
+      - {series: 'uniserver_eviction_budget_left{budget="rescues"}', values: 0x160 1x10}
+      # These never alert.
+      - {series: 'uniserver_eviction_budget', values: 9x170}
+      - {series: 'uniserver_recovery_active', values: 1x170}
+      - {series: 'uniserver_servers_to_move{status="moving"}', values: 1x170}
+      - {series: 'uniserver_capacity_survives{loss="1 rack", required="false", answer="no"}', values: 1x170}
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing"})
+        eval_time: 13h
+        exp_samples: [{value: 13}]
+      - {expr: ALERTS, eval_time: 14h}
