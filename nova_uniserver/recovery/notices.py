@@ -48,7 +48,7 @@ class NoticeUpkeep:
         self._due.update(dict.fromkeys(servers, 0.0))
 
     def run(self, changed: Iterable[Server]) -> None:
-        """Check the servers that are due, and those of the changed that have opted in."""
+        """Check the servers that are due, and the changed ones that need it."""
         now = clock.now()
         self._given = {
             server: each
@@ -145,7 +145,7 @@ class NoticeUpkeep:
 
 @dataclasses.dataclass
 class DrainNotices:
-    """Gives notice to the servers of draining hosts. Only the drains' thread calls it."""
+    """Gives notice before a drain moves a server, in the thread of the drains."""
 
     upkeep: NoticeUpkeep
     settings: NoticeSettings

@@ -403,7 +403,7 @@ class _Search:
         return Wait(list(ends), min(ends.values()), sorted(hurried))
 
     def _holds_with_notice(self, hosts: list[Candidate]) -> dict[str, str]:
-        """Return for an evacuee the host of each hold that lasts longer for a notice."""
+        """Return, for an evacuee, the host of each hold that includes a notice."""
         if self._newcomer.purpose is not Purpose.EVACUATION:
             return {}
         usual = preemption.hold_time(self._situation.plan_time) + 1

@@ -295,3 +295,25 @@ def test_when_a_request_gives_up(failures, conflicts, code):
 def test_which_flavors_cannot_be_held_for(specs, code):
     reason = SpecialNeeds.of_flavor(specs).obstacle
     assert (reason and reason.code) == code
+
+
+@pytest.mark.parametrize(
+    ("purpose", "notice", "hurried"),
+    [
+        (Purpose.EVACUATION, 300, ["host0"]),
+        (Purpose.EVACUATION, 0, []),
+        (Purpose.BOOT, 300, []),
+    ],
+)
+def test_only_an_evacuee_ends_the_notice_that_it_would_wait_for(
+    purpose, notice, hurried
+):
+    cloud = Cloud([[(0, CAPACITY, None)]])
+    first, second = (
+        Newcomer(Rank(3, True), each, Demand(ONE)) for each in (Purpose.BOOT, purpose)
+    )
+    plan = eviction_decision.decide(*cloud.observe(first)).plan
+    note = HoldNote(0, preemption.hold_time(100 + notice), uuid(99))
+    holds.Hold(cloud, cloud).take(plan, ONE, note)
+    wait = eviction_decision.decide(*cloud.observe(second, plan_time=100))
+    assert wait.hurried == hurried

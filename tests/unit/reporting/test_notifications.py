@@ -1,10 +1,11 @@
+import dataclasses
 import json
 
 import pytest
 from oslo_versionedobjects import base, exception
 
-from nova_uniserver.reporting.events import Event, Kind
-from nova_uniserver.reporting.notifications import EventPayload, payload
+from nova_uniserver.reporting.events import Event, Kind, ServerFacts
+from nova_uniserver.reporting.notifications import EventPayload, ServerLookup, payload
 
 EVENT = Event(Kind.STRANDED, "It stays.", "node7", None, {"part": "A1"}, "no_room")
 #: What a consumer of version 1.0 gets for that event.
@@ -58,3 +59,43 @@ def test_another_object_or_major_version_is_refused(other):
 def test_the_registry_that_nova_shares_stays_without_the_payload():
     EventPayload.obj_from_primitive(sent())
     assert "EventPayload" not in base.VersionedObjectRegistry.obj_classes()
+
+
+def about_a_server(kind, **facts):
+    return dataclasses.replace(EVENT, kind=kind, server="id", facts=facts)
+
+
+def on_node8(server):
+    return ServerFacts("project", 2, "node8")
+
+
+@pytest.mark.parametrize(
+    ("event", "destination"),
+    [
+        (about_a_server(Kind.MIGRATING), ""),
+        (about_a_server(Kind.MIGRATED), "node8"),
+        (about_a_server(Kind.EVACUATED, destination="node9"), "node9"),
+        (about_a_server(Kind.MADE_ROOM), "node7"),
+    ],
+)
+def test_a_consumer_of_version_1_0_gets_the_facts_about_a_server(event, destination):
+    made = payload(ServerLookup().completed(event, on_node8), 0)
+    old = EventPayload.obj_from_primitive(made).obj_to_primitive(target_version="1.0")
+    assert old["nova_object.data"].keys() == RELEASED["nova_object.data"].keys()
+    facts = {"project": "project", "priority": "2", "destination": destination}
+    assert old["nova_object.data"]["facts"] == facts
+
+
+def test_an_outage_costs_one_lookup_and_leaves_the_known_facts():
+    lookup, event, failed = ServerLookup(), about_a_server(Kind.STRANDED), []
+
+    def fail(server):
+        failed.append(server)
+        raise OSError
+
+    known = lookup.completed(event, on_node8)
+    assert lookup.completed(event, fail) == known
+    unknown = lookup.completed(dataclasses.replace(event, server="other"), fail)
+    assert unknown.facts == {"project": "", "priority": "", "destination": ""}
+    assert failed == ["id"]
+    assert lookup.completed(EVENT, on_node8) == EVENT

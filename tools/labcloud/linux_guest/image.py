@@ -24,6 +24,7 @@ _MODULES = (
     *("virtio_pci", "virtio_blk", "failover", "net_failover", "virtio_net"),
     *("virtio_console", "button", "evdev", "pvpanic", "pvpanic-mmio"),
     *("pvpanic-pci", "watchdog", "i6300esb"),
+    *("fat", "vfat", "nls_cp437", "nls_ascii"),
 )
 _MEBIBYTE, _SECTOR, _PARTITION_START = 2**20, 512, 2048
 _BOOT_CODE = Path("/usr/lib/syslinux/mbr/mbr.bin")
