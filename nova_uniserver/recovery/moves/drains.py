@@ -83,6 +83,11 @@ class Drains:
         self._offer = Offer()
         self._granted: dict[str, Request] = {}
 
+    @property
+    def in_maintenance(self) -> list[str]:
+        """The hosts whose free room no move can use."""
+        return list(self._maintenances.in_force)
+
     def offer(self) -> Offer:
         """Return the last round's offer. What has been granted counts as under way."""
         with self._lock:

@@ -124,7 +124,8 @@ class FencedHosts:
         if dead and self._outage():
             return Offer(min(self.interval, POLL_INTERVAL))
         evacuees = [each for found in servers.values() for each in found]
-        offer = self.evacuations.offer(evacuees, dead, down, silent)
+        closed = [*down, *marks.maintenance]
+        offer = self.evacuations.offer(evacuees, dead, closed, silent)
         if offer.ready or offer.under_way:
             self._repaired.clear()
             return dataclasses.replace(offer, pause=min(self.interval, offer.pause))

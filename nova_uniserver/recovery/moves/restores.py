@@ -82,14 +82,19 @@ class Restores:
         self._placed, self._evicted, self._due = placed, evicted, -math.inf
         self.waiting = len(evicted)
 
-    def observe(self, draining: Sequence[Request], now: float) -> Offer:
-        """Return the restore that is under way, or else the next one, if it is due."""
+    def observe(
+        self, draining: Sequence[Request], now: float, closed: Sequence[str] = ()
+    ) -> Offer:
+        """Return the restore that is under way, or else the next one, if it is due.
+
+        The closed hosts are in maintenance.
+        """
         if self._placing and self._is_being_placed(*self._placing, now):
             return Offer(_POLL_INTERVAL, under_way=[self._placing[0]])
         offer = Offer(math.inf)
         if now >= self._due:
             self._due = math.inf
-            if request := self._next(draining, now):
+            if request := self._next(draining, now, closed):
                 self._due, offer.ready = now, [request]
         return offer
 
@@ -102,7 +107,9 @@ class Restores:
         self._due = now
         return False
 
-    def _next(self, draining: Sequence[Request], now: float) -> Request | None:
+    def _next(
+        self, draining: Sequence[Request], now: float, closed: Sequence[str]
+    ) -> Request | None:
         evicted = {each.server.id: each for each in self._evicted}
         for memory in (self._tried, self._not_before, self.requested):
             for gone in memory.keys() - evicted.keys():
@@ -110,7 +117,8 @@ class Restores:
         if any(ended >= evicted[s].read for s, ended in self.requested.items()):
             self._wake_victims()
             return None
-        room = Room(self._evacuations.placement, self._fenced_hosts.down_hosts())
+        down = self._fenced_hosts.down_hosts()
+        room = Room(self._evacuations.placement, [*down, *closed])
         victims = [self._victim(each, room, now) for each in evicted.values()]
         due = restore.in_order(filter(None, victims), now, self._settings)
         # Read only when a restore is due, and then once.
