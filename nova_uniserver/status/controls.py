@@ -54,16 +54,26 @@ def pause(
     """Pause these hosts, or the fleet if there are none. The author is the user."""
     _check_duration(seconds)
     names = [each.host for each in services(api, hosts)]
+    mark = Until(round(clock.now() + seconds, 1), reason.strip(), signed(api, author))
+    check_fits(mark)
+    MarkStore(api).write(*((Until, host, mark) for host in names or [FLEET]))
+
+
+def signed(api: ComputeApi, author: str | None) -> str:
+    """Return the author of a mark, which is by default the user, cut to fit."""
     author = api.user_name() if author is None else author
     while len(json.dumps(author)) > _AUTHOR_LENGTH:
         author = author[:-1]
-    mark = Until(round(clock.now() + seconds, 1), reason.strip(), author)
+    return author
+
+
+def check_fits(mark: object) -> None:
+    """Raise BadInput if the reason in a mark makes it too long for Nova."""
     if (excess := len(codec.encode(mark, format=FORMAT)) - _MARK_LENGTH) > 0:
         raise BadInput(
             f"the reason is too long by {excess} characters; one that is not ASCII "
             "counts as six"
         )
-    MarkStore(api).write(*((Until, host, mark) for host in names or [FLEET]))
 
 
 def resume(api: ComputeApi, hosts: Sequence[str]) -> None:
