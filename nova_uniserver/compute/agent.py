@@ -24,6 +24,7 @@ from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.exception import BadInput
+from nova_uniserver.policy.health import parts
 from nova_uniserver.policy.health.time_gaps import is_ageing
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling.placement import HostStatus
@@ -116,6 +117,8 @@ class HostAgent:
             rebooted=past.file_predates(boot_id),
             timeout=settings.source_timeout,
         )
+        # The state file has neither a part's totals nor when its condition began.
+        self._parts = published.parts if published and not past.deleted else ()
         driver.uniserver_summary = self.summary
         self._record = dataclasses.replace(record, cursors=self._reader.cursors)
         assert record.watched_until is not None
@@ -164,6 +167,7 @@ class HostAgent:
             revision=self._record.revision,
             settings=settings.published,
             storage=storage,
+            parts=self._parts,
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
             return summary
@@ -296,6 +300,7 @@ class HostAgent:
                 self.monitor.reset()
                 self._storage.reset()
                 self._drill = None
+                self._parts = tuple(each for each in self._parts if each.condition)
             self.monitor.poll(self._clock(), self._monotonic())
             self._remember_poll()
         except Exception as error:
@@ -337,6 +342,8 @@ class HostAgent:
         monitor, rules = self.monitor, self._settings.health
         assert monitor.result is not None
         before, after, now = self._record.health, monitor.health, monitor.now
+        found = monitor.result.errors, monitor.result.conditions
+        self._parts = parts.follow(self._parts, after, *found, now, rules)
         # A risk extends the probation at every poll, and an uncorrected error by more.
         extended = after.probation_ends - before.probation_ends > rules.probation
         changed = extended or after.state is not before.state

@@ -60,6 +60,10 @@ def follow(
         if component:
             last = known.get((component, part[:_LONGEST], ""))
             report = _errors(last, component, part, health, errors, now, settings)
+            # A part stays on probation after its condition has ended.
+            same = (e for e in known.values() if e.identity[:2] == report.identity[:2])
+            since = min([report.since, *(each.since for each in same if each.failing)])
+            report = dataclasses.replace(report, since=since)
             found[report.identity] = report
     ranked = sorted(found.values(), key=lambda e: (not e.failing, e.since, e.identity))
     return tuple(ranked[:MAX_REPORTS])
