@@ -12,6 +12,7 @@ class Uninstall(fleet.OverviewCommand, output.Table):
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
         from nova_uniserver.cloud.marks import PREFIX, USER_PREFIX
         from nova_uniserver.cloud.marks.aggregate import MarkStore
+        from nova_uniserver.cloud.marks.incidents import IncidentStore
         from nova_uniserver.cloud.placement import PlacementApi
 
         overview = self.overview(parsed_args)
@@ -24,4 +25,5 @@ class Uninstall(fleet.OverviewCommand, output.Table):
             *(("trait", name) for name in traits),
             *(("resource class", name) for name in classes),
             *MarkStore(overview.api).erase(),
+            *IncidentStore(overview.api).erase(),
         ]

@@ -16,6 +16,14 @@ from nova_uniserver.policy.migrations import Migration
 
 #: The most incidents that are kept, their size in stored parts, and the servers of one.
 MAX_INCIDENTS, MAX_SIZE, MAX_SERVERS = 100, 600, 300
+#: So many hosts can be failing before only a fence opens another incident.
+MAX_UNFENCED = 50
+#: The most servers in all records that cannot be dropped yet.
+MAX_OPEN_SERVERS = 2000
+# The most bytes of a server's name, so that a record fits into one request.
+_LONGEST_NAME = 64
+# Seconds without a change after which a move is not awaited any more.
+_ABANDONED = 3600.0
 # So many of the newest incidents are dropped last, however slight they were.
 _RECENT = 20
 # Seconds by which a drain can begin before its host's state is seen here.
@@ -129,10 +137,12 @@ class Incident:
     part: str = ""
     events: tuple[Event, ...] = ()
     servers: tuple[Impact, ...] = ()
-    #: It has affected more than MAX_SERVERS.
+    #: It has affected more servers than the record holds.
     truncated: bool = False
     #: The host's boot ID when it fell silent.
     boot_id: str = ""
+    #: The servers that were on the host at its outage have been listed.
+    listed: bool = False
     #: The victims of all migrations up to this ID have been found.
     searched: int = 0
     #: The host's failure has ended and no server is down, so nothing is added.
@@ -170,8 +180,7 @@ class Incident:
         return move.source == self.host and self.opened - 1 <= move.created <= until
 
 
-@dataclasses.dataclass(frozen=True)
-class HostFacts:
+class HostFacts(NamedTuple):
     """What the cloud shows of one host."""
 
     host: str
@@ -197,6 +206,11 @@ class Action(NamedTuple):
     began: float
     #: When its host had carried it out. Read only for those in RETURNS.
     succeeded: float | None = None
+
+
+def may_open(failing: int, *, fenced: bool) -> bool:
+    """Return whether a host gets an incident while so many others are failing."""
+    return failing < (MAX_INCIDENTS if fenced else MAX_UNFENCED)
 
 
 def follow_host(last: Incident | None, facts: HostFacts, now: float) -> list[Incident]:
@@ -251,7 +265,7 @@ def _advance(
     silent = incident.first(*_SILENCES) and not incident.first(Step.BACK)
     if silent and not facts.alive and not incident.boot_id:
         incident = dataclasses.replace(incident, boot_id=facts.boot_id)
-    if facts.alive and facts.known:
+    if facts.alive and facts.known and not _predates_fence(incident, facts):
         if silent and incident.boot_id and facts.boot_id and not incident.died:
             same = incident.boot_id == facts.boot_id
             seen.append(Step.KEPT_RUNNING if same else Step.REBOOTED)
@@ -269,6 +283,13 @@ def _advance(
         noticed = [Event(Step.HEALTHY, facts.since)]
     incident = dataclasses.replace(incident, part=incident.part or facts.part)
     return _with_events(incident, noticed)
+
+
+def _predates_fence(incident: Incident, facts: HostFacts) -> bool:
+    """Return whether a host that has been released still shows its old summary."""
+    fence = incident.first(Step.FENCE_BEGAN) if incident.died else None
+    same_boot = facts.boot_id and facts.boot_id == incident.boot_id
+    return bool(fence and same_boot and facts.since <= fence.time)
 
 
 def _with_events(incident: Incident, events: Iterable[Event]) -> Incident:
@@ -304,6 +325,36 @@ def impact_of(incident: Incident, move: Migration) -> Impact | None:
     return moved._replace(down=move.created) if move.kind == migrations.COLD else None
 
 
+def under_way(moves: Sequence[Migration], now: float) -> list[Migration]:
+    """Return the moves, oldest first, whose end is awaited.
+
+    A host's death can leave a migration unfinished for good.
+    """
+    latest = {each.server: each for each in moves}.values()
+    return [e for e in latest if e.unfinished and now - e.updated < _ABANDONED]
+
+
+def short_name(name: str | None) -> str:
+    return (name or "").encode()[:_LONGEST_NAME].decode(errors="ignore")
+
+
+def room_for_servers(incidents: Iterable[Incident]) -> int:
+    """Return how many servers may be added to these records."""
+    held = sum(len(each.servers) for each in incidents if not each.end)
+    return max(0, MAX_OPEN_SERVERS - held)
+
+
+def bounded(found: Iterable[Impact], most: int) -> tuple[list[Impact], bool]:
+    """Return the first mention of each impact, and whether some did not fit."""
+    unique: dict[object, Impact] = {}
+    for each in found:
+        # A server can be evicted again after its restore.
+        again = each.down if each.role == Role.VICTIM else None
+        unique.setdefault((each.id, each.role, again), each)
+    most = min(most, MAX_SERVERS)
+    return list(unique.values())[:most], len(unique) > most
+
+
 def is_pending(incident: Incident, impact: Impact) -> bool:
     """Return whether the server's outcome can still change."""
     if impact.outcome == Outcome.UNKNOWN:
@@ -332,12 +383,10 @@ def follow_server(
         certain = incident.died or incident.first(Step.GUESTS_STUCK)
         outcome = Outcome.DOWN if certain else Outcome.UNKNOWN
         impact = impact._replace(down=outage.time, outcome=outcome)
-    # Nova keeps whole seconds.
-    later = [each for each in actions if each.began >= (impact.down or 0) - 1]
-    for each in later:
+    for each in actions:
         if each.succeeded and each.succeeded >= (impact.down or 0):
             destination = impact.destination or host or ""
-            ran = any(a.name == "stop" and a.began > each.began for a in later)
+            ran = any(a.name == "stop" and a.began > each.began for a in actions)
             if state == "stopped" and each.name in ("evacuate", "migrate") and not ran:
                 stopped = impact._replace(outcome=Outcome.STOPPED, down=None)
                 return stopped._replace(destination=destination)
@@ -347,7 +396,7 @@ def follow_server(
                 destination=destination,
             )
     if state in DELETED_STATES:
-        began = (each.began for each in later if each.name.lower().endswith("delete"))
+        began = (e.began for e in actions if e.name.lower().endswith("delete"))
         if deleted := next(began, None):
             return impact._replace(outcome=Outcome.DELETED, ended=deleted)
         gone = impact._replace(outcome=Outcome.DELETED, ended=now)
@@ -374,15 +423,21 @@ def downtime_precision(incident: Incident, impact: Impact) -> Precision:
 
 
 def with_servers(
-    incident: Incident, servers: Iterable[Impact], searched: int, *, moving: bool
+    incident: Incident,
+    servers: Iterable[Impact],
+    searched: int,
+    *,
+    truncated: bool,
+    moving: bool,
 ) -> Incident:
     """Return the incident after a reading of its servers, closed if all is over."""
     found = tuple(servers)
-    down = any(each.outcome == Outcome.DOWN for each in found[:MAX_SERVERS])
+    down = any(each.outcome == Outcome.DOWN for each in found)
     return dataclasses.replace(
         incident,
-        servers=found[:MAX_SERVERS],
-        truncated=incident.truncated or len(found) > MAX_SERVERS,
+        servers=found,
+        truncated=incident.truncated or truncated,
+        listed=bool(incident.outage),
         searched=searched,
         closed=bool(incident.end) and not (down or moving),
     )

@@ -9,6 +9,7 @@ import base64
 import collections
 import functools
 import logging
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
@@ -54,20 +55,23 @@ class IncidentStore:
         return sorted(found, key=lambda each: (each.opened, each.id))
 
     def save(
-        self, incidents: Iterable[Incident], verify: Callable[[], None] = lambda: None
+        self,
+        incidents: Iterable[Incident],
+        write: Callable[[Callable[[], None]], object] = operator.call,
     ) -> None:
-        """Make these the stored records. Verify is called before each write."""
+        """Make these the stored records. Write carries out each request."""
         wanted = [metadata(each) for each in incidents]
         try:
+            stored = _records(self._aggregate)
             for record in wanted:
-                if not record.items() <= _records(self._aggregate).items():
-                    verify()
-                    self._set(record)
+                if not record.items() <= stored.items():
+                    write(functools.partial(self._set, record))
             # Nova commits a request's deletions first, so they go in a later one.
             keys = {key for record in wanted for key in record}
-            while stale := sorted(_records(self._aggregate).keys() - keys)[:_BATCH]:
-                verify()
-                self._set(dict.fromkeys(stale))
+            stale = sorted(_records(self._aggregate).keys() - keys)
+            for start in range(0, len(stale), _BATCH):
+                batch = dict.fromkeys(stale[start : start + _BATCH])
+                write(functools.partial(self._set, batch))
         except Refused as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 self._aggregate = None

@@ -1,0 +1,1 @@
+"""Keeps the records of recent incidents. No fence or move waits for anything here."""
