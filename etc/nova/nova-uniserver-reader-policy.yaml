@@ -1,6 +1,6 @@
 # Lets the readers of one project use every nova-uniserver command that only reads.
 # For Nova 29 to 34. Put it into /etc/nova/policy.d/ beside each compute API, and
-# replace PROJECT_ID. First read "Readers" in the manual's page on credentials.
+# replace PROJECT_ID. First read the page "Readers" of the manual.
 
 "uniserver_login": "role:reader and not role:member and project_id:PROJECT_ID"
 
@@ -39,4 +39,5 @@
 "os_compute_api:os-volumes-attachments:index": "rule:project_reader_or_admin or rule:uniserver_reader"
 "os_compute_api:servers:show": "rule:project_reader_or_admin or rule:uniserver_reader"
 "os_compute_api:servers:show:flavor-extra-specs": "rule:project_reader_or_admin or rule:uniserver_reader"
+# Nova 29 and 31 lack project_manager_or_admin. They log that, and let nobody pass it.
 "os_compute_api:os-migrations:index": "rule:context_is_admin or rule:project_manager_or_admin or rule:uniserver_reader"
