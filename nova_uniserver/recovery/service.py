@@ -33,11 +33,8 @@ from nova_uniserver.recovery.fencing.release import Release
 from nova_uniserver.recovery.fencing.trust import DeviceMonitor
 from nova_uniserver.recovery.fencing.verification import PowerVerifier
 from nova_uniserver.recovery.fencing.watch import Watch
-<<<<<<< Updated upstream
 from nova_uniserver.recovery.gauges import GaugeLoops
-=======
 from nova_uniserver.recovery.incidents.recorder import IncidentRecorder
->>>>>>> Stashed changes
 from nova_uniserver.recovery.leadership import Leadership
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.recovery.moves.evacuations import Evacuations
@@ -345,7 +342,6 @@ class RecoveryService:
         add(monitor.check_flavors, "check the flavors", reason="flavors")
         add(monitor.check_projects, "check exempt_projects", reason="projects")
 
-<<<<<<< Updated upstream
     def _add_report_loop(self, restores: Restores) -> None:
         def stalled() -> dict[str, bool]:
             hanging = self.watchdog.hanging()
@@ -378,7 +374,7 @@ class RecoveryService:
         self._add(job, "count the servers", often, reason="server_gauges")
         job = loops.job("capacity", gauges.capacity, seldom)
         self._add(job, "check the capacity", seldom, reason="capacity_gauges")
-=======
+
     def _add_incident_loop(self) -> None:
         recorder = IncidentRecorder(
             self._compute.access,
@@ -389,7 +385,6 @@ class RecoveryService:
             self._settings.interval,
         )
         self._add(recorder.run, "record incidents", reason="incidents")
->>>>>>> Stashed changes
 
     def _add(self, job: _Job, words: str, retry: float = 0, *, reason: str) -> None:
         """Add a loop. The reason code of its outages is also its name."""
