@@ -5,7 +5,8 @@ from unittest import mock
 
 import webob.dec
 from nova import policy as nova_policy
-from oslo_policy import policy
+from oslo_config import cfg
+from oslo_policy import opts, policy
 
 from nova_uniserver.cli import fleet
 from nova_uniserver.cloud.compute import ComputeApi
@@ -22,6 +23,8 @@ OPERATORS = "0f5c2e7d9b1a4c36a8e4d27b6c913f50"
 
 def add_readers(monkeypatch):
     """Give the user "reader" no other role, in the clouds that start afterwards."""
+    # Placement's fixture switches this default off for the rest of the process.
+    opts.set_defaults(cfg.CONF, enforce_new_defaults=True)
     authenticated = endpoints.Endpoints._authenticated
 
     def with_readers(apis, service, app):
@@ -58,8 +61,12 @@ def api(user, project=None):
     return ComputeApi(Access(endpoints.login(user, project)))
 
 
+def run_fully(login, *words):
+    with mock.patch.object(fleet.FleetCommand, "connect", lambda *_: login):
+        return command.run(*words)
+
+
 def run(login, *words):
     """Run a command, and return its exit status with its rows or its message."""
-    with mock.patch.object(fleet.FleetCommand, "connect", lambda *_: login):
-        done = command.run(*words)
+    done = run_fully(login, *words)
     return done.status, "".join(done.messages) or done.result

@@ -2,6 +2,7 @@
 
 from nova import context, objects
 from nova import policy as nova_policy
+from nova.compute import rpcapi
 from oslo_policy import policy
 
 from nova_uniserver.cloud.host_commands import Command
@@ -43,6 +44,35 @@ def test_the_scheduler_evicts_by_it(open_cluster):
     assert own(cluster, lowered) == {OWN_PRIORITY: "1"}
     assert "on no host" in cluster.command("server", "unset", lowered)[1]
     assert "--priority" in cluster.command("server", "set", raised)[1]
+
+
+def test_victims_are_restored_by_it(open_cluster):
+    cluster = open_cluster(1, vcpus=2)
+    raised, lowered = cluster.fill("a", 0, 1, vcpus=1)
+    change(cluster, "set", raised, "--priority", "1")
+    change(cluster, "set", lowered, "--priority", "0")
+    first, _ = cluster.boot(3), cluster.boot(3)
+    assert cluster.evicted() == {raised, lowered}
+    cluster.watch()
+    cluster.delete(first)
+    cluster.await_server(raised, "ACTIVE")
+    assert cluster.status(lowered) == "SHELVED_OFFLOADED"
+    assert own(cluster, raised) == {OWN_PRIORITY: "1"}
+
+
+def test_the_calls_do_not_grow_with_the_servers(open_cluster):
+    cluster = open_cluster(1)
+    cluster.boot(0, name="db")
+
+    def calls():
+        before = len(cluster.endpoints.requests)
+        for words in ("server set db --exempt", "explain a", "reset a", "drill a end"):
+            assert cluster.command(*words.split())[0] == 0
+        return sum(each[0] == "admin" for each in cluster.endpoints.requests[before:])
+
+    few = calls()
+    cluster.fill("a", 0, 1, 2, vcpus=1)
+    assert calls() == few
 
 
 def test_drains_and_evacuations_go_by_it_and_it_follows_the_server(open_cluster):
@@ -133,7 +163,7 @@ def test_a_resize_is_placed_by_it_and_avoids_a_host_that_would_drop_it(open_clus
     assert "stock Nova" in cluster.command("server", "unset", server)[1]
 
 
-def test_a_resize_that_has_read_the_server_before_the_change_keeps_it(
+def test_a_request_that_has_read_the_server_before_the_change_keeps_it(
     open_cluster, monkeypatch
 ):
     cluster = open_cluster(2)
@@ -151,3 +181,20 @@ def test_a_resize_that_has_read_the_server_before_the_change_keeps_it(
     cluster.admin.act(server, "resize", {"flavorRef": cluster.admin.flavor(0, 2)})
     cluster.await_server(server, "VERIFY_RESIZE")
     assert own(cluster, server) == {OWN_EXEMPT: "true"}
+
+    shelved = cluster.boot(3, host="a")
+    stale = record(shelved).flavor
+    change(cluster, "set", shelved, "--priority", "0")
+    cast = rpcapi.ComputeAPI.shelve_instance
+
+    def after_saving_the_old_flavor(api, context, instance, **more):
+        instance.flavor = stale
+        instance.save()
+        return cast(api, context, instance, **more)
+
+    monkeypatch.setattr(
+        rpcapi.ComputeAPI, "shelve_instance", after_saving_the_old_flavor
+    )
+    cluster.admin.act(shelved, "shelve")
+    cluster.await_server(shelved, "SHELVED_OFFLOADED")
+    assert own(cluster, shelved) == {OWN_PRIORITY: "0"}

@@ -35,6 +35,7 @@ def test_the_snapshot_of_a_revert_that_has_failed_by_itself_is_kept():
     ("each", "since", "rolls_back"),
     [
         (resize("reverted"), ["evacuate", "resetState"], True),
+        (resize("reverted"), ["evacuate", "uniserver_override"], True),
         (resize("reverted"), ["evacuate", "reboot", "resetState"], False),
         (resize("reverted", kept=False), ["evacuate"], False),
         (resize("reverted", at_source=False), ["evacuate"], False),
