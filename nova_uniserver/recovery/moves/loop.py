@@ -46,9 +46,9 @@ class MoveLoop:
 
     def run(self) -> float | None:
         """Observe, plan and act once. Return the seconds to the next round, if any."""
-        drains = self.drains.offer()
+        drains, closed = self.drains.offer(), self.drains.in_maintenance
         restores = self._observe(
-            "restore", lambda now: self.restores.observe(drains.waiting, now)
+            "restore", lambda now: self.restores.observe(drains.waiting, now, closed)
         )
         competing = self._at_turn([*drains.ready, *restores.ready], drains.under_way)
         evacuations = self._observe(
@@ -129,5 +129,6 @@ class MoveLoop:
         yield from (move.server for move in chosen if move not in started)
 
     def _is_tight(self, rivals: Sequence[Request]) -> bool:
-        room = Room(self.placement, self.fenced_hosts.down_hosts())
+        closed = [*self.fenced_hosts.down_hosts(), *self.drains.in_maintenance]
+        room = Room(self.placement, closed)
         return not room.hosts(*(each.server for each in rivals))
