@@ -1,0 +1,1 @@
+"""Takes the hosts of an aggregate through maintenance in turn."""
