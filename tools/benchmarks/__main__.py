@@ -11,6 +11,7 @@ from tools.benchmarks import (
     crowded,
     drain,
     experiment,
+    maintenance,
     network_outage,
     preemption_race,
     recovery,
@@ -29,6 +30,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "network-outage": network_outage.run,
     "preemption-race": preemption_race.run,
     "chaos": chaos.run,
+    "maintenance": maintenance.run,
     "experiment": experiment.run,
     "simulate": simulate.run,
 }
@@ -58,6 +60,11 @@ def main() -> int:
         "--sabotage",
         action="store_true",
         help="with ceph, do harm on purpose, to see that the checker notices",
+    )
+    options["maintenance"](
+        "--sabotage",
+        action="store_true",
+        help="do harm on purpose, to see that the checker notices",
     )
     options["network-outage"]("--outages", type=int, default=20, help="(default: 20)")
     options["chaos"](
