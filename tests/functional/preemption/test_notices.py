@@ -1,0 +1,153 @@
+"""A victim gets notice of its eviction, and gains nothing but the promised time."""
+
+import pytest
+
+from nova_uniserver import clock
+from nova_uniserver.cloud import times
+from nova_uniserver.demo.client import TASK
+from nova_uniserver.exception import Refused
+from nova_uniserver.reporting.events import Kind
+from nova_uniserver.scheduler.preemption.notice import VictimNotice
+from tests.functional import releases
+from tests.functional.notices import LONG, OPT_IN, Owner, forged
+from tests.functional.preemption.test_killed import Killed, kill_after  # noqa: F401
+
+pytestmark = releases.CLAIMS
+
+#: Each would leave the server in a state in which Nova does not shelve it, or move it.
+ESCAPES = {
+    "os-stop": None,
+    "pause": None,
+    "suspend": None,
+    "rescue": {},
+    "reboot": {"type": "HARD"},
+    "createImage": {"name": "busy"},
+    "shelve": None,
+}
+
+
+def request_room(site):
+    return site.admin.request("newcomer", site.admin.flavor(3, 4))
+
+
+@pytest.mark.core
+def test_a_victim_cannot_escape_and_its_acknowledgement_starts_the_eviction(small):
+    site = small()
+    owner = Owner(site)
+    victim = owner.boot(0, 4, seconds=10 * LONG)
+    site.start_drains()
+    began, newcomer = clock.now(), request_room(site)
+    notice = owner.await_notice(victim, "shelve")
+    assert notice["why"] == "room_needed"
+    # The operator's limit cuts the flavor's promise.
+    assert began <= times.seconds(notice["not_before"]) - LONG <= clock.now() + 1
+
+    resize = {"resize": {"flavorRef": site.admin.flavor(3)}}
+    for action, arguments in (ESCAPES | resize).items():
+        with pytest.raises(Refused) as refusal:
+            owner.act(victim, action, arguments)
+        assert refusal.value.status == 409, action
+    owner.write(victim, "ack-000000000000")
+    owner.call("PUT", f"/servers/{victim}", {"server": {"name": "x" * 255}})
+    site.await_rounds()
+    assert site.runs(victim)
+    assert not site.evicted()
+
+    owner.acknowledge(victim, notice)
+    site.await_server(newcomer, "ACTIVE")
+    site.await_server(victim, "SHELVED_OFFLOADED")
+    site.delete(newcomer)
+    site.await_server(victim, "ACTIVE")
+    owner.await_no_notice(victim)
+    site.await_true_allocations()
+
+
+def test_a_forged_or_deleted_notice_or_a_lock_does_not_move_the_deadline(small):
+    site = small()
+    owner = Owner(site)
+    forger, eraser = (owner.boot(0, 2, seconds=8) for _ in range(2))
+    owner.write(eraser, "ack-000000000000")
+    newcomer = request_room(site)
+    notices = {each: owner.await_notice(each, "shelve") for each in (forger, eraser)}
+    owner.write(forger, forged(notices[forger]))
+    owner.act(forger, "lock")
+    owner.erase(eraser)
+
+    site.await_server(newcomer, "ACTIVE")
+    for server, notice in notices.items():
+        site.await_server(server, "SHELVED_OFFLOADED")
+        listed = owner.call("GET", f"/servers/{server}/os-instance-actions")
+        (shelve,) = (a for a in listed["instanceActions"] if a["action"] == "shelve")
+        # The notice rounds its time up.
+        due = times.seconds(notice["not_before"]) - 1
+        assert times.seconds(shelve["start_time"]) >= due
+
+
+def test_nothing_waits_for_a_full_quota_or_for_an_owner_without_a_promise(small):
+    site = small(options={"quota": {"metadata_items": 2}})
+    owner = Owner(site)
+    full = owner.boot(0, 2, seconds=LONG, metadata={"one": "1", "two": "2"})
+    wish = OPT_IN | {"uniserver:notice_seconds": str(LONG)}
+    asking = owner.boot(0, 1, metadata=OPT_IN)
+    wishing = owner.boot(0, 1, metadata=wish)
+
+    site.await_server(request_room(site), "ACTIVE")
+    assert site.evicted() == {full, asking, wishing}
+    assert site.events_of(Kind.NOTICE, server=full, reason="notice_refused")
+    assert owner.server(full)["metadata"] == {"one": "1", "two": "2"}
+    assert owner.await_notice(asking, "shelve")
+
+
+def test_a_victim_outlasts_a_restart_of_its_service_and_can_be_deleted(small):
+    site = small()
+    owner = Owner(site)
+    victim = owner.boot(0, 4, seconds=LONG)
+    newcomer = request_room(site)
+    owner.await_notice(victim, "shelve")
+    task = owner.server(victim)[TASK]
+    site.restart("a", cleanly=False)
+    assert (site.status(victim), owner.server(victim)[TASK]) == ("ACTIVE", task)
+
+    owner.call("DELETE", f"/servers/{victim}")
+    site.await_server(newcomer, "ACTIVE")
+    site.await_true_allocations()
+
+
+def test_a_victim_stays_if_its_newcomer_is_deleted_during_the_wait(small):
+    site = small()
+    owner = Owner(site)
+    victim = owner.boot(0, 4, seconds=LONG)
+    newcomer = request_room(site)
+    owner.await_notice(victim, "shelve")
+    site.delete(newcomer)
+
+    owner.await_no_notice(victim)
+    site.await_server(victim, "ACTIVE")
+    site.await_true_allocations()
+    assert not site.evicted()
+
+
+def test_a_victim_is_freed_if_the_scheduler_is_killed_during_the_wait(
+    small,
+    kill_after,  # noqa: F811
+    monkeypatch,
+):
+    def die(notice):
+        raise Killed
+
+    monkeypatch.setattr(VictimNotice, "is_over", die)
+    monkeypatch.setattr("nova_uniserver.policy.notices._EVICTION_BEGINS", 1)
+    site = small(options={"DEFAULT": {releases.RPC_TIMEOUT: 15}})
+    owner = Owner(site)
+    victim = owner.boot(0, 4, seconds=LONG)
+    site.await_server(request_room(site), "ERROR")
+    assert owner.server(victim)[TASK]
+    assert owner.notice(victim)
+
+    site.start_drains()
+    site.await_event(Kind.RESET, server=victim, reason="notice_abandoned")
+    owner.await_no_notice(victim)
+    site.await_server(victim, "ACTIVE")
+    site.await_true_allocations()
+    assert site.runs(victim)
+    assert not site.evicted()
