@@ -5,12 +5,11 @@ Each function raises BadInput, Refused or Unreachable if it cannot do its work.
 
 import dataclasses
 import enum
-import json
 import time
 from collections.abc import Collection, Sequence
 
 from nova_uniserver import clock, conf
-from nova_uniserver.cloud import codec, marks
+from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import Maintenance, MaintenanceEnd, MarkStore
 from nova_uniserver.cloud.placement import PlacementApi
@@ -30,7 +29,6 @@ from nova_uniserver.status.servers import ServerRow, ServerStatus, ServerStatusR
 SETTLE_TIME = 3.0
 # How many servers of a host one reading examines with calls of their own.
 _EXAMINED = 5
-_MARK_LENGTH, _AUTHOR_LENGTH = 255, 64
 
 
 class Stage(enum.StrEnum):
@@ -69,9 +67,7 @@ def start(
     For a host that is in maintenance already, each server gets fresh tries.
     """
     names = [each.host for each in controls.services(api, hosts)]
-    author = api.user_name() if author is None else author
-    while len(json.dumps(author)) > _AUTHOR_LENGTH:
-        author = author[:-1]
+    author = controls.signed(api, author)
     store, now = MarkStore(api), round(clock.now(), 1)
     known = store.read()
     changes: list[tuple[type, str, object]] = []
@@ -83,11 +79,7 @@ def start(
         if old and old.reason and not mark.reason:
             mark = old
         mark = dataclasses.replace(mark, evict=evict, renewed=now)
-        if (excess := len(codec.encode(mark, format=marks.FORMAT)) - _MARK_LENGTH) > 0:
-            raise BadInput(
-                f"the reason is too long by {excess} characters; one that is not ASCII "
-                "counts as six"
-            )
+        controls.check_fits(mark)
         changes += [(Maintenance, host, mark), (MaintenanceEnd, host, None)]
     store.write(*changes)
     return names
