@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nova_uniserver.cli import fleet, output
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.names import some
 from nova_uniserver.reporting.text import printable
 
@@ -15,12 +16,13 @@ if TYPE_CHECKING:
 
 # With its frame, the table then has at most 100 columns and 24 lines.
 _WIDTH, _KINDS, _NAMED = 80, 4, 3
+_OF_HOSTS = ("hosts", "in_trouble", "servers")
 
 
 class Status(fleet.OverviewCommand, output.Card):
     """Show on one screen whether recovery works, and what needs attention.
 
-    Exits 1 unless the recovery service reports that it works. A pause is no fault.
+    Exits 1 unless the recovery service reports that it works, and Nova lists the hosts.
     """
 
     def get_parser(self, prog_name: str) -> Any:
@@ -33,15 +35,24 @@ class Status(fleet.OverviewCommand, output.Card):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
+        from nova_uniserver.cloud.marks.aggregate import MarkStore
         from nova_uniserver.status import summary
 
-        found = summary.read(self.overview(parsed_args), plans=not parsed_args.quick)
+        show = _screen if parsed_args.formatter == "table" else _in_full
+        try:
+            overview = self.overview(parsed_args)
+            found = summary.read(overview, plans=not parsed_args.quick)
+        except (Refused, Unreachable) as error:
+            # While a cell is lost, Nova lists the marks but no hosts.
+            marks = MarkStore(self.connect(parsed_args)).read()
+            fields, self.status = show(summary.of_marks(marks, error)), 1
+            unknown = "unknown" if show is _screen else None
+            return output.fields(fields | dict.fromkeys(_OF_HOSTS, unknown))
         self.status = int(not found.recovery.works)
-        table = parsed_args.formatter == "table"
-        return output.fields(screen(found) if table else _in_full(found))
+        return output.fields(show(found))
 
 
-def screen(found: "FleetSummary") -> dict[str, Any]:
+def _screen(found: "FleetSummary") -> dict[str, Any]:
     """Return the fields as a few short lines each, for a fleet of any size."""
     evicted = "unknown" if found.servers_evicted is None else found.servers_evicted
     recovery = printable(f"{found.recovery.state}: {found.recovery.text}")

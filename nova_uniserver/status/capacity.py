@@ -79,7 +79,6 @@ class CapacityReader:
         self._options = options = overview.options
         self._time_limit, self._readers = time_limit, readers
         self.planner = HostPlanner(self._api, self._hosts, options)
-        self._placement = PlacementApi(self._api.access)
         self._any_hosts = functools.cache(lambda count: self._losses().any_hosts(count))
         self._evacuation = conf.evacuation.settings(options)
         self._guards = from_group(GuardSettings, options.uniserver_fencing)
@@ -219,13 +218,13 @@ class CapacityReader:
     @functools.cached_property
     def _allocations(self) -> Mapping[str, Mapping[str, Resources]]:
         """By consumer, its allocation by provider, with shared disks and devices."""
-        api = self._placement
+        api = PlacementApi(self._api.access)
         consumers = {
             self._hosts[name].provider: each.usage.consumers
             for name, each in self._snapshots.items()
         }
         # A bare-metal node holds no server of our hosts.
-        nodes = {*consumers, *self._nodes}
+        nodes = {*consumers, *api.providers("COMPUTE_NODE")}
         others = list(api.providers().keys() - nodes)
         with futures.ThreadPoolExecutor(self._readers) as pool:
             consumers.update(zip(others, pool.map(api.consumers, others), strict=True))
@@ -234,18 +233,6 @@ class CapacityReader:
             for consumer, resources in on_it.items():
                 found[consumer][provider] = resources
         return found
-
-    @functools.cached_property
-    def _nodes(self) -> Mapping[str, str]:
-        """The names of the compute nodes in placement, by UUID."""
-        return self._placement.providers("COMPUTE_NODE")
-
-    def _unlisted_nodes(self) -> list[str]:
-        """Return the nodes in use that Nova leaves out, as it does with a lost cell."""
-        others = self._nodes.keys() - {each.provider for each in self._hosts.values()}
-        if others:
-            others -= {view["id"] for view in self._api.hypervisors()}
-        return sorted(self._nodes[e] for e in others if self._placement.consumers(e))
 
     @functools.cached_property
     def _doubts(self) -> list[str]:
@@ -262,7 +249,6 @@ class CapacityReader:
                 c in listed or marks.is_hold_id(c) for c in each.usage.consumers
             )
         ]
-        unlisted += self._unlisted_nodes()
         special = sum(
             bool(each.needs.obstacle) or len(self._allocations.get(each.id, ())) > 1
             for each in moving

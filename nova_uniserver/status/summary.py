@@ -126,7 +126,7 @@ def read(
         to_drain,
         report.evicted if report else None,
         pauses(marks),
-        {host: each.reason for host, each in sorted(marks.maintenance.items())},
+        _maintenance(marks),
     )
     if not plans:
         return found
@@ -139,6 +139,21 @@ def read(
         # The rest is most needed when placement is down.
         return dataclasses.replace(found, unchecked=[str(error)])
     return dataclasses.replace(found, unrecoverable=hosts_lost, unchecked=notes)
+
+
+def of_marks(marks: Marks, error: Exception) -> FleetSummary:
+    """Return the summary without any host or server, if Nova cannot list those."""
+    return FleetSummary(
+        recovery_status(marks),
+        hosts=0,
+        trouble={},
+        servers_down=0,
+        servers_to_drain=0,
+        servers_evicted=None,
+        pauses=pauses(marks),
+        maintenance=_maintenance(marks),
+        unchecked=[str(error)],
+    )
 
 
 def recovery_status(marks: Marks) -> RecoveryStatus:
@@ -204,6 +219,10 @@ def trouble_of(
         drill = host.summary.drill_ends
         return HostTrouble.DRILL if drill else HostTrouble(host.status.state.value)
     return HostTrouble.BLIND if host.status.blind else None
+
+
+def _maintenance(marks: Marks) -> dict[str, str]:
+    return {host: each.reason for host, each in sorted(marks.maintenance.items())}
 
 
 def _is_fresh(marks: Marks) -> bool:

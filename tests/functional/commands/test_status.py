@@ -8,7 +8,9 @@ from nova_uniserver.recovery import report
 from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
 from nova_uniserver.recovery.repair.allocations import StaleHolds
 from nova_uniserver.status import summary
+from tests.functional import releases
 from tests.functional.recovery.cluster import SOON_DOWN
+from tests.functional.recovery.test_lost_cell import TwoCells
 
 GAUGES = {
     "uniserver_reporting": {"metrics": True, "gauge_interval": 0.5},
@@ -180,3 +182,15 @@ def test_disks_and_groups_count_and_bad_input_is_refused(open_cluster):
     for words in (["--hosts", "0"], ["--time-limit", "nan"]):
         status, message = cluster.command("capacity", *words)
         assert status and words[0] in message
+
+
+@releases.CELLS
+def test_beside_a_lost_cell_the_status_shows_what_the_marks_tell():
+    with TwoCells() as cluster:
+        cluster.add("a")
+        cluster.command("pause", "a")
+        with cluster.without_the_other_cell():
+            status, found = cluster.command("status")
+            assert cluster.command("capacity")[0] == 1
+    assert (status, found["in_trouble"], found["unrecoverable"]) == (1, None, None)
+    assert (found["recovery"]["state"], found["paused"][0]["host"]) == ("silent", "a")
