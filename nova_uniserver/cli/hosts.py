@@ -96,18 +96,9 @@ class HostRecover(fleet.FleetCommand, output.Table):
         return parser
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Rows:
-        from nova_uniserver.cloud.marks.aggregate import MarkStore, Order
+        from nova_uniserver.status import controls
 
         api, confirmed_off = self.connect(parsed_args), parsed_args.confirm_off
-        store, services = MarkStore(api), fleet.services(api, parsed_args.hosts)
-        marks = store.read()
-        for each in services:
-            if each.up:
-                raise BadInput(f"{each.host} is still up in Nova's list of services")
-            if marks.paused(each.host):
-                raise BadInput(
-                    f"{each.host} is paused; first run: nova-uniserver resume"
-                )
-        store.write(*((Order, s.host, Order(s.stamp, confirmed_off)) for s in services))
+        hosts = controls.recover(api, parsed_args.hosts, confirmed_off)
         order = "evacuate" if confirmed_off else "fence and evacuate"
-        return ("host", "order"), [(each.host, order) for each in services]
+        return ("host", "order"), [(host, order) for host in hosts]
