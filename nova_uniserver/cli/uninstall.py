@@ -13,6 +13,7 @@ class Uninstall(fleet.OverviewCommand, output.Table):
         from nova_uniserver.cloud.marks import PREFIX, USER_PREFIX
         from nova_uniserver.cloud.marks.aggregate import MarkStore
         from nova_uniserver.cloud.marks.incidents import IncidentStore
+        from nova_uniserver.cloud.marks.rolls import RollStore
         from nova_uniserver.cloud.placement import PlacementApi
 
         overview = self.overview(parsed_args)
@@ -26,4 +27,5 @@ class Uninstall(fleet.OverviewCommand, output.Table):
             *(("resource class", name) for name in classes),
             *MarkStore(overview.api).erase(),
             *IncidentStore(overview.api).erase(),
+            *RollStore(overview.api).erase(),
         ]
