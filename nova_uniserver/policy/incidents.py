@@ -190,6 +190,9 @@ class HostFacts(NamedTuple):
     part: str = ""
     #: It sends heartbeats, and is neither forced down nor being recovered.
     alive: bool = False
+    #: When it was first seen alive, and whether it has reported since it was not.
+    alive_since: float | None = None
+    has_reported: bool = True
     #: Its summary has been read, or it runs stock Nova.
     known: bool = True
     boot_id: str = ""
@@ -265,12 +268,15 @@ def _advance(
     silent = incident.first(*_SILENCES) and not incident.first(Step.BACK)
     if silent and not facts.alive and not incident.boot_id:
         incident = dataclasses.replace(incident, boot_id=facts.boot_id)
-    if facts.alive and facts.known and not _predates_fence(incident, facts):
+    same_boot = bool(facts.boot_id) and incident.boot_id == facts.boot_id
+    # A host that has booted sends heartbeats before it replaces its old summary.
+    outdated = silent and same_boot and not facts.has_reported
+    if facts.alive and facts.known and not outdated:
         if silent and incident.boot_id and facts.boot_id and not incident.died:
-            same = incident.boot_id == facts.boot_id
-            seen.append(Step.KEPT_RUNNING if same else Step.REBOOTED)
+            seen.append(Step.KEPT_RUNNING if same_boot else Step.REBOOTED)
         if silent:
             seen.append(Step.BACK)
+            now = facts.alive_since or now
         if incident.first(Step.STORAGE_LOST) and Step.STORAGE_LOST not in holding:
             seen.append(Step.STORAGE_BACK)
         if not holding:
@@ -283,13 +289,6 @@ def _advance(
         noticed = [Event(Step.HEALTHY, facts.since)]
     incident = dataclasses.replace(incident, part=incident.part or facts.part)
     return _with_events(incident, noticed)
-
-
-def _predates_fence(incident: Incident, facts: HostFacts) -> bool:
-    """Return whether a host that has been released still shows its old summary."""
-    fence = incident.first(Step.FENCE_BEGAN) if incident.died else None
-    same_boot = facts.boot_id and facts.boot_id == incident.boot_id
-    return bool(fence and same_boot and facts.since <= fence.time)
 
 
 def _with_events(incident: Incident, events: Iterable[Event]) -> Incident:

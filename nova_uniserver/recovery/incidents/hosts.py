@@ -13,7 +13,7 @@ from nova_uniserver.cloud import marks, times
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.cloud.marks.aggregate import RecoveryRecord, RecoveryStage
-from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.cloud.marks.host_summary import GuestList, HostSummary
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.service import Service
 from nova_uniserver.exception import Refused, Unreachable
@@ -34,6 +34,8 @@ _TRAITS = frozenset(
 )
 # In intervals: how long a summary is kept, and how long a removed host must be missing.
 _KEEP, _MISSING = 6, 20
+# In intervals: how long the first report of a host that is back is awaited.
+_REPORT = 60
 # The most of the time for which the queries for traits may keep an API worker busy.
 _BUSY_SHARE = 0.05
 
@@ -45,6 +47,8 @@ class _Reading(NamedTuple):
     summary: HostSummary | None = None
     #: False if Nova has not shown the host's node.
     known: bool = False
+    #: The host's list of guests, which each of its periodic reports renews.
+    guests: GuestList | None = None
 
 
 class HostObserver:
@@ -63,6 +67,9 @@ class HostObserver:
         self._hosts: dict[str, str | None] = {}
         self._readings: dict[str, _Reading] = {}
         self._missing_since: dict[str, float] = {}
+        self._alive_since: dict[str, float] = {}
+        #: By host, its list of guests when it was last seen not to be alive.
+        self._old_guests: dict[str, GuestList | None] = {}
 
     @property
     def traits_are_due(self) -> bool:
@@ -91,10 +98,10 @@ class HostObserver:
 
     def keep_only(self, hosts: Collection[str]) -> None:
         """Forget what has been read of all other hosts."""
-        self._readings = {h: r for h, r in self._readings.items() if h in hosts}
-        self._missing_since = {
-            h: since for h, since in self._missing_since.items() if h in hosts
-        }
+        dates = self._missing_since, self._alive_since
+        for known in (self._readings, self._old_guests, *dates):
+            for host in known.keys() - hosts:
+                del known[host]
 
     def facts(self, host: str, snapshot: FleetSnapshot) -> HostFacts:
         if host not in snapshot.hosts:
@@ -112,7 +119,18 @@ class HostObserver:
             events += _recovery(record, service, snapshot.time)
         if record or self._has_fallen_silent(host, snapshot, reading):
             events += self._silence_of(host, snapshot, record)
-        facts = HostFacts(host, events, alive=alive, known=reading.known)
+        facts = HostFacts(host, events, known=reading.known)
+        if reading.known and not (alive and host in self._old_guests):
+            self._old_guests[host] = reading.guests
+        if alive:
+            since = self._alive_since.setdefault(host, round(snapshot.time, 1))
+            reported = reading.guests != self._old_guests.get(host)
+            overdue = snapshot.time - since > _REPORT * self._interval
+            facts = facts._replace(
+                alive=True, alive_since=since, has_reported=reported or overdue
+            )
+        else:
+            self._alive_since.pop(host, None)
         if not summary:
             return facts
         return facts._replace(
@@ -167,8 +185,10 @@ class HostObserver:
             known = (p for p, name in self._hosts.items() if name == host)
             if provider := next(known, None) or self._compute.provider_of(host):
                 view = self._compute.call("GET", f"/os-hypervisors/{provider}")
-                summary = host_summary.read(view["hypervisor"]["cpu_info"])
-                reading = reading._replace(summary=summary, known=True)
+                cpu_info = view["hypervisor"]["cpu_info"]
+                summary = host_summary.read(cpu_info)
+                guests = host_summary.read_guests(cpu_info)
+                reading = reading._replace(summary=summary, known=True, guests=guests)
                 # A summary is written after the traits, and a lost store's changes.
                 agrees = not summary or summary.traits & _TRAITS == traits
                 if agrees and marks.STORAGE_LOST not in traits:

@@ -144,6 +144,21 @@ def test_a_store_that_hangs_delays_no_recovery_and_a_planned_stop_is_no_incident
     assert [each["host"] for each in rows(cluster, "incident", "list")] == ["a"]
 
 
+def test_a_host_that_crashes_and_boots_without_a_fence_is_one_incident(open_cluster):
+    cluster = open_cluster(2)
+    server = cluster.boot(0, host="a")
+    cluster.start_drains()
+    wait_until(lambda: cluster.recovery.heartbeat_monitor.beating("a"), "heartbeats")
+    cluster.die("a")
+    report = await_report(cluster, "a", outcomes)
+    assert outcomes(report) == {server: ("resident", "unknown")}
+    cluster.power_on("a")
+    report = await_report(cluster, report["id"], lambda report: report["recovered"])
+    assert outcomes(report) == {server: ("resident", "restarted")}
+    assert (report["failure"], report["ended"]) == ("died", None)
+    assert len(rows(cluster, "incident", "list")) == 1
+
+
 def test_the_largest_record_fits_into_nova_and_uninstall_removes_all(open_cluster):
     cluster = open_cluster(0)
     api, large = cluster.admin, largest_record()

@@ -76,8 +76,8 @@ def test_a_healthy_host_has_no_incident():
     assert follow((10, (), {"alive": True})) == []
 
 
-def test_a_released_host_is_not_healthy_by_its_old_summary():
-    rounds = [(240, DEATH, {}), (300, (), {"alive": True, "since": 5})]
+def test_a_host_that_is_back_is_not_healthy_by_its_old_summary():
+    rounds = [(240, DEATH, {}), (300, (), {"alive": True, "has_reported": False})]
     assert not follow(*rounds)[0].end
     new = {"alive": True, "boot_id": "second"}
     rounds += [
