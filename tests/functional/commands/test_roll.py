@@ -142,7 +142,7 @@ def test_the_calls_of_a_round_do_not_grow_with_the_servers(open_cluster):
         return sum(each[0] == "admin" for each in cluster.endpoints.requests[start:])
 
     few = calls()
-    cluster.fill("b", 0, 0, 0)
+    cluster.fill("b", 0, 0, 0, vcpus=1)
     assert calls() <= few
 
 
