@@ -6,6 +6,7 @@ from nova_uniserver.cli import maintenance as cli
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.recovery import maintenance as policy
 from nova_uniserver.reporting.events import Kind
+from nova_uniserver.status import maintenance
 from tests.functional.commands.test_fleet import calls, rows
 
 
@@ -189,3 +190,25 @@ def test_without_a_recovery_service(open_cluster, capsys, monkeypatch):
     rows(cluster, "uninstall")
     assert not cluster.marks().maintenance
     cluster.boot(1, host="a")
+
+
+def test_a_host_is_not_empty_while_a_server_can_still_arrive(open_cluster, monkeypatch):
+    cluster = open_cluster(2)
+    resized, incoming = cluster.boot(1, host="a"), cluster.boot(1, host="b")
+    cluster.admin.act(resized, "migrate")
+    cluster.await_server(resized, "VERIFY_RESIZE")
+    cluster.machines["b"].restless.add(incoming)
+    cluster.live_migrate(incoming)
+    wait_until(lambda: incoming in cluster.machines["b"].copying, "the copy")
+    monkeypatch.setattr(maintenance, "SETTLE_TIME", 0)
+
+    def stage():
+        (row,) = rows(cluster, "maintenance", "start", "a")
+        return row["stage"], [each["server"] for each in row["stranded"]]
+
+    assert stage() == ("blocked", [resized])
+    cluster.admin.act(resized, "confirmResize")
+    cluster.await_server(resized, "ACTIVE")
+    assert stage() == ("emptying", [])
+    cluster.machines["b"].end_migration(incoming, completed=False)
+    wait_until(lambda: stage() == ("empty", []), "the host to be empty")
