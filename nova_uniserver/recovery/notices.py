@@ -5,6 +5,7 @@ drain's notice is a mark in our aggregate, where a successor finds it and no ten
 write. The scheduler gives the notices of evictions.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from nova_uniserver import clock
 from nova_uniserver.cloud import notices as metadata
 from nova_uniserver.cloud import times
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks import holds
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
@@ -26,6 +28,21 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.status import notices as status
+
+
+def waiting_newcomers(compute: ComputeApi, placement: PlacementApi) -> set[str]:
+    """Return the servers whose room is held on a host where victims wait.
+
+    If that cannot be read, none is known.
+    """
+    found: set[str] = set()
+    with contextlib.suppress(Refused, Unreachable):
+        victims = compute.servers({"task_state": notices.TASK})
+        hosts = {each.host for each in victims if each.host}
+        for provider in filter(None, map(compute.provider_of, hosts)):
+            notes = (holds.read(placement, c) for c in placement.consumers(provider))
+            found.update(note.newcomer for note in notes if note)
+    return found
 
 
 @dataclasses.dataclass

@@ -34,13 +34,14 @@ class Executor:
         topic: str | None = None,
         *,
         reason: str,
+        **facts: str,
     ) -> bool:
         """Carry out an action, report it, and return True.
 
         A dry run only reports what it would do, once, and returns False.
         """
         if self.write(action):
-            self.report(kind, f"{verb}s {rest}", server, host, reason=reason)
+            self.report(kind, f"{verb}s {rest}", server, host, reason=reason, **facts)
             return True
         predicate = f"would {verb} {rest}"
         self.report_once(Kind.DRY_RUN, predicate, server, host, topic, reason=reason)

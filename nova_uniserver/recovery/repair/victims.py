@@ -36,7 +36,7 @@ class Victims:
     priorities: PrioritySettings
     settings: restore.RecoverySettings
     snapshots: Snapshots
-    notices: NoticeUpkeep | None = None
+    notices: NoticeUpkeep
 
     def __post_init__(self) -> None:
         self._changes = ChangedServers(self.compute)
@@ -78,8 +78,7 @@ class Victims:
         self.restores.notice(changed.values(), list(self._evicted.values()))
         if self._evicted:
             self.wake_moves()
-        if self.notices:
-            self.notices.run(changed.values())
+        self.notices.run(changed.values())
         if outages:
             raise outages[0]
         return self.settings.interval
