@@ -36,6 +36,7 @@
 "os_compute_api:servers:migrations:show": "rule:context_is_admin or rule:uniserver_reader"
 "os_compute_api:os-instance-actions:list": "rule:project_reader_or_admin or rule:uniserver_reader"
 "os_compute_api:os-instance-actions:show": "rule:project_reader_or_admin or rule:uniserver_reader"
+"os_compute_api:os-server-shares:index": "rule:project_reader_or_admin or rule:uniserver_reader"
 "os_compute_api:os-volumes-attachments:index": "rule:project_reader_or_admin or rule:uniserver_reader"
 "os_compute_api:servers:show": "rule:project_reader_or_admin or rule:uniserver_reader"
 "os_compute_api:servers:show:flavor-extra-specs": "rule:project_reader_or_admin or rule:uniserver_reader"

@@ -45,8 +45,9 @@ class Api:
     def user_name(self) -> str:
         """Return the name of the user, or the ID if the login does not tell it."""
         user, session = self.user(), self.access.session
+        auth: Any = session.auth
         with contextlib.suppress(AttributeError, KeyError):
-            return session.auth.get_access(session).username or user
+            return str(auth.get_access(session).username or user)
         return user
 
     def project(self) -> str:
