@@ -5,7 +5,8 @@ url=${METADATA_URL:-http://169.254.169.254}/openstack/latest/meta_data.json
 last=${LAST_NOTICE:-/var/lib/last-notice}
 
 while :; do
-    notice=$(wget -q -T 20 -O - "$url" | sed -n 's/.*"uniserver:notice": *"\([^"]*\)".*/\1/p')
+    notice=$(timeout 20 wget -q -O - "$url" |
+        sed -n 's/.*"uniserver:notice": *"\([^"]*\)".*/\1/p')
     case $notice in
     what=shelve* | what=delete* | what=cold_migration*)
         # A restored server still has its old notice for a moment.

@@ -6,7 +6,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from nova_uniserver.policy import priority, spelling
+from nova_uniserver.policy import notices, priority, spelling
 from nova_uniserver.policy.names import some
 from nova_uniserver.policy.priority import EXTRA_SPEC, HIGHEST, LOWEST, PrioritySettings
 
@@ -141,7 +141,7 @@ def _bad_specs(flavor: Flavor, settings: PrioritySettings) -> Iterator[tuple[str
 
 
 def _meant_for_us(key: str, value: str) -> bool:
-    if _FREE_NAMESPACE.match(key):
+    if key in (notices.OPT_IN, notices.SECONDS) or _FREE_NAMESPACE.match(key):
         return False
     namespace, colon, _ = key.partition(":")
     if colon and spelling.resembles(namespace, spelling.NAME):

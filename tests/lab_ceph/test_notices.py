@@ -86,3 +86,4 @@ def test_a_guest_saves_a_file_on_its_notice_and_has_it_after_its_restore(
     run_in_guest(site, victim, f'{MOUNT}; echo "found $(cat /disk/work)"')
     assert await_line(site, victim, "found ") == notice
     until(lambda: not site.server(victim.id)["metadata"], "the notice to be removed")
+    assert "ALERT priority_rules" not in site.recovery_log()

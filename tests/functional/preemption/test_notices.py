@@ -1,6 +1,7 @@
 """A victim gets notice of its eviction, and gains nothing but the promised time."""
 
 import pytest
+from nova import exception
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import times
@@ -151,3 +152,17 @@ def test_a_victim_is_freed_if_the_scheduler_is_killed_during_the_wait(
     site.await_true_allocations()
     assert site.runs(victim)
     assert not site.evicted()
+
+
+@releases.VALIDATORS
+@pytest.mark.parametrize(
+    "spec", ["notice_seconds=-1", "notice_seconds=1m", "notices=ok"]
+)
+def test_the_validator_refuses_a_bad_value(spec):
+    from nova_uniserver.scheduler import validator
+
+    name, value = f"uniserver:{spec}".split("=")
+    (rule,) = (each for each in validator.register() if each.name == name)
+    rule.validate(name, "1")
+    with pytest.raises(exception.ValidationError):
+        rule.validate(name, value)

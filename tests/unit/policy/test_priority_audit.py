@@ -33,6 +33,7 @@ def test_a_spec_that_was_meant_for_us_is_found(spec):
     "specs",
     [
         {"uniserver:priority": "0"},
+        {"uniserver:notices": "true", "uniserver:notice_seconds": "60"},
         {"uniserver:priority": "3", "priority": "gold"},
         {"acme:priority": "high", "hw:cpu_realtime_priority": "1"},
         {"server:priority": "1", "universe:size": "1", "io_priority_class": "1"},
