@@ -6,6 +6,7 @@ import pytest
 from nova import context, objects
 
 from nova_uniserver.cloud.api import Api
+from nova_uniserver.cloud.marks import incidents
 from nova_uniserver.demo import fake_bmc
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Unreachable
@@ -17,7 +18,8 @@ from tests.functional.recovery.test_leaders import sharing
 
 
 def aggregate(cluster):
-    (found,) = cluster.admin.call("GET", "/os-aggregates")["aggregates"]
+    listed = cluster.admin.call("GET", "/os-aggregates")["aggregates"]
+    (found,) = (each for each in listed if each["name"] != incidents.NAME)
     return f"/os-aggregates/{found['id']}"
 
 

@@ -15,6 +15,7 @@ from nova_uniserver.exception import Unreachable
 from nova_uniserver.policy.health.storage import Disk
 from nova_uniserver.recovery.fencing import agents
 from nova_uniserver.reporting.events import Kind
+from tests.functional.commands.test_incidents import await_report
 from tests.functional.recovery.shared_storage import SharedStorage, report
 
 TIMEOUT = 3
@@ -163,6 +164,9 @@ def test_stuck_guests_are_recovered_once_others_reach_the_store(
     while_reporting(cluster, "bc", lambda: cluster.machines["a"].bmc.fences)
     cluster.await_evacuation(server)
     assert cluster.fences() == {"a": 1}
+    incident = await_report(cluster, "a", lambda found: found["recovered"])
+    assert incident["failure"] == "storage_lost, died"
+    assert incident["servers"][0]["down"] == incident["began"]
 
 
 @pytest.mark.parametrize("code", ["guests_not_stuck", "guests_working"])
