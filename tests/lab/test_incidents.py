@@ -20,11 +20,19 @@ def test_a_drain_and_a_death_are_one_report(site):
         listed = {each["id"] for each in report["servers"]}
         return report["recovered"] and {high, low} <= listed and report
 
+    until(
+        lambda: all(
+            run("incident", "show", each["id"])["ended"]
+            for each in run("incident", "list", "--host", "host1")[:1]
+        ),
+        "the end of an earlier test's incident",
+    )
     high, low = site.boot(3, 0, host="host1")
     before, host = site.console(high)[-1], site.use("host1")
     host.inject()
     site.await_rescue(high, "host1", before)
-    assert [each["status"] for each in run("part", "list")] == ["failing"]
+    parts = {(each["host"], each["status"]) for each in run("part", "list")}
+    assert ("host1", "failing") in parts
     site.await_settled()
     host.kill()
     died = time.time()
