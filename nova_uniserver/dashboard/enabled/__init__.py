@@ -1,0 +1,1 @@
+"""The file to copy into Horizon's folder local/enabled."""
