@@ -7,6 +7,8 @@ set +o xtrace
 source "$UNISERVER_DIR/devstack/lib/checks"
 # shellcheck source=devstack/lib/credentials
 source "$UNISERVER_DIR/devstack/lib/credentials"
+# shellcheck source=devstack/lib/dashboard
+source "$UNISERVER_DIR/devstack/lib/dashboard"
 # shellcheck source=devstack/lib/injector
 source "$UNISERVER_DIR/devstack/lib/injector"
 # shellcheck source=devstack/lib/options
@@ -39,6 +41,7 @@ function uniserver_configure {
         uniserver_configure_injector
     fi
     uniserver_switch_units
+    uniserver_enable_panel
 }
 
 function uniserver_undo {
@@ -48,6 +51,7 @@ function uniserver_undo {
     uniserver_remove_scheduler_password
     uniserver_remove_options
     uniserver_unconfigure_tempest
+    uniserver_disable_panel
     uniserver_remove_state
     sudo rm -rf -- "$UNISERVER_DATA_DIR"
 }
