@@ -67,7 +67,7 @@ need_lab_daemons() {
         libvirt-daemon libvirt-daemon-driver-qemu libvirt-clients
         ceph-mon ceph-mgr ceph-osd ceph-common python3-rbd qemu-block-extra
         openvswitch-switch openssh-client iputils-ping
-        cpio dosfstools mtools syslinux syslinux-common)
+        cpio dosfstools mtools syslinux syslinux-common chromium chromium-driver)
     [[ -n $(_missing "${packages[@]}") ]] || return 0
     # Debian starts a daemon as it installs it, and at each boot. It does neither if
     # the policy forbids it and systemd's folders are not the real ones.

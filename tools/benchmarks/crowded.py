@@ -22,7 +22,7 @@ MIXES = [
     [*_SAFE, (0, 1), (1, 1), (None, 5), (2, 4)],
 ]
 FITS, EVICTS = (3, 1), (3, 4)
-_OPTIONS: Options = {
+OPTIONS: Options = {
     "DEFAULT": {
         "reserved_host_cpus": FAKE_VCPUS - VCPUS,
         "cpu_allocation_ratio": 1,
@@ -55,7 +55,7 @@ def flavor(size: tuple[int | None, int]) -> str:
 
 
 def _measure(name: str) -> Any:
-    with lab.running(Plan.new(len(MIXES), fake=True), _OPTIONS) as plan:
+    with lab.running(Plan.new(len(MIXES), fake=True), OPTIONS) as plan:
         prepare(plan)
         control = Control(plan)
         lab.progress()(f"measuring; progress is in {control.log('bench')}")

@@ -9,10 +9,11 @@ from pathlib import Path
 from tools.labcloud import exits, lab, node, tempest_run
 from tools.labcloud.client import HOST, Client
 from tools.labcloud.control import Control
+from tools.labcloud.dashboard import server, troubles
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.plan import CONTROL, MAX_HOSTS, PROFILES, ROOT, LabError, Plan
 
-LIBVIRT_HOSTS = 3
+LIBVIRT_HOSTS, HORIZON_HOSTS = 3, 6
 _PER_HOST = {
     "kill": "cut a host's power; its BMC reads off",
     "kill-with-bmc": "cut the power of a host and of its BMC",
@@ -52,6 +53,12 @@ def parser() -> argparse.ArgumentParser:
         choices=PROFILES,
         help="ceph adds Ceph, Cinder, ports and Linux guests (default: gluster)",
     )
+    start.add_argument(
+        "--horizon",
+        action="store_true",
+        help="also serve Horizon with the panel, and put some hosts in trouble; by "
+        f"itself it starts {HORIZON_HOSTS} fake hosts",
+    )
     add("env", help="print the variables for the openstack client")
     for name, text in _PER_HOST.items():
         add(name, help=text).add_argument("host")
@@ -83,6 +90,22 @@ def up(fake: int | None, profile: str | None) -> None:
         raise LabError(f"--fake: {fake} is not between 1 and {MAX_HOSTS}")
     hosts = fake or LIBVIRT_HOSTS
     lab.up(Plan.new(hosts, fake=fake is not None, ceph=profile == "ceph"))
+
+
+def up_with_horizon(fake: int | None, profile: str | None) -> None:
+    if fake is not None and fake < troubles.FEWEST_HOSTS:
+        raise LabError(f"--horizon needs at least {troubles.FEWEST_HOSTS} hosts")
+    up(None if profile else fake or HORIZON_HOSTS, profile)
+    plan = lab.current()
+    try:
+        print("lab: starting Horizon, and putting hosts in trouble", file=sys.stderr)
+        address = server.start(plan)
+        troubles.cause(plan)
+    except BaseException:
+        lab.down()
+        raise
+    print(f"Address:  {address}{server.PANEL}")
+    print(f"User:     admin\nPassword: {plan.password}")
 
 
 def run_pytest(tests: Path, arguments: list[str]) -> int:
@@ -145,7 +168,7 @@ def main() -> int:
         parser().error(f"unrecognized arguments: {shlex.join(more)}")
     match given.command:
         case "up":
-            up(given.fake, given.profile)
+            (up_with_horizon if given.horizon else up)(given.fake, given.profile)
         case "down":
             lab.down()
         case "env":

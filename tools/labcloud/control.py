@@ -277,7 +277,7 @@ class Control(Node):
             serve = ["python", "-m", "tools.labcloud.wsgi", _MODULES[api]]
             command = [*serve, str(port), str(outside.fileno())]
             self.spawn(api, command, _CONFIGURED, [outside.fileno()])
-        self.await_service(api, lambda: _answers(port))
+        self.await_service(api, lambda: answers(port))
 
 
 def in_parallel(*jobs: Callable[[], object]) -> None:
@@ -286,7 +286,7 @@ def in_parallel(*jobs: Callable[[], object]) -> None:
             job.result()
 
 
-def _answers(port: int) -> bool:
+def answers(port: int) -> bool:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         direct.open(f"http://127.0.0.1:{port}/", timeout=5).close()

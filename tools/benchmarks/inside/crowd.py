@@ -88,6 +88,21 @@ class Crowd:
             f"SELECT id, 'rack', name FROM nova_api.aggregates WHERE {racks}",
         )
 
+    def add_trouble(self) -> None:
+        """Publish the Unreliable states for operators too, and lose one rack."""
+        self._run(
+            "UPDATE compute_nodes SET cpu_info = JSON_SET(cpu_info, "
+            "'$.uniserver.status.uniserver_state', 'unreliable') "
+            f"WHERE MOD(id DIV {_STRIDE}, {UNRELIABLE}) = 1",
+            "UPDATE services SET forced_down = 1 "
+            f"WHERE id DIV {_STRIDE * _RACK // len(MIXES)} = 1",
+            # Without these, a copied server can be listed but not shown.
+            "INSERT IGNORE INTO nova_api.instance_mappings "
+            "(instance_uuid, cell_id, project_id, user_id, queued_for_delete) "
+            "SELECT i.uuid, c.id, project_id, user_id, 0 "
+            "FROM instances i JOIN nova_api.cell_mappings c ON c.name = 'cell1'",
+        )
+
     def hosts(self) -> list[str]:
         rows = self._run("SELECT host FROM services WHERE topic = 'compute'")
         return [host for (host,) in rows]
