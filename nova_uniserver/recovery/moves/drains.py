@@ -66,7 +66,7 @@ class Drains:
     settings: DrainSettings
     wake_drains: Callable[[], None]
     wake_planner: Callable[[], None]
-    notices: DrainNotices | None = None
+    notices: DrainNotices
 
     def __post_init__(self) -> None:
         self._drains: dict[str, HostDrain] = {}
@@ -101,8 +101,7 @@ class Drains:
         granted, offer = set(self._granted), Offer()
         try:
             self._follow_states(clock.now())
-            if self.notices:
-                self.notices.begin_round(self._drains, self._last_marks)
+            self.notices.begin_round(self._drains, self._last_marks)
             alive = self._alive().values()
             for each in alive:
                 with self.executor.isolating(each.published.host):
@@ -186,7 +185,7 @@ class Drains:
         if leaving or settings.delete_when_unavailable:
             host = self._with_fleet(host, each, now)
             steps = drain.plan(host, now, settings)
-        if self.notices and not self._executor(each).dry_run:
+        if not self._executor(each).dry_run:
             steps = self.notices.hold_back(host, steps, each.reading.views)
         each.steps, unfit = steps, self.states.not_reliable() | self._closed
         for step in steps:
@@ -281,6 +280,7 @@ class Drains:
                 each.published.host,
                 topic(server.id),
                 reason=step.reason.code,
+                destination=step.destination or "",
             )
         except Conflict:
             each.read_again()
