@@ -9,7 +9,7 @@ from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.exception import Deposed
 from nova_uniserver.policy.recovery import moves
 from nova_uniserver.policy.recovery.moves import Move, MoveLimits, Urgency
-from nova_uniserver.recovery import WHO
+from nova_uniserver.recovery import WHO, notices
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
 from nova_uniserver.recovery.moves.offers import Offer, Request
@@ -61,10 +61,30 @@ class MoveLoop:
         now = clock.monotonic()
         self._ready_since = {each: self._ready_since.get(each, now) for each in ready}
         if ready and not evacuations.incomplete:
+            under_way = self._with_held_room(under_way, evacuations.ready)
             for server in self._plan(list(ready.values()), under_way, evacuations, now):
                 ready[server].start()
         pause = min(_QUEUED if ready else math.inf, *(each.pause for each in offers))
         return pause if pause < math.inf else None
+
+    def _with_held_room(
+        self, under_way: list[Request], evacuees: Sequence[Request]
+    ) -> list[Request]:
+        """Count a move as placed while its victims wait, so that no evacuee waits."""
+        lowest = min((each.move.priority for each in evacuees), default=math.inf)
+        if not any(
+            move.placing and move.priority > lowest
+            for move in (each.move for each in under_way)
+            if move.urgency is not Urgency.EVACUATION
+        ):
+            return under_way
+        held = notices.waiting_newcomers(self.drains.compute, self.placement)
+        return [
+            dataclasses.replace(e, move=dataclasses.replace(e.move, placing=False))
+            if e.move.server in held
+            else e
+            for e in under_way
+        ]
 
     def _at_turn(
         self, ready: Sequence[Request], under_way: Sequence[Request]
