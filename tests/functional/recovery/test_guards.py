@@ -190,9 +190,16 @@ def test_the_limit_per_hour_outlasts_the_service(cluster):
 
 @pytest.mark.parametrize("by", ["dry run", "somebody else's flag"])
 def test_nothing_is_done(cluster, monkeypatch, by):
+    def aggregates():
+        found = cluster.admin.call("GET", "/os-aggregates")["aggregates"]
+        # A service that acts also reports that it works.
+        for each in found if by != "dry run" else ():
+            each["metadata"].pop("uniserver:report:", None)
+        return found
+
     server = cluster.boot(3, host="a")
     cluster.watch().stop()
-    before = cluster.admin.call("GET", "/os-aggregates")["aggregates"]
+    before = aggregates()
     monkeypatch.setattr(agents, "switch_off", pytest.fail)
     cluster.watch({"uniserver": {"dry_run": by == "dry run"}})
     cluster.die("a")
@@ -202,7 +209,7 @@ def test_nothing_is_done(cluster, monkeypatch, by):
         cluster.set_service("a", forced_down=True)
     cluster.await_silence("a")
     assert not (cluster.fences() or cluster.evacuations(server))
-    assert cluster.admin.call("GET", "/os-aggregates")["aggregates"] == before
+    assert aggregates() == before
 
 
 def test_a_dry_run_marks_nothing_and_yet_tells_what_it_would_fence(cluster):

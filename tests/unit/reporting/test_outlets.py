@@ -18,6 +18,8 @@ from nova_uniserver.policy.scheduling.placement import HostStatus
 from nova_uniserver.reporting import events, notifications, outlets
 from nova_uniserver.reporting.events import ALERTS, Kind
 from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.reporting.gauges import Gauge, GaugeStore
+from nova_uniserver.reporting.text import printable
 
 ROOT = Path(__file__).parents[3]
 ODD = 'A1"} 1\nup{x="\\\x1b[2J'
@@ -150,3 +152,18 @@ def test_a_name_cannot_start_a_log_line_or_move_the_cursor():
     with events.listening((told := []).append):
         events.emit(Kind.STRANDED, f"Host {ODD} %s waits", reason="no_room")
     assert told[0].sentence.isprintable()
+
+
+def test_stored_gauges_are_served_with_a_users_text_as_one_label(tmp_path):
+    store = GaugeStore()
+    store.publish("fleet", [Gauge("pause", "A pause.", ["reason"], {(ODD,): 7})], 60)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    chosen = options(tmp_path, metrics=True, recovery_metrics_port=port)
+    with outlets.connect(chosen, "recovery", "ctl", store):
+        text = urllib.request.urlopen(f"http://127.0.0.1:{port}/").read().decode()
+    found = {f.name: f.samples for f in parser.text_string_to_metric_families(text)}
+    (pause,), (stale,) = found["uniserver_pause"], found["uniserver_gauges_stale"]
+    assert (pause.labels, pause.value) == ({"reason": printable(ODD)}, 7)
+    assert (stale.labels, stale.value) == ({"group": "fleet"}, 0)
