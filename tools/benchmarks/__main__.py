@@ -9,6 +9,7 @@ from tools.benchmarks import (
     agent,
     chaos,
     crowded,
+    dashboard,
     drain,
     experiment,
     maintenance,
@@ -23,6 +24,7 @@ from tools.labcloud.plan import PROFILES
 BENCHMARKS: dict[str, Callable[..., Any]] = {
     "scheduler": crowded.scheduler,
     "preempt": crowded.preempt,
+    "dashboard": dashboard.run,
     "agent": agent.run,
     "drain": drain.run,
     "watch": crowded.watch,
