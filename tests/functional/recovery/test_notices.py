@@ -159,3 +159,28 @@ def test_a_server_that_its_host_starts_after_a_boot_is_told(open_cluster):
     cluster.start(machine)
     cluster.start_drains()
     assert owner.await_notice(server, "restarted")["why"] == "host_rebooted"
+
+
+def test_a_drain_whose_victim_waits_does_not_hold_up_an_evacuee(
+    open_cluster, monkeypatch
+):
+    for module in ("moves", "drain"):
+        monkeypatch.setattr(
+            f"nova_uniserver.policy.recovery.{module}.PLACING_TIME", LONG
+        )
+    cluster = open_cluster(1, vcpus=2)
+    owner, evacuee = Owner(cluster), cluster.boot(2, 2)
+    cluster.add("b", vcpus=4)
+    drained = cluster.boot(3, 4)
+    cluster.add("c", vcpus=4)
+    victim = owner.boot(0, 4, seconds=LONG)
+    cluster.add("d", vcpus=2)
+    cluster.watch()
+    cluster.make_unreliable("b")
+    notice = owner.await_notice(victim, "shelve")
+    cluster.die("a")
+
+    assert cluster.await_evacuation(evacuee) == "d"
+    assert cluster.runs(victim)
+    owner.acknowledge(victim, notice)
+    assert cluster.await_move(drained, "b") == "c"
