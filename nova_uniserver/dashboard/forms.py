@@ -1,13 +1,19 @@
 """The forms of the actions. Each gives the same order as the command of its name."""
 
+import contextlib
+import time
 from typing import Any
 
 from horizon import forms, messages
 
+from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.dashboard import connection
-from nova_uniserver.status import controls, maintenance
+from nova_uniserver.status import controls, hosts, maintenance
 
+# Seconds for which a reset waits until the host has published its new state.
+_PUBLICATION_TIME = 10
 _HOUR = 3600
 _DURATIONS = {
     _HOUR // 4: "15 minutes",
@@ -124,9 +130,21 @@ class Reset(ActionForm):
     )
 
     def order(self, api: ComputeApi, data: dict[str, Any]) -> str:
-        controls.reset(api, self.subject)
+        state = controls.reset(api, self.subject)["state"]
+        # The reset is done, whatever becomes of these calls.
+        with contextlib.suppress(*connection.ERRORS):
+            self._await_publication(api, state)
         connection.clear_cache(self.request)
-        return f"Reset the errors of {self.subject}."
+        return f"Reset the errors of {self.subject}, which is now {state.title()}."
+
+    def _await_publication(self, api: ComputeApi, state: str) -> None:
+        """Wait until the host's page would show this state."""
+        end, marks = clock.monotonic() + _PUBLICATION_TIME, MarkStore(api).read()
+        while clock.monotonic() < end:
+            host = hosts.hosts(api, marks).get(self.subject)
+            if not host or host.status.state == state:
+                return
+            time.sleep(0.5)
 
 
 class Recover(ActionForm):

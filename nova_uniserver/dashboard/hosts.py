@@ -38,7 +38,7 @@ _PAUSED = Status("paused", "Paused", "info", "pause")
 _DISABLED = Status("disabled", "Disabled", "default", "minus")
 _STOCK = Status("stock", "Stock Nova", "default")
 _RELIABLE = Status("reliable", "Reliable", "success")
-#: The worst comes first. A host has the first that applies.
+#: The worst comes first.
 STATUSES = (
     *dict.fromkeys(_TROUBLES.values()),
     *(_MAINTENANCE, _PAUSED, _DISABLED, _STOCK, _RELIABLE),

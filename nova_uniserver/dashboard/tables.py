@@ -10,6 +10,7 @@ from openstack_dashboard.api import keystone
 
 from nova_uniserver.dashboard import cells
 from nova_uniserver.dashboard.hosts import HostRow
+from nova_uniserver.status.incidents import IncidentReport
 
 
 def _column(title: str, value: Callable[[Any], Any] | str, wrap: bool = False) -> Any:
@@ -193,7 +194,7 @@ class Parts(Table):
         name = "parts"
 
 
-def failure(report: Any) -> str:
+def failure(report: IncidentReport) -> str:
     """Return the ways in which the host of an incident has failed."""
     return cells.words(", ".join(report.failures)) + (" (drill)" * report.drill)
 

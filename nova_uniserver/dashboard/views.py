@@ -53,6 +53,9 @@ class Page(views.HorizonTemplateView):
             (cells.url(page), title, page == self.section)
             for page, title in _SECTIONS.items()
         ]
+        if self.section and self.section != "index":
+            # The title ends the breadcrumbs, which have the panel's name already.
+            context |= {"heading": self.page_title, "page_title": _SECTIONS[self.section]}
         try:
             context |= self.read(**names)
         except connection.ERRORS as error:

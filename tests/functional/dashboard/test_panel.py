@@ -18,9 +18,10 @@ def marks(site):
 
 
 def test_pages_of_a_fleet_in_trouble(open_site, monkeypatch):
-    site, admin = open_site(hosts=3, vcpus=2, recovery=True), Visitor()
+    shared = {"uniserver": {"disk_store": "shared"}}
+    site, admin = open_site(3, shared, vcpus=2, recovery=True), Visitor()
     site.boot(3, 2, name="unmoved", host="b")
-    site.boot(2, 2, name=MARKUP, host="a")
+    stuck = site.boot(2, 2, name=MARKUP, host="a")
     victim = site.boot(0, 2, name="victim", host="c")
     site.boot(3, 2, name="newcomer")
     site.await_server(victim, "SHELVED_OFFLOADED")
@@ -30,7 +31,10 @@ def test_pages_of_a_fleet_in_trouble(open_site, monkeypatch):
     def servers(query=""):
         return [(row[0], row[4]) for row in admin.rows(f"servers/{query}", "servers")]
 
-    wait_until(lambda: servers("?status=stranded") == [(MARKUP, "Stranded")], "a try")
+    wait_until(lambda: site.statuses(stuck).count("error") >= 3, "three tries")
+    # A further try would show the server as moving.
+    site.recovery.stop()
+    wait_until(lambda: servers("?status=stranded") == [(MARKUP, "Stranded")], "its end")
     assert servers() == [
         (MARKUP, "Stranded"),
         ("unmoved", "Waiting"),
@@ -91,7 +95,7 @@ def test_orders_and_who_may_give_them(open_site):
     assert site.stats("a")["uniserver_state"] == "unreliable"
 
     assert admin.order("reset/a/", confirmation="a")
-    site.await_state("a", "reliable")
+    assert admin.page().xpath("//@data-status") == ["reliable", "down"]
     for fields in ({}, {"confirm_off": "on"}):
         assert admin.order("recover/b/", confirmation="b", **fields)
         assert marks(site).orders["b"].confirm_off == bool(fields)

@@ -27,6 +27,12 @@ _ARGUMENTS = (
     "--disable-sync",
     "--disable-features=AutofillServerCommunication,NetworkTimeServiceQuerying,"
     "OptimizationHints,MediaRouter,Translate,DnsOverHttps,PasswordLeakDetection",
+    # These two ignore the switches above, so they get an address that is no server's.
+    "--component-updater=url-source=data:,",
+    "--gaia-url=data:,",
+    # Or it probes the route to a public address.
+    "--enable-features=EnableIPv6ReachabilityOverride",
+    "--allow-browser-signin=false",
     "--no-first-run",
     "--no-pings",
     "--no-proxy-server",
@@ -50,7 +56,8 @@ class Browser:
         with mock.patch.dict(os.environ, proxies):
             self.driver = webdriver.Chrome(options, service)
         # As long as the driver itself waits for a page.
-        self.driver.command_executor.client_config.timeout = 300
+        connection: Any = self.driver.command_executor
+        connection.client_config.timeout = 300
 
     def __enter__(self) -> Self:
         return self
