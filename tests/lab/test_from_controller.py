@@ -25,7 +25,7 @@ def run(site, words, program=("nova-uniserver",), **login):
 @pytest.fixture
 def reader(site):
     """Set a reader up as the manual says, and yield its variables."""
-    admin, folder = site.admin, configs.DIRECTORY / "policy.d"
+    admin, folder = site.admin, configs.POLICIES
     project = admin.create("identity", "/projects", "project", name="operators")["id"]
     fields = {"name": "watcher", "password": site.plan.password}
     user = admin.create("identity", "/users", "user", **fields)["id"]

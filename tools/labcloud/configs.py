@@ -28,6 +28,8 @@ SETTLE_TIME = 30
 DEVICES = DIRECTORY / "fence-devices.ini"
 #: The recovery services read it after nova.conf.
 RECOVERY_OVERRIDES = DIRECTORY / "recovery-overrides.conf"
+#: For Nova and placement alone. All services would read a policy.d beside their files.
+POLICIES = DIRECTORY / "compute-policy.d"
 
 
 def database(name: str) -> str:
@@ -110,6 +112,7 @@ def write_all(plan: Plan, options: Options) -> None:
         "placement",
         _api(plan, "placement", "placement"),
         {"placement_database": database_group("placement")},
+        {"oslo_policy": {"policy_dirs": POLICIES}},
     )
     _write_nova(plan, options)
     write_ini(RECOVERY_OVERRIDES)
@@ -128,6 +131,7 @@ def _write_nova(plan: Plan, options: Options) -> None:
         },
         "api_database": database_group("nova_api"),
         "wsgi": {"api_paste_config": ETC / "nova/api-paste.ini"},
+        "oslo_policy": {"policy_dirs": POLICIES},
         "scheduler": {"workers": SCHEDULER_WORKERS},
         # In the split layout hosts cannot reach the scheduler.
         "filter_scheduler": {"track_instance_changes": False},
