@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
+from nova_uniserver.cloud.marks.aggregate import Trust
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.conf.types import from_group
@@ -268,8 +269,8 @@ class CapacityReader:
         """Return why the host would not be fenced without an operator's order."""
         if why := why_not_fenced(host, self._options.uniserver.dry_run):
             return why._replace(text=why.text.replace("its host", "it"))
-        if host.name.lower() not in self._marks.trust:
-            text = "it has no fence device that has been seen to work"
+        if not self._marks.trust.get(host.name.lower(), Trust()).level:
+            text = "it has no fence level whose devices have all been seen to work"
             return Reason("device_not_trusted", text)
         rack, limit = self._marks.racks.get(host.name), self._guards.max_fences_per_hour
         watched = WatchedHost(host.name, 0, str(rack.id) if rack else None)

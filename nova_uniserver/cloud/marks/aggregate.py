@@ -134,6 +134,8 @@ class Trust:
 
     #: Their fingerprints.
     devices: tuple[str, ...] = ()
+    #: Whether they include all devices of a level, without which there is no fence.
+    level: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,9 +28,11 @@ _FIRST_GUEST = 60.0
 def trusted(level: Level, host: str, marks: Marks) -> bool:
     """Return whether a level's "off" can be believed. A crash kernel's call can."""
     known = _fingerprints(marks.trust, host)
-    return level.hears_crash_kernel or all(
-        device.fingerprint in known for device in level.devices
-    )
+    return level.hears_crash_kernel or _has_all(level, known)
+
+
+def _has_all(level: Level, fingerprints: set[str]) -> bool:
+    return all(device.fingerprint in fingerprints for device in level.devices)
 
 
 def _fingerprints(stored: Mapping[str, Trust], host: str) -> set[str]:
@@ -180,13 +182,15 @@ class DeviceMonitor:
                 each.history = each.history._replace(proven=False, due=-math.inf)
 
     def _changes(self) -> dict[str, Trust | None]:
-        changes: dict[str, Trust | None] = {
-            host: None for host in self._stored if not self._devices.levels(host)
-        }
-        for host, verdicts in self._verdicts.items():
-            before = _fingerprints(self._stored, host)
+        marks = {host: self._mark(host) for host in (*self._stored, *self._verdicts)}
+        return {h: mark for h, mark in marks.items() if mark != self._stored.get(h)}
+
+    def _mark(self, host: str) -> Trust | None:
+        """Return the host's mark, given the stored one and the verdicts since."""
+        known, levels = _fingerprints(self._stored, host), self._devices.levels(host)
+        if verdicts := self._verdicts.get(host):
             present = {each.fingerprint for each in self._devices.readable(host)}
-            after = {each for each in present if verdicts.get(each, each in before)}
-            if after != before:
-                changes[host] = Trust(tuple(sorted(after))) if after else None
-        return changes
+            known = {each for each in present if verdicts.get(each, each in known)}
+        # A crash kernel's call covers only a panic.
+        whole = any(not e.hears_crash_kernel and _has_all(e, known) for e in levels)
+        return Trust(tuple(sorted(known)), whole) if known and levels else None

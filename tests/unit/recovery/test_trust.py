@@ -120,10 +120,16 @@ def test_a_level_needs_trust_in_each_of_its_devices(fleet):
     fleet.power = {"19": False}
     fleet.start(plug="7,19")
     fleet.run(60)
-    assert fleet.trusted() == ""
+    assert (fleet.trusted(), fleet.store.trust["a"].level) == ("", False)
     fleet.power = {}
     fleet.run(60)
-    assert fleet.trusted() == "a"
+    assert (fleet.trusted(), fleet.store.trust["a"].level) == ("a", True)
+    # A new outlet that cannot be read yields no verdict.
+    fleet.power = {"20": agents.AgentFailed("no such outlet")}
+    fleet.silent = {"a"}
+    fleet.start(plug="7,19,20")
+    fleet.run(3)
+    assert (fleet.trusted(), fleet.store.trust["a"].level) == ("", False)
 
 
 def test_off_for_a_live_host_ends_trust_and_a_failure_does_not(fleet):

@@ -58,7 +58,7 @@ class Fences:
         """Return the seconds of each round, after a warm-up."""
         with self._options() as devices:
             (device,) = devices.switches(self._host)
-            trust, known = Trust((device.fingerprint,)), self._store.read().trust
+            trust, known = Trust((device.fingerprint,), True), self._store.read().trust
             hosts = self._crowd.hosts()
             new = [(Trust, each, trust) for each in hosts if known.get(each) != trust]
             for start in range(0, len(new), _BATCH):
