@@ -1,7 +1,9 @@
 """nova-uniserver incident list and show"""
 
 import argparse
+import ast
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +25,8 @@ _TABLES = {
     "servers": ("id", "name", "project", "role", "outcome", "downtime"),
     "projects": ("project", "servers", "evicted", "still_down", "longest", "total"),
 }
+# A sentence of the timeline that begins with a server's name, as repr() quotes it.
+_NAMED = re.compile(r"""Server ((['"])(?:\\.|(?!\2)[^\\])*\2)(.*)""")
 _NOTE = (
     'Times are in UTC. "or earlier" and "or later" mark bounds. Downtime ends when\n'
     "the guest is started, so it does not include the guest's own boot."
@@ -120,7 +124,7 @@ def _readable(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _markdown(fields: Mapping[str, Any]) -> str:
     """Return the report as Markdown that is also readable in a terminal."""
     facts = [
-        [name, _duration(value) if name in _DURATIONS else value]
+        [name, _escaped(_duration(value) if name in _DURATIONS else value)]
         for name, value in fields.items()
         if name not in _TABLES and (value or name != "truncated")
     ]
@@ -129,15 +133,18 @@ def _markdown(fields: Mapping[str, Any]) -> str:
         title = "Drill" if fields.get("drill") else "Incident"
         sections.insert(0, f"# {title} {_escaped(fields['id'])}")
     for name, columns in _TABLES.items():
-        rows = [
-            [
-                _duration(row[c], row["precision"]) if c in _DURATIONS else row[c]
-                for c in columns
-            ]
-            for row in fields.get(name, ())
-        ]
+        rows = [[_cell(row, c) for c in columns] for row in fields.get(name, ())]
         sections += [f"## {name.title()}", _table(columns, rows)] if rows else []
     return "\n\n".join([*sections, _NOTE]) + "\n"
+
+
+def _cell(row: Mapping[str, Any], column: str) -> str:
+    value = row[column]
+    if column in _DURATIONS:
+        return _escaped(_duration(value, row["precision"]))
+    if column == "text" and (named := _NAMED.fullmatch(value)):
+        return f"Server {_code(ast.literal_eval(named[1]))}{_escaped(named[3])}"
+    return _code(value) if column == "name" else _escaped(value)
 
 
 def _duration(seconds: int | None, precision: str = "") -> str | None:
@@ -148,15 +155,24 @@ def _duration(seconds: int | None, precision: str = "") -> str | None:
     return " ".join([precision, *(f"{n} {unit}" for n, unit in units if n)]).strip()
 
 
-def _table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    cells = [[_escaped(each) for each in row] for row in (columns, *rows)]
+def _table(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [columns, *rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     lines = (" | ".join(map(str.ljust, row, widths)) for row in cells)
     return "\n".join(f"| {line} |" for line in lines)
 
 
+def _code(name: str) -> str:
+    """Return a tenant's text as a code span, in which nothing is a link or mention."""
+    text = printable(name).replace("|", "\\|")
+    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    # Markdown drops one space at each end, if both ends have one.
+    space = " " if text.strip() and text != text.strip("` ") else ""
+    return text and f"{ticks}{space}{text}{space}{ticks}"
+
+
 def _escaped(value: Any) -> str:
-    """Return the value as text in which a tenant's name makes no cell, tag or link."""
+    """Return the value as text that makes no cell or tag."""
     text = "" if value is None else printable(str(value))
     return "".join(f"\\{each}" if each in "\\|<[`*" else each for each in text)

@@ -382,11 +382,13 @@ def follow_server(
         certain = incident.died or incident.first(Step.GUESTS_STUCK)
         outcome = Outcome.DOWN if certain else Outcome.UNKNOWN
         impact = impact._replace(down=outage.time, outcome=outcome)
+    # Until its migration is confirmed, only the power state shows a server as stopped.
+    off = state == "stopped" or (state == "resized" and not running)
     for each in actions:
         if each.succeeded and each.succeeded >= (impact.down or 0):
             destination = impact.destination or host or ""
             ran = any(a.name == "stop" and a.began > each.began for a in actions)
-            if state == "stopped" and each.name in ("evacuate", "migrate") and not ran:
+            if off and each.name in ("evacuate", "migrate") and not ran:
                 stopped = impact._replace(outcome=Outcome.STOPPED, down=None)
                 return stopped._replace(destination=destination)
             return impact._replace(

@@ -102,7 +102,7 @@ def test_a_host_that_is_drained_dies_and_returns_is_one_incident(open_cluster):
     api = ComputeApi(cluster.admin.access)
     with mock.patch.object(fleet.FleetCommand, "connect", lambda *_: api):
         text = command.run("incident", "show", "a", form="table").stdout
-    assert r"web \| \<b>\[x](y)" in text
+    assert text.count(r"`web \| <b>[x](y)`") == text.count("<b>") == 2
     assert rows(cluster, "incident", "list", "--host", "b") == []
     assert cluster.command("incident", "list", "--host", "typo")[0] == 1
     assert cluster.command("incident", "show", "b")[0] == 1

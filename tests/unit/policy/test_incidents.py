@@ -169,6 +169,17 @@ def test_a_cold_migration_that_was_requested_before_its_record_ends():
     assert found[4:7] == (Outcome.COLD_MIGRATED, 110, 130)
 
 
+@pytest.mark.parametrize("running", [True, False])
+def test_a_cold_migration_that_awaits_its_confirmation(running):
+    move = Migration(1, "m", "migration", "finished", "a", "c", "s", created=110)
+    impact = policy.impact_of(Incident("id", "a", 100), move)
+    found = server(
+        [UNRELIABLE], impact, "resized", running, [Action("migrate", 107, 130)]
+    )
+    ran, stopped = (Outcome.COLD_MIGRATED, 110, 130), (Outcome.STOPPED, None, None)
+    assert found[4:7] == (ran if running else stopped)
+
+
 def test_a_migration_that_a_death_has_interrupted_is_not_awaited():
     broken = Migration(1, "m", "live-migration", "running", "a", "b", "s", updated=200)
     evacuation = dataclasses.replace(broken, id=2, kind="evacuation", status="done")
