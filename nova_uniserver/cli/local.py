@@ -13,11 +13,13 @@ _TIMES = ("since", "drill_ends", "probation_ends", "first_uncorrected")
 _END = "end"
 
 
-class LocalCommand(fleet.FleetCommand, output.Card):
+class HostCommand(fleet.FleetCommand, output.Card):
     """A command that a host's own service carries out."""
 
     def get_parser(self, prog_name: str) -> Any:
         parser = super().get_parser(prog_name)
+        # Otherwise an option after HOST would leave HOST to the argument that follows.
+        parser.parse_args = parser.parse_intermixed_args
         if hasattr(self.app, "client_manager"):
             parser.add_argument("host", metavar="HOST")
             parser.set_defaults(config_file=[])
@@ -37,6 +39,10 @@ class LocalCommand(fleet.FleetCommand, output.Card):
             if given.os_cloud:
                 raise BadInput("--os-cloud needs the name of a host")
             answer = dict(_call_this_host(given.config_file, message))
+        elif given.config_file:
+            raise BadInput(
+                "--config-file is only for this host; it cannot go with HOST"
+            )
         else:
             answer = dict(self.remote(given))
         components = answer.pop("components")
@@ -88,7 +94,7 @@ def _readable(facts: Mapping[str, Any]) -> dict[str, Any]:
     return {name: readable(name, value) for name, value in facts.items()}
 
 
-class Drill(LocalCommand):
+class Drill(HostCommand):
     """Have a host rehearse a state for a time. Unless in a dry run, it is drained."""
 
     def get_parser(self, prog_name: str) -> Any:
@@ -116,7 +122,7 @@ class Drill(LocalCommand):
         return controls.drill(api, parsed_args.host, state, seconds)
 
 
-class Explain(LocalCommand):
+class Explain(HostCommand):
     """Show the errors, risk and thresholds behind a host's state."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:
@@ -128,7 +134,7 @@ class Explain(LocalCommand):
         return controls.explain(self.connect(parsed_args), parsed_args.host)
 
 
-class Reset(LocalCommand):
+class Reset(HostCommand):
     """Have a repaired host forget its errors, and make it Reliable."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> output.Fields:

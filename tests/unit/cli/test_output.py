@@ -44,7 +44,7 @@ def test_a_terminal_gets_one_harmless_line_for_each(errors, form, frame):
 def test_the_shell_format_runs_nothing(tmp_path, monkeypatch):
     name = NAMES[4] + '"; touch x; "'
     monkeypatch.setattr(
-        local.LocalCommand, "request", lambda *args, **more: {"part": name}
+        local.HostCommand, "request", lambda *args, **more: {"part": name}
     )
     script = command.run("explain", form="shell").stdout + 'printf %s "$part"'
     shown = subprocess.run(["sh", "-c", script], cwd=tmp_path, capture_output=True)
