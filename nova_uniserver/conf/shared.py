@@ -9,6 +9,7 @@ from typing import Any
 from oslo_config import cfg
 
 from nova_uniserver.conf import (
+    auth,
     capacity,
     drain,
     evacuation,
@@ -39,6 +40,7 @@ PRIORITY = _options(priority)
 HOST = PRIORITY
 SCHEDULER = (
     PRIORITY
+    | _options(auth, "reads_volume_keys")
     | _options(placement, "high_priority_hosts", "low_priority_hosts")
     | _options(placement, "max_unreliable_share", "weight_multiplier")
     | _options(preemption)
@@ -46,6 +48,7 @@ SCHEDULER = (
 )
 RECOVERY = (
     PRIORITY
+    | _options(auth, "reads_volume_keys")
     | _options(evacuation)
     | _options(drain)
     | _options(preemption, "timeout")

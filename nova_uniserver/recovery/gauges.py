@@ -29,7 +29,6 @@ class GaugeLoops:
             options, conf.shared.SCHEDULER | conf.shared.RECOVERY
         )
         self._dry_run: bool = options.uniserver.dry_run
-        self._reads_keys: bool = options.uniserver_auth.reads_volume_keys
         self._standby_interval: float = options.uniserver_fencing.watch_interval
 
     def job(
@@ -62,5 +61,4 @@ class GaugeLoops:
         options = conf.load(strict=False)
         conf.shared.adopt(options, self._values, keep_own=False)
         options.set_override("dry_run", self._dry_run, "uniserver")
-        options.set_override("reads_volume_keys", self._reads_keys, "uniserver_auth")
         return FleetOverview(self._compute, options=options)
