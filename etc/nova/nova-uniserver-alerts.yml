@@ -50,6 +50,13 @@ groups:
         annotations:
           summary: "{{ $value }} servers cannot leave their hosts. Run nova-uniserver server list."
 
+      - alert: UniServerMaintenanceBlocked
+        expr: max(last_over_time(uniserver_servers_to_move{status="blocked"}[5m])) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} servers cannot leave hosts in maintenance. Run nova-uniserver maintenance list."
+
       - alert: UniServerServersEvicted
         expr: max(last_over_time(uniserver_servers_evicted[5m])) > 0
         for: 1h

@@ -12,7 +12,8 @@ from nova_uniserver.policy.names import some
 from nova_uniserver.reporting.text import printable
 
 if TYPE_CHECKING:
-    from nova_uniserver.status.summary import FleetSummary, Pause
+    from nova_uniserver.status.pauses import Pause
+    from nova_uniserver.status.summary import FleetSummary
 
 # With its frame, the table then has at most 100 columns and 24 lines.
 _WIDTH, _KINDS, _NAMED = 80, 4, 3

@@ -9,13 +9,15 @@ from django import urls
 from django.utils import html, timezone
 
 from nova_uniserver.dashboard.hosts import Status
+from nova_uniserver.policy.incidents import Outcome
 
 # By status or outcome, its colour in Horizon's theme.
-_COLOURS = {
+_COLOURS: dict[str, str] = {
     **dict.fromkeys(("stranded", "down", "failing", "open"), "danger"),
     **dict.fromkeys(("waiting", "evicted", "warning"), "warning"),
-    **dict.fromkeys(("evacuated", "live_migrated", "cold_migrated"), "success"),
-    **dict.fromkeys(("restarted", "resumed", "restored"), "success"),
+    **dict.fromkeys((Outcome.LIVE_MIGRATED, Outcome.COLD_MIGRATED), "success"),
+    **dict.fromkeys((Outcome.EVACUATED, Outcome.RESTORED), "success"),
+    **dict.fromkeys((Outcome.RESTARTED, Outcome.RESUMED), "success"),
     "moving": "info",
 }
 

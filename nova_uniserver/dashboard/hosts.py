@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from nova_uniserver.status import summary
+from nova_uniserver.status import pauses, summary
 from nova_uniserver.status.capacity import CapacityReader
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.overview import FleetOverview
@@ -50,7 +50,7 @@ class HostRow:
     host: HostOverview
     status: Status
     #: Its own pause. The fleet's pause is shown once, not for each host.
-    pause: summary.Pause | None
+    pause: pauses.Pause | None
 
     @property
     def name(self) -> str:
@@ -94,16 +94,24 @@ class Rack(NamedTuple):
 def rows(overview: FleetOverview, hosts: Iterable[HostOverview]) -> list[HostRow]:
     """Return the rows of these hosts, the worst first."""
     must_run = CapacityReader(overview).must_run
-    pauses = {each.host: each for each in summary.pauses(overview.marks)}
+    paused = {each.host: each for each in pauses.in_force(overview.marks)}
+    troubles = {
+        each.name: summary.trouble_of(
+            each, occupied=False, planned=bool(each.maintenance)
+        )
+        for each in hosts
+    }
+    # A host that is down on purpose is in trouble only if it still has servers.
+    off = {
+        n for n, trouble in troubles.items() if not (trouble or overview.hosts[n].alive)
+    }
+    doubtful = off and off.intersection(each.name for each in overview.troubled)
+    for name, servers in overview.servers_by_host(doubtful).items():
+        if any(map(must_run, servers)):
+            troubles[name] = HostTrouble.UNFENCED
     found = []
-    for host in hosts:
-        planned, pause = bool(host.maintenance), pauses.get(host.name)
-        trouble = summary.trouble_of(host, occupied=False, planned=planned)
-        # A host that is down on purpose is in trouble only if it still has servers.
-        if not (trouble or host.alive) and any(
-            map(must_run, overview.api.servers_on(host.name))
-        ):
-            trouble = HostTrouble.UNFENCED
+    for name, trouble in troubles.items():
+        host, pause = overview.hosts[name], paused.get(name)
         status = _TROUBLES[trouble] if trouble else _untroubled(host, bool(pause))
         found.append(HostRow(host, status, pause))
     return sorted(found, key=lambda r: (STATUSES.index(r.status), _natural(r.name)))

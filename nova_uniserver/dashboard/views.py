@@ -15,7 +15,7 @@ from nova_uniserver import clock
 from nova_uniserver.cloud.marks.aggregate import FLEET
 from nova_uniserver.dashboard import cells, connection, hosts, servers, tables, tabs
 from nova_uniserver.exception import BadInput
-from nova_uniserver.status import incidents, parts, summary
+from nova_uniserver.status import incidents, parts, pauses, summary
 from nova_uniserver.status.overview import FleetOverview
 from nova_uniserver.status.servers import ServerStatus
 
@@ -55,7 +55,10 @@ class Page(views.HorizonTemplateView):
         ]
         if self.section and self.section != "index":
             # The title ends the breadcrumbs, which have the panel's name already.
-            context |= {"heading": self.page_title, "page_title": _SECTIONS[self.section]}
+            context |= {
+                "heading": self.page_title,
+                "page_title": _SECTIONS[self.section],
+            }
         try:
             context |= self.read(**names)
         except connection.ERRORS as error:
@@ -70,7 +73,7 @@ class Page(views.HorizonTemplateView):
         """Read the fleet, which every page warns about if it is not protected."""
         found, self._read_at = connection.overview(self.request)
         self.recovery = summary.recovery_status(found.marks)
-        pause = next((p for p in summary.pauses(found.marks) if p.host == FLEET), None)
+        pause = next((p for p in pauses.in_force(found.marks) if p.host == FLEET), None)
         self.pause = pause and cells.order(
             "until", pause.until, pause.author, pause.reason
         )
@@ -109,14 +112,14 @@ class Overview(Page):
         overview = self.overview()
         rows = hosts.rows(overview, overview.hosts.values())
         counts = collections.Counter(each.status for each in rows)
-        troubled = sum(h.draining or not h.alive for h in overview.hosts.values())
+        counted = len(overview.troubled) <= _COUNTED
         attention = [each for each in rows if each.needs_attention]
         listed = self.paged(tables.Hosts, attention)
         listed["table"].empty_message = "No host needs attention."
         return listed | {
             "hosts": len(rows),
             "attention": len(attention),
-            "summary": troubled <= _COUNTED and summary.read(overview, plans=False),
+            "summary": counted and summary.read(overview, plans=False),
             "counts": list(counts.items()),
             "named": len(rows) <= _NAMED,
             "racks": [
@@ -145,14 +148,15 @@ class Servers(Page):
     def read(self, **_: str) -> Context:
         query, size = self.request.GET, functions.get_page_size(self.request)
         status, first = query.get("status", ""), query.get("from", "")
-        rows, unread = servers.page(self.overview(), status, first, size)
+        rows, following, unread = servers.page(self.overview(), status, first, size)
         table = tables.Servers(self.request, rows)
-        table.link_pages("from", None, unread[0] if unread else None)
-        if not (status or first or unread):
+        table.link_pages("from", None, following)
+        if not (status or first or following):
             table.empty_message = "No server is stranded, waiting, moving or evicted."
         return {
             "table": table,
-            "unread": len(unread),
+            "following": following,
+            "unread": unread,
             "statuses": [(each.value, cells.words(each)) for each in ServerStatus],
         }
 

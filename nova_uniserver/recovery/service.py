@@ -107,9 +107,10 @@ class RecoveryService:
         if not dry_run:
             self._add_incident_loop()
         hang_timeout = options.uniserver_recovery.hang_timeout
-        self.watchdog = Watchdog(self._loops.values(), hang_timeout)
+        self._watched = dict(self._loops)
+        self.watchdog = Watchdog(self._watched.values(), hang_timeout)
         self.watchdog.follow_requests(access.session)
-        # A slow gauge is no reason for a restart, so the watchdog does not know these.
+        # Recovery works without these, so neither watchdog nor report knows them.
         if options.uniserver_reporting.metrics:
             self._add_gauge_loops(options)
 
@@ -345,7 +346,7 @@ class RecoveryService:
     def _add_report_loop(self, restores: Restores) -> None:
         def stalled() -> dict[str, bool]:
             hanging = self.watchdog.hanging()
-            loops = self._loops.items()
+            loops = self._watched.items()
             found = {name: e.failing or e.name in hanging for name, e in loops}
             return found | self._move_loop.failing()
 
@@ -373,7 +374,9 @@ class RecoveryService:
         job = loops.job("servers", gauges.servers, often)
         self._add(job, "count the servers", often, reason="server_gauges")
         job = loops.job("capacity", gauges.capacity, seldom)
-        self._add(job, "check the capacity", seldom, reason="capacity_gauges")
+        self._add(
+            job, "check the capacity", min(often, seldom), reason="capacity_gauges"
+        )
 
     def _add_incident_loop(self) -> None:
         recorder = IncidentRecorder(

@@ -18,6 +18,7 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.exception import NO_SUCH_HOST, BadInput, check_known
 from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.status.pauses import Pause, in_force
 
 #: The most seconds for a pause or a drill.
 LONGEST = 30 * 86400
@@ -38,10 +39,9 @@ def services(api: ComputeApi, hosts: Iterable[str]) -> list[Service]:
     return [known[name] for name in hosts]
 
 
-def pauses(api: ComputeApi) -> dict[str, Until]:
+def pauses(api: ComputeApi) -> dict[str, Pause]:
     """Return the pauses that are in force, by host. The fleet's is under FLEET."""
-    marks = MarkStore(api).read()
-    return {h: p for h, p in sorted(marks.pauses.items()) if p.until > marks.read_at}
+    return {each.host: each for each in in_force(MarkStore(api).read())}
 
 
 def pause(
@@ -96,7 +96,8 @@ def recover(
         if each.up:
             raise BadInput(f"{each.host} is still up in Nova's list of services")
         if marks.paused(each.host):
-            raise BadInput(f"{each.host} is paused; first run: nova-uniserver resume")
+            paused = "the fleet" if marks.paused() else each.host
+            raise BadInput(f"{paused} is paused; resume it first")
     store.write(*((Order, s.host, Order(s.stamp, confirm_off)) for s in found))
     return [each.host for each in found]
 

@@ -15,6 +15,8 @@ from nova_uniserver.status.summary import HostTrouble
 
 _BUDGETS = {"rescues": EvictionCause.EVACUATION, "requests": EvictionCause.REQUEST}
 _RESOURCES = ("VCPU", "MEMORY_MB", "DISK_GB")
+# The status of a stranded server that is in no danger, and holds up a maintenance.
+_BLOCKED = "blocked"
 
 
 def fleet(overview: FleetOverview) -> Iterator[Gauge]:
@@ -56,12 +58,16 @@ def fleet(overview: FleetOverview) -> Iterator[Gauge]:
 
 def servers(overview: FleetOverview) -> Iterator[Gauge]:
     """Yield what takes calls for each server that has to move, or may be a victim."""
-    counts = collections.Counter(row.status for row in overview.servers_to_move())
+    counts = collections.Counter(
+        _BLOCKED if row.planned and row.status is ServerStatus.STRANDED else row.status
+        for row in overview.servers_to_move()
+    )
+    statuses = [s.value for s in ServerStatus if s is not ServerStatus.EVICTED]
     yield Gauge(
         "servers_to_move",
         "Servers that have to leave a host that is down or drained.",
         ["status"],
-        {(s.value,): counts[s] for s in ServerStatus if s is not ServerStatus.EVICTED},
+        {(each,): counts[each] for each in (*statuses, _BLOCKED)},
     )
     budget = conf.preemption.settings(overview.options).per_hour.unshared()
     used = evictions.of_last_hour(overview.api, overview.options)

@@ -1,6 +1,8 @@
 """Reads the fleet's hosts, marks and options, for the commands that show them."""
 
 import collections
+import contextlib
+import functools
 import logging
 import socket
 from collections.abc import Collection, Iterator, Sequence
@@ -16,6 +18,7 @@ from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore, RecoveryStage
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.conf import nova, shared
+from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy import priority_audit
 from nova_uniserver.policy.capabilities import UNPLUG_MEMORY
 from nova_uniserver.policy.migrations import Migration
@@ -29,6 +32,8 @@ LOG = logging.getLogger(__name__)
 _RECOVERY = {RecoveryStage.FENCING: "fencing", RecoveryStage.OFF: "fenced"}
 # How many servers or hosts a sentence names.
 _NAMED = 5
+# Up to this many hosts, the servers of each are listed by themselves.
+_FEW_HOSTS = 20
 
 
 class _FleetLists(ComputeApi):
@@ -76,6 +81,38 @@ class FleetOverview:
         self._priorities = conf.priority.settings(self.options)
         if options is None:
             self._warn_of_other_rules()
+
+    @functools.cached_property
+    def troubled(self) -> list[HostOverview]:
+        """The hosts that are down or draining, except those emptied on purpose."""
+        found = [
+            each for each in self.hosts.values() if each.draining or not each.alive
+        ]
+        planned = {
+            each.provider
+            for each in found
+            if (each.maintenance or each.service.disabled) and not each.recovery
+        }
+        # Nova's own count of a host's servers stays as it was when the host stopped.
+        with contextlib.suppress(Refused, Unreachable):
+            usages = (
+                PlacementApi(self.api.access).usages("MEMORY_MB") if planned else {}
+            )
+            empty = {
+                p for p in planned & usages.keys() if not any(usages[p].used.values())
+            }
+            return [each for each in found if each.provider not in empty]
+        return found
+
+    def servers_by_host(self, names: Collection[str]) -> dict[str, list[Server]]:
+        """Return these hosts' servers, from a few of Nova's lists and no other API."""
+        found: dict[str, list[Server]] = {name: [] for name in names}
+        for only in names if len(names) <= _FEW_HOSTS else [None]:
+            for server in self.api.servers({"host": only} if only else {}):
+                # Nova takes the filter for a pattern.
+                if server.host in found and only in (None, server.host):
+                    found[server.host].append(server)
+        return found
 
     def describe_all(self) -> list[dict[str, Any]]:
         """Return the fields of all hosts, worst first, without a call for each host."""
@@ -141,10 +178,10 @@ class FleetOverview:
 
     def servers_to_move(self) -> Iterator[ServerRow]:
         """Yield the servers that have to leave a host that is drained or dead."""
-        for host in self.hosts.values():
+        for host in self.troubled:
             if host.draining:
                 yield from self._servers.on_draining(host)[0]
-            elif not host.alive:
+            else:
                 yield from self._servers.on_dead(host)
 
     def obstacles_to_uninstall(self) -> Iterator[str]:

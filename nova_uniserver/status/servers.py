@@ -47,6 +47,8 @@ class ServerRow:
     priority: int
     status: ServerStatus
     reason: str
+    #: It is in no danger, and only has to leave for a maintenance.
+    planned: bool = False
 
 
 class ServerStatusReader:
@@ -65,18 +67,22 @@ class ServerStatusReader:
         self._drain = conf.drain.settings(options)
         self._evacuation = conf.evacuation.settings(options)
 
-    def evicted(self) -> Iterator[ServerRow]:
-        """Yield the servers that we have shelved."""
+    def shelved(self) -> Iterator[Server]:
+        """Yield all shelved servers, whoever has shelved them."""
         for state in _SHELVED:
-            for server in self._compute.servers({"vm_state": state}):
-                records = list(self._compute.actions(server.id))
-                shelve = next((r for r in records if r["action"] == "shelve"), None)
-                if shelve and shelve["user_id"] in our_users(self._stored, records):
-                    until = "it is unlocked" if server.locked else "there is room"
-                    when = shelve["start_time"][:19]
-                    yield self._row(
-                        server, ServerStatus.EVICTED, f"since {when}Z, until {until}"
-                    )
+            yield from self._compute.servers({"vm_state": state})
+
+    def evicted(self, among: Iterable[Server] | None = None) -> Iterator[ServerRow]:
+        """Yield the servers that we have shelved. Each shelved one costs a call."""
+        for server in self.shelved() if among is None else among:
+            records = self._compute.actions_if_any(server.id)
+            shelve = next((r for r in records if r["action"] == "shelve"), None)
+            if shelve and shelve["user_id"] in our_users(self._stored, records):
+                until = "it is unlocked" if server.locked else "there is room"
+                when = shelve["start_time"][:19]
+                yield self._row(
+                    server, ServerStatus.EVICTED, f"since {when}Z, until {until}"
+                )
 
     def on_draining(self, host: HostOverview) -> tuple[list[ServerRow], int]:
         """Return the servers that must leave the host, and how many have left it."""
@@ -116,6 +122,7 @@ class ServerStatusReader:
             self._row(
                 reading.views[server.id],
                 *_drain_status(host, server, steps.get(server.id), reading),
+                planned=draining.is_planned(server),
             )
             for server in reading.servers
             if server.id in steps or draining.must_lose(server)
@@ -166,8 +173,11 @@ class ServerStatusReader:
                     text += " are in that Ceph cluster; an alert says if they are not"
                 yield self._row(server, status, text)
 
-    def _row(self, server: Server, status: ServerStatus, reason: str) -> ServerRow:
-        return ServerRow(server, server.rank(self._priorities).priority, status, reason)
+    def _row(
+        self, server: Server, status: ServerStatus, reason: str, planned: bool = False
+    ) -> ServerRow:
+        priority = server.rank(self._priorities).priority
+        return ServerRow(server, priority, status, reason, planned)
 
 
 def _tries(

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from nova_uniserver import conf
 from nova_uniserver.cloud.marks import published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, RecoveryStage
-from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import drain
-from nova_uniserver.status import settings_in_force
+from nova_uniserver.status import pauses, settings_in_force
 from nova_uniserver.status.capacity import TIME_LIMIT, CapacityReader
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.overview import FleetOverview
+from nova_uniserver.status.pauses import Pause
 
 #: Seconds after which the recovery service renews its report.
 REPORT_INTERVAL = 15.0
@@ -24,8 +24,6 @@ REPORT_INTERVAL = 15.0
 REPORT_LIFETIME = 3 * REPORT_INTERVAL
 #: Without these loops no dead host is recovered.
 VITAL_LOOPS = {"watch", "moves", "evacuate"}
-# Up to this many hosts in trouble, the servers of each are listed by themselves.
-_FEW_HOSTS = 20
 
 
 class RecoveryState(enum.StrEnum):
@@ -53,7 +51,7 @@ class RecoveryStatus(NamedTuple):
 
 
 class HostTrouble(enum.StrEnum):
-    """The worst comes first. A host counts only under the first that applies."""
+    """In the order in which they are shown. trouble_of() gives a host only one."""
 
     #: It is down with servers that are meant to run, and is not known to be off.
     UNFENCED = "unfenced"
@@ -66,14 +64,6 @@ class HostTrouble(enum.StrEnum):
     #: It is down without such servers, and is neither disabled nor in maintenance.
     DOWN = "down"
     BLIND = "blind"
-
-
-class Pause(NamedTuple):
-    #: Empty for the whole fleet.
-    host: str
-    until: float
-    reason: str
-    author: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,20 +92,21 @@ def read(
     """Return the summary. Without plans, it reads only the hosts in trouble."""
     marks, hosts = overview.marks, overview.hosts
     capacity, recovery = CapacityReader(overview, time_limit), recovery_status(marks)
-    troubled = [h for h in hosts.values() if h.draining or not h.alive]
-
-    def servers_on(host: str) -> Sequence[Server]:
-        if plans or len(troubled) > _FEW_HOSTS:
-            return capacity.planner.servers.get(host, ())
-        # Nova takes the filter for a pattern.
-        return [s for s in overview.api.servers({"host": host}) if s.host == host]
-
+    # Only the servers of these hosts are counted.
+    troubled = [
+        each
+        for each in overview.troubled
+        if not each.alive or each.status.state is not State.RELIABLE
+    ]
+    names = [each.name for each in troubled]
+    servers = capacity.planner.servers if plans else overview.servers_by_host(names)
     priorities, down, to_drain = conf.priority.settings(overview.options), {}, 0
     for host in troubled:
         if not host.alive:
-            down[host.name] = sum(map(capacity.must_run, servers_on(host.name)))
-        elif (state := host.status.state) is not State.RELIABLE:
-            ranks = (each.rank(priorities) for each in servers_on(host.name))
+            down[host.name] = sum(map(capacity.must_run, servers.get(host.name, ())))
+        else:
+            state = host.status.state
+            ranks = (each.rank(priorities) for each in servers.get(host.name, ()))
             to_drain += sum(drain.must_leave(r, state) and not r.exempt for r in ranks)
     report = marks.report if _is_fresh(marks) else None
     found = FleetSummary(
@@ -125,7 +116,7 @@ def read(
         sum(down.values()),
         to_drain,
         report.evicted if report else None,
-        pauses(marks),
+        pauses.in_force(marks),
         _maintenance(marks),
     )
     if not plans:
@@ -150,7 +141,7 @@ def of_marks(marks: Marks, error: Exception) -> FleetSummary:
         servers_down=0,
         servers_to_drain=0,
         servers_evicted=None,
-        pauses=pauses(marks),
+        pauses=pauses.in_force(marks),
         maintenance=_maintenance(marks),
         unchecked=[str(error)],
     )
@@ -187,15 +178,6 @@ def _troubles(
         if trouble := trouble_of(host, occupied=name in occupied, planned=planned):
             found[trouble].append(name)
     return {trouble: names for trouble, names in found.items() if names}
-
-
-def pauses(marks: Marks) -> list[Pause]:
-    """Return the pauses that are in force, the fleet's first."""
-    return [
-        Pause(host, each.until, each.reason, each.author)
-        for host, each in sorted(marks.pauses.items())
-        if marks.latest_end(each)
-    ]
 
 
 def trouble_of(

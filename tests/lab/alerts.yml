@@ -96,6 +96,7 @@ tests:
     interval: 5m
     input_series:
       - {series: 'uniserver_servers_to_move{status="stranded"}', values: 1x160 0x10}
+      - {series: 'uniserver_servers_to_move{status="blocked"}', values: 1x160 0x10}
       - {series: 'uniserver_servers_evicted', values: 1x160 0x10}
       - {series: 'uniserver_hosts_in_trouble{trouble="unfenced"}', values: 1x160 0x10}
       - {series: 'uniserver_hosts_in_trouble{trouble="fenced"}', values: 1x160 0x10}
@@ -116,5 +117,8 @@ tests:
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 13h
-        exp_samples: [{value: 13}]
+        exp_samples: [{value: 14}]
+      - expr: count(ALERTS{alertname="UniServerMaintenanceBlocked", severity="warning"})
+        eval_time: 13h
+        exp_samples: [{value: 1}]
       - {expr: ALERTS, eval_time: 14h}

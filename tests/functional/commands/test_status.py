@@ -3,11 +3,16 @@
 import threading
 from unittest import mock
 
+from nova_uniserver import conf
+from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import MarkStore, Trust
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.recovery import report
 from nova_uniserver.recovery.moves.fenced_hosts import FencedHosts
 from nova_uniserver.recovery.repair.allocations import StaleHolds
 from nova_uniserver.status import summary
+from nova_uniserver.status.capacity import CapacityReader
+from nova_uniserver.status.overview import FleetOverview
 from tests.functional import releases
 from tests.functional.recovery.cluster import SOON_DOWN
 from tests.functional.recovery.test_lost_cell import TwoCells
@@ -158,6 +163,35 @@ def test_a_service_that_does_not_work_never_passes_for_health(
     cluster.endpoints.down.add("compute")
     assert await_state("silent") == {"a": "recovery_stopped"}
     await_gauges(cluster, {"fencing_stopped": 1, "fleet_hosts": 2})
+
+
+def test_a_blocked_maintenance_and_a_failed_gauge_are_no_emergency(open_cluster):
+    cluster = open_cluster(2, vcpus=2)
+    cluster.boot(3, 2, host="a")
+    cluster.boot(3, 2, host="b")
+    with mock.patch.object(CapacityReader, "coverage", side_effect=KeyError):
+        cluster.watch(GAUGES | {"uniserver_auth": {"reads_volume_keys": False}})
+        cluster.command("maintenance", "start", "a")
+        expected = {"servers_to_move blocked": 1, "servers_to_move stranded": 0}
+        await_gauges(cluster, expected | {"gauges_stale capacity": 1})
+        assert "recovery_loop_stalled capacity_gauges" not in gauges(cluster)
+        assert cluster.command("status", "--quick")[1]["recovery"]["state"] == "active"
+
+    # The panel has no file of its own.
+    api = ComputeApi(cluster.admin.access)
+    options = FleetOverview(api, options=conf.load(strict=False)).options
+    assert options.uniserver_auth.reads_volume_keys is False
+
+
+def test_a_host_with_half_of_a_fence_level_is_unrecoverable(open_cluster):
+    cluster = open_cluster(2)
+    cluster.boot(3, host="a")
+    api = ComputeApi(cluster.admin.access)
+    for level, codes in ((False, ["device_not_trusted"]), (True, [])):
+        MarkStore(api).write((Trust, "a", Trust(("outlet",), level)))
+        overview = FleetOverview(api, options=conf.load(strict=False))
+        found = CapacityReader(overview).unrecoverable().hosts
+        assert [why.code for why in found.values()] == codes
 
 
 def test_disks_and_groups_count_and_bad_input_is_refused(open_cluster):

@@ -8,6 +8,7 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import FLEET, MarkStore
 from nova_uniserver.demo import endpoints
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.policy.incidents import Outcome
 from tests.functional.dashboard.horizon import Visitor
 
 MARKUP = '<img src="x">'
@@ -15,6 +16,18 @@ MARKUP = '<img src="x">'
 
 def marks(site):
     return MarkStore(ComputeApi(site.admin.access)).read()
+
+
+def spy(monkeypatch, name):
+    """Return a list that gains the argument of each call of this method."""
+    calls, method = [], getattr(ComputeApi, name)
+
+    def call(api, argument):
+        calls.append(argument)
+        return method(api, argument)
+
+    monkeypatch.setattr(ComputeApi, name, call)
+    return calls
 
 
 def test_pages_of_a_fleet_in_trouble(open_site, monkeypatch):
@@ -54,13 +67,53 @@ def test_pages_of_a_fleet_in_trouble(open_site, monkeypatch):
 
     # Each page ends after one row, and the links lead through all of them.
     monkeypatch.setattr("horizon.utils.functions.get_page_size", lambda request: 1)
-    for path, names in (("hosts/", "b a c"), ("servers/", f"unmoved victim {MARKUP}")):
+    for path, names in (("hosts/", "b a c"), ("servers/", f"unmoved {MARKUP} victim")):
         seen, links = [], [""]
         while links:
             page = admin.page(path + links[0])
             seen += page.xpath("//tbody/tr/td[1]/a/text()")
             links = page.xpath("//tfoot//a[contains(., 'Next')]/@href")
         assert " ".join(seen) == names
+
+
+def test_hosts_that_are_off_on_purpose_and_shelved_servers(open_site, monkeypatch):
+    site, admin = open_site(4, vcpus=3), Visitor()
+    low = [site.boot(0, name="low", host="a") for _ in range(2)]
+    for server in (*low, site.boot(3, host="a")):
+        site.admin.call("POST", f"/servers/{server}/action", {"shelve": None})
+        site.await_server(server, "SHELVED_OFFLOADED")
+    site.boot(3, name="left", host="b")
+    for host in "bcd":
+        site.set_service(host, status="disabled", forced_down=True)
+    monkeypatch.setattr("nova_uniserver.dashboard.views._COUNTED", 1)
+    monkeypatch.setattr("nova_uniserver.dashboard.servers.TIME_LIMIT", 0)
+    statuses = ["reliable", "down", "disabled", "disabled"]
+
+    lists, actions = spy(monkeypatch, "servers"), spy(monkeypatch, "actions")
+    page = admin.page()
+    assert {each.get("host") for each in lists} == {"b"}
+    assert page.xpath("//@data-status") == statuses
+    assert page.xpath("//a[contains(., 'Servers down')]/strong/text()") == ["1"]
+
+    read, links = [], ["?status=evicted"]
+    while links:
+        actions.clear()
+        links = admin.page(f"servers/{links[0]}").xpath("//*[@id='unread']/a/@href")
+        read.append(list(actions))
+    assert read == [[each] for each in sorted(low)]
+
+    site.endpoints.down.add("placement")
+    for few in (20, 1):
+        monkeypatch.setattr("nova_uniserver.status.overview._FEW_HOSTS", few)
+        assert admin.page().xpath("//@data-status") == statuses
+
+
+def test_a_migration_is_shown_as_a_success():
+    Visitor()
+    from nova_uniserver.dashboard import cells
+
+    for outcome in (Outcome.LIVE_MIGRATED, Outcome.COLD_MIGRATED):
+        assert "label-success" in cells.label(outcome)
 
 
 def test_orders_and_who_may_give_them(open_site):

@@ -13,7 +13,8 @@ from nova_uniserver.recovery.report import Reporter
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.gauges import Gauge, GaugeStore
 from nova_uniserver.status import summary
-from nova_uniserver.status.summary import FleetSummary, HostTrouble, Pause
+from nova_uniserver.status.pauses import Pause
+from nova_uniserver.status.summary import FleetSummary, HostTrouble
 from tests import command
 
 NOW = 10_000
