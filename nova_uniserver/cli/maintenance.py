@@ -12,6 +12,7 @@ from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.reporting.text import printable
 
 if TYPE_CHECKING:
+    from nova_uniserver.cloud.compute import ComputeApi
     from nova_uniserver.cloud.marks.aggregate import Marks
     from nova_uniserver.status.maintenance import HostMaintenance, Progress
 
@@ -31,6 +32,15 @@ class _MaintenanceCommand(fleet.OverviewCommand, output.Table):
     def say(self, text: str) -> None:
         print(printable(text), file=self.app.stderr, flush=True)
 
+    def warn_of_reboots(self, api: "ComputeApi", hosts: Sequence[str]) -> None:
+        from nova_uniserver.status.maintenance import pending_reboots
+
+        for host in pending_reboots(api, hosts):
+            self.say(
+                f"{host}: a roll has started its program, which may still reboot the "
+                "host; stop the program and cancel its reboot"
+            )
+
     def table(
         self, found: Sequence["HostMaintenance"], parsed_args: argparse.Namespace
     ) -> output.Rows:
@@ -44,8 +54,8 @@ class _MaintenanceCommand(fleet.OverviewCommand, output.Table):
         parsed_args: argparse.Namespace,
     ) -> output.Rows:
         """Return the table, and say so if nobody works on what it shows."""
-        if found and (absence := _absence(progress.marks)):
-            self.say(absence)
+        if found and (warning := _service_warning(progress.marks)):
+            self.say(warning)
         return self.table(found, parsed_args)
 
 
@@ -90,6 +100,7 @@ class MaintenanceStart(_MaintenanceCommand):
         hosts = maintenance.start(
             overview.api, parsed_args.hosts, parsed_args.reason, evict=evict
         )
+        self.warn_of_reboots(overview.api, hosts)
         progress = maintenance.Progress(overview)
         if not parsed_args.wait:
             return self.show(progress, progress.read(hosts, examine=False), parsed_args)
@@ -119,11 +130,11 @@ class MaintenanceStart(_MaintenanceCommand):
             else:
                 answered = clock.monotonic()
                 news = {each.host: _summary(each) for each in found}
-                if not (absence := _absence(progress.marks)):
+                if not (warning := _service_warning(progress.marks)):
                     attended = answered
                 elif not said.get("recovery service"):
-                    self.say(absence)
-                said["recovery service"] = absence
+                    self.say(warning)
+                said["recovery service"] = warning
                 over = all(each.stage is not Stage.EMPTYING for each in found)
                 if over or answered - attended > PATIENCE:
                     return found
@@ -168,6 +179,8 @@ class MaintenanceEnd(_MaintenanceCommand):
         from nova_uniserver.status import maintenance
 
         overview, bring_back = self.overview(parsed_args), parsed_args.bring_back
+        # Before the end, since a roll that sees the end gives the turn up.
+        self.warn_of_reboots(overview.api, parsed_args.hosts)
         hosts = maintenance.end(overview.api, parsed_args.hosts, bring_back=bring_back)
         for name in hosts:
             if name in overview.hosts and not overview.hosts[name].alive:
@@ -176,8 +189,8 @@ class MaintenanceEnd(_MaintenanceCommand):
         if bring_back:
             progress = maintenance.Progress(overview)
             away |= {each.host: each.away for each in progress.read(hosts)}
-            if absence := _absence(progress.marks):
-                self.say(absence)
+            if warning := _service_warning(progress.marks):
+                self.say(warning)
         return ("ended", "returning"), list(away.items())
 
 
@@ -222,7 +235,7 @@ def _summary(each: "HostMaintenance") -> str:
     return text
 
 
-def _absence(marks: "Marks") -> str:
+def _service_warning(marks: "Marks") -> str:
     """Return a sentence if no recovery service is at work, or else ""."""
     from nova_uniserver.status.summary import RecoveryState, recovery_status
 

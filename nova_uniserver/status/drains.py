@@ -41,6 +41,8 @@ _STAGES = {
 _PASSING = {"building": "building", "resized": "a resize awaits confirmation"}
 #: In the place of a rule. The conductor records that after it has freed the server.
 PENDING = ""
+# Nova's tasks for a server that is shelved or soft-deleted, and whose guest will start.
+_STARTING_TASKS = ("unshelving", "spawning", "powering-on", "restoring")
 _GIB = 2**30
 
 
@@ -57,6 +59,8 @@ class HostReading:
     unconfirmed: Sequence[str] = ()
     #: A migration is under way, or awaits that confirmation.
     busy: bool = False
+    #: By server, the migration of the member of its affinity group that it follows.
+    followed: Mapping[str, Migration] = dataclasses.field(default_factory=dict)
 
     def last_migration(self, server: str) -> Migration | None:
         """Return the server's newest record. An older one can stay open for good."""
@@ -114,30 +118,33 @@ class DrainReader:
         since = now - FOLLOW_TIME if state is State.RELIABLE else 0
         groups = self._groups.by_member(views)
         here = {groups[server] for server in views if server in groups}
-        begun = {
-            (group, each.id)
+        begun = [
+            (group, each)
             for member, group in (groups.items() if here else ())
             if group in here and member not in views
             for each in self._departures_of(member, host, departures)
             if each.status in (*migrations.COPYING, *migrations.ARRIVED)
             and each.updated >= since
             and self.is_ours(each)
-        }
-        servers = []
+        ]
+        servers, followed = [], {}
         for view in views.values():
             group = groups.get(view.id)
             if (group or self._user is not None) and not self._brief:
                 self.inspect(view)
             server = self._server(view, reading, summary, now)
-            left = max((number for each, number in begun if each == group), default=0)
-            follows = bool(left) and not self._arrived_after(left, view)
+            moves = (move for each, move in begun if each == group)
+            left = max(moves, key=lambda move: move.id, default=None)
+            if left and not self._arrived_after(left.id, view):
+                followed[view.id] = left
+            follows = view.id in followed
             servers.append(dataclasses.replace(server, group=group, follows=follows))
         cold = [m for m in departures if m.kind == migrations.COLD and self.is_ours(m)]
         unconfirmed = [each.server for each in cold if each.status == "finished"]
         busy = any(each.move or each.task in MOVING_TASKS for each in servers) or any(
             each.status in (*migrations.RESIZING, "finished") for each in cold
         )
-        return HostReading(servers, views, departures, unconfirmed, busy)
+        return HostReading(servers, views, departures, unconfirmed, busy, followed)
 
     def inspect(self, view: Server) -> bool:
         """Read all of a server's features. Return whether that can change its plan.
@@ -320,7 +327,7 @@ class DrainReader:
         )
 
 
-def visitors(compute: ComputeApi, host: str) -> list[Server]:
+def allocated_servers(compute: ComputeApi, host: str) -> list[Server]:
     """Return the servers with an allocation on a host that are on it, or may soon be.
 
     Each costs a call. An allocation that a server has left behind does not count.
@@ -329,14 +336,14 @@ def visitors(compute: ComputeApi, host: str) -> list[Server]:
     return [
         each
         for each in found
-        if each.state not in GONE or each.task in ("unshelving", "spawning")
+        if each.state not in GONE or each.task in _STARTING_TASKS
         if each.host == host or each.task or each.state == "building"
     ]
 
 
-def whereabouts(
+def moved_servers(
     compute: ComputeApi, host: str, since: float, user: str
-) -> maintenance.Whereabouts:
+) -> maintenance.MovedServers:
     """Return where the servers are that this user has migrated off a host since."""
     if compute.is_newer_than_ocata():
         api = ComputeApi(compute.access, MIGRATION_USERS)
@@ -344,7 +351,7 @@ def whereabouts(
         records = list(map(as_migration, views))
     else:
         records = compute.departures()
-    return maintenance.whereabouts(host, since, records, user)
+    return maintenance.moved_servers(host, since, records, user)
 
 
 def _obstacles(

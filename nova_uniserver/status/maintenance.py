@@ -12,12 +12,14 @@ from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import Maintenance, MaintenanceEnd, MarkStore
+from nova_uniserver.cloud.marks.rolls import RollStore
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.recovery.drain import GONE
+from nova_uniserver.policy.recovery.roll import may_reboot
 from nova_uniserver.status import controls, drains
 from nova_uniserver.status import hosts as fleet
 from nova_uniserver.status.drains import DrainReader, HostReading
@@ -61,10 +63,12 @@ def start(
     *,
     evict: bool = False,
     author: str | None = None,
+    roll: str = "",
 ) -> list[str]:
     """Put hosts into maintenance, and return their names. The author is the user.
 
-    For a host that is in maintenance already, each server gets fresh tries.
+    For a host that is in maintenance already, each server gets fresh tries. An operator
+    takes a maintenance over from a roll, but a roll leaves that of others as it is.
     """
     names = [each.host for each in controls.services(api, hosts)]
     author = controls.signed(api, author)
@@ -73,12 +77,19 @@ def start(
     changes: list[tuple[type, str, object]] = []
     for host in names:
         old, ended = known.maintenance.get(host), known.maintenance_ends.get(host)
+        if old and roll and old.roll != roll:
+            continue
+        if old and old.roll and not roll and pending_reboots(api, [host]):
+            raise BadInput(
+                f"a roll has started its program for host {host}, which may reboot it; "
+                f"wait for that, or first run `maintenance end {host}`"
+            )
         # Servers that have not returned yet still belong to this host.
         earlier = old or (ended if ended and ended.bring_back else None)
         mark = Maintenance((earlier and earlier.since) or now, reason.strip(), author)
-        if old and old.reason and not mark.reason:
+        if old and old.reason and not mark.reason and old.roll == roll:
             mark = old
-        mark = dataclasses.replace(mark, evict=evict, renewed=now)
+        mark = dataclasses.replace(mark, evict=evict, renewed=now, roll=roll)
         controls.check_fits(mark)
         changes += [(Maintenance, host, mark), (MaintenanceEnd, host, None)]
     store.write(*changes)
@@ -86,24 +97,36 @@ def start(
 
 
 def end(
-    api: ComputeApi, hosts: Sequence[str], *, bring_back: bool = False
+    api: ComputeApi, hosts: Sequence[str], *, bring_back: bool = False, roll: str = ""
 ) -> list[str]:
     """End the maintenance of these hosts, and return their names.
 
     For one that has just ended, this begins or cancels the return of its servers.
+    A roll ends only the maintenances that are still its own.
     """
     store, names = MarkStore(api), list(dict.fromkeys(hosts))
     known, now = store.read(), round(clock.now(), 1)
+    if roll:
+        own = {host for host, mark in known.maintenance.items() if mark.roll == roll}
+        names = [host for host in names if host in own]
     changes: list[tuple[type, str, object]] = []
     for host in names:
         # A host that has been removed since still has its mark.
         if not (old := known.maintenance.get(host) or known.maintenance_ends.get(host)):
             controls.services(api, [host])
             raise BadInput(f"host {host} is not in maintenance")
-        ended = MaintenanceEnd(old.since or now, now, bring_back)
+        begun = isinstance(old, MaintenanceEnd) and (old.bring_back or old.cancelled)
+        cancelled = begun and not bring_back
+        ended = MaintenanceEnd(old.since or now, now, bring_back, cancelled)
         changes += [(MaintenanceEnd, host, ended), (Maintenance, host, None)]
     store.write(*changes)
     return names
+
+
+def pending_reboots(api: ComputeApi, hosts: Sequence[str]) -> list[str]:
+    """Return those of these hosts that a roll's program may be about to reboot."""
+    rolls, now = RollStore(api).read(), clock.now()
+    return [h for h in hosts if any(may_reboot(t, now) for t in rolls.turns_of(h))]
 
 
 class Progress:
@@ -165,7 +188,7 @@ class Progress:
             busy = bool(host and self._has_hold(host))
             rows = [
                 self._row(each, ServerStatus.WAITING, "it is on its way to the host")
-                for each in drains.visitors(self._api, name)
+                for each in drains.allocated_servers(self._api, name)
             ]
         busy |= 0 <= self.marks.read_at - mark.renewed < SETTLE_TIME
         stage = Stage.BLOCKED if rows else Stage.EMPTY
@@ -223,9 +246,11 @@ class Progress:
         return any(map(marks.is_hold_id, consumers))
 
     def _returning(self, host: str, ended: MaintenanceEnd) -> HostMaintenance:
-        found = drains.whereabouts(self._api, host, ended.since, self.marks.user or "")
+        found = drains.moved_servers(
+            self._api, host, ended.since, self.marks.user or ""
+        )
         mark, away = Maintenance(ended.since), len(found.away)
-        return HostMaintenance(host, Stage.RETURNING, mark, found.back, away=away)
+        return HostMaintenance(host, Stage.RETURNING, mark, len(found.back), away=away)
 
     def _reader(self) -> DrainReader:
         """Return the reader for the recovery service's user, which may come later."""

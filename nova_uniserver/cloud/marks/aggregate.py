@@ -150,6 +150,8 @@ class Maintenance:
     evict: bool = False
     #: When the request was last made. Earlier failures to move a server do not count.
     renewed: float = 0.0
+    #: Names the roll that owns it, and alone may end it unasked. "" is an operator.
+    roll: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +164,8 @@ class MaintenanceEnd:
     since: float
     ended: float
     bring_back: bool = False
+    #: Its return has been cancelled, and may have left an affinity group split.
+    cancelled: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,6 +44,11 @@ class Rolls:
         """Return the turns by host. A host whose stage is unreadable begins again."""
         return self._all(f"{_TURN}{aggregate}:", Turn(Stage.EMPTYING))
 
+    def turns_of(self, host: str) -> list[Turn]:
+        """Return the host's turns in the rolls of all aggregates."""
+        rolls = (self.turns(each.uuid) for each in self.aggregates)
+        return [turns[host] for turns in rolls if host in turns]
+
     def runners(self) -> dict[str, Runner]:
         return self._all(_RUNNER, Runner())
 

@@ -168,7 +168,7 @@ def _plan(
         elif not case.marked:
             reason = reason._replace(text=f"{reason}, or its mark has been deleted")
             yield FenceAction(FenceStep.LEAVE_ALONE, reason)
-    elif host.emptied and not (case.ordered or case.recovering):
+    elif host.presumed_empty and not (case.ordered or case.recovering):
         if not host.unchecked:
             reason = Reason("host_empty", "it is in maintenance, and is empty")
             yield FenceAction(FenceStep.EXPECT, reason)

@@ -47,7 +47,7 @@ class WatchedHost(NamedTuple):
     sent_within: float = math.inf
     in_maintenance: bool = False
     #: It is in maintenance, and is not known to have servers.
-    emptied: bool = False
+    presumed_empty: bool = False
 
     @property
     def failure_domain(self) -> str:
@@ -56,7 +56,7 @@ class WatchedHost(NamedTuple):
 
     @property
     def expected_up(self) -> bool:
-        return not (self.down or self.disabled or self.paused or self.emptied)
+        return not (self.down or self.disabled or self.paused or self.presumed_empty)
 
 
 class Trouble(NamedTuple):
@@ -95,7 +95,7 @@ def find_trouble(
     counted = [host for host in late if host.ordered or host.expected_up]
     # Once a fence is due, so do the unchecked hosts, which may have died with its host.
     if any(host.expected_up and host.quiet >= settings.silence for host in late):
-        spared = (h for h in late if (h.disabled or h.emptied) and not h.ordered)
+        spared = (h for h in late if (h.disabled or h.presumed_empty) and not h.ordered)
         unchecked = (host for host in spared if host.unchecked)
         counted += [host for host in unchecked if not (host.down or host.paused)]
     failures = len({host.failure_domain for host in counted})

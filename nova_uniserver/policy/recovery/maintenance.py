@@ -21,7 +21,7 @@ AFTERMATH = 60.0
 RETURN_TIME = 6 * 3600.0
 
 
-class Absence(NamedTuple):
+class AwayServer(NamedTuple):
     """A server that a maintenance has moved away, and that has not come back."""
 
     #: Where our last move has taken it.
@@ -34,16 +34,16 @@ class Absence(NamedTuple):
         return self.failures >= STRANDED_AFTER
 
 
-class Whereabouts(NamedTuple):
+class MovedServers(NamedTuple):
     """What has become of the servers that we have moved off a host."""
 
-    away: dict[str, Absence]
-    back: int = 0
+    away: dict[str, AwayServer]
+    back: set[str]
 
 
-def whereabouts(
+def moved_servers(
     home: str, since: float, records: Iterable[Migration], user: str
-) -> Whereabouts:
+) -> MovedServers:
     """Return where the servers are that this user has migrated off a host since then.
 
     A server that anybody else has moved afterwards is where they want it.
@@ -53,24 +53,24 @@ def whereabouts(
     for each in sorted(records, key=lambda each: (each.created, each.id)):
         if each.created >= since - 1:
             by_server[each.server].append(each)
-    away, back = dict[str, Absence](), set[str]()
+    away, back = dict[str, AwayServer](), set[str]()
     for server, moves in by_server.items():
         for move in moves:
-            ours, absence = move.user == user, away.get(server)
+            ours, place = move.user == user, away.get(server)
             if move.status in migrations.FAILED:
-                if ours and absence:
-                    away[server] = absence._replace(failures=absence.failures + 1)
+                if ours and place:
+                    away[server] = place._replace(failures=place.failures + 1)
             elif move.status not in migrations.ARRIVED or not move.destination:
                 continue
             elif move.destination == home:
                 back.update([server] if away.pop(server, None) else [])
             elif not ours and move.source != move.destination:
                 away.pop(server, None)
-            elif absence or (
+            elif place or (
                 ours and move.source == home and move.kind != migrations.EVACUATION
             ):
-                away[server] = Absence(move.destination)
-    return Whereabouts(away, len(back - away.keys()))
+                away[server] = AwayServer(move.destination)
+    return MovedServers(away, back - away.keys())
 
 
 def is_finished(age: float, *, waiting: bool) -> bool:

@@ -10,11 +10,16 @@ from typing import NamedTuple
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.reasons import Reason
 
+#: Seconds without progress after which a roll is not resumed, since patches get old.
+ABANDONED = 7 * 86400.0
 # One change of a service's record may be an operator's edit, or a last heartbeat.
 _HEARTBEATS = 2
 # The program "uptime" counts whole minutes.
 _MINUTE = 60
 _BEST_FIRST = (State.RELIABLE, State.UNRELIABLE, State.UNAVAILABLE)
+_ENDED = Reason(
+    "roll_maintenance_ended", "somebody has ended or taken over its maintenance"
+)
 
 
 class Stage(enum.StrEnum):
@@ -73,7 +78,10 @@ class HostFacts:
     occupied: str = ""
     #: More waiting will not empty it.
     stuck: bool = False
+    #: It is in this roll's maintenance.
     in_maintenance: bool = True
+    #: This run has resumed its turn, and that maintenance was over by then.
+    resumed_without_mark: bool = False
     #: Those seen in this stage, since the host last had trouble or booted.
     heartbeats: int = 0
     #: In seconds. It is read only from a host that publishes no boot id.
@@ -117,11 +125,16 @@ def next_step(turn: Turn, host: HostFacts, now: float, settings: Settings) -> St
     return step
 
 
+def may_reboot(turn: Turn, now: float) -> bool:
+    """Return whether the turn's program may still reboot its host."""
+    begun = turn.stage in (Stage.RUNNING, Stage.REBOOTING)
+    return begun and now - turn.time <= ABANDONED
+
+
 def _while_emptying(host: HostFacts) -> Step:
     stage = Stage.EMPTYING
     if not host.in_maintenance:
-        why = Reason("roll_maintenance_ended", "somebody has ended its maintenance")
-        return Step(stage, why, failed=True)
+        return Step(stage, _ENDED, failed=True)
     if host.paused:
         return Step(stage, Reason("roll_paused", "it is paused"))
     if host.occupied:
@@ -134,6 +147,9 @@ def _while_emptying(host: HostFacts) -> Step:
 
 def _while_running(host: HostFacts) -> Step:
     if host.program is ProgramState.RUNNING:
+        # The stage stays, so that no later run starts the program a second time.
+        if why := _unsafe_to_reboot(host):
+            return Step(Stage.RUNNING, why, failed=True)
         return Step(Stage.RUNNING, Reason("roll_program_runs", "the program runs"))
     if host.program is ProgramState.INTERRUPTED and host.own_program:
         why = Reason("roll_program_failed", "the program has been killed")
@@ -157,6 +173,11 @@ def _while_rebooting(
 ) -> Step:
     if not settings.reboots or _has_rebooted(turn, host, now):
         return Step(Stage.RETURNING)
+    if host.resumed_without_mark:
+        return Step(Stage.EMPTYING)
+    if why := _unsafe_to_reboot(host):
+        stage = Stage.REBOOTING if host.in_maintenance else Stage.EMPTYING
+        return Step(stage, why, failed=True)
     if host.trouble:
         return Step(Stage.REBOOTING, Reason("roll_host_down", host.trouble))
     text = "it has not rebooted (if the program reboots nothing, use --no-reboot)"
@@ -174,6 +195,14 @@ def _while_returning(turn: Turn, host: HostFacts) -> Step:
     if after.blind and not before.blind:
         return Step(stage, Reason("roll_unhealthy", "it has come back blind"))
     return Step(Stage.DONE)
+
+
+def _unsafe_to_reboot(host: HostFacts) -> Reason | None:
+    """Return why a host whose program has begun must not be rebooted after all."""
+    if host.in_maintenance and not host.occupied:
+        return None
+    why = Reason("roll_not_empty", host.occupied) if host.in_maintenance else _ENDED
+    return Reason(why.code, f"{why}, and the program may still reboot it")
 
 
 def _not_working(host: HostFacts) -> Reason | None:

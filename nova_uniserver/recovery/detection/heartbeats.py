@@ -251,7 +251,7 @@ class HeartbeatMonitor:
         found = found if found and found.stamp == service.stamp else None
         return self._timed(host, pulse, now)._replace(
             in_maintenance=in_maintenance,
-            emptied=in_maintenance and not (found and found.has_servers),
+            presumed_empty=in_maintenance and not (found and found.has_servers),
             rack=str(rack.id) if rack else None,
             # Read first, since another thread may find the host dead in between.
             unchecked=self._is_unchecked(service) or (in_maintenance and not found),

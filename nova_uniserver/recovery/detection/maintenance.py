@@ -42,6 +42,6 @@ class OccupancyCheck:
 
     def _has_servers(self, host: str) -> bool:
         """Return whether a server is on the host, or its guest may have arrived."""
-        visitors = drains.visitors(self._compute, host)
-        servers = [*self._compute.servers_on(host), *visitors]
+        allocated = drains.allocated_servers(self._compute, host)
+        servers = [*self._compute.servers_on(host), *allocated]
         return any(each.host and each.state not in GONE for each in servers)

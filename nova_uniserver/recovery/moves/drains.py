@@ -102,10 +102,12 @@ class Drains:
         try:
             self._follow_states(clock.now())
             self.notices.begin_round(self._drains, self._last_marks)
-            alive = self._alive().values()
-            for each in alive:
+            alive = self._alive()
+            for each in alive.values():
                 with self.executor.isolating(each.published.host):
                     each.observe(clock.now())
+                    # The reading may show new servers that follow their group home.
+                    self._follow_requests(each, alive)
                     if each.current:
                         self._drain(each, granted, offer)
                 offer.under_way += self._under_way(each)
@@ -120,7 +122,7 @@ class Drains:
             if changed or granted:
                 self.wake_planner()
         now = clock.now()
-        return min([self.states.interval, *(each.due(now) for each in alive)])
+        return min([self.states.interval, *(each.due(now) for each in alive.values())])
 
     def _grant(self, request: Request) -> None:
         move = dataclasses.replace(request.move, placing=True)
@@ -141,11 +143,15 @@ class Drains:
             if each.published.state is not published.state:
                 each.read_again()
             each.published = published
+        alive = self._alive()
+        for each in drains.values():
+            self._follow_requests(each, alive)
+
+    def _follow_requests(self, each: HostDrain, alive: dict[str, HostDrain]) -> None:
+        """Tell a drain of its host's maintenance, and of the servers that return."""
         if marks := self._last_marks:
-            alive, requests = self._alive(), self._maintenances
-            for host, each in drains.items():
-                homes = requests.homes(host, alive, marks)
-                each.follow(requests.in_force.get(host), homes)
+            mark = self._maintenances.in_force.get(each.published.host)
+            each.follow(mark, self._maintenances.homes(each, alive, marks))
 
     def _follow_marks(self, now: float) -> set[str]:
         """Return the providers that a maintenance or a return concerns."""
@@ -319,7 +325,8 @@ class Drains:
             return False
         if home := step.destination:
             end = marks.maintenance_ends.get(home)
-            return bool(end and end.bring_back and home not in marks.maintenance)
+            wanted = end and (end.bring_back or step.server.follows)
+            return bool(wanted and home not in marks.maintenance)
         return host in marks.maintenance or not each.maintenance
 
     def _request(self, each: HostDrain, step: DrainStep) -> None:

@@ -14,7 +14,7 @@ from nova_uniserver.cloud.marks.aggregate import (
 )
 from nova_uniserver.policy.recovery import maintenance
 from nova_uniserver.policy.recovery.drain import DrainAction
-from nova_uniserver.policy.recovery.maintenance import Absence
+from nova_uniserver.policy.recovery.maintenance import AwayServer, MovedServers
 from nova_uniserver.recovery.moves.host_drain import HostDrain
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
@@ -24,9 +24,27 @@ from nova_uniserver.status import drains
 @dataclasses.dataclass
 class _Ending:
     mark: MaintenanceEnd
-    #: The servers to bring back, by ID. None until they have been read.
-    away: Mapping[str, Absence] | None = None
+    #: The servers of its return. None until they have been read.
+    moved: MovedServers | None = None
     read: float = -math.inf
+
+    @property
+    def away(self) -> Mapping[str, AwayServer]:
+        return self.moved.away if self.moved else {}
+
+    @property
+    def has_return(self) -> bool:
+        return self.mark.bring_back or self.mark.cancelled
+
+    def followers(self, home: str, source: HostDrain) -> list[str]:
+        """Return the source's servers whose affinity group has begun to return."""
+        moved = self.moved
+        return [
+            server
+            for server, move in source.reading.followed.items()
+            if self.has_return and move.destination == home
+            if not moved or move.server in moved.away or move.server in moved.back
+        ]
 
 
 @dataclasses.dataclass
@@ -69,7 +87,7 @@ class Maintenances:
         """Return by host the providers that a maintenance or a return concerns."""
         hosts = {*self.in_force, *self._endings}
         for ending in self._endings.values():
-            hosts.update(each.host for each in (ending.away or {}).values())
+            hosts.update(each.host for each in ending.away.values())
         self._providers = {h: p for h, p in self._providers.items() if h in hosts}
         self._looked_up = {h: t for h, t in self._looked_up.items() if h in hosts}
         for host in hosts - self._providers.keys():
@@ -82,40 +100,52 @@ class Maintenances:
         return self._providers
 
     def homes(
-        self, source: str, alive: Mapping[str, HostDrain], marks: Marks
+        self, source: HostDrain, alive: Mapping[str, HostDrain], marks: Marks
     ) -> dict[str, str]:
-        """Return by server the host to which it returns from this one now."""
-        return {
+        """Return by server the host to which it returns from this one now.
+
+        Nothing stops the return of an affinity group that has begun. Its other members
+        would follow anyway, but as in a drain, which evicts and restarts guests.
+        """
+        followers = {
             server: home
             for home, ending in self._endings.items()
-            if ending.away and home in alive and not marks.paused(home)
+            for server in ending.followers(home, source)
+        }
+        others = {
+            server: home
+            for home, ending in self._endings.items()
+            if ending.mark.bring_back and home in alive and not marks.paused(home)
+            if marks.read_at - ending.mark.ended < maintenance.RETURN_TIME
             # A group that was leaving at the end first comes together again.
             if not any(each.follows for each in alive[home].reading.servers)
-            for server, absence in ending.away.items()
-            if absence.host == source and not absence.given_up
+            for server, place in ending.away.items()
+            if place.host == source.published.host and not place.given_up
         }
+        return others | followers
 
     def _follow(
         self, host: str, ending: _Ending, alive: Mapping[str, HostDrain], now: float
     ) -> None:
         """Read the servers that are away, and remove the mark once all is done."""
-        mark, before, away = ending.mark, ending.away, {}
-        if mark.bring_back:
+        mark, before, moved = ending.mark, ending.moved, MovedServers({}, set())
+        if ending.has_return:
             user = self.compute.user()
-            away = drains.whereabouts(self.compute, host, mark.since, user).away
-        ending.away = away
+            moved = drains.moved_servers(self.compute, host, mark.since, user)
+        ending.moved, away = moved, moved.away
         sources = {host, *(each.host for each in away.values())}
         moving = any(alive[each].unfinished for each in sources & alive.keys())
-        returning = any(
-            not absence.given_up and _may_return(server, alive.get(absence.host))
-            for server, absence in away.items()
+        returning = mark.bring_back and any(
+            not place.given_up and _may_return(server, alive.get(place.host))
+            for server, place in away.items()
         )
         # While the mark stands, a host that is still down is not fenced if it is empty.
         down = host in self._providers and host not in alive
         # The drains have yet to see the hosts that this reading names first.
         done = maintenance.is_finished(
-            now - mark.ended, waiting=moving or returning or down or before != away
+            now - mark.ended, waiting=moving or returning or down or before != moved
         )
+        done &= not any(ending.followers(host, each) for each in alive.values())
         if done and self.mark_store.read().maintenance_ends.get(host) == mark:
             change = MaintenanceEnd, host, None
             removed = self.executor.write(

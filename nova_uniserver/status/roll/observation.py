@@ -11,7 +11,7 @@ from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.names import some
 from nova_uniserver.policy.recovery.roll import Health
-from nova_uniserver.status import hosts, maintenance, maintenance_plan
+from nova_uniserver.status import drains, hosts, maintenance, maintenance_plan
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.overview import FleetOverview
 from nova_uniserver.status.summary import RecoveryState, recovery_status
@@ -81,6 +81,12 @@ class Observer:
             else:
                 found[each.host] = "it checks that no server is on its way", False
         return found
+
+    def arrivals(self, name: str) -> str:
+        """Return a sentence if servers are on a host that was empty, or else ""."""
+        servers = drains.allocated_servers(self._api, name)
+        here = [each.id for each in servers if each.host == name]
+        return f"servers have appeared on it: {some(here, _NAMED)}" if here else ""
 
     def room(self, out: Sequence[str], waiting: Sequence[str]) -> int:
         """Return how many of the waiting hosts, in order, can be emptied as well."""

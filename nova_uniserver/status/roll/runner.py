@@ -9,6 +9,7 @@ from http import HTTPStatus
 
 from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
+from nova_uniserver.cloud.marks.aggregate import MarkStore
 from nova_uniserver.cloud.marks.rolls import Aggregate, RollStore
 from nova_uniserver.exception import BadInput, Conflict, Refused, Unreachable
 from nova_uniserver.policy.reasons import Reason
@@ -24,8 +25,6 @@ from nova_uniserver.status.roll.program import StateFolder
 INTERVAL = 2.0
 # In a large fleet, the pause is this many times as long as reading the hosts takes.
 _REST = 3
-# Seconds without progress after which a roll is not resumed, since patches get old.
-_ABANDONED = 7 * 86400.0
 _AFTER_EMPTYING = (Stage.RUNNING, Stage.REBOOTING, Stage.RETURNING)
 # The longest name of an aggregate that a maintenance's reason has room for.
 _LONGEST_NAME = 40
@@ -62,8 +61,9 @@ class Roll:
         self._id, name = request.aggregate.uuid, request.aggregate.name
         self._names = sorted(request.aggregate.hosts.difference(request.skip))
         short = name.isascii() and len(name) <= _LONGEST_NAME
-        #: By this reason the roll knows the maintenances that it may end.
         self._label = f"roll of {name if short else self._id}"
+        #: By this the roll knows its maintenances. A mark has no room for a whole UUID.
+        self._owner = self._id[:8]
         self._store, self._folder = RollStore(api), StateFolder()
         self._lease = Lease(RollStore(api), request.aggregate, self._folder, say)
         self._seen = Observer(api, request.config_files)
@@ -71,6 +71,8 @@ class Roll:
         self._failures: dict[str, Reason] = {}
         #: The hosts that an earlier run left unfinished. They finish before any begins.
         self._resumed: set[str] = set()
+        #: Those of them that have been without this roll's maintenance ever since.
+        self._unmarked: set[str] = set()
         #: Those whose maintenance this run has started.
         self._started: set[str] = set()
         #: By this process's clock, when each host began, and when its stage did.
@@ -119,7 +121,7 @@ class Roll:
         """Go on with the stored roll, or begin a new one."""
         request, self._turns = self._request, self._store.read().turns(self._id)
         last = max((turn.time for turn in self._turns.values()), default=0.0)
-        if request.restart or (last and clock.now() - last > _ABANDONED):
+        if request.restart or (last and clock.now() - last > roll.ABANDONED):
             self._forget()
         elif last:
             self._say(
@@ -133,6 +135,7 @@ class Roll:
             elif obstacle := self._obstacle(host):
                 self._say(f"{host}: left until the end, because {obstacle}")
         self._resumed = set(self._under_way())
+        self._unmarked = {host for host in self._resumed if not self._is_ours(host)}
         self._began = dict.fromkeys(self._resumed, clock.monotonic())
         self._entered = dict(self._began)
         if request.deadline:
@@ -163,13 +166,14 @@ class Roll:
         for host in self._in(Stage.DONE):
             trouble = self._seen.trouble(host)
             if self._is_ours(host) and not trouble:
-                maintenance.end(self._api, [host])
+                maintenance.end(self._api, [host], roll=self._owner)
             elif trouble and (self._is_ours(host) or self._is_recent(host)):
                 self._fail(host, Reason("roll_host_down", f"{trouble} after its turn"))
         # A failure among the later stages must keep the next program from starting.
         before = self._in(Stage.DONE)
         for host in self._in(*_AFTER_EMPTYING):
-            self._advance(host)
+            rebooted = self._turns[host].stage is Stage.RETURNING
+            self._advance(host, "" if rebooted else self._seen.arrivals(host))
         for host in self._in(Stage.EMPTYING):
             if self._failures:
                 break
@@ -242,6 +246,7 @@ class Roll:
             occupied,
             stuck,
             self._is_ours(host),
+            host in self._unmarked,
             seen.heartbeats[host],
             waited=clock.monotonic() - self._entered[host],
         )
@@ -266,11 +271,18 @@ class Roll:
         return facts
 
     def _run_program(self, host: str, facts: HostFacts) -> None:
-        run = uuid.uuid4().hex[:12]
+        run, emptying = uuid.uuid4().hex[:12], self._turns[host]
         with self._folder.lock(run) as lock:
             turn = Turn(Stage.RUNNING, round(clock.now(), 1), run, facts.health)
             self._save(host, turn)
             self._lease.check()
+            # From now on no operator can take over. One may have just done so, and an
+            # owner may have restored or unshelved a server, which no scheduler sees.
+            mark = MarkStore(self._api).read().maintenance.get(host)
+            if not (mark and mark.roll == self._owner) or self._seen.arrivals(host):
+                self._save(host, emptying)
+                self._folder.remove(run)
+                return
             self._folder.start(run, lock, [*self._request.program, host])
         self._say(f"{host}: empty; the program's log is {self._folder.log(run)}")
 
@@ -300,14 +312,14 @@ class Roll:
         return self._pacer.at_once(out, ready, work)
 
     def _start_maintenance(self, host: str) -> None:
-        if self._is_ours(host) or host not in self._seen.marks.maintenance:
-            maintenance.start(self._api, [host], reason=self._label)
+        maintenance.start(self._api, [host], self._label, roll=self._owner)
         self._started.add(host)
+        self._unmarked.discard(host)
 
     def _withdraw(self, host: str) -> None:
         """Put a host back into service, to wait for another turn."""
         if self._is_ours(host):
-            maintenance.end(self._api, [host])
+            maintenance.end(self._api, [host], roll=self._owner)
         self._store.write_turns(self._id, {host: None})
         del self._turns[host], self._began[host]
         self._started.discard(host)
@@ -328,7 +340,7 @@ class Roll:
 
     def _is_ours(self, host: str) -> bool:
         mark = self._seen.marks.maintenance.get(host)
-        return mark is not None and mark.reason == self._label
+        return mark is not None and mark.roll == self._owner
 
     def _is_recent(self, host: str) -> bool:
         """Return whether this run has worked on the host, and nobody else has since."""

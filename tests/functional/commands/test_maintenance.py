@@ -154,6 +154,29 @@ def test_each_successor_goes_on_and_a_group_stays_together(open_cluster):
     cluster.await_true_allocations()
 
 
+def test_a_group_whose_return_is_interrupted_follows_as_a_return(open_cluster):
+    cluster = open_cluster(2)
+    away = cluster.machines["b"]
+    hints = {"group": cluster.group("affinity")}
+    first, second = [cluster.boot(each, host="a", hints=hints) for each in (3, 2)]
+    cluster.watch()
+    empty(cluster, "a")
+    away.restless.add(first)
+    rows(cluster, "maintenance", "end", "a", "--return")
+    wait_until(lambda: first in away.copying, "the first member's return", 90)
+    cluster.recovery.stop()
+    away.end_migration(first, completed=True)
+    wait_until(lambda: cluster.host(first) == "a", "its arrival")
+    rows(cluster, "maintenance", "end", "a")
+    rows(cluster, "pause", "a", "--for", "1h")
+
+    cluster.watch()
+    await_end(cluster)
+    assert cluster.host(second) == "a", cluster.story()
+    reasons = {each.reason for each in cluster.events_of(Kind.MIGRATING)}
+    assert "group_leaves" not in reasons
+
+
 def test_without_a_recovery_service(open_cluster, capsys, monkeypatch):
     monkeypatch.setattr(cli, "PATIENCE", 1)
     cluster = open_cluster(0)

@@ -77,8 +77,8 @@ def open_operator(open_cluster, tmp_path, monkeypatch):
     monkeypatch.setattr(lease, "LIFETIME", 3)
     with futures.ThreadPoolExecutor() as pool:
 
-        def start(hosts, members=None, vcpus=8):
-            cluster = open_cluster(hosts, vcpus=vcpus)
+        def start(hosts, members=None, vcpus=8, options=None):
+            cluster = open_cluster(hosts, options or {}, vcpus=vcpus)
             cluster.rack("all", *(members or cluster.machines))
             cluster.watch()
             return Operator(cluster, tmp_path, pool)
@@ -176,6 +176,70 @@ def test_the_program_never_runs_while_a_server_cannot_leave(open_operator):
     assert operator.roll() == (1, {"a": "roll_not_empty", "b": "waiting"})
     assert not operator.ran
     assert all(map(operator.cluster.runs, servers))
+
+
+def test_an_operator_takes_a_maintenance_over_and_the_roll_leaves_it(open_operator):
+    operator = open_operator(2, "a")
+    cluster = operator.cluster
+    cluster.boot(3, host="a")
+    cluster.recovery.stop()
+    rolling = operator.begin("--no-reboot")
+    wait_until(operator.in_maintenance, "the roll's maintenance")
+    status, (row,) = cluster.command("maintenance", "start", "a")
+    assert (status, row["reason"]) == (0, "")
+    assert rolling.result() == (1, {"a": "roll_maintenance_ended"})
+
+    cluster.command("maintenance", "start", "a", "--reason", "roll of all")
+    assert operator.roll("--no-reboot") == (1, {"a": "roll_maintenance_ended"})
+    assert (operator.ran, operator.in_maintenance()) == ([], {"a"})
+
+
+def test_a_host_whose_maintenance_has_ended_is_emptied_again(open_operator, capsys):
+    operator = open_operator(2, "a")
+    cluster, hold = operator.cluster, operator.folder / "hold-a"
+    hold.touch()
+    rolling = operator.begin()
+    operator.await_program("a")
+    status, message = cluster.command("maintenance", "start", "a", "--wait")
+    assert (status, "roll" in message) == (1, True)
+    cluster.command("maintenance", "end", "a")
+    assert "a: a roll has started its program" in capsys.readouterr().err
+    assert rolling.result() == (1, {"a": "roll_maintenance_ended"})
+
+    server = cluster.boot(3, host="a")
+    hold.unlink()
+    store = RollStore(cluster.admin)
+    (turn,) = store.read().turns_of("a")
+    wait_until(lambda: StateFolder().state(turn.run)[1] == 0, "the program's end")
+    rolling = operator.begin()
+    wait_until(lambda: operator.ran == ["a", "a"], "the second program", 90)
+    assert cluster.host(server) == "b"
+    cluster.restart("a", reboot=True)
+    assert rolling.result() == (0, {"a": "done"})
+
+
+def test_a_server_that_starts_without_the_scheduler_is_seen(open_operator, monkeypatch):
+    options = {"reclaim_instance_interval": 3600, "shelved_offload_time": -1}
+    operator = open_operator(2, "a", options={"DEFAULT": options})
+    cluster, run_program = operator.cluster, runner.Roll._run_program
+    deleted, shelved = cluster.fill("a", 1, 1, vcpus=1)
+    cluster.admin.call("DELETE", f"/servers/{deleted}")
+    cluster.admin.act(shelved, "shelve")
+    cluster.await_server(deleted, "SOFT_DELETED")
+    cluster.await_server(shelved, "SHELVED")
+
+    def restore_at_the_last_moment(*args):
+        monkeypatch.setattr(runner.Roll, "_run_program", run_program)
+        cluster.admin.act(deleted, "restore")
+        run_program(*args)
+
+    monkeypatch.setattr(runner.Roll, "_run_program", restore_at_the_last_moment)
+    rolling = operator.begin()
+    operator.await_program("a")
+    assert cluster.host(deleted) == "b"
+    cluster.recovery.stop()
+    cluster.admin.act(shelved, "unshelve")
+    assert rolling.result() == (1, {"a": "roll_not_empty"})
 
 
 def test_a_kill_after_each_write_repeats_no_program(open_operator, monkeypatch):

@@ -12,7 +12,7 @@ from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.recovery import drain, fencing, guards, maintenance
 from nova_uniserver.policy.recovery.drain import DrainServer
-from nova_uniserver.policy.recovery.maintenance import Absence
+from nova_uniserver.policy.recovery.maintenance import AwayServer
 from nova_uniserver.policy.recovery.moves import Urgency
 from nova_uniserver.policy.scheduling import preemption
 from nova_uniserver.policy.scheduling.placement import HostStatus
@@ -20,7 +20,7 @@ from tests.unit.policy import test_fencing, test_guards
 from tests.unit.policy.test_drain_plan import DEFAULTS, host, server
 
 STOPPED = {"live_obstacle": Obstacle.STOPPED, "runs": False}
-EMPTIED = {"in_maintenance": True, "emptied": True}
+PRESUMED_EMPTY = {"in_maintenance": True, "presumed_empty": True}
 
 
 def plan(*servers, **facts):
@@ -75,12 +75,12 @@ def move(path, status="completed", user="us", kind=migrations.LIVE, created=100)
 
 
 @pytest.mark.parametrize(
-    ("moves", "absence", "back"),
+    ("moves", "place", "back"),
     [
-        ([move("hx")], Absence("x"), 0),
-        ([move("hx"), move("xy")], Absence("y"), 0),
+        ([move("hx")], AwayServer("x"), 0),
+        ([move("hx"), move("xy")], AwayServer("y"), 0),
         ([move("hx"), move("xh")], None, 1),
-        ([move("hx"), move("x", "error"), move("xh", "error")], Absence("x", 2), 0),
+        ([move("hx"), move("x", "error"), move("xh", "error")], AwayServer("x", 2), 0),
         ([move("hx"), move("xy", user="admin")], None, 0),
         ([move("hx", user="admin")], None, 0),
         ([move("hx", "error")], None, 0),
@@ -89,10 +89,10 @@ def move(path, status="completed", user="us", kind=migrations.LIVE, created=100)
         ([move("xy")], None, 0),
     ],
 )
-def test_who_is_away(moves, absence, back):
+def test_who_is_away(moves, place, back):
     records = [Migration(n, str(n), *each) for n, each in enumerate(moves)]
-    found = maintenance.whereabouts("h", 100, reversed(records), "us")
-    assert (found.away.get("s"), found.back) == (absence, back)
+    found = maintenance.moved_servers("h", 100, reversed(records), "us")
+    assert (found.away.get("s"), len(found.back)) == (place, back)
 
 
 def test_a_move_evicts_only_if_asked_or_off_a_failing_host_and_never_to_return():
@@ -107,10 +107,10 @@ def test_a_move_evicts_only_if_asked_or_off_a_failing_host_and_never_to_return()
 @pytest.mark.parametrize(
     ("facts", "expected"),
     [
-        (EMPTIED, "EXPECT host_empty"),
-        (EMPTIED | {"unchecked": True}, ""),
-        (EMPTIED | {"has_order": True}, "BEGIN ordered"),
-        (EMPTIED | {"recovering": True}, "BEGIN silent"),
+        (PRESUMED_EMPTY, "EXPECT host_empty"),
+        (PRESUMED_EMPTY | {"unchecked": True}, ""),
+        (PRESUMED_EMPTY | {"has_order": True}, "BEGIN ordered"),
+        (PRESUMED_EMPTY | {"recovering": True}, "BEGIN silent"),
         ({"in_maintenance": True}, "BEGIN silent"),
     ],
 )
@@ -127,8 +127,8 @@ def test_a_maintenance_that_begins_during_a_fence_calls_it_off():
 @pytest.mark.parametrize(
     ("facts", "trouble"),
     [
-        (EMPTIED, False),
-        (EMPTIED | {"unchecked": True}, True),
+        (PRESUMED_EMPTY, False),
+        (PRESUMED_EMPTY | {"unchecked": True}, True),
         ({"in_maintenance": True}, True),
     ],
 )

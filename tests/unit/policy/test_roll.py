@@ -51,6 +51,21 @@ def test_only_an_exit_status_of_zero_is_success(program, status, expected):
     assert step(Turn(Stage.RUNNING), program=program, exit_status=status) == expected
 
 
+@pytest.mark.parametrize(
+    ("facts", "code", "stage"),
+    [
+        ({"in_maintenance": False}, "roll_maintenance_ended", Stage.EMPTYING),
+        ({"occupied": "a server"}, "roll_not_empty", Stage.REBOOTING),
+    ],
+)
+def test_no_reboot_is_awaited_of_a_host_that_may_have_guests(facts, code, stage):
+    running = step(Turn(Stage.RUNNING), program=ProgramState.RUNNING, **facts)
+    assert running == (Stage.RUNNING, code, True)
+    turn = Turn(Stage.REBOOTING, before=OLD)
+    assert step(turn, **facts) == (stage, code, True)
+    assert step(turn, NEW, **facts) == (Stage.RETURNING, None, False)
+
+
 def test_a_run_does_not_repeat_its_own_killed_program():
     killed = {"program": ProgramState.INTERRUPTED, "own_program": True}
     assert step(Turn(Stage.RUNNING), **killed)[1:] == ("roll_program_failed", True)
