@@ -71,7 +71,7 @@ class Restores:
         #: The restore that has not claimed its room yet, and when it was requested.
         self._placing: tuple[Request, float] | None = None
 
-    def notice(self, changed: Iterable[Server], evicted: Sequence[Evicted]) -> None:
+    def update(self, changed: Iterable[Server], evicted: Sequence[Evicted]) -> None:
         """Record the servers that have changed, and all that wait for a restore."""
         placed = dict(self._placed)
         for each in changed:

@@ -44,7 +44,7 @@ class Snapshots:
         self._evicted: frozenset[str] = frozenset()
         self._swept = -math.inf
 
-    def notice(self, changed: Collection[str], evicted: Collection[str]) -> None:
+    def update(self, changed: Collection[str], evicted: Collection[str]) -> None:
         """Note the servers that have changed, and all that await their restore."""
         with self._lock:
             self._changed.update(changed)

@@ -74,8 +74,8 @@ class Victims:
                 outages.append(error)
             else:
                 self.executor.clear_alerts(topic)
-        self.snapshots.notice(checked, self._evicted)
-        self.restores.notice(changed.values(), list(self._evicted.values()))
+        self.snapshots.update(checked, self._evicted)
+        self.restores.update(changed.values(), list(self._evicted.values()))
         if self._evicted:
             self.wake_moves()
         self.notices.run(changed.values())
