@@ -15,7 +15,7 @@ from nova_uniserver.cloud import records
 from nova_uniserver.cloud.host_commands import Changes
 from nova_uniserver.compute.collaborator import Collaborator, ServerClaims
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy import priority
+from nova_uniserver.policy import notices, priority
 from nova_uniserver.policy.priority import OVERRIDE_ACTION
 
 if TYPE_CHECKING:
@@ -60,6 +60,12 @@ class ServerOverrides(Collaborator):
             instance = records.instance(self._context, server, "flavor")
             if not instance or instance.host != self._host:
                 raise BadInput("the server has left; try again")
+            if notices.has_our_task(instance.vm_state, instance.task_state):
+                raise BadInput(
+                    "the server waits for its eviction; to call that off, run "
+                    f"'nova-uniserver pause {self._host}', and try again when the "
+                    "wait has ended"
+                )
             if instance.task_state:
                 raise BadInput(f"the server is busy ({instance.task_state}); try again")
             if instance.vm_state == "resized":

@@ -214,9 +214,9 @@ class DrainNotices:
         now, due = clock.now(), {}
         for step in departures:
             view = views[step.server.id]
-            given, end = self._read().get(view.id), now + self._promise(view)
+            mark, end = self._read().get(view.id), now + self._promise(view)
             due[view.id] = notices.for_departure(
-                step, host, given, metadata.new_id(), end
+                step, host, mark, metadata.new_id(), end
             )
         # The deadline is stored first, so that no successor starts the wait anew.
         self._save(due)
@@ -224,7 +224,13 @@ class DrainNotices:
             view = views[server]
             if self._written.get(server) == notice.id or notice.is_shown(view.notice):
                 continue
-            if not status.give(self.upkeep.compute, self._executor, view, notice):
+            try:
+                given = status.give(self.upkeep.compute, self._executor, view, notice)
+            except Refused as error:
+                # The fault may be this server's alone, so its deadline still counts.
+                events.LOG.warning("Cannot give notice to %s: %s", server, error)
+                continue
+            if not given:
                 due[server] = dataclasses.replace(notice, not_before=now)
             self._written[server] = notice.id
         self._save(due)

@@ -1,5 +1,7 @@
 """Gives a notice and reports it, and looks up the server of a notification."""
 
+from http import HTTPStatus
+
 from nova_uniserver.cloud import notices as metadata
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.server import Server
@@ -12,12 +14,17 @@ from nova_uniserver.reporting.executor import Executor
 
 
 def give(api: ComputeApi, executor: Executor, server: Server, notice: Notice) -> bool:
-    """Write a notice, and return whether it is there. Nova's refusal stops nothing."""
+    """Write a notice, and return whether it is there.
+
+    Nova's refusal stops nothing. A fault in Nova is raised, since it may pass.
+    """
     label = events.server_label(server.name, server.id)
     try:
         if not executor.write(lambda: metadata.write(api, server.id, notice)):
             return False
     except Refused as error:
+        if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise
         refused, text = True, f"goes on without a notice to {label}: {error}"
     else:
         refused, text = False, f"has given notice to {label}: {notice.text}"

@@ -1,5 +1,7 @@
 """A tenant whose servers get notices."""
 
+from nova.compute import api
+
 from nova_uniserver.demo.client import Client
 from nova_uniserver.demo.waiting import wait_until
 
@@ -48,6 +50,18 @@ class Owner(Client):
 
     def acknowledge(self, server, notice):
         self.write(server, f"ack-{notice['id']}")
+
+
+def fail_writes(monkeypatch, fails):
+    """Make Nova answer a write of metadata with HTTP 500 while fails(server)."""
+    write = api.API.update_instance_metadata
+
+    def write_or_fail(self, context, instance, *args, **more):
+        if fails(instance.uuid):
+            raise RuntimeError("the database has gone away")
+        return write(self, context, instance, *args, **more)
+
+    monkeypatch.setattr(api.API, "update_instance_metadata", write_or_fail)
 
 
 def forged(notice):

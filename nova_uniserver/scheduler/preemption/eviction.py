@@ -59,7 +59,7 @@ class Eviction:
         self._entries: dict[str, ActionEntry] = {}
         #: The second entry of each victim that must come back stopped.
         self._stopped: dict[str, ActionEntry] = {}
-        #: Of the victims that have opted in, until each is sent away.
+        #: Of each victim until it is sent away. Only those that opt in are told.
         self._notices: dict[str, VictimNotice] = {}
         self._sent: list[tuple[Removal, str, Resident, ActionEntry]] = []
 
@@ -72,8 +72,7 @@ class Eviction:
         for host, victim in self._victims:
             if not (server := self._deps.compute.server(victim.id)):
                 raise Conflict(f"server {victim.id} has been deleted")
-            if server.wants_notices:
-                self._notices[victim.id] = self._notice(host, server)
+            self._notices[victim.id] = self._notice(host, server)
         if wait := max((each.seconds for each in self._notices.values()), default=0):
             if reason := eviction_decision.out_of_time(self._situation, wait):
                 raise Declined(reason)
@@ -103,16 +102,23 @@ class Eviction:
         """Send the victims away and wait until they have gone, or raise.
 
         The checks raise to call the eviction off: the first while victims wait after
-        their notices, and the second before any of these is sent away.
+        their notices, and the second when the last wait is over. None goes before that.
         """
-        sent, waiting = self._sent, []
-        for host, victim in self._victims:
-            if (notice := self._notices.get(victim.id)) and notice.give():
-                waiting.append((host, victim))
-            elif not self._send(host, victim):
+        sent, given = self._sent, self._notices
+        if promised := [each for each in given.values() if each.seconds]:
+            # One server's notice must not help its owner to save another.
+            for each in given.values():
+                each.set_task()
+        if waiting := [each for each in promised if each.give()]:
+            _await_notices(waiting, check_awaited)
+            check_wanted()
+            self._check_plan()
+        # Nova is likelier to refuse those whose owners were free to act meanwhile.
+        for host, victim in sorted(
+            self._victims, key=lambda v: given[v[1].id].has_task
+        ):
+            if not self._send(host, victim):
                 break
-        else:
-            self._send_when_due(waiting, check_awaited, check_wanted)
         # Even if one stays, the next plan can use the room that the others leave.
         await_removals([removal for removal, *_ in sent], self._deadline)
         for removal, host, victim, entry in sent:
@@ -129,42 +135,40 @@ class Eviction:
     def _notice(self, host: Any, server: Server) -> VictimNotice:
         # Only where holds are in placement can a broken-off wait be recognised.
         most = conf.notices.settings(cfg.CONF).max_seconds if abilities.CLAIMS else 0
+        shelves = self.chosen.action is EvictionAction.SHELVE
+        if shelves and cfg.CONF.reclaim_instance_interval:
+            # No task stops a soft delete, which keeps the room and can be undone.
+            most = 0
         timeout = libraries.rpc_timeout(cfg.CONF)
         limit = preemption.notice_limit(self.newcomer.purpose, most, timeout)
         seconds = notices.promise(server.extra_specs, limit, runs=server.running)
         cell, what = self._deps.cells[host.cell_uuid], notices.What(self.chosen.action)
         return VictimNotice(self._deps, cell, server, what, seconds)
 
-    def _send_when_due(
-        self, waiting: list[tuple[Any, Resident]], awaited: _Check, wanted: _Check
-    ) -> None:
-        """Send each victim away at the end of its wait, until Nova refuses one."""
-        pause = _FIRST_PAUSE
-        while waiting:
-            time.sleep(pause)
-            pause = min(pause * 1.3, _LAST_PAUSE)
-            awaited()
-            due = [each for each in waiting if self._notices[each[1].id].is_over()]
-            if due:
-                wanted()
-                if self._hosts.rejection(self.chosen.plan):
-                    raise EvictionFailed("the host no longer passes Nova's checks")
-            for each in due:
-                waiting.remove(each)
-                if not self._send(*each):
-                    return
+    def _check_plan(self) -> None:
+        """Raise if the host has changed meanwhile, or an admin has spared a victim."""
+        if self._hosts.rejection(self.chosen.plan):
+            raise EvictionFailed("the host no longer passes Nova's checks")
+        deps, rank = self._deps, self.newcomer.rank
+        for _, victim in self._victims:
+            if found := deps.compute.server(victim.id):
+                now = dataclasses.replace(victim, rank=found.rank(deps.priorities))
+                if not victims.evictable(now, rank, deps.settings):
+                    raise EvictionFailed(f"server {victim.id} can no longer be evicted")
 
     def _send(self, host: Any, victim: Resident) -> bool:
         """Request a victim's removal, and return False if Nova refuses it."""
-        action, notice = self.chosen.action, self._notices.get(victim.id)
+        action, notice = self.chosen.action, self._notices[victim.id]
+        if not notice.seconds:
+            notice.give()
         self._report(Kind.EVICTING, f"{action}s", host, victim)
         removal = Removal(self._deps.compute, victim.id, host.nodename, action)
-        if notice and notice.seconds:
+        if notice.seconds or notice.has_task:
             removal.tries_left = _TRIES
-        untouched = not notice or notice.end_wait()
+        untouched = notice.end_wait()
         self._sent.append((removal, host.host, victim, self._entries.pop(victim.id)))
         self._stopped.pop(victim.id, None)
-        self._notices.pop(victim.id, None)
+        del self._notices[victim.id]
         if untouched:
             removal.begin()
         return not removal.failure
@@ -308,6 +312,16 @@ class Removal:
 
     def _refused(self, verb: str, error: Refused) -> None:
         self.failure = Reason("nova_refused", f"Nova refused to {verb} it: {error}")
+
+
+def _await_notices(waiting: Sequence[VictimNotice], check: _Check) -> None:
+    """Wait until the last of these notices is over."""
+    pause = _FIRST_PAUSE
+    while waiting:
+        time.sleep(pause)
+        pause = min(pause * 1.3, _LAST_PAUSE)
+        check()
+        waiting = [each for each in waiting if not each.is_over()]
 
 
 def await_removals(removals: Sequence[Removal], deadline: float) -> None:

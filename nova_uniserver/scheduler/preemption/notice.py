@@ -35,7 +35,7 @@ def cut_short(deps: Dependencies, host: Any) -> None:
 
 
 class VictimNotice:
-    """One victim's notice. The steps in their order: give, is_over, end_wait."""
+    """One victim's notice. The steps in order: set_task, give, is_over, end_wait."""
 
     def __init__(
         self, deps: Dependencies, cell: Any, server: Server, what: What, seconds: float
@@ -44,20 +44,29 @@ class VictimNotice:
         self._what, self.seconds = what, seconds
         self._notice: Notice | None = None
         #: Whether the server may have our task.
-        self._has_task = False
+        self.has_task = False
+        #: Whether Nova has failed to answer the last write of the notice.
+        self._in_doubt = False
+
+    def set_task(self) -> None:
+        """Give the server our task, if it is active and has no other."""
+        with cells.as_admin(self._cell) as context:
+            if not (instance := records.instance(context, self._server.id)):
+                return
+            instance.task_state, self.has_task = notices.TASK, True
+            try:
+                instance.save(expected_task_state=[None], **_ACTIVE)
+            except _CHANGED:
+                self.has_task = False
 
     def give(self) -> bool:
-        """Write the notice, and return whether the server waits."""
-        waits = bool(self.seconds) and self._set_task()
+        """Write the notice if it is wanted, and return whether the server waits."""
+        if not self._server.wants_notices:
+            return False
+        waits = bool(self.seconds) and self.has_task
         end = clock.now() + (self.seconds if waits else 0)
         self._notice = Notice(metadata.new_id(), self._what, "room_needed", end)
-        deps = self._deps
-        # Without an answer it may have been written.
-        with contextlib.suppress(Unreachable):
-            waits &= status.give(
-                deps.compute, deps.executor, self._server, self._notice
-            )
-        return waits
+        return self._write(self._notice) and waits
 
     def is_over(self) -> bool:
         """Return whether the time is up, acknowledged, or of no more use."""
@@ -68,6 +77,8 @@ class VictimNotice:
             return self._notice.is_over("", clock.now())
         if not found or (found.state, found.task) != ("active", notices.TASK):
             return True
+        if self._in_doubt and not self._notice.is_shown(found.notice):
+            self._write(self._notice)
         return self._notice.is_over(found.notice, clock.now())
 
     def end_wait(self) -> bool:
@@ -75,27 +86,25 @@ class VictimNotice:
 
         Only a deletion or an evacuation replaces our task.
         """
-        return not self._has_task or self._clear_task(shorten_name=True)
+        return not self.has_task or self._clear_task(shorten_name=True)
 
     def withdraw(self) -> None:
         """Undo all, since the server is not evicted."""
-        if self._has_task:
+        if self.has_task:
             self._clear_task(shorten_name=False)
         if self._notice:
             # The recovery service removes it otherwise.
             with contextlib.suppress(Refused, Unreachable):
                 metadata.remove(self._deps.compute, self._server.id)
 
-    def _set_task(self) -> bool:
-        with cells.as_admin(self._cell) as context:
-            if not (instance := records.instance(context, self._server.id)):
-                return False
-            instance.task_state, self._has_task = notices.TASK, True
-            try:
-                instance.save(expected_task_state=[None], **_ACTIVE)
-            except _CHANGED:
-                self._has_task = False
-        return self._has_task
+    def _write(self, notice: Notice) -> bool:
+        """Write the notice, and return False if Nova turns it down for good."""
+        deps, self._in_doubt = self._deps, False
+        try:
+            return status.give(deps.compute, deps.executor, self._server, notice)
+        except (Refused, Unreachable):
+            self._in_doubt = True
+            return True
 
     def _clear_task(self, *, shorten_name: bool) -> bool:
         with cells.as_admin(self._cell) as context:
@@ -115,5 +124,5 @@ class VictimNotice:
                     )
                 except _CHANGED:
                     ours = False
-        self._has_task = False
+        self.has_task = False
         return ours

@@ -5,13 +5,17 @@ from nova import exception
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import times
+from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.demo.client import TASK
+from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import Refused
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.scheduler.preemption.notice import VictimNotice
 from tests.functional import releases
-from tests.functional.notices import LONG, OPT_IN, Owner, forged
+from tests.functional.machine import MachineDriver
+from tests.functional.notices import LONG, OPT_IN, Owner, fail_writes, forged
 from tests.functional.preemption.test_killed import Killed, kill_after  # noqa: F401
+from tests.functional.recovery.conftest import open_cluster  # noqa: F401
 
 pytestmark = releases.CLAIMS
 
@@ -114,18 +118,145 @@ def test_a_victim_outlasts_a_restart_of_its_service_and_can_be_deleted(small):
     site.await_true_allocations()
 
 
-def test_a_victim_stays_if_its_newcomer_is_deleted_during_the_wait(small):
+def test_all_victims_stay_if_their_newcomer_is_deleted_during_the_last_wait(small):
     site = small()
+    owner = Owner(site)
+    patient, ready = (owner.boot(0, seconds=LONG) for _ in range(2))
+    asking, silent = owner.boot(0, metadata=OPT_IN), owner.boot(0)
+    site.start_drains()
+    newcomer = request_room(site)
+    owner.await_notice(patient, "shelve")
+    owner.acknowledge(ready, owner.await_notice(ready, "shelve"))
+    site.await_rounds()
+    site.delete(newcomer)
+
+    for victim in (patient, ready, asking, silent):
+        owner.await_no_notice(victim)
+        site.await_server(victim, "ACTIVE")
+    site.await_true_allocations()
+    assert not site.events_of(Kind.EVICTING)
+    assert not site.events_of(Kind.NOTICE, server=asking)
+
+
+def test_one_servers_notice_does_not_help_its_owner_to_save_another(small):
+    site = small()
+    owner = Owner(site)
+    promised, silent = owner.boot(0, 2, seconds=LONG), owner.boot(0, 2)
+    newcomer = request_room(site)
+    notice = owner.await_notice(promised, "shelve")
+    with pytest.raises(Refused) as refusal:
+        owner.act(silent, "rescue", {})
+    assert refusal.value.status == 409
+    owner.act(silent, "lock")
+    assert not site.evicted()
+    owner.acknowledge(promised, notice)
+
+    site.await_server(newcomer, "ACTIVE")
+    assert site.evicted() == {promised, silent}
+    assert not owner.notice(silent)
+    site.await_true_allocations()
+
+
+@pytest.mark.parametrize("how", ["exempt", "rescue"])
+def test_no_victim_goes_if_a_stopped_one_stays_after_the_wait(open_cluster, how):  # noqa: F811
+    cluster = open_cluster(1, vcpus=4)
+    owner = Owner(cluster)
+    promised, stopped = owner.boot(0, 2, seconds=LONG), owner.boot(0, 2)
+    owner.act(stopped, "os-stop")
+    cluster.await_server(stopped, "SHUTOFF")
+    newcomer = request_room(cluster)
+    notice = owner.await_notice(promised, "shelve")
+    if how == "exempt":
+        assert cluster.command("server", "set", stopped, "--exempt")[0] == 0
+    else:
+        owner.act(stopped, "rescue", {})
+    owner.acknowledge(promised, notice)
+
+    cluster.await_server(newcomer, "ERROR")
+    cluster.await_server(promised, "ACTIVE")
+    assert not cluster.events_of(Kind.EVICTING, server=promised)
+    cluster.await_true_allocations()
+
+
+def test_no_time_is_promised_in_which_an_owner_could_soft_delete_the_victim(small):
+    site = small(options={"DEFAULT": {"reclaim_instance_interval": 3600}})
     owner = Owner(site)
     victim = owner.boot(0, 4, seconds=LONG)
     newcomer = request_room(site)
-    owner.await_notice(victim, "shelve")
-    site.delete(newcomer)
+    notice = owner.await_notice(victim, "shelve")
+    assert times.seconds(notice["not_before"]) <= clock.now() + 1
+    site.await_server(newcomer, "ACTIVE")
+    assert site.evicted() == {victim}
 
-    owner.await_no_notice(victim)
-    site.await_server(victim, "ACTIVE")
-    site.await_true_allocations()
+
+@pytest.mark.parametrize("action", ["createImage", "reboot", "rescue"])
+def test_a_victim_is_shelved_although_its_owner_acts_right_after_the_wait(
+    small, monkeypatch, action
+):
+    site = small()
+    owner, end_wait = Owner(site), VictimNotice.end_wait
+    victim = owner.boot(0, 4, seconds=LONG)
+    shelve, refusals = ComputeApi.shelve, []
+
+    def act_after(notice):
+        untouched = end_wait(notice)
+        owner.act(victim, action, ESCAPES[action])
+        return untouched
+
+    def record_refusal(api, server):
+        try:
+            shelve(api, server)
+        except Refused as error:
+            refusals.append(error.status)
+            raise
+
+    # The host begins the owner's action only once Nova has refused the shelve.
+    name = {"createImage": "snapshot"}.get(action, action)
+    work = getattr(MachineDriver, name)
+
+    def work_late(*args, **more):
+        wait_until(lambda: refusals, "Nova to refuse the shelve")
+        return work(*args, **more)
+
+    monkeypatch.setattr(VictimNotice, "end_wait", act_after)
+    monkeypatch.setattr(ComputeApi, "shelve", record_refusal)
+    monkeypatch.setattr(MachineDriver, name, work_late)
+    newcomer = request_room(site)
+    owner.acknowledge(victim, owner.await_notice(victim, "shelve"))
+
+    site.await_server(newcomer, "ACTIVE")
+    site.await_server(victim, "SHELVED_OFFLOADED")
+    assert refusals == [409]
+    assert not site.events_of(Kind.EVICTION_FAILED)
+
+
+def test_a_fault_in_nova_does_not_void_a_victims_promise(small, monkeypatch):
+    site = small()
+    owner, faults = Owner(site), iter([True])
+    victim = owner.boot(0, 4, seconds=LONG)
+    fail_writes(monkeypatch, lambda _: next(faults, False))
+    newcomer = request_room(site)
+    notice = owner.await_notice(victim, "shelve")
     assert not site.evicted()
+    owner.acknowledge(victim, notice)
+    site.await_server(newcomer, "ACTIVE")
+
+
+def test_a_pause_stops_an_eviction_and_server_set_says_so(open_cluster):  # noqa: F811
+    cluster = open_cluster(1, vcpus=4)
+    owner = Owner(cluster)
+    victim = owner.boot(0, 4, seconds=LONG)
+    newcomer = request_room(cluster)
+    notice = owner.await_notice(victim, "shelve")
+    status, message = cluster.command("server", "set", victim, "--exempt")
+    assert status
+    assert "nova-uniserver pause a" in message
+
+    assert cluster.command("pause", "a", "--for", "1h")[0] == 0
+    owner.acknowledge(victim, notice)
+    cluster.await_server(newcomer, "ERROR")
+    assert not cluster.evicted()
+    assert cluster.command("server", "set", victim, "--exempt")[0] == 0
 
 
 def test_a_victim_is_freed_if_the_scheduler_is_killed_during_the_wait(

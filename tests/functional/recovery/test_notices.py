@@ -10,7 +10,7 @@ from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.reporting import outlets
 from nova_uniserver.reporting.events import Kind
 from tests.functional import releases
-from tests.functional.notices import LONG, OPT_IN, Owner, forged
+from tests.functional.notices import LONG, OPT_IN, Owner, fail_writes, forged
 
 pytestmark = releases.CLAIMS
 
@@ -89,6 +89,24 @@ def test_a_drain_waits_until_the_deadline_that_no_tenant_or_successor_moves(
 
     owner.write(silent, forged(told[patient]))
     owner.await_no_notice(silent)
+
+
+def test_a_fault_in_nova_neither_voids_a_promise_nor_holds_up_another_server(
+    open_site, monkeypatch
+):
+    site = open_site(1, recovery=True)
+    owner = Owner(site)
+    patient, broken = (owner.boot(3, seconds=s) for s in (LONG, 1))
+    failing = {patient, broken}
+    fail_writes(monkeypatch, failing.__contains__)
+    site.add("b")
+    site.make_unreliable("a")
+    site.await_move(broken)
+    assert not site.migrations(patient)
+
+    failing.clear()
+    owner.acknowledge(patient, owner.await_notice(patient, "live_migration"))
+    site.await_move(patient)
 
 
 def test_a_dead_hosts_servers_wait_neither_for_their_notice_nor_for_a_victims(
