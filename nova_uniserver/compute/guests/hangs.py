@@ -184,7 +184,9 @@ class HangWatch(Collaborator):
         self._suspected = {each: self._suspected.get(each, now) for each in hung}
         for server, since in self._suspected.items():
             if self._manager.storage.answered_since(server, since):
-                self._manager.restarts.notice(server, watched[server].watch.failure)
+                self._manager.restarts.record_failure(
+                    server, watched[server].watch.failure
+                )
             elif now - since > STORAGE_TIMEOUT:
                 self.postpone(server)
         for server, guest in watched.items():

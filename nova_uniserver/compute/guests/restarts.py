@@ -79,7 +79,7 @@ class GuestRestarts(Collaborator):
         }
         for server, state in failed.items():
             if server not in self._left and server not in self._working:
-                self.notice(server, _FOUND[state])
+                self.record_failure(server, _FOUND[state])
         due = now + self._settings.retry_interval
         while (left := due - clock.monotonic()) > 0 and not self._stopping.is_set():
             self._pass_on_events(left)
@@ -98,15 +98,15 @@ class GuestRestarts(Collaborator):
                 case GuestEvent.STOPPED:
                     self._on_stop(server)
                 case GuestEvent.PANICKED:
-                    self.notice(server, Failure.PANIC)
+                    self.record_failure(server, Failure.PANIC)
                 case GuestEvent.WATCHDOG_RESET:
-                    self.notice(server, Failure.WATCHDOG)
+                    self.record_failure(server, Failure.WATCHDOG)
 
     def _on_stop(self, server: str) -> None:
         if self._domains.state(server) is GuestState.DEAD:
             self._ended_by_watchdog.setdefault(server, False)
             self._left.discard(server)
-            self.notice(server, Failure.CRASH)
+            self.record_failure(server, Failure.CRASH)
         else:
             self._ended_by_watchdog.pop(server, None)
             self._executor.clear_alerts(_topic(server))
@@ -120,7 +120,7 @@ class GuestRestarts(Collaborator):
         # The loop deals with a dead guest, and any other has been restarted since.
         return self._domains.state(server) is not GuestState.OFF
 
-    def notice(self, server: str, failure: Failure) -> None:
+    def record_failure(self, server: str, failure: Failure) -> None:
         """Have a failure handled by the server's own thread, which may hang."""
         if not (failure.is_hang or self._rules.restart_crashed):
             return

@@ -97,6 +97,7 @@ def test_a_summary_of_format_1_opens_whole():
             "reached": {},
         },
         "reports_no_guests": False,
+        "parts": [],
     }
 
 
