@@ -12,6 +12,9 @@ from nova_uniserver.policy.capabilities import Environment
 # Without one, an API that hangs would stop a drain for good.
 DEFAULT_TIMEOUT = 30
 
+# The recovery service's loops share one session, and requests would keep only ten.
+_CONNECTIONS = 64
+
 GROUP = "uniserver_auth"
 OPTS = [
     *loading.get_auth_common_conf_options(),
@@ -74,6 +77,8 @@ def access(conf: cfg.ConfigOpts) -> Access:
     login = loading.load_session_from_conf_options(
         conf, GROUP, auth=plugin, timeout=group.timeout or DEFAULT_TIMEOUT
     )
+    for adapter in login.session.adapters.values():
+        adapter.init_poolmanager(_CONNECTIONS, _CONNECTIONS)
     return from_group(Access, group, session=login, region=group.region_name)
 
 
