@@ -1,6 +1,7 @@
 """The login of the schedulers and the recovery service. A compute host has none."""
 
 import dataclasses
+from typing import Any
 
 from keystoneauth1 import exceptions, loading, session
 from oslo_config import cfg
@@ -77,6 +78,7 @@ def access(conf: cfg.ConfigOpts) -> Access:
     login = loading.load_session_from_conf_options(
         conf, GROUP, auth=plugin, timeout=group.timeout or DEFAULT_TIMEOUT
     )
+    adapter: Any
     for adapter in login.session.adapters.values():
         adapter.init_poolmanager(_CONNECTIONS, _CONNECTIONS)
     return from_group(Access, group, session=login, region=group.region_name)
