@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from oslo_config import cfg
 
@@ -27,7 +28,7 @@ from nova_uniserver.policy.recovery.what_if import (
     ServerGroup,
 )
 from nova_uniserver.policy.scheduling import eviction_decision as decision
-from nova_uniserver.policy.scheduling import eviction_plan, stores
+from nova_uniserver.policy.scheduling import eviction_plan, placement, stores
 from nova_uniserver.policy.scheduling.eviction_decision import HostSnapshot, HostUsage
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
 from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
@@ -39,6 +40,10 @@ from nova_uniserver.status.zone_ties import PINNED_ZONE
 
 #: The calls that a command makes at once.
 READERS = 8
+#: With more destinations than this, a plan is first made on the hosts that suit best.
+LARGE_FLEET = 50
+# That shortlist has so many spare hosts for each server.
+_SPARE_HOSTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,8 @@ class HostPlanner:
         self._suitable = functools.cache(self._find_suitable)
         self._rule = conf.placement.settings(options)
         self._paused = {name for name, host in hosts.items() if host.paused_until}
+        #: The servers of the hosts whose snapshots have been taken.
+        self._residents: dict[str, Server] = {}
 
     @functools.cached_property
     def servers(self) -> Mapping[str | None, list[Server]]:
@@ -124,7 +131,7 @@ class HostPlanner:
             else:
                 moving.append(self._inspect(each, host))
         if moving:
-            outcomes |= self.predict(moving, self._destinations(host))
+            outcomes |= self._outcomes(moving, host)
         planned = (
             PlannedServer(c.server, c.case.rank.priority, outcomes[c.server.id])
             for c in found
@@ -164,9 +171,12 @@ class HostPlanner:
 
     def snapshot(self, host: HostOverview) -> HostSnapshot:
         """Return a host's room and servers. That takes two calls to placement."""
+        return self._snapshot(host, self.servers.get(host.name, ()))
+
+    def _snapshot(self, host: HostOverview, servers: Sequence[Server]) -> HostSnapshot:
         api, provider = self._placement, host.provider
         environment = conf.auth.environment(self._options, host.status.verifies_images)
-        servers = self.servers.get(host.name, ())
+        self._residents |= {each.id: each for each in servers}
         return HostSnapshot(
             host.name,
             host.status,
@@ -216,7 +226,7 @@ class HostPlanner:
             # In a migration, the allocation is on the other host already.
             held.get(source.provider) or eviction_plan.total(held.values()),
             hosts,
-            self.groups.get(server.id),
+            self._group(server.id),
             SpecialNeeds.of_flavor(specs),
             # The scheduler cannot make room on several providers for one server.
             free_room_only=len(held) != 1,
@@ -247,7 +257,7 @@ class HostPlanner:
             )
 
     def _has_obstacle(self, victim: str) -> bool:
-        server = next(s for on in self.servers.values() for s in on if s.id == victim)
+        server = self._residents[victim]
         verifies = self._hosts[server.host or ""].status.verifies_images
         environment = conf.auth.environment(self._options, verifies)
         features = self._features.read(server)
@@ -300,27 +310,92 @@ class HostPlanner:
             return frozenset()
 
     @functools.cached_property
+    def _hard_groups(self) -> list[Mapping[str, Any]]:
+        """The server groups, except the soft ones, which forbid nothing."""
+        views = self._compute.server_groups()
+        return [v for v in views if v["policy"] in ("affinity", "anti-affinity")]
+
+    @functools.cached_property
+    def _members(self) -> dict[str, Mapping[str, Any]]:
+        return {each: view for view in self._hard_groups for each in view["members"]}
+
+    @functools.cached_property
     def groups(self) -> dict[str, ServerGroup]:
-        """The server groups by member, except the soft ones, which forbid nothing."""
+        """The hard server groups by member. All servers are listed for it."""
         placed = {s.id: s for host in self._hosts for s in self.servers.get(host, ())}
         found: dict[str, ServerGroup] = {}
-        for view in self._compute.server_groups():
-            if view["policy"] in ("affinity", "anti-affinity"):
-                most = int(view["rules"].get("max_server_per_host", 1))
-                apart = view["policy"] == "anti-affinity"
-                members = frozenset(m for m in view["members"] if m in placed)
-                stopped = frozenset(m for m in members if placed[m].state == "stopped")
-                group = ServerGroup(members, most if apart else None, stopped)
-                found |= dict.fromkeys(members, group)
+        for view in self._hard_groups:
+            most = int(view["rules"].get("max_server_per_host", 1))
+            apart = view["policy"] == "anti-affinity"
+            members = frozenset(m for m in view["members"] if m in placed)
+            stopped = frozenset(m for m in members if placed[m].state == "stopped")
+            group = ServerGroup(members, most if apart else None, stopped)
+            found |= dict.fromkeys(members, group)
         return found
 
-    def _destinations(self, source: HostOverview) -> list[Destination]:
+    def _group(self, server: str) -> ServerGroup | None:
+        """Return a server's group. Only for affinity must all servers be listed."""
+        if not (view := self._members.get(server)):
+            return None
+        if view["policy"] == "affinity":
+            return self.groups.get(server)
+        most = int(view["rules"].get("max_server_per_host", 1))
+        return ServerGroup(frozenset(view["members"]), most)
+
+    def _outcomes(
+        self, moving: list[MovingServer], source: HostOverview
+    ) -> Mapping[str, Outcome]:
+        """Plan on a shortlist if that has room for all, since a large fleet is slow."""
         others = [h for h in self._hosts.values() if h.usable and h is not source]
         mates = {h.name for h in others if source.rack and h.rack == source.rack}
-        return [
-            Destination(each._replace(quarantined=True) if each.name in mates else each)
-            for each in self.snapshots(others)
-        ]
+
+        def on(hosts: Iterable[HostSnapshot]) -> Mapping[str, Outcome]:
+            marked = (
+                h._replace(quarantined=True) if h.name in mates else h for h in hosts
+            )
+            return self.predict(moving, list(map(Destination, marked)))
+
+        def alone(host: HostOverview) -> HostSnapshot:
+            return self._snapshot(host, self._compute.servers_on(host.name))
+
+        # An affinity group may have to join its other members, wherever they are.
+        tied = any(each.group and each.group.most is None for each in moving)
+        if (
+            len(others) > LARGE_FLEET
+            and not tied
+            and self._compute.is_newer_than_ocata()
+        ):
+            with futures.ThreadPoolExecutor(READERS) as pool:
+                found = on(pool.map(alone, self._shortlist(moving, others, mates)))
+            if all(each.destination or each.capped for each in found.values()):
+                return found
+        return on(self.snapshots(others))
+
+    def _shortlist(
+        self, moving: list[MovingServer], others: list[HostOverview], mates: set[str]
+    ) -> list[HostOverview]:
+        """Return each server's best hosts: more than its peers can fill or rule out."""
+        usages, chosen = self._placement.usages("MEMORY_MB"), set[str]()
+
+        def order(server: MovingServer, host: HostOverview) -> tuple[float, ...]:
+            tier = what_if.newcomer_of([server]).tier(host.status, self._rule)
+            free = usages[host.provider].free if host.provider in usages else {}
+            short = not free or any(
+                free.get(name, amount) < amount
+                for name, amount in server.resources.items()
+            )
+            shunned = host.name in mates or bool(host.quarantined_until)
+            weight = placement.weight(host.status, server.rank, self._rule, shunned)
+            unproven = host.name in server.unproven
+            return tier is None, short, unproven, -weight, -free.get("MEMORY_MB", 0)
+
+        for server in moving:
+            able = (each for each in others if each.name in server.hosts)
+            peers = len(server.group.members) if server.group else 0
+            most = len(moving) + peers + _SPARE_HOSTS
+            best = heapq.nsmallest(most, able, key=functools.partial(order, server))
+            chosen.update(each.name for each in best)
+        return [each for each in others if each.name in chosen]
 
 
 def why_not_fenced(host: HostOverview, dry_run: bool) -> Reason | None:
