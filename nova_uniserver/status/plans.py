@@ -29,6 +29,7 @@ from nova_uniserver.policy.recovery.what_if import (
 )
 from nova_uniserver.policy.scheduling import eviction_decision as decision
 from nova_uniserver.policy.scheduling import eviction_plan, placement, stores
+from nova_uniserver.policy.scheduling.budget import Account
 from nova_uniserver.policy.scheduling.eviction_decision import HostSnapshot, HostUsage
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
 from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
@@ -246,15 +247,16 @@ class HostPlanner:
             chosen = {each.id for found in outcomes.values() for each in found.victims}
             if not (unread := chosen - past.last_evicted.keys()):
                 return outcomes
-            used = past.used
-            if not past.last_evicted:
-                used = evictions.of_last_hour(api, options, READERS)
             last = {server: evictions.last_time(api, server) for server in unread}
             past = decision.PastEvictions(
-                used,
+                self._evictions_of_last_hour,
                 {**past.last_evicted, **last},
                 past.spared.union(filter(self._has_obstacle, unread)),
             )
+
+    @functools.cached_property
+    def _evictions_of_last_hour(self) -> Mapping[Account, int]:
+        return evictions.of_last_hour(self._compute, self._options, READERS)
 
     def _has_obstacle(self, victim: str) -> bool:
         server = self._residents[victim]
@@ -367,7 +369,11 @@ class HostPlanner:
         ):
             with futures.ThreadPoolExecutor(READERS) as pool:
                 found = on(pool.map(alone, self._shortlist(moving, others, mates)))
-            if all(each.destination or each.capped for each in found.values()):
+            # The shortlist misses no free room, but may miss a possible eviction.
+            evicting = (
+                e.id for e in moving if e.rank.priority and not e.free_room_only
+            )
+            if all(found[each].destination or found[each].capped for each in evicting):
                 return found
         return on(self.snapshots(others))
 

@@ -96,6 +96,8 @@ class Crowd:
             f"WHERE MOD(id DIV {_STRIDE}, {UNRELIABLE}) = 1",
             "UPDATE services SET forced_down = 1 "
             f"WHERE id DIV {_STRIDE * _RACK // len(MIXES)} = 1",
+            # In a real fleet, few servers have changed in the last hour.
+            "UPDATE instances SET updated_at = updated_at - INTERVAL 1 DAY",
             # Without these, a copied server can be listed but not shown.
             "INSERT IGNORE INTO nova_api.instance_mappings "
             "(instance_uuid, cell_id, project_id, user_id, queued_for_delete) "
