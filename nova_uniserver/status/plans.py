@@ -32,7 +32,7 @@ from nova_uniserver.policy.scheduling import eviction_plan, placement, stores
 from nova_uniserver.policy.scheduling.budget import Account
 from nova_uniserver.policy.scheduling.eviction_decision import HostSnapshot, HostUsage
 from nova_uniserver.policy.scheduling.eviction_plan import Resources
-from nova_uniserver.policy.scheduling.preemption import SpecialNeeds
+from nova_uniserver.policy.scheduling.preemption import SpecialNeeds, may_preempt
 from nova_uniserver.policy.scheduling.stores import Match
 from nova_uniserver.status import evictions
 from nova_uniserver.status.evacuees import Evacuee, EvacueeReader
@@ -371,7 +371,10 @@ class HostPlanner:
                 found = on(pool.map(alone, self._shortlist(moving, others, mates)))
             # The shortlist misses no free room, but may miss a possible eviction.
             evicting = (
-                e.id for e in moving if e.rank.priority and not e.free_room_only
+                each.id
+                for each in moving
+                if may_preempt(each.rank, each.purpose, self._preemption)
+                and not each.free_room_only
             )
             if all(found[each].destination or found[each].capped for each in evicting):
                 return found
