@@ -67,7 +67,7 @@ def _value(hint: Any, value: Any, name: str) -> Any:
         return value
     if origin is Annotated:
         return _number(value, name, *arguments)
-    if origin is types.UnionType:
+    if origin in (types.UnionType, typing.Union):
         return None if value is None else _value(arguments[0], value, name)
     if origin is Mapping:
         keys, values = arguments

@@ -2,7 +2,7 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import plugins
+from nova_uniserver.conf import pages, plugins
 from nova_uniserver.conf.types import DAY, from_group, number, whole
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
@@ -17,8 +17,8 @@ OPTS = [
     ),
     cfg.StrOpt(
         "predictor",
-        default="trend",
-        help="The predictor: trend, bucket, flipflop, or another plug-in in "
+        default="spread",
+        help="The predictor: spread, trend, bucket, flipflop, or another plug-in in "
         f"{PREDICTORS}.",
     ),
     number(
@@ -100,4 +100,10 @@ def settings(conf: cfg.ConfigOpts, predictor: str | None = None) -> HealthSettin
         Component.PCIE: group.pcie_tolerance,
         Component.DISK: group.disk_tolerance,
     }
-    return from_group(HealthSettings, group, predictor=build(conf), tolerances=by_kind)
+    return from_group(
+        HealthSettings,
+        group,
+        predictor=build(conf),
+        tolerances=by_kind,
+        max_pages=conf[pages.GROUP].max_pages,
+    )

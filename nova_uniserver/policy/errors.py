@@ -2,6 +2,9 @@
 
 import dataclasses
 import enum
+from typing import Annotated, NamedTuple
+
+Address = Annotated[int, 2**64 - 1]
 
 
 class Component(enum.StrEnum):
@@ -18,12 +21,33 @@ class Severity(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
+class Place:
+    """Where in its part a memory error is, as far as the source knows."""
+
+    #: All that tells the part's banks apart, such as rank, bank group and bank.
+    bank: str = ""
+    row: Address | None = None
+    column: Address | None = None
+    #: The physical address, as the kernel knows it.
+    address: Address | None = None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
 class ErrorCount:
     component: Component
     severity: Severity
     count: int
     #: The DIMM's label or the device's name, where the source knows it.
     part: str = ""
+    place: Place | None = None
+
+
+class DatedError(NamedTuple):
+    """An error from a log that keeps its history."""
+
+    #: None if the log's clock was not set.
+    time: float | None
+    error: ErrorCount
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

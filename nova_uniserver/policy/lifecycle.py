@@ -21,6 +21,7 @@ class Cause(enum.StrEnum):
     UNCORRECTED = "uncorrected"
     STORM = "storm"
     SECOND_UNCORRECTED = "second_uncorrected"
+    PAGE_IN_USE = "page_in_use"
     CONDITION = "condition"
     PROBATION = "probation"
     REPAIR = "repair"
@@ -36,49 +37,48 @@ class Transition(NamedTuple):
 
 
 _START = (None,)
-_GOOD, _SUSPECT, _BAD = State.RELIABLE, State.UNRELIABLE, State.UNAVAILABLE
+_GOOD, _RISKY, _BAD = State.RELIABLE, State.UNRELIABLE, State.UNAVAILABLE
 
 # Where several rows apply, the first one counts.
 TRANSITIONS = (
-    Transition(_START, _SUSPECT, Cause.FENCE, "it was fenced"),
-    Transition(_START, _SUSPECT, Cause.STATE_LOST, "its state file was unreadable"),
-    Transition(_START, _SUSPECT, Cause.CRASH, "it crashed"),
+    Transition(_START, _RISKY, Cause.FENCE, "it was fenced"),
+    Transition(_START, _RISKY, Cause.STATE_LOST, "its state file was unreadable"),
+    Transition(_START, _RISKY, Cause.CRASH, "it crashed"),
     Transition(
-        _START, _SUSPECT, Cause.SUSPECT_REBOOT, "it was rebooted while Unreliable"
+        _START, _RISKY, Cause.SUSPECT_REBOOT, "it was rebooted while Unreliable"
     ),
     Transition(_START, _GOOD, Cause.CLEAN_REBOOT, "it was rebooted cleanly"),
     Transition(_START, _GOOD, Cause.FIRST_START, "this is its first start"),
     Transition(
-        (_GOOD, _SUSPECT),
+        (_GOOD, _RISKY),
         _BAD,
         Cause.SECOND_UNCORRECTED,
         "it had a second uncorrected error",
     ),
     Transition(
-        (_GOOD, _SUSPECT),
+        (_GOOD, _RISKY),
         _BAD,
         Cause.STORM,
         "its risk reached unavailable_threshold and the errors go on",
     ),
-    Transition((_GOOD,), _SUSPECT, Cause.UNCORRECTED, "it had an uncorrected error"),
-    Transition((_GOOD,), _SUSPECT, Cause.RISK, "its risk reached unreliable_threshold"),
-    Transition((_GOOD,), _SUSPECT, Cause.CONDITION, "a part is failing"),
+    Transition((_GOOD,), _RISKY, Cause.UNCORRECTED, "it had an uncorrected error"),
+    Transition((_GOOD,), _RISKY, Cause.RISK, "its risk reached unreliable_threshold"),
+    Transition((_GOOD,), _RISKY, Cause.PAGE_IN_USE, "a faulty page stays in use"),
+    Transition((_GOOD,), _RISKY, Cause.CONDITION, "a part is failing"),
     Transition(
         (_BAD,),
-        _SUSPECT,
+        _RISKY,
         Cause.PROBATION,
         "a whole probation passed below unavailable_threshold",
     ),
     Transition(
-        (_SUSPECT,),
+        (_RISKY,),
         _GOOD,
         Cause.PROBATION,
         "a whole probation passed below unreliable_threshold",
     ),
-    Transition(
-        (_SUSPECT, _BAD), _GOOD, Cause.REPAIR, "its suspect parts were replaced"
-    ),
-    Transition((_GOOD, _SUSPECT, _BAD), _GOOD, Cause.RESET, "an operator reset it"),
+    Transition((_RISKY, _BAD), _GOOD, Cause.REPAIR, "its faulty parts were replaced"),
+    Transition((_GOOD, _RISKY, _BAD), _GOOD, Cause.RESET, "an operator reset it"),
 )
 
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Protocol
 
+from nova_uniserver.policy.errors import Place
+
 
 class Sample(NamedTuple):
     """Corrected and deferred errors of one component, seen at one time."""
@@ -12,6 +14,16 @@ class Sample(NamedTuple):
     time: float
     #: Only a predictor sees fractions, where a component has a tolerance.
     errors: Annotated[float, sys.float_info.max]
+
+
+class Cell(NamedTuple):
+    """A place in memory that has had errors."""
+
+    part: str
+    place: Place
+    #: The time of its first error.
+    first: float
+    errors: int
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -22,9 +34,18 @@ class Prediction:
     case: str
     #: In errors per bin, from one bin to the next. For predictors that fit a line.
     slope: float | None = None
+    #: The part that is at risk, if that is not the one with the most errors.
+    part: str | None = None
 
 
 class Predictor(Protocol):
+    """Turns errors into a risk.
+
+    It may also have a method predict_cells(samples, cells, now), which is then called
+    for memory. Its samples hold only the first corrected error of each cell, and none
+    from a retired page.
+    """
+
     @property
     def memory(self) -> float:
         """The age, in seconds, from which a sample no longer matters."""

@@ -6,7 +6,16 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
+from nova_uniserver.policy.errors import (
+    Component,
+    Condition,
+    ErrorCount,
+    Place,
+    Severity,
+)
+
+#: The most places that one poll keeps for each severity.
+MAX_PLACES = 256
 
 #: Where a source had got to. Plain JSON, because the state file keeps it.
 Cursor = Mapping[str, Any]
@@ -45,6 +54,8 @@ class Reading:
     earliest: float = math.inf
     #: The parts that a new part has just taken the place of. That is a repair.
     replaced: Collection[str] = ()
+    #: What it has newly logged that can end a host, as clauses, oldest first.
+    crash_causes: Sequence[str] = ()
 
 
 class Source(Protocol):
@@ -57,6 +68,7 @@ class Source(Protocol):
     reads_files: under eventlet it runs in a real thread, so it must neither start a
         program nor open a socket.
     optional: until it has worked once, NothingToRead is no fault.
+    history(): returns the DatedErrors that it still holds, or raises SourceError.
     """
 
     #: The key of its cursor in the state file, and its name in messages.
@@ -101,8 +113,16 @@ def decode_conditions(rows: Iterable[Mapping[str, Any]]) -> tuple[Condition, ...
 
 
 def add_up(errors: Iterable[ErrorCount]) -> tuple[ErrorCount, ...]:
-    """Return one row for each component, severity and part, in their first order."""
-    sums: collections.Counter[tuple[Component, Severity, str]] = collections.Counter()
+    """Return one row for each component, severity, part and place, in their order.
+
+    Beyond MAX_PLACES rows of one severity, errors lose their place but still count.
+    """
+    sums = collections.Counter[tuple[Component, Severity, str, Place | None]]()
+    placed = collections.Counter[Severity]()
     for error in errors:
-        sums[error.component, error.severity, error.part] += error.count
-    return tuple(ErrorCount(c, s, count, part) for (c, s, part), count in sums.items())
+        head, place = (error.component, error.severity, error.part), error.place
+        if place and (*head, place) not in sums:
+            placed[error.severity] += 1
+            place = place if placed[error.severity] <= MAX_PLACES else None
+        sums[*head, place] += error.count
+    return tuple(ErrorCount(c, s, n, part, at) for (c, s, part, at), n in sums.items())

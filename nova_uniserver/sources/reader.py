@@ -81,7 +81,7 @@ def totals(
 class PollResult:
     """What one poll of all sources has found."""
 
-    #: New errors: one row for each component, severity and part that has any.
+    #: New errors: one row for each component, severity, part and place.
     errors: tuple[ErrorCount, ...]
     #: For the state file, by source name. Equal to the last while nothing happens.
     cursors: Mapping[str, Cursor]
@@ -97,6 +97,8 @@ class PollResult:
     )
     #: The parts that a new part has just taken the place of.
     replaced: tuple[str, ...] = ()
+    #: What the sources have newly logged that can end a host.
+    crash_causes: tuple[str, ...] = ()
 
 
 class Reader:
@@ -164,7 +166,7 @@ class Reader:
             # A source that brings errors late does see them.
             arrived = {poller: r for poller, r in late.items() if r and r.errors}
             unwatched = _unwatched(answers | dict(arrived))
-            every = itertools.chain(*reports.values())
+            every = list(itertools.chain(*reports.values()))
             return PollResult(
                 errors=add_up(self._new_errors(reports, now)),
                 cursors=self.cursors,
@@ -173,6 +175,7 @@ class Reader:
                 conditions=tuple(c for each in self._pollers for c in each.conditions),
                 unwatched=unwatched,
                 replaced=tuple(part for each in every for part in each.replaced),
+                crash_causes=tuple(why for each in every for why in each.crash_causes),
             )
 
     def reset_baselines(self) -> None:
@@ -405,4 +408,5 @@ def _checked(reading: Reading) -> Reading:
         unwatched={Component(c): str(why) for c, why in reading.unwatched.items()},
         earliest=float(reading.earliest),
         replaced=[str(part)[:_MAX_PART] for part in reading.replaced],
+        crash_causes=[str(why)[:_MAX_PART] for why in reading.crash_causes[-8:]],
     )

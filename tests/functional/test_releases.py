@@ -42,7 +42,14 @@ def test_each_release_opens_and_writes_the_same_state_file(open_site):
     assert site.stats("a")["uniserver_state"] == "unreliable"
     wait_until(lambda: not state_file.load(path).stopped_cleanly, "a write")
     site.stop(machine)
-    saved["health"] |= {"suspects": [["memory", ""]], "failing": []}
+    saved["health"] |= {
+        "on_probation": [["memory", ""]],
+        "failing": [],
+        "suspect_parts": [
+            {"component": "memory", "part": "", "since": 1700000000, "uncorrected": 1}
+        ],
+        "faults": {"cells": [], "pages": []},
+    }
     saved |= {"watched_until": 1_700_000_100, "revision": 2}
     assert json.loads(path.read_text()) == saved
 

@@ -7,7 +7,8 @@ from typing import Any
 from nova_uniserver.policy import prediction
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.health import judgement as policy
-from nova_uniserver.policy.health.judgement import ErrorHistory, Health, HealthSettings
+from nova_uniserver.policy.health.history import ErrorHistory
+from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.sources.base import encode_conditions
 
 _MAX_BINS = 1000
@@ -39,8 +40,8 @@ def components(
                 "first_uncorrected": history.first_uncorrected,
                 "parts": {
                     part or "(unknown)": count
-                    for part, count in policy.errors_by_part(
-                        history, now, settings
+                    for part, count in history.errors_by_part(
+                        now, settings.predictor.memory
                     ).items()
                 },
             }

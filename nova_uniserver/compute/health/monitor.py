@@ -1,16 +1,16 @@
 """Polls a host's errors and conditions, and keeps its health up to date."""
 
-import collections
 import dataclasses
 from collections.abc import Callable, Collection
 
 from nova_uniserver.compute.health.state_events import ConditionReporter
-from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.errors import Component, ErrorCount
 from nova_uniserver.policy.health import conditions, time_gaps
 from nova_uniserver.policy.health import judgement as policy
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.sources.base import add_up
 from nova_uniserver.sources.reader import PollResult
 
 # Seconds within which every source has answered again after a reset.
@@ -44,7 +44,7 @@ class Monitor:
         self._reset_parts: Collection[str] = ()
         self._reset_at = self.monotonic
         self._faults: frozenset[str] = frozenset()
-        self._unjudged = collections.Counter[tuple[Component, Severity, str]]()
+        self._unjudged: tuple[ErrorCount, ...] = ()
         self._conditions = ConditionReporter(self.executor, self.settings.probation)
 
     def poll(self, wall: float, monotonic: float) -> None:
@@ -72,7 +72,7 @@ class Monitor:
         self._conditions.report(result.conditions, monotonic)
 
     def reset(self) -> None:
-        self._unjudged.clear()
+        self._unjudged = ()
         self._reset_parts = {each.part for each in self.health.failing}
         self._reset_at = self.monotonic
         self.health = policy.reset(self.health, self.now)
@@ -92,21 +92,17 @@ class Monitor:
 
     def _judge(self, result: PollResult, elapsed: float) -> None:
         # The sources have moved on, so errors are kept until a predictor takes them.
-        for error in result.errors:
-            self._unjudged[error.component, error.severity, error.part] += error.count
-        errors = (
-            ErrorCount(c, s, n, part) for (c, s, part), n in self._unjudged.items()
-        )
+        self._unjudged = add_up((*self._unjudged, *result.errors))
         unwatched = {*result.unwatched, *(self.result or result).unwatched}
         replaced = (*result.replaced, *self._ended_by_reset(result))
         share = policy.unproven_share(self.health, unwatched, self.settings)
         self.health = judge(
             policy.postpone(self.health, share * elapsed),
-            dataclasses.replace(result, errors=tuple(errors), replaced=replaced),
+            dataclasses.replace(result, errors=self._unjudged, replaced=replaced),
             self.now,
             self.settings,
         )
-        self._unjudged.clear()
+        self._unjudged = ()
 
     def _ended_by_reset(self, result: PollResult) -> set[str]:
         """Return the parts whose conditions end now, because of an operator's reset."""

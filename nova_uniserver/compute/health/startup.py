@@ -12,6 +12,7 @@ from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.health.state_file import StateRecord
 from nova_uniserver.policy.health import judgement, time_gaps
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.suspects import Suspect
 from nova_uniserver.policy.lifecycle import Cause, State
 
 
@@ -91,22 +92,33 @@ def _resumed(
 ) -> Health:
     saved, watched_until = record.health, record.watched_until
     if watched_until is None:
-        # The first release stored neither that time nor the suspects.
+        # The first release stored neither that time nor any of these parts.
         watched_until = time_gaps.latest(saved, settings)
         if record.boot_id == boot_id:
             watched_until = max(watched_until, now)
         if saved.state is not State.RELIABLE:
-            saved = dataclasses.replace(saved, suspects=_suspects(saved))
+            saved = dataclasses.replace(
+                saved, on_probation=_on_probation(saved), suspect_parts=_suspects(saved)
+            )
     return time_gaps.resume(saved, watched_until, now, settings)
 
 
-def _suspects(saved: Health) -> tuple[judgement.SuspectPart, ...]:
-    """Return the suspects of a record of the first release, whose reason names one."""
-    suspects = [
-        judgement.SuspectPart(component)
+def _suspects(saved: Health) -> tuple[Suspect, ...]:
+    """Return the suspect parts of a record of the first release."""
+    return tuple(
+        Suspect(component, saved.part if f"({component}" in saved.reason else "", first)
+        for component, history in saved.histories.items()
+        if (first := history.first_uncorrected) is not None
+    )
+
+
+def _on_probation(saved: Health) -> tuple[judgement.ProbationPart, ...]:
+    """Return the parts on probation in such a record, whose reason names one."""
+    parts = [
+        judgement.ProbationPart(component)
         for component, history in saved.histories.items()
         if history.first_uncorrected is not None or f"({component}" in saved.reason
     ]
-    if not suspects or saved.cause in (Cause.CRASH, Cause.FENCE, Cause.STATE_LOST):
-        suspects.append(judgement.UNKNOWN)
-    return tuple(suspects)
+    if not parts or saved.cause in (Cause.CRASH, Cause.FENCE, Cause.STATE_LOST):
+        parts.append(judgement.UNKNOWN)
+    return tuple(parts)

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Collection, Iterable
 
 from nova_uniserver.policy.errors import Component, Condition
-from nova_uniserver.policy.health import judgement
-from nova_uniserver.policy.health.judgement import Health, HealthSettings, SuspectPart
+from nova_uniserver.policy.health import cells, judgement
+from nova_uniserver.policy.health.judgement import Health, HealthSettings, ProbationPart
 from nova_uniserver.policy.lifecycle import Cause
 
 
@@ -25,46 +25,52 @@ def observe(
 
     Only failing conditions change the state, and only a replacement is a repair.
     """
+    if named := set(replaced) - {""}:
+        health = dataclasses.replace(
+            health,
+            suspect_parts=tuple(e for e in health.suspect_parts if e.part not in named),
+            faults=cells.without_parts(health.faults, named),
+        )
     found = {identity(each): each for each in conditions if each.failing}
     # A condition keeps its first detail, because that can change at every poll.
     kept = [each for each in health.failing if identity(each) in found]
     known = set(map(identity, kept))
     failing = (*kept, *(each for key, each in found.items() if key not in known))
     ended = [each for each in _parts(health.failing) if each not in _parts(failing)]
-    gone = {each for each in (*ended, *health.suspects) if each.part in replaced}
+    gone = {each for each in (*ended, *health.on_probation) if each.part in replaced}
     if failing == health.failing and not gone:
         return health
     health = _forget_replaced(dataclasses.replace(health, failing=failing), gone)
     for part in ended:
         if part not in gone:
             health = _put_on_probation(health, part, now + settings.probation)
-    if health.suspects:
+    if health.on_probation:
         return health
     if failing:
         return judgement.held_by_condition(health, now)
     return judgement.improve(health, Cause.REPAIR, now, settings)
 
 
-def _parts(conditions: Iterable[Condition]) -> list[SuspectPart]:
-    return [SuspectPart(each.component, each.part) for each in conditions]
+def _parts(conditions: Iterable[Condition]) -> list[ProbationPart]:
+    return [ProbationPart(each.component, each.part) for each in conditions]
 
 
-def _put_on_probation(health: Health, part: SuspectPart, ends: float) -> Health:
-    """Keep suspecting a part that was failing, and is still there."""
+def _put_on_probation(health: Health, part: ProbationPart, ends: float) -> Health:
+    """Begin the probation of a part that was failing, and is still there."""
     if health.cause is Cause.CONDITION:
         reason = f"a part was failing ({part.component} {part.part!r})"
         health = dataclasses.replace(health, reason=reason, part=part.part)
     ends = max(health.probation_ends, ends)
-    return judgement.add_suspect(health, part).with_probation_end(ends)
+    return judgement.add_to_probation(health, part).with_probation_end(ends)
 
 
-def _forget_replaced(health: Health, replaced: Collection[SuspectPart]) -> Health:
+def _forget_replaced(health: Health, replaced: Collection[ProbationPart]) -> Health:
     """Forget the errors of parts that have been replaced."""
-    suspects = tuple(each for each in health.suspects if each not in replaced)
-    cleared = {each.component for each in replaced} - {s.component for s in suspects}
+    left = tuple(each for each in health.on_probation if each not in replaced)
+    cleared = {each.component for each in replaced} - {s.component for s in left}
     return dataclasses.replace(
         health,
         histories={c: h for c, h in health.histories.items() if c not in cleared},
         part="" if any(each.part == health.part for each in replaced) else health.part,
-        suspects=suspects,
+        on_probation=left,
     )

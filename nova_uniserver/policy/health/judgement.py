@@ -2,18 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nova_uniserver.policy import lifecycle, prediction
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
+from nova_uniserver.policy.health import cells, suspects
+from nova_uniserver.policy.health.cells import FaultMap
+from nova_uniserver.policy.health.history import MAX_PARTS, ErrorHistory
+from nova_uniserver.policy.health.suspects import Suspect
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.prediction import Sample
-
-# Closer samples are merged, so that a storm's history is bounded at any poll rate.
-SAMPLES_PER_BIN = 60
-# Of each component, so many parts with the most errors are remembered.
-MAX_PARTS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +26,8 @@ class HealthSettings:
     uncorrected_probation: float
     #: How many errors of a component weigh as one. 1 for those not named.
     tolerances: Mapping[Component, float] = dataclasses.field(default_factory=dict)
+    #: The most pages to retire. 0 on a host that does not retire any.
+    max_pages: int = 0
 
     @property
     def longest_probation(self) -> float:
@@ -38,18 +39,7 @@ class HealthSettings:
         return max(self.predictor.memory, self.storm_bins * self.bin_width)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class ErrorHistory:
-    """The recent errors of one component."""
-
-    samples: tuple[Sample, ...] = ()
-    #: Kept until the host is Reliable again.
-    first_uncorrected: float | None = None
-    #: Those of the samples' errors that have a part, about one sample for each bin.
-    parts: Mapping[str, tuple[Sample, ...]] = dataclasses.field(default_factory=dict)
-
-
-class SuspectPart(NamedTuple):
+class ProbationPart(NamedTuple):
     """A part for which the host serves its probation."""
 
     #: None if that is not known, as after a crash.
@@ -57,7 +47,7 @@ class SuspectPart(NamedTuple):
     part: str = ""
 
 
-UNKNOWN = SuspectPart(None)
+UNKNOWN = ProbationPart(None)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -75,9 +65,12 @@ class Health:
     #: The part whose errors keep it from being Reliable, if the source named it.
     part: str = ""
     #: Empty unless it serves a probation.
-    suspects: tuple[SuspectPart, ...] = ()
+    on_probation: tuple[ProbationPart, ...] = ()
     #: The host is not Reliable while it has any.
     failing: tuple[Condition, ...] = ()
+    #: These two outlast a probation. Only a replacement or a reset clears them.
+    suspect_parts: tuple[Suspect, ...] = ()
+    faults: FaultMap = dataclasses.field(default_factory=FaultMap)
 
     @property
     def part_to_replace(self) -> str:
@@ -86,18 +79,23 @@ class Health:
     # Most polls make both changes, and dataclasses.replace takes three times as long.
     def with_histories(self, histories: Mapping[Component, ErrorHistory]) -> "Health":
         head = self.state, self.since, self.cause, self.reason
-        tail = self.part, self.suspects, self.failing
-        return Health(*head, self.probation_ends, histories, *tail)
+        tail = self.part, self.on_probation, self.failing
+        lasting = self.suspect_parts, self.faults
+        return Health(*head, self.probation_ends, histories, *tail, *lasting)
 
     def with_probation_end(self, probation_ends: float) -> "Health":
         head = self.state, self.since, self.cause, self.reason
-        tail = self.part, self.suspects, self.failing
-        return Health(*head, probation_ends, self.histories, *tail)
+        tail = self.part, self.on_probation, self.failing
+        lasting = self.suspect_parts, self.faults
+        return Health(*head, probation_ends, self.histories, *tail, *lasting)
+
+    def without_probation(self) -> "Health":
+        return dataclasses.replace(self, probation_ends=0.0, part="", on_probation=())
 
 
 class _Finding(NamedTuple):
     evidence: str
-    suspect: SuspectPart
+    where: ProbationPart
 
 
 def start(
@@ -116,7 +114,7 @@ def start(
     """
     state = previous.state if previous else State.RELIABLE
     # The reboot of a host with a failing part may be for its repair.
-    on_probation = previous is not None and bool(previous.suspects)
+    on_probation = previous is not None and bool(previous.on_probation)
     facts = {
         # A restart of the service must not count an old fence again.
         Cause.FENCE: fenced and (rebooted or not on_probation),
@@ -135,7 +133,7 @@ def start(
     if state is State.UNAVAILABLE:
         after = before.with_probation_end(after.probation_ends)
     if row.cause in (Cause.FENCE, Cause.STATE_LOST, Cause.CRASH):
-        return add_suspect(after, UNKNOWN)
+        return add_to_probation(after, UNKNOWN)
     return after
 
 
@@ -164,7 +162,7 @@ def recover(
             reason=reason,
             part=part,
         )
-    return add_suspect(health, UNKNOWN).with_probation_end(
+    return add_to_probation(health, UNKNOWN).with_probation_end(
         now + settings.longest_probation
     )
 
@@ -188,13 +186,33 @@ def held_by_condition(health: Health, now: float) -> Health:
     row, first = _row(State.RELIABLE, Cause.CONDITION), health.failing[0]
     evidence = _finding(first.component, first.part, f": {first.detail}").evidence
     since = health.since if health.state is row.target else now
-    head = row.target, since, row.cause, f"{row.when} ({evidence})"
-    return Health(*head, histories=health.histories, failing=health.failing)
+    return dataclasses.replace(
+        health.without_probation(),
+        state=row.target,
+        since=since,
+        cause=row.cause,
+        reason=f"{row.when} ({evidence})",
+    )
+
+
+def after_retiring(
+    health: Health, address: int, refusal: str, now: float, settings: HealthSettings
+) -> Health:
+    """Return the health after an attempt to retire a page. A success has no refusal.
+
+    Only a page's first refusal counts. After it, each error in the page does.
+    """
+    page = next((each for each in health.faults.pages if each.address == address), None)
+    if not page or page.refused == bool(refusal):
+        return health
+    faults = cells.with_refusal(health.faults, address, refused=bool(refusal))
+    health = dataclasses.replace(health, faults=faults)
+    return _page_in_use(health, page, refusal, now, settings) if refusal else health
 
 
 def postpone(health: Health, seconds: float) -> Health:
     """Return the health with its probation extended by these seconds."""
-    if not (health.suspects and seconds):
+    if not (health.on_probation and seconds):
         return health
     return health.with_probation_end(health.probation_ends + seconds)
 
@@ -204,13 +222,13 @@ def unproven_share(
 ) -> float:
     """Return the share of time that does not count towards the probation.
 
-    No time counts while a suspect component is unwatched. If the host has crashed and
-    is blind for memory, the crash may have been an uncorrected error. Its probation
-    is then stretched to uncorrected_probation.
+    No time counts while a component on probation is unwatched. If the host has crashed
+    and is blind for memory, the crash may have been an uncorrected error. Its
+    probation is then stretched to uncorrected_probation.
     """
-    if any(each.component in unwatched for each in health.suspects):
+    if any(each.component in unwatched for each in health.on_probation):
         return 1.0
-    if UNKNOWN in health.suspects and Component.MEMORY in unwatched:
+    if UNKNOWN in health.on_probation and Component.MEMORY in unwatched:
         return max(0.0, 1 - settings.probation / settings.uncorrected_probation)
     return 0.0
 
@@ -219,28 +237,29 @@ def observe(
     health: Health, errors: Iterable[ErrorCount], now: float, settings: HealthSettings
 ) -> Health:
     """Return the health after one poll's new errors."""
-    new_errors = [error for error in errors if error.count > 0]
+    new_errors: Sequence[ErrorCount] = [each for each in errors if each.count > 0]
     if not new_errors and health.state is State.RELIABLE:
         return health
     health = _drop_old_samples(_rewind(health, now, settings), now, settings)
-    health = _record(health, new_errors, now, settings)
+    in_use = None
+    if new_errors:
+        health, new_errors, in_use = _record(health, new_errors, now, settings)
     predictions = {
         component: predict(health, component, now, settings)
         for component in health.histories
     }
-    findings, suspects = _findings(health, new_errors, predictions, now, settings)
-    # Errors count against a host with a failing part as they do against any other.
-    source = State.RELIABLE if health.cause is Cause.CONDITION else health.state
-    row = lifecycle.transition(source, *findings)
-    if row:
+    findings, parts = _findings(health, new_errors, predictions, now, settings)
+    if row := _worsening(health, *findings):
         health = _enter(health, row, now, settings, findings[row.cause])
+    if in_use:
+        health = _page_in_use(health, *in_use, now, settings)
     if health.state is State.RELIABLE:
         return health
-    for suspect in suspects:
-        health = add_suspect(health, suspect)
+    for each in parts:
+        health = add_to_probation(health, each)
     # A host may be Unreliable first, from a crash, and show its bad part afterwards.
     for cause in (Cause.RISK, Cause.UNCORRECTED):
-        part = findings[cause].suspect.part if cause in findings else ""
+        part = findings[cause].where.part if cause in findings else ""
         if part and (cause is Cause.UNCORRECTED or not health.part):
             health = dataclasses.replace(health, part=part)
     return _serve_probation(health, findings, predictions, now, settings)
@@ -252,20 +271,14 @@ def predict(
     samples = health.histories.get(component, ErrorHistory()).samples
     if (tolerance := settings.tolerances.get(component, 1)) != 1:
         samples = tuple(Sample(time, n / tolerance) for time, n in samples)
+    if component is Component.MEMORY and (by_cell := _cell_predictor(settings)):
+        return by_cell(samples, health.faults.cells, now)
     return settings.predictor.predict(samples, now)
 
 
-def errors_by_part(
-    history: ErrorHistory, now: float, settings: HealthSettings
-) -> dict[str, float]:
-    """Return the recent errors of each part. Those of no known part are under ""."""
-
-    def total(samples: tuple[Sample, ...]) -> float:
-        return sum(count for _, count in _recent(samples, now, settings))
-
-    counts = {part: total(samples) for part, samples in history.parts.items()}
-    counts[""] = total(history.samples) - sum(counts.values())
-    return {part: count for part, count in counts.items() if count > 0}
+def has_new_cells(health: Health, now: float, settings: HealthSettings) -> bool:
+    """Return whether a cell had its first error recently enough to carry a risk."""
+    return any(now - each.first < settings.memory for each in health.faults.cells)
 
 
 def stable_until(health: Health, now: float, settings: HealthSettings) -> float:
@@ -280,7 +293,30 @@ def stable_until(health: Health, now: float, settings: HealthSettings) -> float:
         return health.probation_ends - settings.probation
     if any(history.samples for history in health.histories.values()):
         return now
-    return health.probation_ends
+    return now if has_new_cells(health, now, settings) else health.probation_ends
+
+
+def _cell_predictor(
+    settings: HealthSettings,
+) -> Callable[..., prediction.Prediction] | None:
+    return getattr(settings.predictor, "predict_cells", None)
+
+
+def _worsening(health: Health, *causes: Cause) -> lifecycle.Transition | None:
+    """Return the transition for these causes, which a failing part does not hide."""
+    source = State.RELIABLE if health.cause is Cause.CONDITION else health.state
+    return lifecycle.transition(source, *causes)
+
+
+def _page_in_use(
+    health: Health, page: cells.Page, why: str, now: float, settings: HealthSettings
+) -> Health:
+    """Begin a probation, or begin it again, because a page cannot be retired."""
+    found = _finding(Component.MEMORY, page.part, f": page {page.address:#x}, {why}")
+    if row := _worsening(health, Cause.PAGE_IN_USE):
+        health = _enter(health, row, now, settings, found)
+    ends = max(health.probation_ends, now + settings.probation)
+    return add_to_probation(health, found.where).with_probation_end(ends)
 
 
 def _serve_probation(
@@ -337,76 +373,42 @@ def _drop_old_samples(health: Health, now: float, settings: HealthSettings) -> H
 
 
 def _record(
-    health: Health, new_errors: list[ErrorCount], now: float, settings: HealthSettings
-) -> Health:
-    if not new_errors:
-        return health
-    histories = dict(health.histories)
-    for error in new_errors:
+    health: Health, errors: Sequence[ErrorCount], now: float, settings: HealthSettings
+) -> tuple[Health, Sequence[ErrorCount], cells.PageInUse | None]:
+    """Remember the errors. Also return those that count, and a page that is in use."""
+    faults, news, in_use = cells.observe(health.faults, errors, now, settings.max_pages)
+    suspect_parts = suspects.observe(health.suspect_parts, errors, now)
+    if faults is not health.faults or suspect_parts != health.suspect_parts:
+        health = dataclasses.replace(health, faults=faults, suspect_parts=suspect_parts)
+    counted = news if _cell_predictor(settings) else errors
+    histories, memory = dict(health.histories), settings.predictor.memory
+    for error in counted:
         history = histories.get(error.component, ErrorHistory())
-        samples = history.samples
-        first = history.first_uncorrected
-        parts = history.parts
-        if error.severity is Severity.UNCORRECTED:
-            first = now if first is None else first
-        else:
-            grain = settings.bin_width / SAMPLES_PER_BIN
-            samples = _add(samples, error.count, now, grain)
-            if parts or error.part:
-                parts = _by_part(history, error, now, settings)
-        histories[error.component] = ErrorHistory(samples, first, parts)
-    return health.with_histories(histories)
-
-
-def _add(
-    samples: tuple[Sample, ...], count: int, now: float, grain: float
-) -> tuple[Sample, ...]:
-    if samples and now - samples[-1].time < grain:
-        return (*samples[:-1], Sample(samples[-1].time, samples[-1].errors + count))
-    return (*samples, Sample(now, count))
-
-
-def _by_part(
-    history: ErrorHistory, error: ErrorCount, now: float, settings: HealthSettings
-) -> dict[str, tuple[Sample, ...]]:
-    parts = {
-        part: kept
-        for part, samples in history.parts.items()
-        if (kept := _recent(samples, now, settings))
-    }
-    if error.part:
-        own = parts.get(error.part, ())
-        parts[error.part] = _add(own, error.count, now, settings.bin_width)
-    ranked = sorted(parts, key=lambda part: -sum(n for _, n in parts[part]))
-    return {part: parts[part] for part in ranked[:MAX_PARTS]}
-
-
-def _recent(
-    samples: tuple[Sample, ...], now: float, settings: HealthSettings
-) -> tuple[Sample, ...]:
-    return tuple(s for s in samples if abs(now - s.time) < settings.predictor.memory)
+        history = history.with_error(error, now, settings.bin_width, memory)
+        histories[error.component] = history
+    return health.with_histories(histories), counted, in_use
 
 
 def _findings(
     health: Health,
-    new_errors: list[ErrorCount],
+    new_errors: Sequence[ErrorCount],
     predictions: Mapping[Component, prediction.Prediction],
     now: float,
     settings: HealthSettings,
-) -> tuple[dict[Cause, _Finding], list[SuspectPart]]:
-    """Return the causes for a worse state, with their evidence, and all suspects.
+) -> tuple[dict[Cause, _Finding], list[ProbationPart]]:
+    """Return the causes for a worse state, with their evidence, and their parts.
 
     A moving average goes on rising for hours after one burst, so only
     components with new errors can worsen the state.
     """
     findings: dict[Cause, _Finding] = {}
-    suspects: list[SuspectPart] = []
+    parts: list[ProbationPart] = []
     for error in new_errors:
         history = health.histories[error.component]
         if error.severity is Severity.UNCORRECTED:
             assert history.first_uncorrected is not None
             found = _finding(error.component, error.part)
-            suspects.append(found.suspect)
+            parts.append(found.where)
             # Of two errors in one poll, prefer the one that names its part.
             if error.part or Cause.UNCORRECTED not in findings:
                 findings[Cause.UNCORRECTED] = found
@@ -415,33 +417,35 @@ def _findings(
             continue
         predicted = predictions[error.component]
         risk, case = predicted.risk, predicted.case
-        parts = errors_by_part(history, now, settings) if history.parts else {}
-        worst = max(parts, key=parts.__getitem__, default="")
+        worst = predicted.part or ""
+        if predicted.part is None and history.parts:
+            counts = history.errors_by_part(now, settings.predictor.memory)
+            worst = max(counts, key=counts.__getitem__, default="")
         evidence = _finding(error.component, worst, f": {case}, risk {risk:.3g}")
         if risk >= settings.unreliable_threshold:
             findings[Cause.RISK] = evidence
-            suspects.append(evidence.suspect)
+            parts.append(evidence.where)
         if risk >= settings.unavailable_threshold and all(
             prediction.bin_counts(
                 history.samples, now, settings.bin_width, settings.storm_bins
             )
         ):
             findings[Cause.STORM] = evidence
-    return findings, suspects
+    return findings, parts
 
 
 def _finding(component: Component, part: str, details: str = "") -> _Finding:
     name = f"{component} {part!r}" if part else component
-    return _Finding(name + details, SuspectPart(component, part))
+    return _Finding(name + details, ProbationPart(component, part))
 
 
-def add_suspect(health: Health, suspect: SuspectPart) -> Health:
-    """Add a suspect. Beyond MAX_PARTS, only its component is kept."""
-    if len(health.suspects) >= MAX_PARTS:
-        suspect = SuspectPart(suspect.component)
-    if suspect in health.suspects:
+def add_to_probation(health: Health, part: ProbationPart) -> Health:
+    """Add a part to the probation. Beyond MAX_PARTS, only its component is kept."""
+    if len(health.on_probation) >= MAX_PARTS:
+        part = ProbationPart(part.component)
+    if part in health.on_probation:
         return health
-    return dataclasses.replace(health, suspects=(*health.suspects, suspect))
+    return dataclasses.replace(health, on_probation=(*health.on_probation, part))
 
 
 def _row(source: State, cause: Cause) -> lifecycle.Transition:
@@ -463,8 +467,13 @@ def _enter(
             component: dataclasses.replace(history, first_uncorrected=None)
             for component, history in health.histories.items()
         }
-        return Health(row.target, now, row.cause, reason, histories=histories)
-    ends = max(health.probation_ends, now + settings.probation)
-    part = (finding.suspect.part if finding else "") or health.part
-    tail = part, health.suspects, health.failing
-    return Health(row.target, now, row.cause, reason, ends, health.histories, *tail)
+        health = dataclasses.replace(
+            health.without_probation(), histories=histories, failing=()
+        )
+    else:
+        ends = max(health.probation_ends, now + settings.probation)
+        part = (finding.where.part if finding else "") or health.part
+        health = dataclasses.replace(health, probation_ends=ends, part=part)
+    return dataclasses.replace(
+        health, state=row.target, since=now, cause=row.cause, reason=reason
+    )

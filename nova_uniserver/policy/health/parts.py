@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
-from nova_uniserver.policy.health import judgement
-from nova_uniserver.policy.health.judgement import ErrorHistory, Health, HealthSettings
+from nova_uniserver.policy.health.history import ErrorHistory
+from nova_uniserver.policy.health.judgement import Health, HealthSettings
 
 #: The most reports that a host publishes, and the most characters of a text in one.
 MAX_REPORTS, _LONGEST = 32, 200
@@ -56,7 +56,7 @@ def follow(
         found[names] = dataclasses.replace(
             known.get(names, first), failing=each.failing, detail=each.detail[:_LONGEST]
         )
-    for component, part in health.suspects:
+    for component, part in health.on_probation:
         if component:
             last = known.get((component, part[:_LONGEST], ""))
             report = _errors(last, component, part, health, errors, now, settings)
@@ -85,7 +85,8 @@ def _errors(
     else:
         history = health.histories.get(component, ErrorHistory())
         samples = history.parts.get(part, ()) if part else history.samples
-        corrected = round(judgement.errors_by_part(history, now, settings).get(part, 0))
+        counts = history.errors_by_part(now, settings.predictor.memory)
+        corrected = round(counts.get(part, 0))
         since = min([now, *(each.time for each in samples)])
         last = PartReport(component, part[:_LONGEST], since=since)
     return dataclasses.replace(

@@ -1,5 +1,6 @@
 """The built-in predictors, which turn recent errors into a risk."""
 
+import collections
 import dataclasses
 import enum
 import itertools
@@ -7,7 +8,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from nova_uniserver.policy.prediction import Prediction, Sample, bin_counts
+from nova_uniserver.policy.prediction import Cell, Prediction, Sample, bin_counts
 
 # A line is flat if it moves by at most this share of its mean from end to end.
 FLAT_SHARE = 0.1
@@ -112,6 +113,49 @@ class Bucket:
             return Prediction(max(risk, self.full_risk), "a full bucket")
         case = f"a bucket {level / self.capacity:.0%} full" if level else "no errors"
         return Prediction(min(risk, math.nextafter(self.full_risk, 0)), case)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """Tells one bad cell from errors that spread. Without places it is its trend."""
+
+    trend: Trend
+    #: Fills with the new cells of one part.
+    new_cells: Bucket
+
+    @property
+    def memory(self) -> float:
+        return max(self.trend.memory, self.new_cells.memory)
+
+    def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
+        return self.trend.predict(samples, now)
+
+    def predict_cells(
+        self, samples: Sequence[Sample], cells: Sequence[Cell], now: float
+    ) -> Prediction:
+        trend = self.trend.predict(samples, now)
+        by_part = collections.defaultdict[str, list[Cell]](list)
+        for cell in cells:
+            if now - cell.first < self.new_cells.memory:
+                by_part[cell.part].append(cell)
+        new = max(by_part.values(), key=len, default=[])
+        if len(new) < self.new_cells.capacity:
+            return trend
+        risk = self.new_cells.predict([Sample(now, len(new))], now).risk
+        case = f"errors in {len(new)} new cells{_extent(new)}"
+        return Prediction(max(risk, trend.risk), case, trend.slope, new[0].part)
+
+
+def _extent(cells: Sequence[Cell]) -> str:
+    """Return the words for the smallest structure that holds all of these cells."""
+    places = [each.place for each in cells]
+    if any(each.row is None for each in places) or len({e.bank for e in places}) > 1:
+        return ""
+    if len({each.row for each in places}) == 1:
+        return " of one row"
+    if places[0].column is not None and len({each.column for each in places}) == 1:
+        return " of one column"
+    return " of one bank" if places[0].bank else ""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,9 @@ has passed. Whenever the wall clock jumps, all of the health's times jump with i
 
 import dataclasses
 
-from nova_uniserver.policy.health.judgement import ErrorHistory, Health, HealthSettings
+from nova_uniserver.policy.health.cells import FaultMap
+from nova_uniserver.policy.health.history import ErrorHistory
+from nova_uniserver.policy.health.judgement import Health, HealthSettings, has_new_cells
 from nova_uniserver.policy.prediction import Sample
 
 #: A clock that is before this, in 2001, is not followed: older times would be negative.
@@ -35,7 +37,11 @@ def shift(health: Health, seconds: float) -> Health:
         for component, history in health.histories.items()
     }
     ends = health.probation_ends and _moved(health.probation_ends, seconds)
-    return health.with_histories(histories).with_probation_end(ends)
+    cells = (e._replace(first=_moved(e.first, seconds)) for e in health.faults.cells)
+    faults = FaultMap(tuple(cells), health.faults.pages)
+    return dataclasses.replace(
+        health, histories=histories, probation_ends=ends, faults=faults
+    )
 
 
 def resume(
@@ -66,7 +72,9 @@ def latest(health: Health, settings: HealthSettings) -> float:
 
 def is_ageing(health: Health, now: float, settings: HealthSettings) -> bool:
     """Return whether time alone still changes the health, after now."""
-    return bool(health.suspects) or any(
+    if health.on_probation or has_new_cells(health, now, settings):
+        return True
+    return any(
         history.samples and now - history.samples[-1].time < settings.memory
         for history in health.histories.values()
     )

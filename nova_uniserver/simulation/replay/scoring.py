@@ -5,11 +5,11 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from nova_uniserver.policy.errors import Component, Severity
-from nova_uniserver.policy.health import judgement
+from nova_uniserver.policy.errors import Component, ErrorCount, Place, Severity
+from nova_uniserver.policy.health import cells, judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.replay.errorlog import Entry, Log
 
@@ -20,11 +20,22 @@ class ReplayVerdict(NamedTuple):
     holds_until: float
 
 
+class Foresight(NamedTuple):
+    """What a host knew at the tick before a failure."""
+
+    #: Each of the failure's errors is in a retired page or row.
+    retired: bool = False
+    suspect: bool = False
+
+
 class FlagRule(Protocol):
     """Decides at each tick of a log whether one host is flagged."""
 
     def poll(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
         """Return the verdict, given the entries since the last poll."""
+
+    def foresight(self, errors: Sequence[ErrorCount]) -> Foresight:
+        """Return what is known about these errors, which the next poll will bring."""
 
 
 class LifecycleRule:
@@ -33,6 +44,7 @@ class LifecycleRule:
     def __init__(self, settings: judgement.HealthSettings) -> None:
         self._settings = settings
         self._health = judgement.start(None, 0.0, settings)
+        self._addresses: dict[tuple[str, Place], int] = {}
 
     @property
     def state(self) -> State:
@@ -43,12 +55,27 @@ class LifecycleRule:
         return found.risk
 
     def poll(self, entries: Sequence[Entry], now: float) -> ReplayVerdict:
-        errors = [error for _, errors in entries for error in errors]
+        errors = [self._addressed(each) for _, errors in entries for each in errors]
         self._health = judgement.observe(self._health, errors, now, self._settings)
         return ReplayVerdict(
             self._health.state is not State.RELIABLE,
             judgement.stable_until(self._health, now, self._settings),
         )
+
+    def foresight(self, errors: Sequence[ErrorCount]) -> Foresight:
+        faults = self._health.faults
+        retired = all(cells.is_retired(faults, self._addressed(e)) for e in errors)
+        return Foresight(retired, bool(self._health.suspect_parts))
+
+    def _addressed(self, error: ErrorCount) -> ErrorCount:
+        """Give a cell without an address a page of its own, beyond all memory."""
+        place = error.place
+        if not place or place.address is not None or None in (place.row, place.column):
+            return error
+        free = 2**63 + len(self._addresses) * cells.PAGE_SIZE
+        address = self._addresses.setdefault((error.part, place), free)
+        place = dataclasses.replace(place, address=address)
+        return dataclasses.replace(error, place=place)
 
 
 TICK = 600
@@ -64,6 +91,10 @@ class Score:
     flagged_share: float
     #: None if no failure was caught.
     median_lead: float | None
+    #: Failures that were not caught, but are in a page or row that was retired.
+    avoided: int = 0
+    #: Failures on a host that had a suspect part.
+    on_suspect: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,15 +124,19 @@ def score(
 ) -> Score:
     """Score a rule, with a new instance for each host. progress gets the count."""
     ticks = _ticks(log)
-    failure_count = alarm_count = flagged_ticks = 0
+    failure_count = alarm_count = flagged_ticks = avoided = on_suspect = 0
     leads: list[float] = []
     for done, entries in enumerate(log.values(), 1):
-        alarms = list(_alarms(entries, new_rule(), ticks))
-        failures = list(_failures(entries))
+        alarms, failures = _play(entries, new_rule(), ticks)
         failure_count += len(failures)
         alarm_count += len(alarms)
         flagged_ticks += sum(map(len, alarms))
-        leads += _leads(failures, alarms, ticks)
+        for time, known in failures.items():
+            on_suspect += known.suspect
+            if (lead := _lead(time, alarms, ticks)) is not None:
+                leads.append(lead)
+            else:
+                avoided += known.retired
         if progress:
             progress(done)
     return Score(
@@ -110,6 +145,8 @@ def score(
         alarms=alarm_count,
         flagged_share=flagged_ticks / (ticks.count * len(log)),
         median_lead=statistics.median(leads) if leads else None,
+        avoided=avoided,
+        on_suspect=on_suspect,
     )
 
 
@@ -136,41 +173,52 @@ def _ticks(log: Log) -> _Ticks:
     return _Ticks(first, int((last - first) // TICK) + 1)
 
 
-def _failures(entries: Sequence[Entry]) -> Iterator[float]:
+def _failures(entries: Sequence[Entry]) -> dict[float, list[ErrorCount]]:
+    """Return the time of each failure, with the uncorrected errors at that time."""
+    found: dict[float, list[ErrorCount]] = {}
     previous = -math.inf
     for time, errors in entries:
-        if any(error.severity is Severity.UNCORRECTED for error in errors):
-            if time - previous > FAILURE_GAP:
-                yield time
+        if lost := [each for each in errors if each.severity is Severity.UNCORRECTED]:
+            if time - previous > FAILURE_GAP or time in found:
+                found.setdefault(time, []).extend(lost)
             previous = time
+    return found
 
 
-def _alarms(entries: Sequence[Entry], rule: FlagRule, ticks: _Ticks) -> Iterator[range]:
-    """Yield each run of flagged ticks. Ticks that change nothing are skipped."""
-    unseen = collections.deque(entries)
+def _play(
+    entries: Sequence[Entry], rule: FlagRule, ticks: _Ticks
+) -> tuple[list[range], dict[float, Foresight]]:
+    """Return each run of flagged ticks, and what was known before each failure.
+
+    Ticks that change nothing are skipped.
+    """
+    unseen, failures = collections.deque(entries), _failures(entries)
+    alarms, known = [], dict[float, Foresight]()
     tick, start = 0, None
-    while tick < ticks.count:
+    while True:
         new = []
         while unseen and ticks.next_from(unseen[0][0]) <= tick:
             new.append(unseen.popleft())
+        known |= {t: rule.foresight(failures[t]) for t, _ in new if t in failures}
+        if tick >= ticks.count:
+            break
         flagged, holds_until = rule.poll(new, ticks.time(tick))
         if flagged and start is None:
             start = tick
         elif not flagged and start is not None:
-            yield range(start, tick)
+            alarms.append(range(start, tick))
             start = None
         next_entry = unseen[0][0] if unseen else math.inf
         tick = max(tick + 1, ticks.next_from(min(holds_until, next_entry)))
     if start is not None:
-        yield range(start, ticks.count)
+        alarms.append(range(start, ticks.count))
+    return alarms, known
 
 
-def _leads(
-    failures: Sequence[float], alarms: Sequence[range], ticks: _Ticks
-) -> Iterator[float]:
-    """Yield for each caught failure the seconds since its alarm began."""
-    for time in failures:
-        before = ticks.next_from(time) - 1
-        begun = bisect.bisect_right(alarms, before, key=lambda alarm: alarm.start)
-        if begun and before in alarms[begun - 1]:
-            yield time - ticks.time(alarms[begun - 1].start)
+def _lead(time: float, alarms: Sequence[range], ticks: _Ticks) -> float | None:
+    """Return the seconds since the start of the alarm that caught a failure."""
+    before = ticks.next_from(time) - 1
+    begun = bisect.bisect_right(alarms, before, key=lambda alarm: alarm.start)
+    if begun and before in alarms[begun - 1]:
+        return time - ticks.time(alarms[begun - 1].start)
+    return None

@@ -10,7 +10,7 @@ from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.health import startup, state_file
 from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
-from nova_uniserver.policy.health.judgement import ErrorHistory
+from nova_uniserver.policy.health.history import ErrorHistory
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.prediction import Sample
 from nova_uniserver.policy.scheduling.placement import HostStatus

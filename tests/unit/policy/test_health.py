@@ -8,6 +8,7 @@ import pytest
 from nova_uniserver import conf
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import judgement
+from nova_uniserver.policy.health.history import SAMPLES_PER_BIN
 from nova_uniserver.policy.lifecycle import Cause, State
 
 HOUR, DAY = 3600, 86400
@@ -195,7 +196,7 @@ class TestWorsening:
         host = Host(dataclasses.replace(SETTINGS, bin_width=6 * HOUR, storm_bins=1))
         host.storm(2 * DAY)
         samples = host.health.histories[Component.MEMORY].samples
-        assert len(samples) <= 4 * judgement.SAMPLES_PER_BIN
+        assert len(samples) <= 4 * SAMPLES_PER_BIN
         assert sum(sample.errors for sample in samples) == 10 * DAY / POLL
 
 

@@ -15,6 +15,7 @@ WAYS_OUT: dict[State | None, dict[Cause, State]] = {
     },
     RELIABLE: {
         Cause.RISK: UNRELIABLE,
+        Cause.PAGE_IN_USE: UNRELIABLE,
         Cause.CONDITION: UNRELIABLE,
         Cause.UNCORRECTED: UNRELIABLE,
         Cause.STORM: UNAVAILABLE,

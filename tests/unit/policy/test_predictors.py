@@ -9,7 +9,7 @@ from nova_uniserver.policy.health.predictors import FlipFlop
 from nova_uniserver.policy.lifecycle import State
 
 HOUR = 3600
-NAMES = ("trend", "bucket", "flipflop")
+NAMES = ("spread", "trend", "bucket", "flipflop")
 
 
 def after(predictor, polls, component=Component.MEMORY):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nova_uniserver.policy.errors import Severity
 from nova_uniserver.simulation.replay.errorlog import Entry
-from nova_uniserver.simulation.replay.scoring import ReplayVerdict
+from nova_uniserver.simulation.replay.scoring import Foresight, ReplayVerdict
 
 
 class PlainRule:
@@ -28,3 +28,6 @@ class PlainRule:
         if self._total < self._errors:
             return ReplayVerdict(False, math.inf)
         return ReplayVerdict(True, self._expiries[0][0])
+
+    def foresight(self, errors):
+        return Foresight()

@@ -1,0 +1,14 @@
+"""Options for retiring pages of memory."""
+
+from nova_uniserver.conf.types import whole
+
+GROUP = "uniserver_pages"
+OPTS = [
+    whole(
+        "max_pages",
+        64,
+        (0, 1024),
+        "The most pages of memory that a host takes out of use. If one more is due, "
+        "the host becomes Unreliable. With 0 it retires none.",
+    ),
+]
