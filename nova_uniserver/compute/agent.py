@@ -149,6 +149,7 @@ class HostAgent:
             settings.disks.name,
             settings.verifies_images,
             path,
+            suspect=bool(health.suspect_parts),
         )
         summary = HostSummary(
             status,

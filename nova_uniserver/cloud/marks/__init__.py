@@ -51,6 +51,7 @@ _FIELDS = (
     "store",
     "verifies_images",
     "storage",
+    "suspect",
 )
 _STATS = [f"uniserver_{name}" for name in _FIELDS]
 
@@ -137,6 +138,7 @@ def stats(status: HostStatus) -> dict[str, str]:
         "uniserver_dry_run": str(status.dry_run),
         "uniserver_store": status.store,
         "uniserver_storage": status.storage.value,
+        "uniserver_suspect": str(status.suspect),
     }
 
 
@@ -150,7 +152,7 @@ def status(stats: Mapping[str, str] | None) -> HostStatus:
 # The scheduler reads every host for every request, and most are alike.
 @functools.lru_cache(1024)
 def _status(*values: str | None) -> HostStatus:
-    state, margins, blind, dry_run, store, verifies, storage = values
+    state, margins, blind, dry_run, store, verifies, storage, suspect = values
     paths = {None: StoragePath.OK} | {each.value: each for each in StoragePath}
     return HostStatus(
         {each.value: each for each in State}.get(state or "", State.UNRELIABLE),
@@ -160,4 +162,5 @@ def _status(*values: str | None) -> HostStatus:
         store=store or "",
         verifies_images=None if verifies is None else verifies != "False",
         storage=paths.get(storage, StoragePath.LOST),
+        suspect=suspect not in (None, "False"),
     )

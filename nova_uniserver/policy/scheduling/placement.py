@@ -41,6 +41,8 @@ class HostStatus:
     #: Whether it refuses an unsigned image, such as a snapshot. None if unknown.
     verifies_images: bool | None = None
     storage: StoragePath = StoragePath.OK
+    #: A part that has had an uncorrected error is still in it.
+    suspect: bool = False
 
 
 class Purpose(enum.StrEnum):
@@ -153,11 +155,14 @@ def weight(
     """Return a weight from 0 to 1. Low priority leaves the safest hosts to high."""
     host = _binding(host)
     if not suits(host, rank, settings):
-        return 0.125 if host.state is State.RELIABLE else 0.0
+        last_resort = 0.0625 if host.suspect else 0.125
+        return last_resort if host.state is State.RELIABLE else 0.0
     if rank.high:
-        # Extended margins fail a host far more often than the other two suggest.
-        extended = host.margins is Margins.EXTENDED
-        return (1 - 0.5 * extended) - 0.125 * (host.blind + quarantined)
+        # Extended margins fail a host most often. A suspect part has failed already,
+        # so it counts for more than blindness and a quarantine together.
+        extended, doubts = host.margins is Margins.EXTENDED, host.blind + quarantined
+        penalty = 0.375 + doubts / 32 if host.suspect else doubts / 8
+        return 1 - 0.5 * extended - penalty
     risky = host.state is State.UNRELIABLE or host.margins is Margins.EXTENDED
     return 1.0 if risky else 0.5
 

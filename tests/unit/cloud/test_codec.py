@@ -88,7 +88,7 @@ def test_a_summary_of_format_1_opens_whole():
         "boot_id": "",
         "revision": 0,
         "settings": {},
-        "status": STATUS | {"uniserver_storage": "ok"},
+        "status": STATUS | {"uniserver_storage": "ok", "uniserver_suspect": "False"},
         "storage": {
             "lost": [],
             "guests": "unknown",

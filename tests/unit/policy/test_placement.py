@@ -15,8 +15,8 @@ from nova_uniserver.policy.scheduling.placement import Census, HostStatus, Purpo
 RULE = conf.placement.settings(conf.load())
 HIGH, LOW = Rank(2, high=True), Rank(1, high=False)
 EVERY_STATUS = [
-    HostStatus(*values)
-    for values in itertools.product(State, Margins, (False, True), (False, True))
+    HostStatus(*values, suspect=suspect)
+    for *values, suspect in itertools.product(State, Margins, *[(False, True)] * 3)
 ]
 RANKS = priority.PrioritySettings(
     2, 2, {"old": 0}, frozenset({"lb"}), frozenset({"p9"})
@@ -98,9 +98,10 @@ def test_an_unknown_state_does_not_pass_for_health():
 
 def test_high_priority_takes_any_nominal_host_before_an_extended_one():
     weights = [
-        placement.weight(HostStatus(margins=margins, blind=blind), HIGH, RULE, rack)
-        for margins in (Margins.NOMINAL, Margins.EXTENDED)
-        for blind, rack in ((False, False), (False, True), (True, True))
+        placement.weight(HostStatus(margins=m, blind=b, suspect=s), HIGH, RULE, rack)
+        for m in (Margins.NOMINAL, Margins.EXTENDED)
+        for s in (False, True)
+        for b, rack in ((False, False), (False, True), (True, True))
     ]
     assert weights == sorted(set(weights), reverse=True)
     assert weights[-1] > 0
