@@ -20,6 +20,9 @@ COLUMNS = (
     "alarms",
     "flagged_share",
     "median_lead_s",
+    "avoided",
+    "on_suspect",
+    "default",
 )
 
 
@@ -84,18 +87,22 @@ class Replay(output.Table):
                 else plots.timeline(log, host, settings)
             )
             pictures.save(figure, file)
-        return COLUMNS, [_row(name, score) for name, score in scores.items()]
+        default = options.uniserver.predictor
+        return COLUMNS, [
+            (name, *_figures(score), name == default) for name, score in scores.items()
+        ]
 
 
-def _row(name: str, score: "Score") -> tuple[str, int, int, int, float, int | None]:
+def _figures(score: "Score") -> tuple[float | None, ...]:
     return (
-        name,
         score.failures,
         score.caught,
         score.alarms,
         # Significant digits, so that a small share never reads as none.
         float(f"{score.flagged_share:.4g}"),
         None if score.median_lead is None else round(score.median_lead),
+        score.avoided,
+        score.on_suspect,
     )
 
 

@@ -15,7 +15,7 @@ from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.text import printable
 from nova_uniserver.simulation.replay import scoring
-from nova_uniserver.simulation.replay.errorlog import Entry, Log
+from nova_uniserver.simulation.replay.records import Entry, Log
 from nova_uniserver.simulation.replay.scoring import Score
 
 #: By which the errors that reach unreliable_threshold are multiplied.

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from nova_uniserver.policy.errors import Component, ErrorCount, Place, Severity
 from nova_uniserver.policy.health import cells, judgement
 from nova_uniserver.policy.lifecycle import State
-from nova_uniserver.simulation.replay.errorlog import Entry, Log
+from nova_uniserver.simulation.replay.records import Entry, Log
 
 
 class ReplayVerdict(NamedTuple):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from nova_uniserver.policy.errors import Severity
-from nova_uniserver.simulation.replay.errorlog import Entry
+from nova_uniserver.simulation.replay.records import Entry
 from nova_uniserver.simulation.replay.scoring import Foresight, ReplayVerdict
 
 

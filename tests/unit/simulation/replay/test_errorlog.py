@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.simulation.replay import errorlog
+from nova_uniserver.policy.errors import Component, ErrorCount, Place, Severity
+from nova_uniserver.simulation.replay import csvlog, errorlog
+from nova_uniserver.simulation.replay.records import Log
 
 HEADER = "host,time,severity,count\n"
 ROWS = "a,1700000000,corrected,3\nb,1700000000,deferred,1\na,1700000600,uncorrected,1\n"
@@ -16,7 +17,7 @@ def memory(severity: str, count: int) -> ErrorCount:
     return ErrorCount(Component.MEMORY, Severity(severity), count)
 
 
-def read(folder: Path, text: str, encoding: str = "utf-8") -> errorlog.Log:
+def read(folder: Path, text: str, encoding: str = "utf-8") -> Log:
     path = folder / "log.csv"
     path.write_bytes(text.encode(encoding))
     return errorlog.read(path)
@@ -38,6 +39,9 @@ SAME_LOG = {
     "trailing separators": HEADER + ROWS.replace("\n", ",,\n"),
     "two files joined": CLEAN.replace("\nb", "\n\ufeff" + HEADER + "b"),
     "short severities": CLEAN.replace("uncorrected", "UE").replace("corrected", "CE"),
+    "fatal": CLEAN.replace("uncorrected", "Fatal"),
+    "empty places": HEADER.replace("\n", ",part,bank,row,column,address\n")
+    + ROWS.replace("\n", ",,,N/A,-1,\n"),
     "other order and no count": "severity,host,time\n"
     "uncorrected,a,2023-11-14T22:23:20Z\ndeferred,b,1700000000\n"
     + "corrected,a,1700000000\n"
@@ -65,6 +69,23 @@ def test_a_count_of_zero_keeps_the_host_and_the_time(tmp_path: Path) -> None:
     assert read(tmp_path, HEADER + "a,600,uncorrected,0\n") == {"a": [(600, ())]}
 
 
+@pytest.mark.parametrize("row", ["4660", "0x1234", "0X1234", "4660.0", '"4,660"'])
+def test_a_place_is_read_in_decimal_or_hexadecimal(tmp_path: Path, row: str) -> None:
+    header = "host,time,severity,part,bank,row,column,address\n"
+    log = read(tmp_path, f"{header}a,0,ce,DIMM A1,0.1,{row},0,{2**63 + 1}\n")
+    ((_, (error,)),) = log["a"]
+    assert (error.part, error.place) == ("DIMM A1", Place("0.1", 4660, 0, 2**63 + 1))
+
+
+@pytest.mark.parametrize("cell", ["192.0.2.7", "12ab", "1.2E+11", str(2**64)])
+def test_a_column_that_holds_no_places_is_ignored_aloud(
+    tmp_path: Path, caplog: pytest.LogCaptureFixture, cell: str
+) -> None:
+    log = read(tmp_path, f"host,time,severity,address\na,0,ce,12\na,0,ce,{cell}\n")
+    assert log == {"a": [(0, (memory("corrected", 2),))]}
+    assert f"line 3: address '{cell}'" in caplog.text
+
+
 BAD_LOGS = {
     "line 1: no column named host, time, severity": "",
     "line 2: no column named time": "Title\nhost,date,severity\n",
@@ -72,7 +93,7 @@ BAD_LOGS = {
     "line 1: more than one column is named time": "host,time,time,severity\n",
     "line 1: column 'error count' may hold": "host,time,severity,Error Count\n",
     "line 1: column 'conut' may hold": "host,time,severity,conut\n",
-    "line 5: severity 'fatal' is not one of": CLEAN + "a,1700000000,fatal,1\n",
+    "line 5: severity 'grave' is not one of": CLEAN + "a,1700000000,grave,1\n",
     "line 5: count is empty": CLEAN + "a,1700000000,corrected\n",
     "line 5: host is empty": CLEAN + ",1700000000,corrected,1\n",
     "line 5: host '#N/A' is not": CLEAN + "#N/A,1700000000,corrected,1\n",
@@ -110,7 +131,7 @@ def test_a_missing_file_is_named(tmp_path: Path) -> None:
 def test_a_file_past_the_size_limit_is_refused(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(errorlog, "MAX_BYTES", len(CLEAN))
+    monkeypatch.setattr(csvlog, "MAX_BYTES", len(CLEAN))
     assert len(read(tmp_path, CLEAN)) == 2
     with pytest.raises(BadInput, match="larger than the limit"):
         read(tmp_path, CLEAN + "\n")

@@ -6,20 +6,29 @@ import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.simulation.replay import errorlog, scoring
+from nova_uniserver.simulation.replay.records import Log
 from tests.unit.simulation.replay.plain_rule import PlainRule
 
 DAY = 86400
 
 
 @pytest.fixture(scope="module")
-def log() -> errorlog.Log:
+def log() -> Log:
     path = os.environ.get("UNISERVER_HBM_LOG")
     if not path:
         pytest.skip("set UNISERVER_HBM_LOG to the log in docs/operator/replay.rst")
     return errorlog.read(path)
 
 
-def test_trend_with_its_defaults_meets_the_target(log: errorlog.Log) -> None:
+def test_the_default_meets_the_target(log: Log) -> None:
+    settings = conf.health.settings(conf.load())
+    score = scoring.score(log, lambda: scoring.LifecycleRule(settings))
+    assert score.failures == 73
+    assert score.caught + score.avoided >= 12
+    assert score.flagged_share <= 0.021
+
+
+def test_trend_with_its_defaults_meets_the_target(log: Log) -> None:
     settings = conf.health.settings(conf.load(), "trend")
     score = scoring.score(log, lambda: scoring.LifecycleRule(settings))
     assert score.failures == 73
@@ -36,7 +45,7 @@ def test_trend_with_its_defaults_meets_the_target(log: errorlog.Log) -> None:
     ],
 )
 def test_plain_rules_give_the_known_figures(
-    log: errorlog.Log, errors: int, seconds: int, expected: tuple[int, int, float]
+    log: Log, errors: int, seconds: int, expected: tuple[int, int, float]
 ) -> None:
     score = scoring.score(log, lambda: PlainRule(errors, seconds))
     assert (score.caught, score.alarms, round(score.flagged_share, 4)) == expected

@@ -11,7 +11,7 @@ from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.prediction import Prediction, Sample
-from nova_uniserver.simulation.replay.errorlog import Entry, Log
+from nova_uniserver.simulation.replay.records import Entry, Log
 from nova_uniserver.simulation.replay.scoring import (
     LifecycleRule,
     ReplayVerdict,
@@ -121,6 +121,9 @@ def test_skipping_ticks_scores_a_host_as_polling_at_each_does(
         return flags
 
     expected = naive_score(log, poll_always)
+    # Each failure but the first of its host follows an uncorrected error.
+    failed = sum(total(e, Severity.UNCORRECTED, 0, 2**40) > 0 for e in log.values())
+    expected = dataclasses.replace(expected, on_suspect=expected.failures - failed)
     assert expected.alarms
     assert score(log, functools.partial(LifecycleRule, settings)) == expected
 

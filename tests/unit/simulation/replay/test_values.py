@@ -1,6 +1,6 @@
 import pytest
 
-from nova_uniserver.simulation.replay import errorlog
+from nova_uniserver.simulation.replay import values
 
 HALF_PAST_FIVE = 1_713_850_200  # 2024-04-23T05:30:00Z
 
@@ -33,12 +33,12 @@ HALF_PAST_FIVE = 1_713_850_200  # 2024-04-23T05:30:00Z
     ],
 )
 def test_each_spelling_of_one_moment_gives_the_same_time(text: str) -> None:
-    assert errorlog.parse_time(text) == HALF_PAST_FIVE
+    assert values.parse_time(text) == HALF_PAST_FIVE
 
 
 @pytest.mark.parametrize("text", ["2024/4/5", "5 April 2024", "April 5, 2024"])
 def test_a_leading_year_or_a_month_name_decides_the_order(text: str) -> None:
-    assert errorlog.parse_time(text) == errorlog.parse_time("2024-04-05T00:00:00Z")
+    assert values.parse_time(text) == values.parse_time("2024-04-05T00:00:00Z")
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_a_leading_year_or_a_month_name_decides_the_order(text: str) -> None:
 )
 def test_a_time_that_would_need_a_guess_is_refused(text: str, cause: str) -> None:
     with pytest.raises(ValueError, match=cause):
-        errorlog.parse_time(text)
+        values.parse_time(text)
 
 
 @pytest.mark.parametrize(
     "text", ["1200", "1200.0", "1200,00", "1 200", "1,200.00", "1.200E+03"]
 )
 def test_each_spelling_of_one_count_gives_the_same_count(text: str) -> None:
-    assert errorlog.parse_count(text) == 1200
+    assert values.parse_count(text) == 1200
 
 
 @pytest.mark.parametrize(
@@ -87,8 +87,8 @@ def test_each_spelling_of_one_count_gives_the_same_count(text: str) -> None:
 )
 def test_a_count_that_would_need_a_guess_is_refused(text: str, cause: str) -> None:
     with pytest.raises(ValueError, match=cause):
-        errorlog.parse_count(text)
+        values.parse_count(text)
 
 
 def test_both_encodings_of_an_accent_name_the_same_host() -> None:
-    assert errorlog.parse_host("cafe\u0301") == errorlog.parse_host("caf\u00e9")
+    assert values.parse_host("cafe\u0301") == values.parse_host("caf\u00e9")
