@@ -1,0 +1,1 @@
+"""The BMC's event log, through IPMI or Redfish."""
