@@ -5,16 +5,17 @@ as it is, which matters because Nova and its tools compare that option's value.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from oslo_config import cfg
 
-from nova_uniserver import clock
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.marks import host_summary
 from nova_uniserver.compat import abilities, compute, libvirt_events
 from nova_uniserver.compute.guests import folders, panic_device, partial_disks
+from nova_uniserver.compute.guests.listing import GuestLister
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.scheduling.placement import ZONED_VOLUMES
 from nova_uniserver.sources.reader import PollResult, Reader
@@ -36,6 +37,10 @@ class UniServerDriver(compute.ComputeDriver):
     uniserver_crashes: Any = None
     #: Takes a server, and returns whether its guest gets a panic device.
     uniserver_reports_panics: Callable[[Any], bool]
+
+    @functools.cached_property
+    def uniserver_lister(self) -> GuestLister:
+        return GuestLister(can_be_asked=abilities.CLAIMS)
 
     def getErrorsUniserver(self, now: float) -> PollResult:
         """Return the errors that are new since the last call, from all sources."""
@@ -143,7 +148,7 @@ class UniServerDriver(compute.ComputeDriver):
         self.uniserver_require_storage()
         resources = super().get_available_resource(nodename)
         summary = self.uniserver_summary()
-        guests = host_summary.GuestList(clock.now(), tuple(self.list_instance_uuids()))
+        guests = self.uniserver_lister.dated(self.list_instance_uuids())
         cpu_info = host_summary.attach_guests(resources.get("cpu_info"), guests)
         stats = {**(resources.get("stats") or {}), **marks.stats(summary.status)}
         if not cfg.CONF.cinder.cross_az_attach:

@@ -303,7 +303,11 @@ class UniServerComputeManager(ComputeManager):
 
     @functools.wraps(ComputeManager.get_host_uptime)
     def get_host_uptime(self, context: Any) -> Any:
-        return self.remote_commands.answer(context) or super().get_host_uptime(context)
+        if answer := self.remote_commands.answer(context):
+            return answer
+        # That is how the recovery service asks for a current list of guests.
+        self.driver.uniserver_lister.request()
+        return super().get_host_uptime(context)
 
     @functools.wraps(ComputeManager.get_diagnostics)
     def get_diagnostics(self, context: Any, instance: Any) -> Any:

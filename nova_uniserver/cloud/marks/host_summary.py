@@ -15,6 +15,8 @@ from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.scheduling.placement import HostStatus
 
 _KEY, _GUESTS_KEY = "uniserver", "uniserver_guests"
+#: The first list that is new to a reader may have been made before it began to wait.
+LISTS_TO_AWAIT = 3
 # A status that cannot be read must not pass for health.
 _NO_STATUS = {"uniserver_state": "unknown"}
 
@@ -62,7 +64,7 @@ class HostSummary:
 class GuestList:
     """The servers that have a guest on the host, as of Nova's last report."""
 
-    #: By the host's clock. It tells one list from the next.
+    #: By the host's clock. It is renewed at a change, and on request.
     listed: float
     servers: tuple[str, ...]
 

@@ -15,6 +15,7 @@ from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.recovery import fencing
 from nova_uniserver.policy.recovery.fencing import Shutdown
 from nova_uniserver.policy.recovery.verification import GuestReport
+from nova_uniserver.recovery.detection.list_requests import ListRequests
 from nova_uniserver.reporting.executor import Executor
 
 # Seconds between two lists while a service has no node: at first, and at most.
@@ -22,8 +23,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 600.0
 # Seconds after which a disabled host is checked again. Nova may have failed to show its
 # node or its servers.
 _RECHECK = 300.0
-# The first list of guests that is new to us may have been made before we began to wait.
-_LISTS_TO_AWAIT = 3
 
 
 class Nodes:
@@ -41,6 +40,7 @@ class Nodes:
         self._checked: dict[str, float] = {}
         #: By host and migration, the times of the lists of guests that have been seen.
         self._lists: dict[tuple[str, str], set[float]] = {}
+        self._requests = ListRequests(compute)
 
     def refresh(self, services: Collection[str]) -> None:
         """List the nodes if a service's is not known. The list is slow to make."""
@@ -115,9 +115,12 @@ class Nodes:
         if not (guests := host_summary.read_guests(self.cpu_info(host))):
             return None
         seen = self._lists.setdefault((host, move), set())
-        if len(seen) < _LISTS_TO_AWAIT:
+        if len(seen) < host_summary.LISTS_TO_AWAIT:
             seen.add(guests.listed)
-        return GuestReport(server in guests.servers, len(seen) == _LISTS_TO_AWAIT)
+        current = len(seen) == host_summary.LISTS_TO_AWAIT
+        if not current and (node := self._nodes.get(host)):
+            self._requests.send(node[0])
+        return GuestReport(server in guests.servers, current)
 
     def cpu_info(self, host: str) -> Mapping[str, Any] | None:
         """Return the node's cpu_info, or None if Nova cannot show it."""

@@ -27,6 +27,7 @@ from nova_uniserver.policy.incidents import (
 )
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot
+from nova_uniserver.recovery.detection.list_requests import ListRequests
 
 _STEPS = {State.UNRELIABLE: Step.UNRELIABLE, State.UNAVAILABLE: Step.UNAVAILABLE}
 _TRAITS = frozenset(
@@ -47,8 +48,9 @@ class _Reading(NamedTuple):
     summary: HostSummary | None = None
     #: False if Nova has not shown the host's node.
     known: bool = False
-    #: The host's list of guests, which each of its periodic reports renews.
+    #: The host's list of guests, which its reports renew on request.
     guests: GuestList | None = None
+    node: str = ""
 
 
 class HostObserver:
@@ -70,6 +72,7 @@ class HostObserver:
         self._alive_since: dict[str, float] = {}
         #: By host, its list of guests when it was last seen not to be alive.
         self._old_guests: dict[str, GuestList | None] = {}
+        self._requests = ListRequests(compute)
 
     @property
     def traits_are_due(self) -> bool:
@@ -126,6 +129,8 @@ class HostObserver:
             since = self._alive_since.setdefault(host, round(snapshot.time, 1))
             reported = reading.guests != self._old_guests.get(host)
             overdue = snapshot.time - since > _REPORT * self._interval
+            if reading.guests and not (reported or overdue):
+                self._requests.send(reading.node)
             facts = facts._replace(
                 alive=True, alive_since=since, has_reported=reported or overdue
             )
@@ -188,7 +193,9 @@ class HostObserver:
                 cpu_info = view["hypervisor"]["cpu_info"]
                 summary = host_summary.read(cpu_info)
                 guests = host_summary.read_guests(cpu_info)
-                reading = reading._replace(summary=summary, known=True, guests=guests)
+                reading = reading._replace(
+                    summary=summary, known=True, guests=guests, node=provider
+                )
                 # A summary is written after the traits, and a lost store's changes.
                 agrees = not summary or summary.traits & _TRAITS == traits
                 if agrees and marks.STORAGE_LOST not in traits:
