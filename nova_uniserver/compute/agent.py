@@ -24,7 +24,7 @@ from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.exception import BadInput
-from nova_uniserver.policy.health import parts
+from nova_uniserver.policy.health import crashes, parts
 from nova_uniserver.policy.health.time_gaps import is_ageing
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling.placement import HostStatus
@@ -169,6 +169,7 @@ class HostAgent:
             settings=settings.published,
             storage=storage,
             parts=self._parts,
+            crash=crashes.describe(health.crash),
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
             return summary

@@ -94,6 +94,7 @@ class SourceSettings:
             "edac": True,
             "rasdaemon": here or self.rasdaemon_db != Path(_RASDAEMON_DB),
             "aer": True,
+            "pstore": here,
             "smart": here or own_command or bool(self.smart_devices),
         }
         names = [*(name for name in tried if tried[name]), *self.enabled]

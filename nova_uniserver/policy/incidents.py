@@ -200,6 +200,8 @@ class HostFacts(NamedTuple):
     since: float = 0.0
     #: Nova has not listed it for so long that it must have been deleted.
     removed: bool = False
+    #: What was logged when it went down, if its boot has followed a crash.
+    crash: str = ""
 
 
 class Action(NamedTuple):
@@ -288,7 +290,20 @@ def _advance(
     if seen == [Step.HEALTHY] and dated and not incident.drill:
         noticed = [Event(Step.HEALTHY, facts.since)]
     incident = dataclasses.replace(incident, part=incident.part or facts.part)
-    return _with_events(incident, noticed)
+    return _with_crash(_with_events(incident, noticed), facts)
+
+
+def _with_crash(incident: Incident, facts: HostFacts) -> Incident:
+    """Add what the host has found out about its crash, which can take minutes."""
+    if not (facts.crash and facts.alive):
+        return incident
+    # Without a silence, the reason for the host's state is the only sign of the crash.
+    details = {e[:2]: e.detail for e in facts.events if e.step in _STATES}
+    back = incident.first(Step.BACK)
+    if back and incident.died and facts.boot_id != incident.boot_id:
+        details[back[:2]] = facts.crash
+    events = (e._replace(detail=details.get(e[:2], e.detail)) for e in incident.events)
+    return dataclasses.replace(incident, events=tuple(events))
 
 
 def _with_events(incident: Incident, events: Iterable[Event]) -> Incident:

@@ -18,6 +18,7 @@ LOG = log.getLogger("nova_uniserver")
 class Kind(enum.StrEnum):
     STATE = "state"
     CONDITION = "condition"
+    CRASH = "crash"
     SIGHTED = "sighted"
     DRY_RUN = "dry_run"
     MIGRATING = "migrating"

@@ -99,6 +99,8 @@ class PollResult:
     replaced: tuple[str, ...] = ()
     #: What the sources have newly logged that can end a host.
     crash_causes: tuple[str, ...] = ()
+    #: The sources that could explain a crash, and have brought no reading this time.
+    unanswered: tuple[str, ...] = dataclasses.field(default=(), compare=False)
 
 
 class Reader:
@@ -176,6 +178,11 @@ class Reader:
                 unwatched=unwatched,
                 replaced=tuple(part for each in every for part in each.replaced),
                 crash_causes=tuple(why for each in every for why in each.crash_causes),
+                unanswered=tuple(
+                    poller.name
+                    for poller, answer in answers.items()
+                    if poller not in reports and poller.owes_its_log(answer)
+                ),
             )
 
     def reset_baselines(self) -> None:
@@ -342,6 +349,12 @@ class _Poller:
         if isinstance(answer, NothingToRead) and self.optional and not self.worked:
             return []
         return [] if answer is None else [str(answer)]
+
+    def owes_its_log(self, answer: _Answer) -> bool:
+        """Tell whether this answer leaves unread a log that could explain a crash."""
+        disks_only = self.is_for(Component.DISK) and not self.is_for(Component.MEMORY)
+        failed = answer is None or bool(self.faults(answer))
+        return self.source.survives_reboot and not disks_only and failed
 
     def join(self) -> None:
         """Wait until the call has ended or is overdue."""

@@ -54,6 +54,8 @@ class HostSummary:
     storage: StorageReport = dataclasses.field(default_factory=StorageReport)
     #: The parts that have errors or conditions.
     parts: tuple[PartReport, ...] = ()
+    #: What was logged when the host went down, if this boot has followed a crash.
+    crash: str = ""
 
     @property
     def traits(self) -> set[str]:

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Collection
 
-from nova_uniserver.compute.health.state_events import ConditionReporter
+from nova_uniserver.compute.health.state_events import ConditionReporter, report_crash
 from nova_uniserver.policy.errors import Component, ErrorCount
-from nova_uniserver.policy.health import conditions, time_gaps
+from nova_uniserver.policy.health import conditions, crashes, time_gaps
 from nova_uniserver.policy.health import judgement as policy
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources.base import add_up
@@ -15,14 +16,34 @@ from nova_uniserver.sources.reader import PollResult
 
 # Seconds within which every source has answered again after a reset.
 RESET_WINDOW = 600.0
+# Seconds from the service's start for which a source may still explain a crash.
+CRASH_WINDOW = 3600.0
 
 
 def judge(
-    health: Health, result: PollResult, now: float, settings: HealthSettings
+    health: Health,
+    result: PollResult,
+    now: float,
+    settings: HealthSettings,
+    running: float = 0.0,
 ) -> Health:
-    """Return the health after one poll."""
+    """Return the health after one poll of a service that has run so many seconds."""
     health = policy.observe(health, result.errors, now, settings)
-    return conditions.observe(health, result.conditions, result.replaced, now, settings)
+    found = result.conditions, result.replaced
+    return _explain_crash(
+        conditions.observe(health, *found, now, settings), result, running
+    )
+
+
+def _explain_crash(health: Health, result: PollResult, running: float) -> Health:
+    if not (health.crash and health.crash.waiting):
+        return health
+    logged = result.crash_causes, result.errors, result.unanswered
+    crash = crashes.observe(health.crash, *logged, overdue=running >= CRASH_WINDOW)
+    reason = health.reason
+    if health.state is not State.RELIABLE:
+        reason = crashes.in_reason(reason, crash)
+    return dataclasses.replace(health, crash=crash, reason=reason)
 
 
 @dataclasses.dataclass
@@ -48,7 +69,7 @@ class Monitor:
         self._conditions = ConditionReporter(self.executor, self.settings.probation)
 
     def poll(self, wall: float, monotonic: float) -> None:
-        elapsed = self._advance(wall, monotonic)
+        elapsed, crash = self._advance(wall, monotonic), self.health.crash
         try:
             result = self.read(wall)
             self._judge(result, elapsed)
@@ -57,6 +78,7 @@ class Monitor:
             self._go_blind(f"judging its errors failed: {error!r}", reason="poll")
             raise
         self.result = result
+        report_crash(self.executor, crash, self.health.crash)
         why = result.unwatched.get(Component.MEMORY, "")
         if result.blind:
             self._go_blind(why, reason="no_source")
@@ -101,6 +123,7 @@ class Monitor:
             dataclasses.replace(result, errors=self._unjudged, replaced=replaced),
             self.now,
             self.settings,
+            self.now - self._started,
         )
         self._unjudged = ()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.health.state_file import StateRecord
 from nova_uniserver.policy.health import judgement, time_gaps
+from nova_uniserver.policy.health.crashes import Crash
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.policy.health.suspects import Suspect
 from nova_uniserver.policy.lifecycle import Cause, State
@@ -67,15 +68,18 @@ def first_record(
         published = unsaved.status.state, unsaved.since, unsaved.reason, unsaved.part
         previous = judgement.recover(previous, *published, now, settings)
     rebooted = last_boot != boot_id
+    clean = clean or (rebooted and tested())
     first = judgement.start(
         previous,
         now,
         settings,
         rebooted=rebooted,
-        stopped_cleanly=clean or (rebooted and tested()),
+        stopped_cleanly=clean,
         fenced=fenced,
         state_lost=past.unreadable,
     )
+    if rebooted:
+        first = dataclasses.replace(first, crash=None if clean else Crash())
     revisions = (each.revision for each in (record, past.published) if each)
     return StateRecord(
         boot_id,

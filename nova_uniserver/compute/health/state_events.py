@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.health import conditions
+from nova_uniserver.policy.health.crashes import Crash
 from nova_uniserver.policy.health.margins import RISK_PERIOD, Margins, extended_risk
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
@@ -64,6 +65,15 @@ def report(
             f"the host {state.title()}"
         )
         executor.report(Kind.FAILING_PART, text, reason="suspect_part", part=now.part)
+
+
+def report_crash(executor: Executor, before: Crash | None, now: Crash | None) -> None:
+    """Report new causes of a crash, or that the wait has ended without any."""
+    if not (before and now and before.waiting):
+        return
+    if now.causes != before.causes or not (now.causes or now.waiting):
+        text = f"has read what was logged when it went down: {now.clause}"
+        executor.report(Kind.CRASH, text, reason=now.code)
 
 
 def _report_state(

@@ -9,6 +9,7 @@ from nova_uniserver.policy import lifecycle, prediction
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 from nova_uniserver.policy.health import cells, suspects
 from nova_uniserver.policy.health.cells import FaultMap
+from nova_uniserver.policy.health.crashes import Crash
 from nova_uniserver.policy.health.history import MAX_PARTS, ErrorHistory
 from nova_uniserver.policy.health.suspects import Suspect
 from nova_uniserver.policy.lifecycle import Cause, State
@@ -71,6 +72,8 @@ class Health:
     #: These two outlast a probation. Only a replacement or a reset clears them.
     suspect_parts: tuple[Suspect, ...] = ()
     faults: FaultMap = dataclasses.field(default_factory=FaultMap)
+    #: None unless the present boot has followed a crash.
+    crash: Crash | None = None
 
     @property
     def part_to_replace(self) -> str:
@@ -80,13 +83,13 @@ class Health:
     def with_histories(self, histories: Mapping[Component, ErrorHistory]) -> "Health":
         head = self.state, self.since, self.cause, self.reason
         tail = self.part, self.on_probation, self.failing
-        lasting = self.suspect_parts, self.faults
+        lasting = self.suspect_parts, self.faults, self.crash
         return Health(*head, self.probation_ends, histories, *tail, *lasting)
 
     def with_probation_end(self, probation_ends: float) -> "Health":
         head = self.state, self.since, self.cause, self.reason
         tail = self.part, self.on_probation, self.failing
-        lasting = self.suspect_parts, self.faults
+        lasting = self.suspect_parts, self.faults, self.crash
         return Health(*head, probation_ends, self.histories, *tail, *lasting)
 
     def without_probation(self) -> "Health":

@@ -143,6 +143,7 @@ class HostObserver:
             part=summary.part,
             boot_id=summary.boot_id,
             since=summary.since,
+            crash=summary.crash,
         )
 
     def _is_silent(self, host: str, snapshot: FleetSnapshot) -> bool:

@@ -89,6 +89,17 @@ def test_a_host_that_is_back_is_not_healthy_by_its_old_summary():
     assert report(incident, 999).failures == ("died",)
 
 
+@pytest.mark.parametrize("before", [DEATH, (UNRELIABLE, *DEATH), ()])
+def test_the_report_shows_a_crashs_cause_that_comes_late(before):
+    def back(now, crash):
+        state = Event(Step.UNRELIABLE, 290, detail=f"it crashed; {crash}")
+        return now, [state], {"alive": True, "boot_id": "second", "crash": crash}
+
+    (incident,) = follow((240, before, {}), back(310, "unknown"), back(600, "a panic"))
+    story = " ".join(each.text for each in report(incident, 999).timeline)
+    assert ("a panic" in story, "unknown" in story) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("boot", "step"), [("first", Step.KEPT_RUNNING), ("second", Step.REBOOTED)]
 )
