@@ -98,6 +98,7 @@ def test_a_summary_of_format_1_opens_whole():
         },
         "reports_no_guests": False,
         "parts": [],
+        "crash": "",
     }
 
 
