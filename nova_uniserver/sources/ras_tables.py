@@ -1,12 +1,14 @@
 """What the rows of each of rasdaemon's tables mean."""
 
 import dataclasses
+import mmap
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nova_uniserver.policy.errors import Component, ErrorCount, Severity
-from nova_uniserver.sources import pcie
+from nova_uniserver.policy.errors import Component, ErrorCount, Place, Severity
+from nova_uniserver.sources import machine_checks, pcie, places
 from nova_uniserver.sources.pcie import GuestAccess
 
 Row = Mapping[str, Any]
@@ -24,14 +26,6 @@ _TYPES = {
 }
 # UEFI's: recoverable, fatal, corrected and informational.
 _CPER_SEVERITIES = {0: _UNCORRECTED, 1: _UNCORRECTED, 2: _CORRECTED, 3: None}
-# Bits of a machine check's status. On Intel, bit 44 belongs to a count.
-_VALID, _UC, _AMD_DEFERRED = 1 << 63, 1 << 61, 1 << 44
-_AMD_VENDORS = (2, 9)
-_INTEL_COUNT_SHIFT, _INTEL_COUNT_MASK = 38, 0x7FFF
-# The bit of MCG_CAP that says that an Intel CPU has that count.
-_CMCI = 1 << 10
-# The kernel makes up a record in the second bank for the firmware's memory errors.
-_THERMAL_BANK, _FIRMWARE_BANK = 128, 255
 # The firmware's types of memory error that ECC cannot correct, as ghes_edac names them.
 _BEYOND_ECC = ("multi-bit ecc", "scrub uncorrected error")
 
@@ -60,6 +54,8 @@ class RasTable:
     meaning: Callable[[Row, int, Context], ErrorCount | None]
     #: Columns of which only this many characters matter. The rest differs in each row.
     prefixes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    #: Columns that tell the place. They are None in a row that is only counted.
+    place: tuple[str, ...] = ()
 
 
 def _memory_controller(row: Row, rows: int, context: Context) -> ErrorCount | None:
@@ -70,14 +66,17 @@ def _memory_controller(row: Row, rows: int, context: Context) -> ErrorCount | No
     # firmware's reports, which begin with APEI, can really be Info.
     if not severity and not context.has_deferred():
         lost = str(row["err_msg"]).lower().startswith(_BEYOND_ECC)
-        if row["driver_detail"] == "APEI" and not lost:
+        if str(row["driver_detail"]).startswith("APEI") and not lost:
             raise Ambiguous(
                 f"the firmware's report on {row['label'] or 'the memory'} is stored as "
                 "Info, as rasdaemon before 0.8.3 also stores a fatal error; it is not "
                 "counted, so look in the BMC's event log"
             )
         severity = _UNCORRECTED
-    return _error(Component.MEMORY, severity, count * rows, row["label"])
+    place = places.from_edac(
+        str(row["driver_detail"] or ""), row["address"] or 0, row["grain"]
+    )
+    return _error(Component.MEMORY, severity, count * rows, row["label"], place)
 
 
 def _pcie(row: Row, rows: int, context: Context) -> ErrorCount | None:
@@ -97,28 +96,19 @@ def _pcie(row: Row, rows: int, context: Context) -> ErrorCount | None:
 
 
 def _machine_check(row: Row, rows: int, context: Context) -> ErrorCount | None:
-    status, bank = _whole(row, "status"), str(row["bank_name"] or "")
-    if not status & _VALID or row["bank"] == _THERMAL_BANK:
-        return None
-    amd = row["cpuvendor"] in _AMD_VENDORS
-    severity = _UNCORRECTED if status & _UC else _CORRECTED
-    if amd and status & _AMD_DEFERRED and not status & _UC:
-        severity = Severity.DEFERRED
-    if row["bank"] == _FIRMWARE_BANK:
-        memory = True
-    elif amd:
-        northbridge_ecc = row["bank"] == 4 and status >> 16 & 0x1F == 8
-        memory = bank.startswith("Unified Memory Controller") or northbridge_ecc
-    else:
-        memory = status & 0xEF80 in (0x0080, 0x0280)
-    if not amd and severity is _CORRECTED and _has_count(row):
-        rows *= max(1, status >> _INTEL_COUNT_SHIFT & _INTEL_COUNT_MASK)
-    part = "" if memory or row["socketid"] is None else f"socket {row['socketid']}"
-    return _error(Component.MEMORY if memory else Component.CPU, severity, rows, part)
-
-
-def _has_count(row: Row) -> bool:
-    return not row["mcgcap"] or bool(_whole(row, "mcgcap") & _CMCI)
+    known = {name: value for name, value in row.items() if isinstance(value, int)}
+    check = machine_checks.MachineCheck(
+        _whole(row, "status"),
+        known.get("addr"),
+        known.get("misc"),
+        row["cpuvendor"] in machine_checks.AMD_VENDORS,
+        known.get("bank"),
+        str(row["bank_name"] or ""),
+        known.get("socketid"),
+        known.get("mcgcap"),
+    )
+    error = machine_checks.decode(check)
+    return error and dataclasses.replace(error, count=error.count * rows)
 
 
 def _firmware(row: Row, rows: int, context: Context) -> ErrorCount | None:
@@ -126,11 +116,15 @@ def _firmware(row: Row, rows: int, context: Context) -> ErrorCount | None:
     if row["severity"] not in _CPER_SEVERITIES:
         raise ValueError(f"severity {reprlib.repr(row['severity'])} is unknown")
     severity = _CPER_SEVERITIES[row["severity"]]
-    return _error(Component.MEMORY, severity, rows, row["fru_text"])
+    place = places.from_cper(row["cper_data"], row["address"])
+    return _error(Component.MEMORY, severity, rows, row["fru_text"], place)
 
 
 def _poisoned_page(row: Row, rows: int, context: Context) -> ErrorCount | None:
-    return _error(Component.MEMORY, _UNCORRECTED, rows, "")
+    frame = re.fullmatch(r"0x[0-9a-f]{1,16}", str(row["pfn"]))
+    address = places.physical(frame and int(frame[0], 16) * mmap.PAGESIZE)
+    place = None if address is None else Place(address=address)
+    return _error(Component.MEMORY, _UNCORRECTED, rows, "", place)
 
 
 TABLES = {
@@ -139,15 +133,19 @@ TABLES = {
         ("label", "driver_detail", "err_msg"),
         _memory_controller,
         {"driver_detail": 4, "err_msg": max(map(len, _BEYOND_ECC))},
+        place=("address", "grain", "driver_detail"),
     ),
     "aer_event": RasTable(("err_type",), ("dev_name", "err_msg"), _pcie),
-    "extlog_event": RasTable(("severity",), ("fru_text",), _firmware),
+    "extlog_event": RasTable(
+        ("severity",), ("fru_text",), _firmware, place=("address", "cper_data")
+    ),
     "mce_record": RasTable(
         ("status",),
         ("cpuvendor", "bank", "bank_name", "socketid", "mcgcap"),
         _machine_check,
+        place=("addr", "misc"),
     ),
-    "memory_failure_event": RasTable((), (), _poisoned_page),
+    "memory_failure_event": RasTable((), (), _poisoned_page, place=("pfn",)),
 }
 
 
@@ -167,9 +165,13 @@ def _whole(row: Row, column: str) -> int:
 
 
 def _error(
-    component: Component, severity: Severity | None, count: int, part: object
+    component: Component,
+    severity: Severity | None,
+    count: int,
+    part: object,
+    place: Place | None = None,
 ) -> ErrorCount | None:
     name = str(part or "").strip()
     # The kernel's words for an error that it cannot place.
     name = "" if name in ("unknown memory", "any memory") else name
-    return ErrorCount(component, severity, count, name) if severity else None
+    return ErrorCount(component, severity, count, name, place) if severity else None

@@ -7,40 +7,53 @@ import functools
 import itertools
 import math
 import sqlite3
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nova_uniserver import clock
 from nova_uniserver.conf.sources import SourceSettings
-from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.policy.errors import Component, DatedError, ErrorCount, Severity
 from nova_uniserver.sources import deduplication, lockless, pcie
 from nova_uniserver.sources.base import Cursor, Reading, SourceError, add_up
 from nova_uniserver.sources.edac import EdacSource
 from nova_uniserver.sources.kernel import Kernel
 from nova_uniserver.sources.ras_tables import TABLES, Ambiguous, Context
 
-#: Of each table in one poll. The rest follows at the next.
-MAX_ROWS = 100_000
+#: Of each table, one poll reads so many rows with their places.
+PLACED_ROWS = 4096
+#: It only counts the others, up to so many. The rest follows at the next poll.
+MAX_ROWS = 2_000_000
+#: Of each table, history() reads so many of the newest rows.
+HISTORY_ROWS = 100_000
+# The rows of one query, which must be short enough to repeat after a commit.
+_QUERY_ROWS = 20_000
+# Seconds between the rows that rasdaemon writes for one error, at most.
+_ROW_GAP = 5.0
+# A clock that says less than the year 2000 has not been set.
+_CLOCK_SET = 946_684_800
 
 #: The id and the timestamp of a table's last row that has been read.
-Place = Sequence[Any]
-_START: Place = [0, None]
-# In the cursor: the duplicates that one table still expects from another.
-_EXPECTED = "echoes"
+Position = Sequence[Any]
+_START: Position = [0, None]
+_LAST_ID = 2**63 - 1
+# In the cursor: the duplicates that one table still expects from another, and the
+# machine checks that wait for the EDAC driver's row.
+_EXPECTED, _WAITING = "echoes", "waiting"
 
 
 @dataclasses.dataclass(frozen=True)
 class _Extract:
-    """What one table holds between two places."""
+    """What one table holds between two positions."""
 
-    end: Place
+    end: Position
     errors: Sequence[ErrorCount] = ()
     faults: Sequence[str] = ()
     #: About rows that may or may not be errors.
     warnings: Sequence[str] = ()
     #: Among them is that of the oldest error.
     timestamps: Collection[object] = ()
-    #: The row at the first place is gone, or is another.
+    #: The row at the first position is gone, or is another.
     rewritten: bool = False
 
 
@@ -49,6 +62,7 @@ class RasdaemonSource:
     components = (Component.MEMORY, Component.CPU, Component.PCIE)
     survives_reboot = True
     overlaps = True
+    knows_places = True
     may_be_late = True
     reads_files = True
 
@@ -63,7 +77,7 @@ class RasdaemonSource:
 
     def totals(self) -> Sequence[ErrorCount]:
         access = pcie.greater_access({}, pcie.guest_access(self._sysfs))
-        query = functools.partial(self._extract, {}, None, access)
+        query = functools.partial(self._extract, {}, None, False, access)
         tables, _ = lockless.read(self._path, query)
         if faults := self._faults(tables):
             raise SourceError(faults[0])
@@ -71,6 +85,10 @@ class RasdaemonSource:
         rows = deduplication.fullest({name: t.errors for name, t in tables.items()})
         quiet = (ErrorCount(Component.MEMORY, Severity.CORRECTED, 0),)
         return add_up(row for _, row in rows) or quiet
+
+    def history(self) -> Sequence[DatedError]:
+        access = pcie.greater_access({}, pcie.guest_access(self._sysfs))
+        return history(self._path, HISTORY_ROWS, access)
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
         reached = pcie.guest_access(self._sysfs)
@@ -128,22 +146,56 @@ class RasdaemonSource:
 
     def _since(self, cursor: Cursor, reached: Mapping[str, int], now: float) -> Reading:
         access = pcie.greater_access(cursor.get("access", {}), reached)
-        query = functools.partial(self._extract, cursor["places"], MAX_ROWS, access)
-        tables, inode = lockless.read(self._path, query)
-        if inode != cursor["inode"] or any(each.rewritten for each in tables.values()):
+        tables = self._catch_up(cursor, access)
+        if tables is None:
             return self._baseline(
                 f"{self._path}: has been replaced or pruned, so what it holds now is "
                 "taken for old"
             )
         reports = {name: each.errors for name, each in tables.items()}
-        before = cursor[_EXPECTED]
-        new, expected = deduplication.drop_duplicates(before, reports, tables, now)
+        waiting = cursor.get(_WAITING, ())
+        # The kernel traces a machine check before an EDAC driver has decoded it.
+        decoded = (waiting or reports.get("mce_record")) and self._edac.sees_memory()
+        outcome = deduplication.drop_duplicates(
+            cursor[_EXPECTED],
+            reports,
+            tables,
+            now,
+            waiting=waiting,
+            patience={"mc_event": _ROW_GAP} if decoded and "mc_event" in tables else {},
+        )
         return Reading(
-            new,
-            _cursor(tables, inode, expected),
+            outcome.new,
+            {**_cursor(tables, cursor["inode"], outcome.expected)}
+            | ({_WAITING: outcome.waiting} if outcome.waiting else {}),
             self._faults(tables) + self._warnings(tables),
             earliest=self._earliest(tables, now),
         )
+
+    def _catch_up(
+        self, cursor: Cursor, access: Mapping[str, pcie.GuestAccess]
+    ) -> dict[str, _Extract] | None:
+        """Return what each table holds after the cursor, or None if that is gone."""
+        found: dict[str, _Extract] = {}
+        starts, left = cursor["places"], MAX_ROWS
+        while left:
+            rows = min(left, _QUERY_ROWS if found else PLACED_ROWS)
+            query = functools.partial(self._extract, starts, rows, not found, access)
+            try:
+                tables, inode = lockless.read(self._path, query)
+            except SourceError:
+                if found:
+                    # Otherwise a storm could make each poll begin again.
+                    break
+                raise
+            if inode != cursor["inode"] or any(t.rewritten for t in tables.values()):
+                return None
+            found = {name: _joined(found.get(name), t) for name, t in tables.items()}
+            ends = {name: each.end for name, each in tables.items()}
+            if all(ends[n][0] - starts.get(n, _START)[0] < rows for n in ends):
+                break
+            starts, left = ends, left - rows
+        return found
 
     def _earliest(self, tables: Mapping[str, _Extract], now: float) -> float:
         """Return when the oldest error happened, which is what a row's timestamp says.
@@ -156,7 +208,7 @@ class RasdaemonSource:
         return min((each for each in dates if each is not None), default=math.inf)
 
     def _baseline(self, *faults: str) -> Reading:
-        query = functools.partial(self._extract, None, None, {})
+        query = functools.partial(self._extract, None, None, False, {})
         return Reading((), _cursor(*lockless.read(self._path, query), {}), faults)
 
     def _faults(self, tables: Mapping[str, _Extract]) -> list[str]:
@@ -167,35 +219,99 @@ class RasdaemonSource:
 
     def _extract(
         self,
-        places: Mapping[str, Place] | None,
+        starts: Mapping[str, Position] | None,
         limit: int | None,
+        placed: bool,
         access: Mapping[str, pcie.GuestAccess],
         database: sqlite3.Connection,
         again: Mapping[str, _Extract] | None,
     ) -> Mapping[str, _Extract]:
-        """Return what each table holds after its place, or without places, its end."""
+        """Return what each table holds after its start, or without starts, its end."""
         found = {}
         context = Context(access, functools.cache(lambda: _has_deferred(database)))
-        for name, columns in self._columns(database).items():
-            start = None if places is None else places.get(name, _START)
-            most = start[0] + limit if start and limit else 2**63 - 1
+        for name, columns in _columns(self._path, database).items():
+            table = _Table(database, name, columns, context)
+            start = None if starts is None else starts.get(name, _START)
+            most = table.id_after(start[0], limit) if start and limit else _LAST_ID
             most = again[name].end[0] if again and name in again else most
-            found[name] = _between(database, name, columns, start, most, context)
+            found[name] = table.between(start, most, placed=placed)
         return found
 
-    def _columns(self, database: sqlite3.Connection) -> dict[str, set[str]]:
-        """Return the columns of each known table that this rasdaemon has."""
-        unknown = f"{self._path}: is of an unknown version of rasdaemon"
-        found = {}
-        for name, table in TABLES.items():
-            rows = database.execute(f"PRAGMA table_info({name})")
-            if columns := {row[1] for row in rows}:
-                if lacking := {"id", "timestamp", *table.needed} - columns:
-                    raise SourceError(f"{unknown}: {name} has no column {min(lacking)}")
-                found[name] = columns
-        if not found:
-            raise SourceError(f"{unknown}: it has no table {', '.join(TABLES)}")
-        return found
+
+def history(
+    path: Path,
+    newest: int | None = None,
+    access: Mapping[str, pcie.GuestAccess] | None = None,
+) -> list[DatedError]:
+    """Return each error in a database once, oldest first. Undated errors come first.
+
+    With newest, only so many rows of each table are read. Raises SourceError.
+    """
+    query = functools.partial(_dated_rows, path, newest, access or {})
+    tables, _ = lockless.read(path, query)
+    date = functools.cache(functools.partial(_date, now=clock.now()))
+    rows = [
+        (time if (time := date(timestamp) or 0.0) >= _CLOCK_SET else 0.0, name, error)
+        for name, (_, errors) in tables.items()
+        for timestamp, error in errors
+    ]
+    # The rows of one error are at most a second apart, and are judged together.
+    moments: dict[float, dict[str, list[ErrorCount]]] = {}
+    moment = -math.inf
+    for time, name, error in sorted(rows, key=lambda row: row[0]):
+        moment = moment if time - moment <= 1 else time
+        moments.setdefault(moment, {}).setdefault(name, []).append(error)
+    names, found = {name for _, name, _ in rows}, list[DatedError]()
+    expected: deduplication.Expected = {}
+    before = -math.inf
+    for moment, errors in moments.items():
+        reports = {name: add_up(each) for name, each in errors.items()}
+        expected, before = expected if moment - before <= _ROW_GAP else {}, moment
+        new, expected, _ = deduplication.drop_duplicates(
+            expected, dict.fromkeys(names, ()) | reports, names, moment
+        )
+        found += [DatedError(moment or None, each) for each in new]
+    return found
+
+
+#: By table, the last id, and each error with its row's timestamp.
+_DatedRows = Mapping[str, tuple[int, Sequence[tuple[object, ErrorCount]]]]
+
+
+def _dated_rows(
+    path: Path,
+    newest: int | None,
+    access: Mapping[str, pcie.GuestAccess],
+    database: sqlite3.Connection,
+    again: _DatedRows | None,
+) -> _DatedRows:
+    found = {}
+    context = Context(access, functools.cache(lambda: _has_deferred(database)))
+    for name, columns in _columns(path, database).items():
+        table = _Table(database, name, columns, context)
+        last = (
+            again[name][0] if again and name in again else table.position(_LAST_ID)[0]
+        )
+        first = last - newest if newest else 0
+        found[name] = last, list(table.errors(first, last, placed=True, dated=True))
+        if table.faults:
+            raise SourceError(f"{path}: {next(iter(table.faults.values()))}")
+    return found
+
+
+def _columns(path: Path, database: sqlite3.Connection) -> dict[str, set[str]]:
+    """Return the columns of each known table that this rasdaemon has."""
+    unknown = f"{path}: is of an unknown version of rasdaemon"
+    found = {}
+    for name, table in TABLES.items():
+        rows = database.execute(f"PRAGMA table_info({name})")
+        if columns := {row[1] for row in rows}:
+            if lacking := {"id", "timestamp", *table.needed} - columns:
+                raise SourceError(f"{unknown}: {name} has no column {min(lacking)}")
+            found[name] = columns
+    if not found:
+        raise SourceError(f"{unknown}: it has no table {', '.join(TABLES)}")
+    return found
 
 
 def _date(timestamp: object, now: float) -> float | None:
@@ -219,49 +335,85 @@ def _cursor(
     return {"inode": inode, "places": places, _EXPECTED: expected}
 
 
-def _between(
-    database: sqlite3.Connection,
-    name: str,
-    columns: set[str],
-    start: Place | None,
-    most: int,
-    context: Context,
-) -> _Extract:
-    """Read a table's rows by id, which has an index. Timestamps can be far off."""
+def _joined(first: _Extract | None, second: _Extract) -> _Extract:
+    if first is None:
+        return second
+    return _Extract(
+        second.end,
+        add_up([*first.errors, *second.errors]),
+        first.faults or second.faults,
+        first.warnings or second.warnings,
+        first.timestamps or second.timestamps,
+    )
 
-    def place(highest: int) -> Place:
-        row = database.execute(
-            f"SELECT id, quote(timestamp) FROM {name} WHERE id <= ? "
+
+class _Table:
+    """Reads a table's rows by id, which has an index. Timestamps can be far off."""
+
+    def __init__(
+        self,
+        database: sqlite3.Connection,
+        name: str,
+        columns: set[str],
+        context: Context,
+    ) -> None:
+        self._database, self._name = database, name
+        self._columns, self._context = columns, context
+        #: By cause, about the rows that errors() has left out.
+        self.faults, self.warnings = dict[str, str](), dict[str, str]()
+
+    def position(self, highest: int) -> Position:
+        row = self._database.execute(
+            f"SELECT id, quote(timestamp) FROM {self._name} WHERE id <= ? "
             "ORDER BY id DESC LIMIT 1",
             [highest],
         ).fetchone()
         return list(row or _START)
 
-    end = place(most)
-    if start is None or start == end:
-        return _Extract(end)
-    if place(start[0]) != start:
-        return _Extract(end, rewritten=True)
-    table, errors, faults = TABLES[name], [], dict[str, str]()
-    warnings, timestamps = dict[str, str](), set()
-    wanted = (*table.needed, *table.optional)
-    terms = {each: each for each in wanted}
-    terms |= {each: f"substr({each}, 1, {n})" for each, n in table.prefixes.items()}
-    chosen = ", ".join(
-        [*(terms[each] if each in columns else "NULL" for each in wanted), "''"]
-    )
-    for first, rows, timestamp, *values, _ in database.execute(
-        f"SELECT min(id), count(*), min(timestamp), {chosen} FROM {name} "
-        f"WHERE id > ? AND id <= ? GROUP BY {chosen} ORDER BY 1",
-        [start[0], end[0]],
-    ):
-        try:
-            row = dict(zip(wanted, values, strict=True))
-            if error := table.meaning(row, rows, context):
-                errors.append(error)
-                timestamps.add(timestamp)
-        except ValueError as cause:
-            causes = warnings if isinstance(cause, Ambiguous) else faults
-            causes.setdefault(str(cause), f"{name}, id {first}: {cause}")
-    few = list(faults.values())[:3], list(warnings.values())[:3]
-    return _Extract(end, add_up(errors), *few, timestamps)
+    def id_after(self, start: int, rows: int) -> int:
+        """Return an id that is at most so many rows after the start."""
+        query = f"SELECT min(id) - 1 FROM {self._name} WHERE id > ?"
+        (before_next,) = self._database.execute(query, [start]).fetchone()
+        return min(int(before_next or start) + rows, _LAST_ID)
+
+    def between(self, start: Position | None, most: int, *, placed: bool) -> _Extract:
+        end = self.position(most)
+        if start is None or start == end:
+            return _Extract(end)
+        if self.position(start[0]) != start:
+            return _Extract(end, rewritten=True)
+        rows = list(self.errors(start[0], end[0], placed=placed))
+        return _Extract(
+            end,
+            add_up(error for _, error in rows),
+            list(self.faults.values())[:3],
+            list(self.warnings.values())[:3],
+            {timestamp for timestamp, _ in rows},
+        )
+
+    def errors(
+        self, after: int, last: int, *, placed: bool, dated: bool = False
+    ) -> Iterator[tuple[object, ErrorCount]]:
+        """Yield the errors of equal rows together, with their first timestamp.
+
+        SQLite adds up the rows, and does not hold the GIL while it does.
+        """
+        table = TABLES[self._name]
+        terms = dict.fromkeys(table.place, "NULL")
+        terms |= {each: each for each in (*table.needed, *table.optional)}
+        terms |= {c: f"substr({c}, 1, {n})" for c, n in table.prefixes.items()}
+        terms |= {each: each for each in table.place if placed}
+        chosen = [terms[each] if each in self._columns else "NULL" for each in terms]
+        key = ", ".join([*chosen, "timestamp" if dated else "''"])
+        for first, rows, timestamp, *values, _ in self._database.execute(
+            f"SELECT min(id), count(*), min(timestamp), {key} FROM {self._name} "
+            f"WHERE id > ? AND id <= ? GROUP BY {key} ORDER BY 1",
+            [after, last],
+        ):
+            try:
+                row = dict(zip(terms, values, strict=True))
+                if error := table.meaning(row, rows, self._context):
+                    yield timestamp, error
+            except ValueError as cause:
+                causes = self.warnings if isinstance(cause, Ambiguous) else self.faults
+                causes.setdefault(str(cause), f"{self._name}, id {first}: {cause}")

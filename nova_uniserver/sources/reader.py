@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import reprlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,8 +12,8 @@ from nova_uniserver import clock
 from nova_uniserver.compat import threads
 from nova_uniserver.conf import plugins
 from nova_uniserver.conf.sources import GROUP, SOURCES, SourceSettings
-from nova_uniserver.policy.errors import Component, Condition, ErrorCount
-from nova_uniserver.sources import deduplication
+from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Place
+from nova_uniserver.sources import deduplication, places
 from nova_uniserver.sources.base import (
     Cursor,
     Incomplete,
@@ -30,6 +31,7 @@ from nova_uniserver.sources.hypervisor import HypervisorSource
 GRACE = 0.25
 # Kept beside the cursors, since they must move together. Each is by source name.
 _EXPECTED, _CONDITIONS, _WORKED = "(echoes)", "(conditions)", "(worked)"
+_WAITING = "(waiting)"
 _MAX_PART = 200
 _USUAL_SOURCE = {
     Component.MEMORY: "edac or rasdaemon",
@@ -61,7 +63,7 @@ def totals(
 ) -> tuple[list[tuple[str, ErrorCount]], dict[str, SourceError]]:
     """Return all counted errors with their sources' names, and each source's failure.
 
-    What overlapping sources have both seen appears once.
+    What overlapping sources have both seen appears once. Places are left out.
     """
     shared, rows, failures = {}, [], {}
     for source in sources:
@@ -70,6 +72,7 @@ def totals(
         except SourceError as error:
             failures[source.name] = error
             found = error.totals if isinstance(error, Incomplete) else ()
+        found = add_up(dataclasses.replace(each, place=None) for each in found)
         if getattr(source, "overlaps", False):
             shared[source.name] = found
         else:
@@ -125,6 +128,7 @@ class Reader:
             if poller.cursor is not None
             and (expected := cursors.get(_EXPECTED, {}).get(poller.name))
         }
+        self._waiting: deduplication.Waiting = cursors.get(_WAITING, {}).get("rows", ())
 
     @property
     def cursors(self) -> Mapping[str, Cursor]:
@@ -132,6 +136,7 @@ class Reader:
         pollers = self._pollers
         shared: dict[str, Cursor] = {
             _EXPECTED: self._expected,
+            _WAITING: {"rows": self._waiting} if self._waiting else {},
             _CONDITIONS: {
                 p.name: encode_conditions(p.conditions) for p in pollers if p.conditions
             },
@@ -170,7 +175,7 @@ class Reader:
             unwatched = _unwatched(answers | dict(arrived))
             every = list(itertools.chain(*reports.values()))
             return PollResult(
-                errors=add_up(self._new_errors(reports, now)),
+                errors=add_up(self._new_errors(reports, answers, now)),
                 cursors=self.cursors,
                 faults=tuple(faults),
                 blind=Component.MEMORY in unwatched,
@@ -191,6 +196,7 @@ class Reader:
             # What has been counted before a repair can still be recorded after it.
             late = {poller.name for poller in self._pollers if poller.may_be_late}
             self._expected = {n: e for n, e in self._expected.items() if n in late}
+            self._waiting = ()
             for poller in self._pollers:
                 poller.reset_baselines()
 
@@ -214,7 +220,10 @@ class Reader:
             self._answered.wait(left)
 
     def _new_errors(
-        self, readings: Mapping["_Poller", Sequence[Reading]], now: float
+        self,
+        readings: Mapping["_Poller", Sequence[Reading]],
+        current: Mapping["_Poller", "_Answer"],
+        now: float,
     ) -> list[ErrorCount]:
         reports = {
             poller.name: [error for each in answers for error in each.errors]
@@ -233,8 +242,23 @@ class Reader:
             and (poller.cursor is not None or poller.name in self._expected)
         ]
         seen = {name: reports.pop(name) for name in overlapping if name in reports}
-        new, self._expected = deduplication.drop_duplicates(
-            self._expected, seen, overlapping, now, earliest
+        lags = {poller.name: poller.lag for poller in self._pollers}
+        patience = {
+            poller.name: deduplication.WINDOW + poller.lag
+            for poller, answer in current.items()
+            if poller.name in overlapping
+            and getattr(poller.source, "knows_places", False)
+            and (answer is None or poller.watches(Component.MEMORY, answer))
+        }
+        new, self._expected, self._waiting = deduplication.drop_duplicates(
+            self._expected,
+            seen,
+            overlapping,
+            now,
+            earliest,
+            waiting=self._waiting,
+            patience=patience,
+            lags=lags,
         )
         return [*new, *itertools.chain(*reports.values())]
 
@@ -316,6 +340,7 @@ class _Poller:
         self.optional: bool = getattr(source, "optional", False)
         self.synthetic: bool = getattr(source, "synthetic", False)
         self.may_be_late: bool = getattr(source, "may_be_late", False)
+        self.lag: float = getattr(source, "lag", 0.0)
         self.worked = name in kept or name in kept.get(_WORKED, {})
         self.call: _Call | None = None
         self._call_is_stale = False
@@ -407,7 +432,11 @@ def _checked(reading: Reading) -> Reading:
             raise SourceError(f"{error.count!r} is not a count")
     return Reading(
         errors=add_up(
-            dataclasses.replace(error, part=str(error.part)[:_MAX_PART])
+            dataclasses.replace(
+                error,
+                part=str(error.part)[:_MAX_PART],
+                place=_checked_place(error.place),
+            )
             for error in reading.errors
             if error.count
         ),
@@ -423,3 +452,17 @@ def _checked(reading: Reading) -> Reading:
         replaced=[str(part)[:_MAX_PART] for part in reading.replaced],
         crash_causes=[str(why)[:_MAX_PART] for why in reading.crash_causes[-8:]],
     )
+
+
+def _checked_place(place: object) -> Place | None:
+    """Return a clean copy of a place. An address that means unknown is left out."""
+    if place is None:
+        return None
+    if not isinstance(place, Place):
+        raise SourceError(f"{reprlib.repr(place)} is not a Place")
+    for name in ("row", "column", "address"):
+        value = getattr(place, name)
+        if value is not None and (type(value) is not int or not 0 <= value < 2**64):
+            raise SourceError(f"{reprlib.repr(value)} is not a valid {name}")
+    bank, address = str(place.bank)[:_MAX_PART], places.physical(place.address)
+    return Place(bank, place.row, place.column, address)

@@ -1,5 +1,6 @@
 """Polls sources as the service does, and restarts it before each poll."""
 
+import collections
 import json
 
 from nova_uniserver.conf.sources import SourceSettings
@@ -23,7 +24,7 @@ class Host:
         self.result = result = fresh.read(self.now)
         self.cursors = json.loads(json.dumps(result.cursors))
         self.blind, self.faults = result.blind, "\n".join(result.faults)
-        return {
-            f"{e.component} {e.severity} {e.part}".strip(): e.count
-            for e in result.errors
-        }
+        counts = collections.Counter()
+        for e in result.errors:
+            counts[f"{e.component} {e.severity} {e.part}".strip()] += e.count
+        return dict(counts)

@@ -5,11 +5,12 @@ import sqlite3
 
 TABLES = {
     "mc_event": "err_count INTEGER, err_type TEXT, err_msg TEXT, label TEXT, "
-    "driver_detail TEXT",
+    "driver_detail TEXT, address INTEGER, grain INTEGER",
     "aer_event": "dev_name TEXT, err_type TEXT, err_msg TEXT",
-    "extlog_event": "error_count INTEGER, severity INTEGER, fru_text TEXT",
+    "extlog_event": "error_count INTEGER, severity INTEGER, fru_text TEXT, "
+    "address INTEGER, cper_data BLOB",
     "mce_record": "status INTEGER, socketid INTEGER, bank INTEGER, cpuvendor INTEGER, "
-    "bank_name TEXT, mcgcap INTEGER",
+    "bank_name TEXT, mcgcap INTEGER, addr INTEGER, misc INTEGER",
     "memory_failure_event": "pfn TEXT",
     "disk_errors": "dev TEXT",
 }
@@ -40,7 +41,8 @@ class Ras:
     def fill(self, rows):
         self.sql(
             "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT ?) "
-            "INSERT INTO mc_event (timestamp, err_count, err_type, label) "
-            "SELECT i, 1, 'Corrected', 'DIMM_A1' FROM n",
+            "INSERT INTO mc_event (timestamp, err_count, err_type, label, address) "
+            "SELECT i, 1, 'Corrected', 'DIMM_A1', "
+            "64 * (i + (SELECT coalesce(max(id), 0) FROM mc_event)) FROM n",
             [rows],
         )

@@ -56,6 +56,7 @@ def test_by_default_every_source_is_read(sysfs, disks):
     host = Host(sysfs.root, *DEFAULT, smartctl_command=disks.command)
     sysfs.dimm("A1", 1)
     sysfs.card("x", cor=1)
+    ras.memory(label="A1")
     ras.add("mce_record", status=-(1 << 63) | 0x135)
     disks.disk(scsi_grown_defect_list=1)
     assert {key.split()[0] for key in host.poll()} == set(Component)

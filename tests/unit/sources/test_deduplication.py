@@ -42,7 +42,7 @@ def test_however_long_the_other_source_is_out(host, sysfs, ras):
 
 def test_what_one_source_missed_does_not_hide_its_later_errors(host, sysfs, ras):
     sysfs.dimm("DIMM_A1", 53)
-    assert [host.poll(), host.poll(deduplication.WINDOW)] == [{A1: 3}, {}]
+    assert [host.poll(), host.poll(deduplication.WINDOW)] == [{}, {A1: 3}]
     ras.memory(2)
     assert host.poll() == {A1: 2}
 
@@ -53,9 +53,9 @@ def date(seconds):
 
 def test_a_row_that_is_recorded_late_counts_once_and_hides_no_new_one(host, sysfs, ras):
     sysfs.dimm("DIMM_A1", 350, ue=1)
-    assert sum(host.poll().values()) == 301
+    assert host.poll() == {"memory uncorrected DIMM_A1": 1}
     happened = date(host.now - 5)
-    assert (host.poll(100), host.poll(86400)) == ({}, {})
+    assert (host.poll(100), host.poll(86400)) == ({A1: 300}, {})
     ras.memory(2, timestamp=date(host.now))
     assert host.poll() == {A1: 2}
     # Each CPU has a buffer of its own.
@@ -101,7 +101,7 @@ def test_sources_that_answer_in_any_order_count_each_error_once(polls):
         unread = {name: count + new for name, count in unread.items()}
         reports = {name: [as_errors(unread[name])] for name in sorted(answering)}
         unread |= dict.fromkeys(answering, 0)
-        news, expected = deduplication.drop_duplicates(
+        news, expected, _ = deduplication.drop_duplicates(
             expected, reports, "abc", tick * 1000
         )
         counted += sum(each.count for each in news)

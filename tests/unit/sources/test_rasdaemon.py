@@ -97,6 +97,8 @@ def test_intels_record_stands_for_many_errors_which_edac_counts_too(
         "mce_record", status=-8358543469446102896, bank=13, cpuvendor=0, mcgcap=mcgcap
     )
     sysfs.dimm("DIMM_A1", 500)
+    # Without an address, it first waits for the EDAC driver's row.
+    assert (alone.poll(), both.poll()) == ({}, {})
     assert (alone.poll(), both.poll()) == ({"memory corrected": 500}, {A1: 500})
 
 
