@@ -8,6 +8,7 @@ from pathlib import Path
 from oslo_config import cfg
 
 from nova_uniserver import clock, conf
+from nova_uniserver.checks import error_history, firmware
 from nova_uniserver.compute.health import monitor, startup, state_file
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
@@ -17,6 +18,11 @@ from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.base import Source, add_up
 from nova_uniserver.sources.injector import InjectorSource
+
+_BASELINE = (
+    "The service judges only the errors that come after its first start, so older "
+    "ones make no host Unreliable and no part suspect"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +58,25 @@ def assess(
     # More about a part that must be replaced would only hide the rest.
     failing = {each.part for each in health.failing}
     totals, _ = reader.totals(answered)
-    counts = add_up(each for _, each in totals if each.part not in failing)
+    history = error_history.read(answered, now)
+    sums = add_up(dataclasses.replace(each, place=None) for _, each in totals)
+    counts = [e for e in error_history.undated(history, sums) if e.part not in failing]
+    dated = (each for each in history.dated if each.error.part not in failing)
+    about_errors = [
+        *error_history.advice(dated, now, rules),
+        *_about_counts(counts, rules),
+    ]
+    hidden = firmware.finding(settings, result.cursors)
     advice = [
         *_about_state(health),
         *map(_about_condition, health.failing),
-        *_about_counts(counts, rules),
+        *(each.text for each in sorted(about_errors, key=lambda e: not e.urgent)),
+        *([_BASELINE] if about_errors else []),
         *(_about_condition(c) for c in result.conditions if c.part not in failing),
+        *([f"{hidden}. {firmware.remedy(settings)}"] if hidden else []),
         *_about_gaps(result.unwatched),
         *(f"Fix this source, or errors can be missed: {each}" for each in faults),
+        *(f"The dates of errors cannot be read: {each}" for each in history.faults),
         *(["Turn the injector off, unless this is a test"] if injector else []),
         *notes,
     ]
@@ -113,8 +130,10 @@ def _about_gaps(unwatched: Mapping[Component, str]) -> Iterator[str]:
             yield sentence
 
 
-def _about_counts(totals: Sequence[ErrorCount], rules: HealthSettings) -> Iterator[str]:
-    """Advise on each count. It is serious if as many new errors would be."""
+def _about_counts(
+    totals: Sequence[ErrorCount], rules: HealthSettings
+) -> Iterator[error_history.Advice]:
+    """Advise on each undated count. It is serious if as many new errors would be."""
     sound = policy.start(None, 0, rules)
     rows = [
         (policy.observe(sound, [each], 0, rules).state is not State.RELIABLE, each)
@@ -122,11 +141,10 @@ def _about_counts(totals: Sequence[ErrorCount], rules: HealthSettings) -> Iterat
         if each.count >= rules.tolerances.get(each.component, 1)
         or (each.count and each.severity is Severity.UNCORRECTED)
     ]
-    for serious, each in sorted(rows, key=lambda row: not row[0]):
+    for serious, each in rows:
         part = f"{each.component} {each.part or '(part unknown)'}"
-        yield (
+        yield error_history.Advice(
+            serious,
             f"{'Test or replace' if serious else 'Watch'} {part}: it has counted "
-            f"{each.count} {each.severity} error{'s' * (each.count > 1)}"
+            f"{each.count} {each.severity} error{'s' * (each.count > 1)}",
         )
-    if rows:
-        yield "The service judges only the errors that come after its first start"

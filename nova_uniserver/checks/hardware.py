@@ -2,11 +2,13 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from oslo_upgradecheck.upgradecheck import Result
 
 from nova_uniserver import conf
+from nova_uniserver.checks import firmware
 from nova_uniserver.checks.node import (
     Node,
     failure,
@@ -29,11 +31,14 @@ _SOURCE_REMEDY = (
 
 def check_sources(node: Node) -> Iterator[Result]:
     if node.computes:
-        blind, causes = _blindness(node)
+        blind, causes, answered = _blindness(node)
         if blind:
             yield failure(f"This host is blind: {'; '.join(causes)}", _SOURCE_REMEDY)
         elif causes:
             yield warning("; ".join(causes), _SOURCE_REMEDY)
+        settings = conf.sources.settings(node.options)
+        if hidden := firmware.finding(settings, answered):
+            yield warning(hidden, firmware.remedy(settings))
         if conf.injector.settings(node.options):
             yield warning(
                 "The injector is on, so made-up errors count beside the real ones",
@@ -47,8 +52,8 @@ def check_sources(node: Node) -> Iterator[Result]:
     yield success(f"{whose} works")
 
 
-def _blindness(node: Node) -> tuple[bool, list[str]]:
-    """Return whether this host is blind, and each source's fault.
+def _blindness(node: Node) -> tuple[bool, list[str], Collection[str]]:
+    """Return whether this host is blind, each fault, and the sources that were read.
 
     A running service is asked first, since it may have other rights than the caller.
     """
@@ -60,15 +65,21 @@ def _blindness(node: Node) -> tuple[bool, list[str]]:
         report = admin_socket.call(
             path.with_suffix(admin_socket.SUFFIX), {"command": "explain"}
         )
-        return _causes(
-            report["blind"], report.get("unwatched", {}), report["source_faults"]
-        )
+        found = report["blind"], report.get("unwatched", {}), report["source_faults"]
+        return *_causes(*found), _read_by_service(path)
     if not sources and conf.injector.settings(options):
-        return False, []
+        return False, [], ()
     result = reader.Reader(sources, {}, rebooted=False, timeout=settings.timeout).read(
         0, wait_for_all=True
     )
-    return _causes(result.blind, result.unwatched, result.faults)
+    return *_causes(result.blind, result.unwatched, result.faults), result.cursors
+
+
+def _read_by_service(path: Path) -> Collection[str]:
+    with contextlib.suppress(state_file.UnreadableStateFile):
+        if record := state_file.load(path):
+            return record.cursors
+    return ()
 
 
 def _causes(

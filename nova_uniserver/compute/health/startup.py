@@ -79,7 +79,8 @@ def first_record(
         state_lost=past.unreadable,
     )
     if rebooted:
-        first = dataclasses.replace(first, crash=None if clean else Crash())
+        crash = None if clean else Crash(fenced=fenced)
+        first = dataclasses.replace(first, crash=crash)
     revisions = (each.revision for each in (record, past.published) if each)
     return StateRecord(
         boot_id,

@@ -11,6 +11,8 @@ from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 
 #: The cause is part of the host's published reason, which must stay short.
 MAX_CAUSES = 3
+#: A cause with these words is the fence's own doing, or may be, if the host was fenced.
+POWER_OFF, POWER_LOST = "the power was switched off", "a loss of power"
 _LEAD = "logged when it went down: "
 _JOINT = f"; {_LEAD}"
 
@@ -25,6 +27,7 @@ class Crash:
     unread: tuple[str, ...] | None = None
     #: Their answers still count.
     waiting: bool = True
+    fenced: bool = False
 
     @property
     def code(self) -> str:
@@ -59,11 +62,12 @@ def observe(
     unread = tuple(each for each in before if each in unanswered)
     found = list(crash.causes)
     if unread != crash.unread:
+        causes = _without_fence(causes) if crash.fenced else causes
         # A source's own words say more than a count does.
         told = " ".join((*found, *causes))
         found = [*_uncorrected(errors, told), *found, *causes]
     latest = tuple(dict.fromkeys(found))[-MAX_CAUSES:]
-    return Crash(latest, unread, waiting=bool(unread) and not overdue)
+    return Crash(latest, unread, bool(unread) and not overdue, crash.fenced)
 
 
 def in_reason(reason: str, crash: Crash) -> str:
@@ -74,6 +78,15 @@ def in_reason(reason: str, crash: Crash) -> str:
 def describe(crash: Crash | None) -> str:
     """Return what was logged, as a phrase that can stand by itself."""
     return f"{_LEAD}{crash.clause}" if crash and crash.clause else ""
+
+
+def _without_fence(causes: Iterable[str]) -> list[str]:
+    # To a host, a fence that switches its outlet off looks like any loss of power.
+    return [
+        f"{each}, which the fence may have caused" if POWER_LOST in each else each
+        for each in causes
+        if POWER_OFF not in each
+    ]
 
 
 def _uncorrected(errors: Iterable[ErrorCount], told: str) -> list[str]:

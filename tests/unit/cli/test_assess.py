@@ -101,6 +101,23 @@ def test_old_counts_change_no_state_and_get_advice_once(sysfs, tmp_path):
     assert (result["state"], "7000" in advice) == ("reliable", True)
 
 
+@pytest.mark.parametrize(
+    "sign", ["devices/system/edac/mc/mc0/mc_name", "bus/platform/devices/GHES.0/uevent"]
+)
+def test_a_firmware_first_host_is_told_what_to_enable(sysfs, sign):
+    assert not about("ipmitool", assess("--sysfs-root", sysfs.root))
+    (sysfs.root / sign).parent.mkdir(parents=True, exist_ok=True)
+    (sysfs.root / sign).write_text("ghes_edac\n")
+    assert about("ipmitool", assess("--sysfs-root", sysfs.root))
+
+
+def test_an_old_uncorrected_error_is_dated_and_changes_no_state(sysfs, tmp_path):
+    (ras := Ras(tmp_path / "ras.db")).memory(kind="Uncorrected", label="DIMM_B2")
+    result = assess("--sysfs-root", sysfs.root, "--rasdaemon-db", ras.path)
+    (advice,) = about("DIMM_B2", result)
+    assert (result["state"], "2024-02-01" in advice) == ("reliable", True)
+
+
 def test_a_source_that_fails_is_named_beside_the_verdict(sysfs, tmp_path):
     result = assess("--sysfs-root", sysfs.root, "--rasdaemon-db", tmp_path / "none.db")
     assert "memory" not in result["blind"]

@@ -15,6 +15,7 @@ from nova_uniserver.reporting import events
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources import pstore
 from nova_uniserver.sources.base import Reading, SourceError
+from nova_uniserver.sources.bmc.entries import Entry, Event
 from nova_uniserver.sources.rasdaemon import RasdaemonSource
 from nova_uniserver.sources.reader import Reader
 from tests.unit.sources.ras import Ras
@@ -105,6 +106,14 @@ def test_a_panic_is_named_once(host, fenced):
     assert "Fatal machine check" in host.reboot(fenced=fenced).reason
     assert "Fatal machine check" in host.start().reason
     assert host.codes == ["cause_logged"]
+
+
+@pytest.mark.parametrize("fenced", [False, True])
+def test_the_fences_own_power_off_is_no_cause(host, fenced):
+    logged = (Event.THERMAL_TRIP, Event.POWER_OFF, Event.POWER_LOST)
+    trip, off, lost = host.log.records = [Entry("", 0, e).crash_cause for e in logged]
+    causes = host.reboot(fenced=fenced).crash.causes
+    assert (trip in causes, off in causes, lost in causes) == (True, *[not fenced] * 2)
 
 
 def test_an_uncorrected_error_names_its_part(host):
