@@ -17,6 +17,7 @@ from tools.benchmarks import (
     preemption_race,
     recovery,
     simulate,
+    storm,
 )
 from tools.labcloud import exits
 from tools.labcloud.plan import PROFILES
@@ -26,6 +27,7 @@ BENCHMARKS: dict[str, Callable[..., Any]] = {
     "preempt": crowded.preempt,
     "dashboard": dashboard.run,
     "agent": agent.run,
+    "storm": storm.run,
     "drain": drain.run,
     "watch": crowded.watch,
     "recovery": recovery.run,
