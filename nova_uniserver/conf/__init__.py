@@ -11,6 +11,7 @@ from oslo_config import cfg
 
 from nova_uniserver.conf import (
     auth,
+    bmc,
     bucket,
     capacity,
     drain,
@@ -53,6 +54,7 @@ _MODULES = (
     flipflop,
     pages,
     sources,
+    bmc,
     injector,
     margins,
     guests,

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from oslo_config import cfg
 
+from nova_uniserver.conf import bmc
+from nova_uniserver.conf.bmc import BmcSettings
 from nova_uniserver.conf.types import number, words
 from nova_uniserver.exception import BadInput
 
@@ -17,14 +19,20 @@ AUTO = "auto"
 
 _RASDAEMON_DB = "/var/lib/rasdaemon/ras-mc_event.db"
 _SMARTCTL = "sudo -n smartctl"
+# A BMC's device, and the firmware's notes of one whose driver may be loaded later.
+_BMC_DEVICES = (
+    "class/ipmi/ipmi*",
+    "firmware/dmi/entries/38-*",
+    "bus/acpi/devices/IPI0001:*",
+)
 
 GROUP = "uniserver_sources"
 OPTS = [
     cfg.ListOpt(
         "enabled",
         default=[AUTO],
-        help="The Linux sources of errors: edac, rasdaemon, aer, smart, or other "
-        f"plug-ins in {SOURCES}. {AUTO} stands for each of those four that the host "
+        help="The Linux sources of errors: edac, rasdaemon, aer, smart, bmc, or other "
+        f"plug-ins in {SOURCES}. {AUTO} stands for each of those five that the host "
         "offers. A source that is named here and is missing raises an alert.",
     ),
     cfg.StrOpt(
@@ -77,6 +85,7 @@ class SourceSettings:
     smart_devices: Sequence[Sequence[str]] = ()
     smart_interval: float = 3600
     rasdaemon_process: str = ""
+    bmc: BmcSettings = dataclasses.field(default_factory=BmcSettings)
 
     @property
     def reads_this_machine(self) -> bool:
@@ -96,6 +105,9 @@ class SourceSettings:
             "aer": True,
             "pstore": here,
             "smart": here or own_command or bool(self.smart_devices),
+            "bmc": bool(self.bmc.redfish)
+            or tuple(self.bmc.ipmitool_command) != bmc.IPMITOOL
+            or (here and any(any(self.sysfs_root.glob(p)) for p in _BMC_DEVICES)),
         }
         names = [*(name for name in tried if tried[name]), *self.enabled]
         return tuple(name for name in dict.fromkeys(names) if name != AUTO)
@@ -123,4 +135,5 @@ def settings(conf: cfg.ConfigOpts) -> SourceSettings:
         [each.split() for each in group.smart_device if each.strip()],
         group.smart_interval,
         group.rasdaemon_process,
+        bmc.settings(conf),
     )

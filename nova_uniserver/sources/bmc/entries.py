@@ -38,6 +38,7 @@ class Event(enum.StrEnum):
     COOLING_REDUNDANT = enum.auto()
     COOLING_NOT_REDUNDANT = enum.auto()
     COOLING_INSUFFICIENT = enum.auto()
+    COOLING_SUFFICIENT = enum.auto()
     POWER_LOST = enum.auto()
     POWER_OFF = enum.auto()
     WATCHDOG = enum.auto()
@@ -111,6 +112,7 @@ _RULES: tuple[tuple[str, str, Event | None], ...] = (
     (_MEMORY, _CORRECTED, Event.MEMORY_CORRECTED),
     (_CPU, _UNCORRECTED, Event.CPU_UNCORRECTED),
     (_CPU, _CORRECTED, Event.CPU_CORRECTED),
+    (_COOLING, r"sufficient (resources )?from insufficient", Event.COOLING_SUFFICIENT),
     (_COOLING, r"insufficient resources", Event.COOLING_INSUFFICIENT),
     (_COOLING, _NOT_REDUNDANT, Event.COOLING_NOT_REDUNDANT),
     (_COOLING, _REDUNDANT, Event.COOLING_REDUNDANT),
@@ -129,7 +131,7 @@ _DIMM = re.compile(
     r"|(Processor|Board|CPU) \d+,? (Memory Module|DIMM) \d+"
     r"|Memory Module \d+"
     r"|(Card \w ?)?(Bank \d+ ?)?(\b(P|CPU)\d+[-_ ]?)?"
-    r"DIMM(\.Socket\.|[-_ ]| number )?([A-Z]{0,2}\d+[A-Z]?\d*|[A-Z]\b)"
+    r"DIMM(\.Socket\.| number | slot |[-_ ])?([A-Z]{0,2}\d+[A-Z]?\d*|[A-Z]\b)"
     r"(, ?DIMM_?[A-Z]?\d+)*( ?\((CPU|P)\w+\))?"
     r"|\bCPU\d+_[A-Z]\d+"
 )
@@ -160,6 +162,8 @@ class Entry:
     place: Place | None = None
     #: Some logs count an event's repeats in one entry.
     count: int = 1
+    #: What the log has in place of a time, if its clock was not set.
+    uptime: str = ""
 
     @property
     def error(self) -> ErrorCount | None:

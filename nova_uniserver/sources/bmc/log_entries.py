@@ -57,13 +57,16 @@ def _entry(member: Mapping[str, Any]) -> Entry:
     message = _text(member.get("Message")) or name.replace("ECC", "ECC ")
     number = member.get("SensorNumber")
     sensor = f"{kind} #{number:#04x}" if kind and isinstance(number, int) else kind
+    created = _text(member.get("Created")) or _text(member.get("EventTimestamp"))
     entry = entries.interpret(
         _text(member.get("Id")),
-        _time(_text(member.get("Created")) or _text(member.get("EventTimestamp"))),
+        _time(created),
         sensor,
         f"{message} {code}",
         asserted=not _OVER.search(f"{code} {message}"),
     )
+    if entry.time is None:
+        entry = dataclasses.replace(entry, uptime=created)
     hpe = _first_mapping(member.get("Oem"), ("Hpe", "Hp"))
     if isinstance(count := hpe.get("Count"), int) and count > 1:
         entry = dataclasses.replace(entry, count=min(count, _MAX_COUNT))

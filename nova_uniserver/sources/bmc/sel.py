@@ -1,5 +1,6 @@
 """Decodes what `ipmitool sel elist` and `ipmitool sel list` print."""
 
+import dataclasses
 import datetime
 import re
 
@@ -45,9 +46,9 @@ def _entry(id: str, rest: str, *, day_first: bool) -> Entry | None:
     else:
         return None
     when = _time(date.strip(), time.strip(), day_first=day_first)
-    return entries.interpret(
-        id, when, sensor, text + more, asserted=direction == "Asserted"
-    )
+    asserted = direction == "Asserted"
+    entry = entries.interpret(id, when, sensor, text + more, asserted=asserted)
+    return entry if when else dataclasses.replace(entry, uptime=time.strip())
 
 
 def _time(date: str, time: str, *, day_first: bool) -> float | None:
