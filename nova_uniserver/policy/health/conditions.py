@@ -31,6 +31,10 @@ def observe(
             suspect_parts=tuple(e for e in health.suspect_parts if e.part not in named),
             faults=cells.without_parts(health.faults, named),
         )
+    # One stuck cell passes any firmware's threshold. A host that sees it judges itself.
+    if any(each.errors >= 10 for each in health.faults.cells):
+        by_count = "logging_limit", "error_threshold"
+        conditions = [each for each in conditions if each.code not in by_count]
     found = {identity(each): each for each in conditions if each.failing}
     # A condition keeps its first detail, because that can change at every poll.
     kept = [each for each in health.failing if identity(each) in found]

@@ -40,21 +40,49 @@ CLEARED = "Event Logging Disabled SEL | Log area reset/cleared | Asserted"
         (UE, "memory_uncorrected", "DIMMD7"),
         (LIMIT, "logging_limit", "DIMM 3"),
         (CLEARED, None, ""),
-        ("Memory #0x88 | Correctable ECC (CPU0_G1) | Asserted", "memory_corrected", "CPU0_G1"),
-        ("Memory #0x87 | Correctable ECC () | Asserted", "memory_corrected", "Memory #0x87"),
-        ("Memory | Correctable ECC | Asserted | CPU 1 DIMM 2", "memory_corrected", "CPU 1 DIMM 2"),
+        (
+            "Memory #0x88 | Correctable ECC (CPU0_G1) | Asserted",
+            "memory_corrected",
+            "CPU0_G1",
+        ),
+        (
+            "Memory #0x87 | Correctable ECC () | Asserted",
+            "memory_corrected",
+            "Memory #0x87",
+        ),
+        (
+            "Memory | Correctable ECC | Asserted | CPU 1 DIMM 2",
+            "memory_corrected",
+            "CPU 1 DIMM 2",
+        ),
         ("Memory DIMM 1 | Presence Detected | Asserted", None, ""),
         ("Memory ECC Corr Err | Presence Detected | Asserted", None, ""),
         ("Processor CPU 2 | IERR | Asserted", "cpu_uncorrected", "CPU 2"),
         ("Processor CATERR | State Deasserted | Asserted", None, ""),
-        ("Processor P1 | Correctable machine check error | Asserted", "cpu_corrected", "Processor P1"),
-        ("Critical Interrupt #0x04 | PCI SERR (Slot 3) | Asserted", "pcie_uncorrected", "Slot 3"),
-        ("Critical Interrupt | Bus Correctable error | Asserted", "pcie_corrected", "Critical Interrupt"),
+        (
+            "Processor P1 | Correctable machine check error | Asserted",
+            "cpu_corrected",
+            "Processor P1",
+        ),
+        (
+            "Critical Interrupt #0x04 | PCI SERR (Slot 3) | Asserted",
+            "pcie_uncorrected",
+            "Slot 3",
+        ),
+        (
+            "Critical Interrupt | Bus Correctable error | Asserted",
+            "pcie_corrected",
+            "Critical Interrupt",
+        ),
         ("Critical Interrupt | Fatal NMI | Asserted", "nmi", "Critical Interrupt"),
         ("Watchdog2 | Hard reset | Asserted", "watchdog", "Watchdog2"),
         ("Power Unit | AC lost | Asserted", "power_lost", "Power Unit"),
         ("Processor | Thermal Trip | Asserted", "thermal_trip", "Processor"),
-        ("OS Critical Stop | Run-time critical stop | Asserted", "os_stop", "OS Critical Stop"),
+        (
+            "OS Critical Stop | Run-time critical stop | Asserted",
+            "os_stop",
+            "OS Critical Stop",
+        ),
         ("OS Critical Stop | OS graceful shutdown | Asserted", None, ""),
     ],
 )
@@ -83,16 +111,48 @@ def test_each_release_and_locale_gives_the_same_time(stamp, expected):
 @pytest.mark.parametrize(
     ("message", "event", "part"),
     [
-        ("Correctable memory error rate exceeded for DIMM_B10.", "memory_threshold", "DIMM_B10"),
-        ("Multi-bit memory errors detected on a memory device at "
-"location(s) DIMM_A1.", "memory_uncorrected", "DIMM_A1"),
-        ("Correctable memory error logging disabled for a memory device "
-"at location DIMM_A1.", "logging_limit", "DIMM_A1"),
-        ("Corrected Memory Error threshold exceeded (Processor 1, Memory Module 3)", "memory_threshold", "Processor 1, Memory Module 3"),
-        ("An uncorrectable memory error was detected in DIMM slot 4 on rank 1.", "memory_uncorrected", "DIMM slot 4"),
-        ("Memory ECC correctable error. Socket=0 Channel=B DIMM=1 Rank=2.", "memory_corrected", "Socket=0 Channel=B DIMM=1"),
-        ("PCIe Correctable Bad TLP. Bus=3 Device=0 Function=1.", "pcie_corrected", "Bus=3 Device=0 Function=1"),
-        ("PCIe Correctable Advisory Non-fatal Error. Bus=3 Device=0 Function=1.", None, ""),
+        (
+            "Correctable memory error rate exceeded for DIMM_B10.",
+            "memory_threshold",
+            "DIMM_B10",
+        ),
+        (
+            "Multi-bit memory errors detected on a memory device at "
+            "location(s) DIMM_A1.",
+            "memory_uncorrected",
+            "DIMM_A1",
+        ),
+        (
+            "Correctable memory error logging disabled for a memory device "
+            "at location DIMM_A1.",
+            "logging_limit",
+            "DIMM_A1",
+        ),
+        (
+            "Corrected Memory Error threshold exceeded (Processor 1, Memory Module 3)",
+            "memory_threshold",
+            "Processor 1, Memory Module 3",
+        ),
+        (
+            "An uncorrectable memory error was detected in DIMM slot 4 on rank 1.",
+            "memory_uncorrected",
+            "DIMM slot 4",
+        ),
+        (
+            "Memory ECC correctable error. Socket=0 Channel=B DIMM=1 Rank=2.",
+            "memory_corrected",
+            "Socket=0 Channel=B DIMM=1",
+        ),
+        (
+            "PCIe Correctable Bad TLP. Bus=3 Device=0 Function=1.",
+            "pcie_corrected",
+            "Bus=3 Device=0 Function=1",
+        ),
+        (
+            "PCIe Correctable Advisory Non-fatal Error. Bus=3 Device=0 Function=1.",
+            None,
+            "",
+        ),
         ("Power supply redundancy is lost.", "power_not_redundant", ""),
         ("The power supplies are redundant.", "power_redundant", ""),
         ("The PERC1 battery is low.", None, ""),
@@ -307,7 +367,9 @@ def test_the_limit_drains_unless_a_stuck_cell_explains_it(host, placed, state):
     host.poll()
     rules = health.settings(conf.load())
     cell = Place(address=0x1234000)
-    kernel.pending = [ErrorCount(Component.MEMORY, Severity.CORRECTED, placed, "", cell)]
+    kernel.pending = [
+        ErrorCount(Component.MEMORY, Severity.CORRECTED, placed, "", cell)
+    ]
     found = judgement.start(None, host.now, rules)
     for log in ([], [*OLD, (6, T, LIMIT)]):
         found = judge(found, host.poll(log, after=200), host.now, rules)
