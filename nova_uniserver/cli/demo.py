@@ -38,6 +38,8 @@ class Demo(output.Table):
 
             log = errorlog.read(path)
             check_known(host, log, f"--host: {path} has no rows for")
+            if not log[host]:
+                raise BadInput(f"--host: {path} has no errors of {host!r} to play")
         if not all(map(importlib.util.find_spec, _NEEDED)):
             raise BadInput("the demo needs Nova: pip install 'nova-uniserver[demo]'")
         if not self.app.options.debug:

@@ -27,15 +27,17 @@ COLUMNS = (
 
 
 class Replay(output.Table):
-    """Score each installed predictor on a log of errors."""
+    """Score each installed predictor on your hosts' logs of errors."""
 
     def get_parser(self, prog_name: str) -> Any:
         parser = arguments.add_config_files(super().get_parser(prog_name), "none")
         parser.add_argument(
-            "log",
-            metavar="FILE",
-            help="a CSV file with the columns host, time (epoch seconds or ISO 8601), "
-            "severity (corrected, deferred or uncorrected) and, optionally, count",
+            "logs",
+            metavar="LOG",
+            nargs="+",
+            help="a rasdaemon database, a kernel log, journalctl's output, an mcelog "
+            "log, the output of 'ipmitool sel elist', Redfish log entries, a CSV file "
+            "with the columns host, time and severity, or a folder of such files",
         )
         parser.add_argument(
             "--plot",
@@ -66,10 +68,10 @@ class Replay(output.Table):
         # A host would refuse to start if the configured predictor were missing.
         names = {options.uniserver.predictor, *plugins.installed(health.PREDICTORS)}
         settings = {name: health.settings(options, name) for name in sorted(names)}
-        log = errorlog.read(parsed_args.log)
+        log = errorlog.read(*parsed_args.logs)
         if host is not None:
             host = next((h for h in log if h.casefold() == host.casefold()), host)
-            check_known(host, log, f"--host: {parsed_args.log} has no rows for")
+            check_known(host, log, "--host: the logs have no host")
         scores = {
             name: scoring.score(
                 log,

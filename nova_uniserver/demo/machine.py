@@ -1,10 +1,11 @@
 """A pretend machine, with what outlasts the compute service that runs on it."""
 
 import collections
+import dataclasses
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nova.compute import power_state
@@ -13,6 +14,29 @@ from nova_uniserver.compat import embedded
 from nova_uniserver.compute.manager import UniServerComputeManager
 from nova_uniserver.demo.fake_bmc import FakeBmc
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
+from nova_uniserver.sources.base import Cursor, Reading, add_up
+
+
+class PlayedLog:
+    """A source of a real log's errors. Unlike the hypervisor, it knows their places."""
+
+    name = "log"
+    survives_reboot = True
+
+    def __init__(self) -> None:
+        self._errors: list[ErrorCount] = []
+
+    def add(self, errors: Iterable[ErrorCount]) -> None:
+        self._errors += errors
+
+    def totals(self) -> Sequence[ErrorCount]:
+        return add_up(self._errors)
+
+    def read(self, cursor: Cursor | None, now: float) -> Reading:
+        end = len(self._errors)
+        return Reading(
+            self._errors[cursor["end"] if cursor else end : end], {"end": end}
+        )
 
 
 class Machine:
@@ -25,6 +49,8 @@ class Machine:
         self.clock: Callable[[], float] = time.time
         #: The time when the clock was last read.
         self.monotonic = 0.0
+        #: None unless a log is played on it.
+        self.log: PlayedLog | None = None
         self.guests: dict[str, Any] = {}
         self._lock = threading.Lock()
         self.boot()
@@ -110,6 +136,8 @@ class MachineManager(UniServerComputeManager):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.driver.machine.manager = self
+        if log := self.driver.machine.log:
+            self.settings = dataclasses.replace(self.settings, linux_sources=[log])
 
     def now(self) -> float:
         return float(self.driver.machine.now())

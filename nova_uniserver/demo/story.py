@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nova_uniserver import clock
 from nova_uniserver.demo.client import HOST
 from nova_uniserver.demo.cloud import WATCHFUL, Cloud, Options, merged
-from nova_uniserver.demo.machine import Machine
+from nova_uniserver.demo.machine import Machine, PlayedLog
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.errors import ErrorCount
 from nova_uniserver.policy.lifecycle import State
@@ -86,6 +86,9 @@ class Story:
         options: Options = {}
         if self.log:
             start, moments = self.log[0][0] - 1, self.log
+            self._failing.log = PlayedLog()
+            # The log's addresses are not those of the computer that runs the demo.
+            options = {"uniserver_pages": {"max_pages": 0}}
         else:
             start = clock.now()
             moments = [(start + INTERVAL * n, ()) for n in range(1, VALUES + 1)]
@@ -218,7 +221,8 @@ class Playback:
             time.sleep(0.3)
         elif moment := next(self._moments, None):
             self.now, errors = moment
-            self._machine.suffer(*errors)
+            if self._machine.log:
+                self._machine.log.add(errors)
         else:
             self.halt()
         return self.now

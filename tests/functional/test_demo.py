@@ -57,8 +57,9 @@ def test_the_injector_fails_a_host(tmp_path):
 @releases.PLACEMENT
 def test_a_log_fails_a_host(tmp_path):
     (tmp_path / "log.csv").write_text(
-        "host,time,severity,count\n"
-        "rack4-07,2024-03-01T10:00:00Z,corrected,1\n"
+        "host,time,severity,count,address\n"
+        # One stuck cell is no alarm, however many errors it has.
+        "rack4-07,2024-03-01T10:00:00Z,corrected,500,0x12345000\n"
         "other,2024-03-02T10:00:00Z,uncorrected,1\n"
         "rack4-07,2024-05-01T10:00:00Z,corrected,80\n"
         "rack4-07,2024-05-01T19:00:00Z,uncorrected,1\n"

@@ -3,6 +3,7 @@
 import collections
 import csv
 import difflib
+import io
 import itertools
 import re
 import statistics
@@ -41,8 +42,13 @@ _Value = TypeVar("_Value")
 _Key = tuple[str, float, Severity, tuple[str, ...]]
 
 
-class NoHeader(BadInput):
-    """The file does not begin as a CSV log does."""
+def has_header(head: str) -> bool:
+    """Return whether a file that begins with this text is a CSV log."""
+    try:
+        _find_header(_Lines(io.StringIO(head, newline="")))
+    except (BadInput, csv.Error):
+        return False
+    return True
 
 
 def read(file: TextIO, say: Say) -> list[Record]:
@@ -155,14 +161,13 @@ class _Lines:
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
-        self._number = self._total = self._in_row = 0
+        self._number = self._in_row = 0
         self.row_start = 1
 
     def __iter__(self) -> Iterator[str]:
         while line := self._file.readline(MAX_ROW + 1):
             self._number += 1
             self._in_row += len(line)
-            self._total += len(line)
             if not line.isascii() and _UNDECODED.search(line):
                 raise BadInput(
                     f"line {self._number}: not UTF-8 text; save the file as CSV UTF-8"
@@ -172,8 +177,6 @@ class _Lines:
                     f"line {self.row_start}: the row is longer than "
                     f"{MAX_ROW:,} characters; check its quotes and line ends"
                 )
-            # A pipe or a compressed file has no size beforehand.
-            check_size(self._total)
             yield line
 
     def end_row(self) -> None:
@@ -210,7 +213,7 @@ def _find_header(lines: _Lines) -> tuple[str, list[str]]:
             if len(missing) < len(fewest_missing):
                 closest_line, fewest_missing = lines.row_start, missing
         lines.end_row()
-    raise NoHeader(
+    raise BadInput(
         f"line {closest_line}: no column named {', '.join(fewest_missing)}; "
         f"expected a header such as {','.join(_REQUIRED)}"
     )

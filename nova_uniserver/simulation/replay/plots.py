@@ -84,7 +84,8 @@ def timeline(log: Log, host: str, settings: Settings) -> Figure:
         when = [_date(each.time) for each in points]
         risks.step(when, [each.risk for each in points], where="post", label=name, lw=1)
         # A little apart, so that equal states do not hide each other.
-        levels = [list(State).index(each.state) + 0.06 * (row - 1) for each in points]
+        apart = 0.06 * (row - (len(settings) - 1) / 2)
+        levels = [list(State).index(each.state) + apart for each in points]
         states.step(when, levels, where="post")
     for threshold in (own.unreliable_threshold, own.unavailable_threshold):
         risks.axhline(threshold, color="black", linestyle=":", lw=1)

@@ -143,7 +143,7 @@ def score(
         failures=failure_count,
         caught=len(leads),
         alarms=alarm_count,
-        flagged_share=flagged_ticks / (ticks.count * len(log)),
+        flagged_share=flagged_ticks / (ticks.count * len(log) or 1),
         median_lead=statistics.median(leads) if leads else None,
         avoided=avoided,
         on_suspect=on_suspect,
@@ -153,7 +153,7 @@ def score(
 def timeline(log: Log, host: str, rule: LifecycleRule) -> list[TimelinePoint]:
     """Return a host's risk and state, from before its first row until it is stable."""
     ticks, unseen, points = _ticks(log), collections.deque(log[host]), []
-    tick = ticks.next_from(unseen[0][0]) - 1
+    tick = ticks.next_from(unseen[0][0] if unseen else ticks.first) - 1
     while True:
         now, new = ticks.time(tick), []
         while unseen and unseen[0][0] <= now:
@@ -168,8 +168,10 @@ def timeline(log: Log, host: str, rule: LifecycleRule) -> list[TimelinePoint]:
 
 
 def _ticks(log: Log) -> _Ticks:
-    first = min(entries[0][0] for entries in log.values())
-    last = max(entries[-1][0] for entries in log.values())
+    if not (dated := [entries for entries in log.values() if entries]):
+        return _Ticks(0.0, 0)
+    first = min(entries[0][0] for entries in dated)
+    last = max(entries[-1][0] for entries in dated)
     return _Ticks(first, int((last - first) // TICK) + 1)
 
 

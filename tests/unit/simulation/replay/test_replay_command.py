@@ -95,7 +95,12 @@ def test_a_bad_row_gets_one_line_and_no_result(log: Path) -> None:
 def test_a_plot_shows_each_predictor(log: Path, more: list[str], words: str) -> None:
     picture = log.with_name("plot.svg")
     rows = command.run("replay", log, "--plot", picture, *more).result
-    assert [row["predictor"] for row in rows] == ["bucket", "flipflop", "spread", "trend"]
+    assert [row["predictor"] for row in rows] == [
+        "bucket",
+        "flipflop",
+        "spread",
+        "trend",
+    ]
     for text in (words, "bucket", "flipflop", "spread", "trend"):
         assert f"<!-- {text} -->" in picture.read_text()
 
