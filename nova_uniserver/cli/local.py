@@ -48,6 +48,8 @@ class HostCommand(fleet.FleetCommand, output.Card):
         components = answer.pop("components")
         holding = answer.get("conditions", ())
         answer["conditions"] = conditions(holding, given.formatter)
+        suspects = answer.get("suspect_parts", ())
+        answer["suspect_parts"] = _suspect_parts(suspects, given.formatter)
         return _readable(answer) | {
             f"{component}_{name}": value
             for component, facts in components.items()
@@ -77,6 +79,17 @@ def conditions(holding: Iterable[Mapping[str, Any]], form: str) -> list[Any]:
         f"{each['component']} {each['part']}: {each['code']} "
         f"({'failing' if each['failing'] else 'warning'})"
         for each in holding
+    ]
+
+
+def _suspect_parts(suspects: Iterable[Mapping[str, Any]], form: str) -> list[Any]:
+    found = [_readable(each) for each in suspects]
+    if form in ("json", "yaml"):
+        return found
+    return [
+        f"{each['component']} {each['part'] or '(unknown)'}: "
+        f"{each['uncorrected']} uncorrected since {each['since']}"
+        for each in found
     ]
 
 

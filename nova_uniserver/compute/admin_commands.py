@@ -61,5 +61,8 @@ class AdminCommands:
             "unreliable_threshold": rules.unreliable_threshold,
             "unavailable_threshold": rules.unavailable_threshold,
             "bin_width": rules.bin_width,
+            **explanation.pages(health, self.settings.page_retirer),
+            "faulty_cells": explanation.cells_by_part(health),
+            "suspect_parts": explanation.suspect_parts(health),
             "components": explanation.components(health, monitor.now, rules),
         }

@@ -19,7 +19,7 @@ from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compat import abilities, threads
 from nova_uniserver.compute.admin_socket import SUFFIX, AdminSocket, Message
 from nova_uniserver.compute.driver import UniServerDriver
-from nova_uniserver.compute.health import startup, state_events, state_file
+from nova_uniserver.compute.health import gauges, startup, state_events, state_file
 from nova_uniserver.compute.health.monitor import Monitor
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.compute.storage.watch import StorageWatch
@@ -88,6 +88,7 @@ class HostAgent:
         self._host, self._settings = host, settings
         self._clock, self._monotonic = wall_clock, monotonic
         self._margin_controller = settings.margin_controller
+        self._page_retirer = settings.page_retirer
         self._storage = storage
         self._drill: _ActiveDrill | None = None
         #: What has last been announced, and the real state then.
@@ -120,14 +121,18 @@ class HostAgent:
         # The state file has neither a part's totals nor when its condition began.
         self._parts = published.parts if published and not past.deleted else ()
         driver.uniserver_summary = self.summary
-        self._record = dataclasses.replace(record, cursors=self._reader.cursors)
+        self._record = dataclasses.replace(
+            record,
+            cursors=self._reader.cursors,
+            poisoned_pages=self._page_retirer.poisoned,
+        )
         assert record.watched_until is not None
         self._checkpoint = record.watched_until
         self.monitor = Monitor(
             settings.executor,
             record.health,
             settings.health,
-            lambda now: self._with_slow_disks(driver.getErrorsUniserver(now)),
+            lambda now: self._take(driver.getErrorsUniserver(now)),
             record.watched_until,
             began,
         )
@@ -225,6 +230,7 @@ class HostAgent:
             LoopJob("save", "write its state file", self._save, Kind.STATE_UNSAVED),
             LoopJob("publish", "publish its state", publish),
             LoopJob("margins", "set its margins", self._set_margins),
+            LoopJob("pages", "retire its faulty pages", self._retire_pages),
             LoopJob("commands", "take commands", self._socket.serve),
             *self._storage_jobs(),
             *repairs,
@@ -240,7 +246,9 @@ class HostAgent:
                 "guest_disks", "examine its guests' disks", self._storage.examine
             )
 
-    def _with_slow_disks(self, result: reader.PollResult) -> reader.PollResult:
+    def _take(self, result: reader.PollResult) -> reader.PollResult:
+        """Show the sources' errors to the page retirer, and add the slow disks."""
+        self._page_retirer.note_errors(result.errors)
         slow = self._storage.latency.conditions
         return dataclasses.replace(result, conditions=(*result.conditions, *slow))
 
@@ -303,7 +311,7 @@ class HostAgent:
                 self._storage.reset()
                 self._drill = None
                 self._parts = tuple(each for each in self._parts if each.condition)
-            self.monitor.poll(self._clock(), self._monotonic())
+            self._judge()
             self._remember_poll()
         except Exception as error:
             for done in resets:
@@ -315,6 +323,22 @@ class HostAgent:
             done.set_result(None)
         left = self._drill.ends - clock.now() if self._drill else 0
         return min(self._settings.poll_interval, left if left > 0 else math.inf)
+
+    def _judge(self) -> None:
+        monitor, retirer = self.monitor, self._page_retirer
+        monitor.settings = rules = retirer.rules(monitor.settings)
+        monitor.poll(self._clock(), self._monotonic())
+        monitor.health, has_work = retirer.settle(monitor.health, monitor.now, rules)
+        if has_work:
+            self.wake("pages")
+        found = gauges.of_host(self._host, monitor.health, retirer)
+        self._settings.gauges.publish("host", found, math.inf)
+
+    def _retire_pages(self) -> float:
+        pause = self._page_retirer.run()
+        if self.monitor.health.faults.pages:
+            self.wake("poll")
+        return pause
 
     def _set_margins(self) -> float | None:
         """Set the margins for the real state. A drill must not touch a voltage."""
@@ -353,6 +377,7 @@ class HostAgent:
             health=after,
             cursors=monitor.result.cursors,
             watched_until=now,
+            poisoned_pages=self._page_retirer.poisoned,
             revision=self._record.revision + changed,
         )
         if abs(now - self._checkpoint) >= CHECKPOINT_INTERVAL:
@@ -379,6 +404,15 @@ class HostAgent:
     def wake(self, name: str) -> None:
         if name in self._loops:
             self._loops[name].wake()
+
+
+def restore_pages(settings: HostSettings, boot_id: str) -> None:
+    """Retire the stored pages again. Call it before Nova starts any guest."""
+    # The agent reports such a file.
+    with contextlib.suppress(state_file.UnreadableStateFile):
+        if record := state_file.load(settings.state_file):
+            poisoned = record.poisoned_pages if record.boot_id == boot_id else ()
+            settings.page_retirer.restore(record.health.faults.pages, poisoned)
 
 
 def _previous_run(

@@ -20,7 +20,7 @@ from nova_uniserver.compat import abilities
 from nova_uniserver.compat.compute import ComputeManager, follow_audits
 from nova_uniserver.compute import driver, overrides, settings
 from nova_uniserver.compute.admin_commands import AdminCommands
-from nova_uniserver.compute.agent import HostAgent, LoopJob
+from nova_uniserver.compute.agent import HostAgent, LoopJob, restore_pages
 from nova_uniserver.compute.collaborator import ServerClaims, logging_failure
 from nova_uniserver.compute.evacuation.arrivals import Arrivals
 from nova_uniserver.compute.evacuation.rejoin import RejoinGate
@@ -168,8 +168,10 @@ class UniServerComputeManager(ComputeManager):
     # The service's start and stop, in the order in which Nova calls them.
 
     def init_host(self, *service: Any) -> None:
-        self._outlets = outlets.connect(cfg.CONF, "compute", self.host)
+        gauges = self.settings.gauges
+        self._outlets = outlets.connect(cfg.CONF, "compute", self.host, gauges)
         self._outlets.enter_context(events.describing(owners.describer(self.settings)))
+        restore_pages(self.settings, self.boot_id())
         self.settings.disks.start()
         self.storage.start()
         if self.engaged:

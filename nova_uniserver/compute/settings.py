@@ -12,11 +12,14 @@ from oslo_utils import strutils
 from nova_uniserver import conf
 from nova_uniserver.compute.guests import store
 from nova_uniserver.compute.health import state_file
+from nova_uniserver.compute.health.pages import PageRetirer
+from nova_uniserver.compute.health.soft_offline import SoftOffline
 from nova_uniserver.compute.margins.controller import MarginController
 from nova_uniserver.policy.health.guests import GuestSettings
 from nova_uniserver.policy.health.judgement import HealthSettings
 from nova_uniserver.policy.priority import PrioritySettings, Rank, rank
 from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.reporting.gauges import GaugeStore
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.base import Source
 from nova_uniserver.sources.injector import InjectorSource
@@ -33,6 +36,8 @@ class HostSettings:
     retry_interval: float
     state_file: Path
     margin_controller: MarginController
+    page_retirer: PageRetirer
+    gauges: GaugeStore
     disks: store.DiskStore
     #: Nova's option, which starts guests after a mere restart of the service too.
     resume_guests: bool
@@ -70,12 +75,18 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
     retry_interval = min(max(options.uniserver.poll_interval, _MIN_RETRY), _MAX_RETRY)
     injector = conf.injector.settings(options)
     sources = conf.sources.settings(options)
+    executor = Executor(f"Host {host}", options.uniserver.dry_run, host=host)
+    pages = options[conf.pages.GROUP]
     return HostSettings(
-        executor=Executor(f"Host {host}", options.uniserver.dry_run, host=host),
+        executor=executor,
         poll_interval=options.uniserver.poll_interval,
         retry_interval=retry_interval,
         state_file=state_file.location(options.state_path, host),
         margin_controller=margin_controller,
+        page_retirer=PageRetirer(
+            executor, SoftOffline(sources), pages.max_pages, pages.stand_back
+        ),
+        gauges=GaugeStore(),
         disks=store.DiskStore(options, host, retry_interval),
         resume_guests=options.resume_guests_state_on_host_boot,
         guests=conf.guests.settings(options),

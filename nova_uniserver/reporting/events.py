@@ -44,6 +44,7 @@ class Kind(enum.StrEnum):
     RELEASED = "released"
     ROLE = "role"
     MARGINS = "margins"
+    RETIRED = "retired"
     SNAPSHOT_DELETED = "snapshot_deleted"
     RESUMED = "resumed"
     MAINTENANCE = "maintenance"

@@ -35,6 +35,7 @@ class GaugeStore:
         self._groups.setdefault(group, ((), -math.inf))
 
     def publish(self, group: str, gauges: Iterable[Gauge], lifetime: float) -> None:
+        """Replace a group. One with an infinite lifetime is not in gauges_stale."""
         self._groups[group] = list(gauges), clock.monotonic() + lifetime
 
     def withdraw(self, group: str) -> None:
@@ -46,6 +47,10 @@ class GaugeStore:
             "gauges_stale",
             "1 while the group's values are missing or outdated.",
             ["group"],
-            {(name,): now > expires for name, (_, expires) in groups.items()},
+            {
+                (name,): now > expires
+                for name, (_, expires) in groups.items()
+                if expires < math.inf
+            },
         )
         return [*(g for gauges, _ in groups.values() for g in gauges), stale]

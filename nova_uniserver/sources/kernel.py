@@ -43,6 +43,10 @@ class Kernel:
         collects = self._collects() and self._version < _TRACES_COLLECTED_ERRORS
         return self._ignores_corrected() or (_COLLECTOR if collects else "")
 
+    def retires_pages(self) -> bool:
+        """Tell whether RAS_CEC gets the corrected errors, and so retires pages."""
+        return self._collects() and not self._ignores_corrected()
+
     def lacks_machine_checks(self) -> bool:
         """Tell whether sysfs lists the CPUs, but no machine checks for them."""
         cpus = self._sys / "devices/system/cpu"

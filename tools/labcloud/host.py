@@ -315,6 +315,7 @@ class Host(Node):
             else {"poll_interval": 1},
             # The machine's own hardware is no part of the lab.
             "uniserver_sources": {"enabled": ""},
+            "uniserver_pages": {"max_pages": 0},
             "uniserver_injector": {
                 "enabled": True,
                 "values_file": self.values,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nova_uniserver.cloud import codec
 from nova_uniserver.compute import files
+from nova_uniserver.policy.errors import Address
 from nova_uniserver.policy.health.judgement import Health
 from nova_uniserver.sources.base import Cursor
 
@@ -31,6 +32,8 @@ class StateRecord:
     watched_until: float | None = None
     #: Rises at each start, stop and change of state, and is published too.
     revision: int = 0
+    #: The pages that have lost data in this boot, and must not be copied.
+    poisoned_pages: tuple[Address, ...] = ()
 
 
 def location(state_path: str, host: str) -> Path:
