@@ -10,6 +10,7 @@ from nova_uniserver.policy.lifecycle import State
 _LIST = (
     *("host", "service", "state", "since", "reason", "margins", "blind", "dry_run"),
     *("storage", "paused", "maintenance", "quarantined", "servers", "drain"),
+    "suspect",
 )
 
 

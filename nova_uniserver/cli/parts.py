@@ -6,7 +6,7 @@ from nova_uniserver.cli import fleet, output
 
 _COLUMNS = (
     *("host", "rack", "service", "component", "part"),
-    *("status", "evidence", "since"),
+    *("status", "evidence", "since", "serial"),
 )
 
 
@@ -21,6 +21,7 @@ class PartList(fleet.OverviewCommand, output.Table):
                 *(row.host, row.rack, "up" if row.host_up else "down"),
                 *(row.component, row.part, row.status.value, list(row.evidence)),
                 output.moment(row.since),
+                row.serial,
             )
             for row in parts.of_hosts(self.overview(parsed_args).hosts.values())
         ]

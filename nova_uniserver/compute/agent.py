@@ -369,10 +369,12 @@ class HostAgent:
         assert monitor.result is not None
         before, after, now = self._record.health, monitor.health, monitor.now
         found = monitor.result.errors, monitor.result.conditions
-        self._parts = parts.follow(self._parts, after, *found, now, rules)
+        serials = monitor.result.serials
+        self._parts = parts.follow(self._parts, after, *found, now, rules, serials)
         # A risk extends the probation at every poll, and an uncorrected error by more.
         extended = after.probation_ends - before.probation_ends > rules.probation
         changed = extended or after.state is not before.state
+        changed |= len(after.suspect_parts) > len(before.suspect_parts)
         self._remember(
             health=after,
             cursors=monitor.result.cursors,

@@ -104,6 +104,7 @@ class SourceSettings:
             "rasdaemon": here or self.rasdaemon_db != Path(_RASDAEMON_DB),
             "aer": True,
             "pstore": here,
+            "dimms": here,
             "smart": here or own_command or bool(self.smart_devices),
             "bmc": bool(self.bmc.redfish)
             or tuple(self.bmc.ipmitool_command) != bmc.IPMITOOL

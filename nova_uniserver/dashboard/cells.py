@@ -14,11 +14,11 @@ from nova_uniserver.policy.incidents import Outcome
 # By status or outcome, its colour in Horizon's theme.
 _COLOURS: dict[str, str] = {
     **dict.fromkeys(("stranded", "down", "failing", "open"), "danger"),
-    **dict.fromkeys(("waiting", "evicted", "warning"), "warning"),
+    **dict.fromkeys(("waiting", "evicted", "warning", "suspect"), "warning"),
     **dict.fromkeys((Outcome.LIVE_MIGRATED, Outcome.COLD_MIGRATED), "success"),
     **dict.fromkeys((Outcome.EVACUATED, Outcome.RESTORED), "success"),
     **dict.fromkeys((Outcome.RESTARTED, Outcome.RESUMED), "success"),
-    "moving": "info",
+    **dict.fromkeys(("moving", "watch"), "info"),
 }
 
 

@@ -11,6 +11,7 @@ from openstack_dashboard.api import keystone
 from nova_uniserver.dashboard import cells
 from nova_uniserver.dashboard.hosts import HostRow
 from nova_uniserver.status.incidents import IncidentReport
+from nova_uniserver.status.parts import PartRow
 
 
 def _column(title: str, value: Callable[[Any], Any] | str, wrap: bool = False) -> Any:
@@ -179,13 +180,17 @@ class Plan(Table):
         name = "plan"
 
 
+def _part_name(row: PartRow) -> str | None:
+    return f"{row.part} (serial {row.serial})" if row.serial else row.part
+
+
 class Parts(Table):
     empty_message = "No part has errors."
 
     host = _column("Host", lambda row: cells.host_link(row.host))
     rack = _column("Rack", "rack")
     component = _column("Component", "component")
-    part = _column("Slot or Serial Number", "part", wrap=True)
+    part = _column("Slot or Serial Number", _part_name, wrap=True)
     status = _column("Status", lambda row: cells.label(row.status))
     evidence = _column("Evidence", lambda row: cells.lines(row.evidence), wrap=True)
     since = _column("Since", lambda row: cells.moment(row.since))

@@ -56,6 +56,8 @@ class Reading:
     replaced: Collection[str] = ()
     #: What it has newly logged that can end a host, as clauses, oldest first.
     crash_causes: Sequence[str] = ()
+    #: The serial number of the part in each slot, under each of the slot's names.
+    serials: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Source(Protocol):

@@ -104,6 +104,7 @@ class PollResult:
     crash_causes: tuple[str, ...] = ()
     #: The sources that could explain a crash, and have brought no reading this time.
     unanswered: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    serials: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class Reader:
@@ -181,6 +182,7 @@ class Reader:
                 blind=Component.MEMORY in unwatched,
                 conditions=tuple(c for each in self._pollers for c in each.conditions),
                 unwatched=unwatched,
+                serials={k: v for p in self._pollers for k, v in p.serials.items()},
                 replaced=tuple(part for each in every for part in each.replaced),
                 crash_causes=tuple(why for each in every for why in each.crash_causes),
                 unanswered=tuple(
@@ -342,6 +344,7 @@ class _Poller:
         self.may_be_late: bool = getattr(source, "may_be_late", False)
         self.lag: float = getattr(source, "lag", 0.0)
         self.worked = name in kept or name in kept.get(_WORKED, {})
+        self.serials: Mapping[str, str] = {}
         self.call: _Call | None = None
         self._call_is_stale = False
         self._skip_errors = False
@@ -410,7 +413,7 @@ class _Poller:
                 self.conditions = ()
             return None
         self.cursor, self.conditions = answer.cursor, tuple(answer.conditions)
-        self.worked = True
+        self.worked, self.serials = True, answer.serials
         if self._skip_errors:
             self._skip_errors = False
             return dataclasses.replace(answer, errors=())
@@ -449,6 +452,7 @@ def _checked(reading: Reading) -> Reading:
         watches=frozenset(map(Component, reading.watches)),
         unwatched={Component(c): str(why) for c, why in reading.unwatched.items()},
         earliest=float(reading.earliest),
+        serials={str(k): str(v)[:_MAX_PART] for k, v in reading.serials.items()},
         replaced=[str(part)[:_MAX_PART] for part in reading.replaced],
         crash_causes=[str(why)[:_MAX_PART] for why in reading.crash_causes[-8:]],
     )

@@ -7,7 +7,7 @@ from nova_uniserver import conf
 from nova_uniserver.policy.recovery.capacity import Verdict
 from nova_uniserver.policy.scheduling.budget import Account, EvictionCause
 from nova_uniserver.reporting.gauges import Gauge
-from nova_uniserver.status import evictions, summary
+from nova_uniserver.status import evictions, parts, summary
 from nova_uniserver.status.capacity import CapacityReader
 from nova_uniserver.status.overview import FleetOverview
 from nova_uniserver.status.servers import ServerStatus
@@ -53,6 +53,15 @@ def fleet(overview: FleetOverview) -> Iterator[Gauge]:
         "servers_down",
         "Servers that are meant to run, on hosts that are down.",
         found.servers_down,
+    )
+    yield Gauge(
+        "part_listed",
+        "1 for each row of part list.",
+        ["host", "component", "part", "status"],
+        {
+            (row.host, row.component or "", row.part or "", row.status.value): 1
+            for row in parts.of_hosts(overview.hosts.values())
+        },
     )
 
 

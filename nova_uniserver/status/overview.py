@@ -24,7 +24,7 @@ from nova_uniserver.policy.capabilities import UNPLUG_MEMORY
 from nova_uniserver.policy.migrations import Migration
 from nova_uniserver.policy.names import some
 from nova_uniserver.policy.priority import HIGHEST, LOWEST
-from nova_uniserver.status import hosts, settings_in_force
+from nova_uniserver.status import hosts, parts, settings_in_force
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.servers import ServerRow, ServerStatus, ServerStatusReader
 
@@ -126,6 +126,7 @@ class FleetOverview:
                 not h.storage_lost,
                 not h.draining,
                 not h.status.blind,
+                not h.status.suspect,
             ),
         )
         reader = ServerStatusReader(api, self.marks, self.hosts, self.options)
@@ -148,6 +149,7 @@ class FleetOverview:
             "since": summary and summary.since,
             "reason": summary.reason if summary else "it runs stock Nova",
             "part": (summary and summary.part) or None,
+            "suspect": ", ".join(parts.suspects(host)) or None,
             "drill_ends": summary and summary.drill_ends,
             "margins": summary and status.margins.value,
             "blind": summary and status.blind,

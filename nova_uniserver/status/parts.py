@@ -2,9 +2,9 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from nova_uniserver.policy.health.parts import PartReport
+from nova_uniserver.policy.health.parts import RETIRED_PAGES, SUSPECT, PartReport
 from nova_uniserver.status.hosts import HostOverview
 
 
@@ -13,8 +13,12 @@ class PartStatus(enum.StrEnum):
 
     #: It keeps its host from being Reliable.
     FAILING = "failing"
+    #: It has had an uncorrected error, and its host's probation for that has ended.
+    SUSPECT = "suspect"
     #: It has a condition that only raises an alert.
     WARNING = "warning"
+    #: Some of its pages are retired.
+    WATCH = "watch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,8 @@ class PartRow:
     status: PartStatus
     evidence: tuple[str, ...]
     since: float
+    #: A DIMM's serial number, if its host knows it.
+    serial: str | None = None
 
 
 def of_hosts(found: Iterable[HostOverview]) -> list[PartRow]:
@@ -55,19 +61,41 @@ def of_host(host: HostOverview) -> list[PartRow]:
             *where,
             component,
             part or None,
-            PartStatus.FAILING if any(r.failing for r in own) else PartStatus.WARNING,
-            tuple(text for r in own for text in _evidence(r)) or (summary.reason,),
+            min(map(_status, own), key=list(PartStatus).index),
+            _all_evidence(own) or (summary.reason,),
             min(each.since for each in own),
+            next((each.serial for each in own if each.serial), None),
         )
         for (component, part), own in by_part.items()
     ]
 
 
+def suspects(host: HostOverview) -> list[str]:
+    """Return the names of the host's suspect parts, also during its probation."""
+    reports = host.summary.parts if host.summary else ()
+    return [e.part or e.component for e in reports if e.condition == SUSPECT]
+
+
+def _status(report: PartReport) -> PartStatus:
+    if report.failing:
+        return PartStatus.FAILING
+    lasting = {SUSPECT: PartStatus.SUSPECT, RETIRED_PAGES: PartStatus.WATCH}
+    return lasting.get(report.condition, PartStatus.WARNING)
+
+
+def _all_evidence(reports: Sequence[PartReport]) -> tuple[str, ...]:
+    """Return a part's evidence. A suspect's count includes that of its probation."""
+    most = max(each.uncorrected for each in reports)
+    texts = [text for each in reports for text in _evidence(each)]
+    return (f"uncorrected errors: {most}", *texts) if most else tuple(texts)
+
+
 def _evidence(report: PartReport) -> list[str]:
+    if report.condition == SUSPECT:
+        return []
+    if report.condition == RETIRED_PAGES:
+        return [f"retired pages: {report.detail}"]
     if report.condition:
         return [f"{report.condition}: {report.detail}"]
-    counts = {
-        "uncorrected errors": report.uncorrected,
-        "corrected or deferred errors": report.corrected,
-    }
-    return [f"{kind}: {count}" for kind, count in counts.items() if count]
+    count = report.corrected
+    return [f"corrected or deferred errors: {count}"] if count else []

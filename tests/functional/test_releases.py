@@ -47,6 +47,7 @@ def test_each_release_opens_and_writes_the_same_state_file(open_site):
         "failing": [],
         "suspect_parts": [
             {"component": "memory", "part": "", "since": 1700000000, "uncorrected": 1}
+            | {"serial": ""}
         ],
         "faults": {"cells": [], "pages": []},
     }

@@ -30,9 +30,8 @@ def judge(
     """Return the health after one poll of a service that has run so many seconds."""
     health = policy.observe(health, result.errors, now, settings)
     found = result.conditions, result.replaced
-    return _explain_crash(
-        conditions.observe(health, *found, now, settings), result, running
-    )
+    health = conditions.observe(health, *found, now, settings)
+    return _explain_crash(conditions.locate(health, result.serials), result, running)
 
 
 def _explain_crash(health: Health, result: PollResult, running: float) -> Health:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.health.state_file import StateRecord
-from nova_uniserver.policy.health import judgement, time_gaps
+from nova_uniserver.policy.health import judgement, parts, time_gaps
 from nova_uniserver.policy.health.crashes import Crash
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.policy.health.suspects import Suspect
@@ -81,6 +81,8 @@ def first_record(
     if rebooted:
         crash = None if clean else Crash(fenced=fenced)
         first = dataclasses.replace(first, crash=crash)
+    if unsaved:
+        first = parts.with_suspects(first, unsaved.parts)
     revisions = (each.revision for each in (record, past.published) if each)
     return StateRecord(
         boot_id,

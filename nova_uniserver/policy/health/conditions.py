@@ -1,10 +1,10 @@
 """Keeps a host from being Reliable while a part is failing, and sees its repair."""
 
 import dataclasses
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from nova_uniserver.policy.errors import Component, Condition
-from nova_uniserver.policy.health import cells, judgement
+from nova_uniserver.policy.health import cells, judgement, suspects
 from nova_uniserver.policy.health.judgement import Health, HealthSettings, ProbationPart
 from nova_uniserver.policy.lifecycle import Cause
 
@@ -53,6 +53,25 @@ def observe(
     if failing:
         return judgement.held_by_condition(health, now)
     return judgement.improve(health, Cause.REPAIR, now, settings)
+
+
+def locate(health: Health, serials: Mapping[str, str]) -> Health:
+    """Return the health, given the serial numbers by slot.
+
+    A suspect part that has been moved takes its suspicion and its probation along.
+    """
+    if not (serials and health.suspect_parts):
+        return health
+    moves = {
+        each.part: suspects.slot_of(each, serials) for each in health.suspect_parts
+    }
+    moved = (e._replace(part=moves.get(e.part, e.part)) for e in health.on_probation)
+    return dataclasses.replace(
+        health,
+        suspect_parts=suspects.locate(health.suspect_parts, serials),
+        on_probation=tuple(dict.fromkeys(moved)),
+        part=moves.get(health.part, health.part),
+    )
 
 
 def _parts(conditions: Iterable[Condition]) -> list[ProbationPart]:

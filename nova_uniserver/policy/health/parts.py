@@ -1,16 +1,20 @@
 """Works out what a host publishes about the parts that a technician should look at."""
 
+import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 from nova_uniserver.policy.health.history import ErrorHistory
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.suspects import Suspect
 
 #: The most reports that a host publishes, and the most characters of a text in one.
 MAX_REPORTS, _LONGEST = 32, 200
 # So many errors are counted at most, which every reader can decode.
 _MOST = 10**9
+#: In the place of a condition's code, for the findings that outlast a probation.
+SUSPECT, RETIRED_PAGES = "suspect", "retired_pages"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,8 @@ class PartReport:
     uncorrected: int = 0
     corrected: int = dataclasses.field(default=0, compare=False)
     detail: str = dataclasses.field(default="", compare=False)
+    #: A DIMM's serial number, if a source tells it. A disk's is in its name.
+    serial: str = ""
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -46,8 +52,9 @@ def follow(
     conditions: Iterable[Condition],
     now: float,
     settings: HealthSettings,
+    serials: Mapping[str, str] | None = None,
 ) -> tuple[PartReport, ...]:
-    """Return the reports after one poll, failing parts first."""
+    """Return the reports after one poll: failing parts first, then suspect ones."""
     known = {each.identity: each for each in before}
     found: dict[tuple[str, str, str], PartReport] = {}
     for each in (*health.failing, *conditions):
@@ -65,8 +72,47 @@ def follow(
             since = min([report.since, *(each.since for each in same if each.failing)])
             report = dataclasses.replace(report, since=since)
             found[report.identity] = report
-    ranked = sorted(found.values(), key=lambda e: (not e.failing, e.since, e.identity))
-    return tuple(ranked[:MAX_REPORTS])
+    found |= {each.identity: each for each in _lasting(health, known, now)}
+    return tuple(
+        each
+        if each.condition == SUSPECT or not serials
+        else dataclasses.replace(each, serial=serials.get(each.part, ""))
+        for each in sorted(found.values(), key=_urgency)[:MAX_REPORTS]
+    )
+
+
+def with_suspects(health: Health, published: Iterable[PartReport]) -> Health:
+    """Add the suspect parts that were published, but never saved."""
+    known = {(each.component, each.part) for each in health.suspect_parts}
+    lost = (
+        Suspect(Component(e.component), e.part, e.since, e.uncorrected, e.serial)
+        for e in published
+        if e.condition == SUSPECT
+        and e.component in list(Component)
+        and (e.component, e.part) not in known
+    )
+    return dataclasses.replace(health, suspect_parts=(*health.suspect_parts, *lost))
+
+
+def _urgency(report: PartReport) -> tuple[bool, bool, bool, float, tuple[str, ...]]:
+    kind = report.condition != SUSPECT, report.condition == RETIRED_PAGES
+    return not report.failing, *kind, report.since, report.identity
+
+
+def _lasting(
+    health: Health, known: Mapping[tuple[str, str, str], PartReport], now: float
+) -> Iterator[PartReport]:
+    """Yield a report for each suspect part, and for each part with retired pages."""
+    for each in health.suspect_parts:
+        names = each.component.value, each.part[:_LONGEST], SUSPECT
+        yield PartReport(
+            *names, False, each.since, each.uncorrected, serial=each.serial
+        )
+    retired = (page.part for page in health.faults.pages if not page.refused)
+    for part, count in collections.Counter(retired).items():
+        names = Component.MEMORY.value, part[:_LONGEST], RETIRED_PAGES
+        first = known.get(names) or PartReport(*names, False, now)
+        yield dataclasses.replace(first, detail=str(count))
 
 
 def _errors(

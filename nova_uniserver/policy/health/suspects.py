@@ -5,7 +5,7 @@ after its host's probation, until it is replaced or an operator resets the host.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health.history import MAX_PARTS
@@ -22,6 +22,8 @@ class Suspect:
     #: The time of its first uncorrected error.
     since: float
     uncorrected: int = 1
+    #: Empty if no source has told it.
+    serial: str = ""
 
 
 def observe(
@@ -38,3 +40,28 @@ def observe(
             count = min(before.uncorrected + error.count, _MOST)
             found[key] = dataclasses.replace(before, uncorrected=count)
     return tuple(found.values())
+
+
+def locate(
+    suspects: Iterable[Suspect], serials: Mapping[str, str]
+) -> tuple[Suspect, ...]:
+    """Give each suspect its serial number, and follow one that has changed its slot."""
+    found: dict[tuple[Component, str], Suspect] = {}
+    for each in suspects:
+        serial = each.serial or serials.get(each.part, "")
+        part = slot_of(each, serials)
+        each = dataclasses.replace(each, part=part, serial=serial)
+        if other := found.get((each.component, part)):
+            count = min(each.uncorrected + other.uncorrected, _MOST)
+            since = min(each.since, other.since)
+            # Of two parts in one slot, the one that is there now keeps its number.
+            each = other if other.serial == serials.get(part) else each
+            each = dataclasses.replace(each, since=since, uncorrected=count)
+        found[each.component, part] = each
+    return tuple(found.values())
+
+
+def slot_of(suspect: Suspect, serials: Mapping[str, str]) -> str:
+    """Return where the suspect is now, given the serial numbers by slot."""
+    slots = [name for name, serial in serials.items() if serial == suspect.serial]
+    return slots[0] if slots and suspect.part not in slots else suspect.part

@@ -30,7 +30,12 @@ def test_a_stray_error_on_a_reliable_host_publishes_nothing():
 
 def test_a_parts_errors_count_from_its_first():
     polls = errors(1), errors(500), errors(2, Severity.UNCORRECTED), errors(9)
-    (found,) = reports(*polls)
+    found, suspect = reports(*polls)
+    assert (suspect.condition, suspect.since, suspect.uncorrected) == (
+        "suspect",
+        300,
+        2,
+    )
     assert (found.since, found.corrected, found.uncorrected) == (100, 510, 2)
 
 
