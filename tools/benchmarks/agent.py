@@ -8,17 +8,17 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tools.benchmarks import figures
+from tools.benchmarks import figures, healthy_machine
 from tools.labcloud import lab, population
 from tools.labcloud.client import Client
 from tools.labcloud.control import Control, in_parallel
 from tools.labcloud.host import SERVICE, Host
 from tools.labcloud.plan import HOME, LabError, Options, Plan
 
-PAIRS, SERVERS, CONTROLLERS, DIMMS = 3, 4, 2, 8
+PAIRS, SERVERS = 3, 4
 # Most of Nova's periodic tasks come once in a window.
 WINDOW, WINDOWS = 60, 5
-_SYSFS = HOME / "sysfs"
+_MACHINE = HOME / "healthy-machine"
 #: Where the lab differs from the defaults.
 _OPTIONS: Options = {
     "DEFAULT": {
@@ -29,7 +29,7 @@ _OPTIONS: Options = {
     "quota": {"instances": -1, "cores": -1},
     "uniserver": {"poll_interval": 10},
     "uniserver_injector": {"enabled": False},
-    "uniserver_sources": {"enabled": "auto", "sysfs_root": _SYSFS},
+    **healthy_machine.options(_MACHINE),
     "uniserver_reporting": {"notifications": False, "metrics": False},
 }
 
@@ -77,13 +77,14 @@ def run() -> dict[str, Any]:
 def _prepare(plan: Plan) -> list[Host]:
     """Every other host runs stock Nova, and all are equally old."""
     Control(plan).stop_recovery()
-    _write_edac_tree()
+    healthy_machine.write(_MACHINE)
     admin, hosts = Client(plan), [Host(plan, name) for name in plan.hosts]
     image = population.image_ids(admin)[0]
     for host in hosts:
         for _ in range(SERVERS):
             admin.await_idle(admin.boot("small", image, host=host.name))
         host.stop(SERVICE, cleanly=False)
+    before = len(hosts[1].log(SERVICE).read_text())
     in_parallel(
         *(
             functools.partial(host.start_service, stock=not number % 2)
@@ -92,19 +93,9 @@ def _prepare(plan: Plan) -> list[Host]:
     )
     if "CUSTOM_UNISERVER_BLIND" in admin.traits(hosts[1].name):
         raise LabError("the hosts do not read their EDAC tree")
+    if "ALERT source_fault" in hosts[1].log(SERVICE).read_text()[before:]:
+        raise LabError("a source does not work, so its cost would not be measured")
     return hosts
-
-
-def _write_edac_tree() -> None:
-    for controller in range(CONTROLLERS):
-        files = {"seconds_since_reset": "1000", "ce_count": "0", "ue_count": "0"}
-        for dimm in range(DIMMS):
-            files[f"dimm{dimm}/dimm_label"] = f"CPU{controller}_DIMM{dimm}"
-            files |= {f"dimm{dimm}/dimm_{kind}_count": "0" for kind in ("ce", "ue")}
-        for name, text in files.items():
-            path = _SYSFS / f"devices/system/edac/mc/mc{controller}" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"{text}\n")
 
 
 def _read(host: Host, control: Control) -> _Reading:
