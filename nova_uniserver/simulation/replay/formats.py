@@ -131,8 +131,10 @@ def _text_records(
     file: IO[bytes], head: str, size: int, path: Path, say: Say
 ) -> Iterable[Record] | None:
     """Return the records of a text that is no CSV, or None if its format is unknown."""
-    if not head.strip() and size <= _HEAD:
-        return None if _named_csv(path) else ()
+    if not head.strip() and size <= _HEAD and not _named_csv(path):
+        # A failed export looks the same.
+        say("is empty, and is taken as a log without errors")
+        return ()
     if _EXPORT.search(head):
         return kernellog.records(messages.from_export(file), say)
     if _JSON.match(head) and '"__REALTIME_TIMESTAMP"' in head:

@@ -17,6 +17,8 @@ _SUFFIX = re.compile(
     rf"(?:\.gz|(?:\.(?:{_EXTENSION})|(?:^|[-_. ])(?:{_CONTENT}))(?:{_ROTATION})?)$",
     re.IGNORECASE,
 )
+# The number of a rotated file, but not the end of an IP address.
+_NUMBERED = re.compile(r"(?<!\.\d)(?<!\.\d\d)(?<!\.\d{3})\.\d{1,3}(?:\.gz)?$")
 _PREFIX = re.compile(rf"^(?:(?:{_CONTENT})[-_. ])+(?=.*[a-z])", re.IGNORECASE)
 _SYSTEM_FOLDER = re.compile(rf"var|lib|sos_commands|{_CONTENT}", re.IGNORECASE)
 #: What a host calls itself before it has a name.
@@ -25,7 +27,7 @@ NAMELESS = ("", "localhost", "localhost.localdomain")
 
 def from_file(path: Path) -> str:
     """Return the host in a name like node1-sel.txt, or "" for one like kern.log.2."""
-    name = path.name
+    name = _NUMBERED.sub("", path.name)
     while (shorter := _SUFFIX.sub("", name)) != name:
         name = shorter
     return _PREFIX.sub("", name)
