@@ -68,7 +68,6 @@ class Source(Protocol):
     overlaps: an error that another such source reports at about that time counts once.
     knows_places: it overlaps, and tells the addresses of memory errors. While it works,
         another source's corrected memory error without an address waits for it.
-    lag: it overlaps, and reports an error up to this many seconds after other sources.
     may_be_late: it can report an error at any later time, and dates it.
     reads_files: under eventlet it runs in a real thread, so it must neither start a
         program nor open a socket.

@@ -57,15 +57,13 @@ def drop_duplicates(
     *,
     waiting: Waiting = (),
     patience: Mapping[str, float] | None = None,
-    lags: Mapping[str, float] | None = None,
 ) -> Outcome:
     """Return the errors that count now, and what the next call must be given.
 
     For each source that may be late, earliest has the date of its oldest report.
     For each source that would tell a place, patience has the seconds to wait for it.
-    For each source that always reports late, lags has by how many seconds.
     """
-    earliest, lags = earliest or {}, lags or {}
+    earliest = earliest or {}
     pending = {name: collections.defaultdict[str, _Batches](list) for name in sources}
     for source, kinds in pending.items():
         kinds |= {k: list(map(list, v)) for k, v in expected.get(source, {}).items()}
@@ -86,8 +84,7 @@ def drop_duplicates(
             for other in pending.keys() - {source}:
                 _expect(pending[other][kind], now, count)
     for source in reports:
-        window = WINDOW + lags.get(source, 0)
-        _expire(pending[source], now, window, keep=source in earliest)
+        _expire(pending[source], now, keep=source in earliest)
     left = {s: {k: v for k, v in kinds.items() if v} for s, kinds in pending.items()}
     due, still = _split(uncounted, patience or {}, now)
     return Outcome(due, {s: kinds for s, kinds in left.items() if kinds}, still)
@@ -210,14 +207,12 @@ def _take(
     return taken
 
 
-def _expire(
-    pending: dict[str, _Batches], now: float, window: float, *, keep: bool
-) -> None:
+def _expire(pending: dict[str, _Batches], now: float, *, keep: bool) -> None:
     """Stop waiting for the duplicates that are too old, or keep them as overdue."""
     for kind in [each for each in pending if not each.endswith(_OVERDUE)]:
         batches, pending[kind] = pending[kind], []
         for time, count in batches:
-            if abs(now - time) < window:
+            if abs(now - time) < WINDOW:
                 pending[kind].append([time, count])
             elif keep:
                 _expect(pending.setdefault(kind + _OVERDUE, []), time, count)

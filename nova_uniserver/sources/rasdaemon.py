@@ -40,6 +40,8 @@ _LAST_ID = 2**63 - 1
 # In the cursor: the duplicates that one table still expects from another, and the
 # machine checks that wait for the EDAC driver's row.
 _EXPECTED, _WAITING = "echoes", "waiting"
+# Also in the cursor: the poll has found more rows than it reads with their places.
+_STORM = "storm"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,10 +166,17 @@ class RasdaemonSource:
             waiting=waiting,
             patience={"mc_event": _ROW_GAP} if decoded and "mc_event" in tables else {},
         )
+        storm = any(
+            each.end[0] - cursor["places"].get(name, _START)[0] >= PLACED_ROWS
+            for name, each in tables.items()
+        )
+        passing = {_WAITING: outcome.waiting, _STORM: storm}
         return Reading(
             outcome.new,
-            {**_cursor(tables, cursor["inode"], outcome.expected)}
-            | ({_WAITING: outcome.waiting} if outcome.waiting else {}),
+            {
+                **_cursor(tables, cursor["inode"], outcome.expected),
+                **{key: value for key, value in passing.items() if value},
+            },
             self._faults(tables) + self._warnings(tables),
             earliest=self._earliest(tables, now),
         )
@@ -177,7 +186,9 @@ class RasdaemonSource:
     ) -> dict[str, _Extract] | None:
         """Return what each table holds after the cursor, or None if that is gone."""
         found: dict[str, _Extract] = {}
-        starts, left = cursor["places"], MAX_ROWS
+        # The first poll of a storm is short, so that the host is judged at once.
+        left = MAX_ROWS if cursor.get(_STORM) else min(MAX_ROWS, PLACED_ROWS)
+        starts = cursor["places"]
         while left:
             rows = min(left, _QUERY_ROWS if found else PLACED_ROWS)
             query = functools.partial(self._extract, starts, rows, not found, access)
@@ -405,11 +416,7 @@ class _Table:
         terms |= {each: each for each in table.place if placed}
         chosen = [terms[each] if each in self._columns else "NULL" for each in terms]
         key = ", ".join([*chosen, "timestamp" if dated else "''"])
-        for first, rows, timestamp, *values, _ in self._database.execute(
-            f"SELECT min(id), count(*), min(timestamp), {key} FROM {self._name} "
-            f"WHERE id > ? AND id <= ? GROUP BY {key} ORDER BY 1",
-            [after, last],
-        ):
+        for first, rows, timestamp, *values, _ in self._groups(key, after, last):
             try:
                 row = dict(zip(terms, values, strict=True))
                 if error := table.meaning(row, rows, self._context):
@@ -417,3 +424,22 @@ class _Table:
             except ValueError as cause:
                 causes = self.warnings if isinstance(cause, Ambiguous) else self.faults
                 causes.setdefault(str(cause), f"{self._name}, id {first}: {cause}")
+
+    def _groups(self, key: str, after: int, last: int) -> list[Sequence[Any]]:
+        """Return the first id, size, first timestamp and key of each group of rows.
+
+        In a storm most rows equal the first. To count those is quicker than to sort.
+        """
+        run, span = self._database.execute, [after, last]
+        rows = f"FROM {self._name} WHERE id > ?1 AND id <= ?2"
+        oldest = f"{rows} ORDER BY id LIMIT 1"
+        if not (first := run(f"SELECT id, timestamp, {key} {oldest}", span).fetchone()):
+            return []
+        others = run(
+            f"SELECT min(id), count(*), min(timestamp), {key} {rows} "
+            f"AND ({key}) IS NOT (SELECT {key} {oldest}) GROUP BY {key} ORDER BY 1",
+            span,
+        ).fetchall()
+        (total,) = run(f"SELECT count(*) {rows}", span).fetchone()
+        equal = total - sum(each[1] for each in others)
+        return [(first[0], equal, *first[1:]), *others]

@@ -205,7 +205,8 @@ class Reader:
     def _wait(self, calls: Mapping["_Poller", "_Call"]) -> None:
         """Wait for the answers. A slow source must not hold up one about the memory.
 
-        First calls are the exception, so that a host's first verdict is complete.
+        First calls are the exception, so that a host's first verdict is complete. And
+        while no source has an error, nothing is gained by leaving out one with places.
         """
         began = clock.monotonic()
         while True:
@@ -215,6 +216,9 @@ class Reader:
                 poller.watches(Component.MEMORY, call.answer) and not poller.synthetic
                 for poller, call in calls.items()
             )
+            if any(poller.knows_places for poller in pending):
+                answers = (call.answer for call in calls.values())
+                enough &= any(isinstance(a, Reading) and a.errors for a in answers)
             limit = min(self._timeout, GRACE) if enough else self._timeout
             left = began + limit - clock.monotonic()
             if left <= 0 or not pending:
@@ -244,12 +248,11 @@ class Reader:
             and (poller.cursor is not None or poller.name in self._expected)
         ]
         seen = {name: reports.pop(name) for name in overlapping if name in reports}
-        lags = {poller.name: poller.lag for poller in self._pollers}
         patience = {
-            poller.name: deduplication.WINDOW + poller.lag
+            poller.name: deduplication.WINDOW
             for poller, answer in current.items()
             if poller.name in overlapping
-            and getattr(poller.source, "knows_places", False)
+            and poller.knows_places
             and (answer is None or poller.watches(Component.MEMORY, answer))
         }
         new, self._expected, self._waiting = deduplication.drop_duplicates(
@@ -260,7 +263,6 @@ class Reader:
             earliest,
             waiting=self._waiting,
             patience=patience,
-            lags=lags,
         )
         return [*new, *itertools.chain(*reports.values())]
 
@@ -342,7 +344,7 @@ class _Poller:
         self.optional: bool = getattr(source, "optional", False)
         self.synthetic: bool = getattr(source, "synthetic", False)
         self.may_be_late: bool = getattr(source, "may_be_late", False)
-        self.lag: float = getattr(source, "lag", 0.0)
+        self.knows_places: bool = getattr(source, "knows_places", False)
         self.worked = name in kept or name in kept.get(_WORKED, {})
         self.serials: Mapping[str, str] = {}
         self.call: _Call | None = None

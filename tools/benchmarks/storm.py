@@ -39,7 +39,7 @@ def _measure(root: Path) -> dict[str, Any]:
 
     with contextlib.closing(sqlite3.connect(root / "ras.db")) as database:
         database.execute(_TABLE)
-    options = {
+    options: dict[str, dict[str, Any]] = {
         "DEFAULT": {"report_interval": 1},
         "uniserver": {"poll_interval": 10},
         "uniserver_sources": {
@@ -50,7 +50,7 @@ def _measure(root: Path) -> dict[str, Any]:
         },
     }
     processes = multiprocessing.get_context("spawn")
-    written = processes.Value(ctypes.c_int64, 0, lock=False)
+    written: Any = processes.Value(ctypes.c_int64, 0, lock=False)
     writer = processes.Process(target=_write, args=(root, written), daemon=True)
     with Cloud(options) as cloud:
         cloud.start(Machine("a"))

@@ -1,6 +1,7 @@
 """Errors keep their place from the kernel's report to the host's judgement."""
 
 import json
+import math
 import struct
 import time
 
@@ -101,9 +102,9 @@ def test_only_a_physical_address_is_kept(tmp_path, ras, table, row, place):
 
 
 class PlugIn:
-    """Reports what it is given, as a log that lags does."""
+    """Reports what it is given, as a BMC's log that is polled rarely does."""
 
-    name, survives_reboot, overlaps, lag = "log", True, True, 600
+    name, survives_reboot, overlaps, may_be_late = "log", True, True, True
 
     def __init__(self):
         self.errors = []
@@ -113,7 +114,7 @@ class PlugIn:
 
     def read(self, cursor, now):
         errors, self.errors = self.errors, []
-        return base.Reading(errors, {})
+        return base.Reading(errors, {}, earliest=now - 600 if errors else math.inf)
 
 
 def corrected(count=1, part="A1", place=None):
@@ -233,6 +234,13 @@ def test_a_reset_forgets_what_waits(server):
     assert service.read(200).errors == ()
 
 
+def test_a_quiet_source_does_not_end_the_poll_before_rasdaemon(server, monkeypatch):
+    monkeypatch.setattr(reader, "GRACE", 0)
+    server.ras.fill(rasdaemon.PLACED_ROWS)
+    server.poll()
+    assert server.health.state is State.UNRELIABLE
+
+
 def test_a_storm_does_not_wait_for_rasdaemon(server):
     server.edac(100_000)
     server.poll()
@@ -240,21 +248,26 @@ def test_a_storm_does_not_wait_for_rasdaemon(server):
 
 
 def test_a_storm_is_counted_whole_and_leaves_a_small_state_file(server, tmp_path):
+    counted = 0
     for _ in range(3):
         server.ras.fill(100_000)
         server.edac(100_000)
         errors = server.poll()
-        assert sum(each.count for each in errors) == 100_000
-        assert len(errors) == base.MAX_PLACES + 1
+        counted += sum(each.count for each in errors)
+        assert len(errors) <= base.MAX_PLACES + 1
         assert server.health.state is State.UNRELIABLE
+    assert counted == server.cursors["rasdaemon"]["places"]["mc_event"][0] == 300_000
+    assert len(server.health.faults.cells) == base.MAX_PLACES
     record = state_file.StateRecord("boot", False, server.health, server.cursors)
     state_file.save(path := tmp_path / "state.json", record)
     assert path.stat().st_size < 128 * 1024
 
 
 def test_an_uncorrected_error_amid_a_storm_counts(server):
-    server.ras.fill(2 * rasdaemon.PLACED_ROWS)
+    server.ras.fill(3 * rasdaemon.PLACED_ROWS)
     server.ras.memory(1, "Uncorrected")
+    assert sum(each.count for each in server.poll()) == rasdaemon.PLACED_ROWS
+    assert server.health.state is State.UNRELIABLE
     assert Severity.UNCORRECTED in {each.severity for each in server.poll()}
 
 
