@@ -3,8 +3,8 @@
 import importlib.util
 from pathlib import Path
 
-#: Ocata has no such context.
-AVAILABLE = importlib.util.find_spec("nova.privsep") is not None
+#: Ocata has no such context, and `assess` runs without any Nova.
+AVAILABLE = all(map(importlib.util.find_spec, ("nova", "nova.privsep")))
 
 
 def write_file(path: Path, content: str) -> None:
