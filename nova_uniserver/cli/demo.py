@@ -48,7 +48,12 @@ class Demo(output.Table):
         # Nova takes seconds to import, and the other commands do without it.
         from nova_uniserver.demo import story
 
-        rows = story.Story(self._tell, host or "", log[host] if log else ()).run()
+        try:
+            rows = story.Story(self._tell, host or "", log[host] if log else ()).run()
+        except Exception:
+            # The cause is reported through the log.
+            logging.disable(logging.NOTSET)
+            raise
         return story.Row._fields, rows
 
     def _tell(self, sentence: str) -> None:
