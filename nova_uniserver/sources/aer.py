@@ -49,6 +49,8 @@ class AerSource:
         self.optional = self.name not in settings.enabled
         self._sysfs = settings.sysfs_root
         self._root = settings.sysfs_root / "bus/pci/devices"
+        #: What the last read has seen, and the reading for as long as that stays.
+        self._idle: tuple[object, Reading] | None = None
 
     def totals(self) -> Sequence[ErrorCount]:
         access = pcie.greater_access({}, pcie.guest_access(self._sysfs))
@@ -59,8 +61,17 @@ class AerSource:
         return [each for each in rows if each.count] or quiet
 
     def read(self, cursor: Cursor | None, now: float) -> Reading:
-        files, errors, faults = self._files(), [], []
-        reached, last = pcie.guest_access(self._sysfs), cursor or {}
+        # Parsing each device's files would be most of a healthy host's work.
+        reached = pcie.guest_access(self._sysfs)
+        seen = sysfs.snapshot(self._root, _FILES), reached
+        if self._idle and (self._idle[0], self._idle[1].cursor) == (seen, cursor):
+            return self._idle[1]
+        reading = self._compare(cursor, reached)
+        self._idle = seen, dataclasses.replace(reading, errors=())
+        return reading
+
+    def _compare(self, cursor: Cursor | None, reached: Mapping[str, int]) -> Reading:
+        files, errors, faults, last = self._files(), [], [], cursor or {}
         access = pcie.greater_access(last.get(_ACCESS, {}), reached)
         doubtful = set(last.get(_DOUBTFUL, ())) & set(reached)
         kept: dict[str, _Counts | None] = {}

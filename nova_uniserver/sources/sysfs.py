@@ -1,7 +1,9 @@
 """Reads the small files and the folders of sysfs."""
 
+import os
 import re
 import reprlib
+from collections.abc import Collection
 from pathlib import Path
 
 from nova_uniserver.sources.base import SourceError
@@ -17,6 +19,25 @@ def entries(folder: Path) -> list[Path]:
         return []
     except OSError as error:
         raise SourceError(f"{folder}: cannot be read: {error.strerror}") from None
+
+
+def snapshot(folder: Path, names: Collection[str]) -> dict[str, bytes | int | None]:
+    """Return the bytes or the errno of these files in each of the folder's entries.
+
+    It is a cheap way to see that nothing has changed.
+    """
+    found: dict[str, bytes | int | None] = {}
+    for entry in entries(folder):
+        for path in (f"{entry}/{name}" for name in names):
+            try:
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                try:
+                    found[path] = os.read(descriptor, _MAX_BYTES + 1)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                found[path] = error.errno
+    return found
 
 
 def text(path: Path) -> str:
