@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-RATE, QUIET, STORM = 100_000, 15, 30
+RATE, QUIET, STORM = 100_000, 8, 45
 _BATCH, _SAMPLE = 10_000, 0.02
 _TABLE = (
     "CREATE TABLE mc_event (id INTEGER PRIMARY KEY, timestamp TEXT, err_count INTEGER,"
