@@ -31,9 +31,10 @@ OPTS = [
     cfg.ListOpt(
         "enabled",
         default=[AUTO],
-        help="The Linux sources of errors: edac, rasdaemon, aer, smart, bmc, or other "
-        f"plug-ins in {SOURCES}. {AUTO} stands for each of those five that the host "
-        "offers. A source that is named here and is missing raises an alert.",
+        help="The Linux sources of errors: edac, rasdaemon, aer, smart, bmc, dimms, "
+        f"pstore, or other plug-ins in {SOURCES}. {AUTO} stands for each of those "
+        "seven that the host offers. A source that is named here and is missing raises "
+        "an alert.",
     ),
     cfg.StrOpt(
         "sysfs_root",

@@ -20,7 +20,9 @@ def test_defaults_try_every_source_and_inject_nothing() -> None:
     options = conf.load()
     assert injector.settings(options) is None
     enabled = reader.linux_sources(sources.settings(options))
-    assert [source.name for source in enabled] == ["edac", "rasdaemon", "aer", "smart"]
+    # Only a machine that has a BMC tries that source.
+    names = {source.name for source in enabled} - {"bmc"}
+    assert names == {"edac", "rasdaemon", "aer", "smart", "dimms", "pstore"}
 
 
 def test_injector_options_reach_the_settings(tmp_path: Path) -> None:
