@@ -7,6 +7,7 @@ gets the same answer from the kernel's configuration, release and command line.
 import contextlib
 import functools
 import gzip
+import itertools
 import re
 import zlib
 from pathlib import Path
@@ -14,6 +15,8 @@ from pathlib import Path
 from nova_uniserver.conf.sources import SourceSettings
 
 _MAX_BYTES = 16 * 2**20
+# The files in /proc/sys refuse a read of 4 MiB or more with ENOMEM.
+_CHUNK = 2**16
 # Since 6.1, and in later releases of 5.15, poll() on a trace waits for buffer_percent.
 _HEEDS_BUFFER_PERCENT = (5, 15)
 # Here a machine check is traced even if the collector has taken it.
@@ -127,5 +130,6 @@ def _read(path: Path) -> bytes:
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return file.read(_MAX_BYTES)
+                chunks = iter(functools.partial(file.read, _CHUNK), b"")
+                return b"".join(itertools.islice(chunks, _MAX_BYTES // _CHUNK))
     return b""

@@ -15,6 +15,7 @@ from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.health.margins import Margins
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.injector import InjectorSource
+from nova_uniserver.sources.kernel import Kernel
 from tests import command
 from tests.unit.sources.polling import Host
 from tests.unit.sources.ras import Ras
@@ -192,6 +193,15 @@ def test_rasdaemon_that_gets_no_events_is_blind(tmp_path, sysfs, files, blind):
     Ras(sysfs.root / "ras.db")
     lay_out(tmp_path, files)
     assert Host(sysfs.root, "rasdaemon").blind == blind
+
+
+def test_the_release_is_read_from_a_real_proc(tmp_path, sysfs):
+    sysfs.root.mkdir()
+    (tmp_path / "proc").symlink_to("/proc")
+    lay_out(tmp_path, {f"boot/config-{os.uname().release}": "CONFIG_RAS_CEC=y\n"})
+    settings = conf.sources.SourceSettings((), sysfs.root, 1)
+    disabled = "ras=cec_disable" in Path("/proc/cmdline").read_text()
+    assert bool(Kernel(settings).hides_from_edac()) != disabled
 
 
 def test_rasdaemon_without_machine_checks_sees_memory_only_through_edac(sysfs):
