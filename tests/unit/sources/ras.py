@@ -1,16 +1,14 @@
-"""A database with the columns of rasdaemon's that bear on us."""
+"""A database with the tables that Debian 12's rasdaemon creates, and two newer ones."""
 
 import contextlib
+import re
 import sqlite3
+from pathlib import Path
 
-TABLES = {
-    "mc_event": "err_count INTEGER, err_type TEXT, err_msg TEXT, label TEXT, "
-    "driver_detail TEXT, address INTEGER, grain INTEGER",
-    "aer_event": "dev_name TEXT, err_type TEXT, err_msg TEXT",
-    "extlog_event": "error_count INTEGER, severity INTEGER, fru_text TEXT, "
-    "address INTEGER, cper_data BLOB",
-    "mce_record": "status INTEGER, socketid INTEGER, bank INTEGER, cpuvendor INTEGER, "
-    "bank_name TEXT, mcgcap INTEGER, addr INTEGER, misc INTEGER",
+#: What rasdaemon has stored of the errors in tests/kernel.
+RECORDED = (Path(__file__).parent / "cases/rasdaemon.sql").read_text()
+_TABLE = r"CREATE TABLE (\w+) \(id INTEGER PRIMARY KEY, timestamp TEXT, (.*)\);"
+TABLES = dict(re.findall(_TABLE, RECORDED)) | {
     "memory_failure_event": "pfn TEXT",
     "disk_errors": "dev TEXT",
 }

@@ -1,6 +1,12 @@
 """An EDAC tree in a directory, laid out as the kernel does it."""
 
+import re
 from pathlib import Path
+
+#: The AER files there are a real kernel's, from tests/kernel.
+CASES = Path(__file__).parent / "cases"
+# Each report has two kinds of error, so that adding kinds would be seen.
+_COUNTED = re.compile("BadTLP|BadDLLP|DLP|ECRC|TOTAL_ERR_")
 
 
 class Sysfs:
@@ -44,12 +50,13 @@ class Sysfs:
     ) -> Path:
         folder = self.root / "bus/pci/devices" / name
         folder.mkdir(parents=True, exist_ok=True)
-        for file, total, count in (
-            ("aer_dev_correctable", "COR", cor),
-            ("aer_dev_nonfatal", "NONFATAL", nonfatal),
-            ("aer_dev_fatal", "FATAL", fatal),
+        for file, count in (
+            ("aer_dev_correctable", cor),
+            ("aer_dev_nonfatal", nonfatal),
+            ("aer_dev_fatal", fatal),
         ):
-            lines = f"Bad TLP {count}\nBadDLLP {count}\nTOTAL_ERR_{total} {count}\n"
-            (folder / file).write_text(lines)
+            kinds = (CASES / file).read_text().split()[::2]
+            lines = [f"{k} {count if _COUNTED.match(k) else 0}\n" for k in kinds]
+            (folder / file).write_text("".join(lines))
         (folder / "aer_rootport_total_err_cor").write_text(f"{cor}\n")
         return folder

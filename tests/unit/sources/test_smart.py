@@ -76,6 +76,8 @@ def test_nvme_and_scsi(disks, facts, severity):
     [
         ("failed", {**FAILING, "pending_sectors": False}),
         ("nvme-no-spare", {"no_spare": True}),
+        ("nvme-degraded", {"disk_failing": True}),
+        ("nvme-read-only", {"read_only": True}),
         ("nvme-hot", {"hot": False}),
         ("nvme-worn", {"worn": False}),
     ],

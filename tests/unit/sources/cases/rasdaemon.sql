@@ -1,0 +1,10 @@
+BEGIN TRANSACTION;
+CREATE TABLE aer_event (id INTEGER PRIMARY KEY, timestamp TEXT, dev_name TEXT, err_type TEXT, err_msg TEXT);
+INSERT INTO "aer_event" VALUES(1,'2027-01-01 11:50:22 +0000','0000:00:02.0','Corrected','Bad TLP');
+INSERT INTO "aer_event" VALUES(2,'2027-01-01 11:50:22 +0000','0000:01:00.0','Uncorrected (Non-Fatal)','Poisoned TLP TLP Header: 00000000 00000000 00000000 00000000');
+CREATE TABLE extlog_event (id INTEGER PRIMARY KEY, timestamp TEXT, etype INTEGER, error_count INTEGER, severity INTEGER, address INTEGER, fru_id BLOB, fru_text TEXT, cper_data BLOB);
+CREATE TABLE mc_event (id INTEGER PRIMARY KEY, timestamp TEXT, err_count INTEGER, err_type TEXT, err_msg TEXT, label TEXT, mc INTEGER, top_layer INTEGER, middle_layer INTEGER, lower_layer INTEGER, address INTEGER, grain INTEGER, syndrome INTEGER, driver_detail TEXT);
+CREATE TABLE mce_record (id INTEGER PRIMARY KEY, timestamp TEXT, mcgcap INTEGER, mcgstatus INTEGER, status INTEGER, addr INTEGER, misc INTEGER, ip INTEGER, tsc INTEGER, walltime INTEGER, cpu INTEGER, cpuid INTEGER, apicid INTEGER, socketid INTEGER, cs INTEGER, bank INTEGER, cpuvendor INTEGER, bank_name TEXT, error_msg TEXT, mcgstatus_msg TEXT, mcistatus_msg TEXT, mcastatus_msg TEXT, user_action TEXT, mc_location TEXT);
+INSERT INTO "mce_record" VALUES(1,'2027-01-01 11:50:20 +0000',16777482,0,-7205759403792793456,83886144,134,0,0,1798804221,0,329300,0,0,0,1,0,'','MEMORY CONTROLLER RD_CHANNEL0_ERR Transaction: Memory read error','mcgstatus=0','Corrected_error Error_enabled','','','n_errors=0');
+INSERT INTO "mce_record" VALUES(2,'2027-01-01 11:50:21 +0000',16777482,5,-4827858800541171520,366682112,134,-1071513470,116889818657,1798804222,0,329300,0,0,16,1,0,'','MEMORY CONTROLLER MS_CHANNEL0_ERR Transaction: Memory scrubbing error','mcgstatus=5 RIPV MCIP','Uncorrected_error Error_enabled SRAO','','','n_errors=0');
+COMMIT;
