@@ -3,6 +3,8 @@
 #
 #   need_debian PACKAGE...   install those of these Debian packages that are missing
 #   need_lab_daemons         install the lab's, without starting or enabling any
+#   need_machine             install what the emulated machine needs
+#   machine_obstacle         print why that machine cannot run here, if it cannot
 #   lab_obstacle             print why the lab cannot run here, if it cannot
 #   need_libvirt_headers     install what building libvirt-python takes
 #   use_venv SET...          install requirements/SET.txt and this package, and put
@@ -58,6 +60,20 @@ lab_obstacle() {
     elif ! unshare --mount --net --pid --fork true 2>/dev/null; then
         echo "the lab needs namespaces, which this machine or container does not allow"
     fi
+}
+
+machine_obstacle() {
+    if [[ $(uname -m) != x86_64 ]] || ! grep -qs '^12\.' /etc/debian_version; then
+        echo "the emulated machine runs this system's programs, and needs Debian 12 on x86-64"
+    elif ((EUID != 0)); then
+        echo "the emulated machine needs root, since its sudo must belong to root"
+    fi
+}
+
+need_machine() {
+    need_debian qemu-system-x86 cpio e2fsprogs
+    # Its own packages are downloaded, which takes apt's lists.
+    apt-cache show linux-image-amd64 &>/dev/null || apt-get -qq update >&2
 }
 
 need_lab_daemons() {

@@ -17,7 +17,7 @@ from tools.labcloud.plan import HOME, LabError
 
 _HERE = Path(__file__).parent
 # Beside the lab's folder, which each start empties.
-_CACHE = HOME.with_name(".lab-cache")
+CACHE = HOME.with_name(".lab-cache")
 # In the order in which they depend on each other.
 _MODULES = (
     *("virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev"),
@@ -29,30 +29,31 @@ _MODULES = (
 _MEBIBYTE, _SECTOR, _PARTITION_START = 2**20, 512, 2048
 _BOOT_CODE = Path("/usr/lib/syslinux/mbr/mbr.bin")
 # The last three shorten the boot under emulation.
-_KERNEL_OPTIONS = "console=ttyS0 quiet cryptomgr.notests no_timer_check mitigations=off"
+KERNEL_OPTIONS = "console=ttyS0 quiet cryptomgr.notests no_timer_check mitigations=off"
 
 
 def build() -> Path:
     """Return the raw image, which is built again only if its sources have changed."""
     sources = sorted(path for path in _HERE.iterdir() if path.is_file())
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
-    image = _CACHE / f"{digest.hexdigest()[:16]}.raw"
+    image = CACHE / f"{digest.hexdigest()[:16]}.raw"
     if not image.exists():
-        _CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_CACHE) as name:
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as name:
             work = Path(name)
-            packages = _unpack_packages(work)
+            packages = unpack_with_kernel(work, "busybox-static", "qemu-guest-agent")
             _make_initramfs(packages, work)
             shutil.copy(next(packages.glob("boot/vmlinuz-*")), work / "vmlinuz")
             _make_disk(work).rename(image)
     return image
 
 
-def _unpack_packages(work: Path) -> Path:
+def unpack_with_kernel(work: Path, *packages: str) -> Path:
+    """Download Debian's kernel and these packages, and return their files' folder."""
     # Debian's kernel for clouds lacks the driver of the watchdog that Nova adds.
     depends = _run(work, "apt-cache", "depends", "linux-image-amd64")
     kernel = re.findall(r"Depends: (linux-image-\S+)", depends)
-    _run(work, "apt-get", "download", *kernel, "busybox-static", "qemu-guest-agent")
+    _run(work, "apt-get", "download", *kernel, *packages)
     for package in work.glob("*.deb"):
         _run(work, "dpkg-deb", "--extract", package, "packages")
     return work / "packages"
@@ -89,7 +90,7 @@ def _make_initramfs(packages: Path, work: Path) -> None:
 def _make_disk(work: Path) -> Path:
     (work / "syslinux.cfg").write_text(
         "default linux\nlabel linux\nkernel vmlinuz\n"
-        f"append initrd=initrd {_KERNEL_OPTIONS}\n"
+        f"append initrd=initrd {KERNEL_OPTIONS}\n"
     )
     files = sum((work / name).stat().st_size for name in ("vmlinuz", "initrd"))
     size = (files // _MEBIBYTE + 2) * _MEBIBYTE
