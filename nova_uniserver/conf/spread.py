@@ -13,14 +13,14 @@ OPTS = [
         "cells",
         10,
         (2, MAX_CELLS),
-        "Cells of one part that make a host Unreliable, if each has its first error "
+        "Cells of one part that make a host Unreliable, if each has an error "
         "within period. Cells in retired pages count too.",
     ),
-    number("period", DAY, (0.01, 30 * DAY), "Seconds for which a cell is new."),
+    number("period", DAY, (0.01, 30 * DAY), "Seconds for which a cell's error counts."),
 ]
 
 
 def predictor(conf: cfg.ConfigOpts) -> Spread:
     group = conf[GROUP]
-    new_cells = Bucket(group.cells, group.period, conf.uniserver.unreliable_threshold)
-    return Spread(trend.predictor(conf), new_cells)
+    cells = Bucket(group.cells, group.period, conf.uniserver.unreliable_threshold)
+    return Spread(trend.predictor(conf), cells)

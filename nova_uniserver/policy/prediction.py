@@ -21,8 +21,8 @@ class Cell(NamedTuple):
 
     part: str
     place: Place
-    #: The time of its first error.
-    first: float
+    #: The time of its latest error.
+    last: float
     errors: int
 
 

@@ -53,7 +53,7 @@ class PageInUse(NamedTuple):
 
 class Observation(NamedTuple):
     faults: FaultMap
-    #: The errors without the repeats. A new cell counts 1, or 0 in a retired page.
+    #: The errors again. A corrected one counts 1 in a new cell that is in use, else 0.
     news: Sequence[ErrorCount]
     #: A page that has just had an error, and that cannot be retired.
     in_use: PageInUse | None
@@ -88,10 +88,8 @@ def observe(
             if page := pages.get(address):
                 retired = not page.refused
                 in_use = in_use if retired else PageInUse(page, Obstacle.REFUSED)
-        if not corrected:
-            news.append(error)
-        elif not known:
-            news.append(dataclasses.replace(error, count=0 if retired else 1))
+        count = int(not (known or retired)) if corrected else error.count
+        news.append(dataclasses.replace(error, count=count))
     after = FaultMap(tuple(cells.values()), tuple(pages.values()))
     return Observation(after, news, in_use)
 
@@ -154,7 +152,7 @@ def _with_error(
     return Cell(
         error.part or before.part,
         before.place if place.row is None else place,
-        before.first,
+        now,
         min(before.errors + error.count, _MOST),
     )
 

@@ -279,9 +279,9 @@ def predict(
     return settings.predictor.predict(samples, now)
 
 
-def has_new_cells(health: Health, now: float, settings: HealthSettings) -> bool:
-    """Return whether a cell had its first error recently enough to carry a risk."""
-    return any(now - each.first < settings.memory for each in health.faults.cells)
+def has_active_cells(health: Health, now: float, settings: HealthSettings) -> bool:
+    """Return whether a cell had an error recently enough to carry a risk."""
+    return any(now - each.last < settings.memory for each in health.faults.cells)
 
 
 def stable_until(health: Health, now: float, settings: HealthSettings) -> float:
@@ -296,7 +296,7 @@ def stable_until(health: Health, now: float, settings: HealthSettings) -> float:
         return health.probation_ends - settings.probation
     if any(history.samples for history in health.histories.values()):
         return now
-    return now if has_new_cells(health, now, settings) else health.probation_ends
+    return now if has_active_cells(health, now, settings) else health.probation_ends
 
 
 def _cell_predictor(
@@ -419,6 +419,9 @@ def _findings(
                 findings[Cause.SECOND_UNCORRECTED] = found
             continue
         predicted = predictions[error.component]
+        # An error that does not count matters only to a verdict about cells.
+        if not error.count and predicted.part is None:
+            continue
         risk, case = predicted.risk, predicted.case
         worst = predicted.part or ""
         if predicted.part is None and history.parts:

@@ -120,12 +120,12 @@ class Spread:
     """Tells one bad cell from errors that spread. Without places it is its trend."""
 
     trend: Trend
-    #: Fills with the new cells of one part.
-    new_cells: Bucket
+    #: Fills with the cells of one part that have had an error lately.
+    active_cells: Bucket
 
     @property
     def memory(self) -> float:
-        return max(self.trend.memory, self.new_cells.memory)
+        return max(self.trend.memory, self.active_cells.memory)
 
     def predict(self, samples: Sequence[Sample], now: float) -> Prediction:
         return self.trend.predict(samples, now)
@@ -136,14 +136,14 @@ class Spread:
         trend = self.trend.predict(samples, now)
         by_part = collections.defaultdict[str, list[Cell]](list)
         for cell in cells:
-            if now - cell.first < self.new_cells.memory:
+            if now - cell.last < self.active_cells.memory:
                 by_part[cell.part].append(cell)
-        new = max(by_part.values(), key=len, default=[])
-        if len(new) < self.new_cells.capacity:
+        active = max(by_part.values(), key=len, default=[])
+        if len(active) < self.active_cells.capacity:
             return trend
-        risk = self.new_cells.predict([Sample(now, len(new))], now).risk
-        case = f"errors in {len(new)} new cells{_extent(new)}"
-        return Prediction(max(risk, trend.risk), case, trend.slope, new[0].part)
+        risk = self.active_cells.predict([Sample(now, len(active))], now).risk
+        case = f"errors in {len(active)} cells{_extent(active)}"
+        return Prediction(max(risk, trend.risk), case, trend.slope, active[0].part)
 
 
 def _extent(cells: Sequence[Cell]) -> str:

@@ -8,7 +8,7 @@ import dataclasses
 
 from nova_uniserver.policy.health.cells import FaultMap
 from nova_uniserver.policy.health.history import ErrorHistory
-from nova_uniserver.policy.health.judgement import Health, HealthSettings, has_new_cells
+from nova_uniserver.policy.health.judgement import Health, HealthSettings, has_active_cells
 from nova_uniserver.policy.prediction import Sample
 
 #: A clock that is before this, in 2001, is not followed: older times would be negative.
@@ -37,7 +37,7 @@ def shift(health: Health, seconds: float) -> Health:
         for component, history in health.histories.items()
     }
     ends = health.probation_ends and _moved(health.probation_ends, seconds)
-    cells = (e._replace(first=_moved(e.first, seconds)) for e in health.faults.cells)
+    cells = (e._replace(last=_moved(e.last, seconds)) for e in health.faults.cells)
     faults = FaultMap(tuple(cells), health.faults.pages)
     return dataclasses.replace(
         health, histories=histories, probation_ends=ends, faults=faults
@@ -72,7 +72,7 @@ def latest(health: Health, settings: HealthSettings) -> float:
 
 def is_ageing(health: Health, now: float, settings: HealthSettings) -> bool:
     """Return whether time alone still changes the health, after now."""
-    if health.on_probation or has_new_cells(health, now, settings):
+    if health.on_probation or has_active_cells(health, now, settings):
         return True
     return any(
         history.samples and now - history.samples[-1].time < settings.memory

@@ -62,6 +62,32 @@ def test_sixty_cells_of_one_dimm_within_three_hours_drain(place, extent, gap):
     assert extent in f"{case},"
 
 
+@pytest.mark.parametrize("settings", [DEFAULTS, NO_RETIRING])
+def test_cells_that_were_found_slowly_drain_when_they_fail_together(settings):
+    errors = [error(Place(address=n * PAGE)) for n in range(60)]
+    host = after([(n * 3 * DAY, each) for n, each in enumerate(errors)], settings)
+    assert host.state is State.RELIABLE
+    polls = [(200 * DAY + n * 180, each) for n, each in enumerate(errors)]
+    assert after(polls, settings, host).cause is Cause.RISK
+
+
+@pytest.mark.parametrize("settings", [DEFAULTS, NO_RETIRING])
+def test_a_probation_lasts_while_many_cells_go_on_failing(settings):
+    errors = [error(Place(address=n * PAGE)) for n in range(20)]
+    polls = [(n * 6 * HOUR, *errors) for n in range(20)]
+    *failing, quiet = states([*polls, (9 * DAY,)], settings)
+    assert {each.state for each in failing} == {State.UNRELIABLE}
+    assert quiet.state is State.RELIABLE
+
+
+def test_a_stuck_cell_does_not_raise_the_risk_of_older_errors():
+    stuck = error(Place(address=PAGE), 2)
+    strays = [(DAY + n * HOUR, error(None, 2)) for n in range(3)]
+    repeats = [(DAY + n * HOUR, stuck) for n in range(3, 12)]
+    found = states([(0, stuck), *strays, *repeats])
+    assert {each.state for each in found} == {State.RELIABLE}
+
+
 @given(st.lists(st.tuples(st.integers(1, 9 * HOUR), st.integers(1, 30)), max_size=30))
 def test_without_places_the_default_is_trend(steps):
     now = 0
