@@ -89,9 +89,10 @@ class PageRetirer:
             and each.place
             and each.place.address is not None
         ]:
-            known = list(dict.fromkeys((*self.poisoned, *lost)))
-            kept = {*known[-cells.MAX_CELLS :], *(p.address for p in self._wanted)}
-            self.poisoned = tuple(each for each in known if each in kept)
+            # Only older ones are dropped, since the policy may choose any of these.
+            old = self.poisoned
+            kept = {*old[-cells.MAX_CELLS :], *(p.address for p in self._wanted)}
+            self.poisoned = tuple(dict.fromkeys((*(e for e in old if e in kept), *lost)))
         if self.executor.dry_run:
             seen = cells.observe(self._rehearsal, errors, 0, self.max_pages)
             self._rehearsal = seen.faults

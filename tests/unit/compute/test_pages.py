@@ -137,6 +137,20 @@ def test_a_page_that_has_lost_data_is_not_copied(tmp_path, severity):
     assert (host.written, host.counts()) == ([], {"waiting": 1})
 
 
+def test_no_page_of_a_storm_of_lost_data_is_copied(tmp_path):
+    host, kinds = Host(tmp_path), (Severity.DEFERRED, Severity.UNCORRECTED)
+    for poll in range(4):
+        places = (Place(address=(poll * 512 + n) * 4096) for n in range(512))
+        host.suffer(
+            *(
+                ErrorCount(Component.MEMORY, kinds[n % 2], 1, "", place)
+                for n, place in enumerate(places)
+            )
+        )
+    assert (host.written, host.counts()) == ([], {"waiting": 64})
+    assert len(host.retirer.poisoned) <= 64 + 256 + 512
+
+
 def test_a_dry_run_reports_a_page_and_takes_none_for_retired(tmp_path, told):
     host = Host(tmp_path, dry_run=True)
     for _ in range(2):
