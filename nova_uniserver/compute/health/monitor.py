@@ -29,6 +29,7 @@ def judge(
 ) -> Health:
     """Return the health after one poll of a service that has run so many seconds."""
     health = policy.observe(health, result.errors, now, settings)
+    health = conditions.explain(health, result.conditions, result.serials, now)
     found = result.conditions, result.replaced
     health = conditions.observe(health, *found, now, settings)
     return _explain_crash(conditions.locate(health, result.serials), result, running)
@@ -76,6 +77,9 @@ class Monitor:
             self.health = policy.postpone(self.health, elapsed)
             self._go_blind(f"judging its errors failed: {error!r}", reason="poll")
             raise
+        if self.health.explained:
+            judged = conditions.as_judged(self.health, result.conditions)
+            result = dataclasses.replace(result, conditions=judged)
         self.result = result
         report_crash(self.executor, crash, self.health.crash)
         why = result.unwatched.get(Component.MEMORY, "")

@@ -8,10 +8,54 @@ from nova_uniserver.policy.health import cells, judgement, suspects
 from nova_uniserver.policy.health.judgement import Health, HealthSettings, ProbationPart
 from nova_uniserver.policy.lifecycle import Cause
 
+# The conditions that a firmware derives from a mere count of corrected errors.
+_BY_COUNT = ("logging_limit", "error_threshold")
+# A cell is stuck with so many errors, for so many seconds after the latest one.
+_STUCK_ERRORS, _STUCK_PERIOD = 10, 86400
+
 
 def identity(condition: Condition) -> tuple[Component, str, str]:
     """Return what stays the same for as long as a condition holds."""
     return condition.component, condition.code, condition.part
+
+
+def explain(
+    health: Health,
+    conditions: Iterable[Condition],
+    serials: Mapping[str, str],
+    now: float,
+) -> Health:
+    """Note the conditions that a stuck cell explains, since it passes any threshold.
+
+    Sources name a DIMM differently, so a cell may be in any DIMM that the serial
+    numbers do not rule out. But the cells of one DIMM explain only one DIMM.
+    """
+    found = {identity(e): e for e in conditions if e.failing and e.code in _BY_COUNT}
+    if not (found or health.explained):
+        return health
+    stuck = {
+        each.part
+        for each in health.faults.cells
+        if each.errors >= _STUCK_ERRORS and now - each.last < _STUCK_PERIOD
+    }
+    # It stays explained when the cell falls quiet, as it does in a retired page.
+    explained = [e for e in health.explained if found.pop(identity(e), None)]
+    for each in sorted(found.values(), key=lambda each: each.part not in stuck):
+        own = serials.get(each.part)
+        possible = [part for part in stuck if not own or serials.get(part, own) == own]
+        others = {other.part for other in explained} - {each.part}
+        if each.part in stuck or len(possible) > len(others):
+            explained.append(each)
+    return dataclasses.replace(health, explained=tuple(explained))
+
+
+def as_judged(health: Health, conditions: Iterable[Condition]) -> tuple[Condition, ...]:
+    """Return the conditions, of which those that a stuck cell explains are warnings."""
+    explained = set(map(identity, health.explained))
+    return tuple(
+        dataclasses.replace(e, failing=False) if identity(e) in explained else e
+        for e in conditions
+    )
 
 
 def observe(
@@ -31,11 +75,7 @@ def observe(
             suspect_parts=tuple(e for e in health.suspect_parts if e.part not in named),
             faults=cells.without_parts(health.faults, named),
         )
-    # One stuck cell passes any firmware's threshold. A host that sees it judges itself.
-    if any(each.errors >= 10 for each in health.faults.cells):
-        by_count = "logging_limit", "error_threshold"
-        conditions = [each for each in conditions if each.code not in by_count]
-    found = {identity(each): each for each in conditions if each.failing}
+    found = {identity(e): e for e in as_judged(health, conditions) if e.failing}
     # A condition keeps its first detail, because that can change at every poll.
     kept = [each for each in health.failing if identity(each) in found]
     known = set(map(identity, kept))

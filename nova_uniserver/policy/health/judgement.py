@@ -74,6 +74,8 @@ class Health:
     faults: FaultMap = dataclasses.field(default_factory=FaultMap)
     #: None unless the present boot has followed a crash.
     crash: Crash | None = None
+    #: The failing conditions that only raise an alert, because of a stuck cell.
+    explained: tuple[Condition, ...] = ()
 
     @property
     def part_to_replace(self) -> str:
@@ -83,13 +85,13 @@ class Health:
     def with_histories(self, histories: Mapping[Component, ErrorHistory]) -> "Health":
         head = self.state, self.since, self.cause, self.reason
         tail = self.part, self.on_probation, self.failing
-        lasting = self.suspect_parts, self.faults, self.crash
+        lasting = self.suspect_parts, self.faults, self.crash, self.explained
         return Health(*head, self.probation_ends, histories, *tail, *lasting)
 
     def with_probation_end(self, probation_ends: float) -> "Health":
         head = self.state, self.since, self.cause, self.reason
         tail = self.part, self.on_probation, self.failing
-        lasting = self.suspect_parts, self.faults, self.crash
+        lasting = self.suspect_parts, self.faults, self.crash, self.explained
         return Health(*head, probation_ends, self.histories, *tail, *lasting)
 
     def without_probation(self) -> "Health":

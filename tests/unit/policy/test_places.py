@@ -9,9 +9,18 @@ from hypothesis import strategies as st
 
 from nova_uniserver import conf
 from nova_uniserver.cloud import codec
-from nova_uniserver.policy.errors import Component, ErrorCount, Place, Severity
+from nova_uniserver.compute.health.monitor import Monitor
+from nova_uniserver.policy.errors import (
+    Component,
+    Condition,
+    ErrorCount,
+    Place,
+    Severity,
+)
 from nova_uniserver.policy.health import cells, conditions, judgement, time_gaps
 from nova_uniserver.policy.lifecycle import Cause, State
+from nova_uniserver.reporting.executor import Executor
+from nova_uniserver.sources.reader import PollResult
 
 HOUR, DAY, PAGE = 3600, 86400, 4096
 DEFAULTS = conf.health.settings(conf.load())
@@ -156,6 +165,33 @@ def test_a_part_stays_suspect_until_it_is_replaced_or_reset():
     assert ([each.part for each in host.suspect_parts], pages(host)) == (["A2"], {2})
     host = judgement.reset(host, 403 * DAY)
     assert (host.suspect_parts, host.faults) == ((), cells.FaultMap())
+
+
+@pytest.mark.parametrize(
+    ("parts", "serials", "age", "failing"),
+    [
+        (["A1"], {}, HOUR, []),
+        (["DIMM 1"], {}, HOUR, []),
+        (["DIMM 1"], {"A1": "aa", "DIMM 1": "aa"}, HOUR, []),
+        (["B1"], {"A1": "aa", "B1": "bb"}, HOUR, ["B1"]),
+        (["B1", "A1"], {}, HOUR, ["B1"]),
+        (["A1"], {}, 90 * DAY, ["A1"]),
+    ],
+    ids=["own", "other name", "same serial", "other serial", "two DIMMs", "long ago"],
+)
+def test_a_stuck_cell_explains_only_its_own_threshold(parts, serials, age, failing):
+    start = 1.7e9
+    held = tuple(
+        Condition(Component.MEMORY, "error_threshold", each, True, "") for each in parts
+    )
+    result = PollResult((), {}, (), False, held, serials=serials)
+    host = after([(start, error(Place(address=PAGE), 50))])
+    monitor = Monitor(Executor("a", False), host, DEFAULTS, lambda _: result, start, 0)
+    for elapsed in (age, age + 30 * DAY):
+        monitor.poll(start + elapsed, elapsed)
+        shown = [each.part for each in monitor.result.conditions if each.failing]
+        assert shown == [each.part for each in monitor.health.failing] == failing
+        assert (monitor.health.state is State.UNRELIABLE) == bool(failing)
 
 
 def test_a_jump_of_the_clock_makes_no_cell_old():
