@@ -2,7 +2,7 @@
 
 Nova saves a node's record only if it has changed, so a new date costs a call to the
 conductor. A list that is the same therefore keeps its date, unless somebody waits for
-proof that it is current. No date is ever later than the listing that it stands for.
+proof that it is current. A reader only tells dates apart, and never orders them.
 """
 
 from collections.abc import Iterable
