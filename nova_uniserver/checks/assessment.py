@@ -12,6 +12,7 @@ from nova_uniserver.checks import error_history, firmware
 from nova_uniserver.compute.health import monitor, startup, state_file
 from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
+from nova_uniserver.policy.health import conditions
 from nova_uniserver.policy.health import judgement as policy
 from nova_uniserver.policy.health.judgement import Health, HealthSettings
 from nova_uniserver.policy.lifecycle import Cause, State
@@ -50,6 +51,7 @@ def assess(
     ).read(now, wait_for_all=True)
     record = startup.first_record(past, boot_id, now, rules)
     health = monitor.judge(record.health, result, record.watched_until or now, rules)
+    holding = conditions.as_judged(health, result.conditions)
     # The totals of a source that has not answered in time would be waited for again.
     answered = [each for each in linux if each.name in result.cursors]
     blind = [each for each in Component if each in result.unwatched]
@@ -72,7 +74,7 @@ def assess(
         *map(_about_condition, health.failing),
         *(each.text for each in sorted(about_errors, key=lambda e: not e.urgent)),
         *([_BASELINE] if about_errors else []),
-        *(_about_condition(c) for c in result.conditions if c.part not in failing),
+        *(_about_condition(c) for c in holding if c.part not in failing),
         *([f"{hidden}. {firmware.remedy(settings)}"] if hidden else []),
         *_about_gaps(result.unwatched),
         *(f"Fix this source, or errors can be missed: {each}" for each in faults),
@@ -81,7 +83,7 @@ def assess(
         *notes,
     ]
     sentences = [each if each.endswith((".", "?")) else f"{each}." for each in advice]
-    return Assessment(health.state, blind, result.conditions, sentences)
+    return Assessment(health.state, blind, holding, sentences)
 
 
 def _injector(options: cfg.ConfigOpts) -> list[Source]:

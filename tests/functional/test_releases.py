@@ -51,6 +51,7 @@ def test_each_release_opens_and_writes_the_same_state_file(open_site):
         ],
         "faults": {"cells": [], "pages": []},
         "crash": None,
+        "explained": [],
     }
     saved |= {"watched_until": 1_700_000_100, "revision": 2, "poisoned_pages": []}
     assert json.loads(path.read_text()) == saved

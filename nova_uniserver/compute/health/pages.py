@@ -92,7 +92,8 @@ class PageRetirer:
             # Only older ones are dropped, since the policy may choose any of these.
             old = self.poisoned
             kept = {*old[-cells.MAX_CELLS :], *(p.address for p in self._wanted)}
-            self.poisoned = tuple(dict.fromkeys((*(e for e in old if e in kept), *lost)))
+            older = (each for each in old if each in kept)
+            self.poisoned = tuple(dict.fromkeys((*older, *lost)))
         if self.executor.dry_run:
             seen = cells.observe(self._rehearsal, errors, 0, self.max_pages)
             self._rehearsal = seen.faults

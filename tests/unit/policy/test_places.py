@@ -91,9 +91,11 @@ def test_a_probation_lasts_while_many_cells_go_on_failing(settings):
 
 def test_a_stuck_cell_does_not_raise_the_risk_of_older_errors():
     stuck = error(Place(address=PAGE), 2)
-    strays = [(DAY + n * HOUR, error(None, 2)) for n in range(3)]
+    strays = [(DAY + n * HOUR, error(None)) for n in range(3)]
     repeats = [(DAY + n * HOUR, stuck) for n in range(3, 12)]
-    found = states([(0, stuck), *strays, *repeats])
+    found = list(states([(0, stuck), *strays, *repeats]))
+    risk = judgement.predict(found[-1], Component.MEMORY, DAY + 5 * HOUR, DEFAULTS).risk
+    assert risk > DEFAULTS.unreliable_threshold
     assert {each.state for each in found} == {State.RELIABLE}
 
 
