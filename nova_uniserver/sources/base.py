@@ -69,6 +69,8 @@ class Source(Protocol):
     knows_places: it overlaps, and tells the addresses of memory errors. While it works,
         another source's corrected memory error without an address waits for it.
     may_be_late: it can report an error at any later time, and dates it.
+    explains_crashes: after a crash, the host waits for its answer. By default true if
+        it survives a reboot and has a component other than the disks.
     reads_files: under eventlet it runs in a real thread, so it must neither start a
         program nor open a socket.
     optional: until it has worked once, NothingToRead is no fault.

@@ -29,7 +29,7 @@ class _Record(NamedTuple):
 
 class PstoreSource:
     name = "pstore"
-    survives_reboot = reads_files = optional = True
+    survives_reboot = explains_crashes = reads_files = optional = True
     #: It counts no errors, so it keeps no host from being blind.
     components = ()
 

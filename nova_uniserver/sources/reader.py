@@ -382,9 +382,10 @@ class _Poller:
 
     def owes_its_log(self, answer: _Answer) -> bool:
         """Tell whether this answer leaves unread a log that could explain a crash."""
-        disks_only = self.is_for(Component.DISK) and not self.is_for(Component.MEMORY)
+        fatal = any(self.is_for(c) for c in Component if c is not Component.DISK)
+        explains: bool = getattr(self.source, "explains_crashes", fatal)
         failed = answer is None or bool(self.faults(answer))
-        return self.source.survives_reboot and not disks_only and failed
+        return self.source.survives_reboot and explains and failed
 
     def join(self) -> None:
         """Wait until the call has ended or is overdue."""

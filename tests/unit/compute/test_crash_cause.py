@@ -16,6 +16,7 @@ from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources import pstore
 from nova_uniserver.sources.base import Reading, SourceError
 from nova_uniserver.sources.bmc.entries import Entry, Event
+from nova_uniserver.sources.dimms import DimmSource
 from nova_uniserver.sources.rasdaemon import RasdaemonSource
 from nova_uniserver.sources.reader import Reader
 from tests.unit.sources.ras import Ras
@@ -205,3 +206,12 @@ def test_a_dump_that_cannot_be_read_is_named_by_its_folder(host):
 def test_an_oops_that_the_host_has_survived_is_no_cause(host):
     host.dump("Oops#1 Part1\n<4>[ 7.1] general protection fault\n")
     assert host.reboot().crash.causes == ()
+
+
+def test_only_a_source_with_a_log_is_awaited(tmp_path):
+    (archive := tmp_path / pstore.ARCHIVE).mkdir(parents=True)
+    (archive / "dmesg-1").symlink_to("dmesg-1")
+    settings = SourceSettings(("dimms",), tmp_path / "sys", 60)
+    sources = [DimmSource(settings), pstore.PstoreSource(settings)]
+    result = Reader(sources, {}, rebooted=True, timeout=60).read(0, wait_for_all=True)
+    assert (len(result.faults), result.unanswered) == (2, ("pstore",))
