@@ -42,7 +42,9 @@ _CPER_BITS = {
     "column": 9,
     "rank": 15,
 }
-_CPER_LONG_ROW, _CPER_HIGH_ROW_AT, _CPER_BANK_ADDRESS = 1 << 18, 54, 1 << 20
+_CPER_LONG_ROW, _CPER_BANK_GROUP, _CPER_BANK_ADDRESS = 1 << 18, 1 << 19, 1 << 20
+# The offset of the byte that has a long row's two high bits.
+_CPER_HIGH_ROW_AT = 54
 
 
 def physical(address: object, vague_bits: object = 0) -> int | None:
@@ -82,8 +84,10 @@ def from_cper(record: object, address: object) -> Place | None:
         valid, *values = _CPER.unpack_from(record)
         every = dict(zip(_CPER_BITS, values, strict=True))
         fields = {k: every[k] for k, bit in _CPER_BITS.items() if valid >> bit & 1}
+        if valid & _CPER_BANK_GROUP:
+            fields["group"] = every["bank"] >> 8
         if valid & _CPER_BANK_ADDRESS:
-            fields |= {"group": every["bank"] >> 8, "bank": every["bank"] & 0xFF}
+            fields["bank"] = every["bank"] & 0xFF
         if valid & _CPER_LONG_ROW and len(record) > _CPER_HIGH_ROW_AT:
             fields["row"] = every["row"] | (record[_CPER_HIGH_ROW_AT] & 3) << 16
     return _place(fields, physical(address))

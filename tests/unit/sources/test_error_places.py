@@ -90,6 +90,16 @@ EDAC = {"err_count": 1, "err_type": "Corrected"}
             {"severity": 2, "cper_data": cper(0x40340)},
             Place("bank 3", 0x2001A, 0x20),
         ),
+        (
+            "extlog_event",
+            {"severity": 2, "cper_data": cper(0x80300, 0x203)},
+            Place("group 2", 0x1A, 0x20),
+        ),
+        (
+            "extlog_event",
+            {"severity": 2, "cper_data": cper(0x100300, 0x203)},
+            Place("bank 3", 0x1A, 0x20),
+        ),
         ("memory_failure_event", {"pfn": "0x1234567"}, Place(address=AT - 0x840)),
         ("memory_failure_event", {"pfn": "0xffffffffffffffff"}, None),
     ],
