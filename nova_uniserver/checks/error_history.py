@@ -18,6 +18,11 @@ from nova_uniserver.sources.base import Source, SourceError, add_up
 
 # Errors of one part within so many seconds are judged together, as in one poll.
 _POLL = 10
+# Seconds by which two logs' clocks may differ. A BMC's clock often has another zone.
+_CLOCK_ERROR = 86400.0
+
+#: Times and numbers of errors, oldest first.
+_Counts = list[tuple[float, int]]
 
 
 class Advice(NamedTuple):
@@ -125,20 +130,31 @@ def _quiet_until(health: Health, time: float, rules: HealthSettings) -> Health:
     return health
 
 
-def _without(kept: Sequence[_Seen], new: Iterable[_Seen]) -> Iterator[_Seen]:
-    """Yield the new errors, less those that match a kept one at about their time."""
-    times, free = [each.time for each in kept], [each.error.count for each in kept]
-    for time, error in new:
-        first = bisect.bisect_left(times, time - deduplication.WINDOW)
-        last, count = bisect.bisect(times, time + deduplication.WINDOW), error.count
-        for index in range(first, last):
-            if _kind(kept[index].error) == _kind(error):
-                both = min(count, free[index])
-                count, free[index] = count - both, free[index] - both
-                if not count:
-                    break
-        if count:
-            yield _Seen(time, dataclasses.replace(error, count=count))
+def _without(kept: Sequence[_Seen], new: Iterable[_Seen]) -> list[_Seen]:
+    """Return the new errors, less those that match a kept one. Near ones go first."""
+    free = collections.defaultdict[tuple[Component, bool], _Counts](list)
+    for time, error in kept:
+        free[_kind(error)].append((time, error.count))
+    left = sorted(new, key=lambda each: each.time)
+    for window in (deduplication.WINDOW, _CLOCK_ERROR):
+        counts = (_take(free[_kind(e)], e.count, t, window) for t, e in left)
+        left = [
+            _Seen(time, dataclasses.replace(error, count=count))
+            for (time, error), count in zip(left, counts, strict=True)
+            if count
+        ]
+    return left
+
+
+def _take(free: _Counts, count: int, time: float, window: float) -> int:
+    """Take the count off the free errors near that time, and return what is left."""
+    index = bisect.bisect_left(free, (time - window, 0))
+    while count and index < len(free) and free[index][0] <= time + window:
+        when, there = free.pop(index)
+        if there > count:
+            free.insert(index, (when, there - count))
+        count = max(0, count - there)
+    return count
 
 
 def _kind(error: ErrorCount) -> tuple[Component, bool]:

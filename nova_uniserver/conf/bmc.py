@@ -18,6 +18,8 @@ OPTS = [
     cfg.StrOpt(
         "ipmitool_command",
         default=" ".join(IPMITOOL),
+        # It can have a password among its arguments, as redfish_url can by mistake.
+        secret=True,
         help="Runs ipmitool with the right to open the BMC's device. No shell runs it.",
     ),
     cfg.ListOpt(
@@ -29,6 +31,7 @@ OPTS = [
     ),
     cfg.StrOpt(
         "redfish_url",
+        secret=True,
         help="The Redfish log service to read instead of IPMI, such as "
         "https://bmc7/redfish/v1/Managers/iDRAC.Embedded.1/LogServices/Sel.",
     ),

@@ -7,6 +7,7 @@ from pathlib import Path
 from nova_uniserver.policy.capabilities import Obstacle
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.scheduling.budget import EvictionCause
+from nova_uniserver.sources.bmc import conditions as bmc_conditions
 
 ROOT = Path(__file__).parents[2]
 PACKAGE = ROOT / "nova_uniserver"
@@ -48,6 +49,8 @@ def code_expressions(node, *, smart):
         ):
             if is_named(target, "code"):
                 yield value
+    elif isinstance(node, ast.FunctionDef) and node.name == "code":
+        yield from (e.value for e in ast.walk(node) if isinstance(e, ast.Return))
     # SMART's conditions are pairs of a code and a sentence, or entries of `findings`.
     elif smart and len(pair := parts(node)) == 2 and " " in ast.unparse(pair[1]):
         yield pair[0]
@@ -68,6 +71,7 @@ def codes_in(source, *, smart=False):
 
 def codes_in_the_package():
     found = {member.value for each in ENUMS for member in each}
+    found |= bmc_conditions.KINDS.keys()
     for path in PACKAGE.rglob("*.py"):
         source = path.read_text()
         found |= codes_in(source, smart=path.name.startswith("smart"))
@@ -90,10 +94,11 @@ LoopJob("job", "do it", run)
 Condition(Component.PCIE, "condition", "part", False, "detail")
 kind, code = Kind.WAITING, "variable"
 NoValidHost(reason="A sentence is no code.")
+def code(self): return "property"
 """
     assert codes_in(source) == {
         *("keyword", "either", "or"),
-        *("first_argument", "job", "condition", "variable"),
+        *("first_argument", "job", "condition", "variable", "property"),
     }
 
 

@@ -1,6 +1,6 @@
 """Follows the conditions that a log's entries begin and end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.sources.bmc.entries import Entry, Event
@@ -15,7 +15,7 @@ _MAX_CONDITIONS = 64
 
 # Power and cooling are no components, so their conditions are filed under the CPU. One
 # feed serves many hosts, so its loss must not drain them.
-_KINDS = {
+KINDS = {
     LOGGING_LIMIT: (
         Component.MEMORY,
         True,
@@ -49,7 +49,7 @@ _ENDS = {
 
 
 def condition(code: str, part: str, *, may_fail: bool = True) -> Condition:
-    component, failing, detail = _KINDS[code]
+    component, failing, detail = KINDS[code]
     return Condition(component, code, part or "BMC", failing and may_fail, detail)
 
 
@@ -77,8 +77,15 @@ def bounded(conditions: Iterable[Condition]) -> list[Condition]:
     return sorted(unique, key=lambda each: each.failing)[-_MAX_CONDITIONS:]
 
 
-def is_about_this_boot(entry: Entry, booted: float) -> bool:
-    """Tell whether an old entry's condition can still hold, by the BMC's clock."""
-    if not entry.event or _BEGINS.get(entry.event) not in UNTIL_REBOOT:
-        return True
-    return entry.time is not None and entry.time >= booted
+def since_boot(entries: Sequence[Entry], booted: float) -> list[Entry]:
+    """Return the old entries without those whose condition a reboot has ended.
+
+    An undated entry is from this boot, unless a later entry is dated before the boot.
+    """
+    kept, ended = [], False
+    for entry in reversed(entries):
+        old = ended if entry.time is None else entry.time < booted
+        ended |= old
+        if not (old and entry.event and _BEGINS.get(entry.event) in UNTIL_REBOOT):
+            kept.append(entry)
+    return kept[::-1]

@@ -16,6 +16,7 @@ from nova_uniserver.policy.errors import (
     Place,
     Severity,
 )
+from nova_uniserver.sources import places
 
 #: Characters of an entry that are read.
 MAX_TEXT = 1024
@@ -143,8 +144,15 @@ _NAMES = {
     ),
 }
 _FIELD = re.compile(
-    r"\b(rank|bank ?group|bank|row|col(?:umn)?|address)[:= ]+"
+    r"\b(rank|bank ?group|bank|row|col(?:umn)?)(?: ?address)?[:= ]+"
     r"(0x[0-9a-f]{1,16}|\d{1,18})\b",
+    re.I,
+)
+# The host retires this page. Any other address may count within a channel or a rank,
+# and a number without a prefix may be hexadecimal. An apostrophe can split it.
+_ADDRESS = re.compile(
+    r"\b(?:physical|system) ?address[:= ]+0x([0-9a-f]{8}'[0-9a-f]{8}|[0-9a-f]{1,16})"
+    r"(?![\w'])",
     re.I,
 )
 
@@ -209,10 +217,11 @@ def _place(text: str) -> Place | None:
         for name, value in _FIELD.findall(_DIMM.sub("", text))
     }
     levels = [each for each in ("rank", "bankgroup", "bank") if each in fields]
+    address = _ADDRESS.search(text)
     place = Place(
         " ".join(f"{each} {fields[each]}" for each in levels),
         fields.get("row"),
         fields.get("column", fields.get("col")),
-        fields.get("address") or None,
+        places.physical(address and int(address[1].replace("'", ""), 16)),
     )
     return None if place == Place() else place

@@ -5,9 +5,11 @@ be set to anything. So each entry that matters is remembered by a digest of its 
 and its time. A digest has no text in it, because that varies with ipmitool's release.
 """
 
+import base64
 import collections
 import dataclasses
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from nova_uniserver.sources.bmc.entries import Entry
@@ -17,25 +19,35 @@ from nova_uniserver.sources.bmc.log import MAX_ENTRIES
 _ABSENT = 64
 # Seconds. The offsets of all time zones are multiples of it.
 _ZONE_STEP = 900
+# A digest, and how often it was seen if more than once. Base 85 has no brackets.
+_PACKED = re.compile(r"(.{5})(?:\[(\d+)\])?")
 
-#: For each way to make a digest, how often each digest was seen. JSON.
-Seen = Mapping[str, Mapping[str, int]]
+#: For each way to make a digest, the digests in one string, oldest first. JSON.
+Seen = Mapping[str, str]
 
 
 def advance(seen: Seen, entries: Sequence[Entry]) -> tuple[list[Entry], Seen]:
     """Return the new entries, each with its new repeats, and what to remember."""
     entries = [each for each in entries if each.event]
-    new = _unseen(seen.get("time", {}), entries, _by_time)
+    times, ids = _unpack(seen.get("time", "")), _unpack(seen.get("id", ""))
+    new = _unseen(times, entries, _by_time)
     # After a change of the time zone the times differ, but the IDs still fit. A few
     # can also fit by chance, in a log that was cleared.
-    by_id = _unseen(seen.get("id", {}), entries, _by_id)
-    if 2 * (len(new) - len(by_id)) > min(len(entries), len(seen.get("id", {})), 4):
+    by_id = _unseen(ids, entries, _by_id)
+    if 2 * (len(new) - len(by_id)) > min(len(entries), len(ids), 4):
         new = by_id
-    after = {
-        name: _remember(seen.get(name, {}), entries, digest, forget=bool(new))
-        for name, digest in (("time", _by_time), ("id", _by_id))
+    return new, {
+        "time": _pack(_remember(times, entries, _by_time, forget=bool(new))),
+        "id": _pack(_remember(ids, entries, _by_id, forget=bool(new))),
     }
-    return new, after
+
+
+def _pack(counts: Mapping[str, int]) -> str:
+    return "".join(key if n == 1 else f"{key}[{n}]" for key, n in counts.items())
+
+
+def _unpack(text: str) -> dict[str, int]:
+    return {key: int(n or 1) for key, n in _PACKED.findall(text)}
 
 
 def _unseen(
@@ -62,7 +74,8 @@ def _remember(
     for entry in entries:
         present[digest(entry)] += entry.count
     absent = [key for key in seen if key not in present]
-    kept = absent[-(_ABSENT if forget else MAX_ENTRIES) :]
+    room = 0 if forget else MAX_ENTRIES - len(present)
+    kept = absent[-max(_ABSENT, room) :]
     return {key: seen[key] for key in kept} | present
 
 
@@ -78,4 +91,5 @@ def _by_id(entry: Entry) -> str:
 
 def _digest(entry: Entry, mark: object) -> str:
     text = f"{entry.event} {entry.asserted} {mark}"
-    return hashlib.blake2s(text.encode(), digest_size=5).hexdigest()
+    digest = hashlib.blake2s(text.encode(), digest_size=4).digest()
+    return base64.b85encode(digest).decode()

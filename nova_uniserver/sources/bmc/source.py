@@ -219,8 +219,7 @@ def _open(settings: SourceSettings) -> log.EventLog:
 
 
 def _old_conditions(entries: Sequence[Entry]) -> list[Condition]:
-    booted = psutil.boot_time()
-    recent = [each for each in entries if conditions.is_about_this_boot(each, booted)]
+    recent = conditions.since_boot(entries, psutil.boot_time())
     return conditions.follow((), recent, are_new=False)
 
 

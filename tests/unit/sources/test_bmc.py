@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import http.server
 import json
+import logging
 import ssl
 import subprocess
 import threading
@@ -13,6 +14,7 @@ import time
 import pytest
 
 from nova_uniserver import conf
+from nova_uniserver.checks import error_history
 from nova_uniserver.compute.health.monitor import judge
 from nova_uniserver.conf import health, sources
 from nova_uniserver.conf.bmc import BmcSettings, RedfishSettings
@@ -23,8 +25,9 @@ from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.sources.base import Reading, SourceError
 from nova_uniserver.sources.bmc import log_entries, redfish, sel, source
+from nova_uniserver.sources.bmc.log import MAX_ENTRIES
 from nova_uniserver.sources.bmc.source import BmcSource
-from nova_uniserver.sources.reader import Reader
+from nova_uniserver.sources.reader import Reader, linux_sources
 
 T = 1_700_000_000
 CE = "Memory #0x08 | Correctable ECC (@DIMMA1(CPU1)) | Asserted"
@@ -163,10 +166,25 @@ def test_a_vendors_message_gives_its_event_and_part(message, event, part):
     assert (entry.event, entry.part) == (event, part)
 
 
-def test_a_message_gives_its_place():
-    text = "Correctable ECC on DIMM_A1 rank 1 bank 2 row 0x10 column 8 address 0x1000"
-    ((_, error),) = log_entries.dated_errors({"Message": text})
-    assert error.place == Place("rank 1 bank 2", 16, 8, 4096)
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        (
+            "rank 1 bank 2 row 0x10 column 8 physical address 0x1000",
+            Place("rank 1 bank 2", 16, 8, 4096),
+        ),
+        ("Row Address 0x1a2b, Column Address 0x3f0", Place("", 0x1A2B, 0x3F0)),
+        ("System Address 0x00000001'23456780", Place(address=0x1_2345_6780)),
+        ("channel address 0x12345000", None),
+        ("address 0x12345000", None),
+        ("physical address 12345000", None),
+        ("physical address 0xffffffffffffffff", None),
+    ],
+)
+def test_a_message_gives_its_place_and_only_a_physical_address(text, place):
+    message = {"Message": f"Correctable ECC on DIMM_A1 {text}"}
+    ((_, error),) = log_entries.dated_errors(message)
+    assert error.place == place
 
 
 def test_a_deassertion_is_no_error():
@@ -259,6 +277,13 @@ def test_a_log_that_vanishes_and_returns_is_not_new(host):
     assert [host.count([]), host.count(log)] == [0, 0]
 
 
+def test_the_longest_log_leaves_room_in_the_state_file(host):
+    host.poll(errors(range(1, MAX_ENTRIES + 1)))
+    assert host.count(log := errors(range(1, MAX_ENTRIES + 1), T + 21)) == 3
+    assert [host.count([]), host.count(log)] == [0, 0]
+    assert len(json.dumps(host.cursors)) < 82 * 1024
+
+
 def test_a_listing_that_is_cut_short_is_no_baseline(host):
     host.poll(OLD[:2], size=5)
     assert host.count(OLD, after=10**6) == 0
@@ -302,6 +327,13 @@ def test_a_limit_from_an_earlier_boot_does_not_hold(host):
     result = host.poll([(1, 10**9, LIMIT)])
     assert not result.conditions
     assert not result.blind
+
+
+@pytest.mark.parametrize(("later", "holds"), [(0, True), (10**9, False)])
+def test_an_undated_limit_holds_unless_a_reboot_has_followed(host, later, holds):
+    result = host.poll([(1, 10**9, CE), (2, 0, LIMIT), (3, later, CE)])
+    assert (result.blind, bool(result.conditions)) == (holds, holds)
+    assert not any(each.failing for each in result.conditions)
 
 
 def test_a_full_log_is_blind_until_it_is_seen_to_overwrite(host):
@@ -374,6 +406,50 @@ def test_the_limit_drains_unless_a_stuck_cell_explains_it(host, placed, state):
     for log in ([], [*OLD, (6, T, LIMIT)]):
         found = judge(found, host.poll(log, after=200), host.now, rules)
     assert found.state is state
+
+
+@pytest.mark.usefixtures("patient")
+@pytest.mark.parametrize("order", ["edac ras bmc", "bmc edac ras"])
+def test_a_stuck_cell_in_three_sources_counts_once_and_never_drains(
+    host, sysfs, ras, order
+):
+    sysfs.dimm("A1", 0)
+    kernel = SourceSettings(("edac", "rasdaemon"), sysfs.root, 60, ras.path)
+    host.others = linux_sources(kernel)
+    host.start()
+    host.poll()
+    rules, log, counted = health.settings(conf.load()), [], 0
+    found = judgement.start(None, host.now, rules)
+    for n in range(1, 26):
+        host.now += 86400 / 50 - 430
+        if n % 10 == 0:
+            host.start()
+        for step in [*order.split(), "late"]:
+            if step == "edac":
+                sysfs.dimm("A1", n)
+            elif step == "ras":
+                ras.memory(label="A1", address=0x1234000)
+            elif step == "bmc":
+                log.append((n, host.now + 7200, LIMIT if n == 25 else CE))
+                host.show(log)
+            result = host.poll(after=400 if step == "late" else 10)
+            counted += sum(each.count for each in result.errors)
+            found = judge(found, result, host.now, rules)
+            assert found.state is State.RELIABLE
+    assert [counted] == [each.errors for each in found.faults.cells] == [25]
+
+
+@pytest.mark.parametrize("offset", [0, 300, -8 * 3600, 14 * 3600])
+def test_assess_counts_an_error_once_although_the_bmcs_clock_is_off(host, ras, offset):
+    times = [T + 1728 * n for n in range(60)]
+    for each in times:
+        date = time.strftime("%Y-%m-%d %H:%M:%S +0000", time.gmtime(each))
+        ras.memory(label="A1", address=0x1234000, timestamp=date)
+    only_here = (99, T - 10**6, CE)
+    host.show([only_here, *((n, t + offset, CE) for n, t in enumerate(times))])
+    kernel = linux_sources(SourceSettings(("rasdaemon",), host.root, 60, ras.path))
+    history = error_history.read([host.source, *kernel], T + 10**6)
+    assert [each.error.part for each in history.dated] == ["DIMMA1(CPU1)", *["A1"] * 60]
 
 
 def test_a_host_that_may_not_run_ipmitool_has_no_fault_and_asks_rarely(host):
@@ -500,6 +576,16 @@ def test_an_unsafe_address_is_refused_and_not_repeated(tmp_path, start):
     with pytest.raises(BadInput, match="redfish_url") as raised:
         settings(tmp_path, f"[uniserver_bmc]\nredfish_url = {start}{SERVICE}\n")
     assert "hidden" not in str(raised.value)
+
+
+def test_the_debug_log_of_the_options_has_no_password(tmp_path, caplog):
+    (path := tmp_path / "nova.conf").write_text(
+        "[uniserver_bmc]\nipmitool_command = ipmitool -P hidden\n"
+        "redfish_url = https://me:hidden@bmc\nredfish_password = hidden\n"
+    )
+    conf.load([str(path)]).log_opt_values(logging.getLogger(), logging.ERROR)
+    assert "uniserver_bmc.redfish_url" in caplog.text
+    assert "hidden" not in caplog.text
 
 
 def test_auto_reads_the_bmc_only_where_there_is_one(tmp_path, monkeypatch):
