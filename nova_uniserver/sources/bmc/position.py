@@ -11,6 +11,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from nova_uniserver.sources.bmc.entries import Entry
 from nova_uniserver.sources.bmc.log import MAX_ENTRIES
@@ -22,14 +23,19 @@ _ZONE_STEP = 900
 # A digest, and how often it was seen if more than once. Base 85 has no brackets.
 _PACKED = re.compile(r"(.{5})(?:\[(\d+)\])?")
 
-#: For each way to make a digest, the digests in one string, oldest first. JSON.
-Seen = Mapping[str, str]
+#: For each way to make a digest, the digests in one string, oldest first. Also the
+#: index, ID and time of the last dated entry. JSON.
+Seen = Mapping[str, Any]
 
 
 def advance(seen: Seen, entries: Sequence[Entry]) -> tuple[list[Entry], Seen]:
     """Return the new entries, each with its new repeats, and what to remember."""
+    listed = _listed_before(seen.get("last"), entries)
+    dated = [[n, each.id, each.time] for n, each in enumerate(entries) if each.time]
     entries = [each for each in entries if each.event]
-    times, ids = _unpack(seen.get("time", "")), _unpack(seen.get("id", ""))
+    times = _unpack(seen.get("time", ""))
+    times |= {k: n for k, n in _counts(listed, _by_time).items() if k not in times}
+    ids = _unpack(seen.get("id", ""))
     new = _unseen(times, entries, _by_time)
     # After a change of the time zone the times differ, but the IDs still fit. A few
     # can also fit by chance, in a log that was cleared.
@@ -39,7 +45,31 @@ def advance(seen: Seen, entries: Sequence[Entry]) -> tuple[list[Entry], Seen]:
     return new, {
         "time": _pack(_remember(times, entries, _by_time, forget=bool(new))),
         "id": _pack(_remember(ids, entries, _by_id, forget=bool(new))),
+        "last": dated[-1] if dated else seen.get("last"),
     }
+
+
+def _listed_before(last: Sequence[Any] | None, entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries that were in the last listing, whatever they meant then.
+
+    New firmware can reword an old entry, and ipmitool can miss a sensor's name. A
+    deassertion is left out, since iLO ends a condition by marking its old entry.
+    """
+    index, id, time = last or (-1, "", 0)
+    for n, entry in enumerate(entries[: index + 1]):
+        if (entry.id, entry.time) == (id, time):
+            earlier = (each for each in entries[: n + 1] if (each.time or 0) <= time)
+            return [each for each in earlier if each.event and each.asserted]
+    return []
+
+
+def _counts(
+    entries: Sequence[Entry], digest: Callable[[Entry], str]
+) -> collections.Counter[str]:
+    counts = collections.Counter[str]()
+    for entry in entries:
+        counts[digest(entry)] += entry.count
+    return counts
 
 
 def _pack(counts: Mapping[str, int]) -> str:
@@ -70,9 +100,7 @@ def _remember(
     forget: bool,
 ) -> dict[str, int]:
     """Return the digests to keep. A BMC that restarts can show an empty log."""
-    present = collections.Counter[str]()
-    for entry in entries:
-        present[digest(entry)] += entry.count
+    present = _counts(entries, digest)
     absent = [key for key in seen if key not in present]
     room = 0 if forget else MAX_ENTRIES - len(present)
     kept = absent[-max(_ABSENT, room) :]

@@ -277,6 +277,16 @@ def test_a_log_that_vanishes_and_returns_is_not_new(host):
     assert [host.count([]), host.count(log)] == [0, 0]
 
 
+def test_an_old_entry_that_is_understood_only_now_is_not_new(host):
+    def log(sensor):
+        return [(1, T, f"{sensor} | State Asserted | Asserted"), (2, T + 9, CLEARED)]
+
+    host.poll(log("Processor #0x68"))
+    result = host.poll([*log("Processor CATERR"), (3, T + 99, CE)])
+    assert [each.severity for each in result.errors] == [Severity.CORRECTED]
+    assert not result.crash_causes
+
+
 def test_the_longest_log_leaves_room_in_the_state_file(host):
     host.poll(errors(range(1, MAX_ENTRIES + 1)))
     assert host.count(log := errors(range(1, MAX_ENTRIES + 1), T + 21)) == 3
@@ -359,7 +369,8 @@ def test_lost_redundancy_lasts_until_it_is_regained(host, sensor, text, failing)
     assert [(each.part, each.failing) for each in lost] == [(sensor, failing)]
     host.start(rebooted=True)
     assert host.poll([]).conditions == lost
-    assert not host.poll([(1, T, f"{sensor} | Fully Redundant | Asserted")]).conditions
+    regained = (1, T + 60, f"{sensor} | Fully Redundant | Asserted")
+    assert not host.poll([regained]).conditions
 
 
 def test_a_guests_card_cannot_drain_the_host(host):
@@ -523,6 +534,24 @@ def test_an_entry_that_counts_its_repeats_gives_only_the_new_ones(host, bmc):
     host.poll()
     bmc[ENTRIES] = {"Members": [member(1, Oem={"Hpe": {"Count": 5}})]}
     assert host.count() == 3
+
+
+def test_a_new_entry_counts_although_its_id_and_time_sort_it_first(host, bmc):
+    bmc[ENTRIES] = {"Members": [member(5), member(6)]}
+    host.poll()
+    bmc[ENTRIES]["Members"].append(member(1))
+    assert host.count() == 1
+
+
+def test_an_entry_that_is_marked_as_repaired_ends_its_condition(host, bmc):
+    host.poll()
+    for repaired in (False, True):
+        lost = {
+            "Message": "Fan redundancy lost",
+            "Oem": {"Hpe": {"Repaired": repaired}},
+        }
+        bmc[ENTRIES] = {"Members": [member(1, **lost), member(2)]}
+        assert bool(host.poll().conditions) is not repaired
 
 
 @pytest.mark.parametrize("redirect", [True, False])
