@@ -14,7 +14,7 @@ from nova_uniserver.conf.sources import SourceSettings
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 from nova_uniserver.policy.health import conditions
 from nova_uniserver.policy.health import judgement as policy
-from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.sources import reader
 from nova_uniserver.sources.base import Source, add_up

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nova_uniserver.policy.errors import Component, DatedError, ErrorCount, Severity
 from nova_uniserver.policy.health import cells
 from nova_uniserver.policy.health import judgement as policy
-from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.sources import deduplication
 from nova_uniserver.sources.base import Source, SourceError, add_up

@@ -16,7 +16,7 @@ from nova_uniserver.compute.health.pages import PageRetirer
 from nova_uniserver.compute.health.soft_offline import SoftOffline
 from nova_uniserver.compute.margins.controller import MarginController
 from nova_uniserver.policy.health.guests import GuestSettings
-from nova_uniserver.policy.health.judgement import HealthSettings
+from nova_uniserver.policy.health.model import HealthSettings
 from nova_uniserver.policy.priority import PrioritySettings, Rank, rank
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.gauges import GaugeStore

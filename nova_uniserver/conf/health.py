@@ -6,7 +6,7 @@ from nova_uniserver.conf import pages, plugins
 from nova_uniserver.conf.types import DAY, from_group, number, whole
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.errors import Component
-from nova_uniserver.policy.health.judgement import HealthSettings
+from nova_uniserver.policy.health.model import HealthSettings
 
 PREDICTORS = "nova_uniserver.predictors"
 

@@ -11,7 +11,7 @@ from nova_uniserver.policy import prediction
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.health import judgement as policy
 from nova_uniserver.policy.health.history import ErrorHistory
-from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.sources.base import encode_conditions
 
 _MAX_BINS = 1000

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nova_uniserver.compute.health.pages import PageRetirer
-from nova_uniserver.policy.health.judgement import Health
+from nova_uniserver.policy.health.model import Health
 from nova_uniserver.reporting.gauges import Gauge
 
 

@@ -7,7 +7,7 @@ from nova_uniserver.compute.health.state_events import ConditionReporter, report
 from nova_uniserver.policy.errors import Component, ErrorCount
 from nova_uniserver.policy.health import conditions, crashes, time_gaps
 from nova_uniserver.policy.health import judgement as policy
-from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor

@@ -16,7 +16,7 @@ from nova_uniserver.compute.health.soft_offline import SoftOffline
 from nova_uniserver.policy.errors import ErrorCount, Severity
 from nova_uniserver.policy.health import cells, judgement
 from nova_uniserver.policy.health.cells import FaultMap, Page
-from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.reporting.executor import Executor
 

@@ -12,7 +12,12 @@ from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.health.state_file import StateRecord
 from nova_uniserver.policy.health import judgement, parts, time_gaps
 from nova_uniserver.policy.health.crashes import Crash
-from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.model import (
+    UNKNOWN,
+    Health,
+    HealthSettings,
+    ProbationPart,
+)
 from nova_uniserver.policy.health.suspects import Suspect
 from nova_uniserver.policy.lifecycle import Cause, State
 
@@ -119,13 +124,13 @@ def _suspects(saved: Health) -> tuple[Suspect, ...]:
     )
 
 
-def _on_probation(saved: Health) -> tuple[judgement.ProbationPart, ...]:
+def _on_probation(saved: Health) -> tuple[ProbationPart, ...]:
     """Return the parts on probation in such a record, whose reason names one."""
     parts = [
-        judgement.ProbationPart(component)
+        ProbationPart(component)
         for component, history in saved.histories.items()
         if history.first_uncorrected is not None or f"({component}" in saved.reason
     ]
     if not parts or saved.cause in (Cause.CRASH, Cause.FENCE, Cause.STATE_LOST):
-        parts.append(judgement.UNKNOWN)
+        parts.append(UNKNOWN)
     return tuple(parts)

@@ -9,7 +9,7 @@ from pathlib import Path
 from nova_uniserver.cloud import codec
 from nova_uniserver.compute import files
 from nova_uniserver.policy.errors import Address
-from nova_uniserver.policy.health.judgement import Health
+from nova_uniserver.policy.health.model import Health
 from nova_uniserver.sources.base import Cursor
 
 VERSION = 1

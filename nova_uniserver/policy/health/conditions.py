@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.health import cells, judgement, suspects
-from nova_uniserver.policy.health.judgement import Health, HealthSettings, ProbationPart
+from nova_uniserver.policy.health.model import Health, HealthSettings, ProbationPart
 from nova_uniserver.policy.lifecycle import Cause
 
 # The conditions that a firmware derives from a mere count of corrected errors.

@@ -3,104 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from nova_uniserver.policy import lifecycle, prediction
-from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
+from nova_uniserver.policy.errors import Component, ErrorCount
 from nova_uniserver.policy.health import cells, suspects
-from nova_uniserver.policy.health.cells import FaultMap
-from nova_uniserver.policy.health.crashes import Crash
+from nova_uniserver.policy.health.findings import Finding, describe, find_causes
 from nova_uniserver.policy.health.history import MAX_PARTS, ErrorHistory
-from nova_uniserver.policy.health.suspects import Suspect
+from nova_uniserver.policy.health.model import (
+    UNKNOWN,
+    Health,
+    HealthSettings,
+    ProbationPart,
+)
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.prediction import Sample
-
-
-@dataclasses.dataclass(frozen=True)
-class HealthSettings:
-    predictor: prediction.Predictor
-    bin_width: float
-    storm_bins: int
-    unreliable_threshold: float
-    unavailable_threshold: float
-    probation: float
-    uncorrected_probation: float
-    #: How many errors of a component weigh as one. 1 for those not named.
-    tolerances: Mapping[Component, float] = dataclasses.field(default_factory=dict)
-    #: The most pages to retire. 0 on a host that does not retire any.
-    max_pages: int = 0
-
-    @property
-    def longest_probation(self) -> float:
-        return max(self.probation, self.uncorrected_probation)
-
-    @property
-    def memory(self) -> float:
-        """The age from which neither the predictor nor a storm needs a sample."""
-        return max(self.predictor.memory, self.storm_bins * self.bin_width)
-
-
-class ProbationPart(NamedTuple):
-    """A part for which the host serves its probation."""
-
-    #: None if that is not known, as after a crash.
-    component: Component | None
-    part: str = ""
-
-
-UNKNOWN = ProbationPart(None)
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Health:
-    state: State
-    since: float
-    #: Why the host has this state, as a reason code and in words.
-    cause: Cause
-    reason: str
-    #: When the state improves if nothing happens. Means nothing while Reliable.
-    probation_ends: float = 0.0
-    histories: Mapping[Component, ErrorHistory] = dataclasses.field(
-        default_factory=dict
-    )
-    #: The part whose errors keep it from being Reliable, if the source named it.
-    part: str = ""
-    #: Empty unless it serves a probation.
-    on_probation: tuple[ProbationPart, ...] = ()
-    #: The host is not Reliable while it has any.
-    failing: tuple[Condition, ...] = ()
-    #: These two outlast a probation. Only a replacement or a reset clears them.
-    suspect_parts: tuple[Suspect, ...] = ()
-    faults: FaultMap = dataclasses.field(default_factory=FaultMap)
-    #: None unless the present boot has followed a crash.
-    crash: Crash | None = None
-    #: The failing conditions that only raise an alert, because of a stuck cell.
-    explained: tuple[Condition, ...] = ()
-
-    @property
-    def part_to_replace(self) -> str:
-        return self.failing[0].part if self.failing else self.part
-
-    # Most polls make both changes, and dataclasses.replace takes three times as long.
-    def with_histories(self, histories: Mapping[Component, ErrorHistory]) -> "Health":
-        head = self.state, self.since, self.cause, self.reason
-        tail = self.part, self.on_probation, self.failing
-        lasting = self.suspect_parts, self.faults, self.crash, self.explained
-        return Health(*head, self.probation_ends, histories, *tail, *lasting)
-
-    def with_probation_end(self, probation_ends: float) -> "Health":
-        head = self.state, self.since, self.cause, self.reason
-        tail = self.part, self.on_probation, self.failing
-        lasting = self.suspect_parts, self.faults, self.crash, self.explained
-        return Health(*head, probation_ends, self.histories, *tail, *lasting)
-
-    def without_probation(self) -> "Health":
-        return dataclasses.replace(self, probation_ends=0.0, part="", on_probation=())
-
-
-class _Finding(NamedTuple):
-    evidence: str
-    where: ProbationPart
 
 
 def start(
@@ -189,7 +105,7 @@ def improve(
 def held_by_condition(health: Health, now: float) -> Health:
     """Return the health of a host that only its failing parts keep Unreliable."""
     row, first = _row(State.RELIABLE, Cause.CONDITION), health.failing[0]
-    evidence = _finding(first.component, first.part, f": {first.detail}").evidence
+    evidence = describe(first.component, first.part, f": {first.detail}").evidence
     since = health.since if health.state is row.target else now
     return dataclasses.replace(
         health.without_probation(),
@@ -253,7 +169,7 @@ def observe(
         component: predict(health, component, now, settings)
         for component in health.histories
     }
-    findings, parts = _findings(health, new_errors, predictions, now, settings)
+    findings, parts = find_causes(health, new_errors, predictions, now, settings)
     if row := _worsening(health, *findings):
         health = _enter(health, row, now, settings, findings[row.cause])
     if in_use:
@@ -317,7 +233,7 @@ def _page_in_use(
     health: Health, page: cells.Page, why: str, now: float, settings: HealthSettings
 ) -> Health:
     """Begin a probation, or begin it again, because a page cannot be retired."""
-    found = _finding(Component.MEMORY, page.part, f": page {page.address:#x}, {why}")
+    found = describe(Component.MEMORY, page.part, f": page {page.address:#x}, {why}")
     if row := _worsening(health, Cause.PAGE_IN_USE):
         health = _enter(health, row, now, settings, found)
     ends = max(health.probation_ends, now + settings.probation)
@@ -326,7 +242,7 @@ def _page_in_use(
 
 def _serve_probation(
     health: Health,
-    findings: Mapping[Cause, _Finding],
+    findings: Mapping[Cause, Finding],
     predictions: Mapping[Component, prediction.Prediction],
     now: float,
     settings: HealthSettings,
@@ -394,59 +310,6 @@ def _record(
     return health.with_histories(histories), counted, in_use
 
 
-def _findings(
-    health: Health,
-    new_errors: Sequence[ErrorCount],
-    predictions: Mapping[Component, prediction.Prediction],
-    now: float,
-    settings: HealthSettings,
-) -> tuple[dict[Cause, _Finding], list[ProbationPart]]:
-    """Return the causes for a worse state, with their evidence, and their parts.
-
-    A moving average goes on rising for hours after one burst, so only
-    components with new errors can worsen the state.
-    """
-    findings: dict[Cause, _Finding] = {}
-    parts: list[ProbationPart] = []
-    for error in new_errors:
-        history = health.histories[error.component]
-        if error.severity is Severity.UNCORRECTED:
-            assert history.first_uncorrected is not None
-            found = _finding(error.component, error.part)
-            parts.append(found.where)
-            # Of two errors in one poll, prefer the one that names its part.
-            if error.part or Cause.UNCORRECTED not in findings:
-                findings[Cause.UNCORRECTED] = found
-            if now - history.first_uncorrected >= settings.bin_width:
-                findings[Cause.SECOND_UNCORRECTED] = found
-            continue
-        predicted = predictions[error.component]
-        # An error that does not count matters only to a verdict about cells.
-        if not error.count and predicted.part is None:
-            continue
-        risk, case = predicted.risk, predicted.case
-        worst = predicted.part or ""
-        if predicted.part is None and history.parts:
-            counts = history.errors_by_part(now, settings.predictor.memory)
-            worst = max(counts, key=counts.__getitem__, default="")
-        evidence = _finding(error.component, worst, f": {case}, risk {risk:.3g}")
-        if risk >= settings.unreliable_threshold:
-            findings[Cause.RISK] = evidence
-            parts.append(evidence.where)
-        if risk >= settings.unavailable_threshold and all(
-            prediction.bin_counts(
-                history.samples, now, settings.bin_width, settings.storm_bins
-            )
-        ):
-            findings[Cause.STORM] = evidence
-    return findings, parts
-
-
-def _finding(component: Component, part: str, details: str = "") -> _Finding:
-    name = f"{component} {part!r}" if part else component
-    return _Finding(name + details, ProbationPart(component, part))
-
-
 def add_to_probation(health: Health, part: ProbationPart) -> Health:
     """Add a part to the probation. Beyond MAX_PARTS, only its component is kept."""
     if len(health.on_probation) >= MAX_PARTS:
@@ -467,7 +330,7 @@ def _enter(
     row: lifecycle.Transition,
     now: float,
     settings: HealthSettings,
-    finding: _Finding | None = None,
+    finding: Finding | None = None,
 ) -> Health:
     reason = f"{row.when} ({finding.evidence})" if finding else row.when
     if row.target is State.RELIABLE:

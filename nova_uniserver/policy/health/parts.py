@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from nova_uniserver.policy.errors import Component, Condition, ErrorCount, Severity
 from nova_uniserver.policy.health.history import ErrorHistory
-from nova_uniserver.policy.health.judgement import Health, HealthSettings
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.policy.health.suspects import Suspect
 
 #: The most reports that a host publishes, and the most characters of a text in one.

@@ -8,7 +8,8 @@ import dataclasses
 
 from nova_uniserver.policy.health.cells import FaultMap
 from nova_uniserver.policy.health.history import ErrorHistory
-from nova_uniserver.policy.health.judgement import Health, HealthSettings, has_active_cells
+from nova_uniserver.policy.health.judgement import has_active_cells
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.policy.prediction import Sample
 
 #: A clock that is before this, in 2001, is not followed: older times would be negative.

@@ -10,8 +10,8 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from nova_uniserver.policy.health import injection, judgement
-from nova_uniserver.policy.health.judgement import Health
 from nova_uniserver.policy.health.margins import Margins
+from nova_uniserver.policy.health.model import Health
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.experiment.policies import Insight
 from nova_uniserver.simulation.experiment.settings import Settings

@@ -8,7 +8,7 @@ from oslo_config import cfg
 from nova_uniserver import conf
 from nova_uniserver.conf.simulation import Assumptions
 from nova_uniserver.policy.health.injection import InjectionRule
-from nova_uniserver.policy.health.judgement import HealthSettings
+from nova_uniserver.policy.health.model import HealthSettings
 from nova_uniserver.policy.recovery.drain import DrainSettings
 from nova_uniserver.policy.recovery.guards import GuardSettings
 from nova_uniserver.policy.recovery.moves import MoveLimits

@@ -11,7 +11,7 @@ from matplotlib import dates
 from matplotlib.figure import Figure
 
 from nova_uniserver.policy.errors import Severity
-from nova_uniserver.policy.health.judgement import HealthSettings
+from nova_uniserver.policy.health.model import HealthSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting.text import printable
 from nova_uniserver.simulation.replay import scoring

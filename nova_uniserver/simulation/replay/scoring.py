@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from nova_uniserver.policy.errors import Component, ErrorCount, Place, Severity
 from nova_uniserver.policy.health import cells, judgement
+from nova_uniserver.policy.health.model import HealthSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.simulation.replay.records import Entry, Log
 
@@ -41,7 +42,7 @@ class FlagRule(Protocol):
 class LifecycleRule:
     """The rule that a real host runs: its predictor and its lifecycle."""
 
-    def __init__(self, settings: judgement.HealthSettings) -> None:
+    def __init__(self, settings: HealthSettings) -> None:
         self._settings = settings
         self._health = judgement.start(None, 0.0, settings)
         self._addresses: dict[tuple[str, Place], int] = {}

@@ -5,7 +5,7 @@ import pytest
 from nova_uniserver.compute.health import state_file
 from nova_uniserver.policy.errors import Component
 from nova_uniserver.policy.health.history import ErrorHistory
-from nova_uniserver.policy.health.judgement import Health
+from nova_uniserver.policy.health.model import Health
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.policy.prediction import Sample
 

@@ -9,6 +9,7 @@ from nova_uniserver import conf
 from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.health.history import SAMPLES_PER_BIN
+from nova_uniserver.policy.health.model import Health, HealthSettings
 from nova_uniserver.policy.lifecycle import Cause, State
 
 HOUR, DAY = 3600, 86400
@@ -27,7 +28,7 @@ def uncorrected(component: Component = Component.MEMORY) -> ErrorCount:
 
 
 class Host:
-    def __init__(self, settings: judgement.HealthSettings = SETTINGS) -> None:
+    def __init__(self, settings: HealthSettings = SETTINGS) -> None:
         self.settings = settings
         self.now = 1_700_000_000.0
         self.health = judgement.start(None, self.now, settings)
@@ -53,7 +54,7 @@ class Host:
             self.poll(corrected(10))
         return self.state
 
-    def restart(self, **facts: bool) -> judgement.Health:
+    def restart(self, **facts: bool) -> Health:
         return judgement.start(self.health, self.now + 300, self.settings, **facts)
 
 

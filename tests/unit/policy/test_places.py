@@ -18,6 +18,7 @@ from nova_uniserver.policy.errors import (
     Severity,
 )
 from nova_uniserver.policy.health import cells, conditions, judgement, time_gaps
+from nova_uniserver.policy.health.model import Health
 from nova_uniserver.policy.lifecycle import Cause, State
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources.reader import PollResult
@@ -207,4 +208,4 @@ def test_the_map_is_bounded_and_is_stored_whole():
     polls = [(n, error(Place("0", n, n, 2**63 + n * PAGE), 2)) for n in range(600)]
     host = after(polls)
     assert (len(host.faults.cells), len(pages(host))) == (cells.MAX_CELLS, 64)
-    assert codec.decode(judgement.Health, json.loads(codec.encode(host))) == host
+    assert codec.decode(Health, json.loads(codec.encode(host))) == host

@@ -20,7 +20,7 @@ from nova_uniserver.compute.health import monitor, startup, state_file
 from nova_uniserver.compute.health.pages import PageRetirer
 from nova_uniserver.compute.health.soft_offline import SoftOffline
 from nova_uniserver.policy.errors import ErrorCount
-from nova_uniserver.policy.health.judgement import Health
+from nova_uniserver.policy.health.model import Health
 from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.sources import reader
 
