@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nova_uniserver import clock
 from nova_uniserver.compute.health.soft_offline import SoftOffline
-from nova_uniserver.policy.errors import ErrorCount, Severity
+from nova_uniserver.policy.errors import Component, ErrorCount, Severity
 from nova_uniserver.policy.health import cells, judgement
 from nova_uniserver.policy.health.cells import FaultMap, Page
 from nova_uniserver.policy.health.model import Health, HealthSettings
@@ -82,13 +82,7 @@ class PageRetirer:
 
     def note_errors(self, errors: Sequence[ErrorCount]) -> None:
         """Take a poll's errors, before the policy chooses pages for them."""
-        if lost := [
-            each.place.address // cells.PAGE_SIZE * cells.PAGE_SIZE
-            for each in errors
-            if each.severity is not Severity.CORRECTED
-            and each.place
-            and each.place.address is not None
-        ]:
+        if lost := [page for each in errors for page in self._lost_pages(each)]:
             # Only older ones are dropped, since the policy may choose any of these.
             old = self.poisoned
             kept = {*old[-cells.MAX_CELLS :], *(p.address for p in self._wanted)}
@@ -137,6 +131,16 @@ class PageRetirer:
                         self._attempts = self._attempts | {address: last}
                     soonest = min(soonest, last.due)
             return max(0.0, soonest - clock.monotonic())
+
+    def _lost_pages(self, error: ErrorCount) -> list[int]:
+        """Return the pages that may hold the data which this error has lost."""
+        if error.severity is Severity.CORRECTED:
+            return []
+        if error.place and (address := error.place.address) is not None:
+            return [address // cells.PAGE_SIZE * cells.PAGE_SIZE]
+        # A faulty page that is still in use is the likeliest place.
+        in_use = [each.address for each in self._wanted if each.refused]
+        return in_use if error.component is Component.MEMORY else []
 
     def _detect(self) -> None:
         """Find out who retires pages. Another program may start or stop at any time."""

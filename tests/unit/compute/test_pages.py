@@ -137,6 +137,20 @@ def test_a_page_that_has_lost_data_is_not_copied(tmp_path, severity):
     assert (host.written, host.counts()) == ([], {"waiting": 1})
 
 
+@pytest.mark.parametrize(
+    ("component", "attempts"), [(Component.MEMORY, 1), (Component.DISK, 2)]
+)
+def test_a_refused_page_is_not_copied_after_data_was_lost_at_an_unknown_address(
+    tmp_path, skip, component, attempts
+):
+    host = Host(tmp_path)
+    host.answers = [errno.ENXIO]
+    host.suffer(error())
+    skip(pages.INTERVAL)
+    host.suffer(ErrorCount(component, Severity.UNCORRECTED, 1))
+    assert len(host.written) == attempts
+
+
 def test_no_page_of_a_storm_of_lost_data_is_copied(tmp_path):
     host, kinds = Host(tmp_path), (Severity.DEFERRED, Severity.UNCORRECTED)
     for poll in range(4):
