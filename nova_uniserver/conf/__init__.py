@@ -26,6 +26,7 @@ from nova_uniserver.conf import (
     notices,
     pages,
     placement,
+    power,
     preemption,
     priority,
     recovery,
@@ -66,6 +67,7 @@ _MODULES = (
     fencing,
     evacuation,
     capacity,
+    power,
     reporting,
     auth,
 )

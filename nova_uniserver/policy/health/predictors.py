@@ -189,7 +189,16 @@ class FlipFlop:
         estimate = agile = 0.0
         steady = True
         for count in counts:
-            agile += self.gain * (count - agile)
-            steady = abs(count - estimate) <= self.tolerance * estimate
-            estimate = estimate if steady else agile
+            estimate, agile, steady = flip_flop(
+                estimate, agile, count, self.gain, self.tolerance
+            )
         return estimate, steady
+
+
+def flip_flop(
+    estimate: float, agile: float, value: float, gain: float, tolerance: float
+) -> tuple[float, float, bool]:
+    """Return the estimate and agile average after a value, and whether it is steady."""
+    agile += gain * (value - agile)
+    steady = abs(value - estimate) <= tolerance * estimate
+    return estimate if steady else agile, agile, steady

@@ -1,0 +1,1 @@
+"""The decisions that save power: margins, and which hosts are on."""
