@@ -49,6 +49,7 @@ class Kind(enum.StrEnum):
     RESUMED = "resumed"
     MAINTENANCE = "maintenance"
     NOTICE = "notice"
+    PARKING = "parking"
 
     # The alerts. They come last, and this one is their first.
     FAILING_PART = "failing_part"
@@ -73,6 +74,7 @@ class Kind(enum.StrEnum):
     UNRELEASED = "unreleased"
     GUEST_DOWN = "guest_down"
     STORAGE_LOST = "storage_lost"
+    PARKING_FAILED = "parking_failed"
     FAULT = "fault"
 
 

@@ -11,6 +11,7 @@ from nova_uniserver.cloud.marks.aggregate import (
     RecoveryStage,
 )
 from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.cloud.marks.parking import OWNER, Parking, ParkingStage
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.lifecycle import State
@@ -29,6 +30,8 @@ class HostOverview:
     quarantined_until: float | None
     recovery: RecoveryRecord | None
     maintenance: Maintenance | None = None
+    #: Set while it is parked, or on its way there or back.
+    parking: Parking | None = None
 
     @property
     def name(self) -> str:
@@ -46,6 +49,11 @@ class HostOverview:
     def usable(self) -> bool:
         """Whether it takes new servers."""
         return self.alive and not (self.service.disabled or self.maintenance)
+
+    @property
+    def held_by_parking(self) -> bool:
+        """Whether parking owns its maintenance, and no operator or roll."""
+        return self.maintenance is not None and self.maintenance.roll == OWNER
 
     @property
     def storage_lost(self) -> bool:
@@ -90,6 +98,7 @@ def hosts(api: ComputeApi, marks: Marks) -> dict[str, HostOverview]:
         name = view["service"]["host"]
         if name in services and view["hypervisor_type"] != "ironic":
             rack = marks.racks.get(name)
+            in_use = marks.parking_stage(name) is ParkingStage.ON
             found[name] = HostOverview(
                 services[name],
                 view["id"],
@@ -99,5 +108,6 @@ def hosts(api: ComputeApi, marks: Marks) -> dict[str, HostOverview]:
                 marks.latest_end(rack.quarantine) if rack else None,
                 marks.records.get(name),
                 marks.maintenance.get(name),
+                None if in_use else marks.parking[name],
             )
     return dict(sorted(found.items()))

@@ -14,6 +14,12 @@ from nova_uniserver import clock
 from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import FORMAT, published_settings
+from nova_uniserver.cloud.marks.parking import (
+    Parking,
+    ParkingOrder,
+    ParkingStage,
+    Wanted,
+)
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.notices import Notice
 from nova_uniserver.policy.recovery.zones import ZoneLoss
@@ -150,7 +156,8 @@ class Maintenance:
     evict: bool = False
     #: When the request was last made. Earlier failures to move a server do not count.
     renewed: float = 0.0
-    #: Names the roll that owns it, and alone may end it unasked. "" is an operator.
+    #: Names the roll that owns it, and alone may end it unasked. "" is an operator,
+    #: and parking has a name too.
     roll: str = ""
 
 
@@ -190,6 +197,9 @@ _KINDS = {
     Notice: "notice",
     Maintenance: "maintenance",
     MaintenanceEnd: "maintenance_end",
+    Parking: "parking",
+    ParkingOrder: "parking_order",
+    Wanted: "parking_wanted",
 }
 _STARTS = (*(f"{_PREFIX}{name}:" for name in _KINDS.values()), _SETTINGS)
 
@@ -220,6 +230,9 @@ class Marks:
     report: RecoveryReport | None = dataclasses.field(default=None, compare=False)
     #: By server, the notices of drains.
     notices: Mapping[str, Notice] = dataclasses.field(default_factory=dict)
+    parking: Mapping[str, Parking] = dataclasses.field(default_factory=dict)
+    parking_orders: Mapping[str, ParkingOrder] = dataclasses.field(default_factory=dict)
+    wanted: Mapping[str, Wanted] = dataclasses.field(default_factory=dict)
     #: When they were read. Whether a mark has expired is judged by this time.
     read_at: float = dataclasses.field(default_factory=clock.now, compare=False)
 
@@ -229,6 +242,10 @@ class Marks:
 
     def paused(self, host: str = FLEET) -> bool:
         return self.paused_until(host) is not None
+
+    def parking_stage(self, host: str) -> ParkingStage:
+        mark = self.parking.get(host)
+        return mark.stage if mark else ParkingStage.ON
 
     def latest_end(self, *marks: Until | None) -> float | None:
         """Return when the last of these marks ends, or None if none is in force."""
@@ -272,6 +289,9 @@ class MarkStore:
             notices=_all(Notice, metadata, bad),
             maintenance=maintenance,
             maintenance_ends=_all(MaintenanceEnd, metadata, bad),
+            parking=_all(Parking, metadata, bad),
+            parking_orders=_all(ParkingOrder, metadata, bad),
+            wanted=_all(Wanted, metadata, []),
             report=_all(RecoveryReport, metadata, []).get(FLEET),
             unreadable=tuple(bad),
             user=login.user if login else None,
@@ -400,6 +420,13 @@ def maintenance_in(
     start = key_of(Maintenance, "")
     hosts = (key.removeprefix(start) for key in metadata if key.startswith(start))
     return dict.fromkeys(hosts, Maintenance(0)) | _all(Maintenance, metadata, bad)
+
+
+def parking_in(
+    metadata: Mapping[str, str],
+) -> tuple[dict[str, Parking], dict[str, Wanted]]:
+    """Return by host the marks of parking that a scheduler needs."""
+    return _all(Parking, metadata, []), _all(Wanted, metadata, [])
 
 
 def key_of(kind: type[Any], name: str) -> str:

@@ -1,0 +1,71 @@
+"""The marks of parking. aggregate.py stores them, each under its host's name.
+
+Each kind has one writer, so that no write can undo another's.
+"""
+
+import dataclasses
+import enum
+
+#: Owns the maintenance of a host that is parked, in the place of a roll.
+OWNER = "parking"
+#: The most power cycles that a mark remembers. More would not fit into it.
+MOST_CYCLES = 10
+
+
+class ParkingStage(enum.StrEnum):
+    #: It is in use. The mark only remembers its cycles and failures.
+    ON = "on"
+    EMPTYING = "emptying"
+    SHUTTING_DOWN = "shutting down"
+    PARKED = "parked"
+    WAKING = "waking"
+
+    @property
+    def off(self) -> bool:
+        """Whether the host has read off, and has sent no heartbeat since."""
+        return self in (ParkingStage.PARKED, ParkingStage.WAKING)
+
+    @property
+    def may_be_off(self) -> bool:
+        return self.off or self is ParkingStage.SHUTTING_DOWN
+
+
+@dataclasses.dataclass(frozen=True)
+class Parking:
+    """How the parking of one host stands. It is written before each step."""
+
+    stage: ParkingStage = ParkingStage.ON
+    #: When the stage began.
+    since: float = 0.0
+    #: When it was last told to shut down, the oldest first.
+    cycles: tuple[int, ...] = ()
+    #: How often in a row it could not be emptied, shut down or woken.
+    failures: int = 0
+    #: The stage has taken too long, and that has been reported.
+    overdue: bool = False
+
+    @property
+    def label(self) -> str:
+        """Its stage as the commands show it."""
+        if not self.overdue:
+            return self.stage.value
+        return "not woken" if self.stage.off else "not shut down"
+
+
+@dataclasses.dataclass(frozen=True)
+class ParkingOrder:
+    """What an operator wants of one host."""
+
+    time: float
+    #: It is parked whenever the others have room for the load, and is woken last.
+    spare: bool = False
+    #: It is woken, and is not parked before this time.
+    awake_until: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """A scheduler has refused a request that this parked host would have taken."""
+
+    time: float
+    priority: int
