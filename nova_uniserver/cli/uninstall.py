@@ -13,6 +13,7 @@ class Uninstall(fleet.OverviewCommand, output.Table):
         from nova_uniserver.cloud.marks import PREFIX, USER_PREFIX
         from nova_uniserver.cloud.marks.aggregate import MarkStore
         from nova_uniserver.cloud.marks.incidents import IncidentStore
+        from nova_uniserver.cloud.marks.power import PowerStore
         from nova_uniserver.cloud.marks.rolls import RollStore
         from nova_uniserver.cloud.placement import PlacementApi
 
@@ -27,5 +28,6 @@ class Uninstall(fleet.OverviewCommand, output.Table):
             *(("resource class", name) for name in classes),
             *MarkStore(overview.api).erase(),
             *IncidentStore(overview.api).erase(),
+            *PowerStore(overview.api).erase(),
             *RollStore(overview.api).erase(),
         ]
