@@ -55,6 +55,8 @@ class Verb(enum.IntEnum):
     END_DRILL = 6
     #: It comes with a server.
     OVERRIDE = 7
+    #: The host answers once its shutdown has begun, unless that cuts the answer off.
+    SHUT_DOWN = 8
 
 
 @dataclasses.dataclass(frozen=True)

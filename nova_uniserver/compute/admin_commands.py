@@ -7,6 +7,7 @@ from nova_uniserver.compute.admin_socket import Message
 from nova_uniserver.compute.agent import HostAgent
 from nova_uniserver.compute.health import explanation
 from nova_uniserver.compute.settings import HostSettings
+from nova_uniserver.compute.shutdown import Shutdown
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.lifecycle import State
 
@@ -16,6 +17,7 @@ class AdminCommands:
     host: str
     agent: HostAgent
     settings: HostSettings
+    shutdown: Shutdown
 
     def answer(self, request: Message) -> Message:
         """Carry out a command, and return how things stand after it."""
@@ -28,6 +30,8 @@ class AdminCommands:
                 self.agent.drill(State(state), seconds)
             case {"command": "end drill"}:
                 self.agent.drill(State.RELIABLE, 0)
+            case {"command": "shut down"}:
+                self.shutdown.run()
             case _:
                 raise BadInput("the service does not know this command; restart it")
         return self._explain()

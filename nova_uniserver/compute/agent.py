@@ -42,6 +42,8 @@ ANNOUNCE_TIMEOUT = 10.0
 RESET_TIMEOUT = 55.0
 # Seconds between two writes of the state file when only time has passed.
 CHECKPOINT_INTERVAL = 600.0
+# Seconds after which a host that still runs takes its shutdown to have failed.
+SHUTDOWN_TIMEOUT = 600.0
 
 
 class LoopJob(NamedTuple):
@@ -102,6 +104,7 @@ class HostAgent:
         self._resets = collections.deque[futures.Future[None]]()
         self._stopped = self._stop_announced = False
         self._publish: Callable[[], None] | None = None
+        self._shutdown_ends = math.inf
 
         wall, began = wall_clock(), self._monotonic()
         past = _previous_run(settings.executor, settings.state_file, wall, published)
@@ -175,6 +178,7 @@ class HostAgent:
             storage=storage,
             parts=self._parts,
             crash=crashes.describe(health.crash),
+            can_shut_down=bool(settings.shutdown_command) and not status.dry_run,
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
             return summary
@@ -209,6 +213,14 @@ class HostAgent:
         self._drill = drill
         self._announce()
         self.wake("poll")
+
+    def expect_shutdown(self, expected: bool) -> None:
+        """Record whether the end of this boot is planned, and so is no crash."""
+        ends = self._monotonic() + SHUTDOWN_TIMEOUT
+        self._shutdown_ends = ends if expected else math.inf
+        self._remember(stopped_cleanly=expected)
+        if expected:
+            self._save()
 
     def start(
         self,
@@ -311,6 +323,8 @@ class HostAgent:
                 self._storage.reset()
                 self._drill = None
                 self._parts = tuple(each for each in self._parts if each.condition)
+            if self._monotonic() > self._shutdown_ends:
+                self.expect_shutdown(False)
             self._judge()
             self._remember_poll()
         except Exception as error:

@@ -41,6 +41,7 @@ from nova_uniserver.compute.migration.reconciler import Reconciler
 from nova_uniserver.compute.migration.resizes import BrokenResizes
 from nova_uniserver.compute.migration.users import RecoveryUsers
 from nova_uniserver.compute.remote_commands import RemoteCommands
+from nova_uniserver.compute.shutdown import Shutdown
 from nova_uniserver.compute.storage.watch import StorageWatch
 from nova_uniserver.reporting import events, outlets
 
@@ -255,7 +256,7 @@ class UniServerComputeManager(ComputeManager):
             LoopJob("starts", "start its guests", self.starter.retry),
         ]
         check = LoopJob("overrides", "check its changed servers", self.overrides.check)
-        commands = AdminCommands(self.host, self.agent, self.settings)
+        commands = AdminCommands(self.host, self.agent, self.settings, Shutdown(self))
         self.agent.start(
             lambda: publication.publish(self, self._shim.uniserver_summary),
             commands.answer,

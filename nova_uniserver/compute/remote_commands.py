@@ -83,5 +83,6 @@ def _message(command: Command) -> Message:
         Verb.DRILL_UNRELIABLE: drill | {"state": State.UNRELIABLE.value},
         Verb.DRILL_UNAVAILABLE: drill | {"state": State.UNAVAILABLE.value},
         Verb.END_DRILL: {"command": "end drill"},
+        Verb.SHUT_DOWN: {"command": "shut down"},
     }
     return messages.get(command.verb, {})

@@ -56,6 +56,7 @@ class HostSettings:
     migratable_aliases: tuple[str, ...]
     #: The options that the host publishes, so that others can compare them.
     published: Mapping[str, str]
+    shutdown_command: Sequence[str]
 
     def rank(self, instance: Any) -> Rank:
         """Return a server's priority and exemption."""
@@ -105,6 +106,7 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         verifies_images=conf.auth.verifies_images(options),
         migratable_aliases=_migratable_aliases(options),
         published=conf.shared.of_host(options),
+        shutdown_command=conf.power.shutdown_command(options),
     )
 
 

@@ -56,6 +56,8 @@ class HostSummary:
     parts: tuple[PartReport, ...] = ()
     #: What was logged when the host went down, if this boot has followed a crash.
     crash: str = ""
+    #: Whether it follows Verb.SHUT_DOWN once it is empty.
+    can_shut_down: bool = False
 
     @property
     def traits(self) -> set[str]:

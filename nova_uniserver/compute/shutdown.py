@@ -1,0 +1,50 @@
+"""Shuts the host down when it is parked, unless it has or expects a server."""
+
+from nova_uniserver import programs
+from nova_uniserver.compute.collaborator import Collaborator
+from nova_uniserver.compute.migration import allocations
+from nova_uniserver.exception import BadInput
+from nova_uniserver.reporting.events import Kind
+
+# Seconds. The answer must reach the sender before Nova stops waiting for it.
+_TIMEOUT = 30.0
+
+
+class Shutdown(Collaborator):
+    def run(self) -> None:
+        """Begin the shutdown, or raise BadInput with the reason not to."""
+        agent, command = self._manager.agent, self._settings.shutdown_command
+        assert agent is not None
+        if self._executor.dry_run:
+            raise BadInput("its service is in a dry run")
+        if not command:
+            raise BadInput("it has no [uniserver_power] shutdown_command")
+        try:
+            # The command may leave the service no time to record its own stop.
+            agent.expect_shutdown(True)
+            self._require_empty()
+            done = programs.run(command, _TIMEOUT)
+            if done and done.returncode:
+                words = done.stderr.strip()[-200:] or "no message"
+                raise BadInput(f"shutdown_command exits with {done.returncode}: {words}")
+        except Exception as error:
+            agent.expect_shutdown(False)
+            if isinstance(error, BadInput):
+                raise
+            raise BadInput(f"it cannot begin its shutdown: {error}") from error
+        if done is None:
+            raise BadInput(f"shutdown_command gave no answer in {_TIMEOUT:g} s")
+        self._executor.report(
+            Kind.MAINTENANCE, "shuts itself down, as ordered", reason="host_shutdown"
+        )
+
+    def _require_empty(self) -> None:
+        # The scheduler claims room before a build or any kind of move is sent here.
+        consumers = allocations.consumers(self._manager)
+        # This list has the guests that are stopped, and those that are not Nova's.
+        if guests := self._manager.driver.list_instances():
+            raise BadInput(f"its hypervisor has a guest: {min(guests)}")
+        if consumers:
+            raise BadInput(
+                f"a server is on it or on its way: {min(consumers)} holds room on it"
+            )
