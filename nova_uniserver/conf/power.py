@@ -2,7 +2,7 @@
 
 from oslo_config import cfg
 
-from nova_uniserver.conf import placement
+from nova_uniserver.conf import placement, preemption
 from nova_uniserver.conf.types import DAY, HOUR, from_group, number, whole, words
 from nova_uniserver.policy.power.energy import PowerModel
 from nova_uniserver.policy.power.parking import ParkingSettings
@@ -118,6 +118,7 @@ def settings(conf: cfg.ConfigOpts) -> ParkingSettings:
         ParkingSettings,
         conf[GROUP],
         placement=placement.settings(conf),
+        preemption=preemption.settings(conf),
         host_failures=conf.uniserver_capacity.host_failures,
         rack_failure=conf.uniserver_capacity.rack_failure,
     )
