@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 LOG = logging.getLogger(__name__)
 MAX_HOSTS, MAX_SEEDS = 20_000, 1000
-SCENARIOS = ("report", "fleet")
+SCENARIOS = ("report", "fleet", "power")
 SWEEPS = ("announced", "extended", "quarantine", "detection", "unstated")
 
 
@@ -28,21 +28,21 @@ class Simulate(output.Table):
             required=True,
             type=str.lower,
             choices=SCENARIOS,
-            help="UniServer's own experiment, or a month in a fleet whose failures are "
-            "drawn first",
+            help="UniServer's own experiment, a month in a fleet whose failures are "
+            "drawn first, or a week of daily load in which power is saved",
         )
         parser.add_argument(
             "--hosts",
             type=int,
             metavar="N",
-            help=f"at most {MAX_HOSTS} (default: 20 in report, 200 in fleet)",
+            help=f"at most {MAX_HOSTS} (default: 20 in report, otherwise 200)",
         )
         parser.add_argument(
             "--seeds",
             type=int,
             metavar="N",
             help=f"run the seeds 1 to N, at most {MAX_SEEDS} (default: 20 in report, "
-            "10 in fleet)",
+            "10 in fleet, 1 in power)",
         )
         parser.add_argument(
             "--policy",
@@ -70,9 +70,13 @@ class Simulate(output.Table):
         arguments.require("simulate", "simulate", "numpy", "scipy", "simpy")
         from nova_uniserver import conf
         from nova_uniserver.simulation.experiment import results, scenarios, sweeps
+        from nova_uniserver.simulation.power.scenario import POWER
 
         name, folder = parsed_args.scenario, parsed_args.plot
-        scenario, sweep = scenarios.BY_NAME[name], sweeps.BY_NAME.get(parsed_args.sweep)
+        scenario = (scenarios.BY_NAME | {"power": POWER})[name]
+        sweep = sweeps.BY_NAME.get(parsed_args.sweep)
+        if folder and scenario is POWER:
+            raise BadInput("--plot: power has no figures")
         if sweep and sweep.scenario is not scenario:
             raise BadInput(f"--sweep: {parsed_args.sweep} is not for {name}")
         hosts = _count("--hosts", parsed_args.hosts, scenario.hosts, MAX_HOSTS)

@@ -105,6 +105,23 @@ OPTS = [
         (60, 30 * DAY),
         "Seconds from a failure until its host is back.",
     ),
+    number(
+        "night_share",
+        0.33,
+        (0, 1),
+        "The load at night, as a share of load. This and all that follow are for "
+        "power, which also takes duration (7 days there), lifetime (4 hours there), "
+        "rack_size, the mean times to failure and the times of a recovery.",
+    ),
+    number("boot_time", 300, (0, DAY), "Seconds until a woken host takes servers."),
+    number("shutdown_time", 60, (0, DAY), "Seconds that a host takes to shut down."),
+    number("failed_wake_share", 0.01, (0, 1), "Share of the wakes that fail."),
+    number(
+        "decision_interval",
+        300,
+        (10, DAY),
+        "Seconds between two decisions of the governor and of parking.",
+    ),
 ]
 
 
@@ -138,6 +155,11 @@ class Assumptions:
     operator_time: float
     evacuation_time: float
     repair_time: float
+    night_share: float
+    boot_time: float
+    shutdown_time: float
+    failed_wake_share: float
+    decision_interval: float
 
 
 def settings(conf: cfg.ConfigOpts) -> Assumptions:

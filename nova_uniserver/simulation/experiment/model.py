@@ -44,6 +44,8 @@ class SimulatedHost:
     #: For a dead host, the last that it published.
     state: State = State.RELIABLE
     up: bool = True
+    #: It is being parked, or is parked, and gets no servers.
+    closed: bool = False
     quarantined: bool = False
     retreated: bool = False
     free: int = CORES

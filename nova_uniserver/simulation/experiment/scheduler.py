@@ -75,7 +75,7 @@ class Scheduler:
             self._not_reliable.discard(host)
         else:
             self._not_reliable.add(host)
-        if host.up:
+        if host.up and not host.closed:
             idle = [0] * len(SIZES)
             for server in host.servers.values():
                 idle[server.rank.priority] += not server.journey

@@ -9,6 +9,9 @@ from nova_uniserver import conf
 from nova_uniserver.conf.simulation import Assumptions
 from nova_uniserver.policy.health.injection import InjectionRule
 from nova_uniserver.policy.health.model import HealthSettings
+from nova_uniserver.policy.power.energy import PowerModel
+from nova_uniserver.policy.power.governor import GovernorSettings
+from nova_uniserver.policy.power.parking import ParkingSettings
 from nova_uniserver.policy.recovery.drain import DrainSettings
 from nova_uniserver.policy.recovery.guards import GuardSettings
 from nova_uniserver.policy.recovery.moves import MoveLimits
@@ -33,6 +36,9 @@ class Settings:
     recovery: RecoverySettings
     guards: GuardSettings
     quarantine_time: float
+    parking: ParkingSettings
+    governor: GovernorSettings
+    power: PowerModel
     #: Whether hosts can switch their margins, and whether they switch back.
     retreat: bool
     return_to_extended: bool
@@ -54,6 +60,9 @@ class Settings:
             recovery=conf.recovery.settings(options),
             guards=conf.fencing.settings(options).guards,
             quarantine_time=options.uniserver_fencing.quarantine_time,
+            parking=conf.power.settings(options),
+            governor=GovernorSettings(),
+            power=conf.power.model(options),
             retreat=options.uniserver_margins.driver != "static",
             return_to_extended=options.uniserver_margins.return_to_extended,
         )
