@@ -23,6 +23,7 @@ _AMOUNT = r"(\d{1,9}(?:\.\d+)?) ?([a-z]+)"
 # Other ways to say a duration, and what they mean.
 _SPELLINGS = (
     (r"^(?:in |within |\+)", ""),
+    (r"^\.(?=\d)", "0."),
     (r"^half an hour$", "30m"),
     (r"^(?:an?|one) ", "1 "),
     (r"^(\d+),(\d\d?)(?= ?[a-z])", r"\1.\2"),
@@ -43,11 +44,14 @@ class _Unclear(ValueError):
     """The message says what a time lacks."""
 
 
-def duration(option: str, text: str) -> float:
+def duration(option: str, text: str, least: str = "1s", most: str = "90d") -> float:
     """Return the seconds of a duration such as 90m, 2h30m or "2 hours"."""
     seconds = _duration(_plain(text))
-    if seconds is None or not 1 <= seconds <= _LONGEST:
-        raise BadInput(f"{option}: {text!r} is no duration from 1s to 90d, such as 30m")
+    low, high = (_duration(each) or 0 for each in (least, most))
+    if seconds is None or not low <= seconds <= high:
+        raise BadInput(
+            f"{option}: {text!r} is no duration from {least} to {most}, such as 30m"
+        )
     return seconds
 
 

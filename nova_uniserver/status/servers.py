@@ -220,8 +220,8 @@ def _drain_status(
     return ServerStatus.WAITING, "its turn to move has not come"
 
 
-def our_users(stored: Marks, actions: Iterable[Mapping[str, Any]]) -> set[str]:
+def our_users(stored: Marks | None, actions: Iterable[Mapping[str, Any]]) -> set[str]:
     """Return our user in the marks, and those of the actions that only we write."""
     own = (marks.EVICT_ACTION, marks.MAKE_ROOM_ACTION)
     users = {each["user_id"] for each in actions if each["action"] in own}
-    return users | {stored.user} if stored.user else users
+    return users | {stored.user} if stored and stored.user else users

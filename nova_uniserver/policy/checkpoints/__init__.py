@@ -1,0 +1,1 @@
+"""How often a job should write a checkpoint, and how often it is interrupted."""
