@@ -370,7 +370,8 @@ class HostAgent:
             before, self._announced = self._announced, summary
             changed, self._real = real is not self._real, real
             executor, cause = self._settings.executor, self.monitor.health.cause
-            state_events.report(executor, before, summary, cause)
+            margins_file = self._settings.margins_file
+            state_events.report(executor, before, summary, cause, margins_file)
         if summary != before:
             self.wake("publish")
             self.wake("requests")

@@ -36,6 +36,7 @@ class HostSettings:
     retry_interval: float
     state_file: Path
     margin_controller: MarginController
+    margins_file: Path
     page_retirer: PageRetirer
     gauges: GaugeStore
     disks: store.DiskStore
@@ -84,6 +85,7 @@ def read(options: cfg.ConfigOpts, host: str) -> HostSettings:
         retry_interval=retry_interval,
         state_file=state_file.location(options.state_path, host),
         margin_controller=margin_controller,
+        margins_file=Path(options.uniserver_margins.progress_file),
         page_retirer=PageRetirer(
             executor, SoftOffline(sources), pages.max_pages, pages.stand_back
         ),

@@ -40,6 +40,11 @@ OPTS = [
     number(
         "retry_interval", 10, (0.01, 86400), "Seconds before a failure is tried again."
     ),
+    cfg.StrOpt(
+        "progress_file",
+        default="/var/lib/nova-uniserver/margins.json",
+        help="The results of margins characterize, with this host's time validated.",
+    ),
     cfg.BoolOpt(
         "return_to_extended",
         default=False,

@@ -1,8 +1,10 @@
 """Reports a host's state and its parts' conditions when they have changed."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from nova_uniserver.cloud.marks.host_summary import HostSummary
+from nova_uniserver.compute.margins import progress_file
 from nova_uniserver.policy.errors import Component, Condition
 from nova_uniserver.policy.health import conditions
 from nova_uniserver.policy.health.crashes import Crash
@@ -53,12 +55,17 @@ class ConditionReporter:
 
 
 def report(
-    executor: Executor, before: HostSummary | None, now: HostSummary, cause: str
+    executor: Executor,
+    before: HostSummary | None,
+    now: HostSummary,
+    cause: str,
+    margins_file: Path,
 ) -> None:
     """Report a new state, with the code of its cause, and a new failing part."""
     state = now.status.state
     if not before or (before.status.state, before.since) != (state, now.since):
-        _report_state(executor, before, now, "drill" if now.drill_ends else cause)
+        cause = "drill" if now.drill_ends else cause
+        _report_state(executor, before, now, cause, margins_file)
     if now.part and not (before and before.part == now.part):
         text = (
             f"should have {now.part!r} checked or replaced, because its errors keep "
@@ -77,15 +84,22 @@ def report_crash(executor: Executor, before: Crash | None, now: Crash | None) ->
 
 
 def _report_state(
-    executor: Executor, before: HostSummary | None, now: HostSummary, cause: str
+    executor: Executor,
+    before: HostSummary | None,
+    now: HostSummary,
+    cause: str,
+    margins_file: Path,
 ) -> None:
     state, margins, reason = now.status.state, now.status.margins, now.reason
     if before and before.drill_ends and now.since < before.since:
         cause, reason = "drill_ended", "its drill is over"
     if margins is Margins.EXTENDED:
+        mttf = progress_file.mean_time_to_failure(margins_file)
         reason += (
-            f"; its extended margins add a risk of {extended_risk():.3g} "
+            f"; its extended margins add a risk of {extended_risk(mttf):.3g} "
             f"per {RISK_PERIOD} s"
+            if mttf
+            else "; its extended margins are not validated, so their risk is unknown"
         )
     executor.report(
         Kind.STATE,

@@ -1,1 +1,1 @@
-"""Sets the host's voltage margins."""
+"""Finds and sets the host's voltage margins."""

@@ -22,12 +22,12 @@ class MarginSettings:
     return_to_extended: bool
 
 
-def extended_risk() -> float:
+def extended_risk(mttf: float) -> float:
     """Return the chance that extended margins alone fail a host within RISK_PERIOD.
 
     It is reported, and never compared with the lifecycle's thresholds.
     """
-    return -math.expm1(-RISK_PERIOD / EXTENDED_MTTF)
+    return -math.expm1(-RISK_PERIOD / mttf)
 
 
 def target_margins(

@@ -41,6 +41,7 @@ def announce(state=State.UNRELIABLE, part="DIMM_A1"):
         None,
         HostSummary(HostStatus(state), 0, reason, part, None, 10),
         Cause.UNCORRECTED,
+        Path("margins.json"),
     )
 
 
