@@ -129,6 +129,19 @@ groups:
         annotations:
           summary: "{{ $value }} hosts could not be recovered if they died now. Run nova-uniserver status."
 
+      - alert: UniServerHostNotWoken
+        expr: max by (host) (last_over_time(uniserver_host_not_woken[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.host }} was parked, and does not wake. Check its power and its console."
+
+      - alert: UniServerHostsHot
+        expr: max(last_over_time(uniserver_hosts_hot[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} hosts are above max_inlet_temperature. Run nova-uniserver power list."
+
       - alert: UniServerRecoveryStalled
         expr: uniserver_recovery_loop_stalled == 1
         for: 5m

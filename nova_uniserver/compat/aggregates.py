@@ -1,6 +1,8 @@
 """Reads the aggregates' metadata from the API database, in every release."""
 
+import functools
 import importlib
+import operator
 from typing import Any
 
 from nova import context as nova_context
@@ -15,9 +17,10 @@ else:
     _models = importlib.import_module("nova.db.sqlalchemy.api_models")
 
 
-def metadata(prefix: str) -> dict[str, str]:
-    """Return the entries of all aggregates whose key has this prefix, in one query."""
+def metadata(*prefixes: str) -> dict[str, str]:
+    """Return all aggregates' entries whose key has such a prefix, in one query."""
     entry = _models.AggregateMetadata
     with _manager.reader.using(nova_context.get_admin_context()) as session:
         query = session.query(entry.key, entry.value)
-        return dict(query.filter(entry.key.like(f"{prefix}%")).all())
+        wanted = (entry.key.like(f"{prefix}%") for prefix in prefixes)
+        return dict(query.filter(functools.reduce(operator.or_, wanted)).all())

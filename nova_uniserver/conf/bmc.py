@@ -58,6 +58,9 @@ class RedfishSettings:
     password: str = dataclasses.field(repr=False)
     #: As requests takes it: whether to verify the certificate, or with which file.
     verify: bool | str = True
+    #: Where a message sends the operator if the login or the certificate is refused.
+    login_place: str = f"[{GROUP}]"
+    tls_place: str = f"[{GROUP}] redfish_cafile"
 
 
 @dataclasses.dataclass(frozen=True)

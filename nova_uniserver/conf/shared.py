@@ -15,6 +15,7 @@ from nova_uniserver.conf import (
     evacuation,
     fencing,
     placement,
+    power,
     preemption,
     priority,
 )
@@ -55,6 +56,7 @@ RECOVERY = (
     | _options(fencing, "rack_key", "max_fences_per_hour")
     | _options(fencing, "max_silent", "max_silent_share")
     | _options(capacity, "host_failures", "rack_failure")
+    | _options(power, "peak_watts", "idle_share", "parked_watts", "voltage_ratio")
 )
 _ALL = HOST | SCHEDULER | RECOVERY
 

@@ -43,6 +43,7 @@ from nova_uniserver.recovery.moves.loop import MoveLoop
 from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.moves.restores import Restores
 from nova_uniserver.recovery.notices import DrainNotices, NoticeUpkeep
+from nova_uniserver.recovery.power import meters
 from nova_uniserver.recovery.priority_monitor import PriorityMonitor
 from nova_uniserver.recovery.repair.allocations import AllocationRepair, StaleHolds
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
@@ -56,7 +57,7 @@ from nova_uniserver.reporting.executor import Executor
 from nova_uniserver.reporting.gauges import GaugeStore
 from nova_uniserver.reporting.loop import Loop
 from nova_uniserver.reporting.outage import FleetReporter, Outage
-from nova_uniserver.status import gauges, notices
+from nova_uniserver.status import gauges, notices, power
 from nova_uniserver.status.drains import DrainReader
 from nova_uniserver.status.evacuees import EvacueeReader
 from nova_uniserver.status.groups import AffinityGroups
@@ -111,6 +112,8 @@ class RecoveryService:
         self.watchdog = Watchdog(self._watched.values(), hang_timeout)
         self.watchdog.follow_requests(access.session)
         # Recovery works without these, so neither watchdog nor report knows them.
+        if meters.wanted(options):
+            self._add_meter_loop(options)
         if options.uniserver_reporting.metrics:
             self._add_gauge_loops(options)
 
@@ -199,6 +202,7 @@ class RecoveryService:
         compute, store, executor = self._compute, self._mark_store, self._executor
         settings, interval = self._fencing, self._fencing.watch_interval
         devices, nodes = Devices(settings.devices_file), Nodes(compute, self._placement)
+        self._devices = devices
 
         def is_host(name: str) -> bool:
             unused = name in nodes.nodeless and not devices.levels(name)
@@ -377,6 +381,20 @@ class RecoveryService:
         self._add(
             job, "check the capacity", min(often, seldom), reason="capacity_gauges"
         )
+        if meters.wanted(options):
+            job = loops.job("power", power.gauges, often)
+            self._add(job, "read the power", often, reason="power_gauges")
+
+    def _add_meter_loop(self, options: cfg.ConfigOpts) -> None:
+        recorder = meters.MeterRecorder(
+            self._compute,
+            self.heartbeat_monitor,
+            self._devices,
+            self._executor,
+            lambda: self.leadership.active and not self._stopped,
+            options,
+        )
+        self._add_slow(recorder.run, "record the meters", reason="meters")
 
     def _add_incident_loop(self) -> None:
         recorder = IncidentRecorder(

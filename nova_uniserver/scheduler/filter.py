@@ -6,11 +6,12 @@ from typing import Any
 from nova.scheduler import filters
 from oslo_config import cfg
 
-from nova_uniserver import conf
+from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.compat.scheduler import group_policy
+from nova_uniserver.policy.power.meters import Heat, HotHosts
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.scheduling import placement, refusals
 from nova_uniserver.policy.scheduling.placement import Purpose, Timeliness
@@ -41,6 +42,7 @@ class UniServerFilter(filters.BaseHostFilter):
         self._zones = Outage(WHO, "read the zone of a server's volumes", reason="zone")
         self._marks = Outage(WHO, "read the maintenance marks", reason="maintenance")
         self._in_maintenance = set[str]()
+        self._hot = HotHosts()
 
     def filter_all(self, hosts: Iterable[Any], spec: Any) -> list[Any]:
         hosts = list(hosts)
@@ -50,6 +52,8 @@ class UniServerFilter(filters.BaseHostFilter):
             refusal.note_rule(refusals.OVERRIDE)
             return []
         if not (hosts := self._in_service(self._in_the_volumes_zone(hosts, spec))):
+            return []
+        if not (hosts := self._cool_enough(hosts, spec)):
             return []
         hosts = self._usable_for_a_rescue(hosts, spec)
         rank = request.rank(spec, self._priorities)
@@ -93,10 +97,13 @@ class UniServerFilter(filters.BaseHostFilter):
         """Sort the hosts so that no weigher can lift one that is a last resort."""
         if self.executor.dry_run:
             return hosts
-        rank = request.rank(spec, self._priorities)
+        rank, now = request.rank(spec, self._priorities), clock.now()
         hosts = sorted(
             hosts,
-            key=lambda h: not placement.suits(marks.status(h.stats), rank, self._rule),
+            key=lambda h: (
+                not placement.suits(marks.status(h.stats), rank, self._rule),
+                self._hot.heat(h.host, now),
+            ),
         )
         try:
             return self._safest_first(hosts, spec) if len(hosts) > 1 else hosts
@@ -128,15 +135,27 @@ class UniServerFilter(filters.BaseHostFilter):
         if self.executor.dry_run or not hosts:
             return hosts
         try:
-            closed = self._in_maintenance = set(maintenance.read().in_force)
+            found = maintenance.read()
         except Exception as error:
             self._marks.failed(error)
             closed = self._in_maintenance
         else:
             self._marks.worked()
+            closed = self._in_maintenance = set(found.in_force)
+            self._hot = found.hot
         if not (hosts := [each for each in hosts if each.host not in closed]):
             refusal.note_rule(refusals.MAINTENANCE)
         return hosts
+
+    def _cool_enough(self, hosts: list[Any], spec: Any) -> list[Any]:
+        """Return the hosts that are not too hot for this request, by the same marks."""
+        hot, now = self._hot, clock.now()
+        cool = [each for each in hosts if hot.heat(each.host, now) is not Heat.HOT]
+        if len(cool) == len(hosts) or not Heat.HOT.refuses(self._purpose(spec)):
+            return hosts
+        if not cool:
+            refusal.note_rule(refusals.HEAT)
+        return cool
 
     def _in_the_volumes_zone(self, hosts: list[Any], spec: Any) -> list[Any]:
         if self.executor.dry_run or not hosts:

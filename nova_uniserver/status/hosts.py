@@ -15,6 +15,7 @@ from nova_uniserver.cloud.marks.parking import OWNER, Parking, ParkingStage
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.lifecycle import State
+from nova_uniserver.policy.power.meters import Heat
 from nova_uniserver.policy.scheduling.placement import HostStatus, StoragePath
 
 
@@ -32,6 +33,7 @@ class HostOverview:
     maintenance: Maintenance | None = None
     #: Set while it is parked, or on its way there or back.
     parking: Parking | None = None
+    heat: Heat = Heat.NONE
 
     @property
     def name(self) -> str:
@@ -109,5 +111,6 @@ def hosts(api: ComputeApi, marks: Marks) -> dict[str, HostOverview]:
                 marks.records.get(name),
                 marks.maintenance.get(name),
                 None if in_use else marks.parking[name],
+                heat=marks.hot.heat(name, marks.read_at),
             )
     return dict(sorted(found.items()))

@@ -184,6 +184,7 @@ class HostPlanner:
             HostUsage(api.inventories(provider), api.consumers(provider)),
             [each.resident(self._priorities, environment) for each in servers],
             quarantined=bool(host.quarantined_until),
+            heat=host.heat,
         )
 
     def snapshots(
@@ -396,7 +397,8 @@ class HostPlanner:
             shunned = host.name in mates or bool(host.quarantined_until)
             weight = placement.weight(host.status, server.rank, self._rule, shunned)
             unproven = host.name in server.unproven
-            return tier is None, short, unproven, -weight, -free.get("MEMORY_MB", 0)
+            doubts = tier is None, short, unproven, tier or 0, host.heat
+            return *doubts, -weight, -free.get("MEMORY_MB", 0)
 
         for server in moving:
             able = (each for each in others if each.name in server.hosts)

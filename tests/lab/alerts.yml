@@ -122,3 +122,25 @@ tests:
         eval_time: 13h
         exp_samples: [{value: 1}]
       - {expr: ALERTS, eval_time: 14h}
+
+  - name: a host that does not wake alerts at once, and hot hosts after five minutes
+    interval: 1m
+    input_series:
+      - {series: 'uniserver_host_not_woken{host="a"}', values: 1x10 stale}
+      - {series: 'uniserver_hosts_hot', values: 2x10 0x10}
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: UniServerHostNotWoken
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a}
+            exp_annotations:
+              summary: a was parked, and does not wake. Check its power and its console.
+      - {eval_time: 17m, alertname: UniServerHostNotWoken}
+      - {eval_time: 4m, alertname: UniServerHostsHot}
+      - eval_time: 6m
+        alertname: UniServerHostsHot
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: 2 hosts are above max_inlet_temperature. Run nova-uniserver power list.
+      - {eval_time: 12m, alertname: UniServerHostsHot}

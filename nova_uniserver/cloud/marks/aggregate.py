@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from nova_uniserver import clock
 from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks import FORMAT, published_settings
+from nova_uniserver.cloud.marks import FORMAT, power, published_settings
 from nova_uniserver.cloud.marks.parking import (
     Parking,
     ParkingOrder,
@@ -22,6 +22,7 @@ from nova_uniserver.cloud.marks.parking import (
 )
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.notices import Notice
+from nova_uniserver.policy.power.meters import HotHosts
 from nova_uniserver.policy.recovery.zones import ZoneLoss
 
 #: The aggregate that holds all marks but a rack's, unless it has been renamed. It has
@@ -233,6 +234,7 @@ class Marks:
     parking: Mapping[str, Parking] = dataclasses.field(default_factory=dict)
     parking_orders: Mapping[str, ParkingOrder] = dataclasses.field(default_factory=dict)
     wanted: Mapping[str, Wanted] = dataclasses.field(default_factory=dict)
+    hot: HotHosts = dataclasses.field(default_factory=HotHosts, compare=False)
     #: When they were read. Whether a mark has expired is judged by this time.
     read_at: float = dataclasses.field(default_factory=clock.now, compare=False)
 
@@ -263,7 +265,7 @@ class MarkStore:
 
     def read(self) -> Marks:
         racks: dict[str, Rack] = {}
-        for each in self._list():
+        for each in (listed := self._list()):
             if self._rack_key in each["metadata"]:
                 rack = Rack(each["id"], each["name"], _quarantine(each["metadata"]))
                 racks |= dict.fromkeys(each["hosts"], rack)
@@ -293,6 +295,7 @@ class MarkStore:
             parking_orders=_all(ParkingOrder, metadata, bad),
             wanted=_all(Wanted, metadata, []),
             report=_all(RecoveryReport, metadata, []).get(FLEET),
+            hot=power.hot_hosts_in(listed),
             unreadable=tuple(bad),
             user=login.user if login else None,
             aggregates=names,

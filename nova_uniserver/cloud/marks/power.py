@@ -103,7 +103,9 @@ def hot_hosts(metadata: Mapping[str, str]) -> HotHosts:
 
 def hot_hosts_in(aggregates: Iterable[Any]) -> HotHosts:
     """Return the hot hosts, given Nova's list of aggregates."""
-    return hot_hosts({k: each["metadata"][k] for each in aggregates for k in _keys(each)})
+    return hot_hosts(
+        {k: each["metadata"][k] for each in aggregates for k in _keys(each)}
+    )
 
 
 def _keys(aggregate: Any) -> list[str]:

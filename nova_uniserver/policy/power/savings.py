@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_JOULES_PER_KWH = 3.6e6
+from nova_uniserver.policy.health.margins import Margins
+from nova_uniserver.policy.power.energy import PowerModel, kwh
+from nova_uniserver.policy.power.meters import Meter
 
 
 class Saving(NamedTuple):
@@ -28,6 +30,19 @@ class EnergySaved:
     margins_estimated: float = 0.0
 
 
+def of_parking(meter: Meter, model: PowerModel, since: float) -> Saving:
+    """Return what a parked host saves. Its servers' own power has only moved."""
+    idle, off = meter.idle_watts, meter.off_watts
+    watts = (idle or model.idle_watts) - (off or model.parked_watts)
+    return Saving(max(watts, 0), parked=True, measured=bool(idle and off), since=since)
+
+
+def of_margins(load: float, model: PowerModel, since: float) -> Saving:
+    """Return what extended margins save. No meter shows the same load at nominal."""
+    watts = model.watts(load) - model.watts(load, Margins.EXTENDED)
+    return Saving(watts, parked=False, since=since)
+
+
 def add(
     total: EnergySaved | None, savings: Iterable[Saving], now: float
 ) -> EnergySaved:
@@ -38,7 +53,7 @@ def add(
     margins = total.margins_estimated
     for each in savings:
         seconds = max(0.0, now - max(total.until, each.since))
-        energy = each.watts * seconds / _JOULES_PER_KWH
+        energy = kwh(each.watts, seconds)
         if not each.parked:
             margins += energy
         elif each.measured:

@@ -10,7 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.priority import Rank
-from nova_uniserver.policy.scheduling import affinity, eviction_plan, placement
+from nova_uniserver.policy.scheduling import (
+    affinity,
+    eviction_plan,
+    placement,
+    refusals,
+)
 from nova_uniserver.policy.scheduling import eviction_decision as decision
 from nova_uniserver.policy.scheduling.eviction_decision import HostSnapshot, Newcomer
 from nova_uniserver.policy.scheduling.eviction_plan import NoPlan, Resources
@@ -188,17 +193,22 @@ def _place(
                     weights[each.name] += each.spare[index] / most
         return sorted(hosts, key=lambda each: -weights[each.name])
 
+    def last_resort(host: Destination) -> tuple[int, ...]:
+        return host.name in first.unproven, tiers[host.name] or 0, host.snapshot.heat
+
     own = newcomer._replace(rank=first.rank)
     tiers = {each.name: own.tier(each.status, rule) for each in hosts}
     hosts = [each for each in hosts if tiers[each.name] is not None]
     if not (able := [h for h in hosts if newcomer.peers.slots(h.consumers)]):
         why = "no other host has its storage, zone and traits, and may take it"
         return Outcome(None, reason=why, lacks_room=True)
-    if free := [each for each in able if each.has_room(newcomer.request.resources)]:
-        names = (each.name for each in ranked(free))
-        return Outcome(min(names, key=lambda h: (h in first.unproven, tiers[h] or 0)))
+    roomy = [each for each in able if each.has_room(newcomer.request.resources)]
+    if free := [h for h in roomy if not h.snapshot.heat.refuses(first.purpose)]:
+        return Outcome(min(ranked(free), key=last_resort).name)
     why = f"no host has room for {'its whole affinity group' if together[1:] else 'it'}"
-    if not first.free_room_only:
+    why = refusals.HEAT if roomy else why
+    hosts = [h for h in hosts if not h.snapshot.heat.refuses(first.purpose)]
+    if hosts and not first.free_room_only:
         known = decision.KnownHosts(each.snapshot for each in ranked(hosts))
         found = decision.decide(situation, known)
         if isinstance(found, decision.Evict):

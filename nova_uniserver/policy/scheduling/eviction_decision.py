@@ -16,6 +16,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from nova_uniserver.policy.power.meters import Heat
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.scheduling import (
@@ -169,6 +170,7 @@ class HostSnapshot(NamedTuple):
     usage: HostUsage
     residents: Sequence[Resident] = ()
     quarantined: bool = False
+    heat: Heat = Heat.NONE
 
 
 class KnownHosts(HostView):

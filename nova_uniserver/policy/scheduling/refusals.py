@@ -8,6 +8,7 @@ NO_ROOM = "no host has room"
 
 STORE = f"{NO_ROOM} among those that share its disk store (store rule)"
 MAINTENANCE = "each host with room is in maintenance (maintenance rule)"
+HEAT = "each host with room is too hot (temperature rule)"
 STORAGE = "each host with room has lost its storage (storage rule)"
 HEARTBEAT = "the heartbeat of each host with room is overdue (heartbeat rule)"
 STATE = "the state or margins of each host with room forbid its priority (state rule)"

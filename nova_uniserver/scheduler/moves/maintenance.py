@@ -1,4 +1,4 @@
-"""Reads for the scheduler which hosts are in maintenance.
+"""Reads for the scheduler which hosts are in maintenance, and which are hot.
 
 Nova sends each change of an aggregate to the schedulers, but that message can be late
 or get lost. So the marks are read from the database, for each request.
@@ -7,9 +7,10 @@ or get lost. So the marks are read from the database, for each request.
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from nova_uniserver.cloud.marks import aggregate
+from nova_uniserver.cloud.marks import aggregate, power
 from nova_uniserver.cloud.marks.aggregate import Maintenance, MaintenanceEnd
 from nova_uniserver.compat import aggregates
+from nova_uniserver.policy.power.meters import HotHosts
 
 _ENDED = aggregate.key_of(MaintenanceEnd, "")
 #: The keys of both kinds of mark begin with this.
@@ -20,9 +21,11 @@ class MaintenanceMarks(NamedTuple):
     in_force: Mapping[str, Maintenance]
     #: The hosts whose maintenance has just ended.
     ended: Collection[str]
+    hot: HotHosts
 
 
 def read() -> MaintenanceMarks:
-    metadata = aggregates.metadata(_BOTH)
+    metadata = aggregates.metadata(_BOTH, power.HOT)
     ended = {key.removeprefix(_ENDED) for key in metadata if key.startswith(_ENDED)}
-    return MaintenanceMarks(aggregate.maintenance_in(metadata, []), ended)
+    in_force = aggregate.maintenance_in(metadata, [])
+    return MaintenanceMarks(in_force, ended, power.hot_hosts(metadata))

@@ -87,6 +87,8 @@ def test_a_reader_sees_what_an_admin_sees_and_changes_nothing(
         "incident list",
         "incident show c",
         "part list",
+        "power status",
+        "power list",
         "maintenance list",
         "maintenance start b --dry-run --evict",
     ):

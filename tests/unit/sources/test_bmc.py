@@ -24,7 +24,7 @@ from nova_uniserver.policy.errors import Component, ErrorCount, Place, Severity
 from nova_uniserver.policy.health import judgement
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.sources.base import Reading, SourceError
-from nova_uniserver.sources.bmc import log_entries, redfish, sel, source
+from nova_uniserver.sources.bmc import log_entries, redfish_client, sel, source
 from nova_uniserver.sources.bmc.log import MAX_ENTRIES
 from nova_uniserver.sources.bmc.source import BmcSource
 from nova_uniserver.sources.reader import Reader, linux_sources
@@ -577,8 +577,8 @@ def test_redfish_follows_no_link_to_another_address(host, bmc, redirect):
     ],
 )
 def test_redfish_refuses_a_bad_answer(host, bmc, monkeypatch, page, cause):
-    monkeypatch.setattr(redfish, "MAX_REQUESTS", 4)
-    monkeypatch.setattr(redfish, "MAX_BYTES", 4096)
+    monkeypatch.setattr(redfish_client, "MAX_REQUESTS", 4)
+    monkeypatch.setattr(redfish_client, "MAX_BYTES", 4096)
     bmc[ENTRIES] = page
     with pytest.raises(SourceError, match=cause):
         host.source.history()

@@ -1,0 +1,1 @@
+"""Saves power: parks idle hosts, governs the margins, and reads the meters."""
