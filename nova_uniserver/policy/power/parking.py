@@ -36,6 +36,9 @@ _MOST_TRIES = 8
 # The share of a pool that may be parked on probation, which each boot begins anew. The
 # others stay on to finish it, or the pool would run out of Reliable hosts.
 _ON_PROBATION = 0.1
+# The headroom that is added once max_evictions_per_hour is used up. Evictions show that
+# the free room is in pieces too small, and at the cap high priority would be refused.
+_EVICTION_HEADROOM = 0.3
 # Idle power within this share of the pool's median counts as equal.
 _WATTS_STEP = 0.1
 
@@ -60,6 +63,8 @@ class Fleet:
     #: Trouble looks fleet-wide, or an operator has paused recovery.
     in_trouble: bool = False
     paused: bool = False
+    #: How many servers were evicted within the last hour.
+    evictions: int = 0
 
 
 class Step(enum.StrEnum):
@@ -170,6 +175,9 @@ class _Pool:
         self, name: str, hosts: Sequence[Host], fleet: Fleet, settings: ParkingSettings
     ) -> None:
         self._hosts, self._now, self._settings = hosts, fleet.now, settings
+        cap = settings.preemption.max_per_hour
+        pressure = min(fleet.evictions / cap, 1) if cap else 0
+        self._headroom = settings.headroom + _EVICTION_HEADROOM * pressure
         self._used = total(each.used for each in hosts)
         self.demand = demand.observe(
             fleet.demand.get(name),
@@ -306,7 +314,7 @@ class _Pool:
         """Return the room that must be left after a covered failure, used or free."""
         settings, wanted = self._settings, {}
         for name, estimate in self.demand.estimate.items():
-            used, factor = self._used.get(name, 0), 1 + settings.headroom
+            used, factor = self._used.get(name, 0), 1 + self._headroom
             if parking:
                 wanted[name] = max(estimate, used) * (factor + settings.tolerance)
             else:

@@ -55,8 +55,7 @@ class SimulatedCloud:
         if host := self.scheduler.find(priority, purpose):
             return host
         recent, account = self._evictions, budget.account(purpose, "")
-        while recent and recent[0][0] <= now - preemption.CAP_WINDOW:
-            self._used[recent.popleft()[1]] -= 1
+        self.recent_evictions()
         allowed = self._budget.left(account, self._used)
         plan = self.scheduler.plan(priority, purpose) if allowed > 0 else None
         if not plan or len(plan[1]) > allowed:
@@ -67,6 +66,13 @@ class SimulatedCloud:
             self._used[account] += 1
             self.evict(victim, preemption.action(purpose, self.settings.preemption))
         return host
+
+    def recent_evictions(self) -> int:
+        """Forget the evictions that no longer count for the cap, and count the rest."""
+        recent = self._evictions
+        while recent and recent[0][0] <= self.env.now - preemption.CAP_WINDOW:
+            self._used[recent.popleft()[1]] -= 1
+        return len(recent)
 
     def evict(self, server: SimulatedServer, action: EvictionAction) -> None:
         entry = restore.ServerAction("shelve", restore.Requester.US, self.env.now)

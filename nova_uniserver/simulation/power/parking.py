@@ -54,6 +54,7 @@ class SimulatedParking:
             self._demand,
             self.refused + victims,
             in_trouble=cloud.scheduler.in_trouble,
+            evictions=cloud.recent_evictions(),
         )
         plan = parking.decide(fleet, cloud.settings.parking)
         self._demand, self.refused = dict(plan.demand), []
