@@ -70,6 +70,10 @@ def _screen(found: "FleetSummary") -> dict[str, Any]:
         "maintenance": _cut(maintenance),
         "unrecoverable": _cut(_unrecoverable(found)),
     }
+    if found.parked:
+        stages = collections.Counter(found.parked.values())
+        counts = ", ".join(f"{n} {stage}" for stage, n in sorted(stages.items()))
+        fields["parked"] = _cut([f"{counts}: {some(list(found.parked), _NAMED)}"])
     if found.unchecked:
         fields["unchecked"] = _cut(_few(found.unchecked, 2))
     return fields
@@ -121,6 +125,7 @@ def _in_full(found: "FleetSummary") -> dict[str, Any]:
             for each in found.pauses
         ],
         "maintenance": dict(found.maintenance),
+        "parked": dict(found.parked),
         "unrecoverable": hosts
         and {h: {"code": why.code, "reason": why.text} for h, why in hosts.items()},
         "unchecked": list(found.unchecked),

@@ -2,11 +2,12 @@
 
 import math
 import threading
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from nova_uniserver import clock
 from nova_uniserver.cloud import marks
-from nova_uniserver.cloud.placement import DISABLED, PlacementApi
+from nova_uniserver.cloud.placement import DISABLED, PlacementApi, short_name
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.scheduling import placement
 from nova_uniserver.policy.scheduling.placement import Census
@@ -29,7 +30,10 @@ class Fleet:
         settings: placement.PlacementSettings,
         cache_time: float,
         observer: CensusObserver,
+        parked: Callable[[], Iterable[str]] = tuple,
     ) -> None:
+        """Parked returns the names of the hosts that are no part of the count."""
+        self._parked = parked
         self._api, self._settings, self._cache_time = api, settings, cache_time
         self._observer = observer
         self._changed = threading.Condition()
@@ -84,11 +88,17 @@ class Fleet:
         # Placement refuses a query for a trait that no host has created yet.
         known = self._api.traits(marks.PREFIX)
         binding = [f"!{marks.DRY_RUN}"] if marks.DRY_RUN in known else []
+        parked = set(map(short_name, self._parked()))
+
+        def awake(*required: str) -> set[str]:
+            found = self._api.providers(*required).items()
+            return {host for host, name in found if short_name(name) not in parked}
+
         not_reliable = {
             host
             for state, trait in marks.STATE_TRAITS.items()
             if state is not State.RELIABLE and trait in known
-            for host in self._api.providers(trait, _ENABLED, *binding)
+            for host in awake(trait, _ENABLED, *binding)
         }
-        hosts = not_reliable.union(self._api.providers(_HYPERVISOR, _ENABLED))
+        hosts = not_reliable | awake(_HYPERVISOR, _ENABLED)
         return Census(len(not_reliable), len(hosts))

@@ -34,6 +34,7 @@ _TROUBLES = {
     HostTrouble.BLIND: Status("blind", "Blind", "warning", "eye-slash"),
 }
 _MAINTENANCE = Status("maintenance", "Maintenance", "primary", "wrench")
+_PARKED = Status("parked", "Parked", "default", "leaf")
 _PAUSED = Status("paused", "Paused", "info", "pause")
 _DISABLED = Status("disabled", "Disabled", "default", "minus")
 _STOCK = Status("stock", "Stock Nova", "default")
@@ -41,7 +42,7 @@ _RELIABLE = Status("reliable", "Reliable", "success")
 #: The worst comes first.
 STATUSES = (
     *dict.fromkeys(_TROUBLES.values()),
-    *(_MAINTENANCE, _PAUSED, _DISABLED, _STOCK, _RELIABLE),
+    *(_MAINTENANCE, _PAUSED, _DISABLED, _PARKED, _STOCK, _RELIABLE),
 )
 
 
@@ -58,12 +59,14 @@ class HostRow:
 
     @property
     def needs_attention(self) -> bool:
-        return self.status not in (_DISABLED, _STOCK, _RELIABLE)
+        return self.status not in (_DISABLED, _PARKED, _STOCK, _RELIABLE)
 
     @property
     def cause(self) -> tuple[str, float | None]:
         """Why the host has its status, and since when if that is known."""
         host, published = self.host, self.host.summary
+        if host.parking and self.status in (_PARKED, _DOWN) and not host.recovery:
+            return f"it is {host.parking.label}", host.parking.since
         if self.status is _DOWN:
             doing = "is being fenced" if host.recovery else "is not fenced"
             return f"it has no heartbeat, and {doing}", None
@@ -141,7 +144,7 @@ def matching(found: Iterable[HostRow], text: str, status: str) -> list[HostRow]:
 
 def _untroubled(host: HostOverview, paused: bool) -> Status:
     if host.maintenance:
-        return _MAINTENANCE
+        return _PARKED if host.held_by_parking else _MAINTENANCE
     if paused:
         return _PAUSED
     if host.service.disabled:

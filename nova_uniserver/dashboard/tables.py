@@ -93,14 +93,14 @@ class StartMaintenance(_HostAction):
     name, verbose_name = "start_maintenance", "Start Maintenance"
 
     def allowed(self, request: Any, datum: HostRow) -> bool:
-        return not datum.host.maintenance
+        return not datum.host.maintenance or datum.host.held_by_parking
 
 
 class EndMaintenance(_HostAction):
     name, verbose_name = "end_maintenance", "End Maintenance"
 
     def allowed(self, request: Any, datum: HostRow) -> bool:
-        return bool(datum.host.maintenance)
+        return bool(datum.host.maintenance) and not datum.host.held_by_parking
 
 
 class Pause(_HostAction):

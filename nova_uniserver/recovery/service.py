@@ -17,7 +17,9 @@ from nova_uniserver.cloud.images import ImageApi
 from nova_uniserver.cloud.marks.aggregate import FLEET, Login
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.conf.fencing import DEFAULT_PROBE, FencingSettings
+from nova_uniserver.conf.types import from_group
 from nova_uniserver.exception import BadInput, Deposed
+from nova_uniserver.policy.power.cycle import CycleSettings
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.recovery import WHO
 from nova_uniserver.recovery.detection.crash_kernels import CrashKernelListener
@@ -44,6 +46,9 @@ from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.moves.restores import Restores
 from nova_uniserver.recovery.notices import DrainNotices, NoticeUpkeep
 from nova_uniserver.recovery.power import meters
+from nova_uniserver.recovery.power.observation import FleetObserver
+from nova_uniserver.recovery.power.parking import Parker
+from nova_uniserver.recovery.power.switches import Switches
 from nova_uniserver.recovery.priority_monitor import PriorityMonitor
 from nova_uniserver.recovery.repair.allocations import AllocationRepair, StaleHolds
 from nova_uniserver.recovery.repair.attachments import LeftoverAttachments
@@ -102,6 +107,7 @@ class RecoveryService:
         self._add(self._if_active(self._record_user), "record its user", reason="login")
         restores = self._add_move_loop(options)
         self._add_victim_loops(options, restores)
+        self._add_parking_loop(options, restores)
         self.gauges = GaugeStore()
         self._add_report_loop(restores)
         self._add_priority_loops(options)
@@ -142,6 +148,8 @@ class RecoveryService:
             with contextlib.suppress(Deposed):
                 self._mark_store.repair(snapshot.marks, self._executor)
                 self._watch.act(snapshot)
+            if self._parker.has_work(snapshot.marks):
+                self._loops["parking"].wake()
         return self._fencing.watch_interval
 
     def _add_move_loop(self, options: cfg.ConfigOpts) -> Restores:
@@ -160,6 +168,7 @@ class RecoveryService:
                 conf.placement.settings(options),
                 options.uniserver.fleet_cache_time,
                 FleetReporter(WHO),
+                self._parked_hosts,
             ),
             self._allocations,
             executor,
@@ -332,6 +341,44 @@ class RecoveryService:
         add(victims.run, "check evicted servers", reason="victims")
         add(attachments.run, "delete leftover volume attachments", reason="attachments")
         add(snapshots.run, "delete the snapshots of former victims", reason="snapshots")
+
+    def _add_parking_loop(self, options: cfg.ConfigOpts, restores: Restores) -> None:
+        """Add a loop that sleeps while parking is off and has left no mark."""
+        drains = self._move_loop.drains
+
+        def offer_room() -> None:
+            self._fenced_hosts.wake()
+            self._loops["moves"].wake()
+            drains.offer_room()
+
+        observer = FleetObserver(
+            self._compute,
+            self._placement,
+            self.heartbeat_monitor,
+            Switches(self._devices, self._fencing.agent_timeout),
+            self._priorities,
+            self._environment,
+        )
+        self._parker = Parker(
+            observer,
+            self._mark_store,
+            drains.fleet,
+            drains,
+            restores.victims,
+            self._executor,
+            conf.power.settings(options),
+            from_group(CycleSettings, options.uniserver_power),
+            options.uniserver_power.interval,
+            self._fencing.watch_interval,
+            lambda: self._loops["parking"].wake(),
+            offer_room,
+        )
+        self._add(self._if_active(self._parker.run), "park hosts", reason="parking")
+
+    def _parked_hosts(self) -> list[str]:
+        snapshot = self.heartbeat_monitor.snapshot
+        found = snapshot.marks.parking if snapshot else {}
+        return [host for host, mark in found.items() if mark.stage.off]
 
     def _add_priority_loops(self, options: cfg.ConfigOpts) -> None:
         monitor = PriorityMonitor(

@@ -37,7 +37,10 @@ class UniServerFilter(filters.BaseHostFilter):
         self._api = PlacementApi(conf.auth.access(options))
         self.identity = Identity(self._api)
         cache_time = options.uniserver.fleet_cache_time
-        self.fleet = Fleet(self._api, self._rule, cache_time, FleetReporter(WHO))
+        self._parked, reporter = set[str](), FleetReporter(WHO)
+        self.fleet = Fleet(
+            self._api, self._rule, cache_time, reporter, lambda: self._parked
+        )
         self._outage = Outage(WHO, "tell why a server moves", reason="move_purpose")
         self._zones = Outage(WHO, "read the zone of a server's volumes", reason="zone")
         self._marks = Outage(WHO, "read the maintenance marks", reason="maintenance")
@@ -136,6 +139,7 @@ class UniServerFilter(filters.BaseHostFilter):
             return hosts
         try:
             found = maintenance.read()
+            self._parked = found.parked
         except Exception as error:
             self._marks.failed(error)
             closed = self._in_maintenance

@@ -18,6 +18,7 @@ from nova_uniserver.scheduler.dependencies import WHO, Dependencies
 from nova_uniserver.scheduler.filter import UniServerFilter
 from nova_uniserver.scheduler.moves.affinity import GroupMove
 from nova_uniserver.scheduler.moves.facts import MoveFacts
+from nova_uniserver.scheduler.parked import ParkedHosts
 from nova_uniserver.scheduler.preemption.preemptor import Preemptor
 from nova_uniserver.scheduler.publisher import INTERVAL, SettingsPublisher
 from nova_uniserver.scheduler.refusal import REFUSALS
@@ -40,6 +41,7 @@ class UniServerSchedulerManager(SchedulerManager):
         self._deps = Dependencies(self, executor, self._filter.identity)
         self.wrap_placement_client = None if executor.dry_run else claims.CheckingClient
         self.preemptor = Preemptor(self._deps, self._filter.fleet)
+        self._parked = ParkedHosts(self.host_manager, self._deps)
         self._publisher = SettingsPublisher(executor, cfg.CONF, self.host)
         self._flavors = Outage(WHO, "read a server's own flavor", reason="own_flavor")
         self._moves = Outage(WHO, "read a server's earlier moves", reason="past_moves")
@@ -69,6 +71,12 @@ class UniServerSchedulerManager(SchedulerManager):
         self, select: Select, context: Any, spec: Any, servers: Sequence[str]
     ) -> Any:
         """Return the selections for a request. Select is Nova's own scheduling."""
+        with self._parked.tracing(context):
+            return self._place_request(select, context, spec, servers)
+
+    def _place_request(
+        self, select: Select, context: Any, spec: Any, servers: Sequence[str]
+    ) -> Any:
         select = refusal.explaining(select, spec)
         if self._deps.executor.dry_run:
             # Nova places by itself, and the preemptor only reports.
@@ -148,6 +156,7 @@ class UniServerSchedulerManager(SchedulerManager):
 
     def _get_sorted_hosts(self, spec_obj: Any, host_states: Any, index: int) -> Any:
         host_states = list(host_states)
+        self._parked.note(spec_obj, host_states, index)
         hosts = super()._get_sorted_hosts(spec_obj, host_states, index)
         if hosts or not host_states:
             refusal.clear()

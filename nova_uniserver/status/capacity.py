@@ -145,6 +145,11 @@ class CapacityReader:
         hosts = (self._hosts[name] for name in self._occupied)
         if unfenced := [each.name for each in hosts if self._fence_obstacle(each)]:
             notes.append(f"would not be fenced now: {some(unfenced, _NAMED)}")
+        if parked := [name for name, h in self._hosts.items() if h.held_by_parking]:
+            notes.append(
+                f"not counted: the room of parked hosts ({some(parked, _NAMED)}), "
+                "which are woken when needed"
+            )
         verdict = survey.verdict(doubted=bool(doubts))
         return Coverage(loss, required, verdict, survey, notes)
 

@@ -52,7 +52,7 @@ def pause(
     author: str | None = None,
 ) -> None:
     """Pause these hosts, or the fleet if there are none. The author is the user."""
-    _check_duration(seconds)
+    check_duration(seconds)
     names = [each.host for each in services(api, hosts)]
     mark = Until(round(clock.now() + seconds, 1), reason.strip(), signed(api, author))
     check_fits(mark)
@@ -116,7 +116,7 @@ def drill(api: ComputeApi, host: str, state: State, seconds: float) -> dict[str,
     """Have the host rehearse a state, or end its drill if that state is Reliable."""
     if state is State.RELIABLE:
         return _send(api, host, Command(Verb.END_DRILL))
-    _check_duration(seconds)
+    check_duration(seconds)
     return _send(api, host, Command(_DRILLS[state], math.ceil(seconds)))
 
 
@@ -143,6 +143,6 @@ def _send(
     return host_commands.send(api, host, command, server)
 
 
-def _check_duration(seconds: float) -> None:
+def check_duration(seconds: float) -> None:
     if not 1 <= seconds <= LONGEST:
         raise BadInput("the time is not between 1 second and 30 days")

@@ -155,8 +155,8 @@ class DrainReader:
             return False
         has, environment = self._feature_reader.read(view), self._environment
         self._inspected[view.id] = view, has
-        known = _obstacles(view, view.features(), environment)
-        return has.direct_ports or _obstacles(view, has, environment) != known
+        known = obstacles(view, view.features(), environment)
+        return has.direct_ports or obstacles(view, has, environment) != known
 
     def has_inspected(self, view: Server) -> bool:
         return self._inspected.get(view.id, (None,))[0] == view
@@ -245,7 +245,7 @@ class DrainReader:
         last, has = reading.last_migration(view.id), self._features(view)
         if summary and view.pci_aliases <= set(summary.migratable_aliases):
             has = dataclasses.replace(has, passthrough=False)
-        live, cold = _obstacles(view, has, self._environment)
+        live, cold = obstacles(view, has, self._environment)
         if not self._compute.is_newer_than_ocata():
             # It records a cold migration too late for the scheduler to know it as ours.
             cold = capabilities.Obstacle.OLD_NOVA
@@ -354,7 +354,7 @@ def moved_servers(
     return maintenance.moved_servers(host, since, records, user)
 
 
-def _obstacles(
+def obstacles(
     view: Server, has: Features, environment: Environment
 ) -> tuple[capabilities.Obstacle | None, capabilities.Obstacle | None]:
     """Return why a server cannot move live, and why not cold."""

@@ -38,6 +38,12 @@ def fleet(overview: FleetOverview) -> Iterator[Gauge]:
     yield Gauge.single(
         "hosts_in_maintenance", "Hosts in maintenance.", len(found.maintenance)
     )
+    yield Gauge(
+        "host_parking",
+        "1 for the stage of each host that is parked, or on its way there or back.",
+        ["host", "stage"],
+        dict.fromkeys(found.parked.items(), 1),
+    )
     of_fleet = sum(not each.host for each in found.pauses)
     yield Gauge.single("fleet_paused", "1 while the whole fleet is paused.", of_fleet)
     yield Gauge.single(

@@ -12,9 +12,11 @@ from nova_uniserver import clock, conf
 from nova_uniserver.cloud import marks
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import Maintenance, MaintenanceEnd, MarkStore
+from nova_uniserver.cloud.marks.parking import OWNER, Parking
 from nova_uniserver.cloud.marks.rolls import RollStore
 from nova_uniserver.cloud.placement import PlacementApi
 from nova_uniserver.cloud.server import Server
+from nova_uniserver.cloud.service import COMPUTE
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy import migrations
 from nova_uniserver.policy.migrations import Migration
@@ -102,7 +104,8 @@ def end(
     """End the maintenance of these hosts, and return their names.
 
     For one that has just ended, this begins or cancels the return of its servers.
-    A roll ends only the maintenances that are still its own.
+    A roll ends only the maintenances that are still its own. A host that is parked goes
+    back to parking.
     """
     store, names = MarkStore(api), list(dict.fromkeys(hosts))
     known, now = store.read(), round(clock.now(), 1)
@@ -115,6 +118,18 @@ def end(
         if not (old := known.maintenance.get(host) or known.maintenance_ends.get(host)):
             controls.services(api, [host])
             raise BadInput(f"host {host} is not in maintenance")
+        parked = known.parking_stage(host).may_be_off
+        if parked or (isinstance(old, Maintenance) and old.roll == OWNER):
+            if not any(s.host == host and s.binary == COMPUTE for s in api.services()):
+                changes.append((Parking, host, None))
+            elif isinstance(old, Maintenance) and old.roll == OWNER:
+                raise BadInput(
+                    f"host {host} is parked, or is being parked; run `power wake {host}`"
+                )
+            else:
+                own = Maintenance(now, OWNER, renewed=now, roll=OWNER)
+                changes.append((Maintenance, host, own))
+                continue
         begun = isinstance(old, MaintenanceEnd) and (old.bring_back or old.cancelled)
         cancelled = begun and not bring_back
         ended = MaintenanceEnd(old.since or now, now, bring_back, cancelled)
@@ -164,7 +179,7 @@ class Progress:
         found = [
             self._emptying(host, mark)
             for host, mark in self.marks.maintenance.items()
-            if hosts is None or host in hosts
+            if (mark.roll != OWNER if hosts is None else host in hosts)
         ]
         found += [
             self._returning(host, ended)

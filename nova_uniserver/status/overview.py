@@ -122,7 +122,7 @@ class FleetOverview:
         order = sorted(
             found,
             key=lambda h: (
-                h.alive,
+                h.alive or bool(h.parking and not h.parking.overdue),
                 not h.storage_lost,
                 not h.draining,
                 not h.status.blind,
@@ -157,7 +157,9 @@ class FleetOverview:
             "store": status.store or None,
             "storage": host.storage,
             "paused": host.paused_until,
-            "maintenance": host.maintenance and host.maintenance.since,
+            "maintenance": None
+            if host.held_by_parking
+            else host.maintenance and host.maintenance.since,
             "rack": host.rack,
             "quarantined": host.quarantined_until,
             "servers": {
@@ -207,6 +209,12 @@ class FleetOverview:
                 f"hosts are blocklisted in Ceph ({some(blocked, _NAMED)}): boot them "
                 "while the recovery service runs"
             )
+        parked = (h for h in self.hosts.values() if h.parking)
+        if off := [h.name for h in parked if not h.alive]:
+            yield (
+                f"hosts are parked ({some(off, _NAMED)}): turn [uniserver_power] "
+                "enabled off and let the recovery service wake them, or power them on"
+            )
         if ours := [h.name for h in self.hosts.values() if h.summary and h.alive]:
             yield (
                 "hosts still run nova-uniserver-compute and would mark themselves "
@@ -244,4 +252,5 @@ def _service(host: HostOverview) -> str:
     if host.recovery:
         return _RECOVERY.get(host.recovery.stage, "returning")
     life = "forced down" if host.service.forced_down else "up" if host.alive else "down"
+    life = host.parking.label if host.parking else life
     return f"{life}, disabled" if host.service.disabled else life

@@ -25,7 +25,7 @@ class Room:
         """Return the providers that could take all of these."""
         resources = collections.Counter[str]()
         for server in servers:
-            resources.update(_resources(server))
+            resources.update(resources_of(server))
         return frozenset(self._find(resources, servers))
 
     def hosts_without(
@@ -37,7 +37,9 @@ class Room:
         """
         found = set[str]()
         for node, leaving in others.items():
-            lack = eviction_plan.excess(_resources(server), *map(_resources, leaving))
+            lack = eviction_plan.excess(
+                resources_of(server), *map(resources_of, leaving)
+            )
             names = self._find(lack, [server])
             found.update(each for each, name in names.items() if name == node)
         return frozenset(found)
@@ -56,7 +58,7 @@ class Room:
         return frozenset(
             provider
             for provider in hosts.intersection(self._find({"MEMORY_MB": 1}, [server]))
-            if self._could_hold(provider, _resources(server))
+            if self._could_hold(provider, resources_of(server))
         )
 
     def _could_hold(self, provider: str, resources: Mapping[str, int]) -> bool:
@@ -98,7 +100,7 @@ class Room:
         return {p: n for p, n in found.items() if short_name(n) not in self._down}
 
 
-def _resources(server: Server) -> dict[str, int]:
+def resources_of(server: Server) -> dict[str, int]:
     """Return what the scheduler requests for a server, as far as its flavor tells."""
     flavor = server.flavor
     cpu = "PCPU" if server.extra_specs.get("hw:cpu_policy") == "dedicated" else "VCPU"

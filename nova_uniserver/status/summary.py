@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nova_uniserver import conf
 from nova_uniserver.cloud.marks import published_settings
 from nova_uniserver.cloud.marks.aggregate import Marks, RecoveryStage
+from nova_uniserver.cloud.marks.parking import OWNER
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.reasons import Reason
@@ -61,7 +62,8 @@ class HostTrouble(enum.StrEnum):
     UNAVAILABLE = "unavailable"
     UNRELIABLE = "unreliable"
     DRILL = "drill"
-    #: It is down without such servers, and is neither disabled nor in maintenance.
+    #: It is down without such servers, and is neither disabled, parked nor in
+    #: maintenance. Or it has failed to shut down or to wake.
     DOWN = "down"
     BLIND = "blind"
 
@@ -84,6 +86,8 @@ class FleetSummary:
     unrecoverable: Mapping[str, Reason] | None = None
     #: What that check has left out, or assumes.
     unchecked: Sequence[str] = ()
+    #: By host that is parked or on its way, its stage.
+    parked: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def read(
@@ -118,6 +122,7 @@ def read(
         report.evicted if report else None,
         pauses.in_force(marks),
         _maintenance(marks),
+        parked={name: h.parking.label for name, h in hosts.items() if h.parking},
     )
     if not plans:
         return found
@@ -193,6 +198,8 @@ def trouble_of(
     if not host.alive:
         if occupied:
             return HostTrouble.UNFENCED
+        if host.parking and host.parking.overdue and host.held_by_parking:
+            return HostTrouble.DOWN
         expected = planned or host.service.disabled_by_operator
         return None if expected else HostTrouble.DOWN
     if host.storage_lost:
@@ -204,7 +211,8 @@ def trouble_of(
 
 
 def _maintenance(marks: Marks) -> dict[str, str]:
-    return {host: each.reason for host, each in sorted(marks.maintenance.items())}
+    found = sorted(marks.maintenance.items())
+    return {host: each.reason for host, each in found if each.roll != OWNER}
 
 
 def _is_fresh(marks: Marks) -> bool:

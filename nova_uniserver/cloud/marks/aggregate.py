@@ -427,9 +427,10 @@ def maintenance_in(
 
 def parking_in(
     metadata: Mapping[str, str],
-) -> tuple[dict[str, Parking], dict[str, Wanted]]:
-    """Return by host the marks of parking that a scheduler needs."""
-    return _all(Parking, metadata, []), _all(Wanted, metadata, [])
+) -> tuple[dict[str, Parking], dict[str, ParkingOrder], dict[str, Wanted]]:
+    """Return by host the marks of parking that can be read."""
+    orders = _all(ParkingOrder, metadata, [])
+    return _all(Parking, metadata, []), orders, _all(Wanted, metadata, [])
 
 
 def key_of(kind: type[Any], name: str) -> str:

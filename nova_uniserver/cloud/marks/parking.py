@@ -1,6 +1,6 @@
 """The marks of parking. aggregate.py stores them, each under its host's name.
 
-Each kind has one writer, so that no write can undo another's.
+The recovery service, the commands and the schedulers each set a kind of their own.
 """
 
 import dataclasses
@@ -8,8 +8,8 @@ import enum
 
 #: Owns the maintenance of a host that is parked, in the place of a roll.
 OWNER = "parking"
-#: The most power cycles that a mark remembers. More would not fit into it.
-MOST_CYCLES = 10
+# The most power cycles whose time a mark keeps. More would not fit into it.
+_MOST_CYCLES, _DAY = 7, 86400
 
 
 class ParkingStage(enum.StrEnum):
@@ -39,10 +39,28 @@ class Parking:
     since: float = 0.0
     #: When it was last told to shut down, the oldest first.
     cycles: tuple[int, ...] = ()
-    #: How often in a row it could not be emptied, shut down or woken.
-    failures: int = 0
+    #: How many more there were before those, within a day of the oldest.
+    earlier: int = 0
+    #: When it last failed to wake, unless it has woken since.
+    wake_failed: float | None = None
+    #: When it last returned to service without having been off.
+    called_off: float | None = None
     #: The stage has taken too long, and that has been reported.
     overdue: bool = False
+
+    @property
+    def all_cycles(self) -> tuple[int, ...]:
+        """Its cycles, with the earlier ones at the time of the oldest."""
+        return self.cycles[:1] * min(self.earlier, _DAY) + self.cycles
+
+    def with_cycle(self) -> "Parking":
+        """Return the mark with a cycle at the start of its stage."""
+        times = [
+            *(t for t in self.all_cycles if self.since - t < _DAY),
+            int(self.since),
+        ]
+        kept = tuple(times[-_MOST_CYCLES:])
+        return dataclasses.replace(self, cycles=kept, earlier=len(times) - len(kept))
 
     @property
     def label(self) -> str:
@@ -69,3 +87,5 @@ class Wanted:
 
     time: float
     priority: int
+    #: The request was the restore of a victim.
+    victim: bool = False

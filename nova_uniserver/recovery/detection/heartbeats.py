@@ -132,7 +132,9 @@ class HeartbeatMonitor:
             now - self._ended if lag and last.lag else ended - last.taken, silence
         )
         quiet = {b: min(n.quiet for n in nodes) for b, nodes in controllers.items()}
-        trouble = guards.find_trouble(late_hosts, len(hosts), quiet, settings)
+        awake = [each for each in late_hosts if not marks.parking_stage(each.name).off]
+        total = len(hosts) - len(late_hosts) + len(awake)
+        trouble = guards.find_trouble(awake, total, quiet, settings)
         before = last.fleet if last else FleetCondition()
         fleet = guards.assess_fleet(
             before, late_hosts, trouble, ended, settings, gap=gap or vanished
@@ -249,6 +251,8 @@ class HeartbeatMonitor:
         in_maintenance = host in marks.maintenance or host in marks.maintenance_ends
         found = self.occupancy.get(host)
         found = found if found and found.stamp == service.stamp else None
+        if marks.parking_stage(host).off:
+            in_maintenance, found = True, Occupancy(service.stamp, False, now)
         return self._timed(host, pulse, now)._replace(
             in_maintenance=in_maintenance,
             presumed_empty=in_maintenance and not (found and found.has_servers),

@@ -29,6 +29,7 @@ class OccupancyCheck:
             return self._interval
         known = self._monitor.occupancy
         hosts = {name for name, each in snapshot.hosts.items() if each.in_maintenance}
+        hosts -= {name for name in hosts if snapshot.marks.parking_stage(name).off}
         for host in known.keys() - hosts:
             del known[host]
         for host in hosts:

@@ -18,6 +18,7 @@ from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.fleet import Fleet
 from nova_uniserver.cloud.marks.aggregate import Marks, MarkStore
+from nova_uniserver.cloud.marks.parking import OWNER
 from nova_uniserver.exception import Conflict, Refused, Unreachable
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.reasons import Reason
@@ -82,11 +83,27 @@ class Drains:
         self._lock = threading.Lock()
         self._offer = Offer()
         self._granted: dict[str, Request] = {}
+        self._new_room = threading.Event()
 
     @property
     def in_maintenance(self) -> list[str]:
         """The hosts whose free room no move can use."""
         return list(self._maintenances.in_force)
+
+    def failing_hosts(self) -> frozenset[str]:
+        """Return the providers of the hosts that were not Reliable at the last poll."""
+        return self.states.not_reliable()
+
+    def is_stuck(self, host: str) -> bool:
+        """Return whether the last plan has found a server that cannot leave a host."""
+        each = self._drains.get(host)
+        steps = each.steps if each and each.maintenance else ()
+        return any(step.action is DrainAction.STRAND for step in steps)
+
+    def offer_room(self) -> None:
+        """Have the servers that found no room try again, since a host is back."""
+        self._new_room.set()
+        self.wake_drains()
 
     def offer(self) -> Offer:
         """Return the last round's offer. What has been granted counts as under way."""
@@ -99,6 +116,11 @@ class Drains:
     def run(self) -> float:
         """Observe, plan and act once. Return the seconds until the next round."""
         granted, offer = set(self._granted), Offer()
+        if new_room := self._new_room.is_set():
+            self._new_room.clear()
+            self._last_marks = None
+            for each in self._drains.values():
+                each.retry_refused()
         try:
             self._follow_states(clock.now())
             self.notices.begin_round(self._drains, self._last_marks)
@@ -119,7 +141,7 @@ class Drains:
                     for server, each in self._granted.items()
                     if server not in granted
                 }
-            if changed or granted:
+            if changed or granted or new_room:
                 self.wake_planner()
         now = clock.now()
         return min([self.states.interval, *(each.due(now) for each in alive.values())])
@@ -185,6 +207,10 @@ class Drains:
         for server in each.reading.unconfirmed:
             self._confirm(each, server)
         host, now, settings = _as_seen(each), clock.now(), self.settings
+        parked = each.maintenance and each.maintenance.roll == OWNER
+        if parked and host.state is State.RELIABLE:
+            # Saving power is not worth the restart of a guest.
+            settings = dataclasses.replace(settings, cold_migration=False)
         steps = drain.plan(host, now, settings)
         # The marks and the census cost calls, and matter only if a server may leave.
         leaving = any(step.action in drain.DEPARTURES for step in steps)

@@ -69,6 +69,11 @@ class HostDrain:
     def read_again(self) -> None:
         self._read_due = -math.inf
 
+    def retry_refused(self) -> None:
+        """End the back-off of each server for which the scheduler had no host."""
+        for server in self.turned_down.keys() & self.history.keys():
+            self.history[server] = drain.renewed(self.history[server])
+
     def follow(self, maintenance: Maintenance | None, homes: Mapping[str, str]) -> None:
         """Take over what operators have requested. A new request ends each back-off."""
         if maintenance and maintenance != self.maintenance:

@@ -12,6 +12,7 @@ from nova_uniserver.cloud.marks.aggregate import (
     Marks,
     MarkStore,
 )
+from nova_uniserver.cloud.marks.parking import OWNER
 from nova_uniserver.policy.recovery import maintenance
 from nova_uniserver.policy.recovery.drain import DrainAction
 from nova_uniserver.policy.recovery.maintenance import AwayServer, MovedServers
@@ -67,9 +68,9 @@ class Maintenances:
         """Take over the marks, and read who has to return. Alive is by host."""
         for host in self.in_force.keys() - marks.maintenance.keys():
             self.executor.clear_alerts(_topic(host))
-            self._report(
-                host, f"ends the maintenance of host {host}", reason="maintenance_ended"
-            )
+            if self.in_force[host].roll != OWNER:
+                text = f"ends the maintenance of host {host}"
+                self._report(host, text, reason="maintenance_ended")
         self.in_force = marks.maintenance
         for host, mark in self.in_force.items():
             self._report_progress(host, mark, alive.get(host))
@@ -159,7 +160,7 @@ class Maintenances:
     def _report_progress(
         self, host: str, mark: Maintenance, each: HostDrain | None
     ) -> None:
-        if not mark.since or self.executor.dry_run:
+        if not mark.since or mark.roll == OWNER or self.executor.dry_run:
             return
         text = f"keeps host {host} empty for maintenance"
         text += f", as {mark.author!r} has requested" if mark.author else ""

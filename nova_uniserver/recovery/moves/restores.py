@@ -57,6 +57,7 @@ class Restores:
         self._priorities = own.priorities
         self._evacuees = EvacueeReader(own.compute, own.priorities, own.environment)
         self._started, self._due = clock.now(), -math.inf
+        self._closed = frozenset[str]()
         #: The victims' loop replaces these two as a whole.
         self._evicted: Sequence[Evicted] = ()
         self._placed: Mapping[str, Server] = {}
@@ -70,6 +71,10 @@ class Restores:
         self._not_before: dict[str, float] = {}
         #: The restore that has not claimed its room yet, and when it was requested.
         self._placing: tuple[Request, float] | None = None
+
+    def victims(self) -> list[Server]:
+        """Return the servers that wait for a restore."""
+        return [each.server for each in self._evicted]
 
     def update(self, changed: Iterable[Server], evicted: Sequence[Evicted]) -> None:
         """Record the servers that have changed, and all that wait for a restore."""
@@ -89,6 +94,9 @@ class Restores:
 
         The closed hosts are in maintenance.
         """
+        if self._closed.difference(closed):
+            self._due = -math.inf
+        self._closed = frozenset(closed)
         if self._placing and self._is_being_placed(*self._placing, now):
             return Offer(_POLL_INTERVAL, under_way=[self._placing[0]])
         offer = Offer(math.inf)

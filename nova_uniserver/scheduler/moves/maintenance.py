@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nova_uniserver.cloud.marks import aggregate, power
 from nova_uniserver.cloud.marks.aggregate import Maintenance, MaintenanceEnd
+from nova_uniserver.cloud.marks.parking import OWNER
 from nova_uniserver.compat import aggregates
 from nova_uniserver.policy.power.meters import HotHosts
 
@@ -22,6 +23,11 @@ class MaintenanceMarks(NamedTuple):
     #: The hosts whose maintenance has just ended.
     ended: Collection[str]
     hot: HotHosts
+
+    @property
+    def parked(self) -> set[str]:
+        """The hosts whose maintenance parking owns."""
+        return {host for host, mark in self.in_force.items() if mark.roll == OWNER}
 
 
 def read() -> MaintenanceMarks:

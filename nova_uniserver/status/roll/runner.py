@@ -15,7 +15,7 @@ from nova_uniserver.exception import BadInput, Conflict, Refused, Unreachable
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.recovery import pace, roll
 from nova_uniserver.policy.recovery.roll import HostFacts, ProgramState, Stage, Turn
-from nova_uniserver.status import maintenance
+from nova_uniserver.status import controls, maintenance, parking
 from nova_uniserver.status.roll.lease import Lease
 from nova_uniserver.status.roll.observation import Observer
 from nova_uniserver.status.roll.pacing import Pacer, local_time
@@ -78,6 +78,8 @@ class Roll:
         #: By this process's clock, when each host began, and when its stage did.
         self._began: dict[str, float] = {}
         self._entered: dict[str, float] = {}
+        #: When this run has asked for each parked host.
+        self._woken: dict[str, float] = {}
         self._pacer = None
         if request.deadline:
             most = request.most_at_once or len(self._names)
@@ -289,6 +291,8 @@ class Roll:
     def _begin_hosts(self) -> None:
         out, waiting = self._under_way(), self._waiting()
         ready = [host for host in waiting if not self._obstacle(host)]
+        if not ready and self._awaits_wake(waiting):
+            return
         if not out and not ready:
             for host in waiting:
                 self._fail(host, Reason("roll_not_ready", self._obstacle(host)))
@@ -299,6 +303,25 @@ class Roll:
                 self._save(host, Turn(Stage.EMPTYING))
                 self._began[host] = clock.monotonic()
                 self._start_maintenance(host)
+
+    def _awaits_wake(self, waiting: list[str]) -> bool:
+        """Have the next parked host woken, and return whether it may still come."""
+        seen, timeout = self._seen.hosts, self._request.settings.timeout
+        parked = [
+            host
+            for host in waiting
+            if host in seen
+            and seen[host].held_by_parking
+            and not seen[host].paused_until
+        ]
+        for host in parked[:1]:
+            if host not in self._woken:
+                seconds = min(max(timeout, 60), controls.LONGEST)
+                parking.wake(self._api, [host], seconds, keep_spares=True)
+                self._woken[host] = clock.monotonic()
+                self._say(f"{host}: it is parked, and is woken for its turn")
+            return clock.monotonic() - self._woken[host] < timeout
+        return False
 
     def _at_once(self, out: list[str], ready: list[str]) -> int:
         if not self._pacer:
@@ -332,6 +355,8 @@ class Roll:
 
     def _obstacle(self, host: str) -> str:
         marks = self._seen.marks
+        if host in self._seen.hosts and self._seen.hosts[host].held_by_parking:
+            return "it is parked, and has not woken"
         if host in marks.maintenance and not self._is_ours(host):
             return "somebody else has put it into maintenance"
         return self._seen.trouble(host) or (
