@@ -68,10 +68,10 @@ class Room:
         """Give the server free room. Return whether there was any."""
         able = (
             name
-            for name, free in self._free.items()
+            for name, free in _emptiest_first(self._free).items()
             if _fits(server.resources, free) and self._takes(name, server, purpose)
         )
-        name = max(able, key=lambda each: _size(self._free[each]), default=None)
+        name = next(able, None)
         if name is not None:
             self._free[name] = _minus(self._free[name], server.resources)
             self.servers[name], self._evictable = [*self.servers[name], server], None
@@ -95,7 +95,9 @@ class Room:
         arrived = collections.defaultdict[str, list[Server]](list)
         for server in servers:
             evicts = preemption.may_preempt(server.rank, purpose, self._evictions)
-            for name, free in (self._after_evictions() if evicts else self._free).items():
+            for name, free in (
+                self._after_evictions() if evicts else self._free
+            ).items():
                 others = arrived.get(name, ())
                 for each in others:
                     free = _minus(free, each.resources)
@@ -124,8 +126,7 @@ class Room:
                     and each.movable
                 ]
                 rooms[name] = total([free, *victims]) if victims else free
-            order = sorted(rooms, key=lambda name: _size(rooms[name]), reverse=True)
-            self._evictable = {name: rooms[name] for name in order}
+            self._evictable = _emptiest_first(rooms)
         return self._evictable
 
     def _takes(
@@ -146,6 +147,10 @@ def _admits(
         and (server.hosts is None or host.name in server.hosts)
         and placement.admits(host.status, server.rank, purpose, False, rule)
     )
+
+
+def _emptiest_first(free: dict[str, Resources]) -> dict[str, Resources]:
+    return dict(sorted(free.items(), key=lambda each: _size(each[1]), reverse=True))
 
 
 def _fits(wanted: Resources, free: Resources) -> bool:

@@ -23,7 +23,7 @@ from nova_uniserver.policy.power.hosts import Stage as Stage
 from nova_uniserver.policy.power.packing import Room, could_take, units
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.scheduling import placement
-from nova_uniserver.policy.scheduling.eviction_plan import total
+from nova_uniserver.policy.scheduling.eviction_plan import Resources, total
 from nova_uniserver.policy.scheduling.placement import PlacementSettings, Purpose
 from nova_uniserver.policy.scheduling.preemption import PreemptionSettings
 
@@ -143,8 +143,12 @@ def _relieve(shortage: Shortage, pools: Sequence["_Pool"]) -> None:
     """
     server, at = Server("", shortage.resources, shortage.rank), shortage.at
     pools = [each for each in pools if each.could_take(server, Purpose.BOOT)]
-    if at is not None and any(each.last_wake >= at for each in pools):
-        return
+    if at is not None:
+        # To park another host would undo the wake.
+        for pool in pools:
+            pool.short = True
+        if any(each.last_wake >= at for each in pools):
+            return
     for pool in pools:
         among = None if at is None else pool.coming
         if pool.room.place(server._replace(hosts=among), Purpose.BOOT):
@@ -168,6 +172,15 @@ class _Lack(NamedTuple):
     lost: Collection[str] = ()
 
 
+class _Deficit(NamedTuple):
+    """Too little room in sum."""
+
+    reason: Reason
+    resource: str = ""
+    #: The rack whose loss would cause it.
+    rack: str | None = None
+
+
 class _Pool:
     """One decision on hosts that can take each other's servers."""
 
@@ -186,9 +199,11 @@ class _Pool:
             settings.smoothing_time,
             settings.tolerance,
         )
+        # No number of hosts lets a pool survive the loss of its only rack.
+        self._covers_racks = settings.rack_failure and len({*map(_rack, hosts)}) > 1
         self._excess_watts = _excess_watts(hosts)
         self.actions: dict[str, Action] = {}
-        #: Whether it lacks room, or has lacked it in this decision.
+        #: Whether it lacks room or has just regained a host. It then empties none.
         self.short = False
         #: The hosts whose room is new, or is about to come.
         self.coming: set[str] = set()
@@ -217,6 +232,7 @@ class _Pool:
                     self._emptying.append(host)
                     return
                 self._act(Step.CALL_OFF, host, reason)
+                self.short = True
             if serves:
                 self.room.add(host)
             else:
@@ -255,17 +271,18 @@ class _Pool:
                 self.room = room
             else:
                 self._add(host, Reason("no_room_left", "its servers no longer fit"))
-        while lack := self._lack_in_sum(self.room, self._wanted(parking=False)):
+        wanted = self._wanted(parking=False)
+        while lack := self._lack_in_sum(self.room.hosts.values(), wanted):
             self.short = True
-            resource, reason = lack
-            able = (
+            able = [
                 each
                 for each in self._reserves(spares=False)
-                if not each.hot and (not resource or each.capacity.get(resource))
-            )
-            if not (found := next(able, None)):
+                if not each.hot and each.capacity.get(lack.resource, not lack.resource)
+            ]
+            if not able:
                 break
-            self._add(found, _HOST_LOST if lost else reason)
+            best = next((each for each in able if _rack(each) != lack.rack), able[0])
+            self._add(best, _HOST_LOST if lost else lack.reason)
         while self._reserves(spares=False) and any(
             self.add_host_for(*each, spares=False) for each in self._lacks(self.room)
         ):
@@ -322,22 +339,23 @@ class _Pool:
         return wanted
 
     def _lack_in_sum(
-        self, room: Room, wanted: Mapping[str, float]
-    ) -> tuple[str, Reason] | None:
+        self, hosts: Collection[Host], wanted: Mapping[str, float]
+    ) -> _Deficit | None:
         """Return a resource class of which the hosts have too little, and why."""
-        settings, hosts = self._settings, room.hosts.values()
+        settings = self._settings
         for name, amount in sorted(wanted.items()):
-            # A hot host gets no new servers.
-            sizes = [(h.used if h.hot else h.capacity).get(name, 0) for h in hosts]
+            sizes = [_supply(each).get(name, 0) for each in hosts]
             loss = sum(sorted(sizes, reverse=True)[: settings.host_failures])
-            if settings.rack_failure:
+            if sum(sizes) - loss < amount:
+                return _Deficit(_DEMAND_ROSE if sum(sizes) < amount else _RESERVE, name)
+            if self._covers_racks:
                 racks = collections.Counter[str]()
                 for host, size in zip(hosts, sizes, strict=True):
                     racks[_rack(host)] += size
-                loss = max([loss, *racks.values()])
-            if sum(sizes) - loss < amount:
-                return name, _DEMAND_ROSE if sum(sizes) < amount else _RESERVE
-        return ("", _MIN_HOSTS) if len(hosts) < settings.min_hosts else None
+                for rack, loss in racks.most_common(1):
+                    if sum(sizes) - loss < amount:
+                        return _Deficit(_RESERVE, name, rack)
+        return _Deficit(_MIN_HOSTS) if len(hosts) < settings.min_hosts else None
 
     def _lacks(self, room: Room) -> Iterator[_Lack]:
         """Yield the high-priority servers that a failure or new demand would strand."""
@@ -359,7 +377,8 @@ class _Pool:
                 rule, others = self._settings.placement, self._hosts
                 # No host that stays on helps a server that has nowhere else to go.
                 if any(
-                    h.name not in lost and could_take(h, server, Purpose.EVACUATION, rule)
+                    h.name not in lost
+                    and could_take(h, server, Purpose.EVACUATION, rule)
                     for h in others
                 ):
                     yield _Lack(server, Purpose.EVACUATION, _RESERVE, lost)
@@ -376,7 +395,7 @@ class _Pool:
             yield from itertools.islice(
                 itertools.combinations(fullest, count), _MOST_LOSSES
             )
-        if self._settings.rack_failure:
+        if self._covers_racks:
             racks = collections.defaultdict(set)
             for host in self._hosts:
                 racks[_rack(host)].add(host.name)
@@ -403,16 +422,23 @@ class _Pool:
         away = sum(map(_on_probation, self._hosts)) - sum(
             map(_on_probation, (*self.room.hosts.values(), *self._failing))
         )
+        too_large = set[object]()
         for host in able:
             if places <= 0 or tries <= 0:
                 return
             if _on_probation(host) and away >= _ON_PROBATION * len(self._hosts):
                 continue
+            # Equal hosts leave an equal sum, so one of them answers for all.
+            kind = self._covers_racks and _rack(host), *_supply(host).items()
+            rest = (each for each in self.room.hosts.values() if each is not host)
+            if not host.spare and (
+                kind in too_large or self._lack_in_sum(list(rest), wanted)
+            ):
+                too_large.add(kind)
+                continue
             if not (room := self.room.after_emptying(host)):
                 continue
-            if not host.spare and (
-                self._lack_in_sum(room, wanted) or any(self._lacks(room))
-            ):
+            if not host.spare and any(self._lacks(room)):
                 tries -= 1
                 continue
             self.room, places, away = room, places - 1, away + _on_probation(host)
@@ -468,6 +494,11 @@ def _serves(host: Host) -> bool:
     status = host.status
     failing = status.state is State.UNAVAILABLE and not status.dry_run
     return host.usable and not (failing or placement.has_lost_storage(status))
+
+
+def _supply(host: Host) -> Resources:
+    """Return the room that the host adds to its pool. A hot one gets no new servers."""
+    return host.used if host.hot else host.capacity
 
 
 def _on_probation(host: Host) -> bool:

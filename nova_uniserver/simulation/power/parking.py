@@ -23,7 +23,9 @@ _RETRY = 60
 
 
 class SimulatedParking:
-    def __init__(self, cloud: SimulatedCloud, seed: int, on_boot: Callable[[SimulatedHost], None]) -> None:
+    def __init__(
+        self, cloud: SimulatedCloud, seed: int, on_boot: Callable[[SimulatedHost], None]
+    ) -> None:
         self._on_boot = on_boot
         self._cloud, self._assumed = cloud, cloud.settings.assumed
         self._chance = random.Random(f"{seed} wakes")
@@ -47,7 +49,9 @@ class SimulatedParking:
             host = self.stale.pop()
             self.marks[host] = self._observe(host)
         self.shelved = [s for s in self.shelved if not (s.ended or s.host)]
-        victims = [Shortage({"VCPU": s.size}, s.rank, victim=True) for s in self.shelved]
+        victims = [
+            Shortage({"VCPU": s.size}, s.rank, victim=True) for s in self.shelved
+        ]
         fleet = parking.Fleet(
             now,
             list(self.marks.values()),
@@ -66,7 +70,9 @@ class SimulatedParking:
         mark = self.marks[host]
         drains = any(drain.must_leave(each.rank, host.state) for each in staying)
         # One that is leaving holds a host on until it has left.
-        leaving = [parking.Server(s.id, {}, s.rank) for s in host.servers.values() if s.journey]
+        leaving = [
+            parking.Server(s.id, {}, s.rank) for s in host.servers.values() if s.journey
+        ]
         return dataclasses.replace(
             mark,
             servers=[
@@ -75,7 +81,8 @@ class SimulatedParking:
             ]
             + (leaving if mark.stage is Stage.EMPTYING else []),
             status=HostStatus(host.state, host.margins),
-            usable=mark.stage not in (Stage.ON, Stage.EMPTYING) or (host.up and not drains),
+            usable=mark.stage not in (Stage.ON, Stage.EMPTYING)
+            or (host.up and not drains),
         )
 
     def _act(self, step: Step, host: SimulatedHost) -> None:
@@ -122,7 +129,9 @@ class SimulatedParking:
             return
         idle = [each for each in host.servers.values() if not each.journey]
         server = max(idle, key=lambda each: each.rank.priority, default=None)
-        if server and (to := cloud.scheduler.find(server.rank.priority, Purpose.MAINTENANCE)):
+        if server and (
+            to := cloud.scheduler.find(server.rank.priority, Purpose.MAINTENANCE)
+        ):
             seconds = server.size * self._assumed.migration_time
             cloud.later(seconds, self._arrive, server, cloud.send(server, to))
             cloud.later(seconds, self._migrate_next, host, since)
