@@ -471,9 +471,9 @@ class _Pool:
         """Wake the host that has been parked for longest, if its test is due."""
         interval = self._settings.wake_test_interval
         oldest = min(self._parked, key=lambda each: each.since, default=None)
-        if interval and oldest and not self.coming:
-            if not self._within(oldest.since, interval):
-                self._act(Step.WAKE, oldest, _TEST)
+        due = interval and oldest and not self._within(oldest.since, interval)
+        if oldest and due and not self.coming:
+            self._act(Step.WAKE, oldest, _TEST)
 
     def _flaws(self, host: Host) -> tuple[bool, bool, int]:
         """Return a key by which the hosts that are best left off are largest."""
