@@ -32,8 +32,8 @@ OPTS = [
         "smoothing_time",
         900,
         (0.01, DAY),
-        "Seconds over which the demand is averaged. After its start, the service "
-        "watches the demand for this long before it parks a host.",
+        "Seconds over which the demand is averaged. After its start, and after a "
+        "wake in a pool, the service watches for this long before it parks a host.",
     ),
     number(
         "tolerance",

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 
 from nova_uniserver.policy.health.predictors import flip_flop
+from nova_uniserver.policy.scheduling.preemption import CAP_WINDOW
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,3 +43,17 @@ def observe(
             tolerance,
         )
     return Demand(past.since, now, estimate, agile)
+
+
+class EvictionCounter:
+    """Counts the evictions of the last hour, from the victims that each look finds."""
+
+    def __init__(self) -> None:
+        self._shelved: set[str] = set()
+        self._times: list[float] = []
+
+    def count(self, shelved: set[str], now: float) -> int:
+        self._times = [each for each in self._times if now - each < CAP_WINDOW]
+        self._times += [now] * len(shelved - self._shelved)
+        self._shelved = shelved
+        return len(self._times)

@@ -411,7 +411,9 @@ class _Pool:
         settings, wanted = self._settings, self._wanted(parking=True)
         if self.short or self.coming:
             return
-        settled = not self._within(self.demand.since, settings.smoothing_time)
+        # What a host was woken for may not have reached the smoothed demand yet.
+        since = max(self.demand.since, self.last_wake)
+        settled = not self._within(since, settings.smoothing_time)
         able = [
             each
             for each in self.room.hosts.values()

@@ -29,7 +29,7 @@ from nova_uniserver.cloud.marks.parking import (
 )
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused, Unreachable
-from nova_uniserver.policy.power import cycle, parking
+from nova_uniserver.policy.power import cycle, demand, parking
 from nova_uniserver.policy.power.cycle import (
     CycleAction,
     CycleSettings,
@@ -89,6 +89,7 @@ class Parker:
         self._demand: Mapping[str, Demand] = {}
         self._decided, self._circumstances = -math.inf, object()
         self._last: Marks | None = None
+        self._evictions = demand.EvictionCounter()
 
     def has_work(self, marks: Marks) -> bool:
         """Return whether a round is needed. Hosts may be left from an earlier run."""
@@ -307,6 +308,7 @@ class Parker:
 
     def _decide_if_due(self, snapshot: FleetSnapshot) -> None:
         marks, victims, now = self._marks(snapshot), self.victims(), clock.monotonic()
+        evictions = self._evictions.count({each.id for each in victims}, now)
         stages = {each.stage for each in marks.parking.values()}
         # A change in any of these is worth a decision at once.
         circumstances = (
@@ -329,6 +331,7 @@ class Parker:
             self.observer.shortages(victims),
             in_trouble=snapshot.fleet.unstable or self.fleet.in_trouble() is not False,
             paused=marks.paused(),
+            evictions=evictions,
         )
         plan = parking.decide(fleet, self.settings)
         self._demand, self._circumstances = plan.demand, circumstances

@@ -76,7 +76,7 @@ def test_a_large_host_is_not_inefficient_for_drawing_more():
     "more",
     [
         {"can_park": False},
-        {"since": NOW - 60},
+        {"since": NOW - 1000},
         {"called_off": NOW - 60},
         {"cycles": [NOW - 80_000, NOW - 9000, NOW - 5000]},
         {"server": {"movable": False}},
@@ -126,6 +126,11 @@ def test_room_in_another_pool_does_not_count():
 def test_only_spares_are_parked_just_after_a_start():
     assert not steps(*TWO, host("c"), demand={})
     assert set(steps(*TWO, host("c", spare=True), demand={})) == {"c"}
+
+
+def test_no_host_is_emptied_into_one_that_has_just_woken():
+    assert not steps(*TWO, host("c", since=NOW - 60))
+    assert steps(*TWO, host("c", since=NOW - 1000))
 
 
 def test_most_hosts_on_probation_stay_on_to_finish_it():
@@ -227,6 +232,12 @@ def test_noise_leaves_the_estimate_and_a_lasting_change_moves_it():
     assert after(start, [50]).estimate["VCPU"] > 95
     assert after(start, [50] * 90).estimate["VCPU"] == pytest.approx(50, rel=0.04)
     assert demand.observe(start, {"VCPU": 5}, -10, 900, 0.03).since == -10
+
+
+def test_each_eviction_counts_once_and_for_an_hour():
+    counter = demand.EvictionCounter()
+    looks = [({"a"}, 0), ({"a", "b"}, 10), (set(), 20), ({"a"}, 30), ({"a"}, 3615)]
+    assert [counter.count(*each) for each in looks] == [1, 2, 2, 3, 1]
 
 
 @st.composite
