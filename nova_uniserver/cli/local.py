@@ -9,7 +9,7 @@ from nova_uniserver.compute import admin_socket
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.lifecycle import State
 
-_TIMES = ("since", "drill_ends", "probation_ends", "first_uncorrected")
+_TIMES = ("since", "drill_ends", "probation_ends", "nominal_until", "first_uncorrected")
 _END = "end"
 
 

@@ -57,6 +57,11 @@ class Verb(enum.IntEnum):
     OVERRIDE = 7
     #: The host answers once its shutdown has begun, unless that cuts the answer off.
     SHUT_DOWN = 8
+    #: For a governed host, which answers before it switches. The argument of the first
+    #: two is the lease in seconds. Only the second extends under high-priority servers.
+    EXTEND_MARGINS = 9
+    EXTEND_REGARDLESS = 10
+    NOMINAL_MARGINS = 11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +92,12 @@ class Command:
 
 
 def send(
-    api: ComputeApi, host: str, command: Command, server: str | None = None
+    api: ComputeApi,
+    host: str,
+    command: Command,
+    server: str | None = None,
+    *,
+    timeout: float = _TIMEOUT,
 ) -> dict[str, Any]:
     """Have the host carry out a command, and return its result."""
     if not api.is_newer_than_ocata():
@@ -102,7 +112,7 @@ def send(
                 "GET",
                 path,
                 request_id=command.request_id,
-                timeout=_TIMEOUT,
+                timeout=timeout,
             )
         except Refused as error:
             if error.status == HTTPStatus.INTERNAL_SERVER_ERROR:

@@ -93,9 +93,13 @@ class _ClaimingSchedulerManager(manager.SchedulerManager):
         spec.instance_group = objects.InstanceGroup.get_by_uuid(context, uuid)
         utils.setup_instance_group(context, spec)
 
+    def consume(self, state: Any, spec: Any) -> None:
+        """Count the spec's server on this host."""
+        self._consume_selected_host(state, spec, instance_uuid=spec.instance_uuid)
+
     def choose(self, state: Any, spec: Any, claim: Any, version: str) -> Any:
         """Count the spec's server on this host, and return its selection."""
-        self._consume_selected_host(state, spec, instance_uuid=spec.instance_uuid)
+        self.consume(state, spec)
         return objects.Selection.from_host_state(state, claim, version)
 
 

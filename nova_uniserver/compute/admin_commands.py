@@ -5,6 +5,7 @@ from typing import Any
 
 from nova_uniserver.compute.admin_socket import Message
 from nova_uniserver.compute.agent import HostAgent
+from nova_uniserver.compute.guests.occupants import Occupants
 from nova_uniserver.compute.health import explanation
 from nova_uniserver.compute.settings import HostSettings
 from nova_uniserver.compute.shutdown import Shutdown
@@ -18,6 +19,7 @@ class AdminCommands:
     agent: HostAgent
     settings: HostSettings
     shutdown: Shutdown
+    occupants: Occupants
 
     def answer(self, request: Message) -> Message:
         """Carry out a command, and return how things stand after it."""
@@ -32,9 +34,25 @@ class AdminCommands:
                 self.agent.drill(State.RELIABLE, 0)
             case {"command": "shut down"}:
                 self.shutdown.run()
+            case {"command": "extend", "seconds": float(seconds)}:
+                if not request.get("regardless"):
+                    self._require_low_priority()
+                self.agent.lease_margins(seconds)
+            case {"command": "nominal"}:
+                self.agent.lease_margins(0)
             case _:
                 raise BadInput("the service does not know this command; restart it")
         return self._explain()
+
+    def _require_low_priority(self) -> None:
+        """Refuse extended margins, and leave them, if a server must not have them."""
+        renewal = self.settings.margin_controller.leased
+        try:
+            self.occupants.require_low_priority(renewal=renewal)
+        except BadInput:
+            if renewal:
+                self.agent.lease_margins(0)
+            raise
 
     def _explain(self) -> dict[str, Any]:
         summary, monitor = self.agent.summary(), self.agent.monitor
@@ -51,6 +69,7 @@ class AdminCommands:
             "real_state": health.state,
             "probation_ends": health.probation_ends if serving else None,
             "margins": summary.status.margins,
+            **self.settings.margin_controller.explain(),
             "dry_run": summary.status.dry_run,
             "blind": summary.status.blind,
             "storage": summary.status.storage,

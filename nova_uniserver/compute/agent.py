@@ -140,6 +140,7 @@ class HostAgent:
             began,
         )
         self._margin_controller.retreated = record.retreated
+        self._margin_controller.history = record.margin_history
         self._margin_controller.read_back()
         # The poll announces the state. Its loop will meet a fault again, and report it.
         with contextlib.suppress(Exception):
@@ -179,6 +180,8 @@ class HostAgent:
             parts=self._parts,
             crash=crashes.describe(health.crash),
             can_shut_down=bool(settings.shutdown_command) and not status.dry_run,
+            governed=self._margin_controller.governed,
+            margin_history=self._margin_controller.history,
         )
         if not (drill and drill.covers(health.state)) or self._stop_announced:
             return summary
@@ -193,6 +196,7 @@ class HostAgent:
 
     def reset(self) -> None:
         """Make the host forget its errors after a repair, and wait for that poll."""
+        was_reliable = self.monitor.health.state is State.RELIABLE
         self._resets.append(done := futures.Future[None]())
         self.wake("poll")
         try:
@@ -201,6 +205,18 @@ class HostAgent:
             # Carried out later, it would erase errors that the operator has not seen.
             done.cancel()
             raise BadInput("the reset waits for a poll that has not ended") from None
+        # The reset that ends a probation must not also end the wait that follows it.
+        if was_reliable:
+            self._margin_controller.forget_setbacks()
+            self.wake("margins")
+
+    def lease_margins(self, seconds: float) -> None:
+        """Run at extended margins for so many seconds. Zero switches back."""
+        status = self.summary().status
+        if seconds and (status.state is not State.RELIABLE or _doubtful(status)):
+            raise BadInput("it is not Reliable, or is blind or has a suspect part")
+        self._margin_controller.lease(seconds)
+        self.wake("margins")
 
     def drill(self, state: State, seconds: float) -> None:
         """Publish this state for so many seconds. Zero ends a drill."""
@@ -356,10 +372,21 @@ class HostAgent:
 
     def _set_margins(self) -> float | None:
         """Set the margins for the real state. A drill must not touch a voltage."""
+        controller = self._margin_controller
+
+        def remember() -> None:
+            self._remember(
+                retreated=controller.retreated, margin_history=controller.history
+            )
+
+        def save() -> None:
+            remember()
+            self._save()
+
         try:
-            return self._margin_controller.run(self.monitor.health.state)
+            return controller.run(self.monitor.health.state, save)
         finally:
-            self._remember(retreated=self._margin_controller.retreated)
+            remember()
             self._announce()
 
     def _announce(self) -> None:
@@ -376,6 +403,9 @@ class HostAgent:
             self.wake("publish")
             self.wake("requests")
             self.wake("users")
+        if _doubtful(summary.status) and self._margin_controller.leased:
+            self._margin_controller.lease(0)
+            changed = True
         if changed:
             self.wake("margins")
 
@@ -421,6 +451,11 @@ class HostAgent:
     def wake(self, name: str) -> None:
         if name in self._loops:
             self._loops[name].wake()
+
+
+def _doubtful(status: HostStatus) -> bool:
+    """Return whether the host would miss new errors, or has a part that has failed."""
+    return status.blind or status.suspect
 
 
 def restore_pages(settings: HostSettings, boot_id: str) -> None:

@@ -28,6 +28,7 @@ from nova_uniserver.compute.guests import owners
 from nova_uniserver.compute.guests.boot import GuestStarter
 from nova_uniserver.compute.guests.hangs import HangWatch
 from nova_uniserver.compute.guests.migrations import CrashedMigrations
+from nova_uniserver.compute.guests.occupants import Occupants
 from nova_uniserver.compute.guests.restarts import GuestRestarts
 from nova_uniserver.compute.guests.victims import VictimGuests
 from nova_uniserver.compute.health import publication, startup
@@ -256,7 +257,9 @@ class UniServerComputeManager(ComputeManager):
             LoopJob("starts", "start its guests", self.starter.retry),
         ]
         check = LoopJob("overrides", "check its changed servers", self.overrides.check)
-        commands = AdminCommands(self.host, self.agent, self.settings, Shutdown(self))
+        commands = AdminCommands(
+            self.host, self.agent, self.settings, Shutdown(self), Occupants(self)
+        )
         self.agent.start(
             lambda: publication.publish(self, self._shim.uniserver_summary),
             commands.answer,

@@ -78,11 +78,15 @@ class RemoteCommands:
 def _message(command: Command) -> Message:
     """Return the command as the host's socket would have received it."""
     drill = {"command": "drill", "seconds": float(command.argument)}
+    extend = {"command": "extend", "seconds": float(command.argument)}
     messages: dict[int, Message] = {
         Verb.RESET: {"command": "reset"},
         Verb.DRILL_UNRELIABLE: drill | {"state": State.UNRELIABLE.value},
         Verb.DRILL_UNAVAILABLE: drill | {"state": State.UNAVAILABLE.value},
         Verb.END_DRILL: {"command": "end drill"},
         Verb.SHUT_DOWN: {"command": "shut down"},
+        Verb.EXTEND_MARGINS: extend,
+        Verb.EXTEND_REGARDLESS: extend | {"regardless": True},
+        Verb.NOMINAL_MARGINS: {"command": "nominal"},
     }
     return messages.get(command.verb, {})

@@ -26,7 +26,9 @@ class Shutdown(Collaborator):
             done = programs.run(command, _TIMEOUT)
             if done and done.returncode:
                 words = done.stderr.strip()[-200:] or "no message"
-                raise BadInput(f"shutdown_command exits with {done.returncode}: {words}")
+                raise BadInput(
+                    f"shutdown_command exits with {done.returncode}: {words}"
+                )
         except Exception as error:
             agent.expect_shutdown(False)
             if isinstance(error, BadInput):

@@ -19,6 +19,7 @@ from nova_uniserver.conf import (
     fencing,
     files,
     flipflop,
+    governor,
     guests,
     health,
     injector,
@@ -70,6 +71,7 @@ _MODULES = (
     evacuation,
     capacity,
     power,
+    governor,
     reporting,
     auth,
 )

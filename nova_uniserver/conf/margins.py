@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from oslo_config import cfg
 
-from nova_uniserver.conf.types import from_group, number, words
+from nova_uniserver.conf.types import DAY, from_group, number, words
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.health.margins import Margins, MarginSettings
 
 GROUP = "uniserver_margins"
+GOVERNED = "governed"
 OPTS = [
     cfg.StrOpt(
         "driver",
@@ -21,9 +22,10 @@ OPTS = [
     cfg.StrOpt(
         "mode",
         default=Margins.NOMINAL.value,
-        choices=[each.value for each in Margins],
+        choices=[*(each.value for each in Margins), GOVERNED],
         help="The margins at which this host runs, with the command driver only while "
-        "it is Reliable: nominal, or extended (below the vendor's voltage guardband).",
+        "it is Reliable: nominal, or extended (below the vendor's voltage guardband). "
+        "With governed, which needs the command driver, the recovery service chooses.",
     ),
     cfg.StrOpt("nominal_command", help="Switches to nominal margins."),
     cfg.StrOpt("extended_command", help="Switches to extended margins."),
@@ -48,7 +50,23 @@ OPTS = [
     cfg.BoolOpt(
         "return_to_extended",
         default=False,
-        help="Go back to extended margins once the host is Reliable again.",
+        help="Go back to extended margins once the host is Reliable again. It has "
+        "no effect on a governed host.",
+    ),
+    number(
+        "hold_time",
+        MarginSettings.hold_time,
+        (0, DAY),
+        "Seconds for which a governed host stays at nominal margins after each switch "
+        "back.",
+    ),
+    number(
+        "setback_time",
+        MarginSettings.setback_time,
+        (0, 365 * DAY),
+        "Seconds for which a governed host stays at nominal margins once it is "
+        "Reliable again, after errors or a crash at extended margins. The time doubles "
+        "with each such setback.",
     ),
 ]
 
@@ -63,7 +81,10 @@ class Commands:
 
 
 def settings(conf: cfg.ConfigOpts) -> MarginSettings:
-    return MarginSettings(Margins(conf[GROUP].mode), conf[GROUP].return_to_extended)
+    group = conf[GROUP]
+    governed = group.mode == GOVERNED
+    mode = Margins.NOMINAL if governed else Margins(group.mode)
+    return from_group(MarginSettings, group, mode=mode, governed=governed)
 
 
 def commands(conf: cfg.ConfigOpts) -> Commands | None:
@@ -76,6 +97,8 @@ def commands(conf: cfg.ConfigOpts) -> Commands | None:
         raise BadInput(f"[{GROUP}] {name}_command: the command driver needs it")
 
     if group.driver == "static":
+        if group.mode == GOVERNED:
+            raise BadInput(f"[{GROUP}] mode: {GOVERNED} needs driver = command")
         return None
     switch = {each: command(each) for each in Margins}
     return from_group(Commands, group, switch=switch, read=command("read"))

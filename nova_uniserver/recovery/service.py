@@ -46,6 +46,7 @@ from nova_uniserver.recovery.moves.published_states import PublishedStates
 from nova_uniserver.recovery.moves.restores import Restores
 from nova_uniserver.recovery.notices import DrainNotices, NoticeUpkeep
 from nova_uniserver.recovery.power import meters
+from nova_uniserver.recovery.power.governor import Governor
 from nova_uniserver.recovery.power.observation import FleetObserver
 from nova_uniserver.recovery.power.parking import Parker
 from nova_uniserver.recovery.power.switches import Switches
@@ -120,6 +121,9 @@ class RecoveryService:
         # Recovery works without these, so neither watchdog nor report knows them.
         if meters.wanted(options):
             self._add_meter_loop(options)
+        if options.uniserver_governor.enabled:
+            governor = Governor(self.heartbeat_monitor, self._executor, options)
+            self._add_slow(governor.run, "govern the margins", reason="governor")
         if options.uniserver_reporting.metrics:
             self._add_gauge_loops(options)
 

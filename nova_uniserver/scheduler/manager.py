@@ -42,6 +42,7 @@ class UniServerSchedulerManager(SchedulerManager):
         self.wrap_placement_client = None if executor.dry_run else claims.CheckingClient
         self.preemptor = Preemptor(self._deps, self._filter.fleet)
         self._parked = ParkedHosts(self.host_manager, self._deps)
+        self._switch_back = self.preemptor.switch_back
         self._publisher = SettingsPublisher(executor, cfg.CONF, self.host)
         self._flavors = Outage(WHO, "read a server's own flavor", reason="own_flavor")
         self._moves = Outage(WHO, "read a server's earlier moves", reason="past_moves")
@@ -131,7 +132,8 @@ class UniServerSchedulerManager(SchedulerManager):
             client, admin = self.placement_client, context.elevated()
             return claims.select_apart(select, client, admin, own)
 
-        return self.preemptor.place(claim, context, spec, servers)
+        switching = self._switch_back.before_refusal(claim, context, spec)
+        return self.preemptor.place(switching, context, spec, servers)
 
     def _place_with_group(
         self, select: Select, context: Any, spec: Any, move: MoveFacts

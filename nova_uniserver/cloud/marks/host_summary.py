@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nova_uniserver.cloud import codec, marks
+from nova_uniserver.policy.health.margins import MarginHistory
 from nova_uniserver.policy.health.parts import PartReport
 from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.scheduling.placement import HostStatus
@@ -58,6 +59,9 @@ class HostSummary:
     crash: str = ""
     #: Whether it follows Verb.SHUT_DOWN once it is empty.
     can_shut_down: bool = False
+    #: Whether it takes orders for its margins, and how it has fared at extended ones.
+    governed: bool = False
+    margin_history: MarginHistory = dataclasses.field(default_factory=MarginHistory)
 
     @property
     def traits(self) -> set[str]:

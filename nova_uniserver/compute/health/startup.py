@@ -12,6 +12,7 @@ from nova_uniserver.cloud.marks.host_summary import HostSummary
 from nova_uniserver.compute.health.state_file import StateRecord
 from nova_uniserver.policy.health import judgement, parts, time_gaps
 from nova_uniserver.policy.health.crashes import Crash
+from nova_uniserver.policy.health.margins import MarginHistory
 from nova_uniserver.policy.health.model import (
     UNKNOWN,
     Health,
@@ -89,11 +90,13 @@ def first_record(
     if unsaved:
         first = parts.with_suspects(first, unsaved.parts)
     revisions = (each.revision for each in (record, past.published) if each)
+    last = unsaved or record
     return StateRecord(
         boot_id,
         False,
         first,
         retreated=bool(record and record.retreated),
+        margin_history=last.margin_history if last else MarginHistory(),
         watched_until=now,
         revision=max(revisions, default=0) + 1,
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from nova_uniserver.cloud import codec
 from nova_uniserver.compute import files
 from nova_uniserver.policy.errors import Address
+from nova_uniserver.policy.health.margins import MarginHistory
 from nova_uniserver.policy.health.model import Health
 from nova_uniserver.sources.base import Cursor
 
@@ -34,6 +35,7 @@ class StateRecord:
     revision: int = 0
     #: The pages that have lost data in this boot, and must not be copied.
     poisoned_pages: tuple[Address, ...] = ()
+    margin_history: MarginHistory = dataclasses.field(default_factory=MarginHistory)
 
 
 def location(state_path: str, host: str) -> Path:

@@ -1,12 +1,16 @@
 """Keeps a host at the margins that its state allows, and knows those in force."""
 
+import dataclasses
+import math
 import reprlib
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 
-from nova_uniserver import programs
+from nova_uniserver import clock, programs
 from nova_uniserver.conf.margins import Commands
+from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.health import margins
-from nova_uniserver.policy.health.margins import Margins, MarginSettings
+from nova_uniserver.policy.health.margins import MarginHistory, Margins, MarginSettings
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.reporting import events
 from nova_uniserver.reporting.events import Kind
@@ -32,6 +36,44 @@ class MarginController:
         self._last: tuple[Kind, str] | None = None
         #: Whether it has left extended margins because it was not Reliable.
         self.retreated = False
+        self.governed = settings.governed and not dry_run
+        self.history = MarginHistory()
+        # Orders come in other threads. No lease is stored, so a restart ends it.
+        self._lock = threading.Lock()
+        self._lease_ends = -math.inf
+
+    @property
+    def leased(self) -> bool:
+        """Return whether an order for extended margins is in force."""
+        return clock.monotonic() < self._lease_ends
+
+    def lease(self, seconds: float) -> None:
+        """Take an order for extended margins, or with 0 for nominal ones."""
+        if not self.governed:
+            raise BadInput("its margins are not governed, or it is in a dry run")
+        with self._lock:
+            history, now = self.history, clock.now()
+            if not seconds:
+                # A renewal that is on its way must not undo this order.
+                until = max(history.nominal_until, now + self._settings.hold_time)
+                self.history = dataclasses.replace(history, nominal_until=until)
+            elif now < history.waits_until:
+                raise BadInput("it stays at nominal margins for the time being")
+            self._lease_ends = clock.monotonic() + seconds
+
+    def forget_setbacks(self) -> None:
+        with self._lock:
+            self.history = MarginHistory(self.history.exposed)
+
+    def explain(self) -> dict[str, float | None]:
+        """Return what an operator needs to know about a governed host's margins."""
+        if not self._settings.governed:
+            return {}
+        until = self.history.waits_until
+        return {
+            "margin_setbacks": self.history.setbacks,
+            "nominal_until": until if clock.now() < until < math.inf else None,
+        }
 
     @property
     def mode(self) -> Margins:
@@ -52,22 +94,63 @@ class MarginController:
         self._known = Margins(word.lower())
         return None
 
-    def run(self, state: State) -> float | None:
-        """Switch to the margins for this state. Return the seconds to wait."""
+    def run(
+        self, state: State, save: Callable[[], None] = lambda: None
+    ) -> float | None:
+        """Switch to the margins for this state. Return the seconds to wait.
+
+        save() stores the history, or raises.
+        """
         if (commands := self._commands) is None:
             return None
+        if not self.governed:
+            return self._set(commands, state, self._settings, f"it is {state.title()}")
+        with self._lock:
+            history = margins.after_state(
+                self.history, state, clock.now(), self._settings
+            )
+            if state is not State.RELIABLE or clock.now() < history.waits_until:
+                self._lease_ends = -math.inf
+            wanted = self.leased
+            self.history = dataclasses.replace(
+                history, exposed=history.exposed or wanted
+            )
+        try:
+            if wanted and not (history.exposed and self._known is Margins.EXTENDED):
+                # The switch itself may crash the host, which must count as a setback.
+                save()
+            mode = Margins.EXTENDED if wanted else Margins.NOMINAL
+            why = f"it has {'an' if wanted else 'no'} order for extended margins"
+            pause = self._set(
+                commands,
+                state,
+                MarginSettings(mode, return_to_extended=True),
+                why if state is State.RELIABLE else f"it is {state.title()}",
+            )
+        finally:
+            self._note_reading()
+        left = self._lease_ends - clock.monotonic()
+        return min(pause, max(left, 0)) if wanted else pause
+
+    def _note_reading(self) -> None:
+        with self._lock:
+            self.history = margins.after_reading(
+                self.history, self._known, clock.now(), self._settings
+            )
+
+    def _set(
+        self, commands: Commands, state: State, settings: MarginSettings, cause: str
+    ) -> float:
         before, fault = self._known, self.read_back()
         if state is not State.RELIABLE and not self._dry_run:
-            self.retreated = self._settings.mode is Margins.EXTENDED
-        goal = margins.target_margins(
-            self._known, state, self.retreated, self._settings
-        )
+            self.retreated = settings.mode is Margins.EXTENDED
+        goal = margins.target_margins(self._known, state, self.retreated, settings)
         why = "its commands say so"
         if goal is not self._known and self._dry_run:
             self._report(Kind.DRY_RUN, f"would switch to {goal} margins", reason=state)
             return commands.read_interval
         if goal is not self._known:
-            why = f"it is {state.title()}"
+            why = cause
             fault = self._switch(commands, goal) or fault
         if self._known is not goal:
             mode = self._known or "extended, to be safe"

@@ -32,7 +32,7 @@ HALF_LIFE = 86400.0
 SPARE_ROOM = Reason("spare_room", "enough room stays free at nominal margins")
 RESERVE = Reason("nominal_reserve", "high priority needs more room at nominal margins")
 PROTECTED = Reason("high_priority", "it has a high-priority or an exempt server")
-UNFIT = Reason("unfit_host", "it is not Reliable, or is blind, suspect or not in use")
+UNFIT = Reason("unfit_host", "it is not Reliable, or is blind, suspect, hot or closed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,17 +134,18 @@ def decide(snapshot: Snapshot, settings: GovernorSettings) -> Decision:
 
     governed = [each for each in hosts if each.governed and not each.status.dry_run]
     governed.sort(key=room_per_saving)
-    switches, kept = [], []
+    # A host that is told to switch back may fail to, so no extension relies on it.
+    switches, kept, coming = [], [], 0.0
     for host in filter(_extended, governed):
         if reason := objection(host):
             switches.append(Switch(host.name, Margins.NOMINAL, reason))
-            room += rooms[host.name]
+            coming += rooms[host.name]
         else:
             kept.append(host)
-    while room < 1 and kept and rooms[kept[-1].name]:
+    while room + coming < 1 and kept and rooms[kept[-1].name]:
         host = kept.pop()
         switches.append(Switch(host.name, Margins.NOMINAL, RESERVE))
-        room += rooms[host.name]
+        coming += rooms[host.name]
     if snapshot.trouble:
         return Decision(switches, [])
 

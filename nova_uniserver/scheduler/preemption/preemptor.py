@@ -32,6 +32,7 @@ from nova_uniserver.scheduler.preemption.eviction import Eviction, EvictionFaile
 from nova_uniserver.scheduler.preemption.limits import Declined
 from nova_uniserver.scheduler.preemption.observation import HostReader, RoomRequest
 from nova_uniserver.scheduler.refusal import REFUSALS
+from nova_uniserver.scheduler.switch_back import SwitchBack
 
 # Seconds between two polls, and for which others wait while one request plans.
 _PAUSE, _PLANNING_TURN = 0.5, 60.0
@@ -56,6 +57,7 @@ class Preemptor:
         # Placement decides races. This only spares one worker's requests from them.
         self._planning = Turns(_PLANNING_TURN)
         self._outage = Outage(WHO, "make room", reason="preemption")
+        self.switch_back = SwitchBack(deps)
 
     def place(
         self,
@@ -173,6 +175,8 @@ class Preemptor:
                 eviction.undo()
             raise
         if isinstance(decision, NoPlan):
+            if self.switch_back.for_eviction(job.wanted, situation):
+                return None
             self._report_cap(job, decision.reason)
             raise Declined(decision.reason)
         assert isinstance(decision, Wait)

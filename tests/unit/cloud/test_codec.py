@@ -99,6 +99,14 @@ def test_a_summary_of_format_1_opens_whole():
         "reports_no_guests": False,
         "parts": [],
         "crash": "",
+        "can_shut_down": False,
+        "governed": False,
+        "margin_history": {
+            "exposed": False,
+            "setbacks": 0,
+            "recovering": False,
+            "nominal_until": 0,
+        },
     }
 
 

@@ -104,3 +104,44 @@ def test_a_dry_run_switches_nothing(knob, told):
 def test_a_missing_command_refuses_the_start(knob):
     with pytest.raises(BadInput, match="read_command: the command driver needs it"):
         margin_controller(knob, read_command="")
+
+
+def test_governed_margins_need_the_command_driver(knob):
+    with pytest.raises(BadInput, match="needs driver = command"):
+        margin_controller(knob, mode="governed", driver="static")
+
+
+def test_a_governed_host_stores_its_exposure_before_it_extends(knob):
+    knob.write_text("nominal")
+    host, saved = margin_controller(knob, mode="governed"), []
+    host.lease(600)
+    host.run(State.RELIABLE, lambda: saved.append((host.history, knob.read_text())))
+    assert [(past.exposed, then) for past, then in saved] == [(True, "nominal")]
+    assert host.mode == "extended"
+
+
+def test_a_governed_host_that_cannot_store_a_setback_stays_nominal(knob):
+    def save():
+        raise OSError("read-only")
+
+    knob.write_text("nominal")
+    host = margin_controller(knob, mode="governed")
+    host.lease(600)
+    for _ in range(2):
+        with pytest.raises(OSError, match="read-only"):
+            host.run(State.RELIABLE, save)
+    assert knob.read_text() == "nominal"
+
+
+def test_a_governed_hosts_retreat_ends_its_lease(knob):
+    knob.write_text("nominal")
+    host = margin_controller(knob, mode="governed", return_to_extended=True)
+    host.lease(600)
+    states = (State.RELIABLE, State.UNRELIABLE, State.RELIABLE)
+    assert modes(host, knob, *states) == ["extended", "nominal", "nominal"]
+    with pytest.raises(BadInput, match="stays at nominal"):
+        host.lease(600)
+    host.forget_setbacks()
+    assert modes(host, knob, State.RELIABLE) == ["nominal"]
+    host.lease(600)
+    assert modes(host, knob, State.RELIABLE) == ["extended"]
