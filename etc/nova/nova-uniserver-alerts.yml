@@ -168,8 +168,8 @@ groups:
 
       - alert: UniServerNeedsAttention
         expr: |
-          increase(uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|guest_down|eviction_failed|leftovers|margins_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"}[30m]) > 0
-          or (uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|guest_down|eviction_failed|leftovers|margins_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"} > 0
+          increase(uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|guest_down|eviction_failed|leftovers|margins_failed|parking_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"}[30m]) > 0
+          or (uniserver_events_total{kind=~"fenced|fence_device|fault|fleet_trouble|guest_down|eviction_failed|leftovers|margins_failed|parking_failed|part_warning|priority_rules|source_fault|state_lost|state_unsaved"} > 0
               unless uniserver_events_total offset 30m)
         labels: {severity: warning}
         annotations:

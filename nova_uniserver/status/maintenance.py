@@ -124,11 +124,11 @@ def end(
                 changes.append((Parking, host, None))
             elif isinstance(old, Maintenance) and old.roll == OWNER:
                 raise BadInput(
-                    f"host {host} is parked, or is being parked; run `power wake {host}`"
+                    f"host {host} is held by parking; run `power wake {host}`"
                 )
             else:
-                own = Maintenance(now, OWNER, renewed=now, roll=OWNER)
-                changes.append((Maintenance, host, own))
+                held = Maintenance(now, OWNER, renewed=now, roll=OWNER)
+                changes.append((Maintenance, host, held))
                 continue
         begun = isinstance(old, MaintenanceEnd) and (old.bring_back or old.cancelled)
         cancelled = begun and not bring_back

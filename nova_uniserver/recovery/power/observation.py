@@ -147,7 +147,7 @@ class FleetObserver:
         self._servers = {
             i: s for i, s in known.items() if s.host and s.state not in GONE
         }
-        self._updated, found = now, collections.defaultdict(list)
+        self._updated, found = now, collections.defaultdict[str, list[Server]](list)
         for each in self._servers.values():
             found[each.host or ""].append(each)
         return found

@@ -1,11 +1,14 @@
 """Hosts are parked and woken. The tests play their firmware while they wait."""
 
+from concurrent import futures
+
 import pytest
 
 from nova_uniserver.cloud.marks.parking import ParkingStage
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.cloud import merged
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.reporting.events import Kind
 from tests.functional.recovery.cluster import SOON_DOWN
 
@@ -176,3 +179,32 @@ def test_hosts_that_fail_or_are_held_and_the_end_of_parking(open_room):
     room.order("maintenance", "end", "b")
     room.until(lambda: not cluster.marks().parking, "the marks to go")
     assert not (room.off or cluster.marks().maintenance or cluster.fences())
+
+
+def test_a_roll_wakes_a_spare_and_a_host_that_dies_while_emptied_is_fenced(
+    open_room, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    room = open_room("abc")
+    cluster = room.cluster
+    server = cluster.boot(3, 2, host="a")
+    cluster.rack("rolled", "c")
+    cluster.watch(ONLY_SPARES)
+    room.order("power", "park", "c")
+    room.await_parked("c")
+
+    roll = "maintenance", "roll", "--aggregate", "rolled", "--exec", "true"
+    with futures.ThreadPoolExecutor() as pool:
+        done = pool.submit(room.order, *roll, "--no-reboot", "--timeout", "50s")
+        room.until(done.done, "the roll")
+        done.result()
+    assert cluster.marks().parking_orders["c"].spare
+
+    # No server leaves, so that the host dies with one.
+    monkeypatch.setattr(Drains, "_drain", lambda *_: None)
+    room.order("power", "park", "a")
+    room.until(lambda: room.stages() == {"a": ParkingStage.EMPTYING}, "a's emptying")
+    cluster.die("a")
+    cluster.await_evacuation(server)
+    assert cluster.fences() == {"a": 1}
+    assert not (room.stages() or cluster.marks().maintenance)
