@@ -24,7 +24,7 @@ _LEAST_TIME = 10.0
 
 def wanted(options: cfg.ConfigOpts) -> bool:
     """Return whether the operator has turned on anything that saves or reads power."""
-    groups = (conf.power.GROUP,)
+    groups = (conf.power.GROUP, conf.governor.GROUP)
     metered = conf.meters.settings(options).enabled
     return metered or any(options[each].enabled for each in groups)
 
