@@ -8,6 +8,7 @@ from oslo_config import cfg
 from nova_uniserver import conf
 from nova_uniserver.conf.simulation import Assumptions
 from nova_uniserver.policy.health.injection import InjectionRule
+from nova_uniserver.policy.health.margins import MarginSettings
 from nova_uniserver.policy.health.model import HealthSettings
 from nova_uniserver.policy.power.energy import PowerModel
 from nova_uniserver.policy.power.governor import GovernorSettings
@@ -38,6 +39,7 @@ class Settings:
     quarantine_time: float
     parking: ParkingSettings
     governor: GovernorSettings
+    margins: MarginSettings
     power: PowerModel
     #: Whether hosts can switch their margins, and whether they switch back.
     retreat: bool
@@ -61,7 +63,8 @@ class Settings:
             guards=conf.fencing.settings(options).guards,
             quarantine_time=options.uniserver_fencing.quarantine_time,
             parking=conf.power.settings(options),
-            governor=GovernorSettings(),
+            governor=conf.governor.settings(options),
+            margins=conf.margins.settings(options),
             power=conf.power.model(options),
             retreat=options.uniserver_margins.driver != "static",
             return_to_extended=options.uniserver_margins.return_to_extended,

@@ -5,7 +5,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from nova_uniserver.policy.health.margins import Margins
+from nova_uniserver.policy.health import margins
+from nova_uniserver.policy.health.margins import MarginHistory, Margins
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.power import energy, governor
 from nova_uniserver.policy.power.parking import Shortage, Stage
@@ -72,7 +73,7 @@ class PowerTrial(Trial):
         self.cloud.on_shelve = self._shelved
         self._forecast = governor.Forecast()
         self._boots = collections.Counter[SimulatedHost]()
-        self._nominal_until: dict[SimulatedHost, float] = {}
+        self._histories = dict.fromkeys(self.cloud.hosts, MarginHistory())
         #: What each host draws, and since when.
         self._meters = dict.fromkeys(self.cloud.hosts, (settings.power.idle_watts, 0.0))
         self._kwh = 0.0
@@ -132,13 +133,13 @@ class PowerTrial(Trial):
             {"VCPU": host.free},
             protected=protected,
             saving=CORES - host.free,
-            nominal_until=self._nominal_until.get(host, 0),
+            nominal_until=self._histories[host].waits_until,
             usable=not host.closed,
         )
 
-    def _switch(self, name: str, margins: Margins) -> None:
+    def _switch(self, name: str, wanted: Margins) -> None:
         host = self.cloud.hosts[int(name)]
-        host.margins = margins
+        host.margins = wanted
         self.cloud.changed(host)
 
     def _boot(self, request: BootRequest) -> None:
@@ -196,6 +197,12 @@ class PowerTrial(Trial):
         super()._changed(host)
         self._parking.stale.add(host)
         self._meter(host)
+        if self._governs:
+            now, rules = self.cloud.env.now, self._settings.margins
+            past = margins.after_state(self._histories[host], host.state, now, rules)
+            self._histories[host] = margins.after_reading(
+                past, host.margins, now, rules
+            )
 
     def _meter(self, host: SimulatedHost) -> None:
         model, now = self._settings.power, self.cloud.env.now
