@@ -153,7 +153,7 @@ class FleetObserver:
         return found
 
     def _hard_groups(self) -> dict[str, ServerGroup]:
-        found = {}
+        found: dict[str, ServerGroup] = {}
         for view in self.compute.server_groups():
             if view["policy"] in ("affinity", "anti-affinity"):
                 most = int(view["rules"].get("max_server_per_host", 1))
