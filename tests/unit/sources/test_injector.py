@@ -56,7 +56,7 @@ def test_one_value_is_taken_per_interval(tmp_path: Path) -> None:
     host = Host(tmp_path, [1, 0, 1, 1])
     assert host.poll(9, 10, 19, 20, 31, 39, 40) == [0, 1, 0, 0, 1, 0, 1]
     (total,) = host.source.totals()
-    assert dataclasses.astuple(total) == ("memory", "corrected", 3, "")
+    assert dataclasses.astuple(total) == ("memory", "corrected", 3, "", None)
 
 
 def test_threshold_follows_the_margins_of_the_moment(tmp_path: Path) -> None:
