@@ -1,4 +1,7 @@
-"""Prints notifications until one names a failing part. Takes a nova.conf."""
+"""Prints notifications until one names a failing part. Takes a nova.conf and a host.
+
+The queue also holds the notifications of earlier tests.
+"""
 
 import json
 import os
@@ -12,7 +15,7 @@ from oslo_config import cfg
 class Endpoint:
     def info(self, context, publisher, event_type, payload, metadata):
         print(json.dumps([publisher, event_type, payload]), flush=True)
-        if event_type == "uniserver.failing_part":
+        if event_type == "uniserver.failing_part" and publisher.endswith(sys.argv[2]):
             os._exit(0)
 
     error = info

@@ -49,7 +49,7 @@ def test_errors_in_an_edac_tree_move_the_guest_and_name_the_dimm(site):
         sysfs.write(f"mc/mc0/{name}", 5_000_100)
 
     site.await_rescue(server, "host1", before)
-    heard = host.output([sys.executable, HERE / "listener.py", files[0]])
+    heard = host.output([sys.executable, HERE / "listener.py", files[0], "host1"])
     publisher, _, payload = json.loads(heard.splitlines()[-1])
     assert publisher == "nova-uniserver-compute:host1"
     assert payload["nova_object.data"]["facts"] == {"part": LABEL}
