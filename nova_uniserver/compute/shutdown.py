@@ -1,5 +1,7 @@
 """Shuts the host down when it is parked, unless it has or expects a server."""
 
+import signal
+
 from nova_uniserver import programs
 from nova_uniserver.compute.collaborator import Collaborator
 from nova_uniserver.compute.migration import allocations
@@ -8,11 +10,16 @@ from nova_uniserver.reporting.events import Kind
 
 # Seconds. The answer must reach the sender before Nova stops waiting for it.
 _TIMEOUT = 30.0
+# A shutdown may end the command that has begun it. A shell reports that as 143.
+_BEGUN = 0, -signal.SIGTERM, 128 + signal.SIGTERM
 
 
 class Shutdown(Collaborator):
     def run(self) -> None:
-        """Begin the shutdown, or raise BadInput with the reason not to."""
+        """Begin the shutdown, or raise BadInput with the reason not to.
+
+        A refusal returns the host to service, so none is given once it may go down.
+        """
         agent, command = self._manager.agent, self._settings.shutdown_command
         assert agent is not None
         if self._executor.dry_run:
@@ -24,7 +31,7 @@ class Shutdown(Collaborator):
             agent.expect_shutdown(True)
             self._require_empty()
             done = programs.run(command, _TIMEOUT)
-            if done and done.returncode:
+            if done and done.returncode not in _BEGUN:
                 words = done.stderr.strip()[-200:] or "no message"
                 raise BadInput(
                     f"shutdown_command exits with {done.returncode}: {words}"
@@ -34,8 +41,6 @@ class Shutdown(Collaborator):
             if isinstance(error, BadInput):
                 raise
             raise BadInput(f"it cannot begin its shutdown: {error}") from error
-        if done is None:
-            raise BadInput(f"shutdown_command gave no answer in {_TIMEOUT:g} s")
         self._executor.report(
             Kind.MAINTENANCE, "shuts itself down, as ordered", reason="host_shutdown"
         )
