@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nova_uniserver import conf
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks.parking import ParkingStage
+from nova_uniserver.cloud.marks.parking import Parking, ParkingStage
 from nova_uniserver.cloud.marks.power import PowerStore
 from nova_uniserver.cloud.placement import PlacementApi, Usage
 from nova_uniserver.policy.health.margins import Margins
@@ -100,7 +100,7 @@ def savings_of(
     """Return what each host saves that is parked, or runs at extended margins."""
     found = {}
     for name, host in fleet.items():
-        if (mark := host.parking) and mark.stage is ParkingStage.PARKED:
+        if (mark := host.parking) and _is_off(mark):
             found[name] = savings.of_parking(
                 meters.get(name, Meter()), model, mark.since
             )
@@ -158,12 +158,17 @@ def gauges(overview: FleetOverview) -> Iterator[Gauge]:
         )
 
 
+def _is_off(mark: Parking) -> bool:
+    """Return whether the host is parked. One that has not woken may be switched on."""
+    return mark.stage is ParkingStage.PARKED and not mark.overdue
+
+
 def _basis(*, measured: bool) -> str:
     return MEASURED if measured else ESTIMATED
 
 
 def _estimate(host: HostOverview, load: float, model: PowerModel) -> float | None:
-    if host.parking and host.parking.stage is ParkingStage.PARKED:
+    if host.parking and _is_off(host.parking):
         return model.parked_watts
     return model.watts(load, host.status.margins) if host.alive else None
 

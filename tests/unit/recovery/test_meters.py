@@ -2,11 +2,13 @@
 
 import dataclasses
 import random
+import types
 
 import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.cloud.marks import power
+from nova_uniserver.cloud.marks.parking import Parking, ParkingStage
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.power import meters, savings
 from nova_uniserver.policy.power.energy import PowerModel
@@ -20,6 +22,7 @@ from nova_uniserver.policy.power.meters import (
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.recovery.power import bmcs
+from nova_uniserver.status.power import savings_of
 from tests import redfish_server
 from tests.redfish_server import PASSWORD, link
 
@@ -210,3 +213,13 @@ def test_a_limit_that_could_not_work_is_refused(tmp_path, text):
     path.write_text(f"[uniserver_meters]\nmax_inlet_temperature = {text}\n")
     with pytest.raises(BadInput, match="max_inlet_temperature"):
         conf.meters.settings(conf.load([str(path)]))
+
+
+def test_a_host_that_has_not_woken_saves_nothing():
+    fleet = {
+        name: types.SimpleNamespace(
+            alive=False, parking=Parking(ParkingStage.PARKED, overdue=overdue)
+        )
+        for name, overdue in (("off", False), ("not woken", True))
+    }
+    assert set(savings_of(fleet, {}, {}, MODEL, 0)) == {"off"}
