@@ -312,15 +312,16 @@ class Roll:
             for host in waiting
             if host in seen
             and seen[host].held_by_parking
-            and not seen[host].paused_until
+            and not (seen[host].paused_until or seen[host].service.disabled_by_operator)
         ]
-        for host in parked[:1]:
+        for host in parked:
             if host not in self._woken:
                 seconds = min(max(timeout, 60), controls.LONGEST)
                 parking.wake(self._api, [host], seconds, keep_spares=True)
                 self._woken[host] = clock.monotonic()
                 self._say(f"{host}: it is parked, and is woken for its turn")
-            return clock.monotonic() - self._woken[host] < timeout
+            if clock.monotonic() - self._woken[host] < timeout:
+                return True
         return False
 
     def _at_once(self, out: list[str], ready: list[str]) -> int:
