@@ -1,4 +1,4 @@
-"""A Redfish BMC for each host, with as much of the protocol as a fence agent uses.
+"""A Redfish BMC for each host, with as much of the protocol as we use.
 
 It runs on the control node, and reaches each host through its power switch alone.
 """
@@ -19,7 +19,10 @@ from tools.labcloud.plan import CONTROL, HOME, Plan
 USER, SYSTEM = "fence", "/redfish/v1/Systems/1"
 CERTIFICATE = HOME / CONTROL / "bmc.pem"
 _RESET = f"{SYSTEM}/Actions/ComputerSystem.Reset"
+_CHASSIS = "/redfish/v1/Chassis/1"
+_POWER, _THERMAL = f"{_CHASSIS}/Power", f"{_CHASSIS}/Thermal"
 _FIRST_PORT = 8001
+_WATTS_ON, _WATTS_OFF, _CELSIUS = 180, 10, 22.0
 
 
 class Bmc:
@@ -30,6 +33,12 @@ class Bmc:
         self.dead, self.lying = HOME / host / "bmc-dead", HOME / host / "bmc-lying"
         #: While it exists the host has power, although it runs nothing.
         self.rebooting = HOME / host / "bmc-rebooting"
+        #: It has been switched on, and firmware.py has yet to boot it.
+        self.starting = HOME / host / "bmc-starting"
+        #: If it exists, it holds the inlet's degrees Celsius.
+        self.inlet = HOME / host / "bmc-inlet"
+        self._wakes = HOME / host / "bmc-wakes.log"
+        self._shutdowns = HOME / host / "shutdowns.log"
         self._cuts, self._readings = (
             HOME / host / "bmc.log",
             HOME / host / "bmc-reads.log",
@@ -39,45 +48,90 @@ class Bmc:
 
     def cuts(self) -> list[float]:
         """Return the times at which it was told to cut the power, and did."""
-        return _times(self._cuts)
+        return times(self._cuts)
 
     def readings(self) -> list[float]:
         """Return the times at which it was asked for the power."""
-        return _times(self._readings)
+        return times(self._readings)
+
+    def wakes(self) -> list[float]:
+        """Return the times at which it switched the host on."""
+        return times(self._wakes)
+
+    def shutdowns(self) -> list[float]:
+        """Return the times at which the host began to shut itself down."""
+        return times(self._shutdowns)
+
+    def note_shutdown(self) -> None:
+        note_time(self._shutdowns)
 
     def power(self) -> str:
-        _note_time(self._readings)
+        note_time(self._readings)
         pretends = self._pretends and self.lying.exists()
-        on = self.rebooting.exists() or node.has_power(self.host)
-        return "On" if on and not pretends else "Off"
+        return "On" if self._is_on() and not pretends else "Off"
+
+    def watts(self) -> int:
+        return _WATTS_ON if self._is_on() else _WATTS_OFF
+
+    def celsius(self) -> float:
+        return float(self.inlet.read_text()) if self.inlet.exists() else _CELSIUS
+
+    def switch_on(self) -> None:
+        self._pretends = False
+        if not self._is_on():
+            note_time(self._wakes)
+            self.starting.touch()
 
     def force_off(self) -> None:
         self._pretends = self.lying.exists()
         if not self._pretends:
             self.rebooting.unlink(missing_ok=True)
+            self.starting.unlink(missing_ok=True)
             # The cables go first, so that nothing says goodbye.
             for port in self._ports:
                 subprocess.run(["ip", "link", "delete", port], check=False)
-            _note_time(self._cuts)
+            note_time(self._cuts)
             node.cut_power(self.host)
 
+    def _is_on(self) -> bool:
+        booting = self.starting.exists() or self.rebooting.exists()
+        return booting or node.has_power(self.host)
 
-def _note_time(log: Path) -> None:
+
+def note_time(log: Path) -> None:
     with log.open("a") as file:
         file.write(f"{time.time()}\n")
 
 
-def _times(log: Path) -> list[float]:
+def times(log: Path) -> list[float]:
     return [float(each) for each in log.read_text().split()] if log.exists() else []
+
+
+def _link(path: str) -> dict[str, str]:
+    return {"@odata.id": path}
 
 
 class _Handler(server.BaseHTTPRequestHandler):
     bmc: Bmc
 
     def do_GET(self) -> None:
-        if self._admitted(SYSTEM):
-            actions = {"#ComputerSystem.Reset": {"target": _RESET}}
-            self._answer(HTTPStatus.OK, PowerState=self.bmc.power(), Actions=actions)
+        if not self._admitted(SYSTEM, _CHASSIS, _POWER, _THERMAL):
+            return
+        if self.path == SYSTEM:
+            self._answer(
+                HTTPStatus.OK,
+                PowerState=self.bmc.power(),
+                Actions={"#ComputerSystem.Reset": {"target": _RESET}},
+                Links={"Chassis": [_link(_CHASSIS)]},
+            )
+        elif self.path == _CHASSIS:
+            self._answer(HTTPStatus.OK, Power=_link(_POWER), Thermal=_link(_THERMAL))
+        elif self.path == _POWER:
+            control = {"PowerConsumedWatts": self.bmc.watts()}
+            self._answer(HTTPStatus.OK, PowerControl=[control])
+        else:
+            sensor = {"Name": "Inlet Temp", "ReadingCelsius": self.bmc.celsius()}
+            self._answer(HTTPStatus.OK, Temperatures=[sensor])
 
     def do_POST(self) -> None:
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -86,17 +140,20 @@ class _Handler(server.BaseHTTPRequestHandler):
         if json.loads(body) == {"ResetType": "ForceOff"}:
             self.bmc.force_off()
             self._answer(HTTPStatus.OK)
+        elif json.loads(body) == {"ResetType": "On"}:
+            self.bmc.switch_on()
+            self._answer(HTTPStatus.OK)
         else:
             self._answer(HTTPStatus.BAD_REQUEST)
 
-    def _admitted(self, path: str) -> bool:
+    def _admitted(self, *paths: str) -> bool:
         login = base64.b64encode(f"{USER}:{self.bmc.password}".encode()).decode()
         if self.bmc.dead.exists():
             # Until the caller gives up.
             self.rfile.read()
         elif self.headers["Authorization"] != f"Basic {login}":
             self._answer(HTTPStatus.UNAUTHORIZED)
-        elif self.path != path:
+        elif self.path not in paths:
             self._answer(HTTPStatus.NOT_FOUND)
         else:
             return True

@@ -55,9 +55,11 @@ class Client:
     def create(self, service: str, path: str, kind: str, **fields: Any) -> Any:
         return self.call(service, "POST", path, {kind: fields})[kind]
 
-    def add_flavor(self, name: str, priority: int | None, vcpus: int, ram: int) -> None:
+    def add_flavor(
+        self, name: str, priority: int | None, vcpus: int, ram: int, disk: int = 1
+    ) -> None:
         """Create a flavor whose name is also its id."""
-        sizes = {"vcpus": vcpus, "ram": ram, "disk": 1}
+        sizes = {"vcpus": vcpus, "ram": ram, "disk": disk}
         self.create("compute", "/flavors", "flavor", id=name, name=name, **sizes)
         if priority is not None:
             specs = {"extra_specs": {"uniserver:priority": str(priority)}}

@@ -1,13 +1,17 @@
 """A compute host of the lab."""
 
+import contextlib
+import fcntl
 import json
+import shlex
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
 from tools.labcloud import configs, control, guest, switches, units
-from tools.labcloud.bmc import Bmc
+from tools.labcloud.bmc import Bmc, note_time, times
 from tools.labcloud.ceph_profile import ceph, network, ssh
 from tools.labcloud.ceph_profile import options as ceph_options
 from tools.labcloud.node import ENVIRONMENT, Node
@@ -52,6 +56,26 @@ class Host(Node):
         #: Read after the lab's own nova.conf, and kept over a reboot.
         self.overrides = self.home / "overrides.conf"
         self.state_file = self.home / "state" / "uniserver" / f"{name}.json"
+        #: Its shutdown_command creates the first, which firmware.py renames.
+        self.shutdown_request = self.home / "shutdown-request"
+        self.parked_mark = self.home / "parked"
+        self._boots = self.home / "boots.log"
+
+    @property
+    def parked(self) -> bool:
+        """Whether it has run its shutdown_command, and has not booted since."""
+        return self.shutdown_request.exists() or self.parked_mark.exists()
+
+    def boots(self) -> list[float]:
+        """Return the times of each `boot`."""
+        return times(self._boots)
+
+    @contextlib.contextmanager
+    def switching(self) -> Iterator[None]:
+        """Wait until nobody else boots it or shuts it down, and keep them out."""
+        with (self.home / "switching.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
 
     def boot(self, *, local_disks: bool = False) -> None:
         """Start all but the compute service and Neutron's agent."""
@@ -59,7 +83,10 @@ class Host(Node):
             raise LabError(f"{self.name} is on already")
         self.bmc.dead.unlink(missing_ok=True)
         self.bmc.rebooting.unlink(missing_ok=True)
+        self.shutdown_request.unlink(missing_ok=True)
+        self.parked_mark.unlink(missing_ok=True)
         self.power_on()
+        note_time(self._boots)
         self._start_system(local_disks=local_disks)
 
     def kill(self) -> None:
@@ -315,6 +342,9 @@ class Host(Node):
             else {"poll_interval": 1},
             # The machine's own hardware is no part of the lab.
             "uniserver_sources": {"enabled": ""},
+            "uniserver_power": {
+                "shutdown_command": shlex.join(["touch", str(self.shutdown_request)])
+            },
             "uniserver_pages": {"max_pages": 0},
             "uniserver_injector": {
                 "enabled": True,

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from tools.labcloud import node, population, release
+from tools.labcloud import firmware, node, population, release
 from tools.labcloud.ceph_profile import ceph, ssh
 from tools.labcloud.control import RECOVERY, Control, in_parallel
 from tools.labcloud.host import Host
@@ -61,6 +61,13 @@ def running(
 
 def down() -> None:
     """Power the lab off: hosts first, because their disks are on the control node."""
+    _power_off()
+    firmware.stop()
+    # It may just have booted a host.
+    _power_off()
+
+
+def _power_off() -> None:
     for name in sorted(node.running(), key=lambda name: name == CONTROL):
         Node(name).power_off()
 
@@ -144,6 +151,7 @@ def _start(plan: Plan, options: Options, by_host: Mapping[str, Options]) -> None
         *(host.start_service for host in hosts),
     )
     control.discover_hosts()
+    firmware.start()
     plan.ready = True
     plan.save()
     say("the lab is up")
