@@ -86,6 +86,11 @@ def main() -> int:
         action="store_true",
         help="let the BMCs only pretend, to see that the checker notices",
     )
+    options["chaos"](
+        "--parking",
+        action="store_true",
+        help="let idle hosts be parked and woken during the faults",
+    )
     options["experiment"](
         "--speed",
         type=int,

@@ -15,6 +15,7 @@ from keystoneauth1.exceptions import ClientException, Conflict
 from tools.benchmarks import moments, recovery, restart_audit
 from tools.benchmarks.boot_watch import BootWatch
 from tools.benchmarks.chaos_guests import CountingGuests, Guests, Harm, LinuxGuests
+from tools.benchmarks.chaos_parking import Parking
 from tools.benchmarks.faults import Faults, guests_on, mend
 from tools.benchmarks.guest_faults import PATIENCE, GuestFaults
 from tools.benchmarks.qemu_watch import QemuWatch
@@ -50,6 +51,8 @@ _OF_THE_CONTROL_PLANE = (
 # Seconds between two faults, the most that one lasts, and the time to heal at the end.
 GAP, DURATION, HEALING = (1, 12), (30, 70), 400
 _HOSTS_AT_ONCE, _LOOK = 2, 4
+# With parking, the faults wait this many seconds for a parked host after so many.
+_LULL, _FAULTS_PER_LULL = 120, 6
 _OPTIONS: Options = {
     "DEFAULT": {
         "report_interval": 2,
@@ -90,6 +93,7 @@ def run(
     lying_fence: bool,
     sabotage: bool,
     profile: str,
+    parking: bool,
 ) -> dict[str, Any]:
     """Random faults hit real guests, and a checker counts the harm."""
     began, plan = time.monotonic(), Plan.new(HOSTS, ceph=profile == "ceph")
@@ -102,7 +106,7 @@ def run(
     with lab.running(plan, _OPTIONS), ConsoleWatch() as consoles:
         guests = LinuxGuests(plan, consoles) if plan.ceph else CountingGuests(plan)
         with BootWatch(guests.ids, guests.output) as boots:
-            result = _Storm(plan, guests, boots, chance).run(
+            result = _Storm(plan, guests, boots, chance, parking).run(
                 kinds, lying_fence, sabotage
             )
         if isinstance(guests, LinuxGuests):
@@ -123,7 +127,12 @@ def draw(deck: Sequence[str], count: int, chance: random.Random) -> list[str]:
 
 class _Storm:
     def __init__(
-        self, plan: Plan, guests: Guests, boots: BootWatch, chance: random.Random
+        self,
+        plan: Plan,
+        guests: Guests,
+        boots: BootWatch,
+        chance: random.Random,
+        parking: bool,
     ) -> None:
         self._guests, self._boots = guests, boots
         self._chance, self._say = chance, lab.progress()
@@ -131,31 +140,50 @@ class _Storm:
         self._hosts = [Host(plan, name) for name in plan.hosts]
         self._faults = Faults(self._admin, self._control)
         self._guest_faults = GuestFaults(self._admin, boots)
+        self._parking = Parking(self._control, self._hosts) if parking else None
         #: By host, or None for the control plane.
         self._running: dict[str | None, futures.Future[None]] = {}
 
     def run(self, kinds: list[str], lying: bool, sabotage: bool) -> dict[str, Any]:
-        with QemuWatch(self._guests.ids) as watch, futures.ThreadPoolExecutor() as pool:
+        parking, cycles = self._parking, dict[str, int]()
+        with (
+            QemuWatch(self._guests.ids) as watch,
+            parking.watching() if parking else contextlib.nullcontext(),
+            futures.ThreadPoolExecutor() as pool,
+        ):
             if any(self._await_health(watch, HEALING).values()):
                 raise LabError("the guests are not well before the first fault")
             plan = self._control.plan
             recovery.await_trust(self._admin, plan.hosts, 2 if plan.ceph else 1)
             for host in self._hosts if lying else ():
                 host.bmc.lying.touch()
+            if parking:
+                parking.turn(on=True)
+                until(self._one_is_parked, "a host to be parked", HEALING)
             for number, kind in enumerate(kinds, 1):
+                if parking and not number % _FAULTS_PER_LULL:
+                    self._lull()
                 self._say(f"fault {number}: {self._begin(kind, pool)}")
                 time.sleep(self._chance.uniform(*GAP))
             self._say("healing")
             until(lambda: not self._busy(), "the last faults", timeout=900)
+            cycles = parking.counts() if parking else cycles
             harm = self._await_health(watch, 0 if lying else HEALING)
+            if parking:
+                # The product must then wake each host that it has parked.
+                parking.turn(on=False)
             if not lying:
                 until(self._all_released, "each host to rejoin")
+                if parking and not any(harm.values()):
+                    harm = self._await_health(watch, HEALING)
             if sabotage and isinstance(self._guests, LinuxGuests):
                 if any(_joined(harm, self._guests.lasting_harm()).values()):
                     raise LabError("the guests are not well before the sabotage")
                 self._guests.sabotage()
                 harm = self._await_health(watch, 0)
         harm = _joined(harm, self._guests.lasting_harm()) | self._wrong_restarts()
+        if parking:
+            harm["parked_hosts_fenced"] = parking.fenced()
         for name, found in harm.items():
             for each in list(found)[:10]:
                 self._say(f"{name}: {each}")
@@ -167,6 +195,7 @@ class _Storm:
             "hosts_recovered": len(recovered),
             "recovered_after": collections.Counter(sorted(recovered)),
             "restarts": sum(len(self._boots.boots(e)[1:]) for e in self._guests.ids),
+            **cycles,
             "double_runs": len(watch.twice),
             "healthy_hosts_fenced": self._healthy_hosts_fenced(),
             **{name: len(found) for name, found in harm.items()},
@@ -184,16 +213,39 @@ class _Storm:
         if kind in GUEST_FAULTS:
             what = f"a running guest for {kind}"
             return until(lambda: self._hit_guest(kind, pick, pool), what, HEALING, 1)
-        # An empty host has nothing to lose.
-        choices = [host for host in self._free() if guests_on(host)] or self._free()
+        if self._parking and kind == "clean_reboot":
+            self._await_control_plane()
+        choices = until(self._targets, f"a host for {kind}", timeout=900)
         host = choices[int(pick * len(choices))]
         mend(host)
         if kind == "clean_reboot":
             self._announce_stop(host)
+        if host.parked:
+            return self._begin(kind, pool)
         self._running[host.name] = pool.submit(
             getattr(self._faults, kind), host, seconds
         )
         return f"{kind} on {host.name}"
+
+    def _targets(self) -> list[Host]:
+        """An empty host has nothing to lose, and with parking may be shutting down."""
+        free = self._free()
+        found = [host for host in free if guests_on(host)]
+        if found or not self._parking:
+            return found or free
+        self._mend_hosts(free)
+        return []
+
+    def _one_is_parked(self) -> bool:
+        self._mend_hosts(self._free())
+        return any(host.parked and not host.on for host in self._hosts)
+
+    def _lull(self) -> None:
+        """Let a host be parked, which an unbroken run of faults would prevent."""
+        deadline = time.monotonic() + _LULL
+        until(
+            lambda: self._one_is_parked() or time.monotonic() > deadline, "a lull", 900
+        )
 
     def _hit_guest(self, kind: str, pick: float, pool: futures.Executor) -> str | None:
         """Hit a guest if one runs. Its host has no other fault until it is back."""
@@ -263,7 +315,9 @@ class _Storm:
     def _all_released(self) -> bool:
         self._mend_hosts(self._hosts)
         services = (self._admin.service(host.name) for host in self._hosts)
-        return all(each["state"] == "up" for each in services)
+        # Nova counts a host as up for a minute after its shutdown.
+        parked = any(host.parked for host in self._hosts)
+        return not parked and all(each["state"] == "up" for each in services)
 
     def _lost(self, servers: list[str], watch: QemuWatch) -> set[str]:
         """Those that are not ACTIVE, or do not run on the host that Nova names."""

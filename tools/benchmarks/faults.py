@@ -200,7 +200,16 @@ def guests_on(host: Host) -> set[str]:
 
 
 def mend(host: Host) -> None:
-    """Switch it on and start its service, again if a fence undoes that."""
+    """Switch it on and start its service, again if a fence undoes that.
+
+    A host that has shut itself down stays off, because the product must wake it.
+    """
+    with host.switching():
+        if not host.parked:
+            _start(host)
+
+
+def _start(host: Host) -> None:
     for tries_left in reversed(range(8)):
         try:
             if not host.on:
