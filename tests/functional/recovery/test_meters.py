@@ -11,6 +11,7 @@ from nova_uniserver.cloud.marks.power import PowerStore
 from nova_uniserver.demo import fake_bmc
 from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.scheduling import refusals
+from nova_uniserver.recovery.power.parking import Parker
 from nova_uniserver.reporting.events import Kind
 from nova_uniserver.status import power
 from nova_uniserver.status.overview import FleetOverview
@@ -89,7 +90,11 @@ def test_a_hot_host_takes_only_a_rescue_that_has_no_other_room(open_cloud, bmc):
     assert cluster.host(last) == "b"
 
 
-def test_the_energy_saved_outlasts_the_service_and_counts_once(open_cloud, bmc):
+def test_the_energy_saved_outlasts_the_service_and_counts_once(
+    open_cloud, bmc, monkeypatch
+):
+    # The test writes the parking mark, and parking must not change it.
+    monkeypatch.setattr(Parker, "has_work", lambda *_: False)
     cluster = open_cloud(2)
     store, given = PowerStore(cluster.admin), options(cluster, bmc, "b")
     bmc.system("b", watts=3620)
