@@ -66,14 +66,22 @@ class _MarginsCommand(output.Table):
         usual = Path(options.uniserver_margins.progress_file)
         path = parsed_args.progress_file or usual
         with guards.guarded() as guard:
-            run = procedure.Procedure(
-                self._progress(parsed_args, path, progress_file.load(path)),
-                path,
-                _command("--set-command", parsed_args.set_command),
-                _workloads(parsed_args.workload),
-                conf.sources.settings(options),
-                guard,
-            )
+            stored = progress_file.load(path)
+            try:
+                run = procedure.Procedure(
+                    self._progress(parsed_args, path, stored),
+                    path,
+                    _command("--set-command", parsed_args.set_command),
+                    _workloads(parsed_args.workload),
+                    conf.sources.settings(options),
+                    guard,
+                )
+            except BadInput as error:
+                if stored and stored.testing:
+                    raise BadInput(
+                        f"{error}. The last run died, so the voltage may still be low"
+                    ) from None
+                raise
             rows = self._run(parsed_args, run)
         if path.resolve() != usual.resolve():
             LOG.info(
@@ -172,6 +180,7 @@ class Validate(_MarginsCommand):
             set_command=_digest([_command("--set-command", given.set_command)]),
         )
         _check_same(path, stored, wanted)
+        _seconds(given.duration)
         return stored
 
     def _run(self, given: argparse.Namespace, run: "Procedure") -> output.Rows:
@@ -214,12 +223,9 @@ def _check_same(path: Path, stored: Progress, wanted: Progress) -> None:
 
     before, now = options(stored), options(wanted)
     if changed := [name for name in now if now[name] != before[name]]:
-        low = " Its run has died, so the voltage may still be low." * bool(
-            stored.testing
-        )
         raise BadInput(
             f"{path} was written with another {' and '.join(changed)}, and is left as "
-            f"it is.{low} Give the same arguments, or name another --progress-file"
+            "it is. Give the same arguments, or name another --progress-file"
         )
 
 

@@ -138,6 +138,16 @@ def test_a_kill_at_each_failing_level_counts_as_its_failure(chip):
     assert chip.is_nominal
 
 
+def test_each_refusal_after_a_kill_says_that_the_voltage_may_be_low(chip):
+    chip.build(ONE, below="kill -KILL $PPID")
+    chip.spawn()
+    for word in "--step=5", "--floor=870", "--workload=no-such-program":
+        assert "may still be low" in refusal(chip.run(word))
+    assert "may still be low" in refusal(chip.validate(1))
+    assert extended(chip.run()) == [860]
+    assert "may still be low" not in refusal(chip.run("--step=5"))
+
+
 def test_the_level_is_on_record_before_it_is_set(chip):
     chip.regulator(f"cp {chip.progress} at-$2")
     chip.run()
