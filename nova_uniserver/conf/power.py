@@ -63,7 +63,7 @@ OPTS = [
         "Seconds after which a host that is still not empty returns to service.",
     ),
     number(
-        "shutdown_timeout",
+        "off_timeout",
         600,
         (0.01, DAY),
         "Seconds that a host may take from the request to shut down until it is off.",

@@ -21,7 +21,7 @@ _OPTIONS: Options = {
         "min_on_time": 10,
         "max_cycles_per_day": 1000,
         "empty_timeout": 90,
-        "shutdown_timeout": 90,
+        "off_timeout": 90,
         "wake_timeout": 180,
         "retry_interval": 15,
         "wake_test_interval": 90,

@@ -23,7 +23,7 @@ _FAILED = Reason("parking_host_failed", "it has failed")
 @dataclasses.dataclass(frozen=True)
 class CycleSettings:
     enabled: bool
-    shutdown_timeout: float
+    off_timeout: float
     wake_timeout: float
     retry_interval: float
     wake_priority: int
@@ -144,7 +144,7 @@ def _why_needed(host: HostCycle, settings: CycleSettings) -> Reason | None:
 def _while_shutting_down(
     host: HostCycle, settings: CycleSettings
 ) -> CycleAction | None:
-    timeout = settings.shutdown_timeout
+    timeout = settings.off_timeout
     if host.late:
         if host.reads_off:
             return CycleAction(CycleStep.PARK, Reason("parked", "its power reads off"))

@@ -160,7 +160,7 @@ def test_hosts_that_fail_or_are_held_and_the_end_of_parking(open_room):
     room = open_room("abcd")
     cluster = room.cluster
     room.deaf.add("d")
-    cluster.watch(merged(ONLY_SPARES, {"uniserver_power": {"shutdown_timeout": 12}}))
+    cluster.watch(merged(ONLY_SPARES, {"uniserver_power": {"off_timeout": 12}}))
     room.order("power", "park", "b", "c", "d")
     room.until(lambda: ("not_shut_down", "d") in room.alerts(), "an alert about d")
     room.await_parked("b", "c")
