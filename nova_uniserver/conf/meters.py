@@ -1,10 +1,8 @@
 """Options for reading the hosts' power and inlet temperature."""
 
-import math
+from oslo_config import cfg
 
-from oslo_config import cfg, types
-
-from nova_uniserver.conf.types import HOUR, from_group, number
+from nova_uniserver.conf.types import HOUR, Finite, from_group, number
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.power.meters import MeterSettings
 
@@ -28,7 +26,7 @@ OPTS = [
     cfg.Opt(
         "max_inlet_temperature",
         # These bounds refuse a usual limit given in Fahrenheit.
-        type=types.Float(min=10, max=60),
+        type=Finite(min=10, max=60),
         help="Degrees Celsius above which a host gets no new servers. Unset, no host "
         "counts as hot.",
     ),
@@ -50,9 +48,6 @@ OPTS = [
 
 def settings(conf: cfg.ConfigOpts) -> MeterSettings:
     found = from_group(MeterSettings, conf[GROUP])
-    limit = found.max_inlet_temperature
-    if limit is not None and math.isnan(limit):
-        raise BadInput(f"[{GROUP}] max_inlet_temperature: must be a number")
-    if limit is not None and not found.enabled:
+    if found.max_inlet_temperature is not None and not found.enabled:
         raise BadInput(f"[{GROUP}] max_inlet_temperature: needs enabled = true")
     return found
