@@ -2,9 +2,9 @@
 
 import pytest
 
-from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.policy.recovery.roll import ProgramState
 from nova_uniserver.status.roll.program import StateFolder
+from tools.labcloud.waiting import until
 
 HOLD = 'while [ -e "$0" ]; do sleep 0.05; done'
 
@@ -31,7 +31,7 @@ def start(hold):
 
 
 def await_state(*expected):
-    wait_until(lambda: StateFolder().state("run") == expected, str(expected))
+    until(lambda: StateFolder().state("run") == expected, str(expected))
 
 
 def test_a_daemon_that_the_program_leaves_does_not_hide_its_status(start):
@@ -42,7 +42,7 @@ def test_a_daemon_that_the_program_leaves_does_not_hide_its_status(start):
 def test_a_program_that_outlives_its_shell_still_runs(start, hold):
     start(f"kill -KILL $PPID; echo alone; {HOLD}")
     later = StateFolder()
-    wait_until(lambda: later.new_output("run", ended=False) == ["alone"], "its output")
+    until(lambda: later.new_output("run", ended=False) == ["alone"], "its output")
     state = later.state("run")
     hold.unlink()
     assert state == (ProgramState.RUNNING, None)

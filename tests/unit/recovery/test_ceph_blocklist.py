@@ -4,7 +4,6 @@ import datetime
 
 import pytest
 
-from nova_uniserver.demo.waiting import wait_until
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.recovery.blocklist import Entry, Image
 from nova_uniserver.recovery.fencing.agents import AgentFailed
@@ -13,6 +12,7 @@ from nova_uniserver.recovery.fencing.devices import Devices
 from tests import command
 from tests.ceph_cluster import MONITOR, POOL, CephCluster
 from tests.fence_devices import section
+from tools.labcloud.waiting import until
 
 TIMEOUT = 60
 
@@ -54,7 +54,7 @@ def test_a_watch_expires_with_its_guest_and_a_lock_does_not(cluster, device):
     assert seen.images == {written: Image(own, own), unwritten: Image(own)}
     guest.kill()
     left = {written: Image((), own), unwritten: Image()}
-    wait_until(lambda: view().images == left, "the watches to expire")
+    until(lambda: view().images == left, "the watches to expire")
 
 
 def test_a_block_stops_old_and_new_clients_of_one_host_until_it_is_lifted(

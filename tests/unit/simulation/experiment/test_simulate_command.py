@@ -86,7 +86,7 @@ def test_a_table_shows_each_interval_beside_its_mean():
 
 
 def test_the_parser_offers_what_exists():
-    assert tuple(scenarios.BY_NAME) == simulate.SCENARIOS
+    assert (*scenarios.BY_NAME, "power") == simulate.SCENARIOS
     assert tuple(sweeps.BY_NAME) == simulate.SWEEPS
 
 
