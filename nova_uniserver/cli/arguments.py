@@ -3,10 +3,10 @@
 import argparse
 import dataclasses
 import importlib.util
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nova_uniserver.cli import deadline
 from nova_uniserver.exception import BadInput
 from nova_uniserver.sources.base import SourceError
 
@@ -14,9 +14,6 @@ if TYPE_CHECKING:
     from oslo_config import cfg
 
     from nova_uniserver.conf.sources import SourceSettings
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_LONGEST = 30 * _UNITS["d"]
 
 
 def add_config_files(
@@ -46,13 +43,7 @@ def add_duration(parser: Any, default: str) -> Any:
 
 
 def seconds(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd])", text.strip().lower())
-    if not found:
-        raise BadInput(f"--for: {text!r} is no number with s, m, h or d, such as 30m")
-    duration = float(found[1]) * _UNITS[found[2]]
-    if not 1 <= duration <= _LONGEST:
-        raise BadInput(f"--for: {text!r} is not between 1s and 30d")
-    return duration
+    return deadline.duration("--for", text, most="30d")
 
 
 def add_sources(parser: Any) -> Any:

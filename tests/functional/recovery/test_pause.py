@@ -47,8 +47,8 @@ def test_a_bad_command_gets_one_line_and_changes_nothing(open_cluster):
     cluster.add("node1")
     for words, cause in [
         (["pause", "node2"], "did you mean 'node1'"),
-        (["pause", "--for", "10"], "with s, m, h or d"),
-        (["pause", "--for", "31d"], "between 1s and 30d"),
+        (["pause", "--for", "10"], "such as 30m"),
+        (["pause", "--for", "31d"], "from 1s to 30d"),
         (["resume", "node2"], "did you mean 'node1'"),
         (["host", "recover", "node1", "--confirm-off"], "is still up"),
     ]:
