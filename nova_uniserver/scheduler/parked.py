@@ -17,8 +17,9 @@ from nova.scheduler.filters.compute_filter import ComputeFilter
 from nova_uniserver import clock
 from nova_uniserver.cloud import codec, marks
 from nova_uniserver.cloud.marks import aggregate
-from nova_uniserver.cloud.marks.parking import Parking, ParkingStage, Wanted
+from nova_uniserver.cloud.marks.parking import Parking, Wanted
 from nova_uniserver.compat import abilities, aggregates, scheduler
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.scheduling import placement
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.policy.scheduling.stores import Match

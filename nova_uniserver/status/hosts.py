@@ -11,11 +11,12 @@ from nova_uniserver.cloud.marks.aggregate import (
     RecoveryStage,
 )
 from nova_uniserver.cloud.marks.host_summary import HostSummary
-from nova_uniserver.cloud.marks.parking import OWNER, Parking, ParkingStage
+from nova_uniserver.cloud.marks.parking import OWNER, Parking
 from nova_uniserver.cloud.service import COMPUTE, Service
 from nova_uniserver.policy.health.storage import StorageReport
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.power.meters import Heat
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.scheduling.placement import HostStatus, StoragePath
 
 

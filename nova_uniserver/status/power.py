@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nova_uniserver import conf
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks.parking import Parking, ParkingStage
+from nova_uniserver.cloud.marks.parking import Parking
 from nova_uniserver.cloud.marks.power import PowerStore
 from nova_uniserver.cloud.placement import PlacementApi, Usage
 from nova_uniserver.policy.health.margins import Margins
@@ -14,6 +14,7 @@ from nova_uniserver.policy.power import savings
 from nova_uniserver.policy.power.energy import JOULES_PER_KWH, PowerModel
 from nova_uniserver.policy.power.meters import Heat, Meter
 from nova_uniserver.policy.power.savings import EnergySaved, Saving
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.reporting.gauges import Gauge
 from nova_uniserver.status.hosts import HostOverview
 from nova_uniserver.status.overview import FleetOverview

@@ -14,15 +14,11 @@ from nova_uniserver import clock
 from nova_uniserver.cloud import codec
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks import FORMAT, power, published_settings
-from nova_uniserver.cloud.marks.parking import (
-    Parking,
-    ParkingOrder,
-    ParkingStage,
-    Wanted,
-)
+from nova_uniserver.cloud.marks.parking import Parking, ParkingOrder, Wanted
 from nova_uniserver.exception import Refused
 from nova_uniserver.policy.notices import Notice
 from nova_uniserver.policy.power.meters import HotHosts
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.recovery.zones import ZoneLoss
 
 #: The aggregate that holds all marks but a rack's, unless it has been renamed. It has

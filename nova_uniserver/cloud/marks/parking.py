@@ -4,30 +4,13 @@ The recovery service, the commands and the schedulers each set a kind of their o
 """
 
 import dataclasses
-import enum
+
+from nova_uniserver.policy.power.stage import ParkingStage
 
 #: Owns the maintenance of a host that is parked, in the place of a roll.
 OWNER = "parking"
 # The most power cycles whose time a mark keeps. More would not fit into it.
 _MOST_CYCLES, _DAY = 7, 86400
-
-
-class ParkingStage(enum.StrEnum):
-    #: It is in use. The mark only remembers its cycles and failures.
-    ON = "on"
-    EMPTYING = "emptying"
-    SHUTTING_DOWN = "shutting down"
-    PARKED = "parked"
-    WAKING = "waking"
-
-    @property
-    def off(self) -> bool:
-        """Whether the host has read off, and has sent no heartbeat since."""
-        return self in (ParkingStage.PARKED, ParkingStage.WAKING)
-
-    @property
-    def may_be_off(self) -> bool:
-        return self.off or self is ParkingStage.SHUTTING_DOWN
 
 
 @dataclasses.dataclass(frozen=True)

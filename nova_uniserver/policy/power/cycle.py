@@ -10,10 +10,10 @@ import enum
 import math
 from typing import NamedTuple
 
-from nova_uniserver.policy.power.parking import Stage
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.reasons import Reason
 
-_OFF_STAGES = Stage.PARKED, Stage.WAKING
+_OFF_STAGES = ParkingStage.PARKED, ParkingStage.WAKING
 _OFF = Reason("parking_off", "parking is turned off")
 _ORDERED = Reason("wake_ordered", "an operator or a roll has asked for it")
 _WANTED = Reason("request_refused", "it has room for a request that was refused")
@@ -47,7 +47,7 @@ class Job(NamedTuple):
 
 
 class HostCycle(NamedTuple):
-    stage: Stage
+    stage: ParkingStage
     #: Seconds since the stage began, and since the host last failed to wake.
     age: float = 0.0
     since_wake_failed: float = math.inf
@@ -97,20 +97,20 @@ class CycleAction(NamedTuple):
 
 def next_step(host: HostCycle, settings: CycleSettings) -> CycleAction | None:
     """Return what is due for a host, whatever the demand is."""
-    if host.stage is Stage.ON:
+    if host.stage is ParkingStage.ON:
         orphaned = host.holder is Holder.PARKING and host.beating
         why = Reason("parking_mark_lost", "its mark of parking is lost")
         return CycleAction(CycleStep.RETURN, why) if orphaned else None
     if host.failed:
         return CycleAction(CycleStep.RETURN, _FAILED)
-    if host.stage is Stage.EMPTYING:
+    if host.stage is ParkingStage.EMPTYING:
         reason = _why_call_off(host, settings)
         return CycleAction(CycleStep.RETURN, reason) if reason else None
     if host.holder is Holder.NOBODY and not (
         host.beating and host.stage in _OFF_STAGES
     ):
         return CycleAction(CycleStep.HOLD, Reason("still_parked", "it is parked"))
-    if host.stage is Stage.SHUTTING_DOWN:
+    if host.stage is ParkingStage.SHUTTING_DOWN:
         return _while_shutting_down(host, settings)
     return _while_off(host, settings)
 
@@ -167,10 +167,10 @@ def _while_shutting_down(
 def _while_off(host: HostCycle, settings: CycleSettings) -> CycleAction | None:
     if host.beating:
         why = Reason("switched_on", "somebody else has switched it on")
-        if host.stage is Stage.WAKING or host.overdue:
+        if host.stage is ParkingStage.WAKING or host.overdue:
             why = Reason("woken", "it has woken")
         return CycleAction(CycleStep.RETURN, why)
-    if host.stage is Stage.PARKED:
+    if host.stage is ParkingStage.PARKED:
         ordered = host.order_age is not None and host.order_age < host.since_wake_failed
         due = ordered or host.since_wake_failed >= settings.retry_interval
         reason = _why_needed(host, settings) if due and not _is_held(host) else None

@@ -1,23 +1,15 @@
 """The hosts, servers and unmet requests that parking decides on."""
 
 import dataclasses
-import enum
 import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.recovery.what_if import ServerGroup
 from nova_uniserver.policy.scheduling.eviction_plan import Resources, total
 from nova_uniserver.policy.scheduling.placement import HostStatus
-
-
-class Stage(enum.StrEnum):
-    ON = "on"
-    EMPTYING = "emptying"
-    SHUTTING_DOWN = "shutting down"
-    PARKED = "parked"
-    WAKING = "waking"
 
 
 class Server(NamedTuple):
@@ -42,7 +34,7 @@ class Host:
     capacity: Resources
     servers: Sequence[Server] = ()
     status: HostStatus = dataclasses.field(default_factory=HostStatus)
-    stage: Stage = Stage.ON
+    stage: ParkingStage = ParkingStage.ON
     #: When the stage began. For a host that is on: when it last woke, or 0.
     since: float = 0.0
     #: False if it is on but has failed, drains, is in an operator's maintenance or is

@@ -19,8 +19,8 @@ from nova_uniserver.policy.power.demand import Demand
 from nova_uniserver.policy.power.hosts import Host as Host
 from nova_uniserver.policy.power.hosts import Server as Server
 from nova_uniserver.policy.power.hosts import Shortage as Shortage
-from nova_uniserver.policy.power.hosts import Stage as Stage
 from nova_uniserver.policy.power.packing import Room, could_take, units
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.policy.scheduling import placement
 from nova_uniserver.policy.scheduling.eviction_plan import Resources, total
@@ -207,7 +207,9 @@ class _Pool:
         self.short = False
         #: The hosts whose room is new, or is about to come.
         self.coming: set[str] = set()
-        self.last_wake = max((h.since for h in hosts if h.stage is Stage.ON), default=0)
+        self.last_wake = max(
+            (h.since for h in hosts if h.stage is ParkingStage.ON), default=0
+        )
         self.room = Room(settings.placement, settings.preemption)
         self._failing: list[Host] = []
         self._emptying: list[Host] = []
@@ -217,17 +219,17 @@ class _Pool:
 
     def _sort_in(self, host: Host, fleet: Fleet) -> None:
         settings, serves = self._settings, _serves(host)
-        if host.stage is Stage.PARKED:
+        if host.stage is ParkingStage.PARKED:
             if not self._within(host.wake_failed, settings.retry_interval):
                 self._parked += [host] if serves and not host.hot else []
-        elif host.stage is Stage.WAKING:
+        elif host.stage is ParkingStage.WAKING:
             if self._within(host.since, settings.wake_timeout):
                 self.coming.add(host.name)
                 self.room.add(host)
             else:
                 self._act(Step.GIVE_UP, host, _NOT_WOKEN)
-        elif host.stage is not Stage.SHUTTING_DOWN:
-            if host.stage is Stage.EMPTYING:
+        elif host.stage is not ParkingStage.SHUTTING_DOWN:
+            if host.stage is ParkingStage.EMPTYING:
                 if not (reason := self._why_call_off(host, fleet)):
                     self._emptying.append(host)
                     return
@@ -313,14 +315,14 @@ class _Pool:
                 each.spare,
                 each.wake_failed is not None,
                 self._flaws(each),
-                each.stage is Stage.PARKED,
+                each.stage is ParkingStage.PARKED,
                 self._cycles(each),
                 each.since,
             ),
         )
 
     def _add(self, host: Host, reason: Reason) -> None:
-        parked = host.stage is Stage.PARKED
+        parked = host.stage is ParkingStage.PARKED
         (self._parked if parked else self._emptying).remove(host)
         self._act(Step.WAKE if parked else Step.CALL_OFF, host, reason)
         self.room.add(host)

@@ -6,10 +6,10 @@ from oslo_config import cfg
 
 from nova_uniserver import clock, conf
 from nova_uniserver.cloud.compute import ComputeApi
-from nova_uniserver.cloud.marks.parking import ParkingStage
 from nova_uniserver.cloud.marks.power import PowerRecord, PowerStore
 from nova_uniserver.policy.power import meters, savings
 from nova_uniserver.policy.power.meters import HotHosts, Meter, Sample
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.recovery.detection.heartbeats import HeartbeatMonitor
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.recovery.power.bmcs import BmcPoller

@@ -17,7 +17,7 @@ from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.capabilities import Environment, Obstacle
 from nova_uniserver.policy.power import parking
-from nova_uniserver.policy.power.parking import Shortage, Stage
+from nova_uniserver.policy.power.parking import Shortage
 from nova_uniserver.policy.priority import PrioritySettings
 from nova_uniserver.policy.recovery.drain import GONE
 from nova_uniserver.policy.recovery.what_if import ServerGroup
@@ -77,7 +77,7 @@ class FleetObserver:
                     capacity,
                     own,
                     host.status,
-                    Stage(mark.stage),
+                    mark.stage,
                     mark.since,
                     usable=self._is_usable(host, mark),
                     can_park=not (awake or unlisted) and self._can_park(host, marks),

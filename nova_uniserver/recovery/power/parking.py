@@ -20,13 +20,7 @@ from nova_uniserver.cloud.marks.aggregate import (
     Marks,
     MarkStore,
 )
-from nova_uniserver.cloud.marks.parking import (
-    OWNER,
-    Parking,
-    ParkingOrder,
-    ParkingStage,
-    Wanted,
-)
+from nova_uniserver.cloud.marks.parking import OWNER, Parking, ParkingOrder, Wanted
 from nova_uniserver.cloud.server import Server
 from nova_uniserver.exception import Refused, Unreachable
 from nova_uniserver.policy.power import cycle, demand, parking
@@ -38,7 +32,8 @@ from nova_uniserver.policy.power.cycle import (
     HostCycle,
 )
 from nova_uniserver.policy.power.demand import Demand
-from nova_uniserver.policy.power.parking import Action, ParkingSettings, Stage, Step
+from nova_uniserver.policy.power.parking import Action, ParkingSettings, Step
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.reasons import Reason
 from nova_uniserver.recovery.detection.heartbeats import FleetSnapshot
 from nova_uniserver.recovery.fencing.agents import AgentFailed
@@ -140,7 +135,7 @@ class Parker:
         reading = self._jobs.state(host, mark.since, CycleStep.READ_POWER)
         request = CycleStep.SWITCH_ON if mark.stage.off else CycleStep.ASK
         return HostCycle(
-            Stage(mark.stage),
+            mark.stage,
             now - mark.since,
             now - failed_at,
             mark.overdue,

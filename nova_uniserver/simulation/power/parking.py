@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from nova_uniserver.policy.power import parking
 from nova_uniserver.policy.power.demand import Demand
-from nova_uniserver.policy.power.parking import Shortage, Stage, Step
+from nova_uniserver.policy.power.parking import Shortage, Step
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.recovery import drain
 from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
 from nova_uniserver.simulation.experiment.cloud import SimulatedCloud
@@ -79,9 +80,9 @@ class SimulatedParking:
                 parking.Server(each.id, {"VCPU": each.size}, each.rank)
                 for each in (*staying, *host.incoming.values())
             ]
-            + (leaving if mark.stage is Stage.EMPTYING else []),
+            + (leaving if mark.stage is ParkingStage.EMPTYING else []),
             status=HostStatus(host.state, host.margins),
-            usable=mark.stage not in (Stage.ON, Stage.EMPTYING)
+            usable=mark.stage not in (ParkingStage.ON, ParkingStage.EMPTYING)
             or (host.up and not drains),
         )
 
@@ -89,43 +90,45 @@ class SimulatedParking:
         cloud, now = self._cloud, self._cloud.env.now
         mark = self.marks[host]
         if step is Step.EMPTY:
-            self._enter(host, Stage.EMPTYING)
+            self._enter(host, ParkingStage.EMPTYING)
             self._migrate_next(host, now)
         elif step is Step.CALL_OFF:
             self.marks[host] = dataclasses.replace(mark, called_off=now)
-            self._enter(host, Stage.ON)
+            self._enter(host, ParkingStage.ON)
         elif step is Step.SHUT_DOWN:
             self.marks[host] = dataclasses.replace(mark, cycles=(*mark.cycles, now))
             self.cycles, host.up = self.cycles + 1, False
-            self._enter(host, Stage.SHUTTING_DOWN)
-            cloud.later(self._assumed.shutdown_time, self._enter, host, Stage.PARKED)
+            self._enter(host, ParkingStage.SHUTTING_DOWN)
+            cloud.later(
+                self._assumed.shutdown_time, self._enter, host, ParkingStage.PARKED
+            )
         elif step is Step.WAKE:
-            self._enter(host, Stage.WAKING)
+            self._enter(host, ParkingStage.WAKING)
             if self._chance.random() >= self._assumed.failed_wake_share:
                 cloud.later(self._assumed.boot_time, self._come_up, host, now)
         else:
             self.marks[host] = dataclasses.replace(mark, wake_failed=now)
-            self._enter(host, Stage.PARKED)
+            self._enter(host, ParkingStage.PARKED)
 
-    def _enter(self, host: SimulatedHost, stage: Stage) -> None:
+    def _enter(self, host: SimulatedHost, stage: ParkingStage) -> None:
         now = self._cloud.env.now
         self.marks[host] = dataclasses.replace(self.marks[host], stage=stage, since=now)
-        host.closed = stage is not Stage.ON
+        host.closed = stage is not ParkingStage.ON
         self._cloud.changed(host)
 
-    def _still(self, host: SimulatedHost, stage: Stage, since: float) -> bool:
+    def _still(self, host: SimulatedHost, stage: ParkingStage, since: float) -> bool:
         return (self.marks[host].stage, self.marks[host].since) == (stage, since)
 
     def _come_up(self, host: SimulatedHost, since: float) -> None:
-        if self._still(host, Stage.WAKING, since):
+        if self._still(host, ParkingStage.WAKING, since):
             self.marks[host] = dataclasses.replace(self.marks[host], wake_failed=None)
             self._on_boot(host)
-            self._enter(host, Stage.ON)
+            self._enter(host, ParkingStage.ON)
 
     def _migrate_next(self, host: SimulatedHost, since: float) -> None:
         """Move the host's servers one by one, the highest priority first."""
         cloud = self._cloud
-        if not (host.up and self._still(host, Stage.EMPTYING, since)):
+        if not (host.up and self._still(host, ParkingStage.EMPTYING, since)):
             return
         idle = [each for each in host.servers.values() if not each.journey]
         server = max(idle, key=lambda each: each.rank.priority, default=None)

@@ -9,7 +9,8 @@ from nova_uniserver.policy.health import margins
 from nova_uniserver.policy.health.margins import MarginHistory, Margins
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.power import energy, governor
-from nova_uniserver.policy.power.parking import Shortage, Stage
+from nova_uniserver.policy.power.parking import Shortage
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.scheduling.placement import HostStatus, Purpose
 from nova_uniserver.simulation.experiment.draws import CORES, SIZES, BootRequest, Course
 from nova_uniserver.simulation.experiment.model import SimulatedHost, SimulatedServer
@@ -210,7 +211,10 @@ class PowerTrial(Trial):
         self._kwh += energy.kwh(watts, now - since)
         if host.up:
             watts = model.watts(1 - host.free / CORES, host.margins)
-        elif self._parking.marks[host].stage in (Stage.WAKING, Stage.SHUTTING_DOWN):
+        elif self._parking.marks[host].stage in (
+            ParkingStage.WAKING,
+            ParkingStage.SHUTTING_DOWN,
+        ):
             watts = model.peak_watts
         else:
             watts = model.parked_watts

@@ -6,10 +6,11 @@ import urllib3
 from nova_uniserver import clock
 from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.cloud.marks.aggregate import MarkStore
-from nova_uniserver.cloud.marks.parking import Parking, ParkingStage
+from nova_uniserver.cloud.marks.parking import Parking
 from nova_uniserver.cloud.marks.power import PowerStore
 from nova_uniserver.demo import fake_bmc
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.scheduling import refusals
 from nova_uniserver.recovery.power.parking import Parker
 from nova_uniserver.reporting.events import Kind

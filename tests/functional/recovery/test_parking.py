@@ -4,10 +4,10 @@ from concurrent import futures
 
 import pytest
 
-from nova_uniserver.cloud.marks.parking import ParkingStage
 from nova_uniserver.compat import abilities
 from nova_uniserver.demo.cloud import merged
 from nova_uniserver.demo.waiting import wait_until
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.recovery.moves.drains import Drains
 from nova_uniserver.reporting.events import Kind
 from tests.functional.recovery.cluster import SOON_DOWN
@@ -74,6 +74,12 @@ class Room:
         wanted = dict.fromkeys(names, ParkingStage.PARKED)
         self.until(lambda: self.stages() == wanted, f"only {names} to be parked")
 
+    def await_down(self, *names):
+        self.until(
+            lambda: all(self.cluster.service(n)["state"] == "down" for n in names),
+            f"Nova to count {names} as down",
+        )
+
     def order(self, *words):
         status, result = self.cluster.command(*words)
         assert status == 0, result
@@ -107,6 +113,7 @@ def test_idle_hosts_are_parked_and_one_takes_a_dead_hosts_servers(open_room):
     rows = cluster.command("host", "list")[1]
     assert [each["host"] for each in rows if each["service"] == "parked"] == parked
     assert "parked hosts" in str(cluster.command("capacity")[1])
+    room.await_down(*parked)
     assert "hosts are parked" in cluster.command("uninstall")[1]
     assert not cluster.command("incident", "list")[1]
 
@@ -194,6 +201,12 @@ def test_a_roll_wakes_a_spare_and_a_host_that_dies_while_emptied_is_fenced(
     room.await_parked("c")
 
     roll = "maintenance", "roll", "--aggregate", "rolled", "--exec", "true"
+    # Until then Nova would try to tell the host that it is disabled.
+    room.await_down("c")
+    cluster.set_service("c", status="disabled")
+    assert cluster.command(*roll, "--no-reboot", "--timeout", "5s")[0] == 1
+    assert not cluster.marks().parking_orders["c"].awake_until
+    cluster.set_service("c", status="enabled")
     with futures.ThreadPoolExecutor() as pool:
         done = pool.submit(room.order, *roll, "--no-reboot", "--timeout", "50s")
         room.until(done.done, "the roll")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from nova_uniserver import conf
 from nova_uniserver.policy.lifecycle import State
 from nova_uniserver.policy.power import demand, parking
-from nova_uniserver.policy.power.parking import Fleet, Host, Server, Shortage, Stage
+from nova_uniserver.policy.power.parking import Fleet, Host, Server, Shortage
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.priority import Rank
 from nova_uniserver.policy.recovery.what_if import ServerGroup
 from nova_uniserver.policy.scheduling.placement import HostStatus
@@ -29,11 +30,13 @@ def host(name, *sizes, rank=LOW, cores=12, pool="", server=None, **more):
 
 
 def parked(name, **more):
-    return host(name, **{"stage": Stage.PARKED, "since": NOW - 100} | more)
+    return host(name, **{"stage": ParkingStage.PARKED, "since": NOW - 100} | more)
 
 
 def emptying(name, *sizes, **more):
-    return host(name, *sizes, **{"stage": Stage.EMPTYING, "since": NOW - 100} | more)
+    return host(
+        name, *sizes, **{"stage": ParkingStage.EMPTYING, "since": NOW - 100} | more
+    )
 
 
 def steps(*hosts, options=None, **more):
@@ -182,8 +185,8 @@ def test_a_refusal_wakes_one_host_once_and_only_if_that_helps():
 
 def test_the_next_host_is_tried_when_one_does_not_wake():
     on = host("a", 8), host("b", 8)
-    assert not steps(*on, parked("c", stage=Stage.WAKING), parked("d"))
-    late = parked("c", stage=Stage.WAKING, since=NOW - 1000)
+    assert not steps(*on, parked("c", stage=ParkingStage.WAKING), parked("d"))
+    late = parked("c", stage=ParkingStage.WAKING, since=NOW - 1000)
     assert steps(*on, late, parked("d")) == {
         "c": "give_up wake_timeout",
         "d": "wake reserve_short",
@@ -241,11 +244,11 @@ def test_each_eviction_counts_once_and_for_an_hour():
 
 
 @st.composite
-def fleets(draw, stages=tuple(Stage)):
+def fleets(draw, stages=tuple(ParkingStage)):
     hosts = []
     for name in "abcdefgh"[: draw(st.integers(1, 8))]:
-        stage = draw(st.sampled_from((Stage.ON, Stage.ON, *stages)))
-        on = stage in (Stage.ON, Stage.EMPTYING)
+        stage = draw(st.sampled_from((ParkingStage.ON, ParkingStage.ON, *stages)))
+        on = stage in (ParkingStage.ON, ParkingStage.EMPTYING)
         each = host(
             name,
             *draw(st.lists(st.sampled_from((1, 2, 4)), max_size=3 * on)),
@@ -253,7 +256,7 @@ def fleets(draw, stages=tuple(Stage)):
             cores=draw(st.sampled_from((12, 16, 24))),
             pool=draw(st.sampled_from("ppq")),
             stage=stage,
-            since=0 if stage is Stage.ON else NOW - 100,
+            since=0 if stage is ParkingStage.ON else NOW - 100,
             can_park=draw(st.sampled_from((True, True, False))),
             cycles=[NOW - 5000] * draw(st.integers(0, 4)),
         )
@@ -270,7 +273,7 @@ def cores(hosts, pool):
 def test_the_hosts_left_on_survive_the_covered_failures(hosts, failures):
     found = steps(*hosts, options={"host_failures": failures})
     step = {each.name: found.get(each.name, "").partition(" ")[0] for each in hosts}
-    serving = (Stage.ON, Stage.WAKING)
+    serving = (ParkingStage.ON, ParkingStage.WAKING)
     left = [
         each
         for each in hosts
@@ -283,11 +286,11 @@ def test_the_hosts_left_on_survive_the_covered_failures(hosts, failures):
         if step[each.name] == "empty":
             assert len(each.cycles) < DEFAULTS.max_cycles_per_day
         if step[each.name] == "shut_down":
-            assert (each.stage, each.servers) == (Stage.EMPTYING, [])
+            assert (each.stage, each.servers) == (ParkingStage.EMPTYING, [])
         if step[each.name] == "wake":
-            assert each.stage is Stage.PARKED
+            assert each.stage is ParkingStage.PARKED
         # Whatever its cycles, a host is off only if its pool has enough without it.
-        off = each.stage is not Stage.SHUTTING_DOWN and each not in left
+        off = each.stage is not ParkingStage.SHUTTING_DOWN and each not in left
         if off:
             sizes = cores(left, each.pool)
             used = sum(h.used.get("VCPU", 0) for h in hosts if h.pool == each.pool)
@@ -300,15 +303,17 @@ def test_the_hosts_left_on_survive_the_covered_failures(hosts, failures):
 def test_nothing_is_parked_in_a_pause_or_in_trouble(hosts, why):
     found = steps(*hosts, **{why: True})
     assert {each.split()[0] for each in found.values()} <= {"wake", "call_off"}
-    assert all(each.name in found for each in hosts if each.stage is Stage.EMPTYING)
+    assert all(
+        each.name in found for each in hosts if each.stage is ParkingStage.EMPTYING
+    )
 
 
 @settings(max_examples=100)
-@given(fleets(stages=(Stage.PARKED,)))
+@given(fleets(stages=(ParkingStage.PARKED,)))
 def test_a_steady_demand_wakes_all_that_it_needs_at_once(hosts):
     woken = {name for name, step in steps(*hosts).items() if step.startswith("wake")}
     after = [
-        dataclasses.replace(each, stage=Stage.ON) if each.name in woken else each
+        dataclasses.replace(each, stage=ParkingStage.ON) if each.name in woken else each
         for each in hosts
     ]
     assert not any(each.startswith("wake") for each in steps(*after).values())

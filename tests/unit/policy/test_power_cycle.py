@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from nova_uniserver.cloud.marks.parking import Parking, ParkingStage
+from nova_uniserver.cloud.marks.parking import Parking
 from nova_uniserver.policy.power.cycle import (
     CycleSettings,
     CycleStep,
@@ -14,7 +14,7 @@ from nova_uniserver.policy.power.cycle import (
     Job,
     next_step,
 )
-from nova_uniserver.policy.power.parking import Stage
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.status import controls
 
 ON = CycleSettings(True, 600, 900, 3600, wake_priority=1)
@@ -23,7 +23,7 @@ ASKED, REFUSED = Job(True, True), Job(True, True, "no")
 
 
 def host(stage, **facts):
-    return HostCycle(Stage(stage), **facts)
+    return HostCycle(ParkingStage(stage), **facts)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_host_that_an_operator_holds_is_never_switched():
     holds = {"paused": True}, {"holder": Holder.OPERATOR}
     wishes = {}, {"wanted": 3}, {"order_age": 0}, {"own_stage": True}
     for stage, hold, wish, settings in itertools.product(
-        Stage, holds, wishes, (ON, OFF)
+        ParkingStage, holds, wishes, (ON, OFF)
     ):
         action = next_step(host(stage, **hold, **wish), settings)
         switching = CycleStep.ASK, CycleStep.WAKE, CycleStep.SWITCH_ON

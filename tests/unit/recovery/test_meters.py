@@ -8,7 +8,7 @@ import pytest
 
 from nova_uniserver import conf
 from nova_uniserver.cloud.marks import power
-from nova_uniserver.cloud.marks.parking import Parking, ParkingStage
+from nova_uniserver.cloud.marks.parking import Parking
 from nova_uniserver.exception import BadInput
 from nova_uniserver.policy.power import meters, savings
 from nova_uniserver.policy.power.energy import PowerModel
@@ -19,6 +19,7 @@ from nova_uniserver.policy.power.meters import (
     MeterSettings,
     Sample,
 )
+from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.scheduling.placement import Purpose
 from nova_uniserver.recovery.fencing.devices import Devices
 from nova_uniserver.recovery.power import bmcs
