@@ -11,6 +11,7 @@ from nova_uniserver.cloud.compute import ComputeApi
 from nova_uniserver.conf.auth import Access
 from nova_uniserver.exception import Unreachable
 from nova_uniserver.recovery.detection.databases import Databases
+from tools.benchmarks.recovery import await_trust
 from tools.labcloud import configs
 from tools.labcloud.client import HOST
 from tools.labcloud.control import RECOVERY
@@ -82,6 +83,24 @@ def test_a_host_is_fenced_once_it_hangs_and_not_while_it_answers(site):
     connect = ["bash", "-c", f": </dev/tcp/{host.address}/16509"]
     assert site.control.output(connect) is not None
     await_recovery(site, server, host, before)
+
+
+def test_a_guest_boots_once_although_its_new_hosts_service_is_killed(site):
+    (server,) = site.boot(3, host="host1")
+    before, host = site.console(server)[-1], site.use("host1")
+    others = [site.use(name) for name in ("host2", "host3")]
+    await_trust(site.admin, site.plan.hosts, 1)
+    host.kill()
+    # libvirt lists the guest as it begins the start, and finishes that without Nova.
+    destination = until(
+        lambda: next((each for each in others if server in each.guests()), None),
+        "its guest",
+        pause=0,
+    )
+    destination.stop(SERVICE, cleanly=False)
+    destination.start_service()
+    await_recovery(site, server, host, before)
+    assert site.console(server)[-1].boots == before.boots + 1
 
 
 def test_a_host_whose_services_are_killed_is_not_fenced_and_needs_no_open_libvirt(site):

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nova import exception
+from nova import exception, objects
+from nova.compute import power_state
 
 from nova_uniserver.cloud import marks, records
 from nova_uniserver.compat import records as compat
@@ -19,6 +20,7 @@ from nova_uniserver.reporting.events import Kind
 
 # The statuses in which Nova may leave an evacuation that has failed here.
 _AFTER_FAILURE = (ARRIVING, "failed", POSTPONED)
+_REBUILD_STEP = "compute_rebuild_instance"
 
 
 class Arrivals(Collaborator):
@@ -146,13 +148,21 @@ class Arrivals(Collaborator):
     def _end(self, move: Any) -> None:
         manager, server = self._manager, move.instance_uuid
         instance = records.instance(self._context, server)
+        has_guest = bool(instance and manager.driver.instance_exists(instance))
+        power = manager._get_power_state(instance) if has_guest else None
         for step in evacuations.end_arrival(
             records.migration_facts(move),
             records.server_facts(instance) if instance else None,
             self._host,
-            has_guest=bool(instance and manager.driver.instance_exists(instance)),
+            has_guest=has_guest,
+            running=power == power_state.RUNNING,
+            claim_stands=has_guest and self._claim_stands(instance, move),
         ):
             match step:
+                case ArrivalStep.TAKE_OVER:
+                    if not self._take_over(instance):
+                        self._end(move)
+                        return
                 case ArrivalStep.MARK_DONE:
                     records.set_status(move, "done")
                 case ArrivalStep.REMOVE_GUEST:
@@ -168,6 +178,41 @@ class Arrivals(Collaborator):
                         instance.save()
                 case ArrivalStep.MARK_FAILED:
                     records.set_status(move, self.failed_status(move))
+
+    def _claim_stands(self, instance: Any, move: Any) -> bool:
+        """Return whether Nova has kept its claim, and no retry can have begun."""
+        # After a failure Nova may have freed the claim's devices in its memory alone.
+        claim = None if move.id in self._failed else instance.migration_context
+        return bool(
+            claim
+            and claim.migration_id == move.id
+            and records.last_record(self._context, instance.uuid).id == move.id
+            and not records.forced_down(self._context, self._host)
+        )
+
+    def _take_over(self, instance: Any) -> bool:
+        """Finish as Nova would have. Return False if the server has just changed."""
+        manager, context, server = self._manager, self._context, instance.uuid
+        node, task = manager._get_compute_info(context, self._host), instance.task_state
+        try:
+            manager.resizes.end_after_evacuation(instance)
+            manager._update_instance_after_spawn(instance)
+            instance.apply_migration_context()
+            instance.host, instance.node = self._host, node.hypervisor_hostname
+            instance.compute_id = node.id
+            instance.save(expected_task_state=[task])
+        except (exception.UnexpectedTaskStateError, exception.InstanceNotFound):
+            return False
+        with logging_failure(f"close the evacuation of server {server}"):
+            instance.drop_migration_context()
+            manager._update_scheduler_instance_info(context, instance)
+            actions = records.actions(context, server)
+            request = next(a.request_id for a in actions if a.action == "evacuate")
+            about = records.in_request(context, request)
+            objects.InstanceActionEvent.event_finish(about, server, _REBUILD_STEP)
+        text = f"finishes evacuating server {server}, because its guest runs here"
+        self._executor.report(Kind.REPAIRED, text, server, reason="service_restarted")
+        return True
 
     def _remove_guest(self, server: str) -> None:
         """Remove the guest, but not the disks, of a server that belongs elsewhere."""

@@ -87,6 +87,13 @@ class BrokenResizes(Collaborator):
             if not resizes.needs_its_snapshot(resize):
                 self._remove_snapshot(instance, resize)
         yield
+        self._end_broken(instance, move, resize)
+
+    def end_after_evacuation(self, instance: Any) -> None:
+        """End the resize of a server whose guest a killed service has started here."""
+        self._end_broken(instance, *self._last_resize(instance))
+
+    def _end_broken(self, instance: Any, move: Any, resize: Any) -> None:
         if move and resizes.broken_off(resize):
             folders.remove_unused(folders.of(instance.uuid, folders.RESIZE_SUFFIX))
             self._close(instance, move, resizes.final_status(resize))

@@ -11,9 +11,17 @@ from nova_uniserver.policy.repair.late_requests import ServerRecord
 ARRIVING = "pre-migrating"
 # Unlike rebuilding, these are never the task of a retry that has only been requested.
 _AT_WORK = ("rebuild_block_device_mapping", "rebuild_spawning")
+# A server's state and task from the start of its guest until it gets its new host.
+_STARTED = (
+    ("active", "rebuild_spawning"),
+    ("error", "rebuild_spawning"),
+    ("active", None),
+)
 
 
 class ArrivalStep(enum.Enum):
+    #: Record that the server runs on this host, as Nova was about to do.
+    TAKE_OVER = enum.auto()
     MARK_DONE = enum.auto()
     #: The disks are kept.
     REMOVE_GUEST = enum.auto()
@@ -30,10 +38,17 @@ class RejoinStep(enum.Enum):
 
 
 def end_arrival(
-    move: Migration, server: ServerRecord | None, host: str, *, has_guest: bool
+    move: Migration,
+    server: ServerRecord | None,
+    host: str,
+    *,
+    has_guest: bool,
+    running: bool,
+    claim_stands: bool,
 ) -> list[ArrivalStep]:
     """Return the steps that end an evacuation on which Nova has stopped working.
 
+    A guest that runs is kept, if the evacuation's claim on this host still stands.
     The record is marked as failed last, since the recovery service then tries again.
     """
     step = ArrivalStep
@@ -41,6 +56,10 @@ def end_arrival(
         return []
     if server and server.host == host:
         return [step.MARK_DONE]
+    # Nova frees the room of one that has failed, and the recovery service repeats it.
+    still_open = move.status == ARRIVING and claim_stands
+    if server and running and still_open and (server.state, server.task) in _STARTED:
+        return [step.TAKE_OVER, step.MARK_DONE]
     if server and (move.status not in FAILED or server.task in _AT_WORK or has_guest):
         return [step.REMOVE_GUEST, step.FREE_ROOM, step.FAIL_SERVER, step.MARK_FAILED]
     return [step.MARK_FAILED]

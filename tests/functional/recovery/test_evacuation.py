@@ -6,7 +6,7 @@ import threading
 import oslo_messaging
 import pytest
 from nova import exception, objects
-from nova.compute import power_state, rpcapi, utils
+from nova.compute import claims, power_state, rpcapi, utils
 from nova.compute.manager import ComputeManager
 
 from nova_uniserver.cloud import records
@@ -407,6 +407,48 @@ def test_the_destination_dies_as_the_guest_starts(open_cluster, monkeypatch):
     cluster.power_on("b")
     cluster.await_rejoined("b")
     assert not cluster.machines["b"].guests
+    cluster.await_true_allocations()
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(MachineDriver, "spawn"), (ComputeManager, "_do_rebuild_instance")],
+    ids=["in its task", "after its task"],
+)
+def test_a_restarted_destination_keeps_a_guest_that_runs(
+    open_cluster, monkeypatch, owner, step
+):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
+    original, killed = getattr(owner, step), threading.Event()
+
+    def then_die(*args, **more):
+        original(*args, **more)
+        raise Killed
+
+    def leave_open(reporter, kind, *_):
+        if kind is Killed:
+            killed.set()
+
+    # A killed service neither gives up its claim nor finishes the action's event.
+    monkeypatch.setattr(claims.MoveClaim, "abort", lambda _: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, step, then_die)
+        patch.setattr(utils.EventReporter, "__exit__", leave_open)
+        cluster.watch()
+        cluster.die("a")
+        assert killed.wait(60)
+    guest = cluster.machines["b"].guests[server]
+
+    cluster.restart("b")
+    assert cluster.await_evacuation(server) == "b"
+    assert cluster.machines["b"].guests[server] is guest
+    assert cluster.statuses(server) == ["done"]
+    cluster.await_event(Kind.EVACUATED, server=server)
+    cluster.power_on("a")
+    cluster.await_rejoined("a")
+    assert cluster.copies(server) == ["b"]
+    assert not cluster.events_of(Kind.FAULT)
     cluster.await_true_allocations()
 
 

@@ -176,7 +176,8 @@ def test_a_failed_arrival_is_closed_only_once_its_guest_is_gone(
     server = ServerRecord(host, "rebuild_spawning" if host == "a" else None)
     for steps in (*cuts, 99):
         record = move(status, EVACUATION)
-        for step in evacuations.end_arrival(record, server, "b", has_guest=has)[:steps]:
+        facts = {"has_guest": has, "running": False, "claim_stands": True}
+        for step in evacuations.end_arrival(record, server, "b", **facts)[:steps]:
             assert (step is ArrivalStep.MARK_DONE) == (host == "b")
             if step is ArrivalStep.REMOVE_GUEST:
                 has = False
@@ -187,6 +188,30 @@ def test_a_failed_arrival_is_closed_only_once_its_guest_is_gone(
                 assert not has
                 status = "failed"
     assert host == "b" or (status in FAILED and not has and not server.task)
+
+
+@pytest.mark.parametrize(
+    ("status", "task", "state", "claim_stands", "kept"),
+    [
+        ("pre-migrating", "rebuild_spawning", "active", True, True),
+        ("pre-migrating", "rebuild_spawning", "error", True, True),
+        ("pre-migrating", None, "active", True, True),
+        ("pre-migrating", "rebuild_spawning", "active", False, False),
+        ("pre-migrating", "rebuild_spawning", "stopped", True, False),
+        ("pre-migrating", "rebuilding", "active", True, False),
+        ("pre-migrating", "deleting", "active", True, False),
+        ("pre-migrating", None, "error", True, False),
+        ("failed", "rebuild_spawning", "active", True, False),
+    ],
+)
+def test_a_running_guest_is_kept_only_if_its_evacuation_still_stands(
+    status, task, state, claim_stands, kept
+):
+    facts = {"has_guest": True, "running": True, "claim_stands": claim_stands}
+    server = ServerRecord("a", task, state)
+    steps = evacuations.end_arrival(move(status, EVACUATION), server, "b", **facts)
+    assert steps[0] is (ArrivalStep.TAKE_OVER if kept else ArrivalStep.REMOVE_GUEST)
+    assert steps[-1] is (ArrivalStep.MARK_DONE if kept else ArrivalStep.MARK_FAILED)
 
 
 @settings(max_examples=200)
