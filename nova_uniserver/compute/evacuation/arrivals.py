@@ -8,6 +8,7 @@ from nova import exception, objects
 from nova.compute import power_state
 
 from nova_uniserver.cloud import marks, records
+from nova_uniserver.compat import abilities
 from nova_uniserver.compat import records as compat
 from nova_uniserver.compute.collaborator import Collaborator, logging_failure
 from nova_uniserver.compute.evacuation import outages
@@ -164,7 +165,7 @@ class Arrivals(Collaborator):
                         self._end(move)
                         return
                 case ArrivalStep.MARK_DONE:
-                    records.set_status(move, "done")
+                    self._mark_done(move)
                 case ArrivalStep.REMOVE_GUEST:
                     self._remove_guest(server)
                 case ArrivalStep.FREE_ROOM:
@@ -184,7 +185,8 @@ class Arrivals(Collaborator):
         # After a failure Nova may have freed the claim's devices in its memory alone.
         claim = None if move.id in self._failed else instance.migration_context
         return bool(
-            claim
+            abilities.CLAIMS
+            and claim
             and claim.migration_id == move.id
             and records.last_record(self._context, instance.uuid).id == move.id
             and not records.forced_down(self._context, self._host)
@@ -203,16 +205,26 @@ class Arrivals(Collaborator):
             instance.save(expected_task_state=[task])
         except (exception.UnexpectedTaskStateError, exception.InstanceNotFound):
             return False
-        with logging_failure(f"close the evacuation of server {server}"):
-            instance.drop_migration_context()
-            manager._update_scheduler_instance_info(context, instance)
-            actions = records.actions(context, server)
-            request = next(a.request_id for a in actions if a.action == "evacuate")
-            about = records.in_request(context, request)
-            objects.InstanceActionEvent.event_finish(about, server, _REBUILD_STEP)
         text = f"finishes evacuating server {server}, because its guest runs here"
         self._executor.report(Kind.REPAIRED, text, server, reason="service_restarted")
         return True
+
+    def _mark_done(self, move: Any) -> None:
+        """Close the records of an evacuation whose server has got this host."""
+        context, server = self._context, move.instance_uuid
+        if instance := records.instance(context, server, "migration_context"):
+            claim = instance.migration_context
+            if claim and claim.migration_id == move.id:
+                instance.drop_migration_context()
+            self._manager._update_scheduler_instance_info(context, instance)
+        with logging_failure(f"finish the action that evacuated server {server}"):
+            actions = records.actions(context, server)
+            last = next(each for each in actions if each.action == "evacuate")
+            steps = records.steps(context, last)
+            if any(s.event == _REBUILD_STEP and not s.finish_time for s in steps):
+                about = records.in_request(context, last.request_id)
+                objects.InstanceActionEvent.event_finish(about, server, _REBUILD_STEP)
+        records.set_status(move, "done")
 
     def _remove_guest(self, server: str) -> None:
         """Remove the guest, but not the disks, of a server that belongs elsewhere."""

@@ -95,7 +95,9 @@ class BrokenResizes(Collaborator):
 
     def _end_broken(self, instance: Any, move: Any, resize: Any) -> None:
         if move and resizes.broken_off(resize):
-            folders.remove_unused(folders.of(instance.uuid, folders.RESIZE_SUFFIX))
+            # The guest runs by now, and a folder that stays is no reason to end it.
+            with logging_failure(f"remove the old folder of server {instance.uuid}"):
+                folders.remove_unused(folders.of(instance.uuid, folders.RESIZE_SUFFIX))
             self._close(instance, move, resizes.final_status(resize))
 
     def pending(self, instance: Any) -> bool:

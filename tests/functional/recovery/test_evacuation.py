@@ -410,10 +410,15 @@ def test_the_destination_dies_as_the_guest_starts(open_cluster, monkeypatch):
     cluster.await_true_allocations()
 
 
+@releases.CLAIMS
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(MachineDriver, "spawn"), (ComputeManager, "_do_rebuild_instance")],
-    ids=["in its task", "after its task"],
+    [
+        (MachineDriver, "spawn"),
+        (ComputeManager, "_do_rebuild_instance"),
+        (objects.Instance, "drop_migration_context"),
+    ],
+    ids=["in its task", "after its task", "with its new host"],
 )
 def test_a_restarted_destination_keeps_a_guest_that_runs(
     open_cluster, monkeypatch, owner, step
@@ -423,12 +428,12 @@ def test_a_restarted_destination_keeps_a_guest_that_runs(
     original, killed = getattr(owner, step), threading.Event()
 
     def then_die(*args, **more):
-        original(*args, **more)
+        if owner is not objects.Instance:
+            original(*args, **more)
         raise Killed
 
-    def leave_open(reporter, kind, *_):
-        if kind is Killed:
-            killed.set()
+    def leave_open(reporter, kind, *rest, finish=utils.EventReporter.__exit__):
+        return killed.set() if kind is Killed else finish(reporter, kind, *rest)
 
     # A killed service neither gives up its claim nor finishes the action's event.
     monkeypatch.setattr(claims.MoveClaim, "abort", lambda _: None)
@@ -444,6 +449,10 @@ def test_a_restarted_destination_keeps_a_guest_that_runs(
     assert cluster.await_evacuation(server) == "b"
     assert cluster.machines["b"].guests[server] is guest
     assert cluster.statuses(server) == ["done"]
+    admin = cluster.machines["b"].manager.admin_context
+    assert not records.instance(admin, server).migration_context
+    request = next(a for a in records.actions(admin, server) if a.action == "evacuate")
+    assert {each.result for each in records.steps(admin, request)} == {"Success"}
     cluster.await_event(Kind.EVACUATED, server=server)
     cluster.power_on("a")
     cluster.await_rejoined("a")
