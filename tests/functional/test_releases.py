@@ -54,6 +54,12 @@ def test_each_release_opens_and_writes_the_same_state_file(open_site):
         "explained": [],
     }
     saved |= {"watched_until": 1_700_000_100, "revision": 2, "poisoned_pages": []}
+    saved["margin_history"] = {
+        "exposed": False,
+        "nominal_until": 0.0,
+        "recovering": False,
+        "setbacks": 0,
+    }
     assert json.loads(path.read_text()) == saved
 
 

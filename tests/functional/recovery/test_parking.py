@@ -104,6 +104,7 @@ def test_idle_hosts_are_parked_and_one_takes_a_dead_hosts_servers(open_room):
     )
     parked = sorted(room.stages())
     cluster.await_silence(*parked)
+    room.await_down(*parked)
     assert not room.alerts()
     assert all(map(cluster.runs, servers))
     cluster.assert_untouched(*servers)
@@ -113,7 +114,6 @@ def test_idle_hosts_are_parked_and_one_takes_a_dead_hosts_servers(open_room):
     rows = cluster.command("host", "list")[1]
     assert [each["host"] for each in rows if each["service"] == "parked"] == parked
     assert "parked hosts" in str(cluster.command("capacity")[1])
-    room.await_down(*parked)
     assert "hosts are parked" in cluster.command("uninstall")[1]
     assert not cluster.command("incident", "list")[1]
 
