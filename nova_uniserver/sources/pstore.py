@@ -45,11 +45,13 @@ class PstoreSource:
         # The archive grows only at boot.
         if self._records is None:
             self._records, self._listed = self._list(), now
-        # systemd keeps a record's date, and may archive it many boots later.
+        # systemd keeps a record's date, and may archive it many boots later. The kernel
+        # dates it in whole seconds.
         new = [
             each.path
             for key, each in self._records.items()
-            if cursor and key not in cursor["seen"] and each.time >= cursor["listed"]
+            if cursor and key not in cursor["seen"]
+            if each.time >= int(cursor["listed"])
         ]
         found = {"seen": sorted(self._records), "listed": self._listed}
         return Reading((), found, watches=(), crash_causes=_causes(new))

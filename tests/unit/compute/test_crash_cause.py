@@ -145,6 +145,13 @@ def test_an_old_record_that_is_archived_only_now_explains_nothing(host):
     assert host.reboot().crash.causes == ()
 
 
+def test_a_panic_in_the_second_of_the_services_start_is_named(host):
+    host.time += 0.7
+    host.start()
+    os.utime(host.dump(), (int(host.time), int(host.time)))
+    assert "Fatal machine check" in host.reboot().reason
+
+
 def test_a_late_source_is_awaited_across_a_restart(host):
     host.log.records.append("a CPU's internal error")
     host.log.down = True
