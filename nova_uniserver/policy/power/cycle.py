@@ -13,7 +13,6 @@ from typing import NamedTuple
 from nova_uniserver.policy.power.stage import ParkingStage
 from nova_uniserver.policy.reasons import Reason
 
-_OFF_STAGES = ParkingStage.PARKED, ParkingStage.WAKING
 _OFF = Reason("parking_off", "parking is turned off")
 _ORDERED = Reason("wake_ordered", "an operator or a roll has asked for it")
 _WANTED = Reason("request_refused", "it has room for a request that was refused")
@@ -106,9 +105,7 @@ def next_step(host: HostCycle, settings: CycleSettings) -> CycleAction | None:
     if host.stage is ParkingStage.EMPTYING:
         reason = _why_call_off(host, settings)
         return CycleAction(CycleStep.RETURN, reason) if reason else None
-    if host.holder is Holder.NOBODY and not (
-        host.beating and host.stage in _OFF_STAGES
-    ):
+    if host.holder is Holder.NOBODY and not (host.beating and host.stage.off):
         return CycleAction(CycleStep.HOLD, Reason("still_parked", "it is parked"))
     if host.stage is ParkingStage.SHUTTING_DOWN:
         return _while_shutting_down(host, settings)
