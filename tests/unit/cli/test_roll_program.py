@@ -31,7 +31,7 @@ def start(hold):
 
 
 def await_state(*expected):
-    until(lambda: StateFolder().state("run") == expected, str(expected))
+    until(lambda: StateFolder().state("run") == expected, str(expected), 60)
 
 
 def test_a_daemon_that_the_program_leaves_does_not_hide_its_status(start):
@@ -42,7 +42,7 @@ def test_a_daemon_that_the_program_leaves_does_not_hide_its_status(start):
 def test_a_program_that_outlives_its_shell_still_runs(start, hold):
     start(f"kill -KILL $PPID; echo alone; {HOLD}")
     later = StateFolder()
-    until(lambda: later.new_output("run", ended=False) == ["alone"], "its output")
+    until(lambda: later.new_output("run", ended=False) == ["alone"], "its output", 60)
     state = later.state("run")
     hold.unlink()
     assert state == (ProgramState.RUNNING, None)

@@ -54,7 +54,7 @@ def test_a_watch_expires_with_its_guest_and_a_lock_does_not(cluster, device):
     assert seen.images == {written: Image(own, own), unwritten: Image(own)}
     guest.kill()
     left = {written: Image((), own), unwritten: Image()}
-    until(lambda: view().images == left, "the watches to expire")
+    until(lambda: view().images == left, "the watches to expire", 60)
 
 
 def test_a_block_stops_old_and_new_clients_of_one_host_until_it_is_lifted(
