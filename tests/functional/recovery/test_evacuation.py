@@ -410,21 +410,8 @@ def test_the_destination_dies_as_the_guest_starts(open_cluster, monkeypatch):
     cluster.await_true_allocations()
 
 
-@releases.CLAIMS
-@pytest.mark.parametrize(
-    ("owner", "step"),
-    [
-        (MachineDriver, "spawn"),
-        (ComputeManager, "_do_rebuild_instance"),
-        (objects.Instance, "drop_migration_context"),
-    ],
-    ids=["in its task", "after its task", "with its new host"],
-)
-def test_a_restarted_destination_keeps_a_guest_that_runs(
-    open_cluster, monkeypatch, owner, step
-):
-    cluster = open_cluster(2)
-    server = cluster.boot(3, host="a")
+def kill_the_destinations_service(cluster, monkeypatch, owner, step):
+    """Have host a die, and end the evacuation of its server at this step."""
     original, killed = getattr(owner, step), threading.Event()
 
     def then_die(*args, **more):
@@ -443,6 +430,46 @@ def test_a_restarted_destination_keeps_a_guest_that_runs(
         cluster.watch()
         cluster.die("a")
         assert killed.wait(60)
+
+
+@releases.CLAIMS
+@pytest.mark.parametrize("cause", ["forced down", "repeated"])
+def test_a_guest_that_may_start_elsewhere_is_not_kept(open_cluster, monkeypatch, cause):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
+    kill_the_destinations_service(cluster, monkeypatch, MachineDriver, "spawn")
+    cluster.recovery.stop()
+    manager = cluster.machines["b"].manager
+    if cause == "forced down":
+        cluster.set_service("b", forced_down=True)
+    else:
+        retry = {"migration_type": "evacuation", "status": "accepted"}
+        objects.Migration(
+            manager.admin_context, instance_uuid=server, source_compute="a", **retry
+        ).create()
+    assert server in cluster.machines["b"].guests
+
+    manager.arrivals.end_interrupted()
+    assert server not in cluster.machines["b"].guests
+    assert cluster.host(server) == "a"
+
+
+@releases.CLAIMS
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [
+        (MachineDriver, "spawn"),
+        (ComputeManager, "_do_rebuild_instance"),
+        (objects.Instance, "drop_migration_context"),
+    ],
+    ids=["in its task", "after its task", "with its new host"],
+)
+def test_a_restarted_destination_keeps_a_guest_that_runs(
+    open_cluster, monkeypatch, owner, step
+):
+    cluster = open_cluster(2)
+    server = cluster.boot(3, host="a")
+    kill_the_destinations_service(cluster, monkeypatch, owner, step)
     guest = cluster.machines["b"].guests[server]
 
     cluster.restart("b")
