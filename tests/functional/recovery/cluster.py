@@ -99,12 +99,14 @@ class Cluster(Site):
             done = command.run(*words)
         return done.status, "".join(done.messages) or done.result
 
-    def order(self, *words):
-        hosts = [word for word in words if word in self.machines]
+    def await_down(self, *hosts):
         wait_until(
             lambda: all(self.service(host)["state"] == "down" for host in hosts),
             "Nova to see them as down",
         )
+
+    def order(self, *words):
+        self.await_down(*(word for word in words if word in self.machines))
         status, result = self.command("host", "recover", *words)
         assert status == 0, result
 

@@ -44,10 +44,7 @@ def open_zones(open_cluster):
 
 def lose(cluster, *hosts):
     cluster.die(*hosts)
-    wait_until(
-        lambda: all(cluster.service(host)["state"] == "down" for host in hosts),
-        "Nova to see them as down",
-    )
+    cluster.await_down(*hosts)
 
 
 def outcomes(cluster, *words):
@@ -158,7 +155,7 @@ def test_hosts_that_are_fenced_disabled_paused_or_still_on(open_zones):
     cluster.silence("b", "c", "d")
     cluster.stop(cluster.machines["d"], cleanly=False)
     lose(cluster, "b", "c")
-    wait_until(lambda: cluster.service("d")["state"] == "down", "d to be down")
+    cluster.await_down("d")
 
     assert outcomes(cluster, *RECOVER)[servers["c"]] == ("wait", "host_paused")
     cluster.await_evacuation(servers["b"], source="b")

@@ -74,12 +74,6 @@ class Room:
         wanted = dict.fromkeys(names, ParkingStage.PARKED)
         self.until(lambda: self.stages() == wanted, f"only {names} to be parked")
 
-    def await_down(self, *names):
-        self.until(
-            lambda: all(self.cluster.service(n)["state"] == "down" for n in names),
-            f"Nova to count {names} as down",
-        )
-
     def order(self, *words):
         status, result = self.cluster.command(*words)
         assert status == 0, result
@@ -104,7 +98,7 @@ def test_idle_hosts_are_parked_and_one_takes_a_dead_hosts_servers(open_room):
     )
     parked = sorted(room.stages())
     cluster.await_silence(*parked)
-    room.await_down(*parked)
+    cluster.await_down(*parked)
     assert not room.alerts()
     assert all(map(cluster.runs, servers))
     cluster.assert_untouched(*servers)
@@ -202,7 +196,7 @@ def test_a_roll_wakes_a_spare_and_a_host_that_dies_while_emptied_is_fenced(
 
     roll = "maintenance", "roll", "--aggregate", "rolled", "--exec", "true"
     # Until then Nova would try to tell the host that it is disabled.
-    room.await_down("c")
+    cluster.await_down("c")
     cluster.set_service("c", status="disabled")
     assert cluster.command(*roll, "--no-reboot", "--timeout", "5s")[0] == 1
     assert not cluster.marks().parking_orders["c"].awake_until
